@@ -1,0 +1,1 @@
+"""The functional core that every project shares. It knows no project."""

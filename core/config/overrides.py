@@ -1,0 +1,107 @@
+"""Changes to a config from the command line and from saved files."""
+
+import contextlib
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from core.errors import UserError, suggest
+
+_BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+_KINDS = {bool: "true or false", int: "a whole number", float: "a finite number"}
+
+
+def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The leaves by dotted key, with JSON's lists turned back into tuples."""
+    leaves: dict[str, Any] = {}
+    for key, value in config.items():
+        if isinstance(value, ConfigDict | Mapping):
+            leaves |= flatten(value, f"{prefix}{key}.")
+        else:
+            leaves[prefix + key] = _tuples(value)
+    return leaves
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list | tuple) else value
+
+
+def differences(old: ConfigDict, new: ConfigDict) -> dict[str, tuple[Any, Any]]:
+    """(old value, new value) for each key that differs. A missing key counts as None."""
+    before, after = flatten(old), flatten(new)
+    return {k: (before.get(k), after.get(k)) for k in sorted(before | after) if before.get(k) != after.get(k)}
+
+
+def apply_override(config: ConfigDict, key: str, text: str | None) -> None:
+    """Sets a leaf from text, read as the type that the leaf has. None switches a boolean on."""
+    leaves = flatten(config)
+    if key not in leaves:
+        raise UserError(_unknown(key, leaves))
+    if text is None and not isinstance(leaves[key], bool):
+        raise UserError(f"--config.{key} needs a value, joined with '=': --config.{key}=VALUE.")
+    try:
+        config.update_from_flattened_dict({key: True if text is None else _parse(text, leaves[key])})
+    except ValueError as error:
+        raise UserError(f"--config.{key}: {error}.") from error
+
+
+def _unknown(key: str, leaves: Mapping[str, Any]) -> str:
+    if inside := [leaf for leaf in leaves if leaf.startswith(f"{key}.")]:
+        return f"{key} is a section of the config. Set one of its keys: {', '.join(inside)}."
+    # The right name in the wrong section is as common as a misspelling.
+    namesakes = [leaf for leaf in leaves if leaf.rpartition(".")[2] == key.rpartition(".")[2]]
+    hint = f" Did you mean {' or '.join(namesakes)}?" if namesakes else suggest(key, leaves)
+    return f"The config has no key {key}.{hint} --help lists the keys."
+
+
+def _parse(text: str, like: Any) -> Any:
+    if isinstance(like, str):
+        return text
+    if isinstance(like, tuple):
+        text = text.strip()
+        inner = text[1:-1] if text[:1] + text[-1:] in ("()", "[]") else text
+        items = [item.strip().strip("'\"") for item in inner.split(",") if item.strip()]
+        return tuple(_parse(item, like[0]) if like else _guess(item) for item in items)
+    if like is None:
+        return _guess(text)
+    with contextlib.suppress(ValueError, KeyError):
+        if isinstance(like, bool):
+            return _BOOLEANS[text.lower()]
+        if isinstance(like, int) and text.lstrip("+-").isdigit():
+            return int(text)
+        number = float(text)
+        if math.isfinite(number) and (isinstance(like, float) or number.is_integer()):
+            return type(like)(number)
+    raise ValueError(f"{text!r} is not {_KINDS.get(type(like), 'a value that can be given as text')}")
+
+
+def _guess(text: str) -> Any:
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(text)
+    return text
+
+
+def apply_saved(config: ConfigDict, saved: Mapping[str, Any], origin: str, *, new_keys: bool = True) -> None:
+    """Copies saved values over a config of defaults, which fill in keys that were added since.
+
+    Args:
+        new_keys: Whether to keep keys that the defaults lack, such as those of a user's own config.
+    """
+    known = flatten(config)
+    for key, value in flatten(saved).items():
+        if key not in known and not new_keys:
+            raise UserError(f"{origin}: {_unknown(key, known)}")
+        nested: Any = value
+        for part in reversed(key.split(".")):
+            nested = {part: nested}
+        try:
+            with config.unlocked():
+                config.update(nested)
+        except TypeError as error:
+            raise UserError(
+                f"{origin}: {key} is {value!r}, but should be like {known.get(key)!r}."
+            ) from error
+    config.lock()

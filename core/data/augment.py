@@ -1,0 +1,91 @@
+"""Augmentation of whole batches of images [B, C, H, W], each from its own key [B]."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from core import rng
+
+__all__ = ["AreaCrops", "erase", "flip", "normalize", "pad_and_crop", "where_rows"]
+
+
+def where_rows(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """`a`'s examples where `condition` [B] holds, else `b`'s."""
+    return torch.where(condition.view(-1, *[1] * (a.ndim - 1)), a, b)
+
+
+def normalize(images: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
+    """(pixel / 255 − mean) / std for each channel, as float32."""
+    table = [[1 / (255 * s) for s in std], [-m / s for m, s in zip(mean, std, strict=True)]]
+    scale, shift = torch.tensor(table).to(images.device, non_blocking=True)[:, :, None, None]
+    return images * scale + shift
+
+
+def flip(images: Tensor, keys: Tensor, probability: float = 0.5) -> Tensor:
+    """Mirrors some images left to right."""
+    return where_rows(rng.bernoulli(rng.fold(keys, "flip"), probability), images.flip(-1), images)
+
+
+def pad_and_crop(images: Tensor, keys: Tensor, padded: int, size: int) -> Tensor:
+    """Pads each side that is below `padded` up to it, and cuts a uniformly placed `size` × `size` window.
+
+    The padding is black and centred, with an odd pixel at the end.
+    """
+    batch, channels, height, width = images.shape
+    rows, columns = max(0, padded - height), max(0, padded - width)
+    images = torch.nn.functional.pad(
+        images, (columns // 2, columns - columns // 2, rows // 2, rows - rows // 2)
+    )
+    window = torch.arange(size, device=images.device)
+    y = rng.randint(rng.fold(keys, "top"), height + rows - size + 1)[:, None] + window
+    x = rng.randint(rng.fold(keys, "left"), width + columns - size + 1)[:, None] + window
+    pixels = (y[:, :, None] * (width + columns) + x[:, None, :]).view(batch, 1, -1).expand(-1, channels, -1)
+    return images.flatten(2).gather(2, pixels).view(batch, channels, size, size)
+
+
+class AreaCrops:
+    """Inception-style crops (Szegedy et al., 2015) for a batch of images whose sizes are not yet known.
+
+    The share of the area is U(min_area, 1) and the aspect ratio log-uniform in [3/4, 4/3]. After ten
+    draws that don't fit, the crop is the largest central one with such a ratio.
+    """
+
+    def __init__(self, keys: Tensor, min_area: float = 0.08) -> None:
+        areas = rng.uniform(rng.fold(keys, "area"), (10,), min_area, 1)
+        ratios = (4 / 3) ** rng.uniform(rng.fold(keys, "ratio"), (10,), -1, 1).double()
+        self._tries = torch.stack([areas, ratios], -1).tolist()
+        self._corners = rng.uniform(rng.fold(keys, "corner"), (2,)).tolist()
+
+    def crop(self, row: int, image: Tensor) -> Tensor:
+        """The crop of the batch's image number `row`, [C, H, W]."""
+        height, width = image.shape[1:]
+        for area, ratio in self._tries[row]:
+            h, w = (
+                round(math.sqrt(area * height * width / ratio)),
+                round(math.sqrt(area * height * width * ratio)),
+            )
+            if 0 < h <= height and 0 < w <= width:
+                y, x = self._corners[row]
+                top, left = int(y * (height - h + 1)), int(x * (width - w + 1))
+                break
+        else:
+            h, w = min(height, round(width * 4 / 3)), min(width, round(height * 4 / 3))
+            top, left = (height - h) // 2, (width - w) // 2
+        return image[:, top : top + h, left : left + w]
+
+
+def erase(images: Tensor, keys: Tensor, probability: float, side: float = 0.4) -> Tensor:
+    """Cutout (DeVries and Taylor, 2017): zeroes a box around a uniform centre in some images.
+
+    Args:
+        side: The box's sides as a share of the image's, before clipping at the edges.
+    """
+    keys = rng.fold(keys, "erase")
+    inside = []
+    for axis, length in enumerate(images.shape[2:]):
+        centre = rng.uniform(rng.fold(keys, axis), (1,), 0, length)
+        inside.append((torch.arange(length, device=images.device) + 0.5 - centre).abs() < side * length / 2)
+    box = inside[0][:, :, None] & inside[1][:, None, :] & rng.bernoulli(keys, probability)[:, None, None]
+    return images.masked_fill(box[:, None], 0)

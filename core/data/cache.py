@@ -1,0 +1,103 @@
+"""Converts files that cannot be read at random into memory-mapped arrays, once."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from core.errors import RunError
+
+__all__ = ["cache_folder", "cached_arrays", "mapped"]
+
+_VERSION = 1
+
+
+class _Mapped(np.memmap):
+    """A whole mapped file that is pickled as its path, so that a worker's copy costs nothing."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self.filename is None or isinstance(self.base, np.ndarray):
+            return np.asarray(self).__reduce_ex__(protocol)
+        return mapped, (self.filename, self.dtype, self.shape)
+
+
+def mapped(path: Path | str, dtype: Any, shape: Sequence[int]) -> np.ndarray:
+    """A read-only view of a raw row-major file."""
+    return _Mapped(path, dtype, "r", shape=tuple(shape)) if all(shape) else np.empty(shape, dtype)
+
+
+def cache_folder(configured: str) -> Path:
+    """`data.cache_dir`, or the user's cache folder if that is empty."""
+    return Path(configured or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "purestep").expanduser()
+
+
+def cached_arrays(
+    cache_dir: str,
+    name: str,
+    inputs: Sequence[Path],
+    chunks: Callable[[], Iterable[Mapping[str, np.ndarray]]],
+) -> dict[str, np.ndarray]:
+    """Memory-mapped arrays, built on first use and again when an input file changes.
+
+    Args:
+        name: What the arrays are. It must cover every setting that `chunks` depends on.
+        chunks: Yields rows to append to the named arrays, so that nothing need fit in memory.
+    """
+    stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in inputs]
+    digest = hashlib.sha256(json.dumps([_VERSION, stamps]).encode()).hexdigest()[:16]
+    folder = cache_folder(cache_dir) / f"{name}-{digest}"
+    if folder.exists():
+        with contextlib.suppress(OSError, ValueError):
+            return _open(folder)
+        shutil.rmtree(folder, ignore_errors=True)
+    try:
+        _build(folder, chunks())
+    except OSError as error:
+        raise RunError(
+            f"Cannot write the data cache in {folder.parent}: {error.strerror or error}. "
+            "Set data.cache_dir to a writable folder with free space."
+        ) from error
+    return _open(folder)
+
+
+def _open(folder: Path) -> dict[str, np.ndarray]:
+    layout = json.loads((folder / "arrays.json").read_text())
+    return {name: mapped(folder / f"{name}.bin", dtype, shape) for name, (dtype, shape) in layout.items()}
+
+
+def _build(folder: Path, chunks: Iterable[Mapping[str, np.ndarray]]) -> None:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as temporary:
+        draft = Path(temporary) / "arrays"
+        draft.mkdir()
+        layout: dict[str, tuple[str, list[int]]] = {}
+        with contextlib.ExitStack() as stack:
+            files: dict[str, BinaryIO] = {}
+            for chunk in chunks:
+                for name, rows in chunk.items():
+                    if name not in files:
+                        files[name] = stack.enter_context((draft / f"{name}.bin").open("wb"))
+                        layout[name] = (rows.dtype.str, [0, *rows.shape[1:]])
+                    dtype, shape = layout[name]
+                    if list(rows.shape[1:]) != shape[1:]:
+                        raise ValueError(
+                            f"Rows of {name!r} changed shape from {shape[1:]} to {rows.shape[1:]}."
+                        )
+                    files[name].write(np.ascontiguousarray(rows, dtype).tobytes())
+                    shape[0] += len(rows)
+            for file in files.values():
+                file.flush()
+                os.fsync(file.fileno())
+        (draft / "arrays.json").write_text(json.dumps(layout))
+        try:
+            draft.rename(folder)
+        except OSError:
+            if not folder.exists():  # Otherwise another node finished the same work first.
+                raise

@@ -1,0 +1,129 @@
+"""Batches in an order that follows from (seed, epoch), sharded over processes and read ahead."""
+
+import contextlib
+import dataclasses
+import signal
+import sys
+import warnings
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from core import distributed, rng
+from core.data.source import Batch, Draw, Source
+from core.errors import RunError
+
+Batches = Generator[Batch, None, None]
+_CPU = torch.device("cpu")
+
+
+def batch_key(seed: int | Tensor, number: int | Tensor) -> Tensor:
+    """The key of the training batch with this number, counted across epochs."""
+    return rng.key(seed, "batch", number)
+
+
+def example_keys(seed: int | Tensor, epoch: int | Tensor, indices: Tensor) -> Tensor:
+    """The keys of these examples in this epoch."""
+    return rng.key(seed, "example", epoch, indices)
+
+
+@dataclasses.dataclass
+class _Shards(Dataset):
+    """One process's share of each batch. Item i is a whole shard, so workers read in batches."""
+
+    source: Source
+    order: np.ndarray
+    batch_size: int
+    numbers: range
+    batches_per_epoch: int
+    seed: int | None = None
+    rank: int = dataclasses.field(default_factory=distributed.rank)
+    processes: int = dataclasses.field(default_factory=distributed.world_size)
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, item: int) -> Batch | RunError:
+        epoch, position = divmod(self.numbers[item], self.batches_per_epoch)
+        whole = self.order[position * self.batch_size :][: self.batch_size]
+        # Equal, contiguous shards. Rows past the batch's end repeat its start, with weight zero.
+        size = -(-len(whole) // self.processes)
+        rows = np.arange(size) + self.rank * size
+        indices = whole[rows % len(whole)]
+        added = {"index": torch.from_numpy(indices), "weight": torch.from_numpy(rows < len(whole)).float()}
+        draw = None
+        if self.seed is not None:
+            keys = example_keys(self.seed, epoch, added["index"])
+            draw = Draw(rng.fold(batch_key(self.seed, self.numbers[item]), "read"), rng.fold(keys, "read"))
+        try:
+            return self.source.read(indices, draw) | added
+        except RunError as error:
+            return error  # Raised in a worker, its message would be replaced by a traceback.
+
+
+def training_batches(
+    source: Source,
+    batch_size: int,
+    *,
+    seed: int,
+    epoch: int,
+    numbers: range,
+    batches_per_epoch: int,
+    workers: int = 0,
+    device: torch.device = _CPU,
+) -> Batches:
+    """This process's shards of some batches of one epoch. `numbers` counts batches across epochs."""
+    order = rng.permutation(rng.key(seed, "order", epoch), len(source)).numpy()
+    return _read(_Shards(source, order, batch_size, numbers, batches_per_epoch, seed), workers, device)
+
+
+def evaluation_batches(
+    source: Source, batch_size: int, *, workers: int = 0, device: torch.device = _CPU
+) -> Batches:
+    """This process's shards of the whole source, in order. Only the last can hold padding."""
+    batch_size += -batch_size % distributed.world_size()
+    count = -(-len(source) // batch_size)
+    return _read(_Shards(source, np.arange(len(source)), batch_size, range(count), count), workers, device)
+
+
+def _read(shards: _Shards, workers: int, device: torch.device) -> Batches:
+    with _reader(shards, min(workers, len(shards)), pinned=device.type == "cuda") as reader:
+        for batch in reader:
+            if isinstance(batch, RunError):
+                raise batch
+            yield {name: value.to(device, non_blocking=True) for name, value in batch.items()}
+
+
+@contextlib.contextmanager
+def _reader(shards: _Shards, workers: int, pinned: bool) -> Iterator[Any]:
+    with warnings.catch_warnings(), _signals_blocked():
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        reader: Any = iter(
+            DataLoader(
+                shards,
+                batch_size=None,
+                num_workers=workers,
+                pin_memory=pinned,
+                generator=torch.Generator(),  # Or it would draw from the global one.
+                multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
+            )
+        )
+    try:
+        yield reader
+    finally:
+        if workers:
+            reader._shutdown_workers()
+
+
+@contextlib.contextmanager
+def _signals_blocked() -> Iterator[None]:
+    """Workers started here inherit the mask, and so outlive a signal sent to the whole job."""
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)

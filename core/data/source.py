@@ -1,0 +1,125 @@
+"""Sources: data sets that can read any examples, in any order, without state."""
+
+import dataclasses
+import hashlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from core import rng
+from core.errors import UserError
+
+Batch: TypeAlias = dict[str, Tensor]
+"""Tensors with the examples on axis 0. The loader adds "index" and "weight", which is 0 for padding."""
+Spec: TypeAlias = dict[str, Any]
+"""The JSON facts about a data set that a task is built from: class names, vocabulary, sizes."""
+
+
+class Draw(NamedTuple):
+    """The randomness of one training read: the batch's key, and each example's key [B]."""
+
+    key: Tensor
+    keys: Tensor
+
+
+class Source(Protocol):
+    """A data set with random access. Workers get a copy, so keep it picklable and light."""
+
+    def __len__(self) -> int: ...
+
+    def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
+        """The examples at `indices` [B]. `draw` is None in evaluation."""
+
+    def identity(self) -> bytes:
+        """Bytes that change with the examples, but not with the folder that holds them."""
+
+
+class ArraySource:
+    """Named arrays of one length, in memory or memory-mapped."""
+
+    def __init__(self, **columns: np.ndarray) -> None:
+        if len({len(column) for column in columns.values()}) != 1:
+            sizes = ", ".join(f"{len(column)} of {name!r}" for name, column in columns.items())
+            raise UserError(f"The data's arrays differ in length: {sizes}.")
+        self.columns = columns
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
+        return {name: torch.from_numpy(np.asarray(column[indices])) for name, column in self.columns.items()}
+
+    def identity(self) -> bytes:
+        # Labels in full, and evenly spaced rows of anything larger, which is then never read whole.
+        step = max(1, len(self) // 64)
+        rows = (column if column.ndim == 1 else column[::step] for column in self.columns.values())
+        return hashlib.sha256(b"".join(part.tobytes() for part in rows)).digest()
+
+
+class Subset:
+    """Some examples of another source."""
+
+    def __init__(self, source: Source, indices: np.ndarray) -> None:
+        self.source, self.indices = source, indices
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
+        return self.source.read(self.indices[indices], draw)
+
+    def identity(self) -> bytes:
+        return hashlib.sha256(self.source.identity() + self.indices.tobytes()).digest()
+
+
+def _split(source: Source, size: int, purpose: str) -> tuple[Source, Source]:
+    # No seed: runs that are to be compared must use the same examples.
+    order = rng.permutation(rng.key(0, purpose), len(source)).numpy()
+    return Subset(source, np.sort(order[:size])), Subset(source, np.sort(order[size:]))
+
+
+def limit(source: Source, size: int) -> Source:
+    """A fixed random subset of at most `size` examples; 0 keeps all."""
+    return _split(source, size, "limit")[0] if 0 < size < len(source) else source
+
+
+def hold_out(source: Source, fraction: float) -> tuple[Source, Source]:
+    """Splits off a fixed random fraction, of at least one example: (rest, held out)."""
+    held, rest = _split(source, max(1, round(fraction * len(source))), "hold out")
+    return rest, held
+
+
+def fingerprint(splits: Mapping[str, Source]) -> str:
+    """A short hash that tells whether two runs saw the same data."""
+    parts = (f"{name}:{len(source)}:".encode() + source.identity() for name, source in sorted(splits.items()))
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
+
+
+@dataclasses.dataclass(frozen=True)
+class Data:
+    """A project's splits, and the spec that was scanned from them.
+
+    "train" is trained on, and "val" chooses the best weights. Splits whose names start with "test"
+    are only reported. Any others are for the task's own evaluators and hooks.
+    """
+
+    splits: Mapping[str, Source]
+    spec: Spec = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name, source in self.splits.items():
+            if len(source) == 0:
+                raise UserError(f"The {name!r} split has no examples.")
+
+    @property
+    def reported(self) -> list[str]:
+        """The splits that a final evaluation scores."""
+        return [name for name in self.splits if name == "val" or name.startswith("test")]
+
+    @property
+    def monitored(self) -> list[str]:
+        """The splits that are scored during training."""
+        return ["val"] if "val" in self.splits else self.reported

@@ -1,0 +1,64 @@
+"""Runs a model in evaluation mode over sources, sharded across processes."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from core import distributed, metrics, tree
+from core.data import Batch, Source, evaluation_batches
+from core.metrics import Terms
+from core.model import Skeleton, Variables
+
+__all__ = ["Runner"]
+
+
+class Runner:
+    """A model with fixed weights. It computes in float32, whatever precision training used.
+
+    Its methods take a `function(module, batch)`. Every process must call them together, and each
+    example counts once, however many processes there are.
+    """
+
+    def __init__(
+        self, model: Callable[[], nn.Module], variables: Variables, batch_size: int = 256, workers: int = 0
+    ) -> None:
+        self._skeleton = Skeleton(model, training=False)
+        self._variables = variables
+        self.batch_size, self.workers = batch_size, workers
+        self.device = next(iter(variables["params"].values())).device
+
+    def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
+        """`function(module, *args)`, on this process alone and without gradients."""
+        with torch.no_grad():
+            return self._skeleton.apply(self._variables, function, *args)[0]
+
+    def map(self, function: Callable[[Any, Batch], Any], source: Source) -> Iterator[tuple[Batch, Any]]:
+        """This process's batches, each with its result. Rows of weight zero are padding."""
+        batches = evaluation_batches(source, self.batch_size, workers=self.workers, device=self.device)
+        with contextlib.closing(batches):
+            for batch in batches:
+                yield batch, self(function, batch)
+
+    def means(self, function: Callable[[Any, Batch], Terms], source: Source) -> dict[str, float]:
+        """The mean of each term over the source, and the number of examples as "count"."""
+        running: Terms = {}
+        for batch, terms in self.map(function, source):
+            seen = metrics.weighted(batch["weight"], batch["weight"])
+            running = metrics.add_terms(running, terms | {"count": seen})
+        running = metrics.sum_terms_over_ranks(running)
+        count = int(running.pop("count").size)
+        return {name: float(term.mean()) for name, term in running.items()} | {"count": count}
+
+    def collect(
+        self, function: Callable[[Any, Batch], dict[str, Tensor]], source: Source
+    ) -> dict[str, Tensor]:
+        """Per-example outputs [B, ...] joined in the source's order, on every process's CPU."""
+        parts = [
+            {name: distributed.all_gather(value).cpu() for name, value in outputs.items()}
+            for _, outputs in self.map(function, source)
+        ]
+        # Only the last batch has padding, and it comes at the end.
+        return tree.map_leaves(lambda *values: torch.cat(values)[: len(source)], *parts)

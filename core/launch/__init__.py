@@ -1,0 +1,6 @@
+"""The command line that every project shares."""
+
+from core.launch.main import launch, run
+from core.launch.project import Project
+
+__all__ = ["Project", "launch", "run"]

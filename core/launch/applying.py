@@ -1,0 +1,74 @@
+"""--mode=eval and --mode=predict: what trained weights do on data."""
+
+from pathlib import Path
+
+import torch
+
+from core import distributed
+from core.data import Data, Spec, fingerprint
+from core.errors import UserError
+from core.inference import Runner
+from core.launch.job import Job
+from core.model import Skeleton, Variables
+from core.reporting.logs import format_table
+from core.storage import Weights
+from core.storage.atomic import to_json, write_json
+from core.task import Task
+from core.train import evaluate
+from core.tree import Params
+
+
+def load_data(job: Job, spec: Spec | None) -> Data:
+    """The project's data. Each node's first process builds its caches."""
+    with distributed.node_leader_first():
+        return job.project.load_data(job.config, spec)
+
+
+def as_variables(task: Task, tensors: Params, device: torch.device) -> Variables:
+    """Tensors that fit the task's model, in its dtypes and sorted into parameters and buffers."""
+    shapes = Skeleton(task.model, training=False).shapes()
+
+    def take(group: Params) -> Params:
+        # Only batch counts can be missing, and evaluation does not read them.
+        return {n: tensors.get(n, torch.zeros(())).to(device, like.dtype) for n, like in group.items()}
+
+    return {"params": take(shapes["params"]), "buffers": take(shapes["buffers"])}
+
+
+def make_runner(job: Job, task: Task, tensors: Params) -> Runner:
+    """A runner with the job's device, batch size and workers."""
+    variables = as_variables(task, tensors, job.device)
+    return Runner(task.model, variables, job.config.eval.batch_size, job.config.data.workers)
+
+
+def trained_task(job: Job, weights: Weights, spec: Spec) -> tuple[Task, Params]:
+    """The task, and all of its tensors from `weights`."""
+    task = job.project.build(job.config, spec)
+    return task, job.fit_weights(task, weights, to_train=False)
+
+
+def evaluate_weights(job: Job) -> None:
+    """Scores weights on the validation and test splits."""
+    weights = job.trained_weights()
+    data = load_data(job, weights.spec)
+    task, tensors = trained_task(job, weights, data.spec)
+    if task.evaluate is None or not data.reported:
+        raise UserError("There is nothing to score: that takes an evaluator, and a val or test split.")
+    metrics = evaluate(task, make_runner(job, task, tensors), data, data.reported)
+    workdir = job.make_workdir()
+    if distributed.is_main():
+        provenance = job.provenance() | {"data_fingerprint": fingerprint(data.splits)}
+        result = {"step": weights.step, "finished": True, "weights": weights.origin, "metrics": metrics}
+        write_json(workdir.path / "eval.json", result | {"provenance": provenance})
+        print(f"{format_table(metrics)}\nSaved in {workdir.path / 'eval.json'}")
+
+
+def predict(job: Job) -> None:
+    """Prints the task's predictions for --input, a JSON object a line."""
+    weights = job.trained_weights()
+    task, tensors = trained_task(job, weights, weights.spec)
+    if task.predict is None:
+        raise UserError(f"This {job.project.name} task has no predict function.")
+    path = Path(job.options.input).expanduser() if job.options.input else None
+    for result in task.predict(make_runner(job, task, tensors), path, job.options.predict_flags):
+        print(to_json(result))

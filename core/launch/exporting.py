@@ -1,0 +1,105 @@
+"""--mode=export: the model as ONNX, checked in onnxruntime."""
+
+import contextlib
+import importlib
+import json
+import logging
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from core import rng
+from core.errors import RunError, UserError
+from core.launch.applying import as_variables, trained_task
+from core.launch.job import Job
+from core.model import materialize
+from core.storage.atomic import replacing
+from core.task import Export
+
+_TOLERANCE = 1e-3
+"""The largest difference from torch, relative to an output's largest magnitude."""
+
+
+class _Graph(nn.Module):
+    def __init__(self, model: nn.Module, description: Export) -> None:
+        super().__init__()
+        self.model, self.function = model, description.function
+
+    def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
+        outputs = self.function(self.model, *inputs)
+        return outputs if isinstance(outputs, tuple) else (outputs,)
+
+
+def export(job: Job) -> None:
+    """Writes model.onnx, with a free batch axis. A file that disagrees with torch is not kept."""
+    try:
+        for package in ("onnx", "onnxscript", "onnxruntime"):
+            importlib.import_module(package)
+    except ImportError as error:
+        raise UserError(
+            f"--mode=export needs {error.name}. In purestep's folder, run: pip install '.[onnx]'"
+        ) from error
+    weights = job.trained_weights()
+    task, tensors = trained_task(job, weights, weights.spec)
+    if (description := task.export) is None:
+        raise UserError(f"This {job.project.name} task has nothing to export.")
+    graph = _Graph(
+        materialize(task.model, as_variables(task, tensors, torch.device("cpu"))), description
+    ).eval()
+
+    sample = description.inputs(rng.key(0, "export"), 2)
+    batch = torch.export.Dim("batch")
+    with _quiet():
+        program: Any = torch.onnx.export(
+            graph,
+            (list(sample.values()),),
+            input_names=list(sample),
+            output_names=list(description.outputs),
+            dynamic_shapes=([{0: batch} for _ in sample],),
+            verbose=False,
+        )
+    program.model.metadata_props.update(
+        {key: json.dumps(value) for key, value in description.metadata.items()}
+    )
+    content = program.model_proto.SerializeToString()
+    difference = _largest_error(content, graph, description)
+    if not difference <= _TOLERANCE:
+        raise RunError(
+            f"The exported model differs from torch's by {difference:.2g} (relative), so it was not saved."
+        )
+    path = job.make_workdir().path / "model.onnx"
+    with replacing(path) as draft:
+        draft.write_bytes(content)
+    print(f"Saved {path}: {', '.join(sample)} → {', '.join(description.outputs)}.")
+    print(f"onnxruntime agrees with torch to {difference:.1e}, relative to the largest output.")
+
+
+def _largest_error(content: bytes, graph: _Graph, description: Export) -> float:
+    """Compares at batch sizes other than the traced one."""
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    errors = []
+    for size in (1, 3):
+        inputs = description.inputs(rng.key(0, "check"), size)
+        with torch.no_grad():
+            expected = graph(list(inputs.values()))
+        found = session.run(None, {name: value.numpy() for name, value in inputs.items()})
+        for ours, theirs in zip(expected, found, strict=True):
+            errors.append(np.abs(theirs - ours.numpy()).max() / max(float(ours.abs().max()), 1e-12))
+    return float(np.max(errors))
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter warns about operators and packages that no model here uses."""
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)

@@ -1,0 +1,127 @@
+"""Parses the command line."""
+
+import dataclasses
+import importlib
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from absl import flags
+
+from core.config import flatten
+from core.errors import UserError, suggest
+from core.launch.project import Project
+
+MODES = {
+    "train": "Trains, or resumes what the workdir holds, then evaluates.",
+    "eval": "Scores the run's weights, or init.weights, and writes eval.json.",
+    "predict": "Prints one JSON object for each file of --input.",
+    "export": "Writes model.onnx, and checks it against torch.",
+    "profile": "Times the train step on random batches, and writes profile.json.",
+}
+_OVERRIDE = "--config."
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The flags' values. `overrides` holds each --config.KEY's text, or None if it had no value."""
+
+    help: bool
+    config: str
+    overrides: Mapping[str, str | None]
+    workdir: str
+    mode: str
+    device: str
+    weights: str
+    extend: bool
+    resume_from: str
+    input: str
+    predict_flags: Mapping[str, str]
+
+
+def _define(project: Project) -> flags.FlagValues:
+    values = flags.FlagValues()
+    texts = {
+        "config": "A config's name, or a .py or .json file. By default the workdir's own, or demo.",
+        "workdir": "The run's folder. By default a new one under runs/.",
+        "mode": "One of the modes below. By default train.",
+        "device": "cpu, cuda or cuda:N. By default a GPU if there is one.",
+        "weights": "Which of a run's weights to take: best or last. By default the best, if any.",
+        "resume_from": "A checkpoint, or a run's folder, to branch a new workdir from.",
+        "input": "The file or folder to predict for.",
+        **project.predict_flags,
+    }
+    for name, text in texts.items():
+        flags.DEFINE_string(name, "", text, flag_values=values)
+    flags.DEFINE_bool("extend", False, "Lets a run go on with a larger train.epochs.", flag_values=values)
+    flags.DEFINE_bool("help", False, "Shows this text.", flag_values=values, short_name="h")
+    return values
+
+
+def parse(project: Project, arguments: Sequence[str]) -> Options:
+    """Reads the arguments after the program's name."""
+    values = _define(project)
+    try:
+        arguments = values.read_flags_from_files(list(arguments))
+        pairs = [
+            argument.removeprefix(_OVERRIDE).partition("=")
+            for argument in arguments
+            if argument.startswith(_OVERRIDE)
+        ]
+        leftover = values(
+            ["main", *(argument for argument in arguments if not argument.startswith(_OVERRIDE))]
+        )[1:]
+    except flags.UnrecognizedFlagError as error:
+        known = [f"--{name}" for name in values] + [_OVERRIDE + key for key in flatten(project.defaults())]
+        tails = [flag for flag in known if flag.endswith(f".{error.flagname}")]
+        hint = f" Did you mean {' or '.join(tails)}?" if tails else suggest(f"--{error.flagname}", known)
+        raise UserError(f"There is no flag --{error.flagname}.{hint} --help lists the flags.") from error
+    except flags.Error as error:
+        raise UserError(str(error)) from error
+    if leftover:
+        bare = [key for key, equals, _ in pairs if not equals]
+        example = f"{_OVERRIDE}{bare[0]}={leftover[0]}" if bare else "--flag=VALUE"
+        raise UserError(f"Unexpected argument {leftover[0]!r}. Join a flag and its value with '=': {example}")
+
+    own: dict[str, Any] = {name: values[name].value for name in project.predict_flags if values[name].present}
+    mode = values.mode or "train"
+    if mode not in MODES:
+        raise UserError(f"--mode is {mode!r}, but must be one of {', '.join(MODES)}.{suggest(mode, MODES)}")
+    for name, home in {
+        "extend": "train",
+        "resume_from": "train",
+        **dict.fromkeys(["input", *own], "predict"),
+    }.items():
+        if values[name].value and mode != home:
+            raise UserError(f"--{name} belongs to --mode={home}, but the mode is {mode}.")
+    plain: dict[str, Any] = {
+        name: values[name].value
+        for name in ("help", "config", "workdir", "device", "weights", "extend", "resume_from", "input")
+    }
+    overrides = {key: text if equals else None for key, equals, text in pairs}
+    return Options(**plain, mode=mode, overrides=overrides, predict_flags=own)
+
+
+def usage(project: Project, leaves: Mapping[str, object]) -> str:
+    """The text of --help, which ends with the chosen config's keys and values."""
+    values = _define(project)
+
+    def headline(name: str) -> str:
+        return (importlib.import_module(f"{project.configs.__name__}.{name}").__doc__ or "").partition("\n")[
+            0
+        ]
+
+    sections: dict[str, Mapping[str, str]] = {
+        "Flags": {f"--{name}": values[name].help or "" for name in values if name != "h"},
+        "Modes": MODES,
+        "Configs": {name: headline(name) for name in project.config_names()},
+    }
+    lines = [
+        f"{project.name}: [--config=NAME_OR_FILE] [--config.KEY=VALUE ...] [--workdir=DIR] [--mode=MODE]"
+    ]
+    for title, rows in sections.items():
+        width = max(map(len, rows))
+        lines += ["", f"{title}:", *(f"  {name:<{width}}  {text}" for name, text in rows.items())]
+    keys = "  ".join(f"{key}={value!r}".replace(" ", "") for key, value in leaves.items())
+    wrapped = textwrap.fill(keys, 100, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)
+    return "\n".join([*lines, "", "Keys, with the chosen config's values:", wrapped])

@@ -1,0 +1,90 @@
+"""--mode=profile: the model's size, and the cost of a train step on random batches."""
+
+import collections
+import dataclasses
+import statistics
+import time
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from core.data import Batch
+from core.launch.job import Job
+from core.reporting.logs import format_table
+from core.reporting.machine import peak_mb, reset_peak
+from core.state import State, device_of
+from core.storage.atomic import write_json
+from core.task import Task
+from core.train import init_state, make_gradient_fn, make_train_step
+from core.train.initial import trainable_names
+
+_WARM_UP_STEPS, _MIN_STEPS, _MAX_STEPS, _SECONDS = 2, 5, 200, 3.0
+
+
+def measure(task: Task, device: torch.device, seed: int = 0) -> dict[str, Any]:
+    """Times full train steps, each of one batch of the recipe's size."""
+    state = init_state(task, seed, device=device)
+    batch = {name: value.to(device) for name, value in task.example_batch(seed).items()}
+    step = make_train_step(task)
+    reset_peak(device)
+    baseline = peak_mb(device)
+    seconds: list[float] = []
+    while len(timed := seconds[_WARM_UP_STEPS:]) < _MIN_STEPS or (
+        sum(timed) < _SECONDS and len(timed) < _MAX_STEPS
+    ):
+        began = time.perf_counter()
+        state, metrics = step(state, batch)
+        float(metrics["loss"])  # Waits for a GPU.
+        seconds.append(time.perf_counter() - began)
+    growth = peak_mb(device) - baseline
+    return {
+        "params": sum(param.numel() for param in state["params"].values()),
+        "trainable_params": sum(state["params"][name].numel() for name in trainable_names(task)),
+        "batch_size": task.recipe.batch_size,
+        "flops": _count_flops(task, state, batch),
+        "step_seconds": statistics.median(timed),
+        "examples_per_second": task.recipe.batch_size / statistics.median(timed),
+        "peak_mb": growth,
+        "timed_steps": len(timed),
+        "parts": _parts(state),
+    }
+
+
+def _convolution_backward_flops(
+    output: Any, inputs: Any, weight: Any, *args: Any, out_shape: Any = None, **kwargs: Any
+) -> int:
+    """Each gradient costs what the forward pass does. torch's own formula ignores groups."""
+    transposed, wanted = args[4], args[7]
+    positions = (inputs if transposed else output)[2:].numel() * inputs[0]
+    return 2 * positions * weight.numel() * sum(wanted[:2])
+
+
+def _count_flops(task: Task, state: State, batch: Batch) -> int:
+    """Matrix products and convolutions of one forward and backward pass, at two FLOPs a multiply-add."""
+    plain = dataclasses.replace(task, recipe=dataclasses.replace(task.recipe, recompute=False))
+    formulas = {torch.ops.aten.convolution_backward: _convolution_backward_flops}
+    with (
+        sdpa_kernel(SDPBackend.MATH),  # The counter does not see into the CPU's fused attention.
+        torch.random.fork_rng([device_of(state)] if device_of(state).type == "cuda" else []),
+        FlopCounterMode(display=False, custom_mapping=formulas) as counter,
+    ):
+        make_gradient_fn(plain)(state, [batch])
+    return counter.get_total_flops()
+
+
+def _parts(state: State) -> dict[str, int]:
+    """Parameter counts by the first two levels of their modules' names."""
+    counts: dict[str, int] = collections.Counter()
+    for name, param in state["params"].items():
+        counts[".".join(name.split(".")[:-1][:2]) or name] += param.numel()
+    return dict(counts)
+
+
+def profile(job: Job) -> None:
+    """Prints a summary and writes profile.json. It reads no data."""
+    result = measure(job.project.build(job.config, None), job.device, job.config.seed)
+    path = job.make_workdir().path / "profile.json"
+    write_json(path, result | {"provenance": job.provenance()})
+    print(f"Parameters\n{format_table(result.pop('parts'))}\n\n{format_table(result)}\nSaved in {path}")

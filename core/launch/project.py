@@ -1,0 +1,45 @@
+"""What the launcher needs to know about a project."""
+
+import dataclasses
+import pkgutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import ModuleType
+
+from ml_collections import ConfigDict
+
+from core.data import Data, Spec
+from core.storage import Weights
+from core.task import Task
+
+
+@dataclasses.dataclass(frozen=True)
+class Project:
+    """A project, in this repository or any other package.
+
+    Attributes:
+        name: Saved with its runs and weights.
+        configs: A package with one module for each named config, each with `get_config()`.
+        defaults: Gives a config with every key. Saved configs are read over it.
+        load_data: (config, spec) → data. The spec is None when training, which scans it from the data;
+            when scoring weights it is theirs, and the data must be read to fit it.
+        build: (config, spec) → task. A missing spec, or missing entries, default from the config.
+        import_weights: Reads a file that purestep did not write.
+        predict_flags: Help texts by name, for string flags that `Task.predict` is given.
+        harmless_keys: The project's own keys that may change when a run resumes.
+    """
+
+    name: str
+    configs: ModuleType
+    defaults: Callable[[], ConfigDict]
+    load_data: Callable[[ConfigDict, Spec | None], Data]
+    build: Callable[[ConfigDict, Spec | None], Task]
+    import_weights: Callable[[Path], Weights] | None = None
+    predict_flags: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    harmless_keys: tuple[str, ...] = ()
+
+    def config_names(self) -> list[str]:
+        """The packaged configs."""
+        return [
+            module.name for module in pkgutil.iter_modules(self.configs.__path__) if module.name[0] != "_"
+        ]

@@ -1,0 +1,124 @@
+"""Records a training run in its workdir."""
+
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+from torch import Tensor
+
+from core.reporting.logs import format_value
+from core.reporting.machine import peak_mb
+from core.reporting.metrics_log import MetricsLog
+from core.reporting.progress import Progress
+from core.state import State, device_of
+from core.storage import Checkpoints, Workdir, save_weights
+from core.task import Task
+from core.train import Observer, inference_variables
+
+_log = logging.getLogger(__name__)
+
+
+class Recorder(Observer):
+    """Writes metrics, progress, checkpoints and weights. Only rank 0 has one.
+
+    Args:
+        settings: The config's `train` section.
+        header: What checkpoints and weights carry besides tensors.
+        state: The state that training starts from.
+    """
+
+    def __init__(
+        self, workdir: Workdir, task: Task, settings: ConfigDict, header: Mapping[str, Any], state: State
+    ) -> None:
+        self._workdir, self._task, self._settings, self._header = workdir, task, settings, header
+        self._checkpoints = Checkpoints(workdir.checkpoints, settings.keep_checkpoints)
+        self._saved: State | None = None
+        self._metrics = MetricsLog(workdir.metrics_file, workdir.tensorboard, int(state["step"]))
+        self._progress = Progress(int(state["batches"]), task.recipe.epochs * task.recipe.batches_per_epoch)
+        self._restart_window()
+
+    def _restart_window(self) -> None:
+        self._window_began, self._examples, self._waited = time.perf_counter(), 0, 0.0
+
+    def on_step(self, state: State, metrics: dict[str, Tensor], examples: int, waited: float) -> None:
+        step, batches = int(state["step"]), int(state["batches"])
+        self._examples += examples
+        self._waited += waited
+        self._progress.advance(batches)
+        if (
+            step == 1
+            or step % self._settings.log_every == 0
+            or batches % self._task.recipe.batches_per_epoch == 0
+        ):
+            self._log_step(state, metrics)
+        self._checkpoints.check()
+        if self._settings.checkpoint_every and step % self._settings.checkpoint_every == 0:
+            self._checkpoint_if_healthy(state)
+
+    def _log_step(self, state: State, metrics: dict[str, Tensor]) -> None:
+        recipe, step, batches = self._task.recipe, int(state["step"]), int(state["batches"])
+        row = {f"train/{name}": float(value) for name, value in metrics.items()}
+        seconds = time.perf_counter() - self._window_began
+        speed = {
+            "perf/examples_per_second": round(self._examples / seconds, 1),
+            "perf/data_wait": round(self._waited / seconds, 4),
+            "perf/peak_mb": round(peak_mb(device_of(state)), 1),
+        }
+        self._metrics.write(step, {"epoch": batches / recipe.batches_per_epoch, **row, **speed})
+        shown = [f"{name} {row[f'train/{name}']:.3g}" for name in ("loss", "lr") if name in metrics]
+        self._progress.show(
+            batches,
+            f"epoch {int(state['epoch']) + 1}/{recipe.epochs}, step {step}",
+            ", ".join([*shown, f"{self._examples / seconds:,.0f} examples/s"]),
+        )
+        self._restart_window()
+
+    def on_evaluated(self, state: State, metrics: dict[str, float], improved: Sequence[str]) -> None:
+        epoch = int(state["epoch"]) + 1
+        self._metrics.write(int(state["step"]), metrics)
+        figures = [f"{name} {format_value(x)}" for name, x in metrics.items() if not name.endswith("/count")]
+        note = f"  (new {', '.join(improved)})" if improved else ""
+        _log.info("Epoch %d/%d: %s%s", epoch, self._task.recipe.epochs, ", ".join(figures), note)
+        # Weights go first: a checkpoint that names a best score must find that score's file.
+        for name in improved:
+            self._save_weights(self._workdir.path / f"{name}.safetensors", state)
+        if self._settings.keep_every and epoch % self._settings.keep_every == 0:
+            self._save_weights(self._workdir.kept / f"epoch-{epoch:04d}.safetensors", state)
+        if self._task.after_epoch:
+            self._checkpoint_if_healthy(state)
+
+    def on_epoch(self, state: State) -> None:
+        self._checkpoint_if_healthy(state)
+        self._restart_window()
+
+    def on_interrupt(self, state: State) -> None:
+        self.save(state)
+
+    def save(self, state: State) -> None:
+        """Writes the checkpoint and the last weights of a run that ends or stops, and waits for them."""
+        self._checkpoint(state)
+        self._save_weights(self._workdir.last_file, state)
+        self._checkpoints.wait()
+
+    def close(self) -> None:
+        """Waits for any write that is under way."""
+        self._progress.close()
+        self._checkpoints.wait()
+
+    def _checkpoint_if_healthy(self, state: State) -> None:
+        # A run that is diverging must not rotate its good checkpoints away.
+        if int(state["bad_steps"]) == 0:
+            self._checkpoint(state)
+
+    def _checkpoint(self, state: State) -> None:
+        if state is not self._saved:
+            self._checkpoints.save(state, self._header)
+            self._saved = state
+
+    def _save_weights(self, path: Path, state: State) -> None:
+        save_weights(
+            path, inference_variables(self._task, state), {**self._header, "step": int(state["step"])}
+        )

@@ -1,0 +1,169 @@
+"""--mode=train: starts, resumes, extends or branches a run, then evaluates it."""
+
+import contextlib
+import logging
+from typing import Any
+
+from core import distributed
+from core.data import Data, fingerprint
+from core.errors import Interrupted, RunError, UserError
+from core.launch import resuming
+from core.launch.applying import load_data, make_runner
+from core.launch.job import Job
+from core.launch.recorder import Recorder
+from core.reporting import logs
+from core.state import State
+from core.storage import Checkpoints, Workdir, read_weights
+from core.storage.atomic import write_json
+from core.task import Task
+from core.train import evaluate, fit, init_state, signals
+
+_log = logging.getLogger(__name__)
+
+
+def train(job: Job) -> None:
+    """Runs the job. Nothing is written until the config, data and weights have proved sound."""
+    with contextlib.ExitStack() as stack:
+        early_log = stack.enter_context(logs.remembered())
+        locked = job.workdir is not None and job.workdir.holds_run
+        if job.workdir and locked:
+            _lock(job.workdir, stack)
+        elif job.workdir and distributed.is_main():
+            job.workdir.check_unclaimed()
+        # Rank 0 looks for everyone, before any process can write.
+        resume = distributed.from_main(lambda: job.workdir is not None and resuming.has_trained(job.workdir))
+        if job.workdir and resume:
+            resuming.check_config(job, job.workdir)
+            if summary := resuming.finished_summary(job, job.workdir):
+                _log.info("This run has finished. To train it longer, raise train.epochs and add --extend.")
+                return _announce(summary, job.workdir)
+        elif job.options.extend:
+            raise UserError("--extend needs the --workdir of a run that has trained.")
+
+        data = load_data(job, None)
+        task = job.project.build(job.config, data.spec)
+        average = task.recipe.average
+        header = {
+            "project": job.project.name,
+            "config": job.config.to_dict(),
+            "spec": data.spec,
+            "fingerprint": fingerprint(data.splits),
+            "averaged": average is not None and average.for_inference,
+        }
+        state = _starting_state(job, task, header["fingerprint"], resume)
+
+        workdir = job.make_workdir()
+        if not locked:
+            _lock(workdir, stack)
+            if distributed.is_main() and not resume and resuming.has_trained(workdir):
+                raise UserError(f"Another process has just trained in {workdir.path}. Run the command again.")
+        if distributed.is_main():
+            workdir.describe(job.project.name, job.recipe, header["config"])
+            if not resume:
+                for best in task.best:
+                    (workdir.path / f"{best.name}.safetensors").unlink(missing_ok=True)
+            stack.enter_context(logs.to_file(workdir.log_file, early_log))
+        try:
+            _fit_and_report(job, task, state, data, workdir, header, resume)
+        except RunError as error:
+            _log.error("%s", error, extra={"file_only": True})
+            raise
+    return None
+
+
+def _lock(workdir: Workdir, stack: contextlib.ExitStack) -> None:
+    if distributed.is_main():
+        stack.enter_context(workdir.locked())
+
+
+def _starting_state(job: Job, task: Task, data_fingerprint: str, resume: bool) -> State:
+    config = job.config
+    checkpoint = resuming.newest_checkpoint(job.workdir) if job.workdir and resume else job.branch
+    if checkpoint is None:
+        weights = None
+        if config.init.weights:
+            weights = job.fit_weights(task, job.read_weights(config.init.weights), to_train=True)
+        return init_state(task, config.seed, device=job.device, weights=weights)
+
+    resuming.check_data(checkpoint, data_fingerprint)
+    state = checkpoint.restore(init_state(task, config.seed, device=job.device), branch=not resume)
+    if not resume:
+        # The state's place in the data is a count of batches.
+        if (size := checkpoint.header["config"]["train"]["batch_size"]) != config.train.batch_size:
+            raise UserError(
+                f"A branch keeps its run's train.batch_size, {size}. Use init.weights to change it."
+            )
+        if (done := int(state["epoch"])) >= config.train.epochs:
+            raise UserError(f"{checkpoint.path} has done {done} epochs. Set a larger train.epochs to go on.")
+    _log.info(
+        "%s %s, at step %d.", "Resuming from" if resume else "Branching from", checkpoint.path, state["step"]
+    )
+    return state
+
+
+def _fit_and_report(
+    job: Job, task: Task, state: State, data: Data, workdir: Workdir, header: dict[str, Any], resume: bool
+) -> None:
+    config = job.config
+    sizes = ", ".join(f"{len(source):,} {name}" for name, source in data.splits.items())
+    params = sum(param.numel() for param in state["params"].values())
+    processes = f" × {distributed.world_size()} processes" * (distributed.world_size() > 1)
+    _log.info("Training in %s on %s%s.", workdir.path, job.device.type, processes)
+    _log.info("%s parameters; examples: %s.", f"{params:,}", sizes)
+
+    def summarize(step: int, finished: bool, **more: Any) -> dict[str, Any]:
+        provenance = job.provenance() | {"data_fingerprint": header["fingerprint"]}
+        summary = {"step": step, "finished": finished, "epochs": config.train.epochs, "metrics": {}, **more}
+        write_json(workdir.summary_file, summary | {"provenance": provenance})
+        return summary
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(signals.deferred())
+        recorder = Recorder(workdir, task, config.train, header, state) if distributed.is_main() else None
+        if recorder:
+            stack.callback(recorder.close)
+            if resume and workdir.summary().get("finished"):
+                summarize(int(state["step"]), finished=False)
+        try:
+            state = fit(
+                task,
+                state,
+                data,
+                workers=config.data.workers,
+                eval_batch_size=config.eval.batch_size,
+                eval_every=config.eval.every,
+                stop_at_step=config.train.stop_at_step,
+                scratch=workdir.scratch,
+                observer=recorder,
+            )
+        except Interrupted:
+            if recorder:
+                step = max(Checkpoints(workdir.checkpoints).paths())
+                summarize(step, finished=False)
+                _log.info("Saved step %d. Go on with --workdir=%s", step, workdir.path)
+            distributed.barrier()  # torchrun ends every process once one has exited.
+            raise
+        if recorder:
+            recorder.save(state)
+
+    # The saved file is what gets scored, so that --mode=eval gives the same figures.
+    weights = read_weights(distributed.from_main(lambda: str(workdir.weights())))
+    metrics = evaluate(task, make_runner(job, task, weights.tensors), data, data.reported)
+    if distributed.is_main():
+        if skipped := int(state["skipped"]):
+            _log.warning("%d of %d steps were skipped for non-finite gradients.", skipped, state["step"])
+        finished = int(state["epoch"]) >= task.recipe.epochs
+        scored = {"file": weights.origin.rpartition("/")[2], "step": weights.step}
+        summary = summarize(
+            int(state["step"]), finished, metrics=metrics, weights=scored, skipped_steps=skipped
+        )
+        _log.info("Results:\n%s", logs.format_table(metrics), extra={"file_only": True})
+        _announce(summary, workdir)
+
+
+def _announce(summary: dict[str, Any], workdir: Workdir) -> None:
+    if distributed.is_main():
+        scored = summary["weights"]
+        status = "Finished" if summary["finished"] else "Stopped"
+        print(f"{status} at step {summary['step']}. Results of {scored['file']} (step {scored['step']}):")
+        print(f"{logs.format_table(summary['metrics'])}\nSaved in {workdir.path}")

@@ -1,0 +1,20 @@
+"""Layers and architectures that more than one project needs."""
+
+from core.nn.layers import Block, ConvUnit, DropPath, channels_last, per_row
+from core.nn.norm import BatchNorm
+from core.nn.resnet import RESNETS, ResNet
+from core.nn.transformer import Mlp, SelfAttention, TransformerBlock
+
+__all__ = [
+    "RESNETS",
+    "BatchNorm",
+    "Block",
+    "ConvUnit",
+    "DropPath",
+    "Mlp",
+    "ResNet",
+    "SelfAttention",
+    "TransformerBlock",
+    "channels_last",
+    "per_row",
+]

@@ -1,0 +1,102 @@
+"""Schedules: functions from a hyperparameter's base value and the clock to its current value.
+
+>>> rate = compose(step_decay([2], 0.1, "whole_epoch"), warmup(10, "step"))
+>>> [round(float(rate(torch.tensor(0.5), Clock.at(step, 10))), 3) for step in (0, 5, 10, 20)]
+[0.0, 0.25, 0.5, 0.05]
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+__all__ = ["Clock", "Schedule", "Unit", "compose", "constant", "cosine", "saturating", "step_decay", "warmup"]
+
+Unit: TypeAlias = Literal["step", "batch", "epoch", "whole_epoch"]
+
+
+class Clock(NamedTuple):
+    """How far training has come, as 0-based float64 scalars.
+
+    Attributes:
+        step: Optimiser steps before this one.
+        batch: Micro-batches before this one. An accumulated update reads the clock at its last.
+        epoch: `batch` in epochs, with the fraction.
+    """
+
+    step: Tensor
+    batch: Tensor
+    epoch: Tensor
+
+    @property
+    def whole_epoch(self) -> Tensor:
+        return self.epoch.floor()
+
+    @staticmethod
+    def at(step: int | Tensor, batches_per_epoch: int, batch: int | Tensor | None = None) -> "Clock":
+        """The clock at a step. `batch` defaults to `step`, as without accumulation."""
+        batches = torch.as_tensor(step if batch is None else batch).double()
+        # Whole epochs are counted in integers: a GPU divides by multiplying, and can land just short.
+        epoch = batches // batches_per_epoch + batches % batches_per_epoch / batches_per_epoch
+        return Clock(torch.as_tensor(step).double(), batches, epoch)
+
+
+Schedule: TypeAlias = Callable[[Tensor, Clock], Tensor]
+
+
+def constant(value: Tensor, clock: Clock) -> Tensor:
+    """The base value throughout."""
+    return value
+
+
+def warmup(length: float, unit: Unit, initial: float = 0.0) -> Schedule:
+    """initial + (value − initial) · min(1, t / length)."""
+
+    def schedule(value: Tensor, clock: Clock) -> Tensor:
+        return initial + (value - initial) * (getattr(clock, unit) / length).clamp(max=1)
+
+    return schedule if length > 0 else constant
+
+
+def cosine(end: float, unit: Unit, *, start: float = 0, floor: float = 0, floor_ratio: float = 0) -> Schedule:
+    """Half a cosine from the value at t = start down to floor + floor_ratio · value at t = end."""
+
+    def schedule(value: Tensor, clock: Clock) -> Tensor:
+        progress = ((getattr(clock, unit) - start) / (end - start)).clamp(0, 1)
+        low = floor + floor_ratio * value
+        return low + (value - low) * (1 + torch.cos(math.pi * progress)) / 2
+
+    return schedule if end > start else constant
+
+
+def step_decay(milestones: Sequence[float], factor: float, unit: Unit) -> Schedule:
+    """value · factor^(number of milestones ≤ t)."""
+
+    def schedule(value: Tensor, clock: Clock) -> Tensor:
+        for milestone in milestones:
+            value = torch.where(getattr(clock, unit) >= milestone, value * factor, value)
+        return value
+
+    return schedule
+
+
+def saturating(scale: float) -> Schedule:
+    """value · (1 − exp(−(step + 1) / scale)): a ramp for an average's decay."""
+
+    def schedule(value: Tensor, clock: Clock) -> Tensor:
+        return value * -torch.expm1(-(clock.step + 1) / scale)
+
+    return schedule if scale > 0 else constant
+
+
+def compose(*stages: Schedule) -> Schedule:
+    """Each stage's result is the next one's base value."""
+
+    def schedule(value: Tensor, clock: Clock) -> Tensor:
+        for stage in stages:
+            value = stage(value, clock)
+        return value
+
+    return schedule

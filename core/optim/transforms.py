@@ -1,0 +1,164 @@
+"""Gradient transforms that chain, as in optax.
+
+A chain's state is one dict with an entry for each transform. An entry keeps its hyperparameters
+under "hyper", as float64 scalars, so that runs can differ in them and share a step function.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from core import tree
+from core.optim.rules import Rule, everything
+from core.optim.schedules import Clock, Schedule, constant
+from core.tree import Params, Tree
+
+
+class Transform(NamedTuple):
+    """A pure optimiser, or a part of one.
+
+    Attributes:
+        init: params → state.
+        update: (gradients, state, params, clock) → (updates, state). The step adds the updates of the
+            whole chain to the parameters.
+    """
+
+    init: Callable[[Params], Tree]
+    update: Callable[[Params, Tree, Params, Clock], tuple[Params, Tree]]
+
+
+def chain(*transforms: Transform) -> Transform:
+    """Applies transforms in order."""
+
+    def init(params: Params) -> Tree:
+        state: Tree = {}
+        for transform in transforms:
+            own = transform.init(params)
+            if shared := own.keys() & state.keys():
+                raise ValueError(f"Two transforms of a chain both keep the state {sorted(shared)}.")
+            state |= own
+        return state
+
+    def update(updates: Params, state: Tree, params: Params, clock: Clock) -> tuple[Params, Tree]:
+        for transform in transforms:
+            updates, state = transform.update(updates, state, params, clock)
+        return updates, state
+
+    return Transform(init, update)
+
+
+def _hyper(**values: float) -> Params:
+    return {name: torch.tensor(value, dtype=torch.float64) for name, value in values.items()}
+
+
+def _zeros(params: Params) -> Params:
+    return tree.map_leaves(torch.zeros_like, params)
+
+
+def _mask(rule: Rule, params: Params) -> Params:
+    """A rule's choice as the keys of a tree, so that a compiled step does no pattern matching."""
+    names = rule(params)
+    if not names:
+        raise ValueError("An optimiser's rule picked no parameter.")
+    return {name: torch.tensor(True) for name in names}
+
+
+def _with(state: Tree, name: str, **changes: Tree) -> Tree:
+    return state | {name: state[name] | changes}
+
+
+def clip_by_global_norm(max_norm: float, rule: Rule = everything) -> Transform:
+    """g ← g · min(1, max_norm / (‖g‖ + 1e-6)), with norm and scaling over the rule's parameters."""
+
+    def init(params: Params) -> Tree:
+        return {"clip": {"hyper": _hyper(max_norm=max_norm), "mask": _mask(rule, params)}}
+
+    def update(updates: Params, state: Tree, params: Params, clock: Clock) -> tuple[Params, Tree]:
+        chosen = {name: updates[name] for name in state["clip"]["mask"]}
+        factor = state["clip"]["hyper"]["max_norm"] / (tree.global_norm(chosen) + 1e-6)
+        return updates | tree.multiply(chosen, factor.clamp(max=1)), state
+
+    return Transform(init, update)
+
+
+def add_weight_decay(decay: float, rule: Rule = everything) -> Transform:
+    """g ← g + decay · θ: L2 decay before the momentum or Adam transform, decoupled decay after it."""
+
+    def init(params: Params) -> Tree:
+        return {"weight_decay": {"hyper": _hyper(decay=decay), "mask": _mask(rule, params)}}
+
+    def update(updates: Params, state: Tree, params: Params, clock: Clock) -> tuple[Params, Tree]:
+        own = state["weight_decay"]
+        chosen = {name: updates[name] for name in own["mask"]}
+        return updates | tree.add_scaled(chosen, params, own["hyper"]["decay"]), state
+
+    return Transform(init, update) if decay else chain()
+
+
+def scale_by_momentum(momentum: float, nesterov: bool = False, schedule: Schedule = constant) -> Transform:
+    """v ← μ·v + g. The update is v, or g + μ·v with Nesterov's form."""
+
+    def init(params: Params) -> Tree:
+        return {"momentum": {"hyper": _hyper(momentum=momentum), "velocity": _zeros(params)}}
+
+    def update(updates: Params, state: Tree, params: Params, clock: Clock) -> tuple[Params, Tree]:
+        mu = schedule(state["momentum"]["hyper"]["momentum"], clock)
+        velocity = tree.add_scaled(updates, state["momentum"]["velocity"], mu)
+        updates = tree.add_scaled(updates, velocity, mu) if nesterov else velocity
+        return updates, _with(state, "momentum", velocity=velocity)
+
+    return Transform(init, update)
+
+
+def scale_by_adam(b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) -> Transform:
+    """m̂ / (√v̂ + ε), from bias-corrected averages of g and g² (Kingma and Ba, 2015)."""
+
+    def init(params: Params) -> Tree:
+        moments = {"count": torch.tensor(0), "mean": _zeros(params), "square": _zeros(params)}
+        return {"adam": {"hyper": _hyper(b1=b1, b2=b2, eps=eps), **moments}}
+
+    def update(updates: Params, state: Tree, params: Params, clock: Clock) -> tuple[Params, Tree]:
+        own, hyper = state["adam"], state["adam"]["hyper"]
+        count = own["count"] + 1
+        mean = tree.lerp(own["mean"], updates, 1 - hyper["b1"])
+        square = tree.lerp(own["square"], tree.multiply(updates, updates), 1 - hyper["b2"])
+        # Both bias corrections are folded into scalars, which saves a pass over the parameters.
+        root = torch.sqrt(1 - hyper["b2"] ** count)
+        ratio = tree.divide(mean, tree.add(tree.sqrt(square), hyper["eps"] * root))
+        updates = tree.multiply(ratio, root / (1 - hyper["b1"] ** count))
+        return updates, _with(state, "adam", count=count, mean=mean, square=square)
+
+    return Transform(init, update)
+
+
+def scale_by_name(multipliers: Callable[[Params], dict[str, float]]) -> Transform:
+    """Multiplies the named parameters' updates by constants. Chain it last; see `layer_decay`."""
+
+    def init(params: Params) -> Tree:
+        return {"multipliers": {"hyper": _hyper(**multipliers(params))}}
+
+    def update(updates: Params, state: Tree, params: Params, clock: Clock) -> tuple[Params, Tree]:
+        factors: dict[str, Tensor] = state["multipliers"]["hyper"]
+        scaled = {name: updates[name] * factor.to(updates[name].dtype) for name, factor in factors.items()}
+        return updates | scaled, state
+
+    return Transform(init, update)
+
+
+def scale_by_rate(lr: float, schedule: Schedule = constant) -> Transform:
+    """Multiplies by −factor · schedule(lr, clock).
+
+    The state's "factor" starts at 1 and is for hooks to change, as a plateau schedule does.
+    "current" is the rate last used, which the step reports.
+    """
+
+    def init(params: Params) -> Tree:
+        return {"rate": {"hyper": _hyper(lr=lr), **_hyper(factor=1.0, current=0.0)}}
+
+    def update(updates: Params, state: Tree, params: Params, clock: Clock) -> tuple[Params, Tree]:
+        rate = schedule(state["rate"]["hyper"]["lr"], clock) * state["rate"]["factor"]
+        return tree.multiply(updates, -rate), _with(state, "rate", current=rate)
+
+    return Transform(init, update)

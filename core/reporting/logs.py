@@ -1,0 +1,89 @@
+"""Log lines on standard error and in the workdir. Standard output is kept for results."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from core import distributed
+
+_PACKAGES = ("core", "projects", "third_party")
+
+
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        if distributed.is_main() and not getattr(record, "file_only", False):
+            prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+            # Through tqdm, so that a line does not tear the progress bar. A closed pipe must not end a run.
+            with contextlib.suppress(OSError):
+                tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+
+
+class _Memory(logging.Handler):
+    def __init__(self, records: list[logging.LogRecord]) -> None:
+        super().__init__()
+        self.records = records
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if len(self.records) < 1000:
+            self.records.append(record)
+
+
+class _File(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk is reported once, by the next write that matters."""
+
+
+@contextlib.contextmanager
+def _attached(handler: logging.Handler) -> Iterator[None]:
+    loggers = [logging.getLogger(name) for name in _PACKAGES]
+    before = [(logger.level, logger.propagate) for logger in loggers]
+    for logger in loggers:
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+    try:
+        yield
+    finally:
+        for logger, (level, propagate) in zip(loggers, before, strict=True):
+            logger.removeHandler(handler)
+            logger.setLevel(level)
+            logger.propagate = propagate
+        with contextlib.suppress(OSError):
+            handler.close()
+
+
+def to_console() -> contextlib.AbstractContextManager[None]:
+    """Shows rank 0's log on standard error."""
+    return _attached(_Console())
+
+
+@contextlib.contextmanager
+def remembered() -> Iterator[list[logging.LogRecord]]:
+    """Collects the first log records, for a file that cannot be opened yet."""
+    records: list[logging.LogRecord] = []
+    with _attached(_Memory(records)):
+        yield records
+
+
+def to_file(path: Path, earlier: Sequence[logging.LogRecord] = ()) -> contextlib.AbstractContextManager[None]:
+    """Appends `earlier` and then the log to a file, with times."""
+    handler = _File(path, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname).1s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    for record in earlier:
+        handler.handle(record)
+    return _attached(handler)
+
+
+def format_value(value: float | None) -> str:
+    """Counts in full, anything else to four significant digits."""
+    return "n/a" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+
+
+def format_table(metrics: Mapping[str, float | None]) -> str:
+    """One aligned line for each metric."""
+    width = max(map(len, metrics), default=0)
+    return "\n".join(f"{name:<{width}}  {format_value(value)}" for name, value in metrics.items())

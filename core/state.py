@@ -1,0 +1,66 @@
+"""The training state: everything that affects training, as a nested dict of tensors."""
+
+from typing import Any, TypedDict, cast
+
+import torch
+from torch import Tensor
+
+from core import tree
+from core.model import Variables
+from core.tree import Params, Tree
+
+__all__ = ["State", "device_of", "replace", "to_device"]
+
+_HOST_ENTRIES = ("seed", "step", "batches", "epoch", "best")
+
+
+class State(TypedDict):
+    """Treat it as immutable: the step returns a new one, which may share tensors with the old.
+
+    Attributes:
+        params: All parameters, frozen ones included.
+        buffers: Batch norm statistics and the like.
+        opt: The optimiser's state and hyperparameters.
+        ema: The averaged variables; both dicts are empty without averaging.
+        loss_scale: float16's "scale" and "good_steps"; empty at other precisions.
+        extras: The project's own.
+        seed: The root of every key.
+        step: Steps taken, skipped ones included.
+        batches: Micro-batches consumed, which is the position in the data.
+        epoch: Epochs that are over, with their evaluation and hook.
+        skipped: Steps whose update was withheld.
+        bad_steps: How many of the latest steps in a row had a non-finite loss or gradient.
+        epoch_loss: "total" and "size" of the loss so far in this epoch.
+        best: The best score so far for each of the task's `Best`, signed so that higher is better.
+    """
+
+    params: Params
+    buffers: Params
+    opt: Tree
+    ema: Variables
+    loss_scale: Params
+    extras: Tree
+    seed: Tensor
+    step: Tensor
+    batches: Tensor
+    epoch: Tensor
+    skipped: Tensor
+    bad_steps: Tensor
+    epoch_loss: Params
+    best: Params
+
+
+def replace(state: State, **changes: Any) -> State:
+    """A copy of the state with some entries changed."""
+    return cast(State, {**state, **changes})
+
+
+def device_of(state: State) -> torch.device:
+    """Where the parameters are."""
+    return next(iter(state["params"].values())).device
+
+
+def to_device(state: State, device: torch.device | str) -> State:
+    """Moves the state. The counters stay on the host, where the loop reads them without waiting."""
+    moving = {name: value for name, value in state.items() if name not in _HOST_ENTRIES}
+    return replace(state, **tree.map_leaves(lambda leaf: leaf.to(device), moving))

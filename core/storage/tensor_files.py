@@ -1,0 +1,77 @@
+"""The file format of checkpoints and weights: safetensors, with a JSON header and a checksum."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+
+from core.errors import UserError
+from core.storage.atomic import replacing
+from core.tree import Params
+
+FORMAT_VERSION = 1
+_METADATA_KEY = "purestep"
+
+
+class DamagedFile(UserError):
+    """A file that was cut short or changed after it was written."""
+
+
+def check_version(version: int, path: Path) -> None:
+    """Refuses what a newer release wrote."""
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {version}, and this release reads {FORMAT_VERSION}. Upgrade purestep."
+        )
+
+
+def _checksum(tensors: Params, header: dict[str, Any]) -> str:
+    digest = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name}:{tensor.dtype}:{list(tensor.shape)}".encode())
+        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def write(path: Path, tensors: Params, header: dict[str, Any]) -> None:
+    """Atomically writes tensors from any device, with a JSON header."""
+    # Copies, because safetensors refuses tensors that share memory.
+    tensors = {
+        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+    }
+    header = json.loads(json.dumps({"format_version": FORMAT_VERSION, **header}))
+    metadata = {_METADATA_KEY: json.dumps(header | {"sha256": _checksum(tensors, header)})}
+    with replacing(path) as draft:
+        draft.write_bytes(safetensors.torch.save(tensors, metadata))
+
+
+def is_safetensors(path: Path) -> bool:
+    """Whether the file starts as safetensors files do: a length, then a JSON object."""
+    try:
+        with path.open("rb") as file:
+            return file.read(9)[8:] == b"{" or path.suffix == ".safetensors"
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def read(path: Path) -> tuple[Params, dict[str, Any] | None]:
+    """The tensors, and the verified header, which is None in a file that is not ours."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            text = (file.metadata() or {}).get(_METADATA_KEY)
+            # Copies are aligned as fresh tensors are, and outlive the file.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        if text is None:
+            return tensors, None
+        header = json.loads(text)
+        if header.pop("sha256", None) != _checksum(tensors, header):
+            raise ValueError("its checksum does not match")
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
+        raise DamagedFile(f"{path} is damaged ({error}).") from error
+    check_version(header["format_version"], path)
+    return tensors, header

@@ -1,0 +1,126 @@
+"""Weights files, which carry what prediction needs, and loading weights from anywhere."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from core.errors import UserError, abridge
+from core.model import Variables
+from core.storage import tensor_files
+from core.storage.workdir import Workdir
+from core.tree import Params
+
+_log = logging.getLogger(__name__)
+HUB_PREFIX = "hf:"
+
+
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    """Parameters and buffers by name, with what is known about them.
+
+    Attributes:
+        config: The config that trained them. An importer gives the parts that it can tell.
+        spec: The spec of their training data, or parts of it.
+        project: The project that saved them; empty for imported weights.
+        step: The step at which they were saved, if they are ours.
+        origin: Where they came from, for messages.
+    """
+
+    tensors: Params
+    config: dict[str, Any] = dataclasses.field(default_factory=dict)
+    spec: dict[str, Any] = dataclasses.field(default_factory=dict)
+    project: str = ""
+    step: int | None = None
+    origin: str = "the weights"
+
+
+def save_weights(path: Path, variables: Variables, header: Mapping[str, Any]) -> None:
+    """Writes variables under their own names. The header has "project", "config", "spec", "step"."""
+    tensor_files.write(path, variables["params"] | variables["buffers"], {"kind": "weights", **header})
+
+
+def read_weights(
+    location: str, which: str = "", importer: Callable[[Path], Weights] | None = None
+) -> Weights:
+    """Opens a run's folder, a file of ours, `hf:<repo>`, or a file that `importer` understands.
+
+    Args:
+        which: "best" or "last", for a folder. By default the best, if there are any.
+    """
+    path = _from_hub(location.removeprefix(HUB_PREFIX)) if location.startswith(HUB_PREFIX) else Path(location)
+    if path.is_dir():
+        path = Workdir(path).weights(which)
+    if not path.exists():
+        raise UserError(
+            f"The weights {path} do not exist. init.weights takes a run's folder, a file, or hf:<repo>."
+        )
+    origin = location if location.startswith(HUB_PREFIX) else str(path)
+    if tensor_files.is_safetensors(path):
+        tensors, header = tensor_files.read(path)
+        if header and header["kind"] == "checkpoint":
+            tensors, step = _weights_of_state(tensors, header), int(tensors["step"])
+            return Weights(tensors, header["config"], header["spec"], header["project"], step, origin)
+        if header:
+            return Weights(
+                tensors, header["config"], header["spec"], header["project"], header["step"], origin
+            )
+    if importer is None:
+        raise UserError(f"{path} was not saved by purestep, and this project imports no other weights.")
+    return dataclasses.replace(importer(path), origin=origin)
+
+
+def _weights_of_state(tensors: Params, header: dict[str, Any]) -> Params:
+    groups = ["params/", "buffers/", *(["ema/params/", "ema/buffers/"] if header["averaged"] else [])]
+    return {name.removeprefix(g): x for g in groups for name, x in tensors.items() if name.startswith(g)}
+
+
+def _from_hub(repository: str) -> Path:
+    import huggingface_hub
+
+    try:
+        return Path(huggingface_hub.hf_hub_download(repository, "model.safetensors"))
+    except Exception as error:  # The hub's client raises those of whichever HTTP library it uses.
+        reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+        raise UserError(
+            f"Cannot fetch model.safetensors of {HUB_PREFIX}{repository}: {reason}\n"
+            "Check the name and the connection, or download the file and give its path."
+        ) from error
+
+
+def fit_weights(
+    tensors: Params, shapes: Variables, origin: str, *, fresh: Sequence[str] = (), strict: bool = True
+) -> Params:
+    """The tensors whose names and shapes fit a model. Logs what fits and what doesn't.
+
+    Args:
+        fresh: Patterns of names that may be missing, left over or of another shape.
+        strict: Whether any other misfit is an error. It always is if nothing fits.
+    """
+    wanted = shapes["params"] | shapes["buffers"]
+    fitting = {name: x for name, x in tensors.items() if name in wanted and x.shape == wanted[name].shape}
+    # Files from before torch counted batches lack that buffer, which changes no result.
+    missing = [name for name in wanted if name not in fitting and not name.endswith("num_batches_tracked")]
+    unused = [name for name in tensors if name not in wanted]
+
+    def required(names: list[str]) -> list[str]:
+        return [name for name in names if not any(fnmatchcase(name, pattern) for pattern in fresh)]
+
+    if not fitting or (strict and (required(missing) or required(unused))):
+        reshaped = [
+            f"{name} is {list(tensors[name].shape)} but should be {list(wanted[name].shape)}"
+            for name in required(missing)
+            if name in tensors
+        ]
+        absent = [name for name in required(missing) if name not in tensors]
+        kinds = {"other shapes": reshaped, "missing": absent, "not in the model": required(unused)}
+        lines = [f"  {kind}: {abridge(names, 2)}" for kind, names in kinds.items() if names]
+        raise UserError("\n".join([f"The weights in {origin} do not match the model.", *lines]))
+    _log.info("Loaded %d of %d tensors from %s.", len(fitting), len(wanted), origin)
+    if missing:
+        _log.info("Left as initialised: %s.", abridge(missing))
+    if unused:
+        _log.info("Not used: %s.", abridge(unused))
+    return fitting

@@ -1,0 +1,118 @@
+"""A run's folder: its file names, its description, and its lock."""
+
+import contextlib
+import datetime
+import errno
+import fcntl
+import itertools
+import logging
+import os
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from core.errors import UserError
+from core.storage.atomic import read_json, write_json, writing
+from core.storage.tensor_files import FORMAT_VERSION, check_version
+
+_log = logging.getLogger(__name__)
+
+
+class Workdir:
+    """The files of one run. Making this object touches nothing."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.run_file = path / "run.json"
+        self.config_file = path / "config.json"
+        self.log_file = path / "log.txt"
+        self.metrics_file = path / "metrics.jsonl"
+        self.summary_file = path / "summary.json"
+        self.last_file = path / "last.safetensors"
+        self.tensorboard = path / "tensorboard"
+        self.checkpoints = path / "checkpoints"
+        self.kept = path / "epochs"
+        self.scratch = path / "scratch"
+
+    @staticmethod
+    def new(label: str) -> "Workdir":
+        """Creates a folder with an unused name under `runs/`."""
+        stem = f"{label}-{datetime.datetime.now():%Y%m%d-%H%M%S}"
+        names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+        while True:
+            workdir = Workdir(Path("runs", next(names)))
+            with contextlib.suppress(FileExistsError):
+                workdir.create(exist_ok=False)
+                return workdir
+
+    def create(self, exist_ok: bool = True) -> None:
+        """Makes the folder."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=exist_ok)
+        except OSError as error:
+            if isinstance(error, FileExistsError) and not exist_ok:
+                raise
+            raise UserError(f"Cannot create the workdir {self.path}: {error.strerror}.") from error
+
+    @property
+    def holds_run(self) -> bool:
+        return self.run_file.exists() and self.config_file.exists()
+
+    def description(self) -> dict[str, Any]:
+        """The run's "project" and the "recipe" that its config started from."""
+        description = read_json(self.run_file)
+        check_version(description.get("format_version", FORMAT_VERSION), self.run_file)
+        return description
+
+    def summary(self) -> dict[str, Any]:
+        """What the run last ended or stopped with; empty before then."""
+        return read_json(self.summary_file) if self.summary_file.exists() else {}
+
+    def describe(self, project: str, recipe: str, config: dict[str, Any]) -> None:
+        """Marks the folder as a run's, and saves its config."""
+        write_json(self.run_file, {"format_version": FORMAT_VERSION, "project": project, "recipe": recipe})
+        write_json(self.config_file, config)
+
+    def check_unclaimed(self) -> None:
+        """Refuses a folder in which training would overwrite files that are not a run's."""
+        ours = (self.config_file, self.log_file, self.metrics_file, self.summary_file, self.last_file)
+        folders = (self.tensorboard, self.checkpoints, self.kept, self.scratch)
+        clashes = [path.name for path in (*ours, *folders, self.path / "best.safetensors") if path.exists()]
+        if clashes and not self.run_file.exists():
+            raise UserError(
+                f"{self.path} is not a purestep run, but already has {', '.join(clashes)}. "
+                "Choose another --workdir."
+            )
+
+    def weights(self, which: str = "") -> Path:
+        """The file `<which>.safetensors`: by default the best weights if there are any, else the last."""
+        for name in [which] if which else ["best", "last"]:
+            if (path := self.path / f"{name}.safetensors").exists():
+                return path
+        reason = {"best": " Only a run with validation data keeps them; try --weights=last."}.get(which, "")
+        raise UserError(f"{self.path} has no {which or 'last'}.safetensors.{reason}")
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other processes from training here. The kernel frees the lock when its holder dies."""
+        path = self.path / ".lock"
+        with writing(path):
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            try:
+                # Unlike flock, this kind is not inherited by data workers, which may outlive a killed run.
+                fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if error.errno in (errno.EACCES, errno.EAGAIN):
+                    holder = os.read(descriptor, 200).decode(errors="replace").strip() or "another process"
+                    raise UserError(
+                        f"{self.path} is in use by {holder}. Stop that run, or choose another --workdir."
+                    ) from error
+                _log.warning("This file system has no locks, so a second run here would go unnoticed.")
+            with writing(path):
+                os.ftruncate(descriptor, 0)
+                os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}\n".encode())
+            yield
+        finally:
+            os.close(descriptor)

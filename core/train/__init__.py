@@ -1,0 +1,17 @@
+"""The initial state, the pure train step, and the one loop."""
+
+from core.train.gradients import make_gradient_fn, value_and_grad
+from core.train.initial import inference_variables, init_state
+from core.train.loop import Observer, evaluate, fit
+from core.train.step import make_train_step
+
+__all__ = [
+    "Observer",
+    "evaluate",
+    "fit",
+    "inference_variables",
+    "init_state",
+    "make_gradient_fn",
+    "make_train_step",
+    "value_and_grad",
+]

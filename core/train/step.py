@@ -1,0 +1,117 @@
+"""The pure train step: one optimiser update."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from core import distributed, rng, tree
+from core.data import Batch
+from core.model import Variables
+from core.optim import Clock
+from core.state import State, device_of, replace
+from core.task import Average, Task
+from core.train import precision
+from core.train.gradients import Gradients, make_gradient_fn, running_statistics
+from core.train.initial import full_optimizer
+from core.tree import Params
+
+TrainStep: TypeAlias = Callable[[State, Batch | Sequence[Batch]], tuple[State, dict[str, Tensor]]]
+
+
+def make_train_step(task: Task, *, backend: str = "inductor") -> TrainStep:
+    """Builds `step(state, batch) -> (state, metrics)`.
+
+    The step changes neither argument nor torch's generators, and never waits for the device. Given a
+    list of batches, it makes one update from all of them. If the loss or gradient is not finite,
+    only counters and the loss scale change.
+
+    The metrics are scalar tensors: the mean of each of the loss's terms, "grad_norm" (before
+    clipping), "lr", and under float16 "loss_scale".
+
+    Args:
+        backend: The `torch.compile` backend, if the recipe compiles.
+    """
+    recipe = task.recipe
+    apply_update = functools.partial(_apply_update, task, full_optimizer(task))
+    if recipe.compile:
+        # One graph holds the forward and backward passes, unless they must stop to communicate or recompute.
+        whole = distributed.world_size() == 1 and not recipe.recompute
+        wrap = functools.partial(_compiled, backend=backend, fullgraph=whole)
+        gradients = make_gradient_fn(task, functional=whole, wrap=wrap)
+        apply_update = _compiled(apply_update, backend=backend, fullgraph=True)
+    else:
+        gradients = make_gradient_fn(task)
+
+    def step(state: State, batch: Batch | Sequence[Batch]) -> tuple[State, dict[str, Tensor]]:
+        micro_batches = [batch] if isinstance(batch, dict) else batch
+        device = device_of(state)
+        with rng.seeded(rng.key(state["seed"], "dropout", state["step"], distributed.rank()), device):
+            found = gradients(state, micro_batches)
+        batches = state["batches"] + len(micro_batches)
+        clock = Clock.at(state["step"], recipe.batches_per_epoch, batches - 1)
+        clock = Clock(*(x.to(device, non_blocking=True) for x in clock))
+        changes, metrics = apply_update(state, found, clock)
+        return replace(state, **changes, step=state["step"] + 1, batches=batches), metrics
+
+    return step
+
+
+def _compiled(function: Callable[..., Any], *, backend: str, fullgraph: bool) -> Any:
+    # A graph for each input shape, so that a batch runs the same kernels whatever ran before it.
+    compiled = torch.compile(function, backend=backend, fullgraph=fullgraph, dynamic=False)
+    return torch._dynamo.config.patch(recompile_limit=64)(compiled)
+
+
+def _apply_update(
+    task: Task, optimizer: Any, state: State, found: Gradients, clock: Clock
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The state's entries that an update changes, and the step's metrics."""
+    updates, opt = optimizer.update(found.grads, state["opt"], state["params"], clock)
+    params = state["params"] | tree.add({name: state["params"][name] for name in updates}, updates)
+    loss = found.terms["loss"]
+    proposed = {
+        "params": params,
+        "buffers": found.buffers,
+        "opt": opt,
+        "ema": state["ema"],
+        "epoch_loss": tree.add(state["epoch_loss"], {"total": loss.total, "size": loss.size}),
+    }
+    if task.recipe.average:
+        applied = Clock(clock.step - state["skipped"], clock.batch, clock.epoch)
+        proposed["ema"] = _averaged(task.recipe.average, state["ema"], params, found.buffers, applied)
+
+    grad_norm = tree.global_norm(found.grads)
+    forward_finite = loss.total.isfinite()
+    if statistics := running_statistics(found.buffers):
+        forward_finite = (
+            forward_finite & torch.cat([x.flatten() for x in statistics.values()]).isfinite().all()
+        )
+    finite = forward_finite & grad_norm.isfinite()
+    bad = ~finite
+    metrics = {name: term.mean().float() for name, term in found.terms.items()} | {"grad_norm": grad_norm}
+    if "rate" in opt:
+        metrics["lr"] = opt["rate"]["current"]
+    if state["loss_scale"]:
+        metrics["loss_scale"] = state["loss_scale"]["scale"]
+        # An overflow is routine for as long as a smaller scale might cure it.
+        bad = bad & (~forward_finite | (state["loss_scale"]["scale"] <= precision.MIN_SCALE))
+
+    changes = tree.select(finite, proposed, state) | {
+        "loss_scale": precision.update_loss_scale(
+            state["loss_scale"], finite, task.recipe.scale_growth_interval
+        ),
+        "skipped": state["skipped"] + ~finite,
+        "bad_steps": torch.where(finite, 0, state["bad_steps"] + bad),
+    }
+    return changes, metrics
+
+
+def _averaged(average: Average, ema: Variables, params: Params, buffers: Params, clock: Clock) -> Variables:
+    weight = 1 - average.schedule(torch.full_like(clock.step, average.decay), clock)
+    return {
+        "params": tree.lerp(ema["params"], params, weight),
+        "buffers": tree.lerp(ema["buffers"], buffers, weight),
+    }

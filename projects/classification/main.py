@@ -1,0 +1,17 @@
+"""Trains and applies image classifiers: `python -m projects.classification.main --help`."""
+
+from core.launch import Project, launch
+from projects.classification import configs, data, task, weights
+
+PROJECT = Project(
+    name="classification",
+    configs=configs,
+    defaults=configs.defaults,
+    load_data=data.load,
+    build=task.build,
+    import_weights=weights.import_weights,
+    harmless_keys=("data.download",),
+)
+
+if __name__ == "__main__":
+    launch(PROJECT)

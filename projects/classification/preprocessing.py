@@ -1,0 +1,118 @@
+"""From stored images to the model's input: cropping, resizing, augmenting and normalising."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+from ml_collections import ConfigDict
+from torch import Tensor
+
+from core import rng
+from core.data import Spec, augment
+from core.data.images import resize
+from core.errors import UserError
+from projects.classification.models import input_size
+
+_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+@dataclasses.dataclass(frozen=True)
+class Preprocessing:
+    """The pipeline to images of side `size`. The other fields are the config's `data` and `augment` keys.
+
+    Images of one small size are cropped as a batch, inside the step. Any others are cropped one by one
+    as they are read, since only then do they stack.
+
+    Attributes:
+        stored_size: The (height, width) that all images have, or None for a folder.
+    """
+
+    size: int
+    stored_size: Sequence[int] | None
+    mean: Sequence[float]
+    std: Sequence[float]
+    eval_zoom: float
+    flip: float
+    crop: float
+    crop_style: str
+    pad_ratio: float
+    min_area: float
+    erase: float
+
+    @staticmethod
+    def from_config(config: ConfigDict, spec: Spec) -> "Preprocessing":
+        """The pipeline for a complete spec."""
+        channels, options = spec["channels"], config.augment
+        statistics = []
+        for key, colour in (("data.mean", _IMAGENET_MEAN), ("data.std", _IMAGENET_STD)):
+            values = config[key] or (colour if channels == 3 else (0.5,))
+            if len(values) not in (1, channels):
+                raise UserError(f"{key} has {len(values)} values, but the images have {channels} channels.")
+            statistics.append(values * (channels // len(values)))
+        return Preprocessing(
+            input_size(config.model.name, config.data.image_size or spec["image_size"]),
+            spec["stored_size"],
+            statistics[0],
+            statistics[1],
+            config.data.eval_zoom,
+            **{key: options[key] for key in ("flip", "crop", "crop_style", "pad_ratio", "min_area", "erase")},
+        )
+
+    @property
+    def padded(self) -> int:
+        return round(self.pad_ratio * self.size)
+
+    @property
+    def eval_size(self) -> int:
+        return self.size if self.stored_size else round(self.eval_zoom * self.size)
+
+    def _pads(self, shape: Sequence[int]) -> bool:
+        return self.crop_style == "pad" and min(shape) < self.padded
+
+    @property
+    def crops_in_step(self) -> bool:
+        return self.stored_size is not None and (self.crop == 0 or self._pads(self.stored_size))
+
+    def _cropped(self, keys: Tensor) -> Tensor:
+        return rng.bernoulli(rng.fold(keys, "crop"), self.crop)
+
+    def crop_each(self, images: Iterable[Tensor], keys: Tensor) -> Tensor:
+        """Random crops [B, C, S, S] of uint8 images [C, H, W] of any sizes, one in memory at a time."""
+        draws = augment.AreaCrops(keys, self.min_area)
+        crops = []
+        for row, (image, cropped) in enumerate(zip(images, self._cropped(keys).tolist(), strict=True)):
+            if cropped and self._pads(image.shape[1:]):
+                image = augment.pad_and_crop(image[None], keys[row, None], self.padded, self.size)[0]
+            elif cropped:
+                image = draws.crop(row, image)
+            crops.append(resize(image, self.size, self.size))
+        return torch.stack(crops)
+
+    def centre(self, image: Tensor) -> Tensor:
+        """The evaluation view [C, S, S] of one uint8 image.
+
+        A folder's image is squashed to a square `eval_zoom` times too large, whose centre is kept.
+        """
+        side = self.eval_size
+        start = round((side - self.size) / 2)
+        return resize(image, side, side)[:, start : start + self.size, start : start + self.size]
+
+    def augment(self, images: Tensor, keys: Tensor) -> Tensor:
+        """The model's training input, from a uint8 batch as the source read it."""
+        if self.flip:
+            images = augment.flip(images, keys, self.flip)
+        if self.crops_in_step and self.crop:
+            crops = augment.pad_and_crop(images, keys, self.padded, self.size)
+            images = augment.where_rows(self._cropped(keys), crops, resize(images, self.size, self.size))
+        images = self.normalize(images)
+        return augment.erase(images, keys, self.erase) if self.erase else images
+
+    def normalize(self, images: Tensor) -> Tensor:
+        """The model's input, float32 [B, C, S, S], from a uint8 batch."""
+        return augment.normalize(resize(images, self.size, self.size), self.mean, self.std)
+
+
+def as_channels_first(images: np.ndarray) -> Tensor:
+    """[B, C, H, W] from stored rows, which lack the channel axis if they are grey."""
+    return torch.from_numpy(np.asarray(images)).view(len(images), -1, *images.shape[-2:])

@@ -1,0 +1,116 @@
+"""Image classification as a `Task`."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from ml_collections import ConfigDict
+from torch import Tensor, nn
+
+from core import losses, metrics, rng
+from core.data import Batch, Data, Spec
+from core.data.folders import input_files
+from core.data.images import IMAGE_SUFFIXES, decode_image
+from core.data.mixing import Mixing
+from core.inference import Runner
+from core.metrics import Terms
+from core.nn import channels_last
+from core.storage import Weights
+from core.task import Best, Context, Export, Task
+from core.tree import Params
+from projects.classification import configs, recipe
+from projects.classification.data import default_spec
+from projects.classification.models import build_model, output_layer
+from projects.classification.preprocessing import Preprocessing
+
+
+def _logits(model: nn.Module, images: Tensor) -> Tensor:
+    return model(channels_last(images))
+
+
+def build(config: ConfigDict, spec: Spec | None = None) -> Task:
+    """The task for a config. The spec has "classes", "channels", "image_size", "stored_size", "examples"."""
+    configs.check(config)
+    spec = default_spec(config) | (spec or {})
+    classes, channels = spec["classes"], spec["channels"]
+    pipeline = Preprocessing.from_config(config, spec)
+    options, smoothing, head = config.augment, config.train.label_smoothing, output_layer(config.model.name)
+    mixing = Mixing(options.mixup, options.cutmix, options.mix_probability, mode=options.mix_mode)
+
+    def example(key: Tensor, size: int) -> Batch:
+        sides = spec["stored_size"] if pipeline.crops_in_step else (pipeline.size, pipeline.size)
+        return {
+            "image": rng.randint(rng.fold(key, "image"), 256, (size, channels, *sides)).to(torch.uint8),
+            "label": rng.randint(rng.fold(key, "label"), len(classes), (size,)),
+        }
+
+    def augment(batch: Batch, context: Context) -> Batch:
+        images = pipeline.augment(batch["image"], context.keys)
+        targets = losses.smoothed_targets(batch["label"], len(classes), smoothing)
+        images, targets = mixing(images, targets, batch["weight"], context.key)
+        return batch | {"image": images, "target": targets}
+
+    def loss(model: nn.Module, batch: Batch, context: Context) -> Terms:
+        logits = _logits(model, batch["image"])
+        return {
+            "loss": metrics.weighted(losses.cross_entropy(logits, batch["target"]), batch["weight"]),
+            "top1": metrics.weighted(metrics.accuracy(logits, batch["label"]), batch["weight"]),
+        }
+
+    def score(model: nn.Module, batch: Batch) -> Terms:
+        logits, labels = _logits(model, pipeline.normalize(batch["image"])), batch["label"]
+        values = {
+            "top1": metrics.accuracy(logits, labels),
+            "top5": metrics.accuracy(logits, labels, 5),
+            "loss": losses.cross_entropy(logits, labels),
+        }
+        return {name: metrics.weighted(value, batch["weight"]) for name, value in values.items()}
+
+    def evaluate(runner: Runner, data: Data, split: str) -> dict[str, float]:
+        return runner.means(score, data.splits[split])
+
+    def predict(runner: Runner, path: Path | None, flags: Mapping[str, str]) -> Iterator[dict[str, Any]]:
+        files = input_files(path, IMAGE_SUFFIXES)
+        for start in range(0, len(files), runner.batch_size):
+            chunk = files[start : start + runner.batch_size]
+            images = torch.stack([pipeline.centre(decode_image(file, channels)) for file in chunk])
+            logits = runner(_logits, pipeline.normalize(images.to(runner.device))).cpu()
+            ranked = logits.argsort(dim=1, descending=True, stable=True)[:, :5]
+            for file, labels, chances in zip(chunk, ranked.tolist(), logits.softmax(1), strict=True):
+                top = [{"label": classes[label], "probability": float(chances[label])} for label in labels]
+                yield {"input": str(file), **top[0], "top5": top}
+
+    def adapt(weights: Weights) -> Params:
+        # An output layer for other classes is of no use, even if it has as many.
+        same = weights.spec.get("classes", classes) == classes
+        return {name: x for name, x in weights.tensors.items() if same or not name.startswith(f"{head}.")}
+
+    return Task(
+        model=functools.partial(
+            build_model, channels=channels, size=pipeline.size, classes=len(classes), **config.model
+        ),
+        loss=loss,
+        optimizer=recipe.optimizer(config),
+        recipe=recipe.recipe(config, spec["examples"]),
+        example=example,
+        augment=augment,
+        evaluate=evaluate,
+        best=(Best("top1"),),
+        predict=predict,
+        export=Export(
+            function=lambda model, images: model(images),
+            inputs=lambda key, size: {"image": pipeline.normalize(example(key, size)["image"])},
+            outputs=["logits"],
+            metadata={
+                "classes": classes,
+                "mean": pipeline.mean,
+                "std": pipeline.std,
+                "size": pipeline.size,
+                "resize": pipeline.eval_size,
+            },
+        ),
+        adapt=adapt,
+        fresh=(f"{head}.*",),
+    )
