@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from core import rng
 
-__all__ = ["Block", "ConvUnit", "DropPath", "channels_last", "per_row"]
+__all__ = ["Block", "ConvUnit", "DropPath", "channels_last", "global_average", "per_row"]
 
 
 class Block(nn.Module):
@@ -33,6 +33,15 @@ def channels_last(images: Tensor) -> Tensor:
     """
     batch, channels, height, width = images.shape
     return images.permute(0, 2, 3, 1).flatten().view(batch, height, width, channels).permute(0, 3, 1, 2)
+
+
+def global_average(maps: Tensor) -> Tensor:
+    """The spatial mean [B, C] of feature maps [B, C, H, W].
+
+    Taken this way round, its gradient has channels last too. `maps.mean((2, 3))` gives one with
+    channels first, and sends the layers below it down slow mixed-layout paths.
+    """
+    return maps.permute(0, 2, 3, 1).mean((1, 2))
 
 
 class ConvUnit(nn.Module):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from core.nn.layers import Block, ConvUnit
+from core.nn.layers import Block, ConvUnit, global_average
 
 __all__ = ["RESNETS", "ResNet"]
 
@@ -94,4 +94,4 @@ class ResNet(nn.Module):
         return maps[1:]
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.logits(self.stages(images)[-1].mean((2, 3)))
+        return self.logits(global_average(self.stages(images)[-1]))

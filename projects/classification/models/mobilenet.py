@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.nn.functional import hardswish, relu, relu6
 
-from core.nn import Block, ConvUnit
+from core.nn import Block, ConvUnit, global_average
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -128,5 +128,5 @@ class MobileNet(nn.Module):
         self.logits = nn.Sequential(*hidden, nn.Conv2d(width, classes, 1))
 
     def forward(self, images: Tensor) -> Tensor:
-        pooled = self.layers(self.stem(images)).mean((2, 3), keepdim=self.inverted)
-        return self.logits(pooled).flatten(1)
+        pooled = global_average(self.layers(self.stem(images)))
+        return self.logits(pooled[:, :, None, None] if self.inverted else pooled).flatten(1)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from core.nn import Block, ConvUnit
+from core.nn import Block, ConvUnit, global_average
 
 VGGS = {"vgg16": (2, 2, 3, 3, 3), "vgg19": (2, 2, 4, 4, 4)}
 
@@ -52,7 +52,7 @@ class ConvNet(nn.Module):
         self.logits = nn.Linear(widths[-1], classes)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.logits(self.dropout(self.layers(images).mean((2, 3))))
+        return self.logits(self.dropout(global_average(self.layers(images))))
 
 
 class Vgg(nn.Module):
@@ -64,4 +64,4 @@ class Vgg(nn.Module):
         self.logits = _two_layers(512, hidden, classes, dropout)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.logits(self.layers(images).mean((2, 3)))
+        return self.logits(global_average(self.layers(images)))
