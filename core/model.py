@@ -82,7 +82,7 @@ def _recomputed(caller: _Caller, *args: Any) -> Any:
 
     # By the time of the second run the block is weightless again, so its tensors go in as arguments.
     # Each run gets its own buffers, so that running statistics advance once.
-    def run(params: Params, before: Params, *args: Any) -> tuple[Any, Params]:
+    def run(params: Params, before: Params, *args: Any) -> Any:
         after = {name: buffer.clone() for name, buffer in before.items()}
         return _run(caller, params | after, type(block).forward, *args), after
 

@@ -36,11 +36,22 @@ def _shift(bits: Tensor, places: int) -> Tensor:
     return (bits >> places) & (2 ** (64 - places) - 1)
 
 
-def _mix(bits: Tensor) -> Tensor:
+def _splitmix(bits: Tensor) -> Tensor:
     bits = bits + _INCREMENT
     bits = (bits ^ _shift(bits, 30)) * _FIRST
     bits = (bits ^ _shift(bits, 27)) * _SECOND
     return bits ^ _shift(bits, 31)
+
+
+# To the compiler the hash is one opaque operator. Inlining its chains takes minutes, and it relies on
+# signed overflow, which generated C++ may not.
+_library = torch.library.Library("purestep", "FRAGMENT")
+_library.define("splitmix(Tensor bits) -> Tensor")
+_library.impl("splitmix", _splitmix, "CompositeExplicitAutograd")
+
+
+def _mix(bits: Tensor) -> Tensor:
+    return torch.ops.purestep.splitmix(bits) if torch.compiler.is_compiling() else _splitmix(bits)
 
 
 def _name_to_int(name: str) -> int:

@@ -60,7 +60,7 @@ def select(condition: Tensor, new: Tree, old: Tree) -> Tree:
     return map_leaves(lambda a, b: a if a is b else torch.where(condition, a, b), new, old)
 
 
-def _each(operation: str, first: Params, *others: Params | Tensor) -> Params:
+def _each(operation: str, first: Params, *others: Params | Tensor, **options: float) -> Params:
     if not first:
         return {}
     leaves = list(first.values())
@@ -74,7 +74,7 @@ def _each(operation: str, first: Params, *others: Params | Tensor) -> Params:
             for i, leaf in enumerate(leaves)
         ]
     else:
-        results = getattr(torch, f"_foreach_{operation}")(leaves, *operands)
+        results = getattr(torch, f"_foreach_{operation}")(leaves, *operands, **options)
     return dict(zip(first, results, strict=True))
 
 
@@ -89,7 +89,8 @@ def _repeat(scalar: Tensor, like: Params) -> Params:
 
 def add(a: Params, b: Params | Tensor) -> Params:
     """a + b."""
-    return _each("add", a, b)
+    # Without `alpha`, torch takes a scalar tensor for a number, and reads it on the host.
+    return _each("add", a, b, alpha=1)
 
 
 def multiply(a: Params, b: Params | Tensor) -> Params:

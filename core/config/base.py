@@ -18,6 +18,7 @@ HARMLESS_KEYS = (
     "train.deterministic",
     "train.keep_checkpoints",
     "train.keep_every",
+    "train.keep_freed_memory",
     "train.log_every",
     "train.recompute",
     "train.stop_at_step",
@@ -51,6 +52,7 @@ def base_config(**sections: Any) -> ConfigDict:
             "recompute": False,
             "compile": False,
             "deterministic": False,  # Otherwise cuDNN autotunes.
+            "keep_freed_memory": True,  # On a Linux CPU: faster steps, for some more resident memory.
             "stop_at_step": 0,  # 0: train to the end.
             "log_every": 20,  # Steps.
             "checkpoint_every": 1000,  # Steps, besides each epoch's end; 0: only then.

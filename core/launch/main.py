@@ -12,6 +12,7 @@ from core import distributed
 from core.config import flatten
 from core.errors import Interrupted, RunError, UserError
 from core.launch import flags
+from core.launch.allocator import keep_freed_memory
 from core.launch.applying import evaluate_weights, predict
 from core.launch.exporting import export
 from core.launch.job import Job, resolve
@@ -62,6 +63,8 @@ def run(project: Project, arguments: Sequence[str]) -> int:
 
 def _set_up_torch(job: Job) -> None:
     if job.device.type != "cuda":
+        if job.config.train.keep_freed_memory:
+            keep_freed_memory()
         return
     deterministic = job.config.train.deterministic
     torch.cuda.set_device(job.device)

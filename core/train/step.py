@@ -10,7 +10,7 @@ from torch import Tensor
 from core import distributed, rng, tree
 from core.data import Batch
 from core.model import Variables
-from core.optim import Clock
+from core.optim import Clock, Transform
 from core.state import State, device_of, replace
 from core.task import Average, Task
 from core.train import precision
@@ -35,7 +35,7 @@ def make_train_step(task: Task, *, backend: str = "inductor") -> TrainStep:
         backend: The `torch.compile` backend, if the recipe compiles.
     """
     recipe = task.recipe
-    apply_update = functools.partial(_apply_update, task, full_optimizer(task))
+    optimizer, apply_update = full_optimizer(task), _apply_update
     if recipe.compile:
         # One graph holds the forward and backward passes, unless they must stop to communicate or recompute.
         whole = distributed.world_size() == 1 and not recipe.recompute
@@ -53,7 +53,7 @@ def make_train_step(task: Task, *, backend: str = "inductor") -> TrainStep:
         batches = state["batches"] + len(micro_batches)
         clock = Clock.at(state["step"], recipe.batches_per_epoch, batches - 1)
         clock = Clock(*(x.to(device, non_blocking=True) for x in clock))
-        changes, metrics = apply_update(state, found, clock)
+        changes, metrics = apply_update(task, optimizer, state, found, clock)
         return replace(state, **changes, step=state["step"] + 1, batches=batches), metrics
 
     return step
@@ -66,7 +66,7 @@ def _compiled(function: Callable[..., Any], *, backend: str, fullgraph: bool) ->
 
 
 def _apply_update(
-    task: Task, optimizer: Any, state: State, found: Gradients, clock: Clock
+    task: Task, optimizer: Transform, state: State, found: Gradients, clock: Clock
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The state's entries that an update changes, and the step's metrics."""
     updates, opt = optimizer.update(found.grads, state["opt"], state["params"], clock)

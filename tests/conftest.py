@@ -1,0 +1,57 @@
+import dataclasses
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from core.launch import run
+
+# Tests run side by side, and so do the processes that they start.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@dataclasses.dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def lines(self):
+        return [json.loads(line) for line in self.out.splitlines()]
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs a project's command line in this process, from an empty folder, and checks its exit code."""
+    monkeypatch.chdir(tmp_path)
+
+    def command(project, *arguments, code=0):
+        capsys.readouterr()
+        result = Result(run(project, [str(argument) for argument in arguments]), *capsys.readouterr())
+        assert result.code == code, result.err
+        return result
+
+    return command
+
+
+@pytest.fixture
+def real_data():
+    """Finds a data set made by others, or skips the test."""
+
+    def find(name):
+        path = Path(os.environ.get("REAL_DATA_DIR", ROOT.parent / "shared" / "data")) / name
+        if not path.exists():
+            pytest.skip(f"{name} is not in $REAL_DATA_DIR")
+        return path
+
+    return find

@@ -1,0 +1,100 @@
+"""The workdir and the modes, through the classification binary."""
+
+import contextlib
+import os
+import pty
+import re
+import subprocess
+import sys
+import termios
+
+import torch
+from safetensors.torch import load_file
+
+from core.launch.profiling import measure
+from core.metrics import weighted
+from core.reporting.metrics_log import read_rows
+from projects.classification.main import PROJECT
+from tests.helpers import read_json, snapshot, toy_task
+
+
+def test_a_run_fills_its_workdir(cli, tmp_path):
+    result = cli(PROJECT, "--config=smoke", "--workdir=run", "--config.train.keep_every=2")
+    run = tmp_path / "run"
+    summary, rows = read_json(run / "summary.json"), list(read_rows(run / "metrics.jsonl"))
+    assert summary["finished"]
+    assert [row["step"] for row in rows] == list(range(1, summary["step"] + 1))
+    assert {"train/loss", "train/lr", "perf/examples_per_second", "perf/data_wait", "perf/peak_mb"} <= set(
+        rows[0]
+    )
+    assert summary["metrics"]["val/top1"] == max(row.get("val/top1", 0) for row in rows)
+    assert summary["metrics"]["test/count"] == 202
+    assert summary["provenance"]["versions"]["torch"] == torch.__version__
+    assert "Epoch 3/3" in (run / "log.txt").read_text()
+    assert "examples/s" in result.err and "\r" not in result.err
+    assert [path.name for path in (run / "epochs").iterdir()] == ["epoch-0002.safetensors"]
+
+    # The weights are the averaged ones.
+    state = load_file(max((run / "checkpoints").iterdir()))
+    weight = load_file(run / "last.safetensors")["logits.weight"]
+    assert torch.equal(weight, state["ema/params/logits.weight"])
+    assert not torch.equal(weight, state["params/logits.weight"])
+
+    cli(PROJECT, "--workdir=run", "--mode=eval")
+    assert read_json(run / "eval.json")["metrics"] == summary["metrics"]
+    for weights in ("run --weights=last", "run/last.safetensors", max((run / "checkpoints").iterdir())):
+        cli(PROJECT, "--mode=eval", "--workdir=scores", *f"--config.init.weights={weights}".split())
+        assert read_json(tmp_path / "scores/eval.json")["metrics"]["val/loss"] == rows[-1]["val/loss"]
+
+
+def test_a_terminal_gets_a_progress_bar(tmp_path):
+    reader, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 120))
+    command = [
+        sys.executable,
+        "-m",
+        "projects.classification.main",
+        "--config=smoke",
+        f"--workdir={tmp_path}",
+    ]
+    with subprocess.Popen(command, stderr=terminal, stdout=subprocess.DEVNULL) as process:
+        os.close(terminal)
+        shown = b""
+        with contextlib.suppress(OSError):
+            while chunk := os.read(reader, 4096):
+                shown += chunk
+    os.close(reader)
+    assert process.returncode == 0
+    assert re.search(r"\repoch \d/3, step \d+ +\d+%\|.*left, loss [\d.]+, lr .* examples/s", shown.decode())
+
+
+def test_a_folder_of_other_files_is_not_overwritten(cli, tmp_path):
+    (tmp_path / "config.json").write_text("precious")
+    assert "not a purestep run" in cli(PROJECT, "--config=smoke", "--workdir=.", code=2).err
+    assert snapshot(tmp_path) == {tmp_path / "config.json": b"precious"}
+
+
+def test_profile_counts_what_a_hand_calculation_does(cli, tmp_path):
+    cli(PROJECT, "--config=mnist_mlp", "--config.model.hidden_channels=32", "--mode=profile", "--workdir=.")
+    found = read_json(tmp_path / "profile.json")
+    assert found["params"] == 785 * 32 + 33 * 10
+    # The input needs no gradient, so the first layer has two products and the second three.
+    assert found["flops"] == 2 * 256 * (2 * 784 * 32 + 3 * 32 * 10)
+    assert found["step_seconds"] > 0 <= found["peak_mb"]
+
+
+def test_grouped_convolutions_are_not_overcounted():
+    def model():
+        return torch.nn.Conv1d(4, 4, 1, groups=4)
+
+    def loss(model, batch, context):
+        return {
+            "loss": weighted(model(batch["x"][:, :, None].expand(-1, -1, 5)).sum((1, 2)), batch["weight"])
+        }
+
+    assert measure(toy_task(model=model, loss=loss), torch.device("cpu"))["flops"] == 2 * 2 * (4 * 4 * 5)
+
+
+def test_export_without_its_extra_names_the_command(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert "pip install '.[onnx]'" in cli(PROJECT, "--mode=export", code=2).err

@@ -1,0 +1,46 @@
+import pytest
+import torch
+from torch import nn
+
+from core import rng
+from core.model import Skeleton, initialize
+from core.nn import BatchNorm, DropPath, channels_last
+
+
+def test_drop_path_drops_whole_rows_by_their_own_keys():
+    def make():
+        return nn.Sequential(DropPath(0.25))
+
+    skeleton, variables, keys = (
+        Skeleton(make, training=True),
+        initialize(make, rng.key(0)),
+        rng.key(0, torch.arange(4000)),
+    )
+    out, _ = skeleton.apply(variables, lambda model: model(torch.ones(8000, 3)), keys=keys)
+    assert out.unique(dim=0).tolist() == [[0] * 3, pytest.approx([4 / 3] * 3)]
+    assert float(out.mean()) == pytest.approx(1, abs=0.02)
+    some, _ = skeleton.apply(variables, lambda model: model(torch.ones(40, 3)), keys=keys[100:120])
+    assert torch.equal(some, out[200:240])
+
+
+@pytest.mark.parametrize("shape", [(5, 3), (5, 3, 2, 4)])
+def test_synchronised_batch_norm_matches_torch_and_ignores_padding(shape):
+    x = 100 + torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    theirs = (nn.BatchNorm1d if len(shape) == 2 else nn.BatchNorm2d)(3).double()
+    ours = BatchNorm(theirs, synchronized=True).double()
+    ours.example_weight = torch.tensor([1.0, 1, 1, 1, 0])
+    results = []
+    for layer, rows in ((ours, 5), (theirs, 4)):
+        leaf = x.clone().requires_grad_()
+        out = layer(leaf[:rows])[:4]
+        results.append(
+            (out, torch.autograd.grad(out.exp().sum(), [leaf, *layer.parameters()]), dict(layer.state_dict()))
+        )
+    torch.testing.assert_close(*results, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_channels_last(channels):
+    x = torch.arange(channels * 40.0).view(2, channels, 4, 5)
+    assert torch.equal(channels_last(x), x)
+    assert channels_last(x).stride() == (20 * channels, 1, 5 * channels, channels)

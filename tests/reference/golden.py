@@ -1,0 +1,41 @@
+"""Reads the numbers that the original implementations gave."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from tests.reference import fill
+
+
+class Golden:
+    def __init__(self, project):
+        folder = Path(os.environ.get("REFERENCE_DIR", Path(__file__).parent))
+        content = json.loads((folder / f"{project}.json").read_text())
+        self.seed, self.cases = content["seed"], content["cases"]
+
+    def named(self, *prefixes):
+        return [name for name in self.cases if name.startswith(prefixes)]
+
+    def inputs(self, case):
+        def make(name, recipe):
+            if "normal" in recipe:
+                return torch.from_numpy(fill.normal(name, recipe["normal"], self.seed))
+            return torch.tensor(recipe["values"])
+
+        return {name: make(name, recipe) for name, recipe in self.cases[case]["inputs"].items()}
+
+    def weights(self, case):
+        filled = fill.state_dict(self.cases[case]["shapes"], self.seed)
+        return {name: torch.from_numpy(value) for name, value in filled.items()}
+
+    def check(self, case, outputs, tolerance=1e-4):
+        """Compares each output, within `tolerance` times its largest magnitude. Integers are exact."""
+        for name, stored in self.cases[case]["outputs"].items():
+            expected, found = np.asarray(stored), outputs[name]
+            found = found.detach().numpy() if torch.is_tensor(found) else np.asarray(found)
+            assert found.shape == expected.shape, name
+            allowed = 0 if expected.dtype.kind == "i" else tolerance * np.abs(expected).max()
+            np.testing.assert_allclose(found, expected, rtol=0, atol=allowed, err_msg=name)
