@@ -56,7 +56,13 @@ def unflatten(flat: Mapping[str, Tensor], like: Tree, prefix: str = "") -> Tree:
 
 
 def select(condition: Tensor, new: Tree, old: Tree) -> Tree:
-    """`new` if the scalar `condition` holds, else `old`, without reading it on the host."""
+    """`new` if the scalar `condition` holds, else `old`, without waiting for a device."""
+    if condition.is_cpu and not (
+        torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    ):
+        # The value is on the host already, so choosing there saves a pass over every tensor.
+        chosen = bool(condition)
+        return map_leaves(lambda a, b: a if chosen else b, new, old)
     return map_leaves(lambda a, b: a if a is b else torch.where(condition, a, b), new, old)
 
 
