@@ -11,11 +11,11 @@ from projects.classification.configs import defaults
 def get_config() -> ConfigDict:
     return defaults(
         data={"dataset": "fashion_mnist", "root": "/usr/share/datasets/fashion-mnist", "holdout": 0.05},
-        augment={"crop": 0.5, "pad_ratio": 1.08},
+        augment={"crop": 0.2, "pad_ratio": 1.08},
         model={"name": "convnet"},
-        train={"epochs": 8, "label_smoothing": 0.1},
+        train={"epochs": 6, "batch_size": 64, "label_smoothing": 0.1},
         optim={
-            "lr": 0.15,
+            "lr": 0.1,
             "schedule": "smooth_cosine",
             "warmup_steps": 200,
             "weight_decay": 5e-4,

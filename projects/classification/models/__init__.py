@@ -50,7 +50,7 @@ def build_model(
     if name == "mlp":
         model = Mlp(channels * size * size, hidden_channels, classes, dropout)
     elif name == "convnet":
-        model = ConvNet(channels, classes, depth_multiplier, dropout)
+        model = ConvNet(channels, size, classes, depth_multiplier, dropout)
     elif name in VGGS:
         model = Vgg(name, channels, hidden_channels, classes, dropout)
     elif name in RESNETS:

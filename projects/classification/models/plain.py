@@ -1,5 +1,6 @@
 """Models without skip connections: an MLP, a compact convnet, and VGG (Simonyan and Zisserman, 2015)."""
 
+import math
 from collections.abc import Sequence
 
 from torch import Tensor, nn
@@ -42,17 +43,28 @@ class Mlp(nn.Module):
 
 
 class ConvNet(nn.Module):
-    """Five 3×3 units in stages of width 32, 64 and 128 (times the multiplier): small enough for a CPU."""
+    """Five 3×3 units of width 32, 64 and 128, then a hidden layer over a 4×4 grid: small enough for a CPU.
 
-    def __init__(self, channels: int, classes: int, multiplier: float, dropout: float) -> None:
+    The grid keeps where things are, which makes it learn centred objects in fewer epochs than a global mean.
+    """
+
+    def __init__(self, channels: int, size: int, classes: int, multiplier: float, dropout: float) -> None:
         super().__init__()
-        widths = [max(1, int(multiplier * width)) for width in (32, 64, 128)]
+        *widths, hidden = (max(1, int(multiplier * width)) for width in (32, 64, 128, 256))
+        cell = math.ceil(size // 4 / 4)
         self.layers = _stages(channels, widths, (1, 2, 2))
-        self.dropout = nn.Dropout(dropout)
-        self.logits = nn.Linear(widths[-1], classes)
+        self.hidden = nn.Sequential(
+            nn.MaxPool2d(cell, ceil_mode=True),
+            nn.Flatten(),
+            nn.Linear(widths[-1] * math.ceil(size // 4 / cell) ** 2, hidden, bias=False),
+            nn.BatchNorm1d(hidden),
+            nn.ReLU(),
+            nn.Dropout(dropout),
+        )
+        self.logits = nn.Linear(hidden, classes)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.logits(self.dropout(global_average(self.layers(images))))
+        return self.logits(self.hidden(self.layers(images)))
 
 
 class Vgg(nn.Module):
