@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from core import distributed, metrics, tree
+from core import distributed, metrics, signals, tree
 from core.data import Batch, Source, evaluation_batches
 from core.metrics import Terms
 from core.model import Skeleton, Variables
@@ -41,6 +41,7 @@ class Runner:
         with contextlib.closing(batches):
             for batch in batches:
                 yield batch, self(function, batch)
+                signals.check()
 
     def means(self, function: Callable[[Any, Batch], Terms], source: Source) -> dict[str, float]:
         """The mean of each term over the source, and the number of examples as "count"."""

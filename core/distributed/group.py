@@ -3,6 +3,8 @@
 import contextlib
 import datetime
 import os
+import time
+import uuid
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -39,12 +41,39 @@ def process_group(device: torch.device, timeout_minutes: float) -> Iterator[None
         yield
         return
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    timeout = datetime.timedelta(minutes=timeout_minutes)
     with communicating():
-        dist.init_process_group(backend, timeout=datetime.timedelta(minutes=timeout_minutes))
+        store, own, size = next(dist.rendezvous("env://", timeout=timeout))
+        store.set_timeout(timeout)
+        store = dist.PrefixStore(_attempt(store, own, size, timeout), store)
+        dist.init_process_group(backend, store=store, rank=own, world_size=size, timeout=timeout)
     yield
     # Only on success: after a failure the others may never arrive.
     barrier()
     dist.destroy_process_group()
+
+
+def _attempt(store: dist.Store, own: int, size: int, timeout: datetime.timedelta) -> str:
+    """A new name that all processes agree on.
+
+    When torchrun restarts a job it keeps the store, in which the dead processes' addresses would be found
+    again. Its restart count is no help, since that differs between nodes.
+    """
+    name = uuid.uuid4().hex
+    if own > 0:
+        store.set(f"purestep/asking/{own}", name)
+        name = store.get(f"purestep/answer/{name}").decode()
+        store.add(f"purestep/joined/{name}", 1)
+        return name
+    deadline = time.monotonic() + timeout.total_seconds()
+    while store.add(f"purestep/joined/{name}", 0) < size - 1:
+        if time.monotonic() > deadline:
+            raise RuntimeError("Not all processes have started.")
+        # A question may be left from an earlier attempt, so this goes on until all have joined.
+        for other in range(1, size):
+            store.set(f"purestep/answer/{store.get(f'purestep/asking/{other}').decode()}", name)
+        time.sleep(0.02)
+    return name
 
 
 @contextlib.contextmanager

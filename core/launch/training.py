@@ -4,7 +4,7 @@ import contextlib
 import logging
 from typing import Any
 
-from core import distributed
+from core import distributed, signals
 from core.data import Data, fingerprint
 from core.errors import Interrupted, RunError, UserError
 from core.launch import resuming
@@ -16,7 +16,7 @@ from core.state import State
 from core.storage import Checkpoints, Workdir, read_weights
 from core.storage.atomic import write_json
 from core.task import Task
-from core.train import evaluate, fit, init_state, signals
+from core.train import evaluate, fit, init_state
 
 _log = logging.getLogger(__name__)
 

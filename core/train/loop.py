@@ -12,13 +12,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from core import distributed, tree
+from core import distributed, signals, tree
 from core.data import Data, training_batches
 from core.errors import Diverged, Interrupted
 from core.inference import Runner
 from core.state import State, device_of, replace
 from core.task import EpochEnd, Recipe, Task
-from core.train import signals
 from core.train.initial import inference_variables
 from core.train.step import make_train_step
 

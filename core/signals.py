@@ -1,4 +1,4 @@
-"""Turns SIGINT and SIGTERM into a stop between steps, on all processes at once."""
+"""Turns SIGINT and SIGTERM into a stop between batches, on all processes at once."""
 
 import contextlib
 import signal
