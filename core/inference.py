@@ -2,15 +2,19 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from core import distributed, metrics, signals, tree
 from core.data import Batch, Source, evaluation_batches
+from core.data.cache import mapped
 from core.metrics import Terms
 from core.model import Skeleton, Variables
+from core.storage.atomic import writing
 
 __all__ = ["Runner"]
 
@@ -63,3 +67,16 @@ class Runner:
         ]
         # Only the last batch has padding, and it comes at the end.
         return tree.map_leaves(lambda *values: torch.cat(values)[: len(source)], *parts)
+
+    def store(self, function: Callable[[Any, Batch], Tensor], source: Source, path: Path) -> np.ndarray:
+        """Like `collect` for one output, but mapped from a file that all processes must be able to read.
+
+        Rank 0 alone writes it, since network file systems do not merge several writers' pages.
+        """
+        for number, (_, output) in enumerate(self.map(function, source)):
+            rows = distributed.all_gather(output).cpu().numpy()
+            if distributed.is_main():
+                with writing(path), path.open("ab" if number else "wb") as file:
+                    file.write(rows.tobytes())
+        distributed.barrier()
+        return mapped(path, rows.dtype, (len(source), *rows.shape[1:]))

@@ -18,6 +18,7 @@ __all__ = [
     "divide",
     "flatten",
     "global_norm",
+    "is_traced",
     "lerp",
     "map_leaves",
     "multiply",
@@ -55,11 +56,14 @@ def unflatten(flat: Mapping[str, Tensor], like: Tree, prefix: str = "") -> Tree:
     }
 
 
+def is_traced() -> bool:
+    """Whether this code runs inside `torch.compile` or a `torch.func` transform."""
+    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+
+
 def select(condition: Tensor, new: Tree, old: Tree) -> Tree:
     """`new` if the scalar `condition` holds, else `old`, without waiting for a device."""
-    if condition.is_cpu and not (
-        torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
-    ):
+    if condition.is_cpu and not is_traced():
         # The value is on the host already, so choosing there saves a pass over every tensor.
         chosen = bool(condition)
         return map_leaves(lambda a, b: a if chosen else b, new, old)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from core import rng
 
-__all__ = ["AreaCrops", "erase", "flip", "normalize", "pad_and_crop", "where_rows"]
+__all__ = ["AreaCrops", "color_jitter", "erase", "flip", "normalize", "pad_and_crop", "warp", "where_rows"]
 
 
 def where_rows(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
@@ -43,6 +43,38 @@ def pad_and_crop(images: Tensor, keys: Tensor, padded: int, size: int) -> Tensor
     x = rng.randint(rng.fold(keys, "left"), width + columns - size + 1)[:, None] + window
     pixels = (y[:, :, None] * (width + columns) + x[:, None, :]).view(batch, 1, -1).expand(-1, channels, -1)
     return images.flatten(2).gather(2, pixels).view(batch, channels, size, size)
+
+
+def warp(images: Tensor, keys: Tensor, strength: float) -> Tensor:
+    """Shifts, zooms and turns floating-point images, repeating their edges.
+
+    With strength s, the shift is up to s of each side, the zoom within 1 ± s, and the turn up to s radians.
+    """
+    dx, dy, zoom, turn = rng.uniform(rng.fold(keys, "warp"), (4, 1, 1), -strength, strength).unbind(1)
+    height, width = images.shape[2:]
+    # In pixels from the centre, so that a turn does not shear an image that is not square.
+    y, x = (torch.arange(side, device=images.device) - (side - 1) / 2 for side in (height, width))
+    cos, sin = (1 + zoom) * turn.cos(), (1 + zoom) * turn.sin()
+    across, down = (cos * x - sin * y[:, None]) / width + dx, (sin * x + cos * y[:, None]) / height + dy
+    grid = 2 * torch.stack([across, down], -1).to(images.dtype)
+    return torch.nn.functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
+
+
+def color_jitter(images: Tensor, keys: Tensor, strength: float) -> Tensor:
+    """Scales the brightness, contrast and saturation of RGB values in 0 … 255, in a random order.
+
+    Each factor f is U(1 − strength, 1 + strength), and gives f · x + (1 − f) · reference, clipped. The
+    reference is black, the image's mean grey, or each pixel's grey.
+    """
+    keys = rng.fold(keys, "color")
+    factors = rng.uniform(keys, (3, 1, 1, 1), 1 - strength, 1 + strength).unbind(1)
+    kinds = rng.permutation(rng.fold(keys, "order"), 3)[..., None, None, None].unbind(1)
+    for factor, kind in zip(factors, kinds, strict=True):
+        red, green, blue = images.split(1, dim=1)
+        grey = 0.299 * red + 0.587 * green + 0.114 * blue
+        reference = (kind == 1) * grey.mean((2, 3), keepdim=True) + (kind == 2) * grey
+        images = (images * factor + reference * (1 - factor)).clamp(0, 255)
+    return images
 
 
 class AreaCrops:

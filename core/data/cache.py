@@ -12,9 +12,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from core.errors import RunError
+from core.errors import RunError, UserError
+from core.storage.atomic import sync
 
-__all__ = ["cache_folder", "cached_arrays", "mapped"]
+__all__ = ["cache_folder", "cached_arrays", "cached_folder", "mapped", "stamp"]
 
 _VERSION = 1
 
@@ -38,6 +39,15 @@ def cache_folder(configured: str) -> Path:
     return Path(configured or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "purestep").expanduser()
 
 
+def stamp(files: Iterable[Path]) -> str:
+    """A short hash that changes when any of the files is moved or modified."""
+    try:
+        facts = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    return hashlib.sha256(json.dumps([_VERSION, facts]).encode()).hexdigest()[:16]
+
+
 def cached_arrays(
     cache_dir: str,
     name: str,
@@ -50,21 +60,34 @@ def cached_arrays(
         name: What the arrays are. It must cover every setting that `chunks` depends on.
         chunks: Yields rows to append to the named arrays, so that nothing need fit in memory.
     """
-    stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in inputs]
-    digest = hashlib.sha256(json.dumps([_VERSION, stamps]).encode()).hexdigest()[:16]
-    folder = cache_folder(cache_dir) / f"{name}-{digest}"
+    folder = cache_folder(cache_dir) / f"{name}-{stamp(inputs)}"
     if folder.exists():
         with contextlib.suppress(OSError, ValueError):
             return _open(folder)
         shutil.rmtree(folder, ignore_errors=True)
+    return _open(cached_folder(cache_dir, folder.name, lambda draft: _write_arrays(draft, chunks())))
+
+
+def cached_folder(cache_dir: str, name: str, write: Callable[[Path], None]) -> Path:
+    """A folder of the cache, which `write` fills on first use. It appears whole or not at all."""
+    folder = cache_folder(cache_dir) / name
+    if folder.exists():
+        return folder
     try:
-        _build(folder, chunks())
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as temporary:
+            (draft := Path(temporary) / name).mkdir()
+            write(draft)
+            for path in draft.rglob("*"):
+                sync(path)
+            draft.rename(folder)
     except OSError as error:
-        raise RunError(
-            f"Cannot write the data cache in {folder.parent}: {error.strerror or error}. "
-            "Set data.cache_dir to a writable folder with free space."
-        ) from error
-    return _open(folder)
+        if not folder.exists():  # Otherwise another node finished the same work first.
+            raise RunError(
+                f"Cannot write the data cache in {folder.parent}: {error.strerror or error}. "
+                "Set data.cache_dir to a writable folder with free space."
+            ) from error
+    return folder
 
 
 def _open(folder: Path) -> dict[str, np.ndarray]:
@@ -72,32 +95,18 @@ def _open(folder: Path) -> dict[str, np.ndarray]:
     return {name: mapped(folder / f"{name}.bin", dtype, shape) for name, (dtype, shape) in layout.items()}
 
 
-def _build(folder: Path, chunks: Iterable[Mapping[str, np.ndarray]]) -> None:
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as temporary:
-        draft = Path(temporary) / "arrays"
-        draft.mkdir()
-        layout: dict[str, tuple[str, list[int]]] = {}
-        with contextlib.ExitStack() as stack:
-            files: dict[str, BinaryIO] = {}
-            for chunk in chunks:
-                for name, rows in chunk.items():
-                    if name not in files:
-                        files[name] = stack.enter_context((draft / f"{name}.bin").open("wb"))
-                        layout[name] = (rows.dtype.str, [0, *rows.shape[1:]])
-                    dtype, shape = layout[name]
-                    if list(rows.shape[1:]) != shape[1:]:
-                        raise ValueError(
-                            f"Rows of {name!r} changed shape from {shape[1:]} to {rows.shape[1:]}."
-                        )
-                    files[name].write(np.ascontiguousarray(rows, dtype).tobytes())
-                    shape[0] += len(rows)
-            for file in files.values():
-                file.flush()
-                os.fsync(file.fileno())
-        (draft / "arrays.json").write_text(json.dumps(layout))
-        try:
-            draft.rename(folder)
-        except OSError:
-            if not folder.exists():  # Otherwise another node finished the same work first.
-                raise
+def _write_arrays(folder: Path, chunks: Iterable[Mapping[str, np.ndarray]]) -> None:
+    layout: dict[str, tuple[str, list[int]]] = {}
+    with contextlib.ExitStack() as stack:
+        files: dict[str, BinaryIO] = {}
+        for chunk in chunks:
+            for name, rows in chunk.items():
+                if name not in files:
+                    files[name] = stack.enter_context((folder / f"{name}.bin").open("wb"))
+                    layout[name] = (rows.dtype.str, [0, *rows.shape[1:]])
+                dtype, shape = layout[name]
+                if list(rows.shape[1:]) != shape[1:]:
+                    raise ValueError(f"Rows of {name!r} changed shape from {shape[1:]} to {rows.shape[1:]}.")
+                files[name].write(np.ascontiguousarray(rows, dtype).tobytes())
+                shape[0] += len(rows)
+    (folder / "arrays.json").write_text(json.dumps(layout))

@@ -93,14 +93,14 @@ def find_splits(root: Path) -> dict[str, Path]:
 
 
 def scan_classes(
-    folder: Path, classes: Sequence[str], suffixes: Collection[str]
+    folder: Path, classes: Sequence[str], suffixes: Collection[str], *, ignore_others: bool = False
 ) -> tuple[FileList, np.ndarray]:
     """The files under each class's folder, with their positions in `classes` as int64 labels.
 
-    A class may be missing. A folder that is not one of `classes` is an error.
+    A class may be missing. A folder that is not one of `classes` is an error, unless `ignore_others`.
     """
     numbers = {name: label for label, name in enumerate(classes)}
-    present = subfolders(folder)
+    present = [name for name in subfolders(folder) if name in numbers or not ignore_others]
     if unknown := [name for name in present if name not in numbers]:
         raise UserError(
             f"{folder} has folders that are not among the training classes: {abridge(unknown)}.\n"

@@ -58,7 +58,8 @@ class _Shards(Dataset):
         draw = None
         if self.seed is not None:
             keys = example_keys(self.seed, epoch, added["index"])
-            draw = Draw(rng.fold(batch_key(self.seed, self.numbers[item]), "read"), rng.fold(keys, "read"))
+            roots = (batch_key(self.seed, self.numbers[item]), keys, rng.key(self.seed, "epoch", epoch))
+            draw = Draw(*(rng.fold(root, "read") for root in roots))
         try:
             return self.source.read(indices, draw) | added
         except RunError as error:

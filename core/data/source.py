@@ -19,10 +19,11 @@ Spec: TypeAlias = dict[str, Any]
 
 
 class Draw(NamedTuple):
-    """The randomness of one training read: the batch's key, and each example's key [B]."""
+    """The randomness of one training read: the batch's key, each example's key [B], and the epoch's key."""
 
     key: Tensor
     keys: Tensor
+    epoch_key: Tensor
 
 
 class Source(Protocol):

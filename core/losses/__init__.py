@@ -1,5 +1,26 @@
-"""Stateless losses. They return one value for each example, in at least float32."""
+"""Stateless losses, computed in at least float32."""
 
 from core.losses.classification import cross_entropy, full_precision, smoothed_targets
+from core.losses.contrastive import Comparison, compare, contrast, supervised_contrastive
+from core.losses.invariance import (
+    environment_means,
+    irm_penalty,
+    loss_slopes,
+    slope_penalty,
+    variance_penalty,
+)
 
-__all__ = ["cross_entropy", "full_precision", "smoothed_targets"]
+__all__ = [
+    "Comparison",
+    "compare",
+    "contrast",
+    "cross_entropy",
+    "environment_means",
+    "full_precision",
+    "irm_penalty",
+    "loss_slopes",
+    "slope_penalty",
+    "smoothed_targets",
+    "supervised_contrastive",
+    "variance_penalty",
+]

@@ -1,6 +1,6 @@
 """Layers and architectures that more than one project needs."""
 
-from core.nn.layers import Block, ConvUnit, DropPath, channels_last, global_average, per_row
+from core.nn.layers import Block, ConvUnit, DropPath, channels_last, global_average, no_autocast, per_row
 from core.nn.norm import BatchNorm
 from core.nn.resnet import RESNETS, ResNet
 from core.nn.transformer import Mlp, SelfAttention, TransformerBlock
@@ -17,5 +17,6 @@ __all__ = [
     "TransformerBlock",
     "channels_last",
     "global_average",
+    "no_autocast",
     "per_row",
 ]

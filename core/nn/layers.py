@@ -1,5 +1,6 @@
 """Small building blocks."""
 
+import contextlib
 from collections.abc import Callable
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor, nn
 
 from core import rng
 
-__all__ = ["Block", "ConvUnit", "DropPath", "channels_last", "global_average", "per_row"]
+__all__ = ["Block", "ConvUnit", "DropPath", "channels_last", "global_average", "no_autocast", "per_row"]
 
 
 class Block(nn.Module):
@@ -24,6 +25,11 @@ def per_row(values: Tensor, x: Tensor) -> Tensor:
     """
     rows = values[:, None].expand(-1, x.shape[0] // values.shape[0])
     return rows.reshape(-1, *[1] * (x.ndim - 1))
+
+
+def no_autocast(like: Tensor) -> contextlib.AbstractContextManager:
+    """Turns mixed precision off on a tensor's device."""
+    return contextlib.nullcontext() if like.is_meta else torch.autocast(like.device.type, enabled=False)
 
 
 def channels_last(images: Tensor) -> Tensor:

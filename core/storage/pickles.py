@@ -1,6 +1,7 @@
 """Opens other people's pickles through an allow-list, so that a file cannot run code."""
 
 import pickle
+import re
 import types
 import warnings
 import zipfile
@@ -17,6 +18,7 @@ from core.tree import Params
 _PLAIN = {
     "_codecs.encode",
     "argparse.Namespace",
+    "collections.Counter",
     "collections.OrderedDict",
     *(f"builtins.{name}" for name in ("bytearray", "bytes", "frozenset", "set", "slice")),
     "numpy.dtype",
@@ -86,7 +88,9 @@ def load_torch(path: Path, stand_ins: tuple[str, ...] = ()) -> Any:
 
 
 def as_state_dict(content: Any, path: Path) -> Params:
-    """Checks that what a file held is a state dict, and drops DistributedDataParallel's prefix."""
+    """Checks that what a file held is a state dict, and drops the prefixes of DDP and `torch.compile`."""
     if not (isinstance(content, Mapping) and content and all(map(torch.is_tensor, content.values()))):
         raise UserError(f"{path} holds no state dict in any form that this project imports.")
-    return {name.removeprefix("module."): tensor.detach() for name, tensor in content.items()}
+    return {
+        re.sub(r"^(module\.|_orig_mod\.)+", "", name): tensor.detach() for name, tensor in content.items()
+    }

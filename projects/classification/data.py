@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 
 from core.config import data_root
 from core.data import ArraySource, Batch, Data, Draw, Source, Spec, hold_out, limit
+from core.data.archives import unpacked
 from core.data.folders import FileList, find_splits, scan_classes, subfolders
 from core.data.images import IMAGE_SUFFIXES, decode_image, image_size
 from core.errors import UserError
@@ -113,7 +114,7 @@ def _arrays(config: ConfigDict, spec: Spec | None) -> tuple[Splits, Spec]:
 
 
 def _folders(config: ConfigDict, spec: Spec | None) -> tuple[Splits, Spec]:
-    root = data_root(config, _FOLDER_LAYOUT)
+    root = unpacked(data_root(config, _FOLDER_LAYOUT), config.data.cache_dir)
     folders = find_splits(root)
     if not folders:
         # Class folders alone are what a run trained on, unless weights are being scored on other ones.

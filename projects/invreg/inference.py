@@ -1,0 +1,79 @@
+"""Embeddings of faces, and what evaluation and prediction make of them."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from ml_collections import ConfigDict
+from torch import Tensor
+
+from core.data import Batch, Data
+from core.data.folders import FileList, input_files
+from core.data.images import IMAGE_SUFFIXES
+from core.inference import Runner
+from projects.invreg.faces import Faces, Files, PairedFaces
+from projects.invreg.pairs import open_pairs
+from projects.invreg.verification import Trials, score_groups, squared_distances, unit_embeddings
+
+
+def normalize(pixels: Tensor) -> Tensor:
+    """Values of 0 … 255 as −1 … 1."""
+    return pixels / 127.5 - 1
+
+
+def embed(model: Any, batch: Batch) -> Tensor:
+    """Raw embeddings [B, D] of a batch as a source read it."""
+    return model.backbone(normalize(batch["image"]))
+
+
+def _views(model: Any, batch: Batch) -> dict[str, Tensor]:
+    return {"views": torch.stack([embed(model, batch), embed(model, {"image": batch["image"].flip(-1)})], 1)}
+
+
+def score(
+    views: np.ndarray, groups: Mapping[str, tuple[np.ndarray, np.ndarray]], far: float
+) -> dict[str, float]:
+    """The metrics of raw embeddings [N, 2, D] of faces and their mirror images, for `PairedFaces.groups`."""
+    unit = unit_embeddings(views)
+    trials = {
+        name: Trials(squared_distances(unit, pairs), same == 1) for name, (pairs, same) in groups.items()
+    }
+    used = np.concatenate([pairs for pairs, _ in groups.values()])
+    return score_groups(trials, far) | {"norm": float(np.linalg.norm(views, axis=2)[used].mean())}
+
+
+def evaluate(config: ConfigDict, runner: Runner, data: Data, split: str) -> dict[str, float]:
+    """Verifies a split's pairs."""
+    source = data.splits[split]
+    assert isinstance(source, PairedFaces)
+    return score(runner.collect(_views, source)["views"].numpy(), source.groups, config.eval.far)
+
+
+def predict(
+    config: ConfigDict, runner: Runner, path: Path | None, flags: Mapping[str, str]
+) -> Iterator[dict[str, Any]]:
+    """Each face's unit "embedding" or, with --pairs, each pair's cosine "score" and squared "distance"."""
+    if flags.get("pairs"):
+        yield from _score_pairs(config, runner, Path(flags["pairs"]).expanduser(), path)
+        return
+    store = Files(FileList(Path(), map(str, input_files(path, IMAGE_SUFFIXES))))
+    for batch, outputs in runner.map(_views, Faces(store, np.zeros(len(store)), config.data.image_size)):
+        for index, unit in zip(
+            batch["index"].tolist(), unit_embeddings(outputs["views"].cpu().numpy()), strict=True
+        ):
+            yield {"input": store.name(index), "embedding": unit.round(7).tolist()}
+
+
+def _score_pairs(
+    config: ConfigDict, runner: Runner, file: Path, images: Path | None
+) -> Iterator[dict[str, Any]]:
+    store, pairs, same = open_pairs(file, config.data.cache_dir, images)
+    views = runner.collect(_views, Faces(store, np.zeros(len(store)), config.data.image_size))["views"]
+    for (first, second), truth, distance in zip(
+        pairs, same, squared_distances(unit_embeddings(views.numpy()), pairs), strict=True
+    ):
+        names = {"input": str(file), "first": store.name(first), "second": store.name(second)}
+        scores = {"score": float(1 - distance / 2), "distance": float(distance)}
+        yield names | scores | ({"same": bool(truth)} if truth >= 0 else {})

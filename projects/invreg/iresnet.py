@@ -1,0 +1,85 @@
+"""IResNet, the backbone of ArcFace (Deng et al., 2019), under InsightFace's tensor names."""
+
+import math
+
+from torch import Tensor, nn
+
+from core.losses import full_precision
+from core.nn import Block, channels_last, no_autocast
+
+IRESNETS = {
+    "small": (16, (1, 1, 1, 1)),
+    "r18": (64, (2, 2, 2, 2)),
+    "r34": (64, (3, 4, 6, 3)),
+    "r50": (64, (3, 4, 14, 3)),
+    "r100": (64, (3, 13, 30, 3)),
+    "r200": (64, (6, 26, 60, 6)),
+}
+"""The first stage's width, which each later stage doubles, and the stages' depths."""
+
+
+def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Conv2d:
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+    nn.init.normal_(conv.weight, std=0.1)
+    return conv
+
+
+class _Residual(Block):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.bn1 = nn.BatchNorm2d(inputs)
+        self.conv1 = _conv(inputs, outputs, 3)
+        self.bn2 = nn.BatchNorm2d(outputs)
+        self.prelu = nn.PReLU(outputs)
+        self.conv2 = _conv(outputs, outputs, 3, stride)
+        self.bn3 = nn.BatchNorm2d(outputs)
+        self.downsample: nn.Module = nn.Identity()
+        if stride > 1:
+            self.downsample = nn.Sequential(_conv(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.bn3(self.conv2(self.prelu(self.bn2(self.conv1(self.bn1(x)))))) + self.downsample(x)
+
+
+def _stage(inputs: int, outputs: int, depth: int) -> nn.Sequential:
+    return nn.Sequential(
+        _Residual(inputs, outputs, 2), *(_Residual(outputs, outputs, 1) for _ in range(depth - 1))
+    )
+
+
+class IResNet(nn.Module):
+    """Maps RGB faces [B, 3, S, S] in [−1, 1] to raw embeddings [B, D].
+
+    Args:
+        shrink: Averages blocks of this many pixels a side first: a cheap model for full-size crops.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        image_size: int = 112,
+        embedding_size: int = 512,
+        dropout: float = 0.0,
+        shrink: int = 1,
+    ) -> None:
+        super().__init__()
+        width, depths = IRESNETS[name]
+        self.shrink = nn.AvgPool2d(shrink) if shrink > 1 else nn.Identity()
+        self.conv1 = _conv(3, width, 3)
+        self.bn1 = nn.BatchNorm2d(width)
+        self.prelu = nn.PReLU(width)
+        self.layer1 = _stage(width, width, depths[0])
+        self.layer2 = _stage(width, 2 * width, depths[1])
+        self.layer3 = _stage(2 * width, 4 * width, depths[2])
+        self.layer4 = _stage(4 * width, 8 * width, depths[3])
+        self.bn2 = nn.BatchNorm2d(8 * width)
+        self.dropout = nn.Dropout(dropout)
+        self.fc = nn.Linear(8 * width * math.ceil(image_size // shrink / 16) ** 2, embedding_size)
+        self.features = nn.BatchNorm1d(embedding_size)
+        self.features.weight.requires_grad = False
+
+    def forward(self, images: Tensor) -> Tensor:
+        x = self.prelu(self.bn1(self.conv1(channels_last(self.shrink(images)))))
+        x = self.bn2(self.layer4(self.layer3(self.layer2(self.layer1(x)))))
+        with no_autocast(x):
+            return self.features(self.fc(full_precision(self.dropout(x.flatten(1)))))

@@ -1,0 +1,17 @@
+"""Trains and applies face recognition with InvReg: `python -m projects.invreg.main --help`."""
+
+from core.launch import Project, launch
+from projects.invreg import configs, data, task, weights
+
+PROJECT = Project(
+    name="invreg",
+    configs=configs,
+    defaults=configs.defaults,
+    load_data=data.load,
+    build=task.build,
+    import_weights=weights.import_weights,
+    predict_flags={"pairs": "A .bin or .txt file of pairs to score. --input may name its images' folder."},
+)
+
+if __name__ == "__main__":
+    launch(PROJECT)

@@ -1,0 +1,83 @@
+"""Opens files of verification pairs."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from core.data.cache import cached_arrays
+from core.data.folders import FileList, subfolders
+from core.errors import UserError, suggest
+from projects.invreg.faces import Files, Packed, PairList
+from third_party import insightface, lfw
+
+_SUFFIXES = (".bin", ".txt", ".csv", ".tsv")
+
+
+def descent(root: Path) -> list[Path]:
+    """`root`, then each folder that only wraps the identities: train/, images/, or a lone one."""
+    names = subfolders(root)
+    inner = [name for wanted in ("train", "images") for name in names if name.lower() == wanted]
+    if not inner and len(names) == 1 and not (root / "train.rec").exists():
+        inner = names if subfolders(root / names[0]) or (root / names[0] / "train.rec").exists() else []
+    if not inner or root.resolve().is_relative_to((root / inner[0]).resolve()):
+        return [root]
+    return [root, *descent(root / inner[0])]
+
+
+def find_pair_file(name: str, root: Path, key: str) -> Path:
+    """The file that an entry of `key` names: a path, or a name under `root`, with or without its suffix."""
+    folders = descent(root)
+    for path in (
+        folder / f"{Path(name).expanduser()}{suffix}"
+        for folder in (*folders, Path())
+        for suffix in ("", *_SUFFIXES)
+    ):
+        if path.is_file():
+            return path
+    present = [
+        path.stem for folder in folders for suffix in _SUFFIXES for path in sorted(folder.glob(f"*{suffix}"))
+    ]
+    raise UserError(
+        f"{key}: there is no {name} (.bin or .txt) in {root}.{suggest(name, present)}\n"
+        f"Pair files there: {', '.join(present) or 'none'}. "
+        f"Set --config.{key} to names or paths, or to nothing."
+    )
+
+
+def open_pairs(path: Path, cache_dir: str, images: Path | None = None, folds: Sequence[int] = ()) -> PairList:
+    """A .bin file, or a text file whose images are in `images` or beside it. An image is stored once."""
+    if not path.is_file():
+        raise UserError(f"The pair file {path} does not exist.")
+    if path.suffix.lower() == ".bin":
+        if folds:
+            raise UserError(
+                f"{path} does not name its folds. Clear data.train_folds, val_folds and test_folds."
+            )
+        arrays = cached_arrays(cache_dir, "pairs", [path], lambda: _unpack(path))
+        store = Packed(path, arrays["content"], arrays["ends"], arrays["numbers"])
+        return PairList(store, np.array(arrays["pairs"]), np.array(arrays["same"]))
+    pairs = lfw.read_pairs(path, folds)
+    tops = [*(descent(images) if images else []), *descent(path.parent)]
+    folders = [path.with_suffix(""), *(top / inner for top in tops for inner in ("test", "val", ""))]
+    files = lfw.locate(pairs, path, [tops[-1] if images is None else descent(images)[-1], *folders])
+    common = Path(os.path.commonpath([file.absolute().parent for file in files]))
+    names, numbers = np.unique(
+        [str(file.absolute().relative_to(common)) for file in files], return_inverse=True
+    )
+    same = np.array([-1 if pair.same is None else pair.same for pair in pairs], np.int8)
+    return PairList(Files(FileList(common, names.tolist())), numbers.reshape(-1, 2), same)
+
+
+def _unpack(path: Path) -> Iterator[dict[str, np.ndarray]]:
+    images, same = insightface.read_bin(path)
+    distinct: dict[bytes, int] = {}
+    places = np.array([distinct.setdefault(image, len(distinct)) for image in images])
+    yield {
+        "content": np.frombuffer(b"".join(distinct), np.uint8),
+        "ends": np.cumsum([len(image) for image in distinct]),
+        "numbers": np.unique(places, return_index=True)[1],
+        "pairs": places.reshape(-1, 2),
+        "same": same.astype(np.int8),
+    }

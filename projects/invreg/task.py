@@ -1,0 +1,120 @@
+"""Face recognition with the invariance penalty, as a `Task`."""
+
+import functools
+
+import torch
+from ml_collections import ConfigDict
+from torch import Tensor, nn
+
+from core import metrics, optim, rng
+from core.data import Batch, Spec, augment
+from core.metrics import Terms
+from core.optim import schedules
+from core.storage import Weights
+from core.task import Best, Context, Export, Recipe, Task
+from core.tree import Params
+from projects.invreg import configs, inference, invariance
+from projects.invreg.data import default_spec
+from projects.invreg.head import MarginHead
+from projects.invreg.iresnet import IResNet
+
+
+class FaceModel(nn.Module):
+    """A `backbone`, and a `head` over the training identities. Imported backbones have none to train on."""
+
+    def __init__(self, config: ConfigDict, identities: int) -> None:
+        super().__init__()
+        self.backbone = IResNet(image_size=config.data.image_size, **config.model)
+        if identities:
+            self.head = MarginHead(config.model.embedding_size, identities, **config.head)
+
+
+def rate_schedule(config: ConfigDict) -> optim.Schedule:
+    """Tenfold drops at the milestones, or a cosine, behind an optional warm-up."""
+    options = config.optim
+    if options.schedule == "cosine":
+        decay = schedules.cosine(config.train.epochs, "epoch")
+    else:
+        decay = schedules.step_decay(options.milestones, 0.1, options.milestone_unit)
+    return schedules.compose(decay, schedules.warmup(options.warmup_steps, "step"))
+
+
+def objective(
+    config: ConfigDict, head: MarginHead, embeddings: Tensor, batch: Batch, context: Context
+) -> Terms:
+    """mean ℓ + λ · penalty, with its parts."""
+    labels, weight = batch["label"], batch["weight"]
+    scores = head(embeddings, labels, weight)
+    values = {"loss": scores.loss, "top1": scores.accuracy}
+    if invariance.is_on(config):
+        penalty = invariance.penalty(config, scores, labels, weight, context.extras)
+        strength = invariance.penalty_weight(config, context.clock.whole_epoch).to(penalty.dtype)
+        values |= {
+            "loss": scores.loss + strength * penalty,
+            "cross_entropy": scores.loss,
+            "penalty": penalty,
+            "penalty_weight": strength,
+        }
+    return {name: metrics.weighted(value, weight) for name, value in values.items()}
+
+
+def build(config: ConfigDict, spec: Spec | None = None) -> Task:
+    """The task for a config. The spec has "identities", "examples", and "roster", a hash of who they are."""
+    configs.check(config)
+    spec = default_spec(config) | (spec or {})
+    identities, size, options = spec["identities"], config.data.image_size, config.augment
+    regularized = invariance.is_on(config)
+
+    def example(key: Tensor, count: int) -> Batch:
+        return {
+            "image": rng.randint(rng.fold(key, "image"), 256, (count, 3, size, size)).to(torch.uint8),
+            "label": rng.randint(rng.fold(key, "label"), max(1, identities), (count,)),
+        }
+
+    def augmented(batch: Batch, context: Context) -> Batch:
+        images = augment.flip(batch["image"], context.keys, options.flip).float()
+        if options.warp:
+            images = augment.warp(images, context.keys, options.warp)
+        if options.color_jitter:
+            images = augment.color_jitter(images, context.keys, options.color_jitter)
+        images = inference.normalize(images)
+        return batch | {
+            "image": augment.erase(images, context.keys, options.erase) if options.erase else images
+        }
+
+    def loss(model: FaceModel, batch: Batch, context: Context) -> Terms:
+        return objective(config, model.head, model.backbone(batch["image"]), batch, context)
+
+    def adapt(weights: Weights) -> Params:
+        # A head for other people is of no use, even if there are as many.
+        same = weights.spec.get("roster") in (None, spec.get("roster"))
+        return {name: x for name, x in weights.tensors.items() if same or not name.startswith("head.")}
+
+    return Task(
+        model=functools.partial(FaceModel, config, identities),
+        loss=loss,
+        optimizer=optim.sgd(
+            config.optim.lr,
+            rate_schedule(config),
+            momentum=config.optim.momentum,
+            weight_decay=config.optim.weight_decay,
+        ),
+        recipe=Recipe.from_config(
+            config, spec["examples"], drop_last=True, clipped=optim.matching("backbone.*")
+        ),
+        example=example,
+        augment=augmented,
+        extras=(lambda key: invariance.no_partitions(config, identities)) if regularized else None,
+        after_epoch=invariance.make_hook(config, inference.embed) if regularized else None,
+        evaluate=functools.partial(inference.evaluate, config),
+        best=(Best("accuracy"),),
+        predict=functools.partial(inference.predict, config),
+        export=Export(
+            function=lambda model, images: model.backbone(images),
+            inputs=lambda key, count: {"data": inference.normalize(example(key, count)["image"])},
+            outputs=["embedding"],
+            metadata={"size": size, "mean": 127.5, "std": 127.5, "channels": "RGB"},
+        ),
+        adapt=adapt,
+        fresh=("head.*",),
+    )

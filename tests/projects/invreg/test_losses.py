@@ -1,0 +1,81 @@
+import itertools
+
+import pytest
+import torch
+
+from core import distributed, losses, rng
+from projects.invreg.head import MARGINS, MarginHead
+from projects.invreg.partition_objective import CONSTRAINTS, PartitionObjective
+from tests.processes import results
+
+ROUTES = (MarginHead.by_definition, MarginHead.in_closed_form)
+
+
+def make_head(margin_type, cifp, identities=30):
+    head = MarginHead(8, identities, margin_type=margin_type, scale=64, margin=0.4, cifp=cifp)
+    head.kernel.data = rng.normal(rng.key(0), (8, identities)).double()
+    return head
+
+
+def penalised(route, head, embeddings, labels, weight):
+    embeddings = embeddings.detach().requires_grad_()
+    scores = route(head, embeddings, labels, weight)
+    environments = torch.eye(3)[labels % 2] * weight[:, None]  # The third is empty.
+    total = (scores.loss * weight).sum() + losses.slope_penalty(scores.slope, environments)
+    total = total + losses.variance_penalty(scores.loss, environments)
+    return *scores, *torch.autograd.grad(total, [embeddings, head.kernel])
+
+
+@pytest.mark.parametrize("identities", [2, 30])
+@pytest.mark.parametrize(("margin_type", "cifp"), list(itertools.product(MARGINS, [False, True])))
+def test_the_closed_form_has_the_definitions_gradients(margin_type, cifp, identities):
+    head, labels = make_head(margin_type, cifp, identities), rng.randint(rng.key(1), identities, (12,))
+    embeddings = rng.normal(rng.key(2), (12, 8)) + head.kernel.T[labels] * torch.linspace(-1, 3, 12)[:, None]
+    weight = (torch.arange(12) < 10).double()
+    expected, found = (penalised(route, head, embeddings, labels, weight) for route in ROUTES)
+    torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-9, check_dtype=False)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("signs", [(1, 1, 1), (-1, -1, -1), (1, -1, 0)])
+@pytest.mark.parametrize("margin_type", MARGINS)
+def test_everything_is_finite_at_cosines_of_one(margin_type, signs, route):
+    # With all signs negative, CIFP has no eligible pair.
+    head, labels = make_head(margin_type, cifp=True).float(), torch.arange(3)
+    head.kernel.data[:, :3] = torch.eye(8, 3)
+    embeddings = torch.eye(3, 8) * torch.tensor(signs)[:, None]
+    assert all(x.isfinite().all() for x in penalised(route, head, embeddings, labels, torch.ones(3)))
+
+
+OBJECTIVES = [
+    PartitionObjective(loss, penalty, constraint, normalize=constraint != "confident")
+    for loss, penalty, constraint in itertools.product(("v1", "v2"), ("v1", "v2"), CONSTRAINTS)
+]
+
+
+@pytest.mark.parametrize("labels", [(0, 0, 1, 1, 2), (0, 1, 2, 3, 3), (0, 1, 2), (0, 0), (0,)])
+def test_partition_objectives_are_finite_when_saturated_or_without_anchors(labels):
+    labels, features = torch.tensor(labels), rng.normal(rng.key(0), (len(labels), 4))
+    for objective, lean in itertools.product(OBJECTIVES, (0.0, 500.0)):
+        logits = (rng.normal(rng.key(1), (4, 2)) + torch.tensor([lean, 0])).requires_grad_()
+        value = objective(logits, features, labels, torch.ones(len(labels))).objective
+        assert value.isfinite() and torch.autograd.grad(value, logits)[0].isfinite().all(), objective
+
+
+def partition_gradients():
+    """Seven rows, which three processes pad to nine."""
+    processes = distributed.world_size()
+    rows = distributed.own_rows(-(-7 // processes), "cpu")
+    features, labels = rng.normal(rng.key(0), (7, 4)).double(), torch.tensor([0, 1, 2, 0, 1, 3, 0])
+    found = []
+    for objective in OBJECTIVES:
+        logits = rng.normal(rng.key(1), (4, 2)).double().requires_grad_()
+        value = objective(logits, features[rows % 7], labels[rows % 7], (rows < 7).double()).objective
+        found += [value.detach(), distributed.all_reduce(torch.autograd.grad(value / processes, logits)[0])]
+    return found
+
+
+def test_partition_objectives_are_global():
+    torch.testing.assert_close(
+        results(3, partition_gradients)[2], partition_gradients(), rtol=1e-8, atol=1e-12
+    )

@@ -1,0 +1,103 @@
+import os
+import signal
+import statistics
+
+import numpy as np
+import pytest
+import torch
+
+from core import rng
+from core.data import training_batches
+from core.launch.recorder import Recorder
+from projects.invreg import configs, partitions
+from projects.invreg.main import PROJECT
+from tests.processes import Ranks, command, run_command
+from tests.runs import assert_same_run, final_state, rows
+
+
+def test_an_epoch_shows_every_row_and_pairs_it_anew_within_its_identity():
+    labels = np.random.default_rng(0).permutation(np.repeat([0, 1, 3, 4, 6], [1, 2, 5, 12, 9]))
+    source, pairings = partitions.Partners(np.arange(len(labels))[:, None], labels), []
+    for epoch in range(2):
+        [batch] = training_batches(
+            source, 99, seed=0, epoch=epoch, numbers=range(epoch, epoch + 1), batches_per_epoch=1
+        )
+        pairs = batch["features"][:, :, 0].numpy()
+        assert (labels[pairs] == batch["label"].numpy()[:, None]).all()
+        assert ((pairs[:, 0] != pairs[:, 1]) == batch["paired"].numpy()).all()
+        assert set(pairs.flat) == set(range(len(labels)))
+        pairings.append({frozenset(pair) for pair in pairs})
+    assert pairings[0] != pairings[1]
+
+
+def agreement(seed, scratch, width=128):
+    """Synthetic features of 200 identities × 10 images: a group's direction + an identity's + noise."""
+    labels, groups = np.arange(2000) // 10, torch.arange(200) % 2
+    group, person, noise = (rng.normal(rng.key(seed, count), (count, width)) for count in (2, 200, 2000))
+    features = ((group[groups] + person)[labels] + noise).numpy()
+    logits = partitions.learn_partition(
+        configs.defaults(),
+        features,
+        labels,
+        200,
+        key=rng.key(seed),
+        scratch=scratch,
+        device=torch.device("cpu"),
+    )
+    matches = float((logits.argmax(1) == groups).float().mean())
+    return max(matches, 1 - matches)
+
+
+def test_two_planted_groups_are_recovered(tmp_path):
+    assert statistics.median(agreement(seed, tmp_path) for seed in range(3)) >= 0.9
+
+
+def test_a_batch_too_large_to_learn_from_is_warned_of(cli):
+    assert "too few updates" in cli(PROJECT, "--config=smoke", "--config.partition.batch_size=2048").err
+
+
+def test_a_weight_of_zero_is_the_baseline(cli, tmp_path):
+    assert "partition" not in cli(PROJECT, "--config=smoke", "--config.penalty.weight=0", "--workdir=off").err
+    cli(PROJECT, "--config=smoke", "--workdir=on")
+    off, on = rows(tmp_path / "off"), rows(tmp_path / "on")
+    assert [row["train/loss"] for row in off[:6]] == [row["train/loss"] for row in on[:6]]
+    assert [row["train/penalty"] > 0 for row in on] == [False] * 6 + [True] * 18
+    last = on[-1]
+    assert last["train/penalty_weight"] == pytest.approx(0.05 * 1.09**-2)
+    assert last["train/loss"] == pytest.approx(
+        last["train/cross_entropy"] + last["train/penalty_weight"] * last["train/penalty"]
+    )
+    assert final_state(tmp_path / "on")["extras/active"].all()
+
+
+def signalled(number, moment, *arguments):
+    """Sends itself a signal during the second stage of partition learning, or the step after the hook."""
+
+    def send(self, state, *args):
+        if (moment == "during" and self.name == "Partition") or moment == "after":
+            os.kill(os.getpid(), number)
+
+    if moment == "during":
+        partitions._Log.on_step = send
+    else:
+        on_step = Recorder.on_step
+        Recorder.on_step = lambda self, state, *args: (send if state["extras"]["active"].all() else on_step)(
+            self, state, *args
+        )
+    command("invreg", *arguments)
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_kills_during_and_after_partition_learning(tmp_path, processes):
+    run_command(processes, "invreg", "--config=smoke", f"--workdir={tmp_path / 'whole'}")
+    arguments = ("--config=smoke", f"--workdir={tmp_path / 'run'}")
+    for number, moment, code in (
+        (signal.SIGKILL, "during", -9),
+        (signal.SIGTERM, "during", 143),
+        (signal.SIGKILL, "after", -9),
+    ):
+        with Ranks(processes, signalled, number, moment, *arguments) as ranks:
+            assert ranks.codes()[0] == code, ranks.output()
+    run_command(processes, "invreg", *arguments)
+    assert_same_run(tmp_path / "run", tmp_path / "whole")
+    assert not (tmp_path / "run/scratch").exists()

@@ -1,0 +1,202 @@
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import normalize
+
+from core import losses
+from core.optim import Clock
+from projects.invreg import configs, inference, invariance, task, verification
+from projects.invreg.head import MarginHead, find_confusions
+from projects.invreg.partition_objective import PartitionObjective
+from projects.invreg.partitions import Projection
+from projects.invreg.weights import import_weights
+from tests.reference.golden import Golden
+from third_party import recordio
+
+GOLDEN = Golden("invreg")
+ROUTES = [MarginHead.by_definition, MarginHead.in_closed_form]
+
+
+def gradients(value, prefix="", **leaves):
+    found = torch.autograd.grad(value, list(leaves.values()), retain_graph=True)
+    return {
+        f"grad_{prefix}{name}{suffix}": figure
+        for name, grad in zip(leaves, found, strict=True)
+        for suffix, figure in (("", grad), ("_norm", grad.norm()), ("_first8", grad.flatten()[:8]))
+    }
+
+
+def test_every_case_is_replayed():
+    kinds = (
+        "iresnet",
+        "head_",
+        "irm_",
+        "supcon",
+        "projection_",
+        "partition_",
+        "verification",
+        "schedules",
+        "recordio",
+    )
+    assert GOLDEN.named(*kinds) == list(GOLDEN.cases)
+
+
+@pytest.mark.parametrize("case", GOLDEN.named("iresnet"))
+def test_backbone(case, tmp_path):
+    torch.save(GOLDEN.weights(case), tmp_path / "backbone.pth")
+    weights = import_weights(tmp_path / "backbone.pth")
+    assert weights.config["model"]["name"] == GOLDEN.cases[case]["settings"]["network"]
+    model = task.build(configs.defaults(**weights.config), weights.spec).model().eval()
+    model.load_state_dict(weights.tensors)
+    with torch.no_grad():
+        embeddings = model.backbone(GOLDEN.inputs(case)["images"])
+    GOLDEN.check(
+        case, {"embeddings": embeddings, "num_parameters": sum(p.numel() for p in model.parameters())}
+    )
+
+
+def head_case(case):
+    inputs, settings, weights = GOLDEN.inputs(case), GOLDEN.cases[case]["settings"], GOLDEN.weights(case)
+    options = {name: settings[name] for name in ("scale", "margin", "cifp")}
+    head = MarginHead(*weights["kernel"].shape, margin_type=settings["mode"], **options)
+    head.load_state_dict(weights)
+    labels = inputs["labels"]
+    embeddings = inputs["noise"] + inputs["pull"][:, None] * normalize(weights["kernel"].T[labels])
+    return head, embeddings.requires_grad_(), labels, torch.ones(len(labels))
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("case", GOLDEN.named("head_"))
+def test_head(case, route):
+    head, embeddings, labels, weight = head_case(case)
+    scores, (logits, cosines) = (
+        route(head, embeddings, labels, weight),
+        head.logits(embeddings, labels, weight),
+    )
+    found = find_confusions(cosines.detach(), labels, weight)
+    margined = head.with_margin(cosines.gather(1, labels[:, None])[:, 0])
+    outputs = {
+        "loss": scores.loss.mean(),
+        "accuracy": scores.accuracy.mean() / 100,
+        "logits": logits,
+        "cifp_k": found.rank,
+        "cifp_threshold": found.threshold,
+        "cifp_hard_count": found.members.sum(1),
+        "cifp_r": head.confusion(
+            normalize(embeddings), margined, normalize(head.kernel.T[found.columns]), found
+        ),
+    }
+    GOLDEN.check(case, outputs | gradients(scores.loss.mean(), embeddings=embeddings, kernel=head.kernel))
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("case", GOLDEN.named("irm_"))
+def test_penalty(case, route):
+    head, embeddings, labels, weight = head_case(case)
+    inputs, settings = GOLDEN.inputs(case), GOLDEN.cases[case]["settings"]
+    config = configs.defaults(penalty={"type": settings["irm"], "weight": settings["lambda"], "growth": 1.0})
+    # The first partition gets a third environment, which stays empty. A third partition is not yet learned.
+    first = torch.nn.functional.pad(inputs["partition_0"], (0, 1), value=-torch.inf)
+    extras = {
+        "partitions": torch.stack([first, inputs["partition_1"], -first]),
+        "active": torch.arange(3) < 2,
+    }
+    context = task.Context(None, None, Clock.at(0, 1), extras, None)
+    terms = task.objective(
+        config, lambda *args: route(head, *args), embeddings, {"label": labels, "weight": weight}, context
+    )
+    outputs = {"penalty": terms["penalty"].mean(), "total": terms["loss"].mean()}
+    for name, value in list(outputs.items()):
+        outputs |= gradients(value, f"{name}_", embeddings=embeddings, kernel=head.kernel)
+    GOLDEN.check(case, outputs)
+
+
+def contrastive(case, features):
+    labels, temperature = GOLDEN.inputs(case)["labels"], GOLDEN.cases[case]["settings"]["temperature"]
+    return losses.supervised_contrastive(features, labels, torch.ones(len(labels)), temperature).mean()
+
+
+def test_supervised_contrastive_loss():
+    features = GOLDEN.inputs("supcon")["features"].requires_grad_()
+    loss = contrastive("supcon", features)
+    GOLDEN.check("supcon", {"loss": loss} | gradients(loss, features=features))
+
+
+def test_projection():
+    case, model = "projection_supcon", Projection(512)
+    gain = GOLDEN.cases[case]["settings"]["weight_gain"]
+    model.load_state_dict({name: x * gain if x.ndim == 2 else x for name, x in GOLDEN.weights(case).items()})
+    projected = model(GOLDEN.inputs(case)["embeddings"])
+    loss = contrastive(case, projected)
+    outputs = {"loss": loss, "projection_first8": projected[:, :8]}
+    GOLDEN.check(case, outputs | gradients(loss, **dict(model.named_parameters())))
+
+
+@pytest.mark.parametrize("case", GOLDEN.named("partition_"))
+def test_partition_objective(case):
+    inputs, settings = GOLDEN.inputs(case), GOLDEN.cases[case]["settings"]
+    constraint = "confident" if settings["nonorm"] else "relaxed" if settings["cons_relax"] else "balance"
+    objective = PartitionObjective(
+        loss_mode=settings["loss_mode"],
+        penalty_mode=settings["irm_mode"],
+        constraint=constraint if settings["constrain"] else "none",
+        normalize=not settings["nonorm"],
+        temperature=settings["temperature"],
+        penalty_temperature=settings["irm_temp"],
+        penalty_weight=settings["irm_weight"],
+    )
+    logits = (inputs["partition_matrix"] + torch.tensor(settings.get("column_offset", 0))).requires_grad_()
+    parts = objective(logits, inputs["features"], inputs["labels"], torch.ones(len(inputs["labels"])))
+    outputs = parts._asdict() | {"env_losses": parts.losses}
+    GOLDEN.check(case, outputs | gradients(parts.objective, partition_matrix=logits))
+
+
+def test_verification():
+    inputs = {name: x.double().numpy() for name, x in GOLDEN.inputs("verification").items()}
+    settings, same = GOLDEN.cases["verification"]["settings"], inputs["issame"]
+    second = inputs["second"] + settings["same_mix"] * same[:, None] * inputs["first"]
+    plain = np.stack([inputs["first"], second], 1).reshape(2 * len(same), -1)
+    views = np.stack([plain, plain + settings["flip_mix"] * inputs["flip_noise"]], 1)
+    pairs = np.arange(len(plain)).reshape(-1, 2)
+    scores = inference.score(views, {"all": (pairs, same)}, settings["far_target"])
+    trials = verification.Trials(
+        verification.squared_distances(verification.unit_embeddings(views), pairs), same == 1
+    )
+    outputs = {
+        f"fold_{name}": x for name, x in verification.cross_validate(trials, settings["far_target"]).items()
+    }
+    outputs |= {name: scores[name] / 100 for name in ("accuracy", "accuracy_std", "tar", "tar_std")}
+    GOLDEN.check("verification", outputs | {"mean_norm": scores["norm"]})
+
+
+def test_schedules():
+    inputs, settings = GOLDEN.inputs("schedules"), GOLDEN.cases["schedules"]["settings"]
+    config = configs.defaults(
+        penalty={"weight": settings["lambda_0"]}, optim={"milestones": tuple(settings["milestones"])}
+    )
+    rates = task.rate_schedule(config)(
+        torch.tensor(settings["lr"]).double(), Clock.at(inputs["steps_done"], 11_372)
+    )
+    GOLDEN.check(
+        "schedules",
+        {"lambda": invariance.penalty_weight(config, inputs["epochs"].double()), "lr": rates},
+        1e-6,
+    )
+
+
+def test_recordio(tmp_path):
+    case, path = GOLDEN.cases["recordio"], tmp_path / "train.rec"
+    for suffix in ("rec", "idx"):
+        (tmp_path / f"train.{suffix}").write_bytes(bytes(case["inputs"][suffix]["values"]))
+    keys, offsets = (x.tolist() for x in recordio.read_index(tmp_path / "train.idx"))
+    with path.open("rb") as file:
+        records = dict(zip(keys, (recordio.read_record(file, offset) for offset in offsets), strict=True))
+    assert [list(records[key].labels) for key in sorted(keys)] == case["outputs"]["labels"]
+    assert [list(records[key].data) for key in sorted(keys)] == case["outputs"]["data"]
+    expected = [offsets[keys.index(key)] for key in case["outputs"]["image_keys"]]
+    assert recordio.image_offsets(path).tolist() == expected
+    (tmp_path / "train.idx").unlink()
+    assert recordio.image_offsets(path).tolist() == expected
+
+    recordio.write(tmp_path / "ours.rec", ((key, x.labels, x.data) for key, x in records.items()))
+    assert (tmp_path / "ours.rec").read_bytes() == path.read_bytes()
