@@ -8,7 +8,7 @@ import numpy as np
 
 from core.errors import UserError, abridge
 
-__all__ = ["FileList", "find_splits", "input_files", "scan_classes", "subfolders", "walk"]
+__all__ = ["FileList", "find_splits", "input_files", "label_by_folders", "scan_classes", "subfolders", "walk"]
 
 _SPLIT_NAMES = {
     "train": ("train", "training"),
@@ -72,6 +72,37 @@ def input_files(path: Path | None, suffixes: Collection[str]) -> list[Path]:
     if not files:
         raise UserError(f"--input: {path} holds no {', '.join(sorted(suffixes))} files.")
     return files
+
+
+def _split_named(folder: str) -> str | None:
+    return next((split for split, aliases in _SPLIT_NAMES.items() if folder.lower() in aliases), None)
+
+
+def label_by_folders(
+    root: Path, names: Sequence[str], classes: Sequence[str] = ()
+) -> tuple[dict[str, np.ndarray], np.ndarray, list[str]]:
+    """Reads splits and classes off relative paths: `split/class/x` or `class/split/x`, with either optional.
+
+    Args:
+        classes: Those of trained weights, which number the folders unless they are mere numbers.
+
+    Returns:
+        Each split's rows ("train" by default), each file's label (−1 if it has none), and the classes.
+    """
+    places = [name.split("/")[:-1] for name in names]
+    splits = np.array([next(filter(None, map(_split_named, place)), "train") for place in places])
+    places = [[part for part in place if not _split_named(part)] for place in places]
+    # A folder around all the files names no class.
+    while all(places) and len({place[0] for place in places}) == 1 and places[0][0] not in classes:
+        places = [place[1:] for place in places]
+    present = {place[0] for place in places if place}
+    if list(classes) == [str(label) for label in range(len(classes))] and not present <= set(classes):
+        classes = sorted(present)
+    if unknown := sorted(present - set(classes)):
+        raise UserError(f"{root} has classes that the weights were not trained on: {abridge(unknown)}.")
+    numbers = {name: label for label, name in enumerate(classes)}
+    labels = np.array([numbers[place[0]] if place else -1 for place in places])
+    return {x: np.flatnonzero(splits == x) for x in _SPLIT_NAMES if x in splits}, labels, list(classes)
 
 
 def find_splits(root: Path) -> dict[str, Path]:

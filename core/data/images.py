@@ -40,13 +40,16 @@ def image_size(path: Path) -> tuple[int, int]:
         return image.height, image.width
 
 
-def decode_image(file: Path | bytes, channels: int = 3, name: str = "") -> Tensor:
+def decode_image(
+    file: Path | bytes, channels: int = 3, name: str = "", *, ignore_alpha: bool = False
+) -> Tensor:
     """The picture that a viewer shows, in grey (1 channel) or RGB (3).
 
     EXIF orientation is applied, 16-bit values are scaled, and transparency is laid over white.
 
     Args:
         name: What to call the file in an error, if not its path.
+        ignore_alpha: Keeps the colours that are stored under transparent pixels instead.
     """
     from PIL import Image, ImageOps
 
@@ -55,7 +58,9 @@ def decode_image(file: Path | bytes, channels: int = 3, name: str = "") -> Tenso
         if image.mode.startswith(("I", "F")):
             image = Image.fromarray(_to_eight_bits(image))
         if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+            image = image.convert("RGBA")
+            if not ignore_alpha:
+                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
         pixels = np.array(image.convert("L" if channels == 1 else "RGB"))
     return torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1)
 

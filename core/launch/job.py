@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import inspect
+import logging
 import os
 import runpy
 import traceback
@@ -24,6 +25,8 @@ from core.storage.atomic import read_json
 from core.storage.weights import HUB_PREFIX
 from core.task import Task
 from core.tree import Params
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,7 +131,32 @@ def resolve(project: Project, options: Options) -> Job:
     # A saved config has to work from any folder.
     paths = ("data.root", "data.cache_dir", "init.weights")
     config.update_from_flattened_dict({key: _absolute(config[key]) for key in paths})
+    if config.init.weights and project.inherited_keys:
+        _inherit(project, options, config, workdir, branch)
     return Job(project, options, config, recipe, workdir, _device(options.device), branch)
+
+
+def _inherit(
+    project: Project, options: Options, config: ConfigDict, workdir: Workdir | None, branch: Checkpoint | None
+) -> None:
+    """Copies the project's inherited keys from init.weights, or from a run that has done so already."""
+    earlier = (
+        read_json(workdir.config_file)
+        if workdir and workdir.holds_run
+        else branch.header["config"]
+        if branch
+        else {}
+    )
+    if flatten(earlier).get("init.weights") != config.init.weights:
+        earlier = _read_weights(project, options, config.init.weights).config
+    taken = {
+        key: value
+        for key, value in flatten(earlier).items()
+        if key in project.inherited_keys and key not in options.overrides and config[key] != value
+    }
+    config.update_from_flattened_dict(taken)
+    if taken:
+        _log.info("From init.weights: %s.", ", ".join(f"{key}={value}" for key, value in taken.items()))
 
 
 def _absolute(location: str) -> str:

@@ -27,6 +27,7 @@ class Project:
         import_weights: Reads a file that purestep did not write.
         predict_flags: Help texts by name, for string flags that `Task.predict` is given.
         harmless_keys: The project's own keys that may change when a run resumes.
+        inherited_keys: Keys that take the values that `init.weights` were made with, unless a flag sets them.
     """
 
     name: str
@@ -37,6 +38,7 @@ class Project:
     import_weights: Callable[[Path], Weights] | None = None
     predict_flags: Mapping[str, str] = dataclasses.field(default_factory=dict)
     harmless_keys: tuple[str, ...] = ()
+    inherited_keys: tuple[str, ...] = ()
 
     def config_names(self) -> list[str]:
         """The packaged configs."""

@@ -1,7 +1,7 @@
 """Stateless losses, computed in at least float32."""
 
 from core.losses.classification import cross_entropy, full_precision, smoothed_targets
-from core.losses.contrastive import Comparison, compare, contrast, supervised_contrastive
+from core.losses.contrastive import Comparison, compare, contrast, nt_xent, supervised_contrastive
 from core.losses.invariance import (
     environment_means,
     irm_penalty,
@@ -19,6 +19,7 @@ __all__ = [
     "full_precision",
     "irm_penalty",
     "loss_slopes",
+    "nt_xent",
     "slope_penalty",
     "smoothed_targets",
     "supervised_contrastive",

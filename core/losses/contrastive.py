@@ -57,3 +57,12 @@ def supervised_contrastive(
     """
     cosines, others, positives = compare(features, labels, weight, gather=gather)
     return metrics.weighted(contrast(cosines / temperature, others, positives), weight * positives.any(1))
+
+
+def nt_xent(a: Tensor, b: Tensor, weight: Tensor, temperature: float, *, gather: bool = True) -> Term:
+    """SimCLR's loss (Chen et al., 2020) between two views [B, D] of the same examples, over all 2B rows.
+
+    A row's positive is its other view, and every other row of either view is a negative.
+    """
+    examples = distributed.own_rows(len(a), a.device).repeat(2)
+    return supervised_contrastive(torch.cat([a, b]), examples, weight.repeat(2), temperature, gather=gather)

@@ -3,7 +3,7 @@
 from core.nn.layers import Block, ConvUnit, DropPath, channels_last, global_average, no_autocast, per_row
 from core.nn.norm import BatchNorm
 from core.nn.resnet import RESNETS, ResNet
-from core.nn.transformer import Mlp, SelfAttention, TransformerBlock
+from core.nn.transformer import Mlp, SelfAttention, TransformerBlock, attend
 
 __all__ = [
     "RESNETS",
@@ -15,6 +15,7 @@ __all__ = [
     "ResNet",
     "SelfAttention",
     "TransformerBlock",
+    "attend",
     "channels_last",
     "global_average",
     "no_autocast",

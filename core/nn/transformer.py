@@ -7,23 +7,29 @@ from torch import Tensor, nn
 
 from core.nn.layers import Block, DropPath
 
-__all__ = ["Mlp", "SelfAttention", "TransformerBlock"]
+__all__ = ["Mlp", "SelfAttention", "TransformerBlock", "attend"]
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, dropout: float = 0.0) -> Tensor:
+    """softmax(q kᵀ / √d) v on torch's fused kernel. Each head takes d = D / heads consecutive channels."""
+    q, k, v = (rearrange(x, "b n (h d) -> b h n d", h=heads) for x in (q, k, v))
+    return rearrange(
+        nn.functional.scaled_dot_product_attention(q, k, v, dropout_p=dropout), "b h n d -> b n (h d)"
+    )
 
 
 class SelfAttention(nn.Module):
-    """Multi-head softmax(q kᵀ / √d) v on torch's fused kernel, then a projection."""
+    """Multi-head attention of tokens to each other, then a projection."""
 
-    def __init__(self, width: int, heads: int, dropout: float = 0.0) -> None:
+    def __init__(self, width: int, heads: int, dropout: float = 0.0, *, bias: bool = True) -> None:
         super().__init__()
         self.heads, self.dropout = heads, dropout
-        self.qkv = nn.Linear(width, 3 * width)
+        self.qkv = nn.Linear(width, 3 * width, bias=bias)
         self.proj = nn.Linear(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = rearrange(self.qkv(x), "b n (qkv h d) -> qkv b h n d", qkv=3, h=self.heads).unbind()
-        dropout = self.dropout if self.training else 0.0
-        mixed = nn.functional.scaled_dot_product_attention(q, k, v, dropout_p=dropout)
-        return self.proj(rearrange(mixed, "b h n d -> b n (h d)"))
+        q, k, v = self.qkv(x).chunk(3, dim=-1)
+        return self.proj(attend(q, k, v, self.heads, self.dropout if self.training else 0.0))
 
 
 class Mlp(nn.Module):
@@ -40,7 +46,10 @@ class Mlp(nn.Module):
 
 
 class TransformerBlock(Block):
-    """x += attention(norm1(x)); x += mlp(norm2(x)), with dropout and drop-path on both branches."""
+    """x += attention(norm1(x)); x += mlp(norm2(x)), with dropout and drop-path on both branches.
+
+    `dropout` applies inside the MLP too, unless `hidden_dropout` is given.
+    """
 
     def __init__(
         self,
@@ -49,6 +58,7 @@ class TransformerBlock(Block):
         *,
         mlp_ratio: int = 4,
         dropout: float = 0.0,
+        hidden_dropout: float | None = None,
         attention_dropout: float = 0.0,
         drop_path: float = 0.0,
         attention: Callable[[int, int, float], nn.Module] = SelfAttention,
@@ -58,7 +68,7 @@ class TransformerBlock(Block):
         self.attn = attention(width, heads, attention_dropout)
         self.drop1 = nn.Sequential(nn.Dropout(dropout), DropPath(drop_path))
         self.norm2 = nn.LayerNorm(width)
-        self.mlp = Mlp(width, mlp_ratio * width, dropout)
+        self.mlp = Mlp(width, mlp_ratio * width, dropout if hidden_dropout is None else hidden_dropout)
         self.drop2 = nn.Sequential(nn.Dropout(dropout), DropPath(drop_path))
 
     def forward(self, x: Tensor) -> Tensor:

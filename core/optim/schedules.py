@@ -12,7 +12,19 @@ from typing import Literal, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-__all__ = ["Clock", "Schedule", "Unit", "compose", "constant", "cosine", "saturating", "step_decay", "warmup"]
+__all__ = [
+    "Clock",
+    "Schedule",
+    "Unit",
+    "compose",
+    "constant",
+    "cosine",
+    "saturating",
+    "staircase",
+    "step_decay",
+    "warm_restarts",
+    "warmup",
+]
 
 Unit: TypeAlias = Literal["step", "batch", "epoch", "whole_epoch"]
 
@@ -78,6 +90,23 @@ def step_decay(milestones: Sequence[float], factor: float, unit: Unit) -> Schedu
         for milestone in milestones:
             value = torch.where(getattr(clock, unit) >= milestone, value * factor, value)
         return value
+
+    return schedule
+
+
+def staircase(every: float, factor: float, unit: Unit) -> Schedule:
+    """value · factor^⌊t / every⌋."""
+    return lambda value, clock: value * factor ** (getattr(clock, unit) // every)
+
+
+def warm_restarts(cycle: float, rise: float, unit: Unit, *, floor: float = 0, factor: float = 1) -> Schedule:
+    """Cycles that climb from `floor` for `rise`, then fall along a cosine. Peak k is value · factor^k."""
+
+    def schedule(value: Tensor, clock: Clock) -> Tensor:
+        t = getattr(clock, unit) % cycle
+        falling = (1 + torch.cos(math.pi * (t - rise) / (cycle - rise))) / 2
+        height = torch.where(t < rise, t / rise, falling) if rise else falling
+        return floor + (staircase(cycle, factor, unit)(value, clock) - floor) * height
 
     return schedule
 

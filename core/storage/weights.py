@@ -51,14 +51,15 @@ def read_weights(
         which: "best" or "last", for a folder. By default the best, if there are any.
     """
     path = _from_hub(location.removeprefix(HUB_PREFIX)) if location.startswith(HUB_PREFIX) else Path(location)
-    if path.is_dir():
+    # A folder of someone else's files is the importer's to look into.
+    if path.is_dir() and not (importer and any(path.glob("*.pth")) and not Workdir(path).holds_run):
         path = Workdir(path).weights(which)
     if not path.exists():
         raise UserError(
             f"The weights {path} do not exist. init.weights takes a run's folder, a file, or hf:<repo>."
         )
     origin = location if location.startswith(HUB_PREFIX) else str(path)
-    if tensor_files.is_safetensors(path):
+    if path.is_file() and tensor_files.is_safetensors(path):
         tensors, header = tensor_files.read(path)
         if header and header["kind"] == "checkpoint":
             tensors, step = _weights_of_state(tensors, header), int(tensors["step"])

@@ -3,10 +3,12 @@
 from core.train.gradients import make_gradient_fn, value_and_grad
 from core.train.initial import inference_variables, init_state
 from core.train.loop import Observer, evaluate, fit
+from core.train.plateau import Plateau
 from core.train.step import make_train_step
 
 __all__ = [
     "Observer",
+    "Plateau",
     "evaluate",
     "fit",
     "inference_variables",

@@ -9,7 +9,7 @@ import torch
 from ml_collections import ConfigDict
 from torch import Tensor, nn
 
-from core import losses, metrics, rng
+from core import classify, losses, rng
 from core.data import Batch, Data, Spec
 from core.data.folders import input_files
 from core.data.images import IMAGE_SUFFIXES, decode_image
@@ -17,9 +17,7 @@ from core.data.mixing import Mixing
 from core.inference import Runner
 from core.metrics import Terms
 from core.nn import channels_last
-from core.storage import Weights
 from core.task import Best, Context, Export, Task
-from core.tree import Params
 from projects.classification import configs, recipe
 from projects.classification.data import default_spec
 from projects.classification.models import build_model, output_layer
@@ -53,20 +51,10 @@ def build(config: ConfigDict, spec: Spec | None = None) -> Task:
         return batch | {"image": images, "target": targets}
 
     def loss(model: nn.Module, batch: Batch, context: Context) -> Terms:
-        logits = _logits(model, batch["image"])
-        return {
-            "loss": metrics.weighted(losses.cross_entropy(logits, batch["target"]), batch["weight"]),
-            "top1": metrics.weighted(metrics.accuracy(logits, batch["label"]), batch["weight"]),
-        }
+        return classify.training_terms(_logits(model, batch["image"]), batch["target"], batch)
 
     def score(model: nn.Module, batch: Batch) -> Terms:
-        logits, labels = _logits(model, pipeline.normalize(batch["image"])), batch["label"]
-        values = {
-            "top1": metrics.accuracy(logits, labels),
-            "top5": metrics.accuracy(logits, labels, 5),
-            "loss": losses.cross_entropy(logits, labels),
-        }
-        return {name: metrics.weighted(value, batch["weight"]) for name, value in values.items()}
+        return classify.evaluation_terms(_logits(model, pipeline.normalize(batch["image"])), batch)
 
     def evaluate(runner: Runner, data: Data, split: str) -> dict[str, float]:
         return runner.means(score, data.splits[split])
@@ -77,15 +65,8 @@ def build(config: ConfigDict, spec: Spec | None = None) -> Task:
             chunk = files[start : start + runner.batch_size]
             images = torch.stack([pipeline.centre(decode_image(file, channels)) for file in chunk])
             logits = runner(_logits, pipeline.normalize(images.to(runner.device))).cpu()
-            ranked = logits.argsort(dim=1, descending=True, stable=True)[:, :5]
-            for file, labels, chances in zip(chunk, ranked.tolist(), logits.softmax(1), strict=True):
-                top = [{"label": classes[label], "probability": float(chances[label])} for label in labels]
-                yield {"input": str(file), **top[0], "top5": top}
-
-    def adapt(weights: Weights) -> Params:
-        # An output layer for other classes is of no use, even if it has as many.
-        same = weights.spec.get("classes", classes) == classes
-        return {name: x for name, x in weights.tensors.items() if same or not name.startswith(f"{head}.")}
+            for file, result in zip(chunk, classify.describe(logits, classes), strict=True):
+                yield {"input": str(file)} | result
 
     return Task(
         model=functools.partial(
@@ -111,6 +92,6 @@ def build(config: ConfigDict, spec: Spec | None = None) -> Task:
                 "resize": pipeline.eval_size,
             },
         ),
-        adapt=adapt,
+        adapt=lambda weights: classify.without_foreign_head(weights, classes, head),
         fresh=(f"{head}.*",),
     )

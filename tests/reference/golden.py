@@ -39,3 +39,26 @@ class Golden:
             assert found.shape == expected.shape, name
             allowed = 0 if expected.dtype.kind == "i" else tolerance * np.abs(expected).max()
             np.testing.assert_allclose(found, expected, rtol=0, atol=allowed, err_msg=name)
+
+
+def summaries(tensors, separator="_"):
+    """Each tensor, with the L2 norm and first entries that stand for a large one."""
+    return {
+        name + suffix: figure
+        for name, x in tensors.items()
+        for suffix, figure in (
+            ("", x),
+            (f"{separator}norm", x.double().norm()),
+            (f"{separator}first8", x.flatten()[:8]),
+        )
+    }
+
+
+def record_outputs(module, **paths):
+    """A dict that takes each named submodule's latest output."""
+    found = {}
+    for name, path in paths.items():
+        module.get_submodule(path).register_forward_hook(
+            lambda _, __, out, name=name: found.update({name: out})
+        )
+    return found

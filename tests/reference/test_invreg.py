@@ -10,7 +10,7 @@ from projects.invreg.head import MarginHead, find_confusions
 from projects.invreg.partition_objective import PartitionObjective
 from projects.invreg.partitions import Projection
 from projects.invreg.weights import import_weights
-from tests.reference.golden import Golden
+from tests.reference.golden import Golden, summaries
 from third_party import recordio
 
 GOLDEN = Golden("invreg")
@@ -19,11 +19,7 @@ ROUTES = [MarginHead.by_definition, MarginHead.in_closed_form]
 
 def gradients(value, prefix="", **leaves):
     found = torch.autograd.grad(value, list(leaves.values()), retain_graph=True)
-    return {
-        f"grad_{prefix}{name}{suffix}": figure
-        for name, grad in zip(leaves, found, strict=True)
-        for suffix, figure in (("", grad), ("_norm", grad.norm()), ("_first8", grad.flatten()[:8]))
-    }
+    return summaries({f"grad_{prefix}{name}": grad for name, grad in zip(leaves, found, strict=True)})
 
 
 def test_every_case_is_replayed():

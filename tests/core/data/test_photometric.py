@@ -10,12 +10,21 @@ from core.data import augment
 
 
 def test_colour_jitter_is_pillows_three_enhancements_in_varying_order():
-    pixels, keys = np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8), rng.key(0, torch.arange(24))
-    images = augment.color_jitter(torch.tensor(pixels).permute(2, 0, 1).float().expand(24, -1, -1, -1), keys, 0.9)
+    pixels, keys = (
+        np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8),
+        rng.key(0, torch.arange(24)),
+    )
+    images = augment.color_jitter(
+        torch.tensor(pixels).permute(2, 0, 1).float().expand(24, -1, -1, -1), keys, 0.9
+    )
     orders = set()
-    for image, factors in zip(images, rng.uniform(rng.fold(keys, "color"), (3,), 0.1, 1.9).tolist(), strict=True):
+    for image, factors in zip(
+        images, rng.uniform(rng.fold(keys, "color"), (3,), 0.1, 1.9).tolist(), strict=True
+    ):
         errors = {}
-        for order in itertools.permutations([ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color]):
+        for order in itertools.permutations(
+            [ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color]
+        ):
             expected = Image.fromarray(pixels)
             for enhancer, factor in zip(order, factors, strict=True):
                 expected = enhancer(expected).enhance(factor)

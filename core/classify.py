@@ -1,0 +1,41 @@
+"""What every classifier does with its logits [B, C]: scoring them, and describing them in predictions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from core import losses, metrics
+from core.data import Batch
+from core.metrics import Terms
+from core.storage import Weights
+from core.tree import Params
+
+__all__ = ["describe", "evaluation_terms", "training_terms", "without_foreign_head"]
+
+
+def training_terms(logits: Tensor, targets: Tensor, batch: Batch) -> Terms:
+    """The cross-entropy with `targets` as "loss", and "top1" against the batch's "label"."""
+    values = {"loss": losses.cross_entropy(logits, targets), "top1": metrics.accuracy(logits, batch["label"])}
+    return {name: metrics.weighted(value, batch["weight"]) for name, value in values.items()}
+
+
+def evaluation_terms(logits: Tensor, batch: Batch) -> Terms:
+    """The terms "top1", "top5" and "loss", against the batch's "label"."""
+    plain = training_terms(logits, batch["label"], batch)
+    top5 = metrics.weighted(metrics.accuracy(logits, batch["label"], 5), batch["weight"])
+    return {"top1": plain["top1"], "top5": top5, "loss": plain["loss"]}
+
+
+def describe(logits: Tensor, classes: Sequence[str]) -> list[dict[str, Any]]:
+    """Each row's "label" and "probability", and the same for its "top5"."""
+    ranked = logits.argsort(dim=1, descending=True, stable=True)[:, :5]
+    rows = zip(ranked.tolist(), logits.softmax(1).gather(1, ranked).tolist(), strict=True)
+    tops = [[{"label": classes[c], "probability": p} for c, p in zip(*row, strict=True)] for row in rows]
+    return [top[0] | {"top5": top} for top in tops]
+
+
+def without_foreign_head(weights: Weights, classes: Sequence[str], head: str) -> Params:
+    """The tensors, less the module `head` if it was trained for other classes, even as many."""
+    same = weights.spec.get("classes", classes) == classes
+    return {name: x for name, x in weights.tensors.items() if same or not name.startswith(f"{head}.")}

@@ -1,0 +1,9 @@
+"""Pretrains E1CL8SL-H6D384-L128-MR4, the paper's larger model, on ShapeNetRender."""
+
+from ml_collections import ConfigDict
+
+from projects.vipformer.configs import defaults
+
+
+def get_config() -> ConfigDict:
+    return defaults(data={"workers": 8}, model={"width": 384, "heads": 6, "mlp_ratio": 4})

@@ -1,0 +1,119 @@
+"""Builds the splits and the spec.
+
+Fine-tuning has "train", "val" and "test". In pretraining, "train" is unlabelled; the SVM is fitted on "probe"
+and scored on "val" and "test", and "test_pairs" has held-out shapes with renderings, for retrieval.
+"""
+
+import dataclasses
+import logging
+from pathlib import Path
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from core.config import data_root
+from core.data import Data, Source, Spec, hold_out, limit
+from core.data.archives import unpacked
+from core.errors import UserError
+from projects.vipformer import configs, layouts, synthetic
+from projects.vipformer.layouts import Collection
+from projects.vipformer.shapes import Shapes
+
+_log = logging.getLogger(__name__)
+
+
+def default_spec(config: ConfigDict) -> Spec:
+    """What can be said of the data without reading it. Classes are numbered."""
+    examples, classes = {"shapenet": (43_783, 40), "scanobjectnn": (2_309, 15)}.get(
+        config.data.dataset, (9_840, 40)
+    )
+    return {"examples": examples, "classes": [str(label) for label in range(classes)], "images": True}
+
+
+def load(config: ConfigDict, spec: Spec | None = None) -> Data:
+    """The data for training or, given the spec of some weights, for scoring them."""
+    configs.check(config)
+    if config.data.synthetic_shapes and not config.data.root:
+        root = synthetic.folder(config)
+    else:
+        root = unpacked(data_root(config, layouts.LAYOUTS[config.data.dataset]), config.data.cache_dir)
+    splits, found = (_finetuning if config.train.stage == "finetune" else _pretraining)(config, root, spec)
+    if spec is None and "train" not in splits:
+        raise UserError(
+            f"{root} has no training shapes. Lay it out as\n{layouts.LAYOUTS[config.data.dataset]}"
+        )
+    splits = {name: limit(source, config.data.limit) for name, source in splits.items()}
+    return Data(splits, found | ({"examples": len(splits["train"])} if "train" in splits else {}))
+
+
+def _with_enough_points(config: ConfigDict, collection: Collection, *keys: str) -> Collection:
+    stored = min(shapes.points.shape[1] for shapes in collection.splits.values())
+    for key in keys:
+        if config[key] > stored:
+            raise UserError(f"{key} is {config[key]}, but the data's clouds have {stored} points.")
+    return collection
+
+
+def _labelled(config: ConfigDict, collection: Collection) -> dict[str, Source]:
+    """The shapes that have a class, with a "val" split if there is anything to hold it out from."""
+    kept = {
+        name: x.where(~np.isin(x.labels, (-1, *config.data.ignored_labels)))
+        for name, x in collection.splits.items()
+    }
+    splits: dict[str, Source] = {name: shapes for name, shapes in kept.items() if len(shapes)}
+    if "train" in splits and "val" not in splits and config.data.holdout:
+        train, val = hold_out(splits.pop("train"), config.data.holdout)
+        splits = {"train": train, "val": val} | splits
+    return splits
+
+
+def _finetuning(config: ConfigDict, root: Path, spec: Spec | None) -> tuple[dict[str, Source], Spec]:
+    collection = layouts.read(config, root, config.data.dataset, (spec or {}).get("classes", ()))
+    _with_enough_points(config, collection, "data.points", "eval.points")
+    if len(collection.classes) < 2:
+        raise UserError(
+            f"Fine-tuning needs shapes of two or more classes, and {root} has {len(collection.classes)}."
+        )
+    return _labelled(config, collection), {"classes": collection.classes}
+
+
+def _rendered(shapes: Shapes, size: tuple[int, int]) -> Shapes:
+    """Those of the shapes that have renderings, read with them."""
+    counts = shapes.renderings.counts if shapes.renderings else np.zeros(len(shapes.labels))
+    return dataclasses.replace(shapes.where(counts > 0), image_size=size)
+
+
+def _pretraining(config: ConfigDict, root: Path, spec: Spec | None) -> tuple[dict[str, Source], Spec]:
+    images = config.loss.mode != "imc-only" and (spec or {}).get("images", True)
+    # Scoring weights on another set needs the pretraining shapes only for retrieval.
+    absent = config.data.dataset == "shapenet" and not (images and (root / "ShapeNet").is_dir())
+    own = Collection({}, [])
+    if spec is None or not absent:
+        own = _with_enough_points(config, layouts.read(config, root, config.data.dataset), "data.points")
+    splits: dict[str, Source] = {name: x for name, x in own.splits.items() if name == "train"}
+    if images and splits:
+        rendered = {
+            name: _rendered(shapes, configs.image_size(config)) for name, shapes in own.splits.items()
+        }
+        if spec is None and not len(rendered["train"]):
+            raise UserError(
+                f"No shape in {root} has an image. Set --config.loss.mode=imc-only, or lay it out as\n"
+                + layouts.LAYOUTS[config.data.dataset]
+            )
+        if missing := len(splits["train"]) - len(rendered["train"]):
+            _log.warning("%d shapes have no image, and are left out of pretraining.", missing)
+        splits = {"train": rendered["train"]} if len(rendered["train"]) else {}
+        if len(rendered.get("test", ())):
+            splits["pairs"] = rendered["test"]
+        elif splits and config.data.retrieval_holdout:
+            splits["train"], splits["pairs"] = hold_out(splits["train"], config.data.retrieval_holdout)
+
+    probe = own if config.data.probe in ("own", "none") else layouts.read(config, root, config.data.probe)
+    labelled = _labelled(config, probe) if config.data.probe != "none" and len(probe.classes) > 1 else {}
+    if "train" in labelled and len(labelled) > 1:
+        _with_enough_points(config, probe, "eval.points")
+        splits |= {"probe": labelled.pop("train")} | labelled
+    if "pairs" in splits:
+        _with_enough_points(config, own, "eval.points")
+        splits["test_pairs"] = splits.pop("pairs")
+    return splits, {"images": images}

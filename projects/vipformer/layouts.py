@@ -1,0 +1,146 @@
+"""Finds the shapes of each data layout. Every reader gives them by split, with the class names."""
+
+import csv
+import functools
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from core.data.cache import cached_arrays
+from core.data.folders import label_by_folders, walk
+from core.data.images import IMAGE_SUFFIXES
+from core.data.tables import lines
+from core.errors import UserError
+from projects.vipformer.clouds import SHAPE_SUFFIXES, read_cloud
+from projects.vipformer.shapes import Renderings, Shapes
+from third_party import shape_sets
+
+_log = logging.getLogger(__name__)
+LAYOUTS = {
+    "shapenet": """\
+  FOLDER/ShapeNet/<category>/<model>.ply
+  FOLDER/ShapeNetRendering/<category>/<model>/rendering/*.png
+  FOLDER/modelnet40_ply_hdf5_2048/ or FOLDER/ScanObjectNN/, as data.probe says""",
+    "modelnet40": "  FOLDER/modelnet40_ply_hdf5_2048/ply_data_{train,test}*.h5",
+    "scanobjectnn": "  FOLDER/ScanObjectNN/main_split/{train,test}.h5, or the official h5_files/",
+    "hdf5": "  FOLDER/train*.h5 and FOLDER/test*.h5; for images also index.csv, with split, row and model",
+    "folder": """\
+  FOLDER/[train/ val/ test/][<class>/]<name>.ply (or .off, .obj, .npy)
+with any images beside a shape, as <name>.png, <name>_*.png or <name>/*.png.""",
+}
+
+
+class Collection(NamedTuple):
+    """Shapes by split, and the names of their labels, which is empty if they have none."""
+
+    splits: dict[str, Shapes]
+    classes: list[str]
+
+
+def read(config: ConfigDict, root: Path, layout: str, classes: Sequence[str] = ()) -> Collection:
+    """The collection under `root`. Class folders are numbered as in `classes`, if that is given."""
+    if layout == "shapenet":
+        return _shapenet(config, root)
+    return _folder(config, root, classes) if layout == "folder" else _hdf5(config, root, layout)
+
+
+def _parsed(config: ConfigDict, folder: Path, layout: str) -> tuple[list[str], np.ndarray]:
+    """The shape files under a folder, and their clouds from the cache."""
+    names = list(walk(folder, SHAPE_SUFFIXES)) if folder.is_dir() else []
+    if not names:
+        raise UserError(f"{folder} holds no shapes. data.root should be laid out as\n{LAYOUTS[layout]}")
+
+    def chunks() -> Iterator[dict[str, np.ndarray]]:
+        _log.info("Parsing %s shapes, once.", f"{len(names):,}")
+        return ({"points": read_cloud(folder / name, config)[None]} for name in names)
+
+    label = f"clouds-{config.data.stored_points}-{config.eval.points}-{config.data.normalize}"
+    return names, cached_arrays(config.data.cache_dir, label, [folder / name for name in names], chunks)[
+        "points"
+    ]
+
+
+def _shapenet(config: ConfigDict, root: Path) -> Collection:
+    names, points = _parsed(config, root / "ShapeNet", "shapenet")
+
+    def images(name: str) -> list[str]:
+        folder = f"ShapeNetRendering/{PurePosixPath(name).with_suffix('')}/rendering"
+        return (
+            [f"{folder}/{file}" for file in walk(root / folder, {".png"})] if (root / folder).is_dir() else []
+        )
+
+    renderings = Renderings(root, map(images, names)) if config.loss.mode != "imc-only" else None
+    return Collection(
+        {"train": Shapes(points, np.full(len(names), -1), np.arange(len(names)), renderings)}, []
+    )
+
+
+def _images_by_owner(
+    files: Iterator[str], owners: Sequence[str], *, anywhere: bool = False
+) -> list[list[str]]:
+    """Gives each image to the longest owner that its path starts with, up to a "/", "_", "-" or ".".
+
+    Args:
+        anywhere: Owners are bare names, which may begin at any folder of the path.
+    """
+    found: dict[str, list[str]] = {owner: [] for owner in owners}
+    for file in files:
+        starts = [0, *(match.end() for match in re.finditer("/", file) if anywhere)]
+        ends = [match.start() for match in re.finditer(r"[/_.-]", file)]
+        if matches := [file[start:end] for start in starts for end in ends if file[start:end] in found]:
+            found[max(matches, key=len)].append(file)
+    return [found[owner] for owner in owners]
+
+
+def _folder(config: ConfigDict, root: Path, known: Sequence[str]) -> Collection:
+    names, points = _parsed(config, root, "folder")
+    splits, labels, classes = label_by_folders(root, names, known)
+    stems = [str(PurePosixPath(name).with_suffix("")) for name in names]
+    renderings = Renderings(root, _images_by_owner(walk(root, IMAGE_SUFFIXES), stems))
+    return Collection({x: Shapes(points, labels, rows, renderings) for x, rows in splits.items()}, classes)
+
+
+def _models(index: Path) -> dict[tuple[str, int], str]:
+    """index.csv's model name for each (split, row)."""
+    header, *rows = [*csv.reader(text for _, text in lines(index))] or [[]]
+    try:
+        columns = [
+            [name.strip().lower() for name in header].index(name) for name in ("split", "row", "model")
+        ]
+        return {(row[columns[0]], int(row[columns[1]])): row[columns[2]] for row in rows}
+    except (ValueError, IndexError) as error:
+        raise UserError(
+            f"{index} needs the columns split, row (a number) and model in every line."
+        ) from error
+
+
+def _hdf5(config: ConfigDict, root: Path, name: str) -> Collection:
+    layout = shape_sets.LAYOUTS[name]
+    files = shape_sets.find_files(root, layout)
+    folder = files["train"][0].parent
+    classes = shape_sets.class_names(folder, layout)
+    models = _models(folder / "index.csv") if (folder / "index.csv").exists() else None
+    splits = {}
+    for split, paths in files.items():
+        arrays = cached_arrays(
+            config.data.cache_dir, "hdf5", paths, functools.partial(shape_sets.read_chunks, paths)
+        )
+        labels, renderings = np.array(arrays["label"]), None
+        if len(wrong := np.flatnonzero((labels < 0) | (labels >= (len(classes) or 2**16)))):
+            raise UserError(
+                f"Shape {wrong[0]} of the {split} split in {folder} "
+                f"has the label {labels[wrong[0]]}, which names no class."
+            )
+        if models:
+            owners = [models.get((split, row), "/") for row in range(len(labels))]
+            renderings = Renderings(
+                folder, _images_by_owner(walk(folder, IMAGE_SUFFIXES), owners, anywhere=True)
+            )
+        splits[split] = Shapes(arrays["points"], labels, np.arange(len(labels)), renderings)
+    count = 1 + max(int(shapes.labels.max()) for shapes in splits.values())
+    return Collection(splits, classes or [str(label) for label in range(count)])

@@ -1,0 +1,19 @@
+"""Pretrains, fine-tunes and applies ViPFormer: `python -m projects.vipformer.main --help`."""
+
+from core.launch import Project, launch
+from projects.vipformer import configs, data, task, weights
+
+_ARCHITECTURE = ("width", "heads", "layers", "mlp_ratio", "groups", "group_size", "patch_width", "centring")
+
+PROJECT = Project(
+    name="vipformer",
+    configs=configs,
+    defaults=configs.defaults,
+    load_data=data.load,
+    build=task.build,
+    import_weights=weights.import_weights,
+    inherited_keys=tuple(f"model.{key}" for key in _ARCHITECTURE),
+)
+
+if __name__ == "__main__":
+    launch(PROJECT)

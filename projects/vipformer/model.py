@@ -1,0 +1,166 @@
+"""The point and image encoders, which share a design but no weights.
+
+Tokens are [B, G, D]. An encoder gives the feature h [B, 2D]; its `projection` maps that to z [B, D].
+"""
+
+import functools
+import itertools
+
+import torch
+from einops import rearrange
+from ml_collections import ConfigDict
+from torch import Tensor, nn
+
+from core.nn import Block, Mlp, SelfAttention, TransformerBlock, attend
+from projects.vipformer import geometry
+
+
+class _CrossAttention(nn.Module):
+    def __init__(self, width: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.heads, self.dropout = heads, dropout
+        self.q = nn.Linear(width, width, bias=False)
+        self.kv = nn.Linear(width, 2 * width, bias=False)
+        self.proj = nn.Linear(width, width)
+
+    def forward(self, x: Tensor, context: Tensor) -> Tensor:
+        k, v = self.kv(context).chunk(2, dim=-1)
+        return self.proj(attend(self.q(x), k, v, self.heads, self.dropout if self.training else 0.0))
+
+
+class _CrossLayer(Block):
+    def __init__(self, options: ConfigDict) -> None:
+        super().__init__()
+        width = options.width
+        self.norm1, self.context_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.attn = _CrossAttention(width, options.heads, options.attention_dropout)
+        self.drop1 = nn.Dropout(options.attention_dropout)
+        self.norm2 = nn.LayerNorm(width)
+        self.mlp = Mlp(width, options.mlp_ratio * width)
+        self.drop2 = nn.Dropout(options.dropout)
+
+    def forward(self, x: Tensor, context: Tensor) -> Tensor:
+        x = x + self.drop1(self.attn(self.norm1(x), self.context_norm(context)))
+        return x + self.drop2(self.mlp(self.norm2(x)))
+
+
+class Trunk(nn.Module):
+    """One cross-attention layer and some self-attention layers, then [max; mean] over the tokens."""
+
+    def __init__(self, options: ConfigDict) -> None:
+        super().__init__()
+        self.cross = _CrossLayer(options)
+        self.layers = nn.ModuleList(
+            TransformerBlock(
+                options.width,
+                options.heads,
+                mlp_ratio=options.mlp_ratio,
+                dropout=options.dropout,
+                hidden_dropout=0.0,
+                attention_dropout=options.attention_dropout,
+                drop_path=options.drop_path * depth / max(1, options.layers - 1),
+                attention=functools.partial(SelfAttention, bias=False),
+            )
+            for depth in range(options.layers)
+        )
+
+    def forward(self, tokens: Tensor, positions: Tensor, context: Tensor) -> Tensor:
+        x = self.cross(tokens + positions, context)
+        for layer in self.layers:
+            x = layer(x + positions)
+        return torch.cat([x.amax(1), x.mean(1)], 1)
+
+
+def head(*widths: int, bias: bool) -> nn.Sequential:
+    """Batch norm, ReLU and a linear layer, from each width to the next."""
+    steps = (
+        (nn.BatchNorm1d(a), nn.ReLU(), nn.Linear(a, b, bias=bias)) for a, b in itertools.pairwise(widths)
+    )
+    return nn.Sequential(*(layer for step in steps for layer in step))
+
+
+class _PatchEmbedding(Block):
+    """A two-stage PointNet from patches [B, G, K, 3] to tokens."""
+
+    def __init__(self, hidden: int, width: int) -> None:
+        super().__init__()
+        self.first = nn.Sequential(
+            nn.Linear(3, hidden // 2),
+            nn.BatchNorm1d(hidden // 2),
+            nn.ReLU(inplace=True),
+            nn.Linear(hidden // 2, hidden),
+        )
+        self.join = nn.Linear(2 * hidden, 2 * hidden)
+        self.second = nn.Sequential(
+            nn.BatchNorm1d(2 * hidden), nn.ReLU(inplace=True), nn.Linear(2 * hidden, width)
+        )
+
+    def forward(self, patches: Tensor) -> Tensor:
+        groups, size = patches.shape[1:3]
+        local = self.first(patches.flatten(0, 2)).unflatten(0, (-1, size))
+        # `join` acts on [the patch's maximum; a point]. Its first half is the same for the whole patch.
+        for_patch, for_point = self.join.weight.chunk(2, dim=1)
+        joined = (
+            local @ for_point.T
+            + nn.functional.linear(local.max(1).values, for_patch, self.join.bias)[:, None]
+        )
+        return self.second(joined.flatten(0, 1)).unflatten(0, (-1, groups, size)).max(2).values
+
+
+class PointEncoder(nn.Module):
+    """Encodes clouds [B, N, 3]. Patch tokens attend to every point, then to each other."""
+
+    def __init__(self, options: ConfigDict, projected: bool = True) -> None:
+        super().__init__()
+        width = options.width
+        self.grouping = (options.groups, options.group_size, options.centring)
+        self.patches = _PatchEmbedding(options.patch_width, width)
+        self.positions = nn.Sequential(nn.Linear(3, 128), nn.GELU(), nn.Linear(128, width))
+        self.context = nn.Sequential(nn.Linear(3, 64), nn.LayerNorm(64), nn.ReLU(), nn.Linear(64, width))
+        self.trunk = Trunk(options)
+        if projected:
+            self.projection = head(2 * width, width, width, bias=False)
+
+    def forward(self, points: Tensor, start: Tensor | None = None) -> Tensor:
+        """`start` [B] is where farthest-point sampling begins; by default at point 0."""
+        centres, patches = geometry.group(points, *self.grouping, start)
+        return self.trunk(self.patches(patches), self.positions(centres), self.context(points))
+
+
+class ImageEncoder(nn.Module):
+    """Encodes normalised images [B, 3, H, W] of one size."""
+
+    def __init__(self, options: ConfigDict, size: tuple[int, int]) -> None:
+        super().__init__()
+        width, self.side = options.width, options.image_patch
+        self.patches = nn.Linear(3 * self.side**2, width)
+        self.positions = nn.Parameter(
+            nn.init.normal_(torch.empty(1, size[0] * size[1] // self.side**2, width))
+        )
+        self.trunk = Trunk(options)
+        self.projection = head(2 * width, width, width, bias=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        tokens = self.patches(
+            rearrange(images, "b c (y p) (x q) -> b (y x) (p q c)", p=self.side, q=self.side)
+        )
+        return self.trunk(tokens, self.positions, tokens)
+
+
+class Pretrainer(nn.Module):
+    """The `point` encoder and, given an image size, the `image` encoder."""
+
+    def __init__(self, options: ConfigDict, image_size: tuple[int, int] | None) -> None:
+        super().__init__()
+        self.point = PointEncoder(options)
+        if image_size:
+            self.image = ImageEncoder(options, image_size)
+
+
+class Classifier(nn.Module):
+    """The `point` encoder, and a `classifier` from its feature to logits."""
+
+    def __init__(self, options: ConfigDict, classes: int) -> None:
+        super().__init__()
+        self.point = PointEncoder(options, projected=False)
+        self.classifier = head(2 * options.width, options.width, options.width // 2, classes, bias=True)

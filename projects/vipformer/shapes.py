@@ -1,0 +1,76 @@
+"""The source of clouds, with their labels and renderings."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from core import rng
+from core.data import ArraySource, Batch, Draw
+from core.data.folders import FileList
+from core.data.images import decode_image
+
+
+class Renderings:
+    """Each shape's image files, given relative to `root`."""
+
+    def __init__(self, root: Path, by_shape: Iterable[Sequence[str]]) -> None:
+        counts: list[int] = []
+
+        def names() -> Iterable[str]:
+            for files in by_shape:
+                counts.append(len(files))
+                yield from files
+
+        self.files = FileList(root, names())
+        self.counts = np.array(counts, np.int64)
+        self._starts = self.counts.cumsum() - self.counts
+
+    def read(self, shapes: np.ndarray, keys: Tensor | None, size: tuple[int, int]) -> Tensor:
+        """uint8 [B, 3, *size]: a random rendering of each shape or, without keys, its first."""
+        choices = 0 if keys is None else rng.randint(keys, torch.from_numpy(self.counts[shapes])).numpy()
+        decoded = (
+            decode_image(self.files[index], ignore_alpha=True) for index in self._starts[shapes] + choices
+        )
+        resize = torch.nn.functional.interpolate
+        return torch.cat(
+            [resize(image[None], size, mode="bilinear", antialias=True) for image in decoded]
+        ).contiguous()
+
+
+@dataclasses.dataclass(frozen=True)
+class Shapes:
+    """Some `rows` of a collection: "points" [B, N, 3], "label" [B] and, given an image size, "image".
+
+    Attributes:
+        labels: Of the whole collection, as `points` and `renderings` are; −1 where there is none.
+    """
+
+    points: np.ndarray
+    labels: np.ndarray
+    rows: np.ndarray
+    renderings: Renderings | None = None
+    image_size: tuple[int, int] | None = None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def where(self, kept: np.ndarray) -> "Shapes":
+        """Those rows for which `kept`, a mask over the whole collection, is true."""
+        return dataclasses.replace(self, rows=self.rows[kept[self.rows]])
+
+    def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
+        rows = self.rows[indices]
+        batch = ArraySource(points=self.points, label=self.labels).read(rows, None)
+        if self.renderings and self.image_size:
+            batch["image"] = self.renderings.read(rows, draw.keys if draw else None, self.image_size)
+        return batch
+
+    def identity(self) -> bytes:
+        images = self.renderings.files.packed.tobytes() if self.renderings and self.image_size else b""
+        arrays = ArraySource(points=self.points, label=self.labels).identity()
+        return hashlib.sha256(arrays + self.rows.tobytes() + images).digest()
