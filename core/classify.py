@@ -1,8 +1,11 @@
 """What every classifier does with its logits [B, C]: scoring them, and describing them in predictions."""
 
+import csv
+import io
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from core import losses, metrics
@@ -11,7 +14,7 @@ from core.metrics import Terms
 from core.storage import Weights
 from core.tree import Params
 
-__all__ = ["describe", "evaluation_terms", "training_terms", "without_foreign_head"]
+__all__ = ["describe", "evaluation_terms", "score_logits", "training_terms", "without_foreign_head"]
 
 
 def training_terms(logits: Tensor, targets: Tensor, batch: Batch) -> Terms:
@@ -25,6 +28,18 @@ def evaluation_terms(logits: Tensor, batch: Batch) -> Terms:
     plain = training_terms(logits, batch["label"], batch)
     top5 = metrics.weighted(metrics.accuracy(logits, batch["label"], 5), batch["weight"])
     return {"top1": plain["top1"], "top5": top5, "loss": plain["loss"]}
+
+
+def score_logits(logits: Tensor, labels: Tensor, classes: Sequence[str]) -> dict[str, Any]:
+    """A whole split's metrics, and its "confusion.csv", which has a row for each true class."""
+    terms = evaluation_terms(logits.double(), {"label": labels, "weight": torch.ones(len(labels)).double()})
+    counts = (labels * len(classes) + logits.argmax(1)).bincount(minlength=len(classes) ** 2)
+    rows = zip(classes, counts.view(len(classes), -1).tolist(), strict=True)
+    csv.writer(table := io.StringIO()).writerows(
+        [["true \\ predicted", *classes], *([x, *row] for x, row in rows)]
+    )
+    scores = {name: float(term.mean()) for name, term in terms.items()}
+    return scores | {"count": len(labels), "confusion.csv": table.getvalue()}
 
 
 def describe(logits: Tensor, classes: Sequence[str]) -> list[dict[str, Any]]:

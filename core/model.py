@@ -71,8 +71,12 @@ def _run(caller: _Caller, tensors: Params, function: Callable[..., Any], *args: 
 
 
 def call(module: nn.Module, tensors: Params, *args: Any) -> Any:
-    """`module(*args)` with some of its tensors replaced: inside a loss, this is how a teacher runs."""
-    return functional_call(module, tensors, args)
+    """`module(*args)` in evaluation mode with some tensors replaced: how a teacher runs inside a loss."""
+    training = module.training
+    try:
+        return functional_call(module.eval(), tensors, args)
+    finally:
+        module.train(training)
 
 
 def _recomputed(caller: _Caller, *args: Any) -> Any:

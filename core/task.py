@@ -155,12 +155,14 @@ class Task:
         augment: (batch, context) → batch. It runs inside the step, in full precision and without
             gradients.
         extras: key → the initial value of `state["extras"]`. Its structure must never change.
-        evaluate: (runner, data, split name) → metrics.
+        evaluate: (runner, data, split name) → metrics. The final evaluation also saves any entries that
+            are numpy arrays, or strings under a file's name.
         best: Which validation metrics to keep weights for.
         after_epoch: (state, what the epoch ended with) → state.
         predict: (runner, input path or None, the project's own flags) → one JSON object per input.
         adapt: Picks the tensors to start from when training begins with `init.weights`.
         fresh: Patterns of the tensors that such weights need not supply, typically the head's.
+        spare: Patterns of tensors that weights may hold although the model has no use for them.
     """
 
     model: Callable[[], nn.Module]
@@ -170,13 +172,14 @@ class Task:
     example: Callable[[Tensor, int], Batch]
     augment: Callable[[Batch, Context], Batch] | None = None
     extras: Callable[[Tensor], Tree] | None = None
-    evaluate: Callable[[Runner, Data, str], Mapping[str, float]] | None = None
+    evaluate: Callable[[Runner, Data, str], Mapping[str, Any]] | None = None
     best: tuple[Best, ...] = ()
     after_epoch: Callable[[State, EpochEnd], State] | None = None
     predict: Callable[[Runner, Path | None, Mapping[str, str]], Iterator[dict[str, Any]]] | None = None
     export: Export | None = None
     adapt: Callable[[Weights], Params] | None = None
     fresh: tuple[str, ...] = ()
+    spare: tuple[str, ...] = ()
 
     def example_batch(self, seed: int = 0, size: int | None = None) -> Batch:
         """A random batch for the train step, of the recipe's batch size unless `size` is given."""

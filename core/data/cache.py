@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import math
 import os
 import shutil
 import tempfile
@@ -15,7 +16,7 @@ import numpy as np
 from core.errors import RunError, UserError
 from core.storage.atomic import sync
 
-__all__ = ["cache_folder", "cached_arrays", "cached_folder", "mapped", "stamp"]
+__all__ = ["cache_folder", "cached_arrays", "cached_folder", "copy_rows", "mapped", "stamp"]
 
 _VERSION = 1
 
@@ -32,6 +33,17 @@ class _Mapped(np.memmap):
 def mapped(path: Path | str, dtype: Any, shape: Sequence[int]) -> np.ndarray:
     """A read-only view of a raw row-major file."""
     return _Mapped(path, dtype, "r", shape=tuple(shape)) if all(shape) else np.empty(shape, dtype)
+
+
+def copy_rows(array: np.ndarray, start: int, stop: int) -> np.ndarray:
+    """`array[start:stop]`. A whole mapped file is read directly, so that no page of it stays resident."""
+    if not isinstance(array, _Mapped) or array.filename is None or isinstance(array.base, np.ndarray):
+        return np.array(array[start:stop])
+    size = math.prod(array.shape[1:])
+    rows = np.fromfile(
+        array.filename, array.dtype, (stop - start) * size, offset=start * size * array.itemsize
+    )
+    return rows.reshape(-1, *array.shape[1:])
 
 
 def cache_folder(configured: str) -> Path:

@@ -7,9 +7,19 @@ from torch import Tensor
 
 from core import distributed, rng
 
-__all__ = ["MIX_MODES", "Mixing"]
+__all__ = ["MIX_MODES", "Mixing", "blend"]
 
 MIX_MODES = ("batch", "pair", "elem")
+
+
+def _partners(weight: Tensor) -> Tensor:
+    own = distributed.own_rows(len(weight), weight.device)
+    return ((distributed.all_gather(weight) > 0).sum() - 1 - own).clamp(min=0)
+
+
+def blend(values: Tensor, share: Tensor, weight: Tensor) -> Tensor:
+    """(1 − share) · each row of `values` [B, ...] + share · its partner's, as `Mixing` pairs them."""
+    return torch.lerp(values, distributed.all_gather(values)[_partners(weight)], share.to(values.dtype))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,8 +57,7 @@ class Mixing:
         cuts = self.cutmix > 0 or len(self.cutmix_range) > 0
         if not cuts and self.mixup == 0:
             return inputs, targets
-        own = distributed.own_rows(len(inputs), inputs.device)
-        partner = ((distributed.all_gather(weight) > 0).sum() - 1 - own).clamp(min=0)
+        own, partner = distributed.own_rows(len(inputs), inputs.device), _partners(weight)
         unit = {"batch": torch.zeros_like(own), "pair": torch.minimum(own, partner), "elem": own}[self.mode]
         keys = rng.fold(key, "mix", unit)
 
@@ -59,13 +68,11 @@ class Mixing:
         # The partner's share of each input value.
         share = inputs.new_zeros(len(inputs)).view(rows)
         if self.mixup > 0:
-            blend = 1 - rng.beta(rng.fold(keys, "mixup"), self.mixup, self.mixup)
-            share = share + (blend * (mix & ~cut)).view(rows)
+            drawn = 1 - rng.beta(rng.fold(keys, "mixup"), self.mixup, self.mixup)
+            share = share + (drawn * (mix & ~cut)).view(rows)
         if cuts:
             share = share + (self._box(inputs, rng.fold(keys, "cutmix")) & cut.view(rows))
-        mixed = torch.lerp(inputs, distributed.all_gather(inputs)[partner], share)
-        label_share = share.flatten(1).mean(1, keepdim=True).to(targets.dtype)
-        return mixed, torch.lerp(targets, distributed.all_gather(targets)[partner], label_share)
+        return blend(inputs, share, weight), blend(targets, share.flatten(1).mean(1, keepdim=True), weight)
 
     def _box(self, inputs: Tensor, keys: Tensor) -> Tensor:
         """A boolean mask that broadcasts against the inputs."""

@@ -54,8 +54,8 @@ def evaluate_weights(job: Job) -> None:
     task, tensors = trained_task(job, weights, data.spec)
     if task.evaluate is None or not data.reported:
         raise UserError("There is nothing to score: that takes an evaluator, and a val or test split.")
-    metrics = evaluate(task, make_runner(job, task, tensors), data, data.reported)
     workdir = job.make_workdir()
+    metrics = evaluate(task, make_runner(job, task, tensors), data, data.reported, workdir.eval_outputs)
     if distributed.is_main():
         provenance = job.provenance() | {"data_fingerprint": fingerprint(data.splits)}
         result = {"step": weights.step, "finished": True, "weights": weights.origin, "metrics": metrics}

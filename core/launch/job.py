@@ -81,7 +81,7 @@ class Job:
                 task.adapt(weights) if to_train and task.adapt else weights.tensors,
                 Skeleton(task.model, training=False).shapes(),
                 weights.origin,
-                fresh=task.fresh if to_train else (),
+                fresh=task.spare + (task.fresh if to_train else ()),
                 strict=self.config.init.strict or not to_train,
             )
         except UserError as error:

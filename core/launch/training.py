@@ -148,7 +148,7 @@ def _fit_and_report(
 
     # The saved file is what gets scored, so that --mode=eval gives the same figures.
     weights = read_weights(distributed.from_main(lambda: str(workdir.weights())))
-    metrics = evaluate(task, make_runner(job, task, weights.tensors), data, data.reported)
+    metrics = evaluate(task, make_runner(job, task, weights.tensors), data, data.reported, workdir.outputs)
     if distributed.is_main():
         if skipped := int(state["skipped"]):
             _log.warning("%d of %d steps were skipped for non-finite gradients.", skipped, state["step"])

@@ -34,6 +34,8 @@ class Workdir:
         self.checkpoints = path / "checkpoints"
         self.kept = path / "epochs"
         self.scratch = path / "scratch"
+        self.outputs = path / "outputs"
+        self.eval_outputs = path / "eval_outputs"
 
     @staticmethod
     def new(label: str) -> "Workdir":
@@ -77,7 +79,7 @@ class Workdir:
     def check_unclaimed(self) -> None:
         """Refuses a folder in which training would overwrite files that are not a run's."""
         ours = (self.config_file, self.log_file, self.metrics_file, self.summary_file, self.last_file)
-        folders = (self.tensorboard, self.checkpoints, self.kept, self.scratch)
+        folders = (self.tensorboard, self.checkpoints, self.kept, self.scratch, self.outputs)
         clashes = [path.name for path in (*ours, *folders, self.path / "best.safetensors") if path.exists()]
         if clashes and not self.run_file.exists():
             raise UserError(

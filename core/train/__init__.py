@@ -1,8 +1,9 @@
 """The initial state, the pure train step, and the one loop."""
 
+from core.train.evaluation import evaluate
 from core.train.gradients import make_gradient_fn, value_and_grad
 from core.train.initial import inference_variables, init_state
-from core.train.loop import Observer, evaluate, fit
+from core.train.loop import Observer, fit
 from core.train.plateau import Plateau
 from core.train.step import make_train_step
 

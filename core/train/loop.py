@@ -18,6 +18,7 @@ from core.errors import Diverged, Interrupted
 from core.inference import Runner
 from core.state import State, device_of, replace
 from core.task import EpochEnd, Recipe, Task
+from core.train.evaluation import evaluate
 from core.train.initial import inference_variables
 from core.train.step import make_train_step
 
@@ -52,17 +53,6 @@ def update_sizes(recipe: Recipe, start: int, stop: int) -> Iterator[int]:
         if pending >= wanted or count == stop - 1:
             yield pending
             pending = 0
-
-
-def evaluate(task: Task, runner: Runner, data: Data, splits: Sequence[str]) -> dict[str, float]:
-    """The task's metrics on some splits, with keys like "test/top1"."""
-    if task.evaluate is None:
-        return {}
-    return {
-        f"{split}/{name}": value
-        for split in splits
-        for name, value in task.evaluate(runner, data, split).items()
-    }
 
 
 def fit(

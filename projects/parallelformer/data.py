@@ -1,0 +1,221 @@
+"""Builds the splits and the spec. Every layout is converted once into the same cache."""
+
+import dataclasses
+import logging
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from core.config import data_root
+from core.data import Data, Source, Spec, hold_out, limit
+from core.data.archives import unpacked
+from core.data.cache import cached_arrays
+from core.data.folders import FileList, label_by_folders, walk
+from core.data.tables import lines
+from core.errors import UserError, abridge
+from projects.parallelformer import configs, synthetic
+from projects.parallelformer.clip_files import arrange, read_clip
+from projects.parallelformer.clips import Clips
+from projects.parallelformer.skeletons import layout_of
+from third_party import kinect_sets, ntu
+
+_log = logging.getLogger(__name__)
+_LAYOUTS = {
+    "ntu": "  FOLDER/NTU60_XSub.npz (or that file itself), or FOLDER/**/S001C001P001R001A001.skeleton, ...",
+    "nw_ucla": "  FOLDER/**/a01_s01_e00_v01.json, ...",
+    "utd_mhad": "  FOLDER/**/a1_s1_t1_skeleton.mat, ...",
+    "folder": "  FOLDER/[train/ val/ test/]<class>/*.npy, each [T, V, 3] or [T, M, V, 3]",
+}
+_NPZ_NAMES = {
+    "60_xsub": r"(?<!\d)60.?(xsub|cs)",
+    "60_xview": r"(?<!\d)60.?(xview|cv)",
+    "120_xsub": r"120.?(xsub|csub)",
+    "120_xset": r"120.?(xset|cset)",
+}
+Found = tuple[dict[str, Clips], list[str]]
+
+
+def _action_codes(count: int) -> list[str]:
+    return [f"A{action:03d}" for action in range(1, count + 1)]
+
+
+def default_spec(config: ConfigDict) -> Spec:
+    """The sizes of the full data set."""
+    sizes = dict(zip(ntu.SPLITS, (40_091, 37_646, 63_026, 54_468), strict=True))
+    examples, classes = {
+        "nw_ucla": (1_020, [*kinect_sets.UCLA_ACTIONS.values()]),
+        "utd_mhad": (431, [*kinect_sets.UTD_ACTIONS]),
+    }.get(
+        config.data.dataset, (sizes[config.data.split], _action_codes(int(config.data.split.split("_")[0])))
+    )
+    return {"examples": examples, "classes": classes}
+
+
+def load(config: ConfigDict, spec: Spec | None = None) -> Data:
+    """The data for training or, given the spec of some weights, for scoring them."""
+    configs.check(config)
+    found, classes = _find(
+        config, (spec or {}).get("classes", []) if config.train.stage != "pretrain" else []
+    )
+    labelled = {name: dataclasses.replace(x, rows=x.rows[x.labels[x.rows] >= 0]) for name, x in found.items()}
+    splits: dict[str, Source] = {name: clips for name, clips in labelled.items() if len(clips)}
+    if config.train.stage == "pretrain":
+        # Its evaluation looks up each clip's nearest "neighbour" among the labelled training clips.
+        splits = splits | {"neighbours": splits["train"]} if "train" in splits and len(splits) > 1 else {}
+        splits |= {name: clips for name, clips in found.items() if name == "train"}
+    elif len(classes) < 2:
+        raise UserError(
+            f"Classifying needs two or more classes. Lay data.root out as\n{_LAYOUTS[config.data.dataset]}"
+        )
+    elif (
+        "train" in splits
+        and "val" not in splits
+        and (fraction := config.data.holdout or 0.1 * (len(splits) == 1))
+    ):
+        train, val = hold_out(splits.pop("train"), fraction)
+        splits = {"train": train, "val": val} | splits
+    if spec is None and "train" not in splits:
+        raise UserError(f"{config.data.root} has no clips of the training split.")
+    splits = {name: limit(source, config.data.limit) for name, source in splits.items()}
+    return Data(
+        splits, {"classes": classes} | ({"examples": len(splits["train"])} if "train" in splits else {})
+    )
+
+
+def _find(config: ConfigDict, known: Sequence[str]) -> Found:
+    dataset, root = config.data.dataset, Path(config.data.root)
+    if config.data.synthetic_clips and not config.data.root:
+        return _recordings(config, synthetic.folder(config))
+    if root.suffix == ".npz" and root.is_file():
+        return _npz(config, root)
+    root = unpacked(data_root(config, _LAYOUTS[dataset]), config.data.cache_dir)
+    if dataset == "ntu":
+        prepared = _choose_npz(root, config.data.split)
+        return _npz(config, prepared) if prepared else _recordings(config, root)
+    if dataset == "folder":
+        names = list(walk(root, {".npy", ".skeleton"}))
+        _require_some(config, root, names)
+        splits, labels, classes = label_by_folders(root, names, known)
+        return _from_files(config, root, names, labels, splits), classes
+    entry = kinect_sets.ucla_entry if dataset == "nw_ucla" else kinect_sets.utd_entry
+    return _by_name(config, root, {".json", ".mat"}, entry), default_spec(config)["classes"]
+
+
+def _require_some(config: ConfigDict, root: Path, names: Sequence[str]) -> None:
+    if not names:
+        raise UserError(
+            f"{root} has no {config.data.dataset} clips. Lay it out as\n{_LAYOUTS[config.data.dataset]}"
+        )
+
+
+def _recordings(config: ConfigDict, root: Path) -> Found:
+    def entry(name: str) -> tuple[str, int] | None:
+        if (recording := ntu.Recording.named(name)) is None:
+            raise UserError(
+                f"{name} in {root} is not named as NTU's recordings are. Try data.dataset=folder."
+            )
+        return (part, recording.action - 1) if (part := recording.part_of(config.data.split)) else None
+
+    splits = _by_name(config, root, {".skeleton"}, entry)
+    return splits, _class_names(root, 1 + max(int(clips.labels.max()) for clips in splits.values()))
+
+
+def _class_names(folder: Path, count: int) -> list[str]:
+    """The first lines of classes.txt if the folder has one, else NTU's codes."""
+    path = folder / "classes.txt"
+    names = [name for _, name in lines(path)] if path.exists() else _action_codes(count)
+    if len(names) < count:
+        raise UserError(f"{path} names {len(names)} classes, but the data has {count}.")
+    return names[:count]
+
+
+def _by_name(
+    config: ConfigDict, root: Path, suffixes: set[str], entry: Callable[[str], tuple[str, int] | None]
+) -> dict[str, Clips]:
+    """The files to which `entry` gives a split and a label."""
+    entries = {name: found for name in walk(root, suffixes) if (found := entry(name.rpartition("/")[2]))}
+    _require_some(config, root, list(entries))
+    parts, labels = map(np.array, zip(*entries.values(), strict=True))
+    splits = {part: np.flatnonzero(parts == part) for part in ("train", "test") if part in parts}
+    return _from_files(config, root, list(entries), labels, splits)
+
+
+def _stored(
+    config: ConfigDict, name: str, inputs: list[Path], chunks: Callable[[], Iterator[dict[str, np.ndarray]]]
+) -> dict[str, np.ndarray]:
+    """The cached arrays of chunks that each have one clip's "frames", with the clips' "bounds" added."""
+    layout = layout_of(config)
+    label = f"{name}-{config.skeleton.bodies}x{layout.joints}-{layout.centre}"
+    arrays = cached_arrays(
+        config.data.cache_dir,
+        label,
+        inputs,
+        lambda: (x | {"length": np.array([len(x["frames"])])} for x in chunks()),
+    )
+    return arrays | {"bounds": np.cumsum([0, *arrays.get("length", ())])}
+
+
+def _from_files(
+    config: ConfigDict, root: Path, names: list[str], labels: np.ndarray, splits: dict[str, np.ndarray]
+) -> dict[str, Clips]:
+    def chunks() -> Iterator[dict[str, np.ndarray]]:
+        _log.info("Converting %s clips, once.", f"{len(names):,}")
+        return (
+            {"frames": read_clip(root / name, layout_of(config), config.skeleton.bodies)} for name in names
+        )
+
+    arrays, files = _stored(config, "clips", [root / name for name in names], chunks), FileList(root, names)
+    cropping = configs.cropping(config)
+    return {
+        x: Clips(arrays["frames"], arrays["bounds"], labels, files, rows, cropping)
+        for x, rows in splits.items()
+    }
+
+
+def _choose_npz(root: Path, split: str) -> Path | None:
+    """The prepared file that is named for the split, or else the only one that is named for none."""
+    files = sorted(path for path in root.glob("*.npz") if path.name[0] != ".")
+    named = {
+        path: [x for x, pattern in _NPZ_NAMES.items() if re.search(pattern, path.name.lower())]
+        for path in files
+    }
+    fitting = [path for path in files if split in named[path]] or [path for path in files if not named[path]]
+    if len(fitting) > 1 or (files and not fitting and not any(walk(root, {".skeleton"}))):
+        raise UserError(
+            f"{root} has {abridge([path.name for path in files])}, and no single one is for "
+            f"data.split={split}. Change that, or give the file itself as data.root."
+        )
+    return fitting[0] if fitting else None
+
+
+def _npz(config: ConfigDict, path: Path) -> Found:
+    def convert(split: str) -> dict[str, np.ndarray]:
+        def chunks() -> Iterator[dict[str, np.ndarray]]:
+            _log.info("Converting the %s clips of %s, once.", split, path)
+            for row, (clip, label, classes) in enumerate(ntu.read_npz(path, split)):
+                # These are centred already.
+                frames = arrange(
+                    clip, layout_of(config).joints, config.skeleton.bodies, f"{path}, x_{split}[{row}]"
+                )
+                yield {"frames": frames, "label": np.array([label]), "classes": np.array([classes])}
+
+        return _stored(config, f"npz-{split}", [path], chunks)
+
+    stored = {split: arrays for split in ("train", "test") if "label" in (arrays := convert(split))}
+    splits = {
+        split: Clips(
+            x["frames"],
+            x["bounds"],
+            np.array(x["label"]),
+            split,
+            np.arange(len(x["label"])),
+            configs.cropping(config),
+        )
+        for split, x in stored.items()
+    }
+    return splits, _class_names(
+        path.parent, max((int(x["classes"].max()) for x in stored.values()), default=0)
+    )

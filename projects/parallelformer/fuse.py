@@ -1,0 +1,73 @@
+"""Scores the weighted sum of several runs' logits: `python -m projects.parallelformer.fuse RUN RUN ...`."""
+
+import sys
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from absl import flags
+
+from core import classify
+from core.errors import UserError, abridge
+from core.reporting.logs import format_table
+from core.storage import Workdir
+
+_FIELDS = ("id", "label", "logits", "classes")
+
+
+def _read(run: Path, split: str) -> dict[str, np.ndarray]:
+    """A run's scores, sorted by sample id."""
+    choices = (run, Workdir(run).outputs / f"{split}.npz", Workdir(run).eval_outputs / f"{split}.npz")
+    if (path := next((path for path in choices if path.is_file()), None)) is None:
+        raise UserError(f"{run} has no outputs/{split}.npz. A classifier's run writes one when it ends.")
+    try:
+        with np.load(path) as file:
+            scores = {name: file[name] for name in _FIELDS}
+    except (OSError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
+        raise UserError(f"{path} does not hold the arrays {', '.join(_FIELDS)}.") from error
+    order = scores["id"].argsort()
+    return {name: x if name == "classes" else x[order] for name, x in scores.items()}
+
+
+def fuse(runs: Sequence[Path], weights: Sequence[float], split: str = "test") -> dict[str, Any]:
+    """The metrics and "confusion.csv" of Σ weight · logits, with samples matched by their ids."""
+    first, *others = scores = [_read(run, split) for run in runs]
+    for run, other in zip(runs[1:], others, strict=True):
+        if unmatched := np.setxor1d(first["id"], other["id"]).tolist():
+            raise UserError(f"{runs[0]} and {run} scored different samples: {abridge(unmatched)}.")
+        if not all(np.array_equal(first[name], other[name]) for name in ("label", "classes")):
+            raise UserError(f"{runs[0]} and {run} have different classes or labels.")
+    logits = np.sum([weight * x["logits"] for weight, x in zip(weights, scores, strict=True)], 0)
+    return classify.score_logits(
+        torch.from_numpy(logits), torch.from_numpy(first["label"]), first["classes"].tolist()
+    )
+
+
+def main(arguments: Sequence[str]) -> int:
+    """Prints each run's accuracy and the fused one, and returns the exit code."""
+    values = flags.FlagValues()
+    flags.DEFINE_list("weights", [], "One for each run. By default all are 1.", flag_values=values)
+    flags.DEFINE_string("split", "test", "The split whose scores to fuse.", flag_values=values)
+    flags.DEFINE_bool("help", False, "Shows this text.", flag_values=values, short_name="h")
+    try:
+        runs = [Path(run) for run in values(["fuse", *arguments])[1:]]
+        if values.help or not runs:
+            print(__doc__, values.get_help(include_special_flags=False), sep="\n")
+            return 0 if values.help else UserError.exit_code
+        weights = [float(weight) for weight in values.weights] or [1.0] * len(runs)
+        if len(weights) != len(runs):
+            raise UserError(f"--weights has {len(weights)} values for {len(runs)} runs.")
+        fused = fuse(runs, weights, values.split)
+    except (UserError, flags.Error, ValueError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return UserError.exit_code
+    alone = {f"{run} top1": fuse([run], [1.0], values.split)["top1"] for run in runs}
+    print(format_table(alone | {f"fused {name}": fused[name] for name in ("top1", "top5", "count")}))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,19 @@
+"""Pretrains, fine-tunes and applies ParallelFormer: `python -m projects.parallelformer.main --help`."""
+
+from core.launch import Project, launch
+from projects.parallelformer import configs, data, task, weights
+
+_ARCHITECTURE = ("mode", "width", "heads", "depth", "mlp_ratio", "patch_frames", "patch_joints")
+
+PROJECT = Project(
+    name="parallelformer",
+    configs=configs,
+    defaults=configs.defaults,
+    load_data=data.load,
+    build=task.build,
+    import_weights=weights.import_weights,
+    inherited_keys=tuple(f"model.{key}" for key in _ARCHITECTURE),
+)
+
+if __name__ == "__main__":
+    launch(PROJECT)
