@@ -12,7 +12,7 @@ from core.config import data_root
 from core.data import Data, Source, Spec, limit
 from core.data.archives import unpacked
 from core.data.cache import cached_arrays
-from core.data.folders import scan_classes, subfolders
+from core.data.folders import scan_classes, subfolders, walk
 from core.data.images import IMAGE_SUFFIXES
 from core.errors import UserError
 from projects.invreg import configs, synthetic
@@ -116,6 +116,8 @@ def _from_folders(config: ConfigDict, root: Path) -> tuple[Faces, bytes]:
     people = subfolders(folder)
     if config.data.train_folds:
         people = sorted(set(people) & _people(config, root, "test", config.data.train_folds))
+    if (least := config.data.min_images) > 1:
+        people = [name for name in people if len([*walk(folder / name, IMAGE_SUFFIXES)]) >= least]
     for split in ("val", "test"):
         if seen := set(people) & _people(config, root, split, config.data[f"{split}_folds"]):
             _log.warning(

@@ -4,17 +4,16 @@ In both groups the layout of eyes, nose and mouth identifies a person. In the ma
 and is far easier to see. In the minority it changes between pictures, so a model that leans on it fails them.
 """
 
-import io
 import pickle
 from pathlib import Path
 
-import numpy as np
 import torch
 from ml_collections import ConfigDict
 from torch import Tensor
 
 from core import rng
 from core.data.cache import cached_folder
+from core.data.images import encode_png
 from third_party import recordio
 
 IMAGES_EACH = 10
@@ -51,14 +50,7 @@ def _draw(key: Tensor, people: int, group: str, size: int) -> list[bytes]:
     image = image * trait("light", 0.8, 1.1, wobble=1) + 0.04 * rng.normal(
         rng.fold(key, "grain"), image.shape
     )
-    return [_png(pixels) for pixels in (255 * image.clamp(0, 1)).byte().permute(0, 2, 3, 1).numpy()]
-
-
-def _png(pixels: np.ndarray) -> bytes:
-    from PIL import Image
-
-    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
-    return file.getvalue()
+    return [encode_png(pixels) for pixels in (255 * image.clamp(0, 1)).byte().permute(0, 2, 3, 1).numpy()]
 
 
 def _write(path: Path, people: int, size: int) -> None:

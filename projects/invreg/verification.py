@@ -38,8 +38,16 @@ class Trials(NamedTuple):
         return float(np.interp(far, rates[last : last + 2], _FAR_GRID[last : last + 2]))
 
     def folds(self) -> Iterator[tuple["Trials", "Trials"]]:
-        """(the other nine, the held-out one) of ten contiguous folds."""
-        for rows in np.array_split(np.arange(len(self.same)), min(FOLDS, len(self.same))):
+        """(the other nine, the held-out one) of ten contiguous folds.
+
+        If one of those would lack genuine or impostor pairs, as with part of LFW's list, each kind is cut
+        into ten instead. Otherwise a threshold would lean away from the kind that it is then tested on.
+        """
+        folds = np.array_split(np.arange(len(self.same)), FOLDS)
+        if any(len(set(self.same[rows])) < 2 for rows in folds):
+            kinds = (np.array_split(np.flatnonzero(self.same == kind), FOLDS) for kind in (True, False))
+            folds = [np.concatenate(halves) for halves in zip(*kinds, strict=True)]
+        for rows in filter(len, folds):
             yield Trials(*(np.delete(x, rows) for x in self)), Trials(*(x[rows] for x in self))
 
 

@@ -21,6 +21,7 @@ def defaults(**changes: Any) -> ConfigDict:
             "val_folds": (),  # The folds of those text files to use, from 1. Empty: all.
             "test_folds": (),
             "train_folds": (),  # Trains only on the people in these folds of test_pairs. Empty: everyone.
+            "min_images": 1,  # Identity folders with fewer images are left out.
             "synthetic_identities": 0,  # Without a data.root, generates cartoon faces of this many people.
         },
         augment={
@@ -97,7 +98,9 @@ def check(config: ConfigDict) -> None:
         config, 0.03, "penalty.growth", "partition.temperature", "partition.penalty_temperature", "head.scale"
     )
     at_least(config, 1, "data.train_folds", "data.val_folds", "data.test_folds", "partition.at_epochs")
-    at_least(config, 1, "model.embedding_size", "projection.size", "train.scale_growth_interval")
+    at_least(
+        config, 1, "data.min_images", "model.embedding_size", "projection.size", "train.scale_growth_interval"
+    )
     at_least(config, 2, "partition.environments")
     for stage in ("projection", "partition"):
         at_least(config, 0, f"{stage}.lr", f"{stage}.milestones", f"{stage}.lr_factor")

@@ -1,7 +1,6 @@
 """Data, verification, weights, prediction and export, mostly through the command line."""
 
 import collections
-import tarfile
 
 import numpy as np
 import onnxruntime
@@ -54,6 +53,14 @@ def test_groups_by_hand():
     assert scores["shared_threshold"] == pytest.approx(0.9004)
     rates = [scores[f"{group}/shared_{kind}"] for group in ("easy", "hard") for kind in ("far", "frr")]
     assert rates == [0, 0, 50, 100]
+
+
+def test_a_list_sorted_by_kind_scores_as_an_alternating_one_does():
+    same = np.arange(200) % 2 == 0
+    distances = np.random.default_rng(0).normal(2 - 0.2 * same, 0.3)
+    order = np.argsort(same, kind="stable")
+    scores = [score_groups({"": Trials(distances[rows], same[rows])}, 0.1) for rows in (order, slice(None))]
+    assert scores[0] == scores[1]
 
 
 def test_identity_folders_and_folds(cli, faces, tmp_path):
@@ -116,14 +123,9 @@ def test_upstreams_files(cli, trained, tmp_path):
     assert "--config.model.name=small" in cli(PROJECT, *flags, "--config.model.name=r18", code=2).err
 
 
-def test_lfw_has_the_documented_split(real_data, tmp_path):
+def test_lfw_has_the_documented_split(real_data):
     folder = real_data("lfw_aligned")
-    with tarfile.open(folder / "lfw_aligned.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    found = data.load(
-        extended(
-            lfw_small.get_config(), data={"root": str(tmp_path), "test_pairs": (str(folder / "pairs.txt"),)}
-        )
-    )
-    assert (found.spec["examples"], found.spec["identities"]) == (4554, 2505)
+    for least, sizes in ((1, (4554, 2505)), (2, (2939, 890))):
+        found = data.load(extended(lfw_small.get_config(), data={"root": str(folder), "min_images": least}))
+        assert (found.spec["examples"], found.spec["identities"]) == sizes
     assert np.bincount(found.splits["test"].groups["pairs"][1]).tolist() == [600, 600]
