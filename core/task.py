@@ -156,10 +156,11 @@ class Task:
             gradients.
         extras: key → the initial value of `state["extras"]`. Its structure must never change.
         evaluate: (runner, data, split name) → metrics. The final evaluation also saves any entries that
-            are numpy arrays, or strings under a file's name.
+            are numpy arrays, or strings or PNG bytes under a file's name.
         best: Which validation metrics to keep weights for.
         after_epoch: (state, what the epoch ended with) → state.
         predict: (runner, input path or None, the project's own flags) → one JSON object per input.
+        initial: Reads tensors that a new run starts with, such as word vectors, before `init.weights`.
         adapt: Picks the tensors to start from when training begins with `init.weights`.
         fresh: Patterns of the tensors that such weights need not supply, typically the head's.
         spare: Patterns of tensors that weights may hold although the model has no use for them.
@@ -177,6 +178,7 @@ class Task:
     after_epoch: Callable[[State, EpochEnd], State] | None = None
     predict: Callable[[Runner, Path | None, Mapping[str, str]], Iterator[dict[str, Any]]] | None = None
     export: Export | None = None
+    initial: Callable[[], Params] | None = None
     adapt: Callable[[Weights], Params] | None = None
     fresh: tuple[str, ...] = ()
     spare: tuple[str, ...] = ()

@@ -14,11 +14,12 @@ from torch import Tensor
 
 from core.errors import UserError
 
-__all__ = ["IMAGE_SUFFIXES", "decode_image", "image_size", "resize"]
+__all__ = ["IMAGE_SUFFIXES", "decode_image", "encode_png", "image_size", "resize"]
 
 IMAGE_SUFFIXES = frozenset(
     (".jpg", ".jpeg", ".jfif", ".png", ".ppm", ".pgm", ".pbm", ".bmp", ".tif", ".tiff", ".webp", ".gif")
 )
+_ORIENTATION = 0x0112
 
 
 @contextlib.contextmanager
@@ -34,14 +35,23 @@ def _opened(file: Path | bytes, name: str) -> Iterator[Any]:
         raise UserError(f"Cannot read the image {name or file!s}: {error}") from error
 
 
-def image_size(path: Path) -> tuple[int, int]:
-    """(height, width) as stored, from the header alone."""
+def image_size(path: Path, *, upright: bool = True) -> tuple[int, int]:
+    """(height, width) as `decode_image` gives them, from the header alone."""
     with _opened(path, "") as image:
-        return image.height, image.width
+        turned = upright and image.getexif().get(_ORIENTATION, 1) in (5, 6, 7, 8)
+        return (image.width, image.height) if turned else (image.height, image.width)
+
+
+def encode_png(pixels: np.ndarray) -> bytes:
+    """A PNG file of uint8 pixels [H, W] or [H, W, C]."""
+    from PIL import Image
+
+    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
 
 
 def decode_image(
-    file: Path | bytes, channels: int = 3, name: str = "", *, ignore_alpha: bool = False
+    file: Path | bytes, channels: int = 3, name: str = "", *, ignore_alpha: bool = False, upright: bool = True
 ) -> Tensor:
     """The picture that a viewer shows, in grey (1 channel) or RGB (3).
 
@@ -50,11 +60,13 @@ def decode_image(
     Args:
         name: What to call the file in an error, if not its path.
         ignore_alpha: Keeps the colours that are stored under transparent pixels instead.
+        upright: False leaves the pixels as stored, which is what COCO's annotations refer to.
     """
     from PIL import Image, ImageOps
 
     with _opened(file, name) as image:
-        ImageOps.exif_transpose(image, in_place=True)
+        if upright:
+            ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith(("I", "F")):
             image = Image.fromarray(_to_eight_bits(image))
         if image.has_transparency_data:

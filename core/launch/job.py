@@ -7,6 +7,7 @@ import logging
 import os
 import runpy
 import traceback
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -76,12 +77,16 @@ class Job:
 
     def fit_weights(self, task: Task, weights: Weights, *, to_train: bool) -> Params:
         """The tensors to load into the task's model. Only training may leave any as initialised."""
+        shapes = Skeleton(task.model, training=False).shapes()
+        beyond = [
+            name for name in shapes["params"] | shapes["buffers"] if not fnmatchcase(name, weights.covers)
+        ]
         try:
             return fit_weights(
                 task.adapt(weights) if to_train and task.adapt else weights.tensors,
-                Skeleton(task.model, training=False).shapes(),
+                shapes,
                 weights.origin,
-                fresh=task.spare + (task.fresh if to_train else ()),
+                fresh=task.spare + ((*task.fresh, *beyond) if to_train else ()),
                 strict=self.config.init.strict or not to_train,
             )
         except UserError as error:

@@ -12,6 +12,7 @@ from core.launch.applying import load_data, make_runner
 from core.launch.job import Job
 from core.launch.recorder import Recorder
 from core.reporting import logs
+from core.reporting.metrics_log import write_pictures
 from core.state import State
 from core.storage import Checkpoints, Workdir, read_weights
 from core.storage.atomic import write_json
@@ -80,9 +81,9 @@ def _starting_state(job: Job, task: Task, data_fingerprint: str, resume: bool) -
     config = job.config
     checkpoint = resuming.newest_checkpoint(job.workdir) if job.workdir and resume else job.branch
     if checkpoint is None:
-        weights = None
+        weights = task.initial() if task.initial else {}
         if config.init.weights:
-            weights = job.fit_weights(task, job.read_weights(config.init.weights), to_train=True)
+            weights |= job.fit_weights(task, job.read_weights(config.init.weights), to_train=True)
         return init_state(task, config.seed, device=job.device, weights=weights)
 
     resuming.check_data(checkpoint, data_fingerprint)
@@ -150,6 +151,7 @@ def _fit_and_report(
     weights = read_weights(distributed.from_main(lambda: str(workdir.weights())))
     metrics = evaluate(task, make_runner(job, task, weights.tensors), data, data.reported, workdir.outputs)
     if distributed.is_main():
+        write_pictures(workdir.tensorboard, weights.step or 0, sorted(workdir.outputs.glob("*.png")))
         if skipped := int(state["skipped"]):
             _log.warning("%d of %d steps were skipped for non-finite gradients.", skipped, state["step"])
         finished = int(state["epoch"]) >= task.recipe.epochs

@@ -51,7 +51,7 @@ def global_average(maps: Tensor) -> Tensor:
 
 
 class ConvUnit(nn.Module):
-    """A bias-free convolution padded by kernel // 2, batch norm, and an optional activation."""
+    """A bias-free convolution that keeps the size at stride 1, batch norm, and an optional activation."""
 
     def __init__(
         self,
@@ -61,10 +61,13 @@ class ConvUnit(nn.Module):
         stride: int = 1,
         *,
         groups: int = 1,
+        dilation: int = 1,
         activation: Callable[[Tensor], Tensor] | None = torch.relu_,
     ) -> None:
         super().__init__()
-        self.conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
+        self.conv = nn.Conv2d(
+            inputs, outputs, kernel, stride, dilation * (kernel - 1) // 2, dilation, groups, bias=False
+        )
         self.bn = nn.BatchNorm2d(outputs)
         self.activation = activation
 

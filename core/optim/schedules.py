@@ -19,6 +19,7 @@ __all__ = [
     "compose",
     "constant",
     "cosine",
+    "ratio_ramp",
     "saturating",
     "staircase",
     "step_decay",
@@ -118,6 +119,11 @@ def saturating(scale: float) -> Schedule:
         return value * -torch.expm1(-(clock.step + 1) / scale)
 
     return schedule if scale > 0 else constant
+
+
+def ratio_ramp(value: Tensor, clock: Clock) -> Tensor:
+    """min(value, (step + 1) / (step + 10)): another ramp for an average's decay."""
+    return torch.minimum(value, (clock.step + 1) / (clock.step + 10))
 
 
 def compose(*stages: Schedule) -> Schedule:

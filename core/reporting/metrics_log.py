@@ -3,7 +3,7 @@
 import contextlib
 import json
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +37,9 @@ class MetricsLog:
             for old in tensorboard.glob("events.out.tfevents.*.scalars"):
                 old.unlink()
             self._events = tensorboard / f"events.out.tfevents.{time.time_ns() // 1000}.scalars"
-            self._append_events([_event(time.time(), file_version="brain.Event:2"), *map(_scalars, rows)])
+            _append_events(
+                self._events, [_event(time.time(), file_version="brain.Event:2"), *map(_scalars, rows)]
+            )
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
         """Adds values to the step's row. Those that the row already has stay as they are."""
@@ -52,15 +54,31 @@ class MetricsLog:
             file.write(line)
         self._end = self._last_start + len(line)
         with writing(self._events):
-            self._append_events([_scalars({"step": step, "time": self._last["time"], **new})])
+            _append_events(self._events, [_scalars({"step": step, "time": self._last["time"], **new})])
 
-    def _append_events(self, events: list[bytes]) -> None:
-        from tensorboard.summary.writer.record_writer import RecordWriter
 
-        with self._events.open("ab") as file:
-            writer = RecordWriter(file)
-            for event in events:
-                writer.write(event)
+def write_pictures(tensorboard: Path, step: int, files: Sequence[Path]) -> None:
+    """Shows PNG files in TensorBoard, in place of any earlier ones."""
+    with writing(tensorboard):
+        for old in tensorboard.glob("events.out.tfevents.*.pictures"):
+            old.unlink()
+        if values := [
+            {"tag": file.stem, "image": {"encoded_image_string": file.read_bytes()}} for file in files
+        ]:
+            events = [
+                _event(time.time(), file_version="brain.Event:2"),
+                _event(time.time(), step=step, summary={"value": values}),
+            ]
+            _append_events(tensorboard / f"events.out.tfevents.{time.time_ns() // 1000}.pictures", events)
+
+
+def _append_events(path: Path, events: list[bytes]) -> None:
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    with path.open("ab") as file:
+        writer = RecordWriter(file)
+        for event in events:
+            writer.write(event)
 
 
 def _encode(row: dict[str, Any]) -> bytes:

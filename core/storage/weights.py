@@ -27,6 +27,7 @@ class Weights:
         project: The project that saved them; empty for imported weights.
         step: The step at which they were saved, if they are ours.
         origin: Where they came from, for messages.
+        covers: A pattern of the part of a model that they are for, if not all of it.
     """
 
     tensors: Params
@@ -35,6 +36,7 @@ class Weights:
     project: str = ""
     step: int | None = None
     origin: str = "the weights"
+    covers: str = "*"
 
 
 def save_weights(path: Path, variables: Variables, header: Mapping[str, Any]) -> None:

@@ -19,13 +19,13 @@ def evaluate(
     """The task's metrics on some splits, with keys like "test/top1".
 
     Args:
-        outputs: A folder for the evaluator's arrays, as `<split>.npz`, and its texts, as `<split>_<name>`.
+        outputs: A folder for the evaluator's arrays, as `<split>.npz`, and its files, as `<split>_<name>`.
     """
     metrics: dict[str, float] = {}
     for split in splits:
         results = task.evaluate(runner, data, split) if task.evaluate else {}
         metrics |= {
-            f"{split}/{name}": x for name, x in results.items() if not isinstance(x, np.ndarray | str)
+            f"{split}/{name}": x for name, x in results.items() if not isinstance(x, np.ndarray | str | bytes)
         }
         if outputs and distributed.is_main():
             _save(results, outputs, split)
@@ -37,7 +37,9 @@ def _save(results: Mapping[str, Any], folder: Path, split: str) -> None:
     if arrays:
         with replacing(folder / f"{split}.npz") as draft, draft.open("wb") as file:
             np.savez(file, **arrays)
-    for name, text in results.items():
-        if isinstance(text, str):
+    for name, content in results.items():
+        if isinstance(content, str | bytes):
             with replacing(folder / f"{split}_{name}") as draft:
-                draft.write_text(text, "utf-8", "backslashreplace")
+                draft.write_bytes(
+                    content.encode(errors="backslashreplace") if isinstance(content, str) else content
+                )

@@ -1,6 +1,5 @@
 """Finds the shapes of each data layout. Every reader gives them by split, with the class names."""
 
-import csv
 import functools
 import logging
 import re
@@ -14,7 +13,7 @@ from ml_collections import ConfigDict
 from core.data.cache import cached_arrays
 from core.data.folders import label_by_folders, walk
 from core.data.images import IMAGE_SUFFIXES
-from core.data.tables import lines
+from core.data.tables import records
 from core.errors import UserError
 from projects.vipformer.clouds import SHAPE_SUFFIXES, read_cloud
 from projects.vipformer.shapes import Renderings, Shapes
@@ -107,13 +106,9 @@ def _folder(config: ConfigDict, root: Path, known: Sequence[str]) -> Collection:
 
 def _models(index: Path) -> dict[tuple[str, int], str]:
     """index.csv's model name for each (split, row)."""
-    header, *rows = [*csv.reader(text for _, text in lines(index))] or [[]]
     try:
-        columns = [
-            [name.strip().lower() for name in header].index(name) for name in ("split", "row", "model")
-        ]
-        return {(row[columns[0]], int(row[columns[1]])): row[columns[2]] for row in rows}
-    except (ValueError, IndexError) as error:
+        return {(row["split"], int(row["row"])): row["model"] for _, row in records(index, ["model"])}
+    except (ValueError, KeyError) as error:
         raise UserError(
             f"{index} needs the columns split, row (a number) and model in every line."
         ) from error

@@ -31,13 +31,19 @@ class Golden:
         filled = fill.state_dict(self.cases[case]["shapes"], self.seed)
         return {name: torch.from_numpy(value) for name, value in filled.items()}
 
-    def check(self, case, outputs, tolerance=1e-4):
-        """Compares each output, within `tolerance` times its largest magnitude. Integers are exact."""
+    def check(self, case, outputs, tolerance=1e-4, looser=(), without=()):
+        """Compares each output, within `tolerance` times its largest magnitude. Integers are exact.
+
+        `looser` has other tolerances by the start of a name. The caller checks those of `without` itself.
+        """
         for name, stored in self.cases[case]["outputs"].items():
+            if name in without:
+                continue
+            share = next((looser[start] for start in looser if name.startswith(start)), tolerance)
             expected, found = np.asarray(stored), outputs[name]
             found = found.detach().numpy() if torch.is_tensor(found) else np.asarray(found)
             assert found.shape == expected.shape, name
-            allowed = 0 if expected.dtype.kind == "i" else tolerance * np.abs(expected).max()
+            allowed = 0 if expected.dtype.kind == "i" else share * np.abs(expected).max()
             np.testing.assert_allclose(found, expected, rtol=0, atol=allowed, err_msg=name)
 
 

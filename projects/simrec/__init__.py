@@ -1,0 +1,1 @@
+"""SimREC and MCN: the box, and the mask, of the object that a phrase refers to."""

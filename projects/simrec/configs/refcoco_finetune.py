@@ -1,0 +1,9 @@
+"""Fine-tunes a merged_pretrain run, given as init.weights, on RefCOCO with the default recipe."""
+
+from ml_collections import ConfigDict
+
+from projects.simrec.configs import defaults
+
+
+def get_config() -> ConfigDict:
+    return defaults(data={"workers": 8})

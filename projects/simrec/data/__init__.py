@@ -1,0 +1,107 @@
+"""Builds the splits, and the spec with its vocabulary."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ml_collections import ConfigDict
+
+from core import rng
+from core.config import data_root
+from core.data import Data, Source, Spec
+from core.data.archives import unpacked
+from core.errors import UserError
+from projects.simrec import configs, text
+from projects.simrec.data import layouts, synthetic
+from projects.simrec.data.layouts import Splits
+from projects.simrec.data.referents import Referent
+from projects.simrec.data.sources import Objects, Scenes
+
+__all__ = ["default_spec", "load", "scan_vocabulary"]
+
+
+def default_spec(config: ConfigDict) -> Spec:
+    """About the sizes of RefCOCO. "words" stands in for the "vocabulary" where that is not known."""
+    return {"examples": 42_404, "words": 10_000}
+
+
+def _annotations(config: ConfigDict) -> tuple[Path, Splits]:
+    table = config.data.dataset == "table"
+    if config.data.synthetic_scenes and not config.data.root:
+        root = synthetic.folder(config)
+    else:
+        root = unpacked(
+            data_root(config, layouts.TABLE_LAYOUT if table else layouts.RELEASE_LAYOUT),
+            config.data.cache_dir,
+        )
+    return root, layouts.read_table(
+        layouts.find_table(config, root), root
+    ) if table else layouts.read_release(config, root)
+
+
+def _vocabulary(config: ConfigDict, splits: Splits, words: int | None) -> list[str]:
+    everything = (sentence for referents in splits.values() for x in referents for sentence in x.sentences)
+    trained = (sentence for x in splits.get("train", ()) for sentence in x.sentences)
+    vocabulary = text.build_vocabulary(everything, trained, config.text.min_count)
+    if words not in (None, len(vocabulary)):
+        raise UserError(
+            f"The weights have {words} word vectors but no words, and {config.data.dataset} has "
+            f"{len(vocabulary)} words. Upstream's checkpoints fit only the data that they were trained on."
+        )
+    return vocabulary
+
+
+def scan_vocabulary(config: ConfigDict, words: int) -> list[str]:
+    """The vocabulary of weights that have only `words` vectors, from their training data."""
+    if not config.data.root:
+        raise UserError(
+            "These weights have no vocabulary. Set data.root to the data that they were trained on."
+        )
+    return _vocabulary(config, _annotations(config)[1], words)
+
+
+def _by_image(referents: Sequence[Referent], count: int) -> tuple[list[Referent], list[Referent]]:
+    """Those of a fixed random `count` of the images, and the rest."""
+    images = list(dict.fromkeys(referent.image for referent in referents))
+    chosen = {images[place] for place in rng.permutation(rng.key(0, "images"), len(images))[:count].tolist()}
+    return [x for x in referents if x.image in chosen], [x for x in referents if x.image not in chosen]
+
+
+def _chosen(config: ConfigDict, splits: Splits, training: bool) -> Splits:
+    """The splits that the config asks for, with any validation images held out of "train"."""
+    valid = [name for name in splits if name == "val" or name.startswith("test")]
+    if unknown := [name for name in config.data.splits if name not in valid]:
+        raise UserError(
+            f"data.splits: {config.data.dataset} has no split {unknown[0]}. "
+            f"It has {', '.join(valid) or 'none'}."
+        )
+    chosen = {name: splits[name] for name in ("train", *(config.data.splits or valid)) if name in splits}
+    if training and "train" not in chosen:
+        raise UserError(f"{config.data.root} has no annotations of the train split.")
+    if "train" in chosen and "val" not in chosen and (fraction := config.data.holdout or 0.1 * (not valid)):
+        images = len({referent.image for referent in chosen["train"]})
+        chosen["val"], chosen["train"] = _by_image(chosen["train"], max(1, round(fraction * images)))
+    if limit := config.data.limit:
+        chosen = {name: _by_image(referents, limit)[0][:limit] for name, referents in chosen.items()}
+    return {name: referents for name, referents in chosen.items() if training or name != "train"}
+
+
+def load(config: ConfigDict, spec: Spec | None = None) -> Data:
+    """The data for training or, given the spec of some weights, for scoring them."""
+    configs.check(config)
+    root, annotated = _annotations(config)
+    vocabulary = (spec or {}).get("vocabulary") or _vocabulary(config, annotated, (spec or {}).get("words"))
+    tokenizer = text.Tokenizer(vocabulary, config.text.max_tokens)
+    splits: dict[str, Source] = {}
+    for name, referents in _chosen(config, annotated, training=spec is None).items():
+        for referent in map(Referent.checked, referents):
+            absent = referent.mask is None or (
+                isinstance(referent.mask, Path) and not referent.mask.is_file()
+            )
+            if absent and config.model.name == "mcn":
+                raise UserError(
+                    f"{referent.origin} has no mask, or its file is missing. "
+                    "Only model.name=simrec does without."
+                )
+        splits[name] = (Objects if name == "train" else Scenes)(config, root, referents, tokenizer)
+    sizes = {"examples": len(splits["train"])} if "train" in splits else {}
+    return Data(splits, {"vocabulary": vocabulary, "words": len(vocabulary)} | sizes)

@@ -1,0 +1,110 @@
+"""The sources: objects to train on, and images with all their sentences to evaluate."""
+
+import collections
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from ml_collections import ConfigDict
+from torch import Tensor
+
+from core import rng
+from core.data import Batch, Draw
+from core.data.images import decode_image
+from projects.simrec.data.referents import Referent
+from projects.simrec.letterbox import Letterbox
+from projects.simrec.models.heads import STRIDE
+from projects.simrec.text import Tokenizer
+
+
+class _Annotated:
+    def __init__(
+        self, config: ConfigDict, root: Path, referents: Sequence[Referent], tokenizer: Tokenizer
+    ) -> None:
+        self.root, self.referents, self.tokenizer = root, referents, tokenizer
+        self.side, self.masks = config.data.image_size, config.model.name == "mcn"
+        self._upright, self._sides = config.data.dataset == "table", config.augment.multi_scale
+
+    def picture(self, referent: Referent) -> Tensor:
+        """uint8 [3, H, W], the way up that its annotations have it."""
+        return decode_image(self.root / referent.image, upright=self._upright)
+
+    def identity(self) -> bytes:
+        facts = ((Path(x.image).name, tuple(x.box), x.size, tuple(x.sentences)) for x in self.referents)
+        return hashlib.sha256(repr([*facts, self.tokenizer.ids]).encode()).digest()
+
+
+class Objects(_Annotated):
+    """A source of "image" (uint8), "tokens" of a random sentence, "box" and, for MCN, "mask"."""
+
+    def __len__(self) -> int:
+        return len(self.referents)
+
+    def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
+        chosen, columns = [self.referents[index] for index in indices], collections.defaultdict(list)
+        for referent in chosen:
+            image = self.picture(referent)
+            fit = Letterbox.fitting(image.shape[1], image.shape[2], self.side)
+            columns["image"].append(fit.image(image))
+            columns["box"].append(fit.box(referent.box_in(fit.height, fit.width)))
+            if self.masks:
+                columns["mask"].append(fit.mask(referent.read_mask(fit.height, fit.width)))
+        batch = {name: torch.stack(rows) for name, rows in columns.items()}
+        counts = torch.tensor([len(referent.sentences) for referent in chosen])
+        picks = rng.randint(draw.keys, counts) if draw else 0 * counts
+        batch["tokens"] = self.tokenizer(
+            x.sentences[pick] for x, pick in zip(chosen, picks.tolist(), strict=True)
+        )
+        if draw and self._sides:
+            # The batch's key, so that all processes take one size.
+            sides = range(self._sides[0], self._sides[-1] + 1, STRIDE)
+            side = sides[int(rng.randint(draw.key, len(sides)))]
+            nearest = torch.arange(side) * self.side // side
+            batch |= {
+                name: batch[name][..., nearest[:, None], nearest]
+                for name in ("image", "mask")
+                if name in batch
+            }
+        return batch
+
+
+class Scenes(_Annotated):
+    """A source of "image" [B, 3, S, S] and "size" [B, 2], with a row for each of their n sentences.
+
+    Those rows are "tokens" [n, L], "owner" (the image's place in the batch), "referent", "sentence" (its
+    number there), and "foreign": the tokens of some other object's sentence.
+    """
+
+    def __init__(
+        self, config: ConfigDict, root: Path, referents: Sequence[Referent], tokenizer: Tokenizer
+    ) -> None:
+        super().__init__(config, root, referents, tokenizer)
+        by_image = collections.defaultdict(list)
+        for number, referent in enumerate(referents):
+            by_image[referent.image].append(number)
+        self._scenes = list(by_image.values())
+        order = rng.permutation(rng.key(0, "foreign"), len(referents))
+        self._next = order.roll(1)[order.argsort()].tolist()
+
+    def __len__(self) -> int:
+        return len(self._scenes)
+
+    def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
+        scenes = [self._scenes[index] for index in indices]
+        images = [self.picture(self.referents[scene[0]]) for scene in scenes]
+        rows = [
+            (owner, x, i)
+            for owner, scene in enumerate(scenes)
+            for x in scene
+            for i in range(len(self.referents[x].sentences))
+        ]
+        return dict(zip(("owner", "referent", "sentence"), torch.tensor(rows).T, strict=True)) | {
+            "image": torch.stack(
+                [Letterbox.fitting(x.shape[1], x.shape[2], self.side).image(x) for x in images]
+            ),
+            "size": torch.tensor([image.shape[1:] for image in images]),
+            "tokens": self.tokenizer(self.referents[x].sentences[i] for _, x, i in rows),
+            "foreign": self.tokenizer(self.referents[self._next[x]].sentences[0] for _, x, _ in rows),
+        }

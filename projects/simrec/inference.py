@@ -1,0 +1,162 @@
+"""Boxes and masks in an image's own pixels, and what evaluation and prediction make of them."""
+
+import collections
+import hashlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from ml_collections import ConfigDict
+from torch import Tensor
+
+from core import metrics
+from core.data import Batch, Data, Spec
+from core.data.folders import input_files
+from core.data.images import IMAGE_SUFFIXES, decode_image, encode_png
+from core.errors import UserError
+from core.inference import Runner
+from core.metrics import Term
+from core.storage.atomic import replacing
+from projects.simrec import pictures
+from projects.simrec.boxes import iou
+from projects.simrec.data import scan_vocabulary
+from projects.simrec.data.sources import Scenes
+from projects.simrec.letterbox import Letterbox
+from projects.simrec.models import Outputs
+from projects.simrec.text import Tokenizer, words_of
+
+PRECISIONS = range(50, 100, 5)
+_SAMPLES = 8
+
+
+def suppress(probabilities: Tensor, boxes: Tensor, kind: str) -> Tensor:
+    """ASNLS: reweights masks [B, H, W] by corners and score p [B, 5]. A box includes both its ends.
+
+    "adaptive" multiplies by 2 − p inside and p outside, "hard" by 1 and 0, and "off" changes nothing.
+    """
+    if kind == "off":
+        return probabilities
+    y, x = (torch.arange(size, device=boxes.device) for size in probabilities.shape[1:])
+    (left, top, right, bottom), score = (
+        boxes[:, :4, None, None].clamp(min=0).floor().unbind(1),
+        boxes[:, 4, None, None],
+    )
+    inside = (x >= left) & (x <= right) & (y[:, None] >= top) & (y[:, None] <= bottom)
+    return probabilities * (inside if kind == "hard" else torch.where(inside, 2 - score, score))
+
+
+def finish(config: ConfigDict, outputs: Outputs) -> tuple[Tensor, ...]:
+    """Corners and score [B, 5] on the canvas and, from MCN, mask probabilities [B, S, S]."""
+    best = outputs.best()
+    return (
+        (best,)
+        if outputs.mask_logits is None
+        else (best, suppress(outputs.mask_logits.sigmoid(), best, config.eval.asnls))
+    )
+
+
+def _restored(
+    config: ConfigDict, fit: Letterbox, box: Tensor, mask: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
+    return fit.restore_box(box[:4].cpu()), None if mask is None else fit.restore_mask(
+        mask.cpu() > config.eval.mask_threshold
+    ) > 0
+
+
+def mask_scores(predicted: Tensor, true: Tensor) -> dict[str, float]:
+    """The IoU of two masks, and whether it exceeds each of `PRECISIONS`, as shares."""
+    overlap = (int((predicted & true).sum()) + 1e-10) / (int((predicted | true).sum()) + 1e-10)
+    return {"mask_iou": overlap} | {f"precision{x}": float(overlap > x / 100) for x in PRECISIONS}
+
+
+def evaluate(config: ConfigDict, runner: Runner, data: Data, split: str) -> dict[str, Any]:
+    """Means over sentences in percent, and a picture of the first few. The backbone sees each image once."""
+    source = data.splits[split]
+    assert isinstance(source, Scenes)
+
+    def apply(model: Any, batch: Batch) -> list[tuple[Tensor, ...]]:
+        maps = [x[batch["owner"]] for x in model.backbone(batch["image"] / 255)]
+        return [
+            finish(config, model.ground(maps, batch[name]))
+            for name in ("tokens", "foreign")[: 1 + config.eval.shuffled]
+        ]
+
+    totals: dict[str, float] = collections.defaultdict(float)
+    samples: dict[str, Any] = {}
+    count = 0
+    for batch, (found, *shuffled) in runner.map(apply, source):
+        for row, (owner, number, sentence) in enumerate(
+            zip(*(batch[x].tolist() for x in ("owner", "referent", "sentence")), strict=True)
+        ):
+            referent, (height, width), real = (
+                source.referents[number],
+                batch["size"][owner].tolist(),
+                int(batch["weight"][owner]),
+            )
+            fit, (x, y, w, h) = Letterbox.fitting(height, width, source.side), referent.box_in(height, width)
+            truth, (box, mask) = (
+                torch.tensor([x, y, x + w, y + h]),
+                _restored(config, fit, *(part[row] for part in found)),
+            )
+            scores = {"accuracy": float(iou(box, truth) > 0.5)}
+            if mask is not None:
+                scores |= mask_scores(mask, referent.read_mask(height, width))
+                scores["inconsistency"] = float(scores["accuracy"] != (scores["mask_iou"] >= 0.5))
+            if shuffled:
+                scores["shuffled_accuracy"] = float(
+                    iou(_restored(config, fit, shuffled[0][0][row])[0], truth) > 0.5
+                )
+            for name, score in scores.items():
+                totals[name] += 100 * score * real
+            count += real
+            if len(samples) < _SAMPLES and referent.image not in samples:
+                samples[referent.image] = pictures.draw(
+                    source.picture(referent), referent.sentences[sentence], box.tolist(), mask, truth.tolist()
+                )
+    terms = metrics.sum_terms_over_ranks(
+        {name: Term(*torch.tensor([x, count], dtype=torch.float64)) for name, x in totals.items()}
+    )
+    results: dict[str, Any] = {name: float(term.mean()) for name, term in terms.items()} | {
+        "count": int(terms["accuracy"].size)
+    }
+    return results | ({"samples.png": encode_png(pictures.sheet([*samples.values()]))} if samples else {})
+
+
+def predict(
+    config: ConfigDict, spec: Spec, runner: Runner, path: Path | None, flags: Mapping[str, str]
+) -> Iterator[dict[str, Any]]:
+    """Each image's "box" (corners in its own pixels) and "score" for --text, and a "picture" of them."""
+    sentence, folder = flags.get("text", ""), flags.get("pictures", "predictions")
+    if not words_of(sentence):
+        raise UserError('--mode=predict needs the words to look for, as in --text="the red cup on the left".')
+    files = input_files(path, IMAGE_SUFFIXES)
+    tokenizer = Tokenizer(
+        spec.get("vocabulary") or scan_vocabulary(config, spec["words"]), config.text.max_tokens
+    )
+    tokens, unknown = (
+        tokenizer([sentence]).to(runner.device),
+        [x for x in words_of(sentence) if x not in tokenizer.ids],
+    )
+    for file in files:
+        image = decode_image(file)
+        fit = Letterbox.fitting(image.shape[1], image.shape[2], config.data.image_size)
+        found = runner(
+            lambda model, canvas: finish(config, model(canvas, tokens)),
+            fit.image(image)[None].to(runner.device) / 255,
+        )
+        box, mask = _restored(config, fit, *(part[0] for part in found))
+        result = {
+            "input": str(file),
+            "text": sentence,
+            "box": box.double().round(decimals=2).tolist(),
+            "score": float(found[0][0, 4]),
+        }
+        if mask is not None:
+            result["mask_pixels"] = int(mask.sum())
+        if folder:
+            digest = hashlib.sha256(repr((file.resolve(), sentence)).encode()).hexdigest()[:8]
+            result["picture"] = str(picture := Path(folder).expanduser() / f"{file.stem[:100]}-{digest}.png")
+            with replacing(picture) as draft:
+                draft.write_bytes(encode_png(pictures.draw(image, sentence, box.tolist(), mask)))
+        yield result | ({"unknown_words": unknown} if unknown else {})

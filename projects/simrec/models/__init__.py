@@ -1,0 +1,57 @@
+"""SimREC and MCN, which differ in where the sentence is fused and in their heads."""
+
+from collections.abc import Sequence
+
+from ml_collections import ConfigDict
+from torch import Tensor, nn
+
+from projects.simrec.models.backbones import Backbone
+from projects.simrec.models.fusion import Garan, Neck, ProductFusion
+from projects.simrec.models.heads import AnchorFreeHead, McnHead, Outputs
+from projects.simrec.models.text_encoder import TextEncoder
+
+__all__ = ["Grounder", "Outputs"]
+
+
+class Grounder(nn.Module):
+    """Images [B, 3, H, W] in 0 … 1, with sides that are multiples of 32, and tokens [B, L] → `Outputs`."""
+
+    def __init__(self, config: ConfigDict, words: int) -> None:
+        super().__init__()
+        options, sentence, width = config.model, config.text.width, config.model.width
+        masks = options.name == "mcn"
+        self.backbone = Backbone(
+            options.backbone,
+            options.backbone_base,
+            options.backbone_depth,
+            options.trained_stages,
+            options.frozen_statistics,
+        )
+        self.text = TextEncoder(config.text, words)
+        # MCN fuses the coarsest map alone, and SimREC all three.
+        *plain, coarsest = self.backbone.widths
+        sizes = [(coarsest, 2 * width)] if masks else [(channels, width) for channels in self.backbone.widths]
+        self.fusions = nn.ModuleList(ProductFusion(inputs, sentence, outputs) for inputs, outputs in sizes)
+        self.neck = Neck([*plain, 2 * width] if masks else [width] * 3, width, fine=masks)
+        garan = (sentence, width, options.garan_heads, options.dropout, options.transposed_garan)
+        self.box_garan = Garan(*garan)
+        self.mask_garan = Garan(*garan) if masks else None
+        self.head = (
+            McnHead(width, width // 2, options.anchors, options.dilations)
+            if masks
+            else AnchorFreeHead(width, width // 2)
+        )
+
+    def ground(self, maps: Sequence[Tensor], tokens: Tensor) -> Outputs:
+        """Everything after the backbone, whose `maps` may be shared by several sentences."""
+        sentence, split = self.text(tokens), len(maps) - len(self.fusions)
+        fused = [fusion(x, sentence) for fusion, x in zip(self.fusions, maps[split:], strict=True)]
+        top, *bottom = self.neck(*maps[:split], *fused)
+        coarse, coarse_spread = self.box_garan(top, sentence)
+        if self.mask_garan is None:
+            return self.head(coarse)
+        fine, fine_spread = self.mask_garan(*bottom, sentence)
+        return self.head(coarse, fine, coarse_spread, fine_spread)
+
+    def forward(self, images: Tensor, tokens: Tensor) -> Outputs:
+        return self.ground(self.backbone(images), tokens)

@@ -1,0 +1,124 @@
+"""Referring-expression boxes and masks, as a `Task`."""
+
+import functools
+from typing import Any
+
+import torch
+from ml_collections import ConfigDict
+from torch import Tensor
+
+from core import optim, rng
+from core.data import Batch, Spec
+from core.data.augment import color_jitter, where_rows
+from core.errors import UserError
+from core.metrics import Terms
+from core.optim import schedules
+from core.storage import Weights
+from core.task import Average, Best, Context, Export, Recipe, Task
+from core.tree import Params
+from projects.simrec import boxes, configs, inference, losses, text
+from projects.simrec.data import default_spec
+from projects.simrec.models import Grounder
+
+_TABLE = "text.embedding.weight"
+
+
+def rate_schedule(config: ConfigDict, batches_per_epoch: int) -> optim.Schedule:
+    """A linear warm-up, then a cosine to optim.min_lr or drops at the milestones."""
+    options = config.optim
+    warmup, total = options.warmup_epochs * batches_per_epoch, config.train.epochs * batches_per_epoch
+    if options.schedule == "cosine":
+        decay = schedules.cosine(total, "batch", start=warmup, floor=min(options.min_lr, options.lr))
+        return schedules.compose(decay, schedules.warmup(warmup, "batch", min(options.warmup_lr, options.lr)))
+    drops = schedules.step_decay(options.milestones, options.factor, "whole_epoch")
+    return schedules.compose(drops, schedules.warmup(warmup and warmup + 1, "batch"))
+
+
+def mirrored(batch: Batch, chosen: Tensor, tokenizer: text.Tokenizer) -> Batch:
+    """Flips the `chosen` [B] examples left to right: image, mask, box and words."""
+    flipped: Batch = {name: batch[name].flip(-1) for name in ("image", "mask") if name in batch}
+    flipped |= {"box": boxes.mirror(batch["box"]), "tokens": tokenizer.mirror(batch["tokens"])}
+    return batch | {name: where_rows(chosen, x, batch[name]) for name, x in flipped.items()}
+
+
+def build(config: ConfigDict, spec: Spec | None = None) -> Task:
+    """The task for a config. The spec has "examples", the "vocabulary", and its number of "words"."""
+    configs.check(config)
+    spec = default_spec(config) | (spec or {})
+    vocabulary, side, masks = spec.get("vocabulary", []), config.data.image_size, config.model.name == "mcn"
+    words, tokenizer = len(vocabulary) or spec["words"], text.Tokenizer(vocabulary, config.text.max_tokens)
+
+    def example(key: Tensor, size: int) -> Batch:
+        box = rng.uniform(rng.fold(key, "box"), (size, 4), 0.3, 0.6)
+        inside = ((torch.arange(side) + 0.5) / side - box[:, :2, None]).abs() < box[:, 2:, None] / 2
+        return {
+            "image": rng.randint(rng.fold(key, "image"), 256, (size, 3, side, side)).byte(),
+            "tokens": rng.randint(rng.fold(key, "tokens"), words, (size, config.text.max_tokens)),
+            "box": box,
+        } | ({"mask": (inside[:, 1, :, None] & inside[:, 0, None]).float()} if masks else {})
+
+    def augment(batch: Batch, context: Context) -> Batch:
+        if config.augment.flip:
+            batch = mirrored(
+                batch, rng.bernoulli(rng.fold(context.keys, "flip"), config.augment.flip), tokenizer
+            )
+        strength = config.augment.color_jitter
+        return batch | {
+            "image": (
+                color_jitter(batch["image"].float(), context.keys, strength) if strength else batch["image"]
+            )
+            / 255
+        }
+
+    def loss(model: Any, batch: Batch, context: Context) -> Terms:
+        outputs = model(batch["image"], batch["tokens"])
+        if not masks:
+            return losses.simrec_terms(config.loss, outputs, batch["box"], batch["weight"])
+        anchors = model.head.anchor_sizes(outputs.raw)
+        return losses.mcn_terms(config.loss, outputs, anchors, batch["box"], batch["mask"], batch["weight"])
+
+    table = functools.cache(lambda: text.word_table(config, vocabulary))
+
+    def adapt(weights: Weights) -> Params:
+        rows, known = weights.tensors.get(_TABLE), weights.spec.get("vocabulary")
+        if rows is not None and not known and len(rows) != words:
+            raise UserError(
+                f"{weights.origin} has {len(rows)} word vectors but no words, and this data has {words}.\n"
+                "Load it with its own data first (train.stop_at_step=1, optim.lr=0), and use that run."
+            )
+        if rows is None or not known or rows.shape[1] != config.text.embedding_size:
+            return weights.tensors
+        return weights.tensors | {_TABLE: text.remap_rows(rows, known, table(), vocabulary)}
+
+    def inputs(key: Tensor, size: int) -> Batch:
+        batch = example(key, size)
+        return {"image": batch["image"] / 255, "tokens": batch["tokens"]}
+
+    average = Average(config.train.ema_decay, schedules.ratio_ramp) if config.train.ema_decay else None
+    recipe = Recipe.from_config(config, spec["examples"], drop_last=True, average=average)
+    return Task(
+        model=functools.partial(Grounder, config, words),
+        loss=loss,
+        optimizer=optim.adamw(
+            config.optim.lr,
+            rate_schedule(config, recipe.batches_per_epoch),
+            betas=(0.9, 0.98),
+            eps=1e-9,
+            weight_decay=config.optim.weight_decay,
+            decayed=optim.kernels,
+        ),
+        recipe=recipe,
+        example=example,
+        augment=augment,
+        evaluate=functools.partial(inference.evaluate, config),
+        best=(Best("accuracy"), *[Best("mask_iou", name="best_mask")] * masks),
+        predict=functools.partial(inference.predict, config, spec),
+        export=Export(
+            function=lambda model, images, tokens: inference.finish(config, model(images, tokens)),
+            inputs=inputs,
+            outputs=["box", "mask"][: 1 + masks],
+            metadata={"vocabulary": vocabulary, "size": side, "mask_threshold": config.eval.mask_threshold},
+        ),
+        initial=(lambda: {_TABLE: table()}) if config.text.vectors else None,
+        adapt=adapt,
+    )

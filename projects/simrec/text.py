@@ -1,0 +1,69 @@
+"""Words, their ids, and their vectors."""
+
+import collections
+import logging
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import torch
+from ml_collections import ConfigDict
+from torch import Tensor
+
+from core import rng
+from third_party import glove
+
+_log = logging.getLogger(__name__)
+SPECIALS = ("PAD", "UNK", "CLS")
+_CLEANING = str.maketrans("-/", "  ", ".,'!?\"()*#:;")
+
+
+def words_of(sentence: str) -> list[str]:
+    """Lower-cased, without punctuation, and split at spaces, hyphens and slashes."""
+    return sentence.lower().translate(_CLEANING).split()
+
+
+def build_vocabulary(sentences: Iterable[str], trained_on: Iterable[str] = (), least: int = 0) -> list[str]:
+    """The specials, then in order of appearance each word that `trained_on` has at least `least` times."""
+    counts = collections.Counter(word for sentence in trained_on for word in words_of(sentence))
+    words = dict.fromkeys(word for sentence in sentences for word in words_of(sentence))
+    return [*SPECIALS, *(word for word in words if counts[word] >= least)]
+
+
+class Tokenizer:
+    """Turns sentences into ids [n, length], padded with 0. An unknown word is 1."""
+
+    def __init__(self, vocabulary: Sequence[str], length: int) -> None:
+        self.ids, self.length = {word: number for number, word in enumerate(vocabulary)}, length
+
+    def __call__(self, sentences: Iterable[str]) -> Tensor:
+        rows = ([self.ids.get(word, 1) for word in words_of(sentence)] for sentence in sentences)
+        return torch.tensor([(row + [0] * self.length)[: self.length] for row in rows])
+
+    def mirror(self, tokens: Tensor) -> Tensor:
+        """Exchanges "left" and "right". One that has no opposite in the vocabulary becomes unknown."""
+        mirrored = tokens
+        for word, opposite in (("left", "right"), ("right", "left")):
+            if word in self.ids:
+                mirrored = torch.where(tokens == self.ids[word], self.ids.get(opposite, 1), mirrored)
+        return mirrored
+
+
+def word_table(config: ConfigDict, vocabulary: Sequence[str]) -> Tensor:
+    """[words, text.embedding_size]: those of text.vectors, zero where it has none; or else random ones."""
+    size = config.text.embedding_size
+    if not config.text.vectors:
+        return rng.normal(rng.key(config.seed, "words"), (len(vocabulary), size))
+    found = glove.read_vectors(Path(config.text.vectors).expanduser(), set(vocabulary), size)
+    _log.info("%s has vectors for %d of %d words.", config.text.vectors, len(found), len(vocabulary))
+    return torch.stack(
+        [torch.from_numpy(found[word]) if word in found else torch.zeros(size) for word in vocabulary]
+    )
+
+
+def remap_rows(table: Tensor, old: Sequence[str], base: Tensor, new: Sequence[str]) -> Tensor:
+    """`base`, a table for the words `new`, with the row of `table` for each word that is also in `old`."""
+    rows = {word: row for row, word in enumerate(old)}
+    _log.info("Kept the vectors of %d of %d words.", sum(word in rows for word in new), len(new))
+    return torch.stack(
+        [table[rows[word]].to(row) if word in rows else row for word, row in zip(new, base, strict=True)]
+    )

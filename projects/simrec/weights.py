@@ -1,0 +1,47 @@
+"""Imports upstream's checkpoints and pretrained backbones."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from core.model import Skeleton
+from core.storage import Weights, as_state_dict, load_torch
+from core.tree import Params
+from projects.simrec.models.backbones import Backbone
+from third_party import darknet, simrec, timm
+
+
+def _backbone(name: str, tensors: Params) -> Weights:
+    return Weights(tensors, {"model": {"backbone": name}}, covers="backbone.*")
+
+
+def import_weights(path: Path) -> Weights:
+    """Reads a whole model, a CSPDarknet or ResNet state dict, or DarkNet53 in Darknet's own format."""
+    if path.suffix == ".weights" or ".conv." in path.name:
+        shapes = Skeleton(lambda: Backbone("darknet53"), training=False).shapes()["params"]
+        kernels = {
+            f"backbone.{name.removesuffix('.conv.weight')}": x.shape
+            for name, x in shapes.items()
+            if x.ndim == 4
+        }
+        return _backbone("darknet53", darknet.read_units(path, kernels))
+    content = load_torch(path)
+    tensors = as_state_dict(
+        content.get("state_dict", content) if isinstance(content, Mapping) else content, path
+    )
+    if timm.is_resnet(tensors):
+        resnet = timm.from_resnet(tensors)
+        return _backbone(
+            resnet.config.get("model", {}).get("name", "resnet"), Backbone.from_resnet(resnet.tensors)
+        )
+    tensors = simrec.convert(tensors)
+    backbone = "cspdarknet" if "backbone.stages.9.cv1.conv.weight" in tensors else "darknet53"
+    if "text.embedding.weight" not in tensors:
+        # A detector's file goes on past the backbone's ten stages.
+        own = {f"backbone.stages.{stage}." for stage in range(10 if backbone == "cspdarknet" else 14)}
+        return _backbone(backbone, {name: x for name, x in tensors.items() if name.startswith(tuple(own))})
+    model = {"name": "mcn" if "head.aspp.out.weight" in tensors else "simrec", "backbone": backbone}
+    return Weights(
+        tensors,
+        {"model": model | {"transposed_garan": True}},
+        {"words": len(tensors["text.embedding.weight"])},
+    )

@@ -1,0 +1,36 @@
+import pytest
+
+from core.data.tables import number, records
+from core.errors import UserError
+
+PLAIN = 'text,x,note\n"red, left",1.5,\ncafé,2,b\n'
+VARIANTS = {
+    "plain.csv": PLAIN.encode(),
+    "windows.csv": ("\ufeff" + PLAIN.replace("\n", "\r\n\r\n")).encode(),
+    "european.csv": "My boxes;;\nText; X ;NOTE\nred, left;1,5;\n;;\ncafé;2;b".encode(),
+    "excel.txt": 'text\tx\tnote\n"red, left"\t1.5\t\ncafé\t2\tb\n'.encode("utf-16"),
+    "lines.jsonl": b'{"Text": "red, left", "x": 1.5, "note": null}\n\n'
+    b'{"text": "caf\\u00e9", "x": 2, "note": "b"}',
+}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_tables_as_people_save_them(tmp_path, name):
+    (tmp_path / name).write_bytes(VARIANTS[name])
+    rows = [row | {"x": number(row["x"])} for _, row in records(tmp_path / name, ["text"])]
+    assert rows == [{"text": "red, left", "x": 1.5}, {"text": "café", "x": 2, "note": "b"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", b"text,x\n\nred, left,1\n", "line 3: 3 cells under 2 columns"),
+        ("a.csv", b"a,b\n1,2\n", "no header"),
+        ("a.csv", "text,x\ncafé,1\n".encode("latin1"), "not UTF-8"),
+        ("a.jsonl", b'{"text": "a"}\n[1]\n', "line 2"),
+    ],
+)
+def test_what_is_ambiguous_is_named(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UserError, match=message):
+        list(records(tmp_path / name, ["text"]))
