@@ -51,12 +51,16 @@ def simrec_terms(options: ConfigDict, outputs: Outputs, targets: Tensor, weight:
         torch.where(positive, errors, 0).sum(1),
         _bce(outputs.raw[..., 4].flatten(1), wanted).sum(1),
     )
-    values = {"loss": _BOX_WEIGHT * box + objectness, "box": box, "objectness": objectness}
+    values = {
+        "loss": _BOX_WEIGHT * options.box_weight * box + objectness,
+        "box": box,
+        "objectness": objectness,
+    }
     count = (positive.sum(1) * weight).sum()
     return {name: Term(metrics.weighted(value, weight).total, count) for name, value in values.items()}
 
 
-def _detection(outputs: Outputs, anchors: Tensor, targets: Tensor) -> Tensor:
+def _detection(outputs: Outputs, anchors: Tensor, targets: Tensor, box_weight: float) -> Tensor:
     """YOLOv3's loss [B]. The positive is the target's cell, with the anchor whose shape fits it best."""
     raw, target = outputs.raw, _in_pixels(targets, outputs)[:, None, None, None]
     place, size, anchors = target[..., :2] / STRIDE, target[..., 2:], anchors[:, None, None]
@@ -68,7 +72,7 @@ def _detection(outputs: Outputs, anchors: Tensor, targets: Tensor) -> Tensor:
     )
     regression = (2 - targets[:, 2] * targets[:, 3]) * torch.where(positive, errors.sum(4), 0).sum((1, 2, 3))
     counted = positive | (iou(corners(outputs.boxes.detach()), corners(target)) <= 0.5)
-    return regression + (_bce(raw[..., 4], positive) * counted).sum((1, 2, 3))
+    return box_weight * regression + (_bce(raw[..., 4], positive) * counted).sum((1, 2, 3))
 
 
 def mcn_terms(
@@ -77,7 +81,7 @@ def mcn_terms(
     """The mean of detection + Σ_pixels mask BCE / 640 + consistency_weight · −ln(agreement + 1e-6)."""
     assert outputs.mask_logits is not None and outputs.agreement is not None
     values = {
-        "detection": _detection(outputs, anchors, targets),
+        "detection": _detection(outputs, anchors, targets, options.box_weight),
         "segmentation": _bce(outputs.mask_logits, masks).sum((1, 2)) / _MASK_DIVISOR,
         "consistency": -torch.log(outputs.agreement.clamp(min=0) + 1e-6),
     }

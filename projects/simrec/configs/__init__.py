@@ -53,6 +53,7 @@ def defaults(**changes: Any) -> ConfigDict:
         loss={
             "box": "iou",  # SimREC's; or "giou".
             "label_smoothing": 0.0,  # Of SimREC's objectness.
+            "box_weight": 1.0,  # Multiplies the loss on a box's place and size.
             "mask_weight": 1.0,  # MCN's.
             "consistency_weight": 32.0,  # MCN's. Upstream's is in effect its batch size on one device.
         },
@@ -95,7 +96,15 @@ def check(config: ConfigDict) -> None:
     between(config, 0, 0.99, "data.holdout", "text.dropout", "model.dropout")
     between(config, 0, 0.5, "loss.label_smoothing")
     at_least(config, 0, "text.min_count", "text.layers", "model.backbone_depth", "data.synthetic_scenes")
-    at_least(config, 0, "loss.mask_weight", "loss.consistency_weight", "optim.weight_decay", "optim.factor")
+    at_least(
+        config,
+        0,
+        "loss.box_weight",
+        "loss.mask_weight",
+        "loss.consistency_weight",
+        "optim.weight_decay",
+        "optim.factor",
+    )
     at_least(config, 0, "optim.warmup_epochs", "optim.warmup_lr", "optim.min_lr", "optim.milestones")
     at_least(config, 1, "text.embedding_size", "text.max_tokens", "text.heads", "model.backbone_base")
     at_least(config, 1, "model.garan_heads", "model.anchors", "model.dilations")

@@ -20,7 +20,7 @@ def get_config() -> ConfigDict:
             "anchors": (22.0, 22.0),
             "dilations": (1, 2),
         },
-        loss={"mask_weight": 2.0, "consistency_weight": 0.1},
+        loss={"box_weight": 10.0, "mask_weight": 2.0, "consistency_weight": 0.1},
         train={"epochs": 4, "clip_norm": 5.0, "ema_decay": 0.99},
         eval={"batch_size": 32, "shuffled": True, "mask_threshold": 0.5},
         optim={"lr": 4e-3, "warmup_epochs": 0.2},

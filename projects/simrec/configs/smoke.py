@@ -10,7 +10,7 @@ def get_config() -> ConfigDict:
         data={"dataset": "synthetic", "synthetic_scenes": 8, "image_size": 96},
         augment={"multi_scale": (64, 128), "flip": 0.5},
         text={"embedding_size": 8, "width": 16, "heads": 2, "max_tokens": 6, "dropout": 0.0},
-        model={"backbone_base": 2, "backbone_depth": 0.15, "trained_stages": 8, "width": 16, "dropout": 0.0},
+        model={"backbone_base": 2, "backbone_depth": 0.15, "trained_stages": 8, "width": 48, "dropout": 0.0},
         train={"epochs": 3, "batch_size": 7, "sync_bn": True, "log_every": 1, "checkpoint_every": 3},
         optim={"warmup_epochs": 1.0},
     )

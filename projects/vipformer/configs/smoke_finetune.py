@@ -7,5 +7,8 @@ from projects.vipformer.configs import finetuning, smoke
 
 def get_config() -> ConfigDict:
     return finetuning(
-        smoke.get_config(), "modelnet40", train={"epochs": 4, "batch_size": 7}, optim={"schedule": "cos"}
+        smoke.get_config(),
+        "modelnet40",
+        train={"epochs": 4, "batch_size": 7, "label_smoothing": 0.05},
+        optim={"schedule": "cos"},
     )
