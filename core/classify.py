@@ -1,20 +1,35 @@
 """What every classifier does with its logits [B, C]: scoring them, and describing them in predictions."""
 
+import collections
 import csv
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from core import losses, metrics
-from core.data import Batch
+from core.data import Batch, Data, Source, name_of
+from core.inference import Runner
 from core.metrics import Terms
+from core.reporting.figures import Tile, gallery, matrix, titled
+from core.reporting.markup import Html, table
 from core.storage import Weights
 from core.tree import Params
 
-__all__ = ["describe", "evaluation_terms", "score_logits", "training_terms", "without_foreign_head"]
+__all__ = [
+    "describe",
+    "evaluate",
+    "evaluation_terms",
+    "mistakes",
+    "score_logits",
+    "training_terms",
+    "without_foreign_head",
+]
+
+_LARGEST_MATRIX, _SHOWN = 40, 16
 
 
 def training_terms(logits: Tensor, targets: Tensor, batch: Batch) -> Terms:
@@ -30,16 +45,89 @@ def evaluation_terms(logits: Tensor, batch: Batch) -> Terms:
     return {"top1": plain["top1"], "top5": top5, "loss": plain["loss"]}
 
 
+def mistakes(
+    split: str,
+    source: Source,
+    scored: Batch,
+    classes: Sequence[str],
+    show: Callable[[Batch], list[Tile]],
+) -> list[Html]:
+    """The confusion matrix and the worst mistakes, from each example's "label", "predicted" and "loss"."""
+    labels, predicted = scored["label"], scored["predicted"]
+    wrong = (labels != predicted).nonzero()[:, 0]
+    if len(classes) <= _LARGEST_MATRIX:
+        figures = [
+            matrix(
+                f"Confusions on {split}: a row for each true class",
+                _confusions(labels, predicted, classes),
+                classes,
+            )
+        ]
+    else:
+        common = collections.Counter(
+            zip(labels[wrong].tolist(), predicted[wrong].tolist(), strict=True)
+        ).most_common(15)
+        rows = ([classes[true], classes[guess], count] for (true, guess), count in common)
+        figures = [
+            titled(f"The commonest confusions on {split}", table(["true", "predicted", "count"], rows))
+        ]
+    if len(worst := wrong[scored["loss"][wrong].argsort(descending=True)[:_SHOWN]].numpy()):
+        tiles = (
+            Tile(
+                tile.pixels,
+                f"{tile.caption}\ntaken for {classes[int(predicted[row])]}\n{name_of(source, row)}",
+            )
+            for tile, row in zip(show(source.read(worst, None)), worst, strict=True)
+        )
+        figures.append(gallery(f"The worst mistakes on {split}", tiles))
+    return figures
+
+
+def _confusions(labels: Tensor, predicted: Tensor, classes: Sequence[str]) -> np.ndarray:
+    return (
+        (labels * len(classes) + predicted)
+        .bincount(minlength=len(classes) ** 2)
+        .view(len(classes), -1)
+        .numpy()
+    )
+
+
+def evaluate(
+    logits_of: Callable[[Any, Batch], Tensor],
+    classes: Sequence[str],
+    show: Callable[[Batch], list[Tile]],
+    runner: Runner,
+    data: Data,
+    split: str,
+) -> dict[str, Any]:
+    """With its first three arguments given, a task's evaluator: "top1", "top5", "loss", and `mistakes`."""
+
+    def score(model: Any, batch: Batch) -> Batch:
+        logits, labels = logits_of(model, batch), batch["label"]
+        accuracies = {f"top{k}": metrics.accuracy(logits, labels, k) for k in (1, 5)}
+        return accuracies | {
+            "loss": losses.cross_entropy(logits, labels),
+            "label": labels,
+            "predicted": logits.argmax(1),
+        }
+
+    scored = runner.collect(score, data.splits[split])
+    means = {name: float(scored[name].double().mean()) for name in ("top1", "top5", "loss")}
+    return means | {
+        "count": len(scored["label"]),
+        "mistakes": lambda: mistakes(split, data.splits[split], scored, classes, show),
+    }
+
+
 def score_logits(logits: Tensor, labels: Tensor, classes: Sequence[str]) -> dict[str, Any]:
     """A whole split's metrics, and its "confusion.csv", which has a row for each true class."""
     terms = evaluation_terms(logits.double(), {"label": labels, "weight": torch.ones(len(labels)).double()})
-    counts = (labels * len(classes) + logits.argmax(1)).bincount(minlength=len(classes) ** 2)
-    rows = zip(classes, counts.view(len(classes), -1).tolist(), strict=True)
-    csv.writer(table := io.StringIO()).writerows(
+    rows = zip(classes, _confusions(labels, logits.argmax(1), classes).tolist(), strict=True)
+    csv.writer(text := io.StringIO()).writerows(
         [["true \\ predicted", *classes], *([x, *row] for x, row in rows)]
     )
     scores = {name: float(term.mean()) for name, term in terms.items()}
-    return scores | {"count": len(labels), "confusion.csv": table.getvalue()}
+    return scores | {"count": len(labels), "confusion.csv": text.getvalue()}
 
 
 def describe(logits: Tensor, classes: Sequence[str]) -> list[dict[str, Any]]:

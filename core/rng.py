@@ -15,8 +15,11 @@ import contextlib
 import math
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from core.tree import is_traced
 
 __all__ = ["bernoulli", "beta", "fold", "key", "normal", "permutation", "randint", "seeded", "uniform"]
 
@@ -50,8 +53,21 @@ _library.define("splitmix(Tensor bits) -> Tensor")
 _library.impl("splitmix", _splitmix, "CompositeExplicitAutograd")
 
 
+def _splitmix_on_host(bits: np.ndarray) -> np.ndarray:
+    bits = bits.view(np.uint64) + _INCREMENT % 2**64
+    for places, factor in ((30, _FIRST), (27, _SECOND)):
+        bits ^= bits >> places
+        bits *= factor % 2**64
+    return (bits ^ (bits >> 31)).view(np.int64)
+
+
 def _mix(bits: Tensor) -> Tensor:
-    return torch.ops.purestep.splitmix(bits) if torch.compiler.is_compiling() else _splitmix(bits)
+    if torch.compiler.is_compiling():
+        return torch.ops.purestep.splitmix(bits)
+    if bits.is_cpu and not is_traced():
+        # Most keys are few, so the cost is in the calls, and numpy's are several times cheaper.
+        return torch.from_numpy(_splitmix_on_host(bits.numpy().reshape(-1)).reshape(bits.shape))
+    return _splitmix(bits)
 
 
 def _name_to_int(name: str) -> int:

@@ -15,7 +15,8 @@ _received: list[int] = []
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
     """Notes the signals instead of acting on them. A second Ctrl-C acts at once."""
-    if threading.current_thread() is not threading.main_thread():
+    nested = getattr(signal.getsignal(signal.SIGTERM), "__module__", None) == __name__
+    if nested or threading.current_thread() is not threading.main_thread():
         yield
         return
 

@@ -16,6 +16,8 @@ from core.inference import Runner
 from core.metrics import Terms
 from core.model import Variables
 from core.optim import Clock, Rule, Schedule, Transform, everything, schedules
+from core.reporting.figures import Tile
+from core.reporting.markup import Html
 from core.state import State
 from core.storage import Weights
 from core.tree import Params, Tree
@@ -156,10 +158,14 @@ class Task:
             gradients.
         extras: key → the initial value of `state["extras"]`. Its structure must never change.
         evaluate: (runner, data, split name) → metrics. The final evaluation also saves any entries that
-            are numpy arrays, or strings or PNG bytes under a file's name.
+            are numpy arrays, or strings or PNG bytes under a file's name; and on rank 0 it calls any that are
+            functions, for a list of the report's figures.
         best: Which validation metrics to keep weights for.
         after_epoch: (state, what the epoch ended with) → state.
         predict: (runner, input path or None, the project's own flags) → one JSON object per input.
+        example_loss: (module, batch as read for evaluation) → each example's own loss [B], for an audit.
+        show: Such a batch → a picture and caption for each example.
+        figures: (final state, data) → more figures for the report.
         initial: Reads tensors that a new run starts with, such as word vectors, before `init.weights`.
         adapt: Picks the tensors to start from when training begins with `init.weights`.
         fresh: Patterns of the tensors that such weights need not supply, typically the head's.
@@ -178,6 +184,9 @@ class Task:
     after_epoch: Callable[[State, EpochEnd], State] | None = None
     predict: Callable[[Runner, Path | None, Mapping[str, str]], Iterator[dict[str, Any]]] | None = None
     export: Export | None = None
+    example_loss: Callable[[Any, Batch], Tensor] | None = None
+    show: Callable[[Batch], list[Tile]] | None = None
+    figures: Callable[[State, Data], list[Html]] | None = None
     initial: Callable[[], Params] | None = None
     adapt: Callable[[Weights], Params] | None = None
     fresh: tuple[str, ...] = ()

@@ -12,6 +12,7 @@ from core.data.source import (
     fingerprint,
     hold_out,
     limit,
+    name_of,
 )
 
 __all__ = [
@@ -28,5 +29,6 @@ __all__ = [
     "fingerprint",
     "hold_out",
     "limit",
+    "name_of",
     "training_batches",
 ]

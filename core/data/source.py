@@ -76,6 +76,13 @@ class Subset:
         return hashlib.sha256(self.source.identity() + self.indices.tobytes()).digest()
 
 
+def name_of(source: Source, index: int) -> str:
+    """What to call an example: whatever the source's optional `name(index)` says, or else its number."""
+    if isinstance(source, Subset):
+        return name_of(source.source, int(source.indices[index]))
+    return source.name(index) if hasattr(source, "name") else f"example {index}"
+
+
 def _split(source: Source, size: int, purpose: str) -> tuple[Source, Source]:
     # No seed: runs that are to be compared must use the same examples.
     order = rng.permutation(rng.key(0, purpose), len(source)).numpy()

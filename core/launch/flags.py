@@ -18,6 +18,8 @@ MODES = {
     "predict": "Prints one JSON object for each file of --input.",
     "export": "Writes model.onnx, and checks it against torch.",
     "profile": "Times the train step on random batches, and writes profile.json.",
+    "sweep": "Trains a run for each point of --sweep, and ranks them.",
+    "audit": "Ranks the training examples by loss and gradient norm, in audit.jsonl.",
 }
 _OVERRIDE = "--config."
 
@@ -36,6 +38,8 @@ class Options:
     extend: bool
     resume_from: str
     input: str
+    sweep: str
+    vmap: str
     predict_flags: Mapping[str, str]
 
 
@@ -49,6 +53,8 @@ def _define(project: Project) -> flags.FlagValues:
         "weights": "Which of a run's weights to take: best or last. By default the best, if any.",
         "resume_from": "A checkpoint, or a run's folder, to branch a new workdir from.",
         "input": "The file or folder to predict for.",
+        "sweep": 'The grid, such as "seed=0,1,2;optim.lr=0.1,0.03".',
+        "vmap": "Whether a sweep's runs train as one program: on, off, or auto, which times both.",
         **project.predict_flags,
     }
     for name, text in texts.items():
@@ -90,13 +96,28 @@ def parse(project: Project, arguments: Sequence[str]) -> Options:
     for name, home in {
         "extend": "train",
         "resume_from": "train",
+        "sweep": "sweep",
+        "vmap": "sweep",
         **dict.fromkeys(["input", *own], "predict"),
     }.items():
         if values[name].value and mode != home:
             raise UserError(f"--{name} belongs to --mode={home}, but the mode is {mode}.")
+    if values.vmap not in ("", "auto", "on", "off"):
+        raise UserError(f"--vmap is {values.vmap!r}, but must be auto, on or off.")
     plain: dict[str, Any] = {
         name: values[name].value
-        for name in ("help", "config", "workdir", "device", "weights", "extend", "resume_from", "input")
+        for name in (
+            "help",
+            "config",
+            "workdir",
+            "device",
+            "weights",
+            "extend",
+            "resume_from",
+            "input",
+            "sweep",
+            "vmap",
+        )
     }
     overrides = {key: text if equals else None for key, equals, text in pairs}
     return Options(**plain, mode=mode, overrides=overrides, predict_flags=own)

@@ -15,7 +15,7 @@ import torch
 from ml_collections import ConfigDict
 
 from core import distributed
-from core.config import apply_override, apply_saved, check_shared, flatten
+from core.config import apply_override, apply_saved, check_shared, differences, flatten
 from core.errors import UserError, suggest
 from core.launch.flags import Options
 from core.launch.project import Project
@@ -54,6 +54,13 @@ class Job:
             return distributed.from_main(lambda: Workdir.new(f"{self.project.name}-{Path(self.recipe).stem}"))
         self.workdir.create()
         return self.workdir
+
+    def changes(self) -> dict[str, tuple[Any, Any]]:
+        """How the config differs from its recipe's, or from the defaults if that is not to be had."""
+        try:
+            return differences(load_config(self.project, self.recipe), self.config)
+        except UserError:
+            return differences(self.project.defaults(), self.config)
 
     def provenance(self) -> dict[str, Any]:
         """Versions, hardware and the project's commit."""
@@ -122,7 +129,7 @@ def resolve(project: Project, options: Options) -> Job:
     elif branch:
         config, recipe = saved_config(project, branch.header["config"], str(branch.path)), "branch"
         config.train.stop_at_step = 0
-    elif given_weights and options.mode != "train":
+    elif given_weights and options.mode not in ("train", "sweep"):
         weights = _read_weights(project, options, _absolute(given_weights))
         if not weights.project:
             raise UserError(f"{weights.origin} carries no config. Add the --config that fits these weights.")

@@ -14,14 +14,24 @@ from core.errors import Interrupted, RunError, UserError
 from core.launch import flags
 from core.launch.allocator import keep_freed_memory
 from core.launch.applying import evaluate_weights, predict
+from core.launch.auditing import audit
 from core.launch.exporting import export
 from core.launch.job import Job, resolve
 from core.launch.profiling import profile
 from core.launch.project import Project
+from core.launch.sweeping import sweep
 from core.launch.training import train
 from core.reporting import logs
 
-_MODES = {"train": train, "eval": evaluate_weights, "predict": predict, "export": export, "profile": profile}
+_MODES = {
+    "train": train,
+    "eval": evaluate_weights,
+    "predict": predict,
+    "export": export,
+    "profile": profile,
+    "sweep": sweep,
+    "audit": audit,
+}
 _SHARDED_MODES = ("train", "eval")
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections.abc import Generator
 from typing import Any
 
 from core import distributed, signals
@@ -12,18 +13,31 @@ from core.launch.applying import load_data, make_runner
 from core.launch.job import Job
 from core.launch.recorder import Recorder
 from core.reporting import logs
+from core.reporting.markup import Html
 from core.reporting.metrics_log import write_pictures
+from core.reporting.pages import save_figures
 from core.state import State
 from core.storage import Checkpoints, Workdir, read_weights
 from core.storage.atomic import write_json
 from core.task import Task
-from core.train import evaluate, fit, init_state
+from core.train import evaluate, init_state
+from core.train.loop import Request, drive, fit_steps
 
 _log = logging.getLogger(__name__)
 
 
 def train(job: Job) -> None:
-    """Runs the job. Nothing is written until the config, data and weights have proved sound."""
+    """Runs the job, and prints its results."""
+    workdir = drive(training_steps(job))
+    if distributed.is_main():
+        summary = workdir.summary()
+        status, scored = "Finished" if summary["finished"] else "Stopped", summary["weights"]
+        print(f"{status} at step {summary['step']}. Results of {scored['file']} (step {scored['step']}):")
+        print(f"{logs.format_table(summary['metrics'])}\nSaved in {workdir.path}; see its report.html.")
+
+
+def training_steps(job: Job) -> Generator[Request, Any, Workdir]:
+    """The run, as a loop for `drive`. Nothing is written until config, data and weights prove sound."""
     with contextlib.ExitStack() as stack:
         early_log = stack.enter_context(logs.remembered())
         locked = job.workdir is not None and job.workdir.holds_run
@@ -35,9 +49,9 @@ def train(job: Job) -> None:
         resume = distributed.from_main(lambda: job.workdir is not None and resuming.has_trained(job.workdir))
         if job.workdir and resume:
             resuming.check_config(job, job.workdir)
-            if summary := resuming.finished_summary(job, job.workdir):
+            if resuming.finished_summary(job, job.workdir):
                 _log.info("This run has finished. To train it longer, raise train.epochs and add --extend.")
-                return _announce(summary, job.workdir)
+                return job.workdir
         elif job.options.extend:
             raise UserError("--extend needs the --workdir of a run that has trained.")
 
@@ -59,17 +73,17 @@ def train(job: Job) -> None:
             if distributed.is_main() and not resume and resuming.has_trained(workdir):
                 raise UserError(f"Another process has just trained in {workdir.path}. Run the command again.")
         if distributed.is_main():
-            workdir.describe(job.project.name, job.recipe, header["config"])
+            workdir.describe(job.project.name, job.recipe, header["config"], job.changes())
             if not resume:
                 for best in task.best:
                     (workdir.path / f"{best.name}.safetensors").unlink(missing_ok=True)
             stack.enter_context(logs.to_file(workdir.log_file, early_log))
         try:
-            _fit_and_report(job, task, state, data, workdir, header, resume)
+            yield from _fit_and_report(job, task, state, data, workdir, header, resume)
         except RunError as error:
             _log.error("%s", error, extra={"file_only": True})
             raise
-    return None
+    return workdir
 
 
 def _lock(workdir: Workdir, stack: contextlib.ExitStack) -> None:
@@ -104,7 +118,7 @@ def _starting_state(job: Job, task: Task, data_fingerprint: str, resume: bool) -
 
 def _fit_and_report(
     job: Job, task: Task, state: State, data: Data, workdir: Workdir, header: dict[str, Any], resume: bool
-) -> None:
+) -> Generator[Request, Any, None]:
     config = job.config
     sizes = ", ".join(f"{len(source):,} {name}" for name, source in data.splits.items())
     params = sum(param.numel() for param in state["params"].values())
@@ -112,11 +126,15 @@ def _fit_and_report(
     _log.info("Training in %s on %s%s.", workdir.path, job.device.type, processes)
     _log.info("%s parameters; examples: %s.", f"{params:,}", sizes)
 
-    def summarize(step: int, finished: bool, **more: Any) -> dict[str, Any]:
+    def summarize(step: int, finished: bool, **more: Any) -> None:
         provenance = job.provenance() | {"data_fingerprint": header["fingerprint"]}
         summary = {"step": step, "finished": finished, "epochs": config.train.epochs, "metrics": {}, **more}
-        write_json(workdir.summary_file, summary | {"provenance": provenance})
-        return summary
+        goal = (
+            {"metric": task.best[0].metric, "higher_is_better": task.best[0].higher_is_better}
+            if task.best
+            else None
+        )
+        write_json(workdir.summary_file, summary | {"goal": goal, "provenance": provenance})
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(signals.deferred())
@@ -126,7 +144,7 @@ def _fit_and_report(
             if resume and workdir.summary().get("finished"):
                 summarize(int(state["step"]), finished=False)
         try:
-            state = fit(
+            state = yield from fit_steps(
                 task,
                 state,
                 data,
@@ -149,23 +167,14 @@ def _fit_and_report(
 
     # The saved file is what gets scored, so that --mode=eval gives the same figures.
     weights = read_weights(distributed.from_main(lambda: str(workdir.weights())))
-    metrics = evaluate(task, make_runner(job, task, weights.tensors), data, data.reported, workdir.outputs)
+    runner, figures = make_runner(job, task, weights.tensors), list[Html]()
+    metrics = evaluate(task, runner, data, data.reported, workdir.outputs, figures)
     if distributed.is_main():
         write_pictures(workdir.tensorboard, weights.step or 0, sorted(workdir.outputs.glob("*.png")))
         if skipped := int(state["skipped"]):
             _log.warning("%d of %d steps were skipped for non-finite gradients.", skipped, state["step"])
         finished = int(state["epoch"]) >= task.recipe.epochs
         scored = {"file": weights.origin.rpartition("/")[2], "step": weights.step}
-        summary = summarize(
-            int(state["step"]), finished, metrics=metrics, weights=scored, skipped_steps=skipped
-        )
+        summarize(int(state["step"]), finished, metrics=metrics, weights=scored, skipped_steps=skipped)
+        save_figures(workdir, figures + (task.figures(state, data) if task.figures else []))
         _log.info("Results:\n%s", logs.format_table(metrics), extra={"file_only": True})
-        _announce(summary, workdir)
-
-
-def _announce(summary: dict[str, Any], workdir: Workdir) -> None:
-    if distributed.is_main():
-        scored = summary["weights"]
-        status = "Finished" if summary["finished"] else "Stopped"
-        print(f"{status} at step {summary['step']}. Results of {scored['file']} (step {scored['step']}):")
-        print(f"{logs.format_table(summary['metrics'])}\nSaved in {workdir.path}")

@@ -9,13 +9,29 @@ from pathlib import Path
 from core import distributed
 
 _PACKAGES = ("core", "projects", "third_party")
+_speakers: list[tuple[int | None, bool]] = [(None, True)]
+
+
+@contextlib.contextmanager
+def speaking(run: int, *, aloud: bool) -> Iterator[None]:
+    """Marks which of several interleaved runs is logging, and whether the console should show it."""
+    _speakers.append((run, aloud))
+    try:
+        yield
+    finally:
+        _speakers.pop()
+
+
+def is_aloud() -> bool:
+    """Whether the console is for the run that is logging."""
+    return _speakers[-1][1]
 
 
 class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm
 
-        if distributed.is_main() and not getattr(record, "file_only", False):
+        if distributed.is_main() and is_aloud() and not getattr(record, "file_only", False):
             prefix = "Warning: " if record.levelno >= logging.WARNING else ""
             # Through tqdm, so that a line does not tear the progress bar. A closed pipe must not end a run.
             with contextlib.suppress(OSError):
@@ -39,6 +55,8 @@ class _File(logging.FileHandler):
 
 @contextlib.contextmanager
 def _attached(handler: logging.Handler) -> Iterator[None]:
+    if (owner := _speakers[-1][0]) is not None:
+        handler.addFilter(lambda _: _speakers[-1][0] == owner)
     loggers = [logging.getLogger(name) for name in _PACKAGES]
     before = [(logger.level, logger.propagate) for logger in loggers]
     for logger in loggers:

@@ -6,6 +6,8 @@ import time
 
 from tqdm import tqdm
 
+from core.reporting.logs import is_aloud
+
 _log = logging.getLogger(__name__)
 _SECONDS_BETWEEN_LINES = 10
 
@@ -22,7 +24,7 @@ class Progress:
             initial=done,
             total=total,
             bar_format=layout,
-            disable=not sys.stderr.isatty(),
+            disable=not (sys.stderr.isatty() and is_aloud()),
             dynamic_ncols=True,
             smoothing=0,
             leave=False,

@@ -35,6 +35,9 @@ class Workdir:
         self.kept = path / "epochs"
         self.scratch = path / "scratch"
         self.outputs = path / "outputs"
+        self.figures_file = self.outputs / "figures.json"
+        self.report_file = path / "report.html"
+        self.sweep_file = path / "sweep.json"
         self.eval_outputs = path / "eval_outputs"
 
     @staticmethod
@@ -71,16 +74,23 @@ class Workdir:
         """What the run last ended or stopped with; empty before then."""
         return read_json(self.summary_file) if self.summary_file.exists() else {}
 
-    def describe(self, project: str, recipe: str, config: dict[str, Any]) -> None:
-        """Marks the folder as a run's, and saves its config."""
-        write_json(self.run_file, {"format_version": FORMAT_VERSION, "project": project, "recipe": recipe})
+    def describe(self, project: str, recipe: str, config: dict[str, Any], changes: dict[str, Any]) -> None:
+        """Marks the folder as a run's, and saves its config and how that differs from the recipe's."""
+        write_json(
+            self.run_file,
+            {"format_version": FORMAT_VERSION, "project": project, "recipe": recipe, "changes": changes},
+        )
         write_json(self.config_file, config)
 
     def check_unclaimed(self) -> None:
         """Refuses a folder in which training would overwrite files that are not a run's."""
         ours = (self.config_file, self.log_file, self.metrics_file, self.summary_file, self.last_file)
         folders = (self.tensorboard, self.checkpoints, self.kept, self.scratch, self.outputs)
-        clashes = [path.name for path in (*ours, *folders, self.path / "best.safetensors") if path.exists()]
+        clashes = [
+            path.name
+            for path in (*ours, *folders, self.sweep_file, self.path / "best.safetensors")
+            if path.exists()
+        ]
         if clashes and not self.run_file.exists():
             raise UserError(
                 f"{self.path} is not a purestep run, but already has {', '.join(clashes)}. "

@@ -4,6 +4,7 @@ from core.train.evaluation import evaluate
 from core.train.gradients import make_gradient_fn, value_and_grad
 from core.train.initial import inference_variables, init_state
 from core.train.loop import Observer, fit
+from core.train.per_example import gradient_norms, make_per_example_fn
 from core.train.plateau import Plateau
 from core.train.step import make_train_step
 
@@ -12,9 +13,11 @@ __all__ = [
     "Plateau",
     "evaluate",
     "fit",
+    "gradient_norms",
     "inference_variables",
     "init_state",
     "make_gradient_fn",
+    "make_per_example_fn",
     "make_train_step",
     "value_and_grad",
 ]

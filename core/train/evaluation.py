@@ -1,6 +1,6 @@
 """Runs a task's evaluator over splits."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,26 +9,39 @@ import numpy as np
 from core import distributed
 from core.data import Data
 from core.inference import Runner
+from core.reporting.markup import Html
 from core.storage.atomic import replacing
 from core.task import Task
 
 
 def evaluate(
-    task: Task, runner: Runner, data: Data, splits: Sequence[str], outputs: Path | None = None
+    task: Task,
+    runner: Runner,
+    data: Data,
+    splits: Sequence[str],
+    outputs: Path | None = None,
+    figures: list[Html] | None = None,
 ) -> dict[str, float]:
     """The task's metrics on some splits, with keys like "test/top1".
 
     Args:
         outputs: A folder for the evaluator's arrays, as `<split>.npz`, and its files, as `<split>_<name>`.
+        figures: Takes the evaluator's figures of the last split that has each kind.
     """
-    metrics: dict[str, float] = {}
+    metrics: dict[str, Any] = {}
+    drawings: dict[str, Callable[[], list[Html]]] = {}
     for split in splits:
         results = task.evaluate(runner, data, split) if task.evaluate else {}
         metrics |= {
-            f"{split}/{name}": x for name, x in results.items() if not isinstance(x, np.ndarray | str | bytes)
+            f"{split}/{name}": x
+            for name, x in results.items()
+            if not (callable(x) or isinstance(x, np.ndarray | str | bytes))
         }
+        drawings |= {name: x for name, x in results.items() if callable(x)}
         if outputs and distributed.is_main():
             _save(results, outputs, split)
+    if figures is not None and distributed.is_main():
+        figures += [figure for draw in drawings.values() for figure in draw()]
     return metrics
 
 

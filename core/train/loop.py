@@ -6,14 +6,15 @@ import math
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from core import distributed, signals, tree
-from core.data import Data, training_batches
+from core.data import Batch, Data, training_batches
 from core.errors import Diverged, Interrupted
 from core.inference import Runner
 from core.state import State, device_of, replace
@@ -23,6 +24,15 @@ from core.train.initial import inference_variables
 from core.train.step import make_train_step
 
 MAX_BAD_STEPS = 10
+T = TypeVar("T")
+
+
+class Request(NamedTuple):
+    """A step that a loop wants taken."""
+
+    task: Task
+    state: State
+    batches: Sequence[Batch]
 
 
 class Observer:
@@ -82,13 +92,42 @@ def fit(
         Diverged: After ten steps in a row with a non-finite loss or gradient.
         Interrupted: After a signal, inside `signals.deferred`.
     """
+    options = (workers, eval_batch_size, eval_every, stop_at_step, scratch, observer)
+    return drive(fit_steps(task, state, data, *options))
+
+
+def drive(loop: Generator[Request, Any, T]) -> T:
+    """Answers a loop's requests with the train step, and returns its result."""
+    answer, step = None, None
+    with contextlib.closing(loop):
+        while True:
+            try:
+                request = loop.send(answer)
+            except StopIteration as end:
+                return end.value
+            step = step or make_train_step(request.task)
+            answer = step(request.state, request.batches)
+            del request  # Or the old state would outlive the step.
+
+
+def fit_steps(
+    task: Task,
+    state: State,
+    data: Data,
+    workers: int = 0,
+    eval_batch_size: int = 256,
+    eval_every: int = 1,
+    stop_at_step: int = 0,
+    scratch: Path | None = None,
+    observer: Observer | None = None,
+) -> Generator[Request, Any, State]:
+    """`fit`'s loop. It yields each step to take and is sent the result, so a sweep can stack them."""
     recipe, observer = task.recipe, observer or Observer()
     source, device = data.splits["train"], device_of(state)
     if len(source) != recipe.examples:
         raise ValueError(
             f"The task was built for {recipe.examples} examples, but the data has {len(source)}."
         )
-    train_step = make_train_step(task)
     last_step = stop_at_step or math.inf
 
     try:
@@ -114,7 +153,7 @@ def fit(
                     micro_batches = list(itertools.islice(batches, size))
                     waited = time.perf_counter() - began
                     before = int(state["batches"]) % recipe.batches_per_epoch * recipe.batch_size
-                    state, metrics = train_step(state, micro_batches)
+                    state, metrics = yield Request(task, state, micro_batches)
                     _check_divergence(state)
                     observer.on_step(
                         state, metrics, min(size * recipe.batch_size, len(source) - before), waited

@@ -35,7 +35,7 @@ def make_train_step(task: Task, *, backend: str = "inductor") -> TrainStep:
         backend: The `torch.compile` backend, if the recipe compiles.
     """
     recipe = task.recipe
-    optimizer, apply_update = full_optimizer(task), _apply_update
+    apply_update = _apply_update
     if recipe.compile:
         # One graph holds the forward and backward passes, unless they must stop to communicate or recompute.
         whole = distributed.world_size() == 1 and not recipe.recompute
@@ -45,18 +45,40 @@ def make_train_step(task: Task, *, backend: str = "inductor") -> TrainStep:
     else:
         gradients = make_gradient_fn(task)
 
+    unseeded = functools.partial(_step, task, full_optimizer(task), gradients, apply_update)
+
     def step(state: State, batch: Batch | Sequence[Batch]) -> tuple[State, dict[str, Tensor]]:
-        micro_batches = [batch] if isinstance(batch, dict) else batch
-        device = device_of(state)
-        with rng.seeded(rng.key(state["seed"], "dropout", state["step"], distributed.rank()), device):
-            found = gradients(state, micro_batches)
-        batches = state["batches"] + len(micro_batches)
-        clock = Clock.at(state["step"], recipe.batches_per_epoch, batches - 1)
-        clock = Clock(*(x.to(device, non_blocking=True) for x in clock))
-        changes, metrics = apply_update(task, optimizer, state, found, clock)
-        return replace(state, **changes, step=state["step"] + 1, batches=batches), metrics
+        with rng.seeded(dropout_key(state), device_of(state)):
+            return unseeded(state, [batch] if isinstance(batch, dict) else batch)
 
     return step
+
+
+def make_traceable_step(task: Task) -> Callable[[State, Sequence[Batch]], tuple[State, dict[str, Tensor]]]:
+    """The step on micro-batches, for `vmap`. The caller seeds torch's generators with `dropout_key`."""
+    return functools.partial(
+        _step, task, full_optimizer(task), make_gradient_fn(task, functional=True), _apply_update
+    )
+
+
+def dropout_key(state: State) -> Tensor:
+    """The key of torch's own generators in this process's next step."""
+    return rng.key(state["seed"], "dropout", state["step"], distributed.rank())
+
+
+def _step(
+    task: Task,
+    optimizer: Transform,
+    gradients: Callable[..., Gradients],
+    apply_update: Callable[..., Any],
+    state: State,
+    micro_batches: Sequence[Batch],
+) -> tuple[State, dict[str, Tensor]]:
+    found, batches = gradients(state, micro_batches), state["batches"] + len(micro_batches)
+    clock = Clock.at(state["step"], task.recipe.batches_per_epoch, batches - 1)
+    clock = Clock(*(x.to(device_of(state), non_blocking=True) for x in clock))
+    changes, metrics = apply_update(task, optimizer, state, found, clock)
+    return replace(state, **changes, step=state["step"] + 1, batches=batches), metrics
 
 
 def _compiled(function: Callable[..., Any], *, backend: str, fullgraph: bool) -> Any:

@@ -55,6 +55,9 @@ class Images:
                 images = pipeline.crop_each(images, draw.keys)
         return {"image": images, "label": torch.from_numpy(self.labels[indices].astype(np.int64))}
 
+    def name(self, index: int) -> str:
+        return str(self.images[index]) if isinstance(self.images, FileList) else f"example {index}"
+
     def identity(self) -> bytes:
         if isinstance(self.images, FileList):
             return self.images.packed.tobytes() + self.labels.tobytes()

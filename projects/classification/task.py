@@ -10,13 +10,14 @@ from ml_collections import ConfigDict
 from torch import Tensor, nn
 
 from core import classify, losses, rng
-from core.data import Batch, Data, Spec
+from core.data import Batch, Spec
 from core.data.folders import input_files
 from core.data.images import IMAGE_SUFFIXES, decode_image
 from core.data.mixing import Mixing
 from core.inference import Runner
 from core.metrics import Terms
 from core.nn import channels_last
+from core.reporting.figures import Tile, thumbnail
 from core.task import Best, Context, Export, Task
 from projects.classification import configs, recipe
 from projects.classification.data import default_spec
@@ -53,11 +54,14 @@ def build(config: ConfigDict, spec: Spec | None = None) -> Task:
     def loss(model: nn.Module, batch: Batch, context: Context) -> Terms:
         return classify.training_terms(_logits(model, batch["image"]), batch["target"], batch)
 
-    def score(model: nn.Module, batch: Batch) -> Terms:
-        return classify.evaluation_terms(_logits(model, pipeline.normalize(batch["image"])), batch)
+    def logits_of(model: nn.Module, batch: Batch) -> Tensor:
+        return _logits(model, pipeline.normalize(batch["image"]))
 
-    def evaluate(runner: Runner, data: Data, split: str) -> dict[str, float]:
-        return runner.means(score, data.splits[split])
+    def show(batch: Batch) -> list[Tile]:
+        return [
+            Tile(thumbnail(x), classes[label])
+            for x, label in zip(batch["image"], batch["label"], strict=True)
+        ]
 
     def predict(runner: Runner, path: Path | None, flags: Mapping[str, str]) -> Iterator[dict[str, Any]]:
         files = input_files(path, IMAGE_SUFFIXES)
@@ -77,7 +81,9 @@ def build(config: ConfigDict, spec: Spec | None = None) -> Task:
         recipe=recipe.recipe(config, spec["examples"]),
         example=example,
         augment=augment,
-        evaluate=evaluate,
+        evaluate=functools.partial(classify.evaluate, logits_of, classes, show),
+        example_loss=lambda model, batch: losses.cross_entropy(logits_of(model, batch), batch["label"]),
+        show=show,
         best=(Best("top1"),),
         predict=predict,
         export=Export(

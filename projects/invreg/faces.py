@@ -120,6 +120,9 @@ class Faces:
         images = torch.stack([load_face(self.store, index, self.size) for index in indices])
         return {"image": images, "label": torch.from_numpy(self.labels[indices].astype(np.int64))}
 
+    def name(self, index: int) -> str:
+        return self.store.name(index)
+
     def identity(self) -> bytes:
         return hashlib.sha256(self.store.identity() + self.labels.tobytes()).digest()
 

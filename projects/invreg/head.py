@@ -156,6 +156,12 @@ class MarginHead(nn.Module):
         own = self._own_logit(unit, self.kernel[:, columns], found)
         return (self.scale * cosines).scatter(1, labels[:, None], own[:, None]), cosines
 
+    def margin_loss(self, embeddings: Tensor, labels: Tensor) -> Tensor:
+        """[B]: the cross-entropy without CIFP, which depends on the rest of the batch."""
+        cosines = (normalize(embeddings) @ normalize(self.kernel, dim=0)).clamp(-1, 1)
+        own = self.with_margin(cosines.gather(1, labels[:, None]))
+        return losses.cross_entropy(self.scale * cosines.scatter(1, labels[:, None], own), labels)
+
     def by_definition(self, embeddings: Tensor, labels: Tensor, weight: Tensor) -> Scores:
         """The scores from the whole matrix of logits, with the slope from `torch.func`."""
         logits, cosines = self.logits(embeddings, labels, weight)

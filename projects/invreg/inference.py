@@ -13,6 +13,8 @@ from core.data import Batch, Data
 from core.data.folders import FileList, input_files
 from core.data.images import IMAGE_SUFFIXES
 from core.inference import Runner
+from core.reporting.figures import chart
+from core.reporting.markup import Html
 from projects.invreg.faces import Faces, Files, PairedFaces
 from projects.invreg.pairs import open_pairs
 from projects.invreg.verification import Trials, score_groups, squared_distances, unit_embeddings
@@ -34,14 +36,26 @@ def _views(model: Any, batch: Batch) -> dict[str, Tensor]:
 
 def score(
     views: np.ndarray, groups: Mapping[str, tuple[np.ndarray, np.ndarray]], far: float
-) -> dict[str, float]:
+) -> dict[str, Any]:
     """The metrics of raw embeddings [N, 2, D] of faces and their mirror images, for `PairedFaces.groups`."""
     unit = unit_embeddings(views)
     trials = {
         name: Trials(squared_distances(unit, pairs), same == 1) for name, (pairs, same) in groups.items()
     }
     used = np.concatenate([pairs for pairs, _ in groups.values()])
-    return score_groups(trials, far) | {"norm": float(np.linalg.norm(views, axis=2)[used].mean())}
+    norm = float(np.linalg.norm(views, axis=2)[used].mean())
+    return score_groups(trials, far) | {"norm": norm, "roc": lambda: [_roc(trials)]}
+
+
+def _roc(groups: Mapping[str, Trials]) -> Html:
+    curves = {}
+    for name, trials in groups.items():
+        thresholds = np.nextafter(np.sort(trials.distances[~trials.same]), np.inf)
+        thresholds = thresholds[np.unique(np.geomspace(1, len(thresholds), 200).astype(int)) - 1]
+        curves[name] = np.stack(
+            [np.log10(trials.rate(False, thresholds)), 100 * trials.rate(True, thresholds)], 1
+        )
+    return chart("ROC: true accepts, in percent", curves, "log₁₀ of the false accept rate")
 
 
 def evaluate(config: ConfigDict, runner: Runner, data: Data, split: str) -> dict[str, float]:

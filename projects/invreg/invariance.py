@@ -9,7 +9,9 @@ from ml_collections import ConfigDict
 from torch import Tensor, nn
 
 from core import losses, rng
-from core.data import Batch
+from core.data import Batch, Data
+from core.reporting.figures import titled
+from core.reporting.markup import Html, table
 from core.state import State, replace
 from core.task import EpochEnd
 from core.tree import Params
@@ -51,6 +53,23 @@ def penalty(config: ConfigDict, scores: Scores, labels: Tensor, weight: Tensor, 
     return penalties.sum() / active.sum().clamp(min=1)
 
 
+def _sizes(logits: Tensor, labels: np.ndarray) -> list[int]:
+    """How many of the identities that have images each environment has."""
+    return np.bincount(logits.argmax(1).cpu().numpy()[np.unique(labels)], minlength=logits.shape[1]).tolist()
+
+
+def partition_sizes(state: State, data: Data) -> list[Html]:
+    """A table of the partitions that have been learned."""
+    logits, labels = state["extras"]["partitions"][state["extras"]["active"]], labels_of(data.splits["train"])
+    header = ["partition", *(f"environment {number + 1}" for number in range(logits.shape[2]))]
+    return [
+        titled(
+            "Identities in each environment",
+            table(header, ([n, *_sizes(x, labels)] for n, x in enumerate(logits, 1))),
+        )
+    ]
+
+
 def make_hook(
     config: ConfigDict, embed: Callable[[nn.Module, Batch], Tensor]
 ) -> Callable[[State, EpochEnd], State]:
@@ -74,9 +93,7 @@ def make_hook(
             device=partitions.device,
         )
         active[slot] = True
-        sizes = np.bincount(
-            partitions[slot].argmax(1).cpu().numpy()[np.unique(labels)], minlength=partitions.shape[2]
-        )
+        sizes = _sizes(partitions[slot], labels)
         _log.info("Its environments have %s identities.", " and ".join(f"{size:,}" for size in sizes))
         return replace(state, extras={"partitions": partitions, "active": active})
 

@@ -10,6 +10,7 @@ from core import metrics, optim, rng
 from core.data import Batch, Spec, augment
 from core.metrics import Terms
 from core.optim import schedules
+from core.reporting.figures import Tile, thumbnail
 from core.storage import Weights
 from core.task import Best, Context, Export, Recipe, Task
 from core.tree import Params
@@ -107,6 +108,13 @@ def build(config: ConfigDict, spec: Spec | None = None) -> Task:
         extras=(lambda key: invariance.no_partitions(config, identities)) if regularized else None,
         after_epoch=invariance.make_hook(config, inference.embed) if regularized else None,
         evaluate=functools.partial(inference.evaluate, config),
+        example_loss=lambda model, batch: model.head.margin_loss(
+            inference.embed(model, batch), batch["label"]
+        ),
+        show=lambda batch: [
+            Tile(thumbnail(x), f"identity {y}") for x, y in zip(batch["image"], batch["label"], strict=True)
+        ],
+        figures=invariance.partition_sizes if regularized else None,
         best=(Best("accuracy"),),
         predict=functools.partial(inference.predict, config),
         export=Export(

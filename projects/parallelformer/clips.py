@@ -83,6 +83,10 @@ class Clips:
             else self.names[row].relative_to(self.names.root).as_posix()
         )
 
+    def name(self, index: int) -> str:
+        row = self.rows[index]
+        return self.sample_id(row) if isinstance(self.names, str) else str(self.names[row])
+
     def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
         rows = self.rows[indices]
         offsets = self.bounds[rows]

@@ -11,15 +11,18 @@ from ml_collections import ConfigDict
 from torch import Tensor, nn
 
 from core import classify, losses, metrics, optim, rng
-from core.data import Batch, Data, Source, Spec, Subset
+from core.data import Batch, Data, Source, Spec, Subset, name_of
 from core.data.folders import input_files
 from core.data.mixing import Mixing
 from core.inference import Runner
 from core.metrics import Terms
 from core.model import call
+from core.reporting.figures import Tile, gallery
+from core.reporting.markup import Html
+from core.state import State
 from core.task import Average, Best, Context, Export, Recipe, Task
 from core.tree import Params
-from projects.parallelformer import configs, masking, recipe, transforms
+from projects.parallelformer import configs, masking, pictures, recipe, transforms
 from projects.parallelformer.clip_files import CLIP_SUFFIXES, read_clip
 from projects.parallelformer.clips import Clips
 from projects.parallelformer.data import default_spec
@@ -116,14 +119,30 @@ def masked_terms(
 
 def _pretraining(config: ConfigDict, spec: Spec) -> Task:
     options, grid = config.pretrain, configs.grid(config)
+    patch = (config.model.patch_frames, config.model.patch_joints)
+
+    def choose_visible(clips: Tensor, keys: Tensor) -> Tensor:
+        scores = masking.motion_scores(to_patches(clips, *patch), options.mask_temperature)
+        draws = rng.uniform(rng.fold(keys, "mask"), (config.skeleton.bodies, *grid)).flatten(0, 1)
+        return masking.choose_visible(scores, draws.to(scores.dtype), options.mask_ratio)
 
     def loss(model: Pretrainer, batch: Batch, context: Context) -> Terms:
-        scores = masking.motion_scores(
-            to_patches(batch["clip"], *model.encoder.patch), options.mask_temperature
-        )
-        draws = rng.uniform(rng.fold(context.keys, "mask"), (config.skeleton.bodies, *grid)).flatten(0, 1)
-        visible = masking.choose_visible(scores, draws.to(scores.dtype), options.mask_ratio)
+        visible = choose_visible(batch["clip"], context.keys)
         return masked_terms(config, model, context.ema["params"], batch["clip"], visible, batch["weight"])
+
+    def figures(state: State, data: Data) -> list[Html]:
+        source, tiles = data.splits["train"], []
+        for row in range(0, len(source), -(-len(source) // 3)):
+            clips = source.read(np.array([row]), None)["clip"]
+            hidden = masking.hidden_mask(choose_visible(_input(config, clips), rng.key(row)[None]), grid[0])
+            hidden = hidden.repeat_interleave(patch[0], 1).repeat_interleave(patch[1], 2)
+            tiles.append(
+                Tile(
+                    pictures.strip(clips[0], layout_of(config), min(10, grid[0]), hidden),
+                    name_of(source, row),
+                )
+            )
+        return [gallery("Training clips, with the masked joints in orange", tiles)]
 
     def evaluate(runner: Runner, data: Data, split: str) -> dict[str, float]:
         known, asked = (_collect(config, runner, data.splits[name]) for name in ("neighbours", split))
@@ -145,6 +164,7 @@ def _pretraining(config: ConfigDict, spec: Spec) -> Task:
         augment=lambda batch, context: batch | {"clip": _input(config, batch["clip"], context.keys)},
         evaluate=evaluate,
         adapt=lambda weights: with_time_steps(weights.tensors, grid[0]),
+        figures=figures,
         fresh=("head.*", "predictor.*", "decoder.*", "mask_token"),
         **_shared(
             config, spec, "embedding", lambda features: [{"embedding": row} for row in features.tolist()]
@@ -183,7 +203,18 @@ def _classification(config: ConfigDict, spec: Spec) -> Task:
             "logits": found["output"].numpy(),
             "classes": np.array(classes),
         }
-        return classify.score_logits(found["output"], found["label"], classes) | scores
+        logits, labels = found["output"], found["label"]
+        scored = {
+            "label": labels,
+            "predicted": logits.argmax(1),
+            "loss": losses.cross_entropy(logits, labels),
+        }
+        drawing = functools.partial(classify.mistakes, split, data.splits[split], scored, classes, show)
+        return classify.score_logits(logits, labels, classes) | scores | {"mistakes": drawing}
+
+    def show(batch: Batch) -> list[Tile]:
+        strips = (pictures.strip(clip, layout_of(config), 4) for clip in batch["clip"])
+        return [Tile(strip, classes[label]) for strip, label in zip(strips, batch["label"], strict=True)]
 
     frozen = config.train.freeze if stage == "finetune" else ("encoder.*", *config.train.freeze)
     return Task(
@@ -194,6 +225,10 @@ def _classification(config: ConfigDict, spec: Spec) -> Task:
         recipe=Recipe.from_config(config, spec["examples"], drop_last=True, freeze=frozen),
         augment=augment,
         evaluate=evaluate,
+        example_loss=lambda model, batch: losses.cross_entropy(
+            _output(config, model, batch["clip"]), batch["label"]
+        ),
+        show=show,
         best=(Best("top1"),),
         adapt=lambda weights: with_time_steps(
             {n: x for n, x in weights.tensors.items() if n.startswith("encoder.")}, grid[0]

@@ -17,6 +17,7 @@ from core.data.images import IMAGE_SUFFIXES, decode_image, encode_png
 from core.errors import UserError
 from core.inference import Runner
 from core.metrics import Term
+from core.reporting.figures import Tile, gallery
 from core.storage.atomic import replacing
 from projects.simrec import pictures
 from projects.simrec.boxes import iou
@@ -83,7 +84,7 @@ def evaluate(config: ConfigDict, runner: Runner, data: Data, split: str) -> dict
         ]
 
     totals: dict[str, float] = collections.defaultdict(float)
-    samples: dict[str, Any] = {}
+    samples: dict[str, Tile] = {}
     count = 0
     for batch, (found, *shuffled) in runner.map(apply, source):
         for row, (owner, number, sentence) in enumerate(
@@ -111,16 +112,22 @@ def evaluate(config: ConfigDict, runner: Runner, data: Data, split: str) -> dict
                 totals[name] += 100 * score * real
             count += real
             if len(samples) < _SAMPLES and referent.image not in samples:
-                samples[referent.image] = pictures.draw(
-                    source.picture(referent), referent.sentences[sentence], box.tolist(), mask, truth.tolist()
-                )
+                pixels = pictures.draw(source.picture(referent), box.tolist(), mask, truth.tolist(), side=256)
+                samples[referent.image] = Tile(pixels, referent.sentences[sentence])
     terms = metrics.sum_terms_over_ranks(
         {name: Term(*torch.tensor([x, count], dtype=torch.float64)) for name, x in totals.items()}
     )
     results: dict[str, Any] = {name: float(term.mean()) for name, term in terms.items()} | {
         "count": int(terms["accuracy"].size)
     }
-    return results | ({"samples.png": encode_png(pictures.sheet([*samples.values()]))} if samples else {})
+    if samples:
+        results["samples.png"] = encode_png(
+            pictures.sheet([pictures.captioned(*x) for x in samples.values()])
+        )
+        results["samples"] = lambda: [
+            gallery(f"Predictions on {split} in magenta, and true boxes in white", samples.values())
+        ]
+    return results
 
 
 def predict(
@@ -158,5 +165,7 @@ def predict(
             digest = hashlib.sha256(repr((file.resolve(), sentence)).encode()).hexdigest()[:8]
             result["picture"] = str(picture := Path(folder).expanduser() / f"{file.stem[:100]}-{digest}.png")
             with replacing(picture) as draft:
-                draft.write_bytes(encode_png(pictures.draw(image, sentence, box.tolist(), mask)))
+                draft.write_bytes(
+                    encode_png(pictures.captioned(pictures.draw(image, box.tolist(), mask), sentence))
+                )
         yield result | ({"unknown_words": unknown} if unknown else {})

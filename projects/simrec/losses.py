@@ -79,15 +79,13 @@ def mcn_terms(
     options: ConfigDict, outputs: Outputs, anchors: Tensor, targets: Tensor, masks: Tensor, weight: Tensor
 ) -> Terms:
     """The mean of detection + Σ_pixels mask BCE / 640 + consistency_weight · −ln(agreement + 1e-6)."""
-    assert outputs.mask_logits is not None and outputs.agreement is not None
+    assert outputs.mask_logits is not None
     values = {
         "detection": _detection(outputs, anchors, targets, options.box_weight),
         "segmentation": _bce(outputs.mask_logits, masks).sum((1, 2)) / _MASK_DIVISOR,
-        "consistency": -torch.log(outputs.agreement.clamp(min=0) + 1e-6),
     }
-    loss = (
-        values["detection"]
-        + options.mask_weight * values["segmentation"]
-        + options.consistency_weight * values["consistency"]
-    )
+    loss = values["detection"] + options.mask_weight * values["segmentation"]
+    if outputs.agreement is not None:
+        values["consistency"] = -torch.log(outputs.agreement.clamp(min=0) + 1e-6)
+        loss = loss + options.consistency_weight * values["consistency"]
     return {name: metrics.weighted(value, weight) for name, value in ({"loss": loss} | values).items()}

@@ -9,21 +9,21 @@ _PREDICTED, _TRUE, _SIDE, _CAPTION = (255, 0, 255), (255, 255, 255), 320, 20
 
 
 def draw(
-    image: Tensor, sentence: str, box: Sequence[float], mask: Tensor | None, truth: Sequence[float] = ()
+    image: Tensor, box: Sequence[float], mask: Tensor | None, truth: Sequence[float] = (), side: int = 0
 ) -> np.ndarray:
-    """[H', W', 3]: an image [3, H, W] above its sentence, with the predicted corners and mask in magenta.
+    """[H', W', 3]: an image [3, H, W] with predicted corners and mask in magenta, and true ones in white.
 
-    Any true corners are white. A small image is enlarged.
+    Args:
+        side: The result's longer side. By default the image's own, if that is not small.
     """
     from PIL import Image, ImageDraw
 
     pixels = image.permute(1, 2, 0).numpy().copy()
     if mask is not None:
         pixels[mask.numpy()] = (pixels[mask.numpy()] + np.array(_PREDICTED)) // 2
-    zoom = max(1, _SIDE / max(pixels.shape))
+    zoom = (side or max(_SIDE, *pixels.shape)) / max(pixels.shape)
     width, height = round(zoom * pixels.shape[1]), round(zoom * pixels.shape[0])
-    canvas = Image.new("RGB", (width, height + _CAPTION))
-    canvas.paste(Image.fromarray(pixels).resize((width, height)))
+    canvas = Image.fromarray(pixels).resize((max(1, width), max(1, height)))
     pen = ImageDraw.Draw(canvas)
     for corners, colour in ((truth, _TRUE), (box, _PREDICTED)):
         if len(corners) and np.isfinite(corners).all():
@@ -32,7 +32,15 @@ def draw(
                 outline=colour,
                 width=2,
             )
-    pen.text((4, height + 3), " ".join(sentence.split()), font_size=13)
+    return np.asarray(canvas)
+
+
+def captioned(pixels: np.ndarray, sentence: str) -> np.ndarray:
+    """A picture with its sentence drawn under it, for where it is shown alone."""
+    from PIL import Image, ImageDraw
+
+    canvas = Image.fromarray(np.pad(pixels, ((0, _CAPTION), (0, 0), (0, 0))))
+    ImageDraw.Draw(canvas).text((4, len(pixels) + 3), " ".join(sentence.split()), font_size=13)
     return np.asarray(canvas)
 
 

@@ -13,10 +13,11 @@ from core.data.augment import color_jitter, where_rows
 from core.errors import UserError
 from core.metrics import Terms
 from core.optim import schedules
+from core.reporting.figures import Tile
 from core.storage import Weights
 from core.task import Average, Best, Context, Export, Recipe, Task
 from core.tree import Params
-from projects.simrec import boxes, configs, inference, losses, text
+from projects.simrec import boxes, configs, inference, losses, pictures, text
 from projects.simrec.data import default_spec
 from projects.simrec.models import Grounder
 
@@ -70,12 +71,30 @@ def build(config: ConfigDict, spec: Spec | None = None) -> Task:
             / 255
         }
 
-    def loss(model: Any, batch: Batch, context: Context) -> Terms:
+    def loss(model: Any, batch: Batch, context: Context | None) -> Terms:
         outputs = model(batch["image"], batch["tokens"])
         if not masks:
             return losses.simrec_terms(config.loss, outputs, batch["box"], batch["weight"])
         anchors = model.head.anchor_sizes(outputs.raw)
         return losses.mcn_terms(config.loss, outputs, anchors, batch["box"], batch["mask"], batch["weight"])
+
+    def example_loss(model: Any, batch: Batch) -> Tensor:
+        """Each example as a batch of its own."""
+        alone = [{name: x[row : row + 1] for name, x in batch.items()} for row in range(len(batch["box"]))]
+        inputs = (
+            x | {"image": x["image"].to(x["box"].dtype) / 255, "weight": torch.ones_like(x["box"][:, 0])}
+            for x in alone
+        )
+        return torch.stack([loss(model, x, None)["loss"].mean() for x in inputs])
+
+    def show(batch: Batch) -> list[Tile]:
+        rows = zip(
+            batch["image"], boxes.corners(batch["box"] * side).tolist(), batch["tokens"].tolist(), strict=True
+        )
+        return [
+            Tile(pictures.draw(x, (), None, box), " ".join(vocabulary[t] for t in ids if t))
+            for x, box, ids in rows
+        ]
 
     table = functools.cache(lambda: text.word_table(config, vocabulary))
 
@@ -111,6 +130,8 @@ def build(config: ConfigDict, spec: Spec | None = None) -> Task:
         example=example,
         augment=augment,
         evaluate=functools.partial(inference.evaluate, config),
+        example_loss=example_loss,
+        show=show,
         best=(Best("accuracy"), *[Best("mask_iou", name="best_mask")] * masks),
         predict=functools.partial(inference.predict, config, spec),
         export=Export(

@@ -116,4 +116,4 @@ def _pretraining(config: ConfigDict, root: Path, spec: Spec | None) -> tuple[dic
     if "pairs" in splits:
         _with_enough_points(config, own, "eval.points")
         splits["test_pairs"] = splits.pop("pairs")
-    return splits, {"images": images}
+    return splits, {"images": images, "probe_classes": probe.classes}

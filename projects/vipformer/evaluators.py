@@ -14,6 +14,7 @@ from core import distributed, metrics, rng
 from core.data import Batch, Data, Source
 from core.errors import UserError
 from core.inference import Runner
+from projects.vipformer import pictures
 from projects.vipformer.augment import normalize_images
 
 _log = logging.getLogger(__name__)
@@ -88,13 +89,16 @@ def _features(runner: Runner, source: Source, points: int) -> Labelled:
     return Labelled(found["h"].numpy(), found["y"].numpy())
 
 
-def probe_split(config: ConfigDict, runner: Runner, data: Data, split: str) -> dict[str, float]:
+def probe_split(config: ConfigDict, runner: Runner, data: Data, split: str) -> dict[str, Any]:
     """The probe on "val" or "test". All processes extract features, and rank 0 alone fits."""
     names = [name for name in ("probe", "val", split) if name in data.splits]
     found = {name: _features(runner, data.splits[name], config.eval.points) for name in dict.fromkeys(names)}
-    return distributed.from_main(
+    scores = distributed.from_main(
         lambda: probe(found["probe"], found.get("val"), found.get("test"), config.eval.svm_c)
     )
+    return scores | {
+        "map": lambda: [pictures.embedding_map(split, *found[split], data.spec["probe_classes"])]
+    }
 
 
 def _few_shot_scores(config: ConfigDict, runner: Runner, data: Data) -> dict[str, float]:
@@ -122,7 +126,7 @@ def _few_shot_scores(config: ConfigDict, runner: Runner, data: Data) -> dict[str
     return distributed.from_main(score)
 
 
-def evaluate(config: ConfigDict, runner: Runner, data: Data, split: str) -> dict[str, float]:
+def evaluate(config: ConfigDict, runner: Runner, data: Data, split: str) -> dict[str, Any]:
     """Retrieval on "test_pairs"; otherwise the probe, and with "test" the few-shot episodes too."""
 
     def project(model: Any, batch: Batch) -> dict[str, Tensor]:
@@ -132,7 +136,8 @@ def evaluate(config: ConfigDict, runner: Runner, data: Data, split: str) -> dict
         }
 
     if split == "test_pairs":
-        return retrieval(**runner.collect(project, data.splits[split]))
+        found = runner.collect(project, data.splits[split])
+        return retrieval(**found) | {"retrievals": lambda: [pictures.retrievals(data.splits[split], **found)]}
     results = probe_split(config, runner, data, split) | {"count": len(data.splits[split])}
     return results | (
         _few_shot_scores(config, runner, data) if split == "test" and config.eval.episodes else {}

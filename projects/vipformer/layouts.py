@@ -11,7 +11,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from core.data.cache import cached_arrays
-from core.data.folders import label_by_folders, walk
+from core.data.folders import FileList, label_by_folders, walk
 from core.data.images import IMAGE_SUFFIXES
 from core.data.tables import records
 from core.errors import UserError
@@ -101,7 +101,13 @@ def _folder(config: ConfigDict, root: Path, known: Sequence[str]) -> Collection:
     splits, labels, classes = label_by_folders(root, names, known)
     stems = [str(PurePosixPath(name).with_suffix("")) for name in names]
     renderings = Renderings(root, _images_by_owner(walk(root, IMAGE_SUFFIXES), stems))
-    return Collection({x: Shapes(points, labels, rows, renderings) for x, rows in splits.items()}, classes)
+    return Collection(
+        {
+            x: Shapes(points, labels, rows, renderings, files=FileList(root, names))
+            for x, rows in splits.items()
+        },
+        classes,
+    )
 
 
 def _models(index: Path) -> dict[tuple[str, int], str]:

@@ -55,6 +55,7 @@ class Shapes:
     rows: np.ndarray
     renderings: Renderings | None = None
     image_size: tuple[int, int] | None = None
+    files: FileList | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -69,6 +70,9 @@ class Shapes:
         if self.renderings and self.image_size:
             batch["image"] = self.renderings.read(rows, draw.keys if draw else None, self.image_size)
         return batch
+
+    def name(self, index: int) -> str:
+        return str(self.files[self.rows[index]]) if self.files else f"row {self.rows[index]}"
 
     def identity(self) -> bytes:
         images = self.renderings.files.packed.tobytes() if self.renderings and self.image_size else b""

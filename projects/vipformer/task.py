@@ -16,6 +16,7 @@ from core.data.folders import input_files
 from core.inference import Runner
 from core.metrics import Term, Terms
 from core.optim import schedules
+from core.reporting.figures import Tile, dots
 from core.task import Best, Context, Export, Recipe, Task
 from core.train import Plateau, init_state
 from projects.vipformer import augment, configs, evaluators
@@ -146,7 +147,7 @@ def _pretraining(config: ConfigDict, spec: Spec) -> Task:
         image = model.image.projection(model.image(batch["image"])) if images else None
         return contrastive_terms(config.loss, first, second, image, batch["weight"])
 
-    def evaluate(runner: Runner, data: Data, split: str) -> dict[str, float]:
+    def evaluate(runner: Runner, data: Data, split: str) -> dict[str, Any]:
         results = evaluators.evaluate(config, runner, data, split)
         if split == "test" and config.eval.untrained:
             initial = Runner(
@@ -183,8 +184,13 @@ def _finetuning(config: ConfigDict, spec: Spec) -> Task:
             model.classifier(model.point(batch["points"], batch["start"])), targets, batch
         )
 
-    def score(model: Any, batch: Batch) -> Terms:
-        return classify.evaluation_terms(_outputs(model, batch["points"][:, : config.eval.points])[1], batch)
+    def logits_of(model: Any, batch: Batch) -> Tensor:
+        return _outputs(model, batch["points"][:, : config.eval.points])[1]
+
+    def show(batch: Batch) -> list[Tile]:
+        return [
+            Tile(dots(x), classes[label]) for x, label in zip(batch["points"], batch["label"], strict=True)
+        ]
 
     return _task(
         config,
@@ -193,7 +199,9 @@ def _finetuning(config: ConfigDict, spec: Spec) -> Task:
         model=functools.partial(Classifier, config.model, len(classes)),
         loss=loss,
         augment=augmented,
-        evaluate=lambda runner, data, split: runner.means(score, data.splits[split]),
+        evaluate=functools.partial(classify.evaluate, logits_of, classes, show),
+        example_loss=lambda model, batch: losses.cross_entropy(logits_of(model, batch), batch["label"]),
+        show=show,
         adapt=lambda weights: classify.without_foreign_head(weights, classes, "classifier"),
         fresh=("image.*", "point.projection.*", "classifier.*"),
     )

@@ -60,3 +60,8 @@ def test_seeded_repeats_and_restores():
             draws.append(torch.rand(3).tolist())
     assert draws[0] == draws[1] != draws[2]
     assert torch.equal(before, torch.get_rng_state())
+
+
+def test_the_hosts_hash_is_that_of_other_devices():
+    bits = torch.cat([rng.key(0, torch.arange(999)), torch.tensor([0, -1, 2**63 - 1, -(2**63)])])
+    assert torch.equal(rng.key(bits), torch.func.vmap(rng.key)(bits))

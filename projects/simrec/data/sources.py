@@ -42,6 +42,9 @@ class Objects(_Annotated):
     def __len__(self) -> int:
         return len(self.referents)
 
+    def name(self, index: int) -> str:
+        return f"{self.referents[index].image} ({self.referents[index].origin})"
+
     def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
         chosen, columns = [self.referents[index] for index in indices], collections.defaultdict(list)
         for referent in chosen:

@@ -1,0 +1,127 @@
+"""Trains a sweep's runs together, where they can share a step function and that is faster."""
+
+import collections
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from core import signals
+from core.config import differences
+from core.errors import Diverged, Interrupted
+from core.launch.applying import load_data
+from core.launch.job import Job
+from core.launch.training import training_steps
+from core.reporting import logs
+from core.task import Task
+from core.train import init_state, make_train_step
+from core.train.loop import Request, update_sizes
+from core.train.together import StackedStep, same_optimizer
+
+_log = logging.getLogger(__name__)
+_TIMED_STEPS = 3
+
+
+def _alike(first: Job, second: Job) -> bool:
+    changes = differences(first.config, second.config)
+    return all(
+        key == "seed" or (key.startswith("optim.") and type(x) in (int, float))
+        for key, (x, _) in changes.items()
+    )
+
+
+def _same_step(first: Task, second: Task) -> bool:
+    sizes = (
+        [*update_sizes(x.recipe, 0, x.recipe.epochs * x.recipe.batches_per_epoch)] for x in (first, second)
+    )
+    return next(sizes) == next(sizes) and same_optimizer(first, second)
+
+
+def groups(jobs: Sequence[Job]) -> Iterator[list[tuple[Job, Task]]]:
+    """The jobs with their tasks, in groups that differ only in their state: seed and hyperparameters."""
+    waiting = list(jobs)
+    while waiting:
+        first, spec = waiting[0], load_data(waiting[0], None).spec
+        alike = [(job, job.project.build(job.config, spec)) for job in waiting if _alike(first, job)]
+        yield (
+            group := [
+                (job, task)
+                for job, task in alike
+                if job.config.optim == first.config.optim or _same_step(alike[0][1], task)
+            ]
+        )
+        waiting = [job for job in waiting if all(job is not member for member, _ in group)]
+
+
+def _seconds(step: Callable[[], Any]) -> float:
+    times = []
+    for _ in range(1 + _TIMED_STEPS):
+        began = time.perf_counter()
+        float(step()["loss"])  # Waits for a GPU.
+        times.append(time.perf_counter() - began)
+    return min(times)
+
+
+def worth_stacking(job: Job, task: Task, count: int) -> bool:
+    """Whether `count` such runs should train together, as --vmap says or else by timing both ways."""
+    if job.options.vmap == "off" or count == 1:
+        return False
+    state = init_state(task, device=job.device)
+    batch = {name: x.to(job.device) for name, x in task.example_batch().items()}
+    stacked, alone = StackedStep(task), make_train_step(task)
+    states = [state] * count
+
+    def together() -> Any:
+        states[:], metrics = zip(*stacked(states, [[batch]] * count), strict=True)
+        return metrics[0]
+
+    try:
+        seconds = _seconds(together)
+    except (
+        RuntimeError,
+        ValueError,
+    ) as error:  # An operator without a rule, recomputation, or too little memory.
+        _log.warning("This task cannot be vmapped: %s", str(error).splitlines()[0][:200])
+        return False
+    if job.options.vmap == "on":
+        return True
+    apart = count * _seconds(lambda: alone(state, batch)[1])
+    _log.info(
+        "A step of %d runs takes %.1f ms vmapped, and %.1f ms in sequence.", count, 1e3 * seconds, 1e3 * apart
+    )
+    return seconds < apart
+
+
+def train_together(jobs: Sequence[Job], on_diverged: Callable[[Job, Diverged], None]) -> None:
+    """Runs each job's own loop, and answers their requests for steps with one stacked step."""
+    loops, step = [training_steps(job) for job in jobs], None
+    answers: dict[int, Any] = dict.fromkeys(range(len(jobs)))
+    interruption = None
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(signals.deferred())
+        for loop in loops:
+            stack.callback(loop.close)
+        while answers:
+            # Runs that resumed at different steps may ask with batches of different shapes.
+            asking: dict[Any, dict[int, Request]] = collections.defaultdict(dict)
+            for member, answer in answers.items():
+                try:
+                    with logs.speaking(member, aloud=member == min(answers)):
+                        request = loops[member].send(answer)
+                    asking[tuple(x.shape for batch in request.batches for x in batch.values())][member] = (
+                        request
+                    )
+                except StopIteration:
+                    pass
+                except Diverged as error:
+                    on_diverged(jobs[member], error)
+                except Interrupted as error:
+                    interruption = error  # The others notice the signal in their turn, and save too.
+            answers = {}
+            for requests in asking.values():
+                tasks, states, batches = zip(*requests.values(), strict=True)
+                step = step or StackedStep(tasks[0])
+                answers |= zip(requests, step(states, batches), strict=True)
+    if interruption:
+        raise interruption

@@ -1,0 +1,119 @@
+import os
+import signal
+
+import pytest
+from safetensors.torch import load_file
+
+from core.launch.recorder import Recorder
+from core.launch.sweeping import parse_grid
+from projects.classification.main import PROJECT
+from tests.helpers import read_json, relative_error, snapshot, vector
+from tests.processes import Ranks, command
+from tests.runs import assert_same_run, last_step
+
+SMALL = ("--config=smoke", "--config.model.name=mlp", "--config.model.hidden_channels=16")
+SWEEP = (*SMALL, "--mode=sweep", "--workdir=sweep")
+
+
+def runs(folder):
+    return read_json(folder / "sweep.json")["runs"]
+
+
+def test_a_grid_with_tuples():
+    assert parse_grid("a=1, 2; config.b=(1,2),();") == [
+        {"a": a, "b": b} for a in "12" for b in ("(1,2)", "()")
+    ]
+
+
+@pytest.mark.parametrize("model", ["mlp", "convnet"])
+def test_a_vmapped_member_matches_the_same_run_alone(cli, tmp_path, model):
+    flags = (f"--config.model.name={model}", "--config.train.batch_size=34", "--config.train.epochs=2")
+    printed = cli(
+        PROJECT, *SWEEP, *flags, "--sweep=seed=0,1;optim.lr=0.001,0.1", "--vmap=on"
+    ).out.splitlines()
+    cli(PROJECT, *SMALL, *flags, "--config.seed=1", "--config.optim.lr=0.1", "--workdir=alone")
+    member = tmp_path / "sweep/seed=1,optim.lr=0.1"
+    assert (
+        relative_error(
+            *(vector(load_file(path / "last.safetensors")) for path in (member, tmp_path / "alone"))
+        )
+        < 1e-5
+    )
+    assert (member / "log.txt").read_text().count("Training in") == 1
+
+    found = runs(tmp_path / "sweep")
+    assert [run["overrides"] for run in found] == [
+        {"seed": s, "optim.lr": x} for s in (0, 1) for x in (0.001, 0.1)
+    ]
+    first, second = (run["metrics"]["val/top1"] for run in found[1::2])
+    assert printed[1].split()[:5] == [
+        "optim.lr=0.1",
+        "2/2",
+        f"{(first + second) / 2:.4g}",
+        "±",
+        f"{abs(first - second) / 2**0.5:.2g}",
+    ]
+    assert "4 runs were vmapped" in printed[-1]
+
+
+@pytest.mark.parametrize(
+    "key", ["model.hidden_channels=8,9", "optim.final_lr_ratio=0.1,0.5", "optim.weight_decay=0,0.1"]
+)
+def test_runs_that_differ_beyond_their_state_are_not_stacked(cli, key):
+    assert "0 runs were vmapped and 2 in sequence" in cli(PROJECT, *SWEEP, f"--sweep={key}", "--vmap=on").out
+
+
+def test_a_task_that_cannot_be_vmapped_runs_in_sequence(cli):
+    flags = ("--config.model.name=resnet20", "--config.train.recompute", "--config.train.stop_at_step=1")
+    result = cli(PROJECT, *SWEEP, *flags, "--sweep=seed=0,1", "--vmap=on")
+    assert "cannot be vmapped" in result.err and "2 in sequence" in result.out
+
+
+@pytest.mark.parametrize("vmap", ["on", "off"])
+def test_one_diverging_run_does_not_end_the_others(cli, tmp_path, vmap):
+    printed = cli(PROJECT, *SWEEP, "--sweep=optim.lr=1e38,0.1", f"--vmap={vmap}").out.splitlines()
+    assert [run["status"] for run in runs(tmp_path / "sweep")] == ["diverged", "finished"]
+    assert printed[2].split()[1:3] == ["0/1", "n/a"]
+
+
+def signalled(number, *arguments):
+    on_step = Recorder.on_step
+
+    def send(self, state, *args):
+        on_step(self, state, *args)
+        if (state["seed"], state["step"]) == (1, 8):
+            os.kill(os.getpid(), number)
+
+    Recorder.on_step = send
+    command("classification", *arguments)
+
+
+@pytest.mark.parametrize(("vmap", "number"), [("on", signal.SIGTERM), ("off", signal.SIGKILL)])
+def test_an_interrupted_sweep_resumes_from_its_workdir_alone(cli, tmp_path, vmap, number):
+    flags = (*SMALL, "--mode=sweep", "--sweep=seed=0,1,2", f"--vmap={vmap}")
+    cli(PROJECT, *flags, "--workdir=whole")
+    with Ranks(1, signalled, number, *flags, f"--workdir={tmp_path / 'sweep'}") as ranks:
+        assert ranks.codes()[0] in (143, -9), ranks.output()
+    assert last_step(tmp_path / "sweep/seed=1") == 8
+    cli(PROJECT, "--mode=sweep", "--workdir=sweep", f"--vmap={vmap}")
+    for ours, theirs in zip(runs(tmp_path / "sweep"), runs(tmp_path / "whole"), strict=True):
+        assert ours["status"] == "finished" and ours["metrics"] == pytest.approx(theirs["metrics"], rel=1e-5)
+    if vmap == "off":
+        assert_same_run(tmp_path / "sweep/seed=1", tmp_path / "whole/seed=1")
+    before = snapshot(tmp_path / "sweep")
+    assert "optim.lr" in cli(PROJECT, "--mode=sweep", "--workdir=sweep", "--config.optim.lr=1", code=2).err
+    assert snapshot(tmp_path / "sweep") == before
+
+
+@pytest.mark.parametrize(
+    ("grid", "message"),
+    [
+        ("", "needs a grid"),
+        ("seed", "its values"),
+        ("optim.lrr=1", "optim.lr?"),
+        ("model.name=mlp,x", "one of"),
+    ],
+)
+def test_a_bad_grid_is_refused_before_anything_runs(cli, tmp_path, grid, message):
+    assert message in cli(PROJECT, *SWEEP, f"--sweep={grid}", code=2).err
+    assert not (tmp_path / "sweep").exists()

@@ -1,0 +1,74 @@
+import html.parser
+
+import numpy as np
+import pytest
+
+from core import report
+from core.reporting.comparison import Outcome, rank
+from core.reporting.figures import chart
+from projects.classification.main import PROJECT
+from tests.helpers import write_image_folder
+
+HOSTILE = '<img src=x onerror="alert(1)">&amp;'
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.texts, self.attributes = [], []
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.attributes += attributes
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+def test_names_stay_text_and_pages_load_nothing(cli, tmp_path):
+    root = write_image_folder(tmp_path / HOSTILE)
+    for split in ("train", "test"):
+        (root / split / "red").rename(root / split / HOSTILE)
+    flags = (
+        "--config=folder",
+        f"--config.data.root={root}",
+        "--config.model.name=convnet",
+        "--config.data.workers=0",
+    )
+    for name, rate in ((HOSTILE, 0), ("b", 0.02)):
+        cli(PROJECT, *flags, f"--config.optim.lr={rate}", f"--workdir=runs/{name}")
+    assert report.main(["runs"]) == 0
+    single, both = Page(tmp_path / "runs" / HOSTILE / "report.html"), Page(tmp_path / "comparison.html")
+    for page in (single, both):
+        assert HOSTILE in page.texts and {"test/top1", "train/loss", "optim.lr"} <= set(page.texts)
+        assert all(x.startswith("data:") for name, x in page.attributes if name in ("src", "href", "onerror"))
+    assert {"The worst mistakes on test", "data_fingerprint", "Changes from folder"} <= set(single.texts)
+    assert "optim.name" not in single.texts
+
+
+def test_a_folder_without_runs_is_refused(tmp_path, capsys):
+    assert report.main([str(tmp_path)]) == 2 and str(tmp_path) in capsys.readouterr().err
+
+
+def test_only_validation_ranks_and_in_the_goals_direction():
+    def outcome(rate, **metrics):
+        named = {f"{split}/error": value for split, value in metrics.items()}
+        return Outcome(
+            {"lr": rate},
+            {"finished": True, "metrics": named, "goal": {"metric": "error", "higher_is_better": False}},
+        )
+
+    assert [row[0] for row in rank([outcome(1, val=5, test=1), outcome(2, val=3, test=9)])[1]] == [
+        "lr=2",
+        "lr=1",
+    ]
+    header, rows = rank([outcome(1, test=9), outcome(2, test=1)])
+    assert "unranked" in header[0] and [row[0] for row in rows] == ["lr=1", "lr=2"]
+
+
+@pytest.mark.parametrize(
+    "points", [[], [(1, np.nan)], [(1, 0)], [(1, 5), (2, 5)], [(x, 1e38 * x) for x in range(9000)]]
+)
+def test_charts_of_awkward_series_are_finite_and_small(points):
+    drawn = chart("title", {"a": points, "b": []}, "x")
+    assert "nan" not in drawn and len(drawn) < 10_000
