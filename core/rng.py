@@ -46,28 +46,27 @@ def _splitmix(bits: Tensor) -> Tensor:
     return bits ^ _shift(bits, 31)
 
 
-# To the compiler the hash is one opaque operator. Inlining its chains takes minutes, and it relies on
-# signed overflow, which generated C++ may not.
-_library = torch.library.Library("purestep", "FRAGMENT")
-_library.define("splitmix(Tensor bits) -> Tensor")
-_library.impl("splitmix", _splitmix, "CompositeExplicitAutograd")
-
-
-def _splitmix_on_host(bits: np.ndarray) -> np.ndarray:
-    bits = bits.view(np.uint64) + _INCREMENT % 2**64
+def _splitmix_on_host(tensor: Tensor) -> Tensor:
+    """The same in numpy, whose calls are several times cheaper. Most tensors of keys are small."""
+    bits = tensor.numpy().reshape(-1).view(np.uint64) + _INCREMENT % 2**64
     for places, factor in ((30, _FIRST), (27, _SECOND)):
         bits ^= bits >> places
         bits *= factor % 2**64
-    return (bits ^ (bits >> 31)).view(np.int64)
+    return torch.from_numpy((bits ^ (bits >> 31)).view(np.int64).reshape(tensor.shape))
+
+
+# In a traced graph the hash is one opaque operator. Inlining its chains takes the compiler minutes, and it
+# relies on signed overflow, which generated C++ may not.
+_library = torch.library.Library("purestep", "FRAGMENT")
+_library.define("splitmix(Tensor bits) -> Tensor")
+_library.impl("splitmix", lambda bits: _splitmix(bits.contiguous()), "CompositeExplicitAutograd")
+_library.impl("splitmix", _splitmix_on_host, "CPU")
+_library.impl("splitmix", lambda bits: bits.new_empty(bits.shape), "Meta")
+torch.library.register_vmap("purestep::splitmix", lambda _, axes, bits: (_mix(bits), axes[0]), lib=_library)
 
 
 def _mix(bits: Tensor) -> Tensor:
-    if torch.compiler.is_compiling():
-        return torch.ops.purestep.splitmix(bits)
-    if bits.is_cpu and not is_traced():
-        # Most keys are few, so the cost is in the calls, and numpy's are several times cheaper.
-        return torch.from_numpy(_splitmix_on_host(bits.numpy().reshape(-1)).reshape(bits.shape))
-    return _splitmix(bits)
+    return _splitmix_on_host(bits) if bits.is_cpu and not is_traced() else torch.ops.purestep.splitmix(bits)
 
 
 def _name_to_int(name: str) -> int:

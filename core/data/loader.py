@@ -33,33 +33,32 @@ def example_keys(seed: int | Tensor, epoch: int | Tensor, indices: Tensor) -> Te
 
 @dataclasses.dataclass
 class _Shards(Dataset):
-    """One process's share of each batch. Item i is a whole shard, so workers read in batches."""
+    """One process's share of each batch. Item i is a whole shard, so workers read in batches.
+
+    Attributes:
+        positions: Which of the batches that `order` falls into.
+        draws: In training, the keys of each of those batches, of each example by index, and of the epoch.
+    """
 
     source: Source
     order: np.ndarray
     batch_size: int
-    numbers: range
-    batches_per_epoch: int
-    seed: int | None = None
+    positions: range
+    draws: tuple[Tensor, Tensor, Tensor] | None = None
     rank: int = dataclasses.field(default_factory=distributed.rank)
     processes: int = dataclasses.field(default_factory=distributed.world_size)
 
     def __len__(self) -> int:
-        return len(self.numbers)
+        return len(self.positions)
 
     def __getitem__(self, item: int) -> Batch | RunError:
-        epoch, position = divmod(self.numbers[item], self.batches_per_epoch)
-        whole = self.order[position * self.batch_size :][: self.batch_size]
+        whole = self.order[self.positions[item] * self.batch_size :][: self.batch_size]
         # Equal, contiguous shards. Rows past the batch's end repeat its start, with weight zero.
         size = -(-len(whole) // self.processes)
         rows = np.arange(size) + self.rank * size
         indices = whole[rows % len(whole)]
         added = {"index": torch.from_numpy(indices), "weight": torch.from_numpy(rows < len(whole)).float()}
-        draw = None
-        if self.seed is not None:
-            keys = example_keys(self.seed, epoch, added["index"])
-            roots = (batch_key(self.seed, self.numbers[item]), keys, rng.key(self.seed, "epoch", epoch))
-            draw = Draw(*(rng.fold(root, "read") for root in roots))
+        draw = self.draws and Draw(self.draws[0][item], self.draws[1][added["index"]], self.draws[2])
         try:
             return self.source.read(indices, draw) | added
         except RunError as error:
@@ -79,7 +78,15 @@ def training_batches(
 ) -> Batches:
     """This process's shards of some batches of one epoch. `numbers` counts batches across epochs."""
     order = rng.permutation(rng.key(seed, "order", epoch), len(source)).numpy()
-    return _read(_Shards(source, order, batch_size, numbers, batches_per_epoch, seed), workers, device)
+    draws = (
+        rng.fold(batch_key(seed, torch.arange(numbers.start, numbers.stop)), "read"),
+        rng.fold(example_keys(seed, epoch, torch.arange(len(source))), "read"),
+        rng.key(seed, "epoch", epoch, "read"),
+    )
+    first = numbers.start % batches_per_epoch
+    return _read(
+        _Shards(source, order, batch_size, range(first, first + len(numbers)), draws), workers, device
+    )
 
 
 def evaluation_batches(
@@ -88,7 +95,7 @@ def evaluation_batches(
     """This process's shards of the whole source, in order. Only the last can hold padding."""
     batch_size += -batch_size % distributed.world_size()
     count = -(-len(source) // batch_size)
-    return _read(_Shards(source, np.arange(len(source)), batch_size, range(count), count), workers, device)
+    return _read(_Shards(source, np.arange(len(source)), batch_size, range(count)), workers, device)
 
 
 def _read(shards: _Shards, workers: int, device: torch.device) -> Batches:
@@ -101,6 +108,9 @@ def _read(shards: _Shards, workers: int, device: torch.device) -> Batches:
 
 @contextlib.contextmanager
 def _reader(shards: _Shards, workers: int, pinned: bool) -> Iterator[Any]:
+    if not workers and not pinned:
+        yield (shards[item] for item in range(len(shards)))
+        return
     with warnings.catch_warnings(), _signals_blocked():
         warnings.filterwarnings("ignore", "This DataLoader will create")
         reader: Any = iter(

@@ -56,11 +56,12 @@ def audit(job: Job) -> None:
     with replacing(path := workdir.path / "audit.jsonl") as draft, draft.open("w") as file:
         file.writelines(to_json(entry(index)) + "\n" for index in order)
     top, title = [entry(index) for index in order[:_SHOWN]], "The training examples that fit worst"
-    lines = [f"loss {x['loss']:.3g}, gradient {x['grad_norm']:.3g}\n{x['input']}" for x in top]
+    lines = [f"loss {x['loss']:.3g}, norm {x['grad_norm']:.3g}\n{x['input']}" for x in top]
     if task.show:
         tiles = task.show(source.read(order[:_SHOWN], None))
         figure = gallery(
-            title, (Tile(x.pixels, f"{x.caption}\n{line}") for x, line in zip(tiles, lines, strict=True))
+            title,
+            (Tile(x.pixels, f"labelled {x.caption}\n{line}") for x, line in zip(tiles, lines, strict=True)),
         )
     else:
         figure = titled(title, table(list(top[0]), (list(x.values()) for x in top)))

@@ -58,7 +58,8 @@ def chart(title: str, series: Mapping[str, Any], x_label: str, *, lines: bool = 
     points = {name: x[(np.abs(x) < 1e300).all(1)] for name, x in points.items()}
     if not len(everything := np.concatenate([np.empty((0, 2)), *points.values()])):
         return titled(title, "No finite values.")
-    margin = np.maximum(0.03 * np.ptp(everything, axis=0), 1e-3 * np.abs(everything).max(0) + 1e-12)
+    span = np.ptp(everything, axis=0)
+    margin = np.where(span > 0, 0.03 * span, 0.2 * np.abs(everything[0])) + 1e-12
     low, high = everything.min(0) - margin, everything.max(0) + margin
 
     def place(values: Any) -> np.ndarray:
@@ -115,7 +116,7 @@ def matrix(title: str, counts: np.ndarray, names: Sequence[str]) -> Html:
             for x in row
         )
         rows.append(tag("tr", tag("th", name), *cells))
-    return titled(title, tag("table", *rows, class_="matrix"))
+    return titled(title, tag("table", *rows, class_="matrix long" if max(map(len, names)) > 3 else "matrix"))
 
 
 def gallery(title: str, tiles: Iterable[Tile]) -> Html:

@@ -22,7 +22,7 @@ svg { font-size: 11px }
 .legend { max-width: 360px; font-size: 13px }
 .legend span { margin-right: .8em }
 .matrix td { text-align: center; min-width: 1.6em; padding: .2em .3em }
-.matrix tr:first-child th { writing-mode: vertical-rl; text-align: right }
+.long tr:first-child th { writing-mode: vertical-rl; text-align: right }
 .gallery { display: flex; flex-wrap: wrap; gap: 12px }
 figure { margin: 0; width: min-content; min-width: 128px }
 img { height: 128px; image-rendering: pixelated }

@@ -1,6 +1,6 @@
 """Several runs of one task, stepped as a single `vmap` program over their stacked states."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -39,7 +39,24 @@ class StackedStep:
 
     def __init__(self, task: Task) -> None:
         self._step = torch.func.vmap(make_traceable_step(task), randomness="different")
+        self._graphs: dict[tuple[Any, ...], Callable[..., Any]] = {}
         self._latest: tuple[Sequence[State], Tree] = ((), None)
+
+    def _graph(self, stacked: State, micro_batches: list[Batch]) -> Callable[..., Any]:
+        """The step as a plain list of operators, traced once for each shape.
+
+        For a small model, going through `vmap` and `grad` on every call would cost more than the arithmetic.
+        """
+        from torch.fx.experimental.proxy_tensor import make_fx
+
+        shapes = tuple(x.shape for batch in micro_batches for x in batch.values())
+        if shapes not in self._graphs:
+            with rng.seeded(rng.key(0), device_of(stacked)), sdpa_kernel(SDPBackend.MATH):
+                traced = make_fx(lambda state, batches: self._step(state, batches))(stacked, micro_batches)
+            traced.graph.eliminate_dead_code()
+            traced.recompile()
+            self._graphs[shapes] = traced
+        return self._graphs[shapes]
 
     def __call__(
         self, states: Sequence[State], batches: Sequence[Sequence[Batch]]
@@ -48,8 +65,10 @@ class StackedStep:
         # Between most steps the loop hands back the very states that it got, which are stacked already.
         if [*map(id, states)] != [*map(id, given)]:
             stacked = _stack(states)
-        with rng.seeded(dropout_key(states[0]), device_of(states[0])), sdpa_kernel(SDPBackend.MATH):
-            stacked, metrics = self._step(stacked, [_stack(micro) for micro in zip(*batches, strict=True)])
+        micro_batches = [_stack(micro) for micro in zip(*batches, strict=True)]
+        graph = self._graph(stacked, micro_batches)
+        with rng.seeded(dropout_key(states[0]), device_of(states[0])):
+            stacked, metrics = graph(stacked, micro_batches)
         self._latest = (_unstack(stacked, len(states)), stacked)
         return list(zip(self._latest[0], _unstack(metrics, len(states)), strict=True))
 

@@ -64,4 +64,5 @@ def test_seeded_repeats_and_restores():
 
 def test_the_hosts_hash_is_that_of_other_devices():
     bits = torch.cat([rng.key(0, torch.arange(999)), torch.tensor([0, -1, 2**63 - 1, -(2**63)])])
+    assert torch.equal(rng.key(bits), rng._splitmix(bits))
     assert torch.equal(rng.key(bits), torch.func.vmap(rng.key)(bits))

@@ -43,7 +43,8 @@ class Objects(_Annotated):
         return len(self.referents)
 
     def name(self, index: int) -> str:
-        return f"{self.referents[index].image} ({self.referents[index].origin})"
+        referent = self.referents[index]
+        return f"{referent.image} ({referent.origin.rpartition('/')[2]})"
 
     def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
         chosen, columns = [self.referents[index] for index in indices], collections.defaultdict(list)
