@@ -13,6 +13,7 @@ from core.data.source import (
     hold_out,
     limit,
     name_of,
+    with_validation,
 )
 
 __all__ = [
@@ -31,4 +32,5 @@ __all__ = [
     "limit",
     "name_of",
     "training_batches",
+    "with_validation",
 ]

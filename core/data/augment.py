@@ -94,10 +94,8 @@ class AreaCrops:
         """The crop of the batch's image number `row`, [C, H, W]."""
         height, width = image.shape[1:]
         for area, ratio in self._tries[row]:
-            h, w = (
-                round(math.sqrt(area * height * width / ratio)),
-                round(math.sqrt(area * height * width * ratio)),
-            )
+            h = round(math.sqrt(area * height * width / ratio))
+            w = round(math.sqrt(area * height * width * ratio))
             if 0 < h <= height and 0 < w <= width:
                 y, x = self._corners[row]
                 top, left = int(y * (height - h + 1)), int(x * (width - w + 1))

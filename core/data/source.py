@@ -100,6 +100,15 @@ def hold_out(source: Source, fraction: float) -> tuple[Source, Source]:
     return rest, held
 
 
+def with_validation(splits: Mapping[str, Source], fraction: float) -> dict[str, Source]:
+    """Holds out `fraction` of "train" if there is no "val". If "train" is alone, 0 means a tenth."""
+    fraction = fraction or (0.1 if len(splits) == 1 else 0)
+    if not fraction or "train" not in splits or "val" in splits:
+        return dict(splits)
+    train, val = hold_out(splits["train"], fraction)
+    return {"train": train, "val": val} | {name: source for name, source in splits.items() if name != "train"}
+
+
 def fingerprint(splits: Mapping[str, Source]) -> str:
     """A short hash that tells whether two runs saw the same data."""
     parts = (f"{name}:{len(source)}:".encode() + source.identity() for name, source in sorted(splits.items()))

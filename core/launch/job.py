@@ -143,7 +143,9 @@ def resolve(project: Project, options: Options) -> Job:
     # A saved config has to work from any folder.
     paths = ("data.root", "data.cache_dir", "init.weights")
     config.update_from_flattened_dict({key: _absolute(config[key]) for key in paths})
-    if config.init.weights and project.inherited_keys:
+    # A config's own weights may need a download, which help and profiling should not.
+    needed = given_weights or not (options.help or options.mode == "profile")
+    if config.init.weights and project.inherited_keys and needed:
         _inherit(project, options, config, workdir, branch)
     return Job(project, options, config, recipe, workdir, _device(options.device), branch)
 
@@ -152,13 +154,9 @@ def _inherit(
     project: Project, options: Options, config: ConfigDict, workdir: Workdir | None, branch: Checkpoint | None
 ) -> None:
     """Copies the project's inherited keys from init.weights, or from a run that has done so already."""
-    earlier = (
-        read_json(workdir.config_file)
-        if workdir and workdir.holds_run
-        else branch.header["config"]
-        if branch
-        else {}
-    )
+    earlier = branch.header["config"] if branch else {}
+    if workdir and workdir.holds_run:
+        earlier = read_json(workdir.config_file)
     if flatten(earlier).get("init.weights") != config.init.weights:
         earlier = _read_weights(project, options, config.init.weights).config
     taken = {

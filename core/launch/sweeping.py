@@ -71,6 +71,8 @@ def sweep(job: Job) -> None:
 
 
 class _Sweep:
+    """A sweep's runs, and what has become of each."""
+
     def __init__(
         self,
         home: Workdir,
@@ -96,21 +98,15 @@ class _Sweep:
         for job in self._jobs:
             workdir = self._workdirs[id(job)]
             outcomes.append(outcome := Outcome(self._settings(job), workdir.summary()))
-            status = (
-                "finished"
-                if outcome.summary.get("finished")
-                else "diverged"
-                if id(job) in self._errors
-                else "unfinished"
-            )
-            facts = {
+            unfinished = "diverged" if id(job) in self._errors else "unfinished"
+            run = {
+                "overrides": outcome.settings,
+                "metrics": outcome.summary.get("metrics", {}),
                 "workdir": workdir.path.name,
-                "status": status,
+                "status": "finished" if outcome.summary.get("finished") else unfinished,
                 "trained": self._ways.get(workdir.path.name),
             }
-            runs.append(
-                {"overrides": outcome.settings, "metrics": outcome.summary.get("metrics", {})} | facts
-            )
+            runs.append(run)
         write_json(self._home.sweep_file, {"command": self._command, "runs": runs})
         return outcomes
 

@@ -88,7 +88,7 @@ class Workdir:
         folders = (self.tensorboard, self.checkpoints, self.kept, self.scratch, self.outputs)
         clashes = [
             path.name
-            for path in (*ours, *folders, self.sweep_file, self.path / "best.safetensors")
+            for path in (*ours, *folders, self.sweep_file, self.report_file, self.path / "best.safetensors")
             if path.exists()
         ]
         if clashes and not self.run_file.exists():

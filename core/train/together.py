@@ -1,5 +1,6 @@
 """Several runs of one task, stepped as a single `vmap` program over their stacked states."""
 
+import collections
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ from core.task import Task
 from core.train.initial import trainable_names
 from core.train.step import dropout_key, make_traceable_step
 from core.tree import Tree
+
+CALLS_BEFORE_TRACING = 100
 
 
 def _stack(trees: Sequence[Tree]) -> Tree:
@@ -40,23 +43,25 @@ class StackedStep:
     def __init__(self, task: Task) -> None:
         self._step = torch.func.vmap(make_traceable_step(task), randomness="different")
         self._graphs: dict[tuple[Any, ...], Callable[..., Any]] = {}
+        self._calls: collections.Counter[tuple[Any, ...]] = collections.Counter()
         self._latest: tuple[Sequence[State], Tree] = ((), None)
 
     def _graph(self, stacked: State, micro_batches: list[Batch]) -> Callable[..., Any]:
-        """The step as a plain list of operators, traced once for each shape.
+        """The step or, for a shape that keeps coming back, a trace of it as a plain list of operators.
 
-        For a small model, going through `vmap` and `grad` on every call would cost more than the arithmetic.
+        For a small model, `vmap` and `grad` costs more than the arithmetic. Tracing takes seconds.
         """
-        from torch.fx.experimental.proxy_tensor import make_fx
-
         shapes = tuple(x.shape for batch in micro_batches for x in batch.values())
-        if shapes not in self._graphs:
-            with rng.seeded(rng.key(0), device_of(stacked)), sdpa_kernel(SDPBackend.MATH):
+        self._calls[shapes] += 1
+        if self._calls[shapes] == CALLS_BEFORE_TRACING:
+            from torch.fx.experimental.proxy_tensor import make_fx
+
+            with rng.seeded(rng.key(0), device_of(stacked)):
                 traced = make_fx(lambda state, batches: self._step(state, batches))(stacked, micro_batches)
             traced.graph.eliminate_dead_code()
             traced.recompile()
             self._graphs[shapes] = traced
-        return self._graphs[shapes]
+        return self._graphs.get(shapes, self._step)
 
     def __call__(
         self, states: Sequence[State], batches: Sequence[Sequence[Batch]]
@@ -66,9 +71,8 @@ class StackedStep:
         if [*map(id, states)] != [*map(id, given)]:
             stacked = _stack(states)
         micro_batches = [_stack(micro) for micro in zip(*batches, strict=True)]
-        graph = self._graph(stacked, micro_batches)
-        with rng.seeded(dropout_key(states[0]), device_of(states[0])):
-            stacked, metrics = graph(stacked, micro_batches)
+        with rng.seeded(dropout_key(states[0]), device_of(states[0])), sdpa_kernel(SDPBackend.MATH):
+            stacked, metrics = self._graph(stacked, micro_batches)(stacked, micro_batches)
         self._latest = (_unstack(stacked, len(states)), stacked)
         return list(zip(self._latest[0], _unstack(metrics, len(states)), strict=True))
 

@@ -9,7 +9,7 @@ import torch
 from ml_collections import ConfigDict
 
 from core.config import data_root
-from core.data import ArraySource, Batch, Data, Draw, Source, Spec, hold_out, limit
+from core.data import ArraySource, Batch, Data, Draw, Source, Spec, limit, with_validation
 from core.data.archives import unpacked
 from core.data.folders import FileList, find_splits, scan_classes, subfolders
 from core.data.images import IMAGE_SUFFIXES, decode_image, image_size
@@ -88,10 +88,7 @@ def load(config: ConfigDict, spec: Spec | None = None) -> Data:
     sources: dict[str, Source] = {
         name: Images(images, labels, found["channels"], pipeline) for name, (images, labels) in splits.items()
     }
-    fraction = config.data.holdout or (0.1 if list(sources) == ["train"] else 0)
-    if fraction and "train" in sources and "val" not in sources:
-        train, val = hold_out(sources.pop("train"), fraction)
-        sources = {"train": train, "val": val} | sources
+    sources = with_validation(sources, config.data.holdout)
     sources = {name: limit(source, config.data.limit) for name, source in sources.items()}
     return Data(sources, found | ({"examples": len(sources["train"])} if "train" in sources else {}))
 

@@ -40,10 +40,8 @@ class Cropping(NamedTuple):
 
     def resize(self, clips: Sequence[np.ndarray]) -> Tensor:
         """[N, M, frames, V, 3] from clips [n, M, V, 3] of any lengths: linear, with half-frame centres."""
-        joined, lengths = (
-            torch.from_numpy(np.concatenate(clips)),
-            torch.tensor([len(clip) for clip in clips])[:, None],
-        )
+        joined = torch.from_numpy(np.concatenate(clips))
+        lengths = torch.tensor([len(clip) for clip in clips])[:, None]
         times = ((torch.arange(self.frames).double() + 0.5) * lengths / self.frames - 0.5).clamp(min=0)
         before, offsets = times.long(), lengths.cumsum(0) - lengths
         first, second = joined[offsets + before], joined[offsets + torch.minimum(before + 1, lengths - 1)]

@@ -10,7 +10,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from core.config import data_root
-from core.data import Data, Source, Spec, hold_out, limit
+from core.data import Data, Source, Spec, limit, with_validation
 from core.data.archives import unpacked
 from core.data.cache import cached_arrays
 from core.data.folders import FileList, label_by_folders, walk
@@ -44,45 +44,40 @@ def _action_codes(count: int) -> list[str]:
 
 def default_spec(config: ConfigDict) -> Spec:
     """The sizes of the full data set."""
-    sizes = dict(zip(ntu.SPLITS, (40_091, 37_646, 63_026, 54_468), strict=True))
-    examples, classes = {
-        "nw_ucla": (1_020, [*kinect_sets.UCLA_ACTIONS.values()]),
-        "utd_mhad": (431, [*kinect_sets.UTD_ACTIONS]),
-    }.get(
-        config.data.dataset, (sizes[config.data.split], _action_codes(int(config.data.split.split("_")[0])))
-    )
-    return {"examples": examples, "classes": classes}
+    if config.data.dataset == "nw_ucla":
+        return {"examples": 1_020, "classes": [*kinect_sets.UCLA_ACTIONS.values()]}
+    if config.data.dataset == "utd_mhad":
+        return {"examples": 431, "classes": [*kinect_sets.UTD_ACTIONS]}
+    split = config.data.split
+    examples = dict(zip(ntu.SPLITS, (40_091, 37_646, 63_026, 54_468), strict=True))[split]
+    return {"examples": examples, "classes": _action_codes(int(split.partition("_")[0]))}
 
 
 def load(config: ConfigDict, spec: Spec | None = None) -> Data:
     """The data for training or, given the spec of some weights, for scoring them."""
     configs.check(config)
-    found, classes = _find(
-        config, (spec or {}).get("classes", []) if config.train.stage != "pretrain" else []
-    )
+    pretraining = config.train.stage == "pretrain"
+    known = spec.get("classes", []) if spec and not pretraining else []
+    found, classes = _find(config, known)
+    if len(classes) < len(known):  # Some of a data set may lack its last classes.
+        classes = known
+    if len(classes) < 2 and not pretraining:
+        layout = _LAYOUTS[config.data.dataset]
+        raise UserError(f"Classifying needs two or more classes. Lay data.root out as\n{layout}")
+
     labelled = {name: dataclasses.replace(x, rows=x.rows[x.labels[x.rows] >= 0]) for name, x in found.items()}
     splits: dict[str, Source] = {name: clips for name, clips in labelled.items() if len(clips)}
-    if config.train.stage == "pretrain":
-        # Its evaluation looks up each clip's nearest "neighbour" among the labelled training clips.
+    if pretraining:
+        # Its evaluation looks up each clip's nearest neighbour among the labelled training clips.
         splits = splits | {"neighbours": splits["train"]} if "train" in splits and len(splits) > 1 else {}
         splits |= {name: clips for name, clips in found.items() if name == "train"}
-    elif len(classes) < 2:
-        raise UserError(
-            f"Classifying needs two or more classes. Lay data.root out as\n{_LAYOUTS[config.data.dataset]}"
-        )
-    elif (
-        "train" in splits
-        and "val" not in splits
-        and (fraction := config.data.holdout or 0.1 * (len(splits) == 1))
-    ):
-        train, val = hold_out(splits.pop("train"), fraction)
-        splits = {"train": train, "val": val} | splits
+    else:
+        splits = with_validation(splits, config.data.holdout)
     if spec is None and "train" not in splits:
         raise UserError(f"{config.data.root} has no clips of the training split.")
     splits = {name: limit(source, config.data.limit) for name, source in splits.items()}
-    return Data(
-        splits, {"classes": classes} | ({"examples": len(splits["train"])} if "train" in splits else {})
-    )
+    sizes = {"examples": len(splits["train"])} if "train" in splits else {}
+    return Data(splits, {"classes": classes} | sizes)
 
 
 def _find(config: ConfigDict, known: Sequence[str]) -> Found:

@@ -2,7 +2,7 @@
 
 import collections
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from core.storage.atomic import replacing
 from projects.simrec import pictures
 from projects.simrec.boxes import iou
 from projects.simrec.data import scan_vocabulary
+from projects.simrec.data.referents import Referent
 from projects.simrec.data.sources import Scenes
 from projects.simrec.letterbox import Letterbox
 from projects.simrec.models import Outputs
@@ -39,10 +40,8 @@ def suppress(probabilities: Tensor, boxes: Tensor, kind: str) -> Tensor:
     if kind == "off":
         return probabilities
     y, x = (torch.arange(size, device=boxes.device) for size in probabilities.shape[1:])
-    (left, top, right, bottom), score = (
-        boxes[:, :4, None, None].clamp(min=0).floor().unbind(1),
-        boxes[:, 4, None, None],
-    )
+    left, top, right, bottom = boxes[:, :4, None, None].clamp(min=0).floor().unbind(1)
+    score = boxes[:, 4, None, None]
     inside = (x >= left) & (x <= right) & (y[:, None] >= top) & (y[:, None] <= bottom)
     return probabilities * (inside if kind == "hard" else torch.where(inside, 2 - score, score))
 
@@ -71,63 +70,63 @@ def mask_scores(predicted: Tensor, true: Tensor) -> dict[str, float]:
     return {"mask_iou": overlap} | {f"precision{x}": float(overlap > x / 100) for x in PRECISIONS}
 
 
+def _score(
+    config: ConfigDict, referent: Referent, fit: Letterbox, found: Sequence[Tensor], foreign: Sequence[Tensor]
+) -> dict[str, float]:
+    """One sentence's scores as shares, from what `finish` gave for it and for any foreign sentence."""
+    truth = torch.tensor(referent.corners_in(fit.height, fit.width))
+    box, mask = _restored(config, fit, *found)
+    scores = {"accuracy": float(iou(box, truth) > 0.5)}
+    if mask is not None:
+        scores |= mask_scores(mask, referent.read_mask(fit.height, fit.width))
+        scores["inconsistency"] = float(scores["accuracy"] != (scores["mask_iou"] >= 0.5))
+    if foreign:
+        scores["shuffled_accuracy"] = float(iou(fit.restore_box(foreign[0][:4].cpu()), truth) > 0.5)
+    return scores
+
+
+def _means(totals: Mapping[str, float], count: int) -> dict[str, Any]:
+    """Percentages over all processes."""
+    terms = {name: Term(*torch.tensor([x, count], dtype=torch.float64)) for name, x in totals.items()}
+    terms = metrics.sum_terms_over_ranks(terms)
+    means = {name: 100 * float(term.mean()) for name, term in terms.items()}
+    return means | {"count": int(terms["accuracy"].size)}
+
+
 def evaluate(config: ConfigDict, runner: Runner, data: Data, split: str) -> dict[str, Any]:
-    """Means over sentences in percent, and a picture of the first few. The backbone sees each image once."""
+    """Means over sentences in percent, and pictures of the first few. The backbone sees each image once."""
     source = data.splits[split]
     assert isinstance(source, Scenes)
 
-    def apply(model: Any, batch: Batch) -> list[tuple[Tensor, ...]]:
+    def apply(model: Any, batch: Batch) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         maps = [x[batch["owner"]] for x in model.backbone(batch["image"] / 255)]
-        return [
-            finish(config, model.ground(maps, batch[name]))
-            for name in ("tokens", "foreign")[: 1 + config.eval.shuffled]
-        ]
+        foreign = finish(config, model.ground(maps, batch["foreign"])) if config.eval.shuffled else ()
+        return finish(config, model.ground(maps, batch["tokens"])), foreign
 
     totals: dict[str, float] = collections.defaultdict(float)
     samples: dict[str, Tile] = {}
     count = 0
-    for batch, (found, *shuffled) in runner.map(apply, source):
-        for row, (owner, number, sentence) in enumerate(
-            zip(*(batch[x].tolist() for x in ("owner", "referent", "sentence")), strict=True)
-        ):
-            referent, (height, width), real = (
-                source.referents[number],
-                batch["size"][owner].tolist(),
-                int(batch["weight"][owner]),
-            )
-            fit, (x, y, w, h) = Letterbox.fitting(height, width, source.side), referent.box_in(height, width)
-            truth, (box, mask) = (
-                torch.tensor([x, y, x + w, y + h]),
-                _restored(config, fit, *(part[row] for part in found)),
-            )
-            scores = {"accuracy": float(iou(box, truth) > 0.5)}
-            if mask is not None:
-                scores |= mask_scores(mask, referent.read_mask(height, width))
-                scores["inconsistency"] = float(scores["accuracy"] != (scores["mask_iou"] >= 0.5))
-            if shuffled:
-                scores["shuffled_accuracy"] = float(
-                    iou(_restored(config, fit, shuffled[0][0][row])[0], truth) > 0.5
-                )
-            for name, score in scores.items():
-                totals[name] += 100 * score * real
+    for batch, outputs in runner.map(apply, source):
+        for row, owner in enumerate(batch["owner"].tolist()):
+            referent = source.referents[int(batch["referent"][row])]
+            height, width = batch["size"][owner].tolist()
+            fit = Letterbox.fitting(height, width, source.side)
+            found, foreign = ([x[row] for x in group] for group in outputs)
+            real = int(batch["weight"][owner])
             count += real
+            for name, score in _score(config, referent, fit, found, foreign).items():
+                totals[name] += score * real
             if len(samples) < _SAMPLES and referent.image not in samples:
-                pixels = pictures.draw(source.picture(referent), box.tolist(), mask, truth.tolist(), side=256)
-                samples[referent.image] = Tile(pixels, referent.sentences[sentence])
-    terms = metrics.sum_terms_over_ranks(
-        {name: Term(*torch.tensor([x, count], dtype=torch.float64)) for name, x in totals.items()}
-    )
-    results: dict[str, Any] = {name: float(term.mean()) for name, term in terms.items()} | {
-        "count": int(terms["accuracy"].size)
+                box, mask = _restored(config, fit, *found)
+                truth = referent.corners_in(height, width)
+                pixels = pictures.draw(source.picture(referent), box.tolist(), mask, truth, side=256)
+                samples[referent.image] = Tile(pixels, referent.sentences[int(batch["sentence"][row])])
+    title = f"Predictions on {split} in magenta, and true boxes in white"
+    sheet = encode_png(pictures.sheet([pictures.captioned(*tile) for tile in samples.values()]))
+    return _means(totals, count) | {
+        "samples.png": sheet,
+        "samples": lambda: [gallery(title, samples.values())],
     }
-    if samples:
-        results["samples.png"] = encode_png(
-            pictures.sheet([pictures.captioned(*x) for x in samples.values()])
-        )
-        results["samples"] = lambda: [
-            gallery(f"Predictions on {split} in magenta, and true boxes in white", samples.values())
-        ]
-    return results
 
 
 def predict(
@@ -141,10 +140,8 @@ def predict(
     tokenizer = Tokenizer(
         spec.get("vocabulary") or scan_vocabulary(config, spec["words"]), config.text.max_tokens
     )
-    tokens, unknown = (
-        tokenizer([sentence]).to(runner.device),
-        [x for x in words_of(sentence) if x not in tokenizer.ids],
-    )
+    tokens = tokenizer([sentence]).to(runner.device)
+    unknown = [x for x in words_of(sentence) if x not in tokenizer.ids]
     for file in files:
         image = decode_image(file)
         fit = Letterbox.fitting(image.shape[1], image.shape[2], config.data.image_size)

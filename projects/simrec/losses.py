@@ -47,10 +47,8 @@ def simrec_terms(options: ConfigDict, outputs: Outputs, targets: Tensor, weight:
     positive = assign(outputs, targets)
     errors = box_loss(outputs.boxes.flatten(1, 3), _in_pixels(targets, outputs)[:, None], options.box)
     wanted = positive.to(errors.dtype).clamp(options.label_smoothing, 1 - options.label_smoothing)
-    box, objectness = (
-        torch.where(positive, errors, 0).sum(1),
-        _bce(outputs.raw[..., 4].flatten(1), wanted).sum(1),
-    )
+    box = torch.where(positive, errors, 0).sum(1)
+    objectness = _bce(outputs.raw[..., 4].flatten(1), wanted).sum(1)
     values = {
         "loss": _BOX_WEIGHT * options.box_weight * box + objectness,
         "box": box,

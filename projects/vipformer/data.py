@@ -12,7 +12,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from core.config import data_root
-from core.data import Data, Source, Spec, hold_out, limit
+from core.data import Data, Source, Spec, hold_out, limit, with_validation
 from core.data.archives import unpacked
 from core.errors import UserError
 from projects.vipformer import configs, layouts, synthetic
@@ -60,11 +60,9 @@ def _labelled(config: ConfigDict, collection: Collection) -> dict[str, Source]:
         name: x.where(~np.isin(x.labels, (-1, *config.data.ignored_labels)))
         for name, x in collection.splits.items()
     }
-    splits: dict[str, Source] = {name: shapes for name, shapes in kept.items() if len(shapes)}
-    if "train" in splits and "val" not in splits and config.data.holdout:
-        train, val = hold_out(splits.pop("train"), config.data.holdout)
-        splits = {"train": train, "val": val} | splits
-    return splits
+    return with_validation(
+        {name: shapes for name, shapes in kept.items() if len(shapes)}, config.data.holdout
+    )
 
 
 def _finetuning(config: ConfigDict, root: Path, spec: Spec | None) -> tuple[dict[str, Source], Spec]:

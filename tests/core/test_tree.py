@@ -25,11 +25,9 @@ def test_arithmetic_on_every_route(route, monkeypatch):
         monkeypatch.setattr(tree, "_on_cpu", lambda _: False)
     if route == "vmap":
         added, mixed, norms = torch.func.vmap(compute)(a, b, scales)
-        added, mixed, norm = (
-            {k: x[1] for k, x in added.items()},
-            {k: x[1] for k, x in mixed.items()},
-            norms[1],
-        )
+        added = {k: x[1] for k, x in added.items()}
+        mixed = {k: x[1] for k, x in mixed.items()}
+        norm = norms[1]
     else:
         added, mixed, norm = compute(
             {k: x[1] for k, x in a.items()}, {k: x[1] for k, x in b.items()}, scales[1]

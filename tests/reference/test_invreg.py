@@ -65,10 +65,8 @@ def head_case(case):
 @pytest.mark.parametrize("case", GOLDEN.named("head_"))
 def test_head(case, route):
     head, embeddings, labels, weight = head_case(case)
-    scores, (logits, cosines) = (
-        route(head, embeddings, labels, weight),
-        head.logits(embeddings, labels, weight),
-    )
+    scores = route(head, embeddings, labels, weight)
+    logits, cosines = head.logits(embeddings, labels, weight)
     found = find_confusions(cosines.detach(), labels, weight)
     margined = head.with_margin(cosines.gather(1, labels[:, None])[:, 0])
     outputs = {

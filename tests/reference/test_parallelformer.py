@@ -173,10 +173,8 @@ def test_streams():
 
 
 def test_augmentations():
-    clips, settings = (
-        ours(GOLDEN.inputs("augmentations")["x"][None]),
-        GOLDEN.cases["augmentations"]["settings"],
-    )
+    clips = ours(GOLDEN.inputs("augmentations")["x"][None])
+    settings = GOLDEN.cases["augmentations"]["settings"]
     ends = torch.tensor([[settings["move"][name] for name in ("degrees", "scale", "shift_x", "shift_y")]])
     outputs = {
         "rotate": transforms.rotate(clips, torch.tensor([settings["angles"]])),
@@ -192,10 +190,8 @@ def test_time_embedding():
 
 
 def test_schedules():
-    epochs, outputs = (
-        torch.tensor(GOLDEN.cases["lr_schedule"]["inputs"]["epoch"]["values"], dtype=torch.float64),
-        {},
-    )
+    epochs = torch.tensor(GOLDEN.cases["lr_schedule"]["inputs"]["epoch"]["values"], dtype=torch.float64)
+    outputs = {}
     for name, settings in GOLDEN.cases["lr_schedule"]["settings"].items():
         config = configs.defaults(
             train={"epochs": settings["epochs"]}, optim={k: x for k, x in settings.items() if k != "epochs"}

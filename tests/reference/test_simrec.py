@@ -124,10 +124,8 @@ def check_cells(case, outputs, targets):
 @pytest.mark.parametrize("case", ["simrec_train", "mcn_train"])
 def test_training(case, tmp_path):
     _, built, model, inputs = whole_model(case, tmp_path)
-    batch, seen = (
-        inputs | {"box": inputs["boxes"], "weight": torch.ones(4)},
-        record_outputs(model, outputs="head"),
-    )
+    batch = inputs | {"box": inputs["boxes"], "weight": torch.ones(4)}
+    seen = record_outputs(model, outputs="head")
     if case == "mcn_train":
         found = mcn_outputs(
             built.loss(model, batch | {"mask": rectangles(inputs["mask_rectangles"], 160)}, None),
@@ -156,10 +154,8 @@ def loaded(module, case, prefix):
 
 
 def test_garan():
-    layer, inputs = (
-        loaded(Garan(6, 8, 2, 0.1, transposed=True), "garan", "det_garan").eval(),
-        GOLDEN.inputs("garan"),
-    )
+    layer = loaded(Garan(6, 8, 2, 0.1, transposed=True), "garan", "det_garan").eval()
+    inputs = GOLDEN.inputs("garan")
     output, spread = layer(inputs["features"], inputs["sentence"])
     GOLDEN.check(
         "garan",
@@ -206,10 +202,8 @@ def test_mcn_head():
         name: inputs[name].requires_grad_() for name in ("det_features", "seg_features", "det_a", "seg_a")
     }
     best, masks = inference.finish(config, head.eval()(*maps.values()))
-    outputs, targets = (
-        head.train()(*maps.values()),
-        (inputs["boxes"], rectangles(inputs["mask_rectangles"], 416)),
-    )
+    outputs = head.train()(*maps.values())
+    targets = (inputs["boxes"], rectangles(inputs["mask_rectangles"], 416))
     found = mcn_outputs(
         losses.mcn_terms(config.loss, outputs, head.anchor_sizes(best), *targets, torch.ones(3)), outputs
     )

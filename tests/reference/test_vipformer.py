@@ -92,11 +92,9 @@ def test_image_encoder(case):
 
 def test_classifier():
     case = "finetune_classifier"
-    settings, inputs, weights = (
-        GOLDEN.cases[case]["settings"],
-        GOLDEN.inputs(case),
-        convert(GOLDEN.weights(case), {}),
-    )
+    settings = GOLDEN.cases[case]["settings"]
+    inputs = GOLDEN.inputs(case)
+    weights = convert(GOLDEN.weights(case), {})
     built = task.build(configs.finetuning(config_of(settings), "modelnet40"), weights.spec)
     model = loaded(built.model(), weights.tensors)
     found = record_outputs(model, logits="classifier")
@@ -126,10 +124,8 @@ def means(terms):
 
 @pytest.mark.parametrize("case", GOLDEN.named("loss_"))
 def test_objective(case):
-    settings, inputs = (
-        dict(GOLDEN.cases[case]["settings"]),
-        {k: x.requires_grad_() for k, x in GOLDEN.inputs(case).items()},
-    )
+    settings = dict(GOLDEN.cases[case]["settings"])
+    inputs = {k: x.requires_grad_() for k, x in GOLDEN.inputs(case).items()}
     options = configs.defaults(loss={"mode": settings.pop("modality"), **settings}).loss
     outputs = means(
         task.contrastive_terms(options, inputs["z1"], inputs["z2"], inputs["z_image"], torch.ones(6))
@@ -158,10 +154,8 @@ def test_pretraining_step():
     found |= {f"new/{name}": x for name, x in model.named_buffers()}
     for stored in GOLDEN.cases[case]["outputs"]:
         if "/" in stored and stored.endswith("_norm"):
-            kind, (encoder, name) = (
-                stored.split("/")[0],
-                stored.split("/")[1].removesuffix("_norm").split(".", 1),
-            )
+            kind = stored.split("/")[0]
+            encoder, name = stored.split("/")[1].removesuffix("_norm").split(".", 1)
             [ours] = rename({name: torch.empty(0)})
             tensor = found[f"{kind}/{'point' if encoder == 'pc' else 'image'}.{ours.replace('k_proj', 'kv')}"]
             outputs |= summaries(

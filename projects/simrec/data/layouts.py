@@ -123,22 +123,14 @@ def find_table(config: ConfigDict, root: Path) -> Path:
 
 def _box(row: dict[str, Any]) -> list[float]:
     if listed := row.get("bbox") or row.get("box"):
-        return [
-            *map(
-                tables.number,
-                re.split(r"[\s,;]+", listed.strip("[]() ")) if isinstance(listed, str) else listed,
-            )
-        ]
+        cells = re.split(r"[\s,;]+", listed.strip("[]() ")) if isinstance(listed, str) else listed
+        return [tables.number(cell) for cell in cells]
     for names in (("x1", "y1", "x2", "y2"), ("xmin", "ymin", "xmax", "ymax")):
         if names[0] in row:
             left, top, right, bottom = (tables.number(row[name]) for name in names)
             return [left, top, right - left, bottom - top]
-    return [
-        tables.number(row[name])
-        for name in (
-            ("x", "y", "w", "h") if "width" not in row or "w" in row else ("x", "y", "width", "height")
-        )
-    ]
+    sides = ("width", "height") if "width" in row and "w" not in row else ("w", "h")
+    return [tables.number(row[name]) for name in ("x", "y", *sides)]
 
 
 def read_table(path: Path, root: Path) -> Splits:

@@ -61,6 +61,11 @@ class Referent(NamedTuple):
             for value, scale in zip(self.box, (width / self.size[1], height / self.size[0]) * 2, strict=True)
         ]
 
+    def corners_in(self, height: int, width: int) -> list[float]:
+        """`box_in` as (x1, y1, x2, y2)."""
+        x, y, w, h = self.box_in(height, width)
+        return [x, y, x + w, y + h]
+
     def read_mask(self, height: int, width: int) -> Tensor:
         """Booleans of the given size."""
         try:

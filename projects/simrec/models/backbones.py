@@ -41,11 +41,9 @@ class _CrossStage(nn.Module):
     def __init__(self, width: int, count: int) -> None:
         super().__init__()
         half = width // 2
-        self.cv1, self.cv2, self.cv3 = (
-            silu_unit(width, half, 1),
-            silu_unit(width, half, 1),
-            silu_unit(width, width, 1),
-        )
+        self.cv1 = silu_unit(width, half, 1)
+        self.cv2 = silu_unit(width, half, 1)
+        self.cv3 = silu_unit(width, width, 1)
         self.m = _Residuals(silu_unit, half, half, count)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -108,10 +106,8 @@ class Backbone(nn.Module):
             stages, self.taps, self.widths = [resnet.stem, *resnet.layers], (2, 3, 4), resnet.widths[1:]
         else:
             build, self.taps = (_cspdarknet, (4, 6, 9)) if name == "cspdarknet" else (_darknet53, (6, 8, 13))
-            stages, self.widths = (
-                build(base, lambda count: round(depth * count)),
-                (8 * base, 16 * base, 32 * base),
-            )
+            stages = build(base, lambda count: round(depth * count))
+            self.widths = (8 * base, 16 * base, 32 * base)
         self.stages = nn.ModuleList(stages)
         frozen = max(0, len(stages) - trained_stages) if trained_stages >= 0 else 0
         self.stages[:frozen].requires_grad_(False)

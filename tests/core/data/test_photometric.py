@@ -10,10 +10,8 @@ from core.data import augment
 
 
 def test_colour_jitter_is_pillows_three_enhancements_in_varying_order():
-    pixels, keys = (
-        np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8),
-        rng.key(0, torch.arange(24)),
-    )
+    pixels = np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8)
+    keys = rng.key(0, torch.arange(24))
     images = augment.color_jitter(
         torch.tensor(pixels).permute(2, 0, 1).float().expand(24, -1, -1, -1), keys, 0.9
     )

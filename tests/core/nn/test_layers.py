@@ -11,11 +11,9 @@ def test_drop_path_drops_whole_rows_by_their_own_keys():
     def make():
         return nn.Sequential(DropPath(0.25))
 
-    skeleton, variables, keys = (
-        Skeleton(make, training=True),
-        initialize(make, rng.key(0)),
-        rng.key(0, torch.arange(4000)),
-    )
+    skeleton = Skeleton(make, training=True)
+    variables = initialize(make, rng.key(0))
+    keys = rng.key(0, torch.arange(4000))
     out, _ = skeleton.apply(variables, lambda model: model(torch.ones(8000, 3)), keys=keys)
     assert out.unique(dim=0).tolist() == [[0] * 3, pytest.approx([4 / 3] * 3)]
     assert float(out.mean()) == pytest.approx(1, abs=0.02)

@@ -95,10 +95,8 @@ def test_a_chain_refuses_two_owners_of_one_state():
 
 def test_cosine_matches_torch():
     optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.3)
-    theirs, ours = (
-        torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 12, 0.01),
-        schedules.cosine(12, "step", floor=0.01),
-    )
+    theirs = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 12, 0.01)
+    ours = schedules.cosine(12, "step", floor=0.01)
     for step in range(13):
         assert float(ours(torch.tensor(0.3), Clock.at(step, 5))) == pytest.approx(theirs.get_last_lr()[0])
         optimizer.step()

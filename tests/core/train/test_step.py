@@ -64,10 +64,8 @@ def test_accumulation_divides_by_the_loss_terms_own_count():
         return {"loss": metrics.weighted(model(batch["x"]).square().sum(1), (batch["y"] > 0).double())}
 
     task = toy_task(loss=on_positives, batch_size=6)
-    state, batch = (
-        double(init_state(task)),
-        double(task.example_batch()) | {"y": torch.tensor([0, 0, 1, 0, 1, 1])},
-    )
+    state = double(init_state(task))
+    batch = double(task.example_batch()) | {"y": torch.tensor([0, 0, 1, 0, 1, 1])}
     parts = [{name: x[i : i + 2] for name, x in batch.items()} for i in (0, 2, 4)]
     whole, accumulated = (vector(make_gradient_fn(task)(state, b).grads) for b in ([batch], parts))
     assert relative_error(accumulated, whole) < 1e-12

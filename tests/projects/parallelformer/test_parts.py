@@ -34,10 +34,8 @@ def test_an_absent_body_stays_zero_and_does_not_count_towards_the_variance(strea
 
 
 def test_turns_are_about_the_vertical_and_within_the_limit():
-    clips, options = (
-        torch.tensor([1.0, 2, 0]).expand(200, 1, 1, 25, 3),
-        configs.defaults(augment={"turn_degrees": 60.0}).augment,
-    )
+    clips = torch.tensor([1.0, 2, 0]).expand(200, 1, 1, 25, 3)
+    options = configs.defaults(augment={"turn_degrees": 60.0}).augment
     x, y, z = transforms.augment(clips, rng.key(0, torch.arange(200)), LAYOUTS["ntu"], options).unbind(4)
     assert (y == 2).all() and 55 < torch.atan2(z, x).rad2deg().abs().max() <= 60
 

@@ -35,10 +35,8 @@ def test_only_finetuning_moves_the_student_that_was_loaded(cli, pretrained, tmp_
         f"--config.train.stage={stage}",
     )
     assert "model.mode=parallel" in cli(PROJECT, *flags, "--workdir=run", "--config.train.stop_at_step=3").err
-    student, after = (
-        load_file(max((pretrained / "checkpoints").iterdir())),
-        load_file(tmp_path / "run/last.safetensors"),
-    )
+    student = load_file(max((pretrained / "checkpoints").iterdir()))
+    after = load_file(tmp_path / "run/last.safetensors")
     same = {
         torch.equal(x, student[f"params/{name}"]) for name, x in after.items() if name.startswith("encoder.")
     }

@@ -1,0 +1,44 @@
+import math
+
+import torch
+
+from core import optim
+from core.task import Average
+from core.testing import assert_identical
+from core.train import init_state, make_train_step, together
+from tests.helpers import double, toy_task
+
+
+def test_stacked_steps_match_single_ones_before_and_after_tracing(monkeypatch):
+    monkeypatch.setattr(together, "CALLS_BEFORE_TRACING", 2)
+    schedule = optim.schedules.cosine(5, "step")
+    tasks = [
+        toy_task(
+            norm=True, drop_path=0.3, average=Average(0.5), optimizer=optim.sgd(lr, schedule, momentum=0.9)
+        )
+        for lr in (0.1, 0.3)
+    ]
+    stacked, states = (
+        together.StackedStep(tasks[0]),
+        [double(init_state(task, seed)) for seed, task in enumerate(tasks)],
+    )
+    for number in range(4):
+        batches = [[task.example_batch(2 * number + place)] for place, task in enumerate(tasks)]
+        batches[1][0]["x"] *= math.nan if number == 2 else 1
+        expected = [make_train_step(task)(*args) for task, *args in zip(tasks, states, batches, strict=True)]
+        found = stacked(states, batches)
+        torch.testing.assert_close(found, expected, equal_nan=True)
+        states = [state for state, _ in found]
+    assert [int(state["skipped"]) for state in states] == [0, 1]
+
+
+def test_tracing_changes_no_bit_even_with_dropout(monkeypatch):
+    task, results = toy_task(norm=True, dropout=0.5), []
+    for calls in (2, 99):
+        monkeypatch.setattr(together, "CALLS_BEFORE_TRACING", calls)
+        step, states = together.StackedStep(task), [init_state(task)] * 2
+        for _ in range(3):
+            states = [state for state, _ in step(states, [[task.example_batch()]] * 2)]
+        results.append(dict(zip("ab", states, strict=True)))
+    assert_identical(*results)
+    assert not torch.equal(states[0]["params"]["head.weight"], states[1]["params"]["head.weight"])
