@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import multiprocessing.util
 import signal
 import sys
 import warnings
@@ -123,11 +124,24 @@ def _reader(shards: _Shards, workers: int, pinned: bool) -> Iterator[Any]:
                 multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
             )
         )
+    if not workers:
+        yield reader
+        return
+    # An exception may keep a half-read generator alive until the process exits. Python would then send its
+    # workers a SIGTERM, which they block, and wait for them for ever.
+    at_exit = multiprocessing.util.Finalize(None, _dismiss, (reader,), exitpriority=20)
     try:
         yield reader
     finally:
-        if workers:
-            reader._shutdown_workers()
+        at_exit.cancel()
+        reader._shutdown_workers()
+
+
+def _dismiss(reader: Any) -> None:
+    """Tells the workers to end. The reader's own shutdown does nothing once the process is exiting."""
+    reader._workers_done_event.set()
+    for queue in reader._index_queues:
+        queue.put(None)
 
 
 @contextlib.contextmanager

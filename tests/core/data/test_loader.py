@@ -1,4 +1,6 @@
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -105,3 +107,11 @@ def test_an_unwritable_cache_names_the_key(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(RunError, match=r"data\.cache_dir"):
         cached_arrays(str(tmp_path / "file" / "cache"), "toy", [], list)
+
+
+def test_a_process_exits_although_its_workers_are_still_reading():
+    script = (
+        "import numpy; from core.data import ArraySource, evaluation_batches\n"
+        "batches = evaluation_batches(ArraySource(x=numpy.zeros(99)), 1, workers=2); next(batches)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)

@@ -66,7 +66,8 @@ def test_finetuning_takes_its_architecture_from_the_weights_and_predicts(cli, ow
         *own,
         f"--config.init.weights={source}",
         "--workdir=run",
-        "--config.train.epochs=20",
+        "--config.train.epochs=40",
+        "--config.data.holdout=0",
     )
     log = cli(PROJECT, *flags, "--config.optim.lr=0.01", "--config.train.stop_at_step=3").err
     assert "model.heads=4" in log and "Left as initialised: classifier.0" in log
