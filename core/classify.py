@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from core import losses, metrics
@@ -22,7 +21,7 @@ from core.tree import Params
 __all__ = [
     "describe",
     "evaluate",
-    "evaluation_terms",
+    "example_scores",
     "mistakes",
     "score_logits",
     "training_terms",
@@ -38,11 +37,20 @@ def training_terms(logits: Tensor, targets: Tensor, batch: Batch) -> Terms:
     return {name: metrics.weighted(value, batch["weight"]) for name, value in values.items()}
 
 
-def evaluation_terms(logits: Tensor, batch: Batch) -> Terms:
-    """The terms "top1", "top5" and "loss", against the batch's "label"."""
-    plain = training_terms(logits, batch["label"], batch)
-    top5 = metrics.weighted(metrics.accuracy(logits, batch["label"], 5), batch["weight"])
-    return {"top1": plain["top1"], "top5": top5, "loss": plain["loss"]}
+def example_scores(logits: Tensor, labels: Tensor) -> Batch:
+    """[B] each: "top1", "top5", "loss", "label" and "predicted"."""
+    return {
+        "top1": metrics.accuracy(logits, labels),
+        "top5": metrics.accuracy(logits, labels, 5),
+        "loss": losses.cross_entropy(logits, labels),
+        "label": labels,
+        "predicted": logits.argmax(1),
+    }
+
+
+def _means(scored: Batch) -> dict[str, Any]:
+    means = {name: float(scored[name].double().mean()) for name in ("top1", "top5", "loss")}
+    return means | {"count": len(scored["label"])}
 
 
 def mistakes(
@@ -52,7 +60,7 @@ def mistakes(
     classes: Sequence[str],
     show: Callable[[Batch], list[Tile]],
 ) -> list[Html]:
-    """The confusion matrix and the worst mistakes, from each example's "label", "predicted" and "loss"."""
+    """The confusion matrix and the worst mistakes, from a split's `example_scores`."""
     labels, predicted = scored["label"], scored["predicted"]
     wrong = (labels != predicted).nonzero()[:, 0]
     if len(classes) <= _LARGEST_MATRIX:
@@ -101,33 +109,21 @@ def evaluate(
     split: str,
 ) -> dict[str, Any]:
     """With its first three arguments given, a task's evaluator: "top1", "top5", "loss", and `mistakes`."""
-
-    def score(model: Any, batch: Batch) -> Batch:
-        logits, labels = logits_of(model, batch), batch["label"]
-        accuracies = {f"top{k}": metrics.accuracy(logits, labels, k) for k in (1, 5)}
-        return accuracies | {
-            "loss": losses.cross_entropy(logits, labels),
-            "label": labels,
-            "predicted": logits.argmax(1),
-        }
-
-    scored = runner.collect(score, data.splits[split])
-    means = {name: float(scored[name].double().mean()) for name in ("top1", "top5", "loss")}
-    return means | {
-        "count": len(scored["label"]),
-        "mistakes": lambda: mistakes(split, data.splits[split], scored, classes, show),
-    }
+    source = data.splits[split]
+    scored = runner.collect(
+        lambda model, batch: example_scores(logits_of(model, batch), batch["label"]), source
+    )
+    return _means(scored) | {"mistakes": lambda: mistakes(split, source, scored, classes, show)}
 
 
 def score_logits(logits: Tensor, labels: Tensor, classes: Sequence[str]) -> dict[str, Any]:
     """A whole split's metrics, and its "confusion.csv", which has a row for each true class."""
-    terms = evaluation_terms(logits.double(), {"label": labels, "weight": torch.ones(len(labels)).double()})
-    rows = zip(classes, _confusions(labels, logits.argmax(1), classes).tolist(), strict=True)
-    csv.writer(text := io.StringIO()).writerows(
-        [["true \\ predicted", *classes], *([x, *row] for x, row in rows)]
-    )
-    scores = {name: float(term.mean()) for name, term in terms.items()}
-    return scores | {"count": len(labels), "confusion.csv": text.getvalue()}
+    scored = example_scores(logits.double(), labels)
+    counts = _confusions(labels, scored["predicted"], classes).tolist()
+    writer = csv.writer(text := io.StringIO())
+    writer.writerow(["true \\ predicted", *classes])
+    writer.writerows([name, *row] for name, row in zip(classes, counts, strict=True))
+    return _means(scored) | {"confusion.csv": text.getvalue()}
 
 
 def describe(logits: Tensor, classes: Sequence[str]) -> list[dict[str, Any]]:

@@ -45,7 +45,7 @@ class _Shards(Dataset):
     order: np.ndarray
     batch_size: int
     positions: range
-    draws: tuple[Tensor, Tensor, Tensor] | None = None
+    draws: Draw | None = None
     rank: int = dataclasses.field(default_factory=distributed.rank)
     processes: int = dataclasses.field(default_factory=distributed.world_size)
 
@@ -59,7 +59,9 @@ class _Shards(Dataset):
         rows = np.arange(size) + self.rank * size
         indices = whole[rows % len(whole)]
         added = {"index": torch.from_numpy(indices), "weight": torch.from_numpy(rows < len(whole)).float()}
-        draw = self.draws and Draw(self.draws[0][item], self.draws[1][added["index"]], self.draws[2])
+        draw = self.draws and Draw(
+            self.draws.key[item], self.draws.keys[added["index"]], self.draws.epoch_key
+        )
         try:
             return self.source.read(indices, draw) | added
         except RunError as error:
@@ -79,7 +81,7 @@ def training_batches(
 ) -> Batches:
     """This process's shards of some batches of one epoch. `numbers` counts batches across epochs."""
     order = rng.permutation(rng.key(seed, "order", epoch), len(source)).numpy()
-    draws = (
+    draws = Draw(
         rng.fold(batch_key(seed, torch.arange(numbers.start, numbers.stop)), "read"),
         rng.fold(example_keys(seed, epoch, torch.arange(len(source))), "read"),
         rng.key(seed, "epoch", epoch, "read"),

@@ -92,8 +92,18 @@ def fit(
         Diverged: After ten steps in a row with a non-finite loss or gradient.
         Interrupted: After a signal, inside `signals.deferred`.
     """
-    options = (workers, eval_batch_size, eval_every, stop_at_step, scratch, observer)
-    return drive(fit_steps(task, state, data, *options))
+    loop = fit_steps(
+        task,
+        state,
+        data,
+        workers=workers,
+        eval_batch_size=eval_batch_size,
+        eval_every=eval_every,
+        stop_at_step=stop_at_step,
+        scratch=scratch,
+        observer=observer,
+    )
+    return drive(loop)
 
 
 def drive(loop: Generator[Request, Any, T]) -> T:
@@ -114,12 +124,13 @@ def fit_steps(
     task: Task,
     state: State,
     data: Data,
-    workers: int = 0,
-    eval_batch_size: int = 256,
-    eval_every: int = 1,
-    stop_at_step: int = 0,
-    scratch: Path | None = None,
-    observer: Observer | None = None,
+    *,
+    workers: int,
+    eval_batch_size: int,
+    eval_every: int,
+    stop_at_step: int,
+    scratch: Path | None,
+    observer: Observer | None,
 ) -> Generator[Request, Any, State]:
     """`fit`'s loop. It yields each step to take and is sent the result, so a sweep can stack them."""
     recipe, observer = task.recipe, observer or Observer()
