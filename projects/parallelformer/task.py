@@ -204,11 +204,7 @@ def _classification(config: ConfigDict, spec: Spec) -> Task:
             "classes": np.array(classes),
         }
         logits, labels = found["output"], found["label"]
-        scored = {
-            "label": labels,
-            "predicted": logits.argmax(1),
-            "loss": losses.cross_entropy(logits, labels),
-        }
+        scored = classify.example_scores(logits, labels)
         drawing = functools.partial(classify.mistakes, split, data.splits[split], scored, classes, show)
         return classify.score_logits(logits, labels, classes) | scores | {"mistakes": drawing}
 
