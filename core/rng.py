@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from core.tree import is_traced
+from core.tree import on_host
 
 __all__ = ["bernoulli", "beta", "fold", "key", "normal", "permutation", "randint", "seeded", "uniform"]
 
@@ -66,7 +66,7 @@ torch.library.register_vmap("purestep::splitmix", lambda _, axes, bits: (_mix(bi
 
 
 def _mix(bits: Tensor) -> Tensor:
-    return _splitmix_on_host(bits) if bits.is_cpu and not is_traced() else torch.ops.purestep.splitmix(bits)
+    return _splitmix_on_host(bits) if on_host(bits) else torch.ops.purestep.splitmix(bits)
 
 
 def _name_to_int(name: str) -> int:

@@ -31,7 +31,7 @@ class Average:
 
     Attributes:
         decay: d, before the schedule. The schedule's `clock.step` counts updates that were applied.
-        rule: Which parameters and buffers to average. Integer buffers never are.
+        rule: Which parameters and buffers to average. Frozen parameters and integer buffers never are.
         for_inference: Whether evaluation and saved weights use it. A teacher sets this to False.
     """
 

@@ -22,6 +22,7 @@ __all__ = [
     "lerp",
     "map_leaves",
     "multiply",
+    "on_host",
     "select",
     "sqrt",
     "unflatten",
@@ -61,9 +62,14 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
 
 
+def on_host(x: Tensor) -> bool:
+    """Whether `x` is a plain CPU tensor: its values cost nothing to read, and no compiler sees it."""
+    return x.is_cpu and not is_traced()
+
+
 def select(condition: Tensor, new: Tree, old: Tree) -> Tree:
     """`new` if the scalar `condition` holds, else `old`, without waiting for a device."""
-    if condition.is_cpu and not is_traced():
+    if on_host(condition):
         # The value is on the host already, so choosing there saves a pass over every tensor.
         chosen = bool(condition)
         return map_leaves(lambda a, b: a if chosen else b, new, old)
@@ -86,15 +92,6 @@ def _each(operation: str, first: Params, *others: Params | Tensor, **options: fl
     else:
         results = getattr(torch, f"_foreach_{operation}")(leaves, *operands, **options)
     return dict(zip(first, results, strict=True))
-
-
-def _on_cpu(tree: Params) -> bool:
-    return len(tree) > 0 and next(iter(tree.values())).is_cpu
-
-
-def _repeat(scalar: Tensor, like: Params) -> Params:
-    scalar = scalar.to(next(iter(like.values())).dtype)
-    return {key: scalar for key in like}  # noqa: C420
 
 
 def add(a: Params, b: Params | Tensor) -> Params:
@@ -120,16 +117,16 @@ def sqrt(a: Params) -> Params:
 
 def add_scaled(a: Params, b: Params, scale: Tensor) -> Params:
     """a + scale · b."""
-    # A CPU gains from one pass over memory; CUDA's fused kernels need operands of equal shapes.
-    if _on_cpu(a):
-        return _each("addcmul", a, b, _repeat(scale, a))
+    # The one-pass kernels take the scale as a number, which only the host can read without waiting.
+    if on_host(scale):
+        return _each("add", a, b, alpha=float(scale))
     return add(a, multiply({key: b[key] for key in a}, scale))
 
 
 def lerp(a: Params, b: Params, weight: Tensor) -> Params:
     """a + weight · (b − a)."""
-    if _on_cpu(a):
-        return _each("lerp", a, b, _repeat(weight, a))
+    if on_host(weight):
+        return _each("lerp", a, b, weight=float(weight))
     return add_scaled(a, _each("sub", {key: b[key] for key in a}, a), weight)
 
 

@@ -1,6 +1,7 @@
 """Optimisers as chains of pure (init, update) pairs, with their schedules and parameter rules."""
 
 from core.optim import schedules
+from core.optim.applying import apply_gradients
 from core.optim.optimizers import adam, adamw, sgd
 from core.optim.rules import Rule, everything, kernels, layer_decay, matching
 from core.optim.schedules import Clock, Schedule
@@ -23,6 +24,7 @@ __all__ = [
     "adam",
     "adamw",
     "add_weight_decay",
+    "apply_gradients",
     "chain",
     "clip_by_global_norm",
     "everything",

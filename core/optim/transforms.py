@@ -23,10 +23,13 @@ class Transform(NamedTuple):
         init: params → state.
         update: (gradients, state, params, clock) → (updates, state). The step adds the updates of the
             whole chain to the parameters.
+        leafwise: Whether `update` may be given some of the gradients at a time. Each call gets the same
+            state, and returns it with its per-parameter dicts cut down to those.
     """
 
     init: Callable[[Params], Tree]
     update: Callable[[Params, Tree, Params, Clock], tuple[Params, Tree]]
+    leafwise: bool = False
 
 
 def chain(*transforms: Transform) -> Transform:
@@ -46,7 +49,7 @@ def chain(*transforms: Transform) -> Transform:
             updates, state = transform.update(updates, state, params, clock)
         return updates, state
 
-    return Transform(init, update)
+    return Transform(init, update, all(transform.leafwise for transform in transforms))
 
 
 def _hyper(**values: float) -> Params:
@@ -91,10 +94,10 @@ def add_weight_decay(decay: float, rule: Rule = everything) -> Transform:
 
     def update(updates: Params, state: Tree, params: Params, clock: Clock) -> tuple[Params, Tree]:
         own = state["weight_decay"]
-        chosen = {name: updates[name] for name in own["mask"]}
+        chosen = {name: x for name, x in updates.items() if name in own["mask"]}
         return updates | tree.add_scaled(chosen, params, own["hyper"]["decay"]), state
 
-    return Transform(init, update) if decay else chain()
+    return Transform(init, update, leafwise=True) if decay else chain()
 
 
 def scale_by_momentum(momentum: float, nesterov: bool = False, schedule: Schedule = constant) -> Transform:
@@ -109,7 +112,7 @@ def scale_by_momentum(momentum: float, nesterov: bool = False, schedule: Schedul
         updates = tree.add_scaled(updates, velocity, mu) if nesterov else velocity
         return updates, _with(state, "momentum", velocity=velocity)
 
-    return Transform(init, update)
+    return Transform(init, update, leafwise=True)
 
 
 def scale_by_adam(b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) -> Transform:
@@ -122,15 +125,16 @@ def scale_by_adam(b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) -> Tran
     def update(updates: Params, state: Tree, params: Params, clock: Clock) -> tuple[Params, Tree]:
         own, hyper = state["adam"], state["adam"]["hyper"]
         count = own["count"] + 1
-        mean = tree.lerp(own["mean"], updates, 1 - hyper["b1"])
-        square = tree.lerp(own["square"], tree.multiply(updates, updates), 1 - hyper["b2"])
+        mean, square = ({name: own[moment][name] for name in updates} for moment in ("mean", "square"))
+        mean = tree.lerp(mean, updates, 1 - hyper["b1"])
+        square = tree.lerp(square, tree.multiply(updates, updates), 1 - hyper["b2"])
         # Both bias corrections are folded into scalars, which saves a pass over the parameters.
         root = torch.sqrt(1 - hyper["b2"] ** count)
         ratio = tree.divide(mean, tree.add(tree.sqrt(square), hyper["eps"] * root))
         updates = tree.multiply(ratio, root / (1 - hyper["b1"] ** count))
         return updates, _with(state, "adam", count=count, mean=mean, square=square)
 
-    return Transform(init, update)
+    return Transform(init, update, leafwise=True)
 
 
 def scale_by_name(multipliers: Callable[[Params], dict[str, float]]) -> Transform:
@@ -141,10 +145,10 @@ def scale_by_name(multipliers: Callable[[Params], dict[str, float]]) -> Transfor
 
     def update(updates: Params, state: Tree, params: Params, clock: Clock) -> tuple[Params, Tree]:
         factors: dict[str, Tensor] = state["multipliers"]["hyper"]
-        scaled = {name: updates[name] * factor.to(updates[name].dtype) for name, factor in factors.items()}
+        scaled = {name: x * factors[name].to(x.dtype) for name, x in updates.items() if name in factors}
         return updates | scaled, state
 
-    return Transform(init, update)
+    return Transform(init, update, leafwise=True)
 
 
 def scale_by_rate(lr: float, schedule: Schedule = constant) -> Transform:
@@ -161,4 +165,4 @@ def scale_by_rate(lr: float, schedule: Schedule = constant) -> Transform:
         rate = schedule(state["rate"]["hyper"]["lr"], clock) * state["rate"]["factor"]
         return tree.multiply(updates, -rate), _with(state, "rate", current=rate)
 
-    return Transform(init, update)
+    return Transform(init, update, leafwise=True)

@@ -8,7 +8,7 @@ from core import optim, rng
 from core.errors import UserError
 from core.model import Skeleton, Variables, initialize
 from core.state import State, to_device
-from core.task import Task
+from core.task import Recipe, Task
 from core.train import precision
 from core.tree import Params
 
@@ -23,11 +23,9 @@ def trainable_names(task: Task) -> list[str]:
     return names
 
 
-def full_optimizer(task: Task) -> optim.Transform:
-    """The task's optimiser behind the recipe's clipping."""
-    if not task.recipe.clip_norm:
-        return task.optimizer
-    return optim.chain(optim.clip_by_global_norm(task.recipe.clip_norm, task.recipe.clipped), task.optimizer)
+def clipping(recipe: Recipe) -> optim.Transform:
+    """What the gradients pass through before the task's optimiser."""
+    return optim.clip_by_global_norm(recipe.clip_norm, recipe.clipped) if recipe.clip_norm else optim.chain()
 
 
 def init_state(
@@ -44,7 +42,7 @@ def init_state(
         {name: tensor.copy_(given[name]) if name in given else tensor for name, tensor in group.items()}
         for group in (made["params"], made["buffers"])
     )
-    average = task.recipe.average
+    average, trainable = task.recipe.average, {name: params[name] for name in trainable_names(task)}
     averaged = set(average.rule(params | buffers)) if average else set()
 
     def copy_averaged(group: Params) -> Params:
@@ -53,8 +51,8 @@ def init_state(
     state: State = {
         "params": params,
         "buffers": buffers,
-        "opt": full_optimizer(task).init({name: params[name] for name in trainable_names(task)}),
-        "ema": {"params": copy_averaged(params), "buffers": copy_averaged(buffers)},
+        "opt": optim.chain(clipping(task.recipe), task.optimizer).init(trainable),
+        "ema": {"params": copy_averaged(trainable), "buffers": copy_averaged(buffers)},
         "loss_scale": precision.init_loss_scale(
             precision.resolve(task.recipe.precision, torch.device(device))
         ),

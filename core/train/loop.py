@@ -1,6 +1,7 @@
 """The one training loop."""
 
 import contextlib
+import functools
 import itertools
 import math
 import shutil
@@ -140,6 +141,7 @@ def fit_steps(
             f"The task was built for {recipe.examples} examples, but the data has {len(source)}."
         )
     last_step = stop_at_step or math.inf
+    runner = functools.partial(Runner, task.model, batch_size=eval_batch_size, workers=workers)
 
     try:
         while (epoch := int(state["epoch"])) < recipe.epochs:
@@ -174,22 +176,15 @@ def fit_steps(
             loss = state["epoch_loss"]
             results = {"train/epoch_loss": float(loss["total"] / loss["size"])}
             if eval_every and ((epoch + 1) % eval_every == 0 or epoch + 1 == recipe.epochs):
-                runner = Runner(task.model, inference_variables(task, state), eval_batch_size, workers)
-                results |= evaluate(task, runner, data, data.monitored)
+                results |= evaluate(task, runner(inference_variables(task, state)), data, data.monitored)
             state, improved = _track_best(task, state, results)
             observer.on_evaluated(state, results, improved)
             if task.after_epoch:
                 signals.check()
-                live = Runner(
-                    task.model,
-                    {"params": state["params"], "buffers": state["buffers"]},
-                    eval_batch_size,
-                    workers,
-                )
                 with _emptied(scratch) as folder:
-                    state = _same_shape(
-                        state, task.after_epoch(state, EpochEnd(epoch, results, data, live, folder))
-                    )
+                    end = EpochEnd(epoch, results, data, runner(state), folder)
+                    state = _same_shape(state, task.after_epoch(state, end))
+                    del end  # Its runner holds weights that are about to be replaced.
             state = replace(
                 state, epoch=state["epoch"] + 1, epoch_loss=tree.map_leaves(torch.zeros_like, loss)
             )

@@ -10,12 +10,12 @@ from torch import Tensor
 from core import distributed, rng, tree
 from core.data import Batch
 from core.model import Variables
-from core.optim import Clock, Transform
+from core.optim import Clock, Transform, apply_gradients
 from core.state import State, device_of, replace
 from core.task import Average, Task
 from core.train import precision
 from core.train.gradients import Gradients, make_gradient_fn, running_statistics
-from core.train.initial import full_optimizer
+from core.train.initial import clipping
 from core.tree import Params
 
 TrainStep: TypeAlias = Callable[[State, Batch | Sequence[Batch]], tuple[State, dict[str, Tensor]]]
@@ -45,7 +45,7 @@ def make_train_step(task: Task, *, backend: str = "inductor") -> TrainStep:
     else:
         gradients = make_gradient_fn(task)
 
-    unseeded = functools.partial(_step, task, full_optimizer(task), gradients, apply_update)
+    unseeded = functools.partial(_step, task, clipping(recipe), gradients, apply_update)
 
     def step(state: State, batch: Batch | Sequence[Batch]) -> tuple[State, dict[str, Tensor]]:
         with rng.seeded(dropout_key(state), device_of(state)):
@@ -57,7 +57,7 @@ def make_train_step(task: Task, *, backend: str = "inductor") -> TrainStep:
 def make_traceable_step(task: Task) -> Callable[[State, Sequence[Batch]], tuple[State, dict[str, Tensor]]]:
     """The step on micro-batches, for `vmap`. The caller seeds torch's generators with `dropout_key`."""
     return functools.partial(
-        _step, task, full_optimizer(task), make_gradient_fn(task, functional=True), _apply_update
+        _step, task, clipping(task.recipe), make_gradient_fn(task, functional=True), _apply_update
     )
 
 
@@ -68,7 +68,7 @@ def dropout_key(state: State) -> Tensor:
 
 def _step(
     task: Task,
-    optimizer: Transform,
+    clip: Transform,
     gradients: Callable[..., Gradients],
     apply_update: Callable[..., Any],
     state: State,
@@ -77,7 +77,7 @@ def _step(
     found, batches = gradients(state, micro_batches), state["batches"] + len(micro_batches)
     clock = Clock.at(state["step"], task.recipe.batches_per_epoch, batches - 1)
     clock = Clock(*(x.to(device_of(state), non_blocking=True) for x in clock))
-    changes, metrics = apply_update(task, optimizer, state, found, clock)
+    changes, metrics = apply_update(task, clip, state, found, clock)
     return replace(state, **changes, step=state["step"] + 1, batches=batches), metrics
 
 
@@ -88,11 +88,12 @@ def _compiled(function: Callable[..., Any], *, backend: str, fullgraph: bool) ->
 
 
 def _apply_update(
-    task: Task, optimizer: Transform, state: State, found: Gradients, clock: Clock
+    task: Task, clip: Transform, state: State, found: Gradients, clock: Clock
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The state's entries that an update changes, and the step's metrics."""
-    updates, opt = optimizer.update(found.grads, state["opt"], state["params"], clock)
-    params = state["params"] | tree.add({name: state["params"][name] for name in updates}, updates)
+    """The state's entries that an update changes, and the step's metrics. It uses up `found.grads`."""
+    grads, grad_norm = found.grads, tree.global_norm(found.grads)
+    grads.update(clip.update(grads, state["opt"], state["params"], clock)[0])
+    params, opt = apply_gradients(task.optimizer, grads, state["opt"], state["params"], clock)
     loss = found.terms["loss"]
     proposed = {
         "params": params,
@@ -105,7 +106,6 @@ def _apply_update(
         applied = Clock(clock.step - state["skipped"], clock.batch, clock.epoch)
         proposed["ema"] = _averaged(task.recipe.average, state["ema"], params, found.buffers, applied)
 
-    grad_norm = tree.global_norm(found.grads)
     forward_finite = loss.total.isfinite()
     if statistics := running_statistics(found.buffers):
         forward_finite = (

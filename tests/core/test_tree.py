@@ -22,7 +22,7 @@ def test_arithmetic_on_every_route(route, monkeypatch):
 
     scales = torch.tensor([0.25, 0.75], dtype=torch.float64)
     if route == "gpu":
-        monkeypatch.setattr(tree, "_on_cpu", lambda _: False)
+        monkeypatch.setattr(tree, "on_host", lambda _: False)
     if route == "vmap":
         added, mixed, norms = torch.func.vmap(compute)(a, b, scales)
         added = {k: x[1] for k, x in added.items()}

@@ -4,6 +4,7 @@ import torch
 from core import optim, tree
 from core.errors import UserError
 from core.optim import Clock, schedules
+from core.testing import assert_identical
 
 CASES = {
     "sgd": (optim.sgd, torch.optim.SGD, {}),
@@ -109,3 +110,22 @@ def test_a_cosine_can_start_after_the_warmup():
     )
     rates = [float(schedule(torch.tensor(1.0), Clock.at(step, 2))) for step in (0, 1, 4, 8, 12)]
     assert rates == pytest.approx([0, 0.25, 1, 0.6, 0.2])
+
+
+@pytest.mark.parametrize("clipped", [False, True])
+@pytest.mark.parametrize("make", [optim.sgd, optim.adam, optim.adamw])
+def test_a_few_parameters_at_a_time_give_the_same_bits(monkeypatch, make, clipped):
+    monkeypatch.setattr("core.optim.applying._GROUP_BYTES", 20)
+    optimizer = optim.chain(
+        *[optim.clip_by_global_norm(0.1)] * clipped,
+        make(0.1, weight_decay=0.1, decayed=optim.matching("b*")),
+        optim.scale_by_name(lambda _: {"c": 0.5}),
+    )
+    params = {name: torch.linspace(-1, 2, size) for name, size in zip("abcd", (2, 3, 9, 1), strict=True)}
+    state = optimizer.init(params)
+    for step in range(3):
+        grads, clock = tree.map_leaves(torch.sin, params), Clock.at(step, 5)
+        updates, whole = optimizer.update(grads, state, params, clock)
+        expected = {"params": tree.add(params, updates), "state": whole}
+        params, state = optim.apply_gradients(optimizer, grads, state, params, clock)
+        assert_identical({"params": params, "state": state}, expected)

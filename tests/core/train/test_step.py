@@ -174,12 +174,14 @@ def test_frozen_parameters_have_no_optimiser_state_and_do_not_decay():
         net.head.bias.requires_grad_(False)
         return net
 
-    task = toy_task(model=model, freeze=("stem.*",), optimizer=optim.adamw(0.1, weight_decay=0.5))
+    task = toy_task(
+        model=model, freeze=("stem.*",), optimizer=optim.adamw(0.1, weight_decay=0.5), average=Average(0.5)
+    )
     start = init_state(task)
     state, _ = make_train_step(task)(start, task.example_batch())
     unmoved = {name for name, param in state["params"].items() if torch.equal(param, start["params"][name])}
     assert unmoved == {"stem.weight", "stem.bias", "head.bias"}
-    assert not any(path.endswith(tuple(unmoved)) for path in tree.flatten(state["opt"]))
+    assert not any(path.endswith(tuple(unmoved)) for path in tree.flatten(state["opt"] | state["ema"]))
 
 
 def test_an_average_can_serve_as_a_teacher():
