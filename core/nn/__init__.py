@@ -1,6 +1,16 @@
 """Layers and architectures that more than one project needs."""
 
-from core.nn.layers import Block, ConvUnit, DropPath, channels_last, global_average, no_autocast, per_row
+from core.nn.layers import (
+    Block,
+    ConvUnit,
+    Dropout,
+    DropPath,
+    channels_last,
+    global_average,
+    in_slices,
+    no_autocast,
+    per_row,
+)
 from core.nn.norm import BatchNorm
 from core.nn.resnet import RESNETS, ResNet
 from core.nn.transformer import Mlp, SelfAttention, TransformerBlock, attend
@@ -11,6 +21,7 @@ __all__ = [
     "Block",
     "ConvUnit",
     "DropPath",
+    "Dropout",
     "Mlp",
     "ResNet",
     "SelfAttention",
@@ -18,6 +29,7 @@ __all__ = [
     "attend",
     "channels_last",
     "global_average",
+    "in_slices",
     "no_autocast",
     "per_row",
 ]

@@ -6,9 +6,22 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from core import rng
+from core import rng, tree
 
-__all__ = ["Block", "ConvUnit", "DropPath", "channels_last", "global_average", "no_autocast", "per_row"]
+__all__ = [
+    "Block",
+    "ConvUnit",
+    "DropPath",
+    "Dropout",
+    "channels_last",
+    "global_average",
+    "in_slices",
+    "keep_mask",
+    "no_autocast",
+    "per_row",
+]
+
+_VALUES_AT_ONCE = 2**20
 
 
 class Block(nn.Module):
@@ -25,6 +38,17 @@ def per_row(values: Tensor, x: Tensor) -> Tensor:
     """
     rows = values[:, None].expand(-1, x.shape[0] // values.shape[0])
     return rows.reshape(-1, *[1] * (x.ndim - 1))
+
+
+def in_slices(function: Callable[..., Tensor], *inputs: Tensor, values_each: int) -> Tensor:
+    """`function(*inputs)`, for one that treats the rows of axis 0 apart and makes `values_each` for each.
+
+    A CPU takes a few rows at a time, so that the temporaries fit its cache and the holes in its heap.
+    """
+    size = max(1, _VALUES_AT_ONCE // values_each)
+    if not tree.on_host(inputs[0]) or len(inputs[0]) <= size:
+        return function(*inputs)
+    return torch.cat([function(*rows) for rows in zip(*(x.split(size) for x in inputs), strict=True)])
 
 
 def no_autocast(like: Tensor) -> contextlib.AbstractContextManager:
@@ -74,6 +98,22 @@ class ConvUnit(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = self.bn(self.conv(x))
         return x if self.activation is None else self.activation(x)
+
+
+def keep_mask(like: Tensor, rate: float) -> Tensor:
+    """uint8 of `like`'s shape, from torch's generator: 0 with probability `rate`, to within 2⁻¹⁷, else 1."""
+    words = torch.empty(-(-like.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
+    levels = words.view(torch.int16)[: like.numel()].view(like.shape)
+    return (levels >= min(round(rate * 2**16), 2**16 - 1) - 2**15).view(torch.uint8)
+
+
+class Dropout(nn.Dropout):
+    """torch's dropout, but on a CPU three times as fast, and with a byte for each value of its mask."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.training and 0 < self.p < 1 and tree.on_host(x)):
+            return super().forward(x)
+        return (x * keep_mask(x, self.p)).mul_(1 / (1 - self.p))
 
 
 class DropPath(nn.Module):

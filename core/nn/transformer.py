@@ -1,21 +1,48 @@
 """The pre-norm transformer block. Tokens are [B, N, D]."""
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
+import torch
 from einops import rearrange
 from torch import Tensor, nn
 
-from core.nn.layers import Block, DropPath
+from core import tree
+from core.nn.layers import Block, Dropout, DropPath, in_slices, keep_mask
 
 __all__ = ["Mlp", "SelfAttention", "TransformerBlock", "attend"]
+
+
+class _MaskedProduct(torch.autograd.Function):
+    """(shares · mask) @ values, without storing the first factor."""
+
+    @staticmethod
+    def forward(ctx: Any, shares: Tensor, mask: Tensor, values: Tensor) -> Tensor:
+        ctx.save_for_backward(shares, mask, values)
+        return (shares * mask) @ values
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, Tensor]:
+        shares, mask, values = ctx.saved_tensors
+        mask = mask.to(shares.dtype)
+        return (gradient @ values.mT).mul_(mask), None, (shares * mask).mT @ gradient
+
+
+def _attend_with_dropout(q: Tensor, k: Tensor, v: Tensor, rate: float) -> Tensor:
+    shares = ((q * q.shape[3] ** -0.5) @ k.mT).softmax(3)
+    return _MaskedProduct.apply(shares.to(v.dtype), keep_mask(shares, rate), v) / (1 - rate)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, dropout: float = 0.0) -> Tensor:
     """softmax(q kᵀ / √d) v on torch's fused kernel. Each head takes d = D / heads consecutive channels."""
     q, k, v = (rearrange(x, "b n (h d) -> b h n d", h=heads) for x in (q, k, v))
-    return rearrange(
-        nn.functional.scaled_dot_product_attention(q, k, v, dropout_p=dropout), "b h n d -> b n (h d)"
-    )
+    if dropout and tree.on_host(q):  # The CPU's fused kernel has no dropout, and its fallback is slow.
+        dropping = functools.partial(_attend_with_dropout, rate=dropout)
+        mixed = in_slices(dropping, q, k, v, values_each=heads * q.shape[2] * k.shape[2])
+    else:
+        mixed = nn.functional.scaled_dot_product_attention(q, k, v, dropout_p=dropout)
+    return rearrange(mixed, "b h n d -> b n (h d)")
 
 
 class SelfAttention(nn.Module):
@@ -38,7 +65,7 @@ class Mlp(nn.Module):
     def __init__(self, width: int, hidden: int, dropout: float = 0.0) -> None:
         super().__init__()
         self.fc1 = nn.Linear(width, hidden)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
         self.fc2 = nn.Linear(hidden, width)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -66,10 +93,10 @@ class TransformerBlock(Block):
         super().__init__()
         self.norm1 = nn.LayerNorm(width)
         self.attn = attention(width, heads, attention_dropout)
-        self.drop1 = nn.Sequential(nn.Dropout(dropout), DropPath(drop_path))
+        self.drop1 = nn.Sequential(Dropout(dropout), DropPath(drop_path))
         self.norm2 = nn.LayerNorm(width)
         self.mlp = Mlp(width, mlp_ratio * width, dropout if hidden_dropout is None else hidden_dropout)
-        self.drop2 = nn.Sequential(nn.Dropout(dropout), DropPath(drop_path))
+        self.drop2 = nn.Sequential(Dropout(dropout), DropPath(drop_path))
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.drop1(self.attn(self.norm1(x)))

@@ -12,7 +12,7 @@ from einops import rearrange
 from ml_collections import ConfigDict
 from torch import Tensor, nn
 
-from core.nn import SelfAttention, TransformerBlock, attend
+from core.nn import Dropout, SelfAttention, TransformerBlock, attend
 
 MODES = ("coupling", "parallel")
 
@@ -146,7 +146,7 @@ class Pretrainer(nn.Module):
 class _FinetuneHead(nn.Module):
     def __init__(self, options: ConfigDict, joints: int, classes: int) -> None:
         super().__init__()
-        self.dropout = nn.Dropout(options.head_dropout)
+        self.dropout = Dropout(options.head_dropout)
         self.fc1 = nn.Linear(joints * options.width, options.head_width)
         self.bn = nn.BatchNorm1d(options.head_width)
         self.fc2 = nn.Linear(options.head_width, classes)

@@ -5,14 +5,20 @@ Tokens are [B, G, D]. An encoder gives the feature h [B, 2D]; its `projection` m
 
 import functools
 import itertools
+from typing import Any
 
 import torch
 from einops import rearrange
 from ml_collections import ConfigDict
 from torch import Tensor, nn
 
-from core.nn import Block, Mlp, SelfAttention, TransformerBlock, attend
+from core.losses import full_precision
+from core.nn import Block, Dropout, Mlp, SelfAttention, TransformerBlock, attend, in_slices, no_autocast
 from projects.vipformer import geometry
+
+
+def _layers(sequence: nn.Sequential) -> list[Any]:
+    return list(sequence)
 
 
 class _CrossAttention(nn.Module):
@@ -23,9 +29,30 @@ class _CrossAttention(nn.Module):
         self.kv = nn.Linear(width, 2 * width, bias=False)
         self.proj = nn.Linear(width, width)
 
-    def forward(self, x: Tensor, context: Tensor) -> Tensor:
-        k, v = self.kv(context).chunk(2, dim=-1)
-        return self.proj(attend(self.q(x), k, v, self.heads, self.dropout if self.training else 0.0))
+    def forward(self, x: Tensor, context: Tensor, basis: Tensor | None) -> Tensor:
+        """Attends to `context` [B, N, D] or, given a `basis` [D, K], to `context` [B, N, K] @ basisᵀ."""
+        q, dropout = self.q(x), self.dropout if self.training else 0.0
+        if basis is None:
+            k, v = self.kv(context).chunk(2, dim=-1)
+            return self.proj(attend(q, k, v, self.heads, dropout))
+        # Mapping the few queries into the basis, and the results out of it, spares the keys and values.
+        to_key, to_value = rearrange(self.kv.weight @ basis, "(two h d) k -> two h d k", two=2, h=self.heads)
+        rescale = (to_key.shape[2] / to_key.shape[1]) ** 0.5
+        q = torch.einsum("bghd,hdk->bghk", q.unflatten(2, (self.heads, -1)), rescale * to_key)
+        mixed = attend(q.flatten(1, 2), context, context, 1, dropout).view_as(q)
+        return self.proj(torch.einsum("bghk,hdk->bghd", mixed, to_value).flatten(2))
+
+
+def _normalized_factors(norm: nn.LayerNorm, inputs: Tensor, lift: Tensor) -> tuple[Tensor, Tensor]:
+    """z [B, N, K + 2] and F [D, K + 2] with z Fᵀ = norm([inputs, 1] liftᵀ), which is then never formed.
+
+    With A the centred `lift` [D, K + 1] and u = [inputs, 1], the variance over D is uᵀ AᵀA u / D.
+    """
+    with no_autocast(inputs):
+        centred, u = lift - lift.mean(0), nn.functional.pad(full_precision(inputs), (0, 1), value=1)
+        variance = ((u @ (centred.T @ centred / len(lift))) * u).sum(2, keepdim=True)
+        z = nn.functional.pad(u * torch.rsqrt(variance.clamp(min=0) + norm.eps), (0, 1), value=1)
+        return z, torch.cat([norm.weight[:, None] * centred, norm.bias[:, None]], 1)
 
 
 class _CrossLayer(Block):
@@ -34,13 +61,15 @@ class _CrossLayer(Block):
         width = options.width
         self.norm1, self.context_norm = nn.LayerNorm(width), nn.LayerNorm(width)
         self.attn = _CrossAttention(width, options.heads, options.attention_dropout)
-        self.drop1 = nn.Dropout(options.attention_dropout)
+        self.drop1 = Dropout(options.attention_dropout)
         self.norm2 = nn.LayerNorm(width)
         self.mlp = Mlp(width, options.mlp_ratio * width)
-        self.drop2 = nn.Dropout(options.dropout)
+        self.drop2 = Dropout(options.dropout)
 
-    def forward(self, x: Tensor, context: Tensor) -> Tensor:
-        x = x + self.drop1(self.attn(self.norm1(x), self.context_norm(context)))
+    def forward(self, x: Tensor, context: Tensor, lift: Tensor | None) -> Tensor:
+        norm = self.context_norm
+        context, basis = (norm(context), None) if lift is None else _normalized_factors(norm, context, lift)
+        x = x + self.drop1(self.attn(self.norm1(x), context, basis))
         return x + self.drop2(self.mlp(self.norm2(x)))
 
 
@@ -64,8 +93,11 @@ class Trunk(nn.Module):
             for depth in range(options.layers)
         )
 
-    def forward(self, tokens: Tensor, positions: Tensor, context: Tensor) -> Tensor:
-        x = self.cross(tokens + positions, context)
+    def forward(
+        self, tokens: Tensor, positions: Tensor, context: Tensor, lift: Tensor | None = None
+    ) -> Tensor:
+        """With `lift`, the context is given before its last linear layer, whose [weight, bias] that is."""
+        x = self.cross(tokens + positions, context, lift)
         for layer in self.layers:
             x = layer(x + positions)
         return torch.cat([x.amax(1), x.mean(1)], 1)
@@ -91,20 +123,21 @@ class _PatchEmbedding(Block):
             nn.Linear(hidden // 2, hidden),
         )
         self.join = nn.Linear(2 * hidden, 2 * hidden)
-        self.second = nn.Sequential(
-            nn.BatchNorm1d(2 * hidden), nn.ReLU(inplace=True), nn.Linear(2 * hidden, width)
-        )
+        self.second = nn.Sequential(nn.BatchNorm1d(2 * hidden), nn.ReLU(), nn.Linear(2 * hidden, width))
 
     def forward(self, patches: Tensor) -> Tensor:
         groups, size = patches.shape[1:3]
-        local = self.first(patches.flatten(0, 2)).unflatten(0, (-1, size))
-        # `join` acts on [the patch's maximum; a point]. Its first half is the same for the whole patch.
+        linear, norm, relu, widen = _layers(self.first)
+        narrow = relu(norm(linear(patches.flatten(0, 2)))).unflatten(0, (-1, size))
+        # `join` acts on [the patch's maximum; a point]. Its first half is the same for the whole patch,
+        # and its second merges with the linear layer before it.
         for_patch, for_point = self.join.weight.chunk(2, dim=1)
-        joined = (
-            local @ for_point.T
-            + nn.functional.linear(local.max(1).values, for_patch, self.join.bias)[:, None]
-        )
-        return self.second(joined.flatten(0, 1)).unflatten(0, (-1, groups, size)).max(2).values
+        shared = widen(narrow).max(1).values @ for_patch.T + (for_point @ widen.bias + self.join.bias)
+        joined = (narrow @ (for_point @ widen.weight).T).add_(shared[:, None])
+        norm, relu, last = _layers(self.second)
+        joined = norm(joined.flatten(0, 1)).view_as(joined)
+        tokens = in_slices(lambda x: last(relu(x)).max(1).values, joined, values_each=size * last.in_features)
+        return tokens.unflatten(0, (-1, groups))
 
 
 class PointEncoder(nn.Module):
@@ -124,7 +157,9 @@ class PointEncoder(nn.Module):
     def forward(self, points: Tensor, start: Tensor | None = None) -> Tensor:
         """`start` [B] is where farthest-point sampling begins; by default at point 0."""
         centres, patches = geometry.group(points, *self.grouping, start)
-        return self.trunk(self.patches(patches), self.positions(centres), self.context(points))
+        first, norm, relu, last = _layers(self.context)
+        context, lift = relu(norm(first(points))), torch.column_stack([last.weight, last.bias])
+        return self.trunk(self.patches(patches), self.positions(centres), context, lift)
 
 
 class ImageEncoder(nn.Module):

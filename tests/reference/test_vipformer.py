@@ -64,6 +64,8 @@ def check_encoder(case, encoder, inputs, **stages):
     last = f"trunk.layers.{len(encoder.trunk.layers) - 1}"
     found = record_outputs(encoder, patch_embedding="patches", tokens=last, **trunk, **stages)
     backbone = encoder(inputs)
+    if "point_embedding" in stages:  # The encoder itself keeps this in factors.
+        encoder.context(inputs)
     GOLDEN.check(case, summaries(found) | {"backbone": backbone, "projection": encoder.projection(backbone)})
 
 
