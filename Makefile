@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo lint test
+.PHONY: setup demo lint test bench
 
 setup: .venv/installed
 
@@ -21,3 +21,6 @@ lint: setup
 
 test: lint
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
+
+bench: setup
+	$(BIN)/python -m tests.benchmarks

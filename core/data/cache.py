@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import json
-import math
 import os
 import shutil
 import tempfile
@@ -16,16 +15,21 @@ import numpy as np
 from core.errors import RunError, UserError
 from core.storage.atomic import sync
 
-__all__ = ["cache_folder", "cached_arrays", "cached_folder", "copy_rows", "mapped", "stamp"]
+__all__ = ["cache_folder", "cached_arrays", "cached_folder", "mapped", "stamp", "take_rows"]
 
 _VERSION = 1
+_SMALLEST_READ = 64
 
 
 class _Mapped(np.memmap):
     """A whole mapped file that is pickled as its path, so that a worker's copy costs nothing."""
 
+    @property
+    def is_whole(self) -> bool:
+        return self.filename is not None and not isinstance(self.base, np.ndarray)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if self.filename is None or isinstance(self.base, np.ndarray):
+        if not self.is_whole:
             return np.asarray(self).__reduce_ex__(protocol)
         return mapped, (self.filename, self.dtype, self.shape)
 
@@ -35,15 +39,17 @@ def mapped(path: Path | str, dtype: Any, shape: Sequence[int]) -> np.ndarray:
     return _Mapped(path, dtype, "r", shape=tuple(shape)) if all(shape) else np.empty(shape, dtype)
 
 
-def copy_rows(array: np.ndarray, start: int, stop: int) -> np.ndarray:
-    """`array[start:stop]`. A whole mapped file is read directly, so that no page of it stays resident."""
-    if not isinstance(array, _Mapped) or array.filename is None or isinstance(array.base, np.ndarray):
-        return np.array(array[start:stop])
-    size = math.prod(array.shape[1:])
-    rows = np.fromfile(
-        array.filename, array.dtype, (stop - start) * size, offset=start * size * array.itemsize
-    )
-    return rows.reshape(-1, *array.shape[1:])
+def take_rows(array: np.ndarray, indices: np.ndarray, run: int = 1) -> np.ndarray:
+    """A copy of the `run` rows that start at each of `indices` [n], as [n · run, ...].
+
+    A whole mapped file is read directly, so that none of its pages stay resident.
+    """
+    if not (isinstance(array, _Mapped) and array.is_whole) or array.strides[0] * run < _SMALLEST_READ:
+        return np.asarray(array[(indices[:, None] + np.arange(run)).ravel()])
+    stride = array.strides[0]
+    with Path(str(array.filename)).open("rb", buffering=0) as file:
+        parts = [os.pread(file.fileno(), stride * run, stride * index) for index in indices.tolist()]
+    return np.frombuffer(bytearray().join(parts), array.dtype).reshape(-1, *array.shape[1:])
 
 
 def cache_folder(configured: str) -> Path:

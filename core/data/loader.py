@@ -6,7 +6,7 @@ import multiprocessing.util
 import signal
 import sys
 import warnings
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import numpy as np
@@ -103,10 +103,28 @@ def evaluation_batches(
 
 def _read(shards: _Shards, workers: int, device: torch.device) -> Batches:
     with _reader(shards, min(workers, len(shards)), pinned=device.type == "cuda") as reader:
+        move = _mover(device)
         for batch in reader:
             if isinstance(batch, RunError):
                 raise batch
-            yield {name: value.to(device, non_blocking=True) for name, value in batch.items()}
+            yield move(batch)
+
+
+def _mover(device: torch.device) -> Callable[[Batch], Batch]:
+    """To a GPU, pinned batches travel on a stream of their own, while the steps before them still run."""
+    if device.type != "cuda":
+        return lambda batch: {name: value.to(device) for name, value in batch.items()}
+    copying = torch.cuda.Stream(device)
+
+    def move(batch: Batch) -> Batch:
+        with torch.cuda.stream(copying):
+            moved = {name: value.to(device, non_blocking=True) for name, value in batch.items()}
+        (computing := torch.cuda.current_stream(device)).wait_stream(copying)
+        for value in moved.values():
+            value.record_stream(computing)  # Or the next copy might reuse its memory too early.
+        return moved
+
+    return move
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from core import rng
+from core.data.cache import take_rows
 from core.errors import UserError
 
 Batch: TypeAlias = dict[str, Tensor]
@@ -51,12 +52,12 @@ class ArraySource:
         return len(next(iter(self.columns.values())))
 
     def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
-        return {name: torch.from_numpy(np.asarray(column[indices])) for name, column in self.columns.items()}
+        return {name: torch.from_numpy(take_rows(column, indices)) for name, column in self.columns.items()}
 
     def identity(self) -> bytes:
         # Labels in full, and evenly spaced rows of anything larger, which is then never read whole.
-        step = max(1, len(self) // 64)
-        rows = (column if column.ndim == 1 else column[::step] for column in self.columns.values())
+        spaced = np.arange(0, len(self), max(1, len(self) // 64))
+        rows = (column if column.ndim == 1 else take_rows(column, spaced) for column in self.columns.values())
         return hashlib.sha256(b"".join(part.tobytes() for part in rows)).digest()
 
 

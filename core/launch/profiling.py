@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from core import rng
 from core.data import Batch
 from core.launch.job import Job
 from core.reporting.logs import format_table
@@ -52,26 +53,34 @@ def measure(task: Task, device: torch.device, seed: int = 0) -> dict[str, Any]:
     }
 
 
-def _convolution_backward_flops(
-    output: Any, inputs: Any, weight: Any, *args: Any, out_shape: Any = None, **kwargs: Any
-) -> int:
-    """Each gradient costs what the forward pass does. torch's own formula ignores groups."""
-    transposed, wanted = args[4], args[7]
-    positions = (inputs if transposed else output)[2:].numel() * inputs[0]
-    return 2 * positions * weight.numel() * sum(wanted[:2])
+class _FlopCounter(TorchDispatchMode):
+    """Applies torch's formulas. Its own counter also hooks into modules, which `autograd.grad` may refuse."""
+
+    total = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        from torch.utils.flop_counter import flop_registry
+
+        result, operator = func(*args, **(kwargs or {})), func.overloadpacket
+        if operator is torch.ops.aten.convolution_backward:
+            # Each gradient costs what the forward pass does. torch's formula ignores groups.
+            output, inputs, weight, *_, transposed, _, _, wanted = args
+            positions = (inputs if transposed else output)[:, 0].numel()
+            self.total += 2 * positions * weight.numel() * sum(wanted[:2])
+        elif formula := flop_registry.get(
+            torch.ops.aten.addmm if operator is torch.ops.aten.addmm_ else operator
+        ):
+            self.total += formula(*args, **(kwargs or {}), out_val=result)
+        return result
 
 
 def _count_flops(task: Task, state: State, batch: Batch) -> int:
     """Matrix products and convolutions of one forward and backward pass, at two FLOPs a multiply-add."""
     plain = dataclasses.replace(task, recipe=dataclasses.replace(task.recipe, recompute=False))
-    formulas = {torch.ops.aten.convolution_backward: _convolution_backward_flops}
-    with (
-        sdpa_kernel(SDPBackend.MATH),  # The counter does not see into the CPU's fused attention.
-        torch.random.fork_rng([device_of(state)] if device_of(state).type == "cuda" else []),
-        FlopCounterMode(display=False, custom_mapping=formulas) as counter,
-    ):
+    # The counter does not see into the CPU's fused attention.
+    with sdpa_kernel(SDPBackend.MATH), rng.seeded(rng.key(0), device_of(state)), _FlopCounter() as counter:
         make_gradient_fn(plain)(state, [batch])
-    return counter.get_total_flops()
+    return counter.total
 
 
 def _parts(state: State) -> dict[str, int]:

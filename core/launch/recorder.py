@@ -35,7 +35,8 @@ class Recorder(Observer):
     ) -> None:
         self._workdir, self._task, self._settings, self._header = workdir, task, settings, header
         self._checkpoints = Checkpoints(workdir.checkpoints, settings.keep_checkpoints)
-        self._saved: State | None = None
+        self._saved: tuple[int, int, int] | None = None
+        self._evaluated = 0
         self._metrics = MetricsLog(workdir.metrics_file, workdir.tensorboard, int(state["step"]))
         self._progress = Progress(int(state["batches"]), task.recipe.epochs * task.recipe.batches_per_epoch)
         self._restart_window()
@@ -77,7 +78,7 @@ class Recorder(Observer):
         self._restart_window()
 
     def on_evaluated(self, state: State, metrics: dict[str, float], improved: Sequence[str]) -> None:
-        epoch = int(state["epoch"]) + 1
+        self._evaluated = epoch = int(state["epoch"]) + 1
         self._metrics.write(int(state["step"]), metrics)
         figures = [f"{name} {format_value(x)}" for name, x in metrics.items() if not name.endswith("/count")]
         note = f"  (new {', '.join(improved)})" if improved else ""
@@ -114,9 +115,9 @@ class Recorder(Observer):
             self._checkpoint(state)
 
     def _checkpoint(self, state: State) -> None:
-        if state is not self._saved:
+        if (place := (int(state["step"]), int(state["epoch"]), self._evaluated)) != self._saved:
             self._checkpoints.save(state, self._header)
-            self._saved = state
+            self._saved = place
 
     def _save_weights(self, path: Path, state: State) -> None:
         save_weights(

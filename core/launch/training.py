@@ -78,8 +78,10 @@ def training_steps(job: Job) -> Generator[Request, Any, Workdir]:
                 for best in task.best:
                     (workdir.path / f"{best.name}.safetensors").unlink(missing_ok=True)
             stack.enter_context(logs.to_file(workdir.log_file, early_log))
+        rest = _fit_and_report(job, task, state, data, workdir, header, resume)
+        del state  # Or its memory would be held until the run ends.
         try:
-            yield from _fit_and_report(job, task, state, data, workdir, header, resume)
+            yield from rest
         except RunError as error:
             _log.error("%s", error, extra={"file_only": True})
             raise
@@ -143,18 +145,20 @@ def _fit_and_report(
             stack.callback(recorder.close)
             if resume and workdir.summary().get("finished"):
                 summarize(int(state["step"]), finished=False)
+        loop = fit_steps(
+            task,
+            state,
+            data,
+            workers=config.data.workers,
+            eval_batch_size=config.eval.batch_size,
+            eval_every=config.eval.every,
+            stop_at_step=config.train.stop_at_step,
+            scratch=workdir.scratch,
+            observer=recorder,
+        )
+        del state
         try:
-            state = yield from fit_steps(
-                task,
-                state,
-                data,
-                workers=config.data.workers,
-                eval_batch_size=config.eval.batch_size,
-                eval_every=config.eval.every,
-                stop_at_step=config.train.stop_at_step,
-                scratch=workdir.scratch,
-                observer=recorder,
-            )
+            state = yield from loop
         except Interrupted:
             if recorder:
                 step = max(Checkpoints(workdir.checkpoints).paths())

@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 from core.config import data_root
 from core.data import ArraySource, Batch, Data, Draw, Source, Spec, limit, with_validation
 from core.data.archives import unpacked
+from core.data.cache import take_rows
 from core.data.folders import FileList, find_splits, scan_classes, subfolders
 from core.data.images import IMAGE_SUFFIXES, decode_image, image_size
 from core.errors import UserError
@@ -50,7 +51,7 @@ class Images:
                 else torch.stack([*map(pipeline.centre, decoded)])
             )
         else:
-            images = as_channels_first(self.images[indices])
+            images = as_channels_first(take_rows(self.images, indices))
             if draw and not pipeline.crops_in_step:
                 images = pipeline.crop_each(images, draw.keys)
         return {"image": images, "label": torch.from_numpy(self.labels[indices].astype(np.int64))}

@@ -53,12 +53,15 @@ def find_confusions(cosines: Tensor, labels: Tensor, weight: Tensor) -> Confusio
     count = distributed.all_reduce(batch * classes - beyond.count_nonzero() - (weight > 0).sum())
     rank = (count + classes - 2) // (classes - 1)
     # K is at most the global batch size, so no process needs a longer list than that.
-    values, places = eligible.flatten().topk(batch * min(distributed.world_size(), classes))
+    length = batch * min(distributed.world_size(), classes)
+    # The largest entries lie in the columns with the largest maxima, which are far fewer to rank.
+    shortlist = eligible.amax(0).topk(min(length, classes)).indices
+    values, places = eligible[:, shortlist].flatten().topk(length)
     ranked = distributed.all_gather(values).sort(descending=True).values
     threshold = ranked.gather(0, (rank - 1).clamp(min=0)[None])[0]
-    rows = places // classes
+    rows, columns = places // len(shortlist), shortlist[places % len(shortlist)]
     members = (rows == torch.arange(batch, device=rows.device)[:, None]) & (values > threshold)
-    return Confusions(members, rows, places % classes, rank, threshold)
+    return Confusions(members, rows, columns, rank, threshold)
 
 
 class _Rivals(torch.autograd.Function):

@@ -1,17 +1,20 @@
 """What partition learning minimises: it seeks environments in which identities are hard to tell apart."""
 
 import dataclasses
+import itertools
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
-from core import distributed, losses
-from core.losses import Comparison
+from core import distributed, losses, tree
 
 CONSTRAINTS = ("balance", "relaxed", "confident", "none")
 _ENTROPY_OF_ONE_TO_TWO = 0.6365
 _TINY = 1e-12
+_TILE = 512
 
 
 class Parts(NamedTuple):
@@ -49,33 +52,39 @@ class PartitionObjective:
     penalty_weight: float = 0.2
 
     def __call__(self, logits: Tensor, features: Tensor, labels: Tensor, weight: Tensor) -> Parts:
-        """The objective of `logits` [C, E], for projected `features` [B, D] that carry no gradient."""
-        pairs = losses.compare(features.detach(), labels, weight)
-        real = distributed.all_gather(weight)[:, None]
-        shares = logits[distributed.all_gather(labels)].softmax(1) * real
-        own = shares[distributed.own_rows(len(labels), labels.device)]
-        partners = pairs.positives.sum(1, keepdim=True)
-        anchors = (partners > 0) * weight[:, None]
-        mass = anchors * own if self.loss_mode == "v2" else anchors
-        divisor = distributed.all_reduce((mass if self.normalize else anchors).sum(0)).clamp(min=_TINY)
+        """The objective of `logits` [C, E], for projected `features` [B, D] that carry no gradient.
 
-        def own_part(cosines: Tensor, temperature: float) -> Tensor:
-            """This process's contribution to each L_e."""
+        Every process computes it for the global batch, which costs less than communicating its parts.
+        """
+        features, labels, weight = map(distributed.all_gather, (features.detach(), labels, weight))
+        unit, real = normalize(losses.full_precision(features)), weight[:, None]
+        shares = logits[labels].softmax(1) * real
+        partners = _identity_totals(real, labels) - real
+        anchors = (partners > 0) * real
+        mass = anchors * shares if self.loss_mode == "v2" else anchors
+        mass = mass / (mass if self.normalize else anchors).sum(0).clamp(min=_TINY)
+
+        def from_cosines(multipliers: Tensor, temperature: float) -> Tensor:
+            """L_e, with each column of the whole matrix multiplied."""
+            cosines, others, positives = losses.compare(unit, labels, weight, gather=False)
+            scores = cosines * multipliers / temperature
             if self.loss_mode == "v1":
-                scaled = cosines * (shares.T[:, None] / temperature)
-                contrasts = losses.contrast(scaled, pairs.others, pairs.positives).T
-            else:
-                contrasts = _reweighted(
-                    pairs._replace(cosines=cosines), temperature, shares, own, partners, real.sum()
-                )
-            return (mass * contrasts).sum(0) / divisor
+                return (mass * losses.contrast(scores * shares.T[:, None], others, positives).T).sum(0)
+            powers = scores.exp()
+            pulled, positive = ((positives * x).sum(1, keepdim=True) for x in (scores, powers))
+            negative = ((others ^ positives) * powers) @ shares
+            return (mass * _reweighted(pulled, positive, negative, shares, partners, real.sum())).sum(0)
 
-        by_environment = distributed.all_reduce(own_part(pairs.cosines, self.temperature))
+        if self.loss_mode == "v1":
+            by_environment = from_cosines(torch.ones_like(weight), self.temperature)
+        else:
+            sums = _pair_sums(unit / self.temperature**0.5, labels, real, shares)
+            by_environment = (mass * _reweighted(*sums, shares, partners, real.sum())).sum(0)
         if self.penalty_mode == "v2":
             penalty = by_environment.var()
         else:
-            slopes = torch.func.jacrev(lambda v: own_part(pairs.cosines * v, self.penalty_temperature))
-            penalty = distributed.all_reduce(slopes(torch.ones_like(real[:, 0]))).square().sum(1).mean()
+            slopes = torch.func.jacrev(from_cosines)(torch.ones_like(weight), self.penalty_temperature)
+            penalty = slopes.square().sum(1).mean()
         constraint = self._constraint(shares, real.sum())
         objective = constraint - by_environment.mean() - self.penalty_weight * penalty
         return Parts(objective, by_environment, penalty, constraint)
@@ -89,19 +98,42 @@ class PartitionObjective:
         return -balance if self.constraint == "balance" else torch.zeros_like(balance)
 
 
-def _reweighted(
-    pairs: Comparison, temperature: float, shares: Tensor, own: Tensor, partners: Tensor, count: Tensor
-) -> Tensor:
-    """Each row's contrast [B, E] when its negatives are weighted by their `shares` [N, E], to a mean of 1.
+def _identity_totals(values: Tensor, labels: Tensor) -> Tensor:
+    """For each row of `values` [B, ·], the sum of those that have its label."""
+    slots = torch.searchsorted(labels.sort().values, labels)
+    return torch.zeros_like(values).index_add(0, slots, values).index_select(0, slots)
 
-    The weights of a row differ from the shares by one factor, so all environments take one product.
+
+def _pair_sums(x: Tensor, labels: Tensor, real: Tensor, shares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """With a_ij = x_i · x_j: Σ a_ij and Σ exp a_ij over positives [B, 1], and Σ p_je exp a_ij over negatives.
+
+    The matrix is symmetric, so only the tiles on and above its diagonal are made. Each fits a CPU's cache.
     """
-    # Cosines are at most 1, so this shift is all that exp needs.
-    powers = ((pairs.cosines - 1) / temperature).exp()
-    positive = torch.where(pairs.positives, powers, 0).sum(1, keepdim=True)
-    pulled = torch.where(pairs.positives, pairs.cosines, 0).sum(1, keepdim=True) / partners.clamp(min=1)
-    negative = torch.where(pairs.others ^ pairs.positives, powers, 0) @ shares
+    pulled = (x * (_identity_totals(x * real, labels) - x)).sum(1, keepdim=True)
+    # Powers of two are quicker, and so is comparing floats. As NaN, padding is nobody's positive.
+    x, names = x * math.log2(math.e) ** 0.5, torch.where(real > 0, labels[:, None].to(x.dtype), math.nan)
+    size = _TILE if tree.on_host(x) else len(x)
+    rows, labelled, parts = x.split(size), names.split(size), shares.T.contiguous().split(size, 1)
+    positive, negative = [torch.zeros_like(row[:, 0]) for row in rows], [0 * part for part in parts]
+    for i, j in itertools.combinations_with_replacement(range(len(rows)), 2):
+        powers = (rows[i] @ rows[j].T).exp2_()
+        if i == j:
+            powers.diagonal().zero_()
+        same = torch.eq(labelled[i], labelled[j].T, out=torch.empty_like(powers)).mul_(powers)
+        powers -= same
+        positive[i] += same.sum(1)
+        negative[i] = negative[i].addmm(parts[j], powers.T)
+        if i != j:
+            positive[j] += same.sum(0)
+            negative[j] = negative[j].addmm(parts[i], powers)
+    return pulled, torch.cat(positive)[:, None], torch.cat(negative, 1).T
+
+
+def _reweighted(
+    pulled: Tensor, positive: Tensor, negative: Tensor, shares: Tensor, partners: Tensor, count: Tensor
+) -> Tensor:
+    """Each row's contrast [B, E] from its `_pair_sums`, with its negatives' shares scaled to a mean of 1."""
     # Positives have the row's own shares. In float64, since the difference may be small.
-    rest = (shares.double().sum(0) - (partners + 1) * own.double()).to(shares.dtype)
+    rest = (shares.double().sum(0) - (partners + 1) * shares.double()).to(shares.dtype)
     total = positive + (count - partners - 1).clamp(min=0) * negative / rest.clamp(min=_TINY)
-    return total.clamp(min=1e-35).log() + (1 - pulled) / temperature
+    return total.clamp(min=1e-30).log() - pulled / partners.clamp(min=1)

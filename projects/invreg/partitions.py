@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from core import losses, metrics, optim, rng
 from core.data import ArraySource, Batch, Data, Draw
+from core.data.cache import take_rows
 from core.inference import Runner
 from core.metrics import Terms
 from core.state import State
@@ -50,7 +51,8 @@ class Partners:
         stride = np.where(np.gcd(stride, sizes) == 1, stride, 1)
         places = 2 * (indices - self._first_slot[labels])[:, None] + np.arange(2)
         rows = self._by_identity[self._first_row[labels, None] + (start + stride * places) % sizes]
-        columns = {"features": np.asarray(self.features[rows]), "label": labels, "paired": sizes[:, 0] > 1}
+        features = take_rows(self.features, rows.ravel()).reshape(*rows.shape, -1)
+        columns = {"features": features, "label": labels, "paired": sizes[:, 0] > 1}
         return {name: torch.from_numpy(column) for name, column in columns.items()}
 
     def identity(self) -> bytes:

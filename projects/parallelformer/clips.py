@@ -11,7 +11,7 @@ from torch import Tensor
 
 from core import rng
 from core.data import Batch, Draw
-from core.data.cache import copy_rows
+from core.data.cache import take_rows
 from core.data.folders import FileList
 
 
@@ -89,9 +89,8 @@ class Clips:
         rows = self.rows[indices]
         offsets = self.bounds[rows]
         starts, stops = self.cropping.windows(self.bounds[rows + 1] - offsets, draw.keys if draw else None)
-        clips = [
-            copy_rows(self.frames, *ends) for ends in zip(offsets + starts, offsets + stops, strict=True)
-        ]
+        runs = zip((offsets + starts)[:, None], (stops - starts).tolist(), strict=True)
+        clips = [take_rows(self.frames, first, length) for first, length in runs]
         return {
             "clip": self.cropping.resize(clips),
             "label": torch.from_numpy(self.labels[rows]),
@@ -99,10 +98,7 @@ class Clips:
         }
 
     def identity(self) -> bytes:
-        samples = (
-            copy_rows(self.frames, row, row + 1)
-            for row in range(0, len(self.frames), 1 + len(self.frames) // 64)
-        )
+        samples = take_rows(self.frames, np.arange(0, len(self.frames), 1 + len(self.frames) // 64))
         return hashlib.sha256(
-            b"".join(x.tobytes() for x in (self.bounds, self.labels, self.rows, *samples))
+            b"".join(x.tobytes() for x in (self.bounds, self.labels, self.rows, samples))
         ).digest()

@@ -1,7 +1,13 @@
+import dataclasses
+
 import pytest
+import torch
 
 from core import testing
-from tests.projects.registry import SMOKES, smoke_task
+from core.train import init_state, make_train_step
+from tests.benchmarks.baselines import ModuleTrainer
+from tests.helpers import read_json
+from tests.projects.registry import PROJECTS, SMOKES, smoke_task
 
 CHECKS = [
     testing.check_purity,
@@ -16,3 +22,34 @@ CHECKS = [
 @pytest.mark.parametrize(("name", "config"), SMOKES)
 def test_every_smoke_task_is_sound(name, config, check):
     check(smoke_task(name, config))
+
+
+@pytest.mark.parametrize(("name", "config"), SMOKES)
+def test_a_step_compiles_without_breaks(name, config):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    task = smoke_task(name, config)
+    compiled = dataclasses.replace(task, recipe=dataclasses.replace(task.recipe, compile=True))
+    state, batch = init_state(task), task.example_batch()
+    torch.compiler.reset()
+    found, expected = (
+        make_train_step(compiled, backend=backend)(state, batch)[1],
+        make_train_step(task)(state, batch)[1],
+    )
+    assert len(graphs) == 2  # The gradient, and the update.
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize(("name", "config"), SMOKES)
+def test_profiling_and_the_benchmarks_baseline(cli, tmp_path, name, config):
+    cli(PROJECTS[name], f"--config={config}", "--mode=profile", "--workdir=.")
+    assert read_json(tmp_path / "profile.json")["flops"] > 0
+    task = smoke_task(name, config)
+    batch = task.example_batch()
+    torch.testing.assert_close(
+        ModuleTrainer(task).step(batch), make_train_step(task)(init_state(task), batch)[1]["loss"]
+    )

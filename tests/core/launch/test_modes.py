@@ -7,13 +7,16 @@ import re
 import subprocess
 import sys
 import termios
+import weakref
 
 import torch
 from safetensors.torch import load_file
 
 from core.launch.profiling import measure
+from core.launch.recorder import Recorder
 from core.metrics import weighted
 from core.reporting.metrics_log import read_rows
+from core.train import init_state
 from projects.classification.main import PROJECT
 from tests.helpers import read_json, snapshot, toy_task
 
@@ -98,3 +101,23 @@ def test_grouped_convolutions_are_not_overcounted():
 def test_export_without_its_extra_names_the_command(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     assert "pip install '.[onnx]'" in cli(PROJECT, "--mode=export", code=2).err
+
+
+def test_a_run_holds_on_to_no_earlier_state(cli, monkeypatch):
+    seen, alive, on_step = [], [], Recorder.on_step
+
+    def note(self, state, *args):
+        self._checkpoints.wait()
+        alive.append(sum(reference() is not None for reference in seen))
+        seen.append(weakref.ref(state["ema"]["params"]["logits.weight"]))
+        on_step(self, state, *args)
+
+    def first(*args, **kwargs):
+        state = init_state(*args, **kwargs)
+        seen.append(weakref.ref(state["ema"]["params"]["logits.weight"]))
+        return state
+
+    monkeypatch.setattr(Recorder, "on_step", note)
+    monkeypatch.setattr("core.launch.training.init_state", first)
+    cli(PROJECT, "--config=smoke")
+    assert set(alive) == {0}

@@ -1,11 +1,13 @@
 import itertools
+import math
 
 import pytest
 import torch
 
 from core import distributed, losses, rng
-from projects.invreg.head import MARGINS, MarginHead
+from projects.invreg.head import MARGINS, MarginHead, find_confusions
 from projects.invreg.partition_objective import CONSTRAINTS, PartitionObjective
+from tests.benchmarks.baselines import written_out_objective
 from tests.processes import results
 
 ROUTES = (MarginHead.by_definition, MarginHead.in_closed_form)
@@ -79,3 +81,28 @@ def test_partition_objectives_are_global():
     torch.testing.assert_close(
         results(3, partition_gradients)[2], partition_gradients(), rtol=1e-8, atol=1e-12
     )
+
+
+def test_the_tiled_objective_matches_the_formula_written_out(monkeypatch):
+    monkeypatch.setattr("projects.invreg.partition_objective._TILE", 16)
+    features, labels = rng.normal(rng.key(0), (50, 6)).double(), rng.randint(rng.key(1), 20, (50,))
+    logits = rng.normal(rng.key(2), (20, 3)).double().requires_grad_()
+    ours = PartitionObjective()(logits, features, labels, torch.ones(50)).objective
+    both = (
+        (x, torch.autograd.grad(x, logits)) for x in (ours, written_out_objective(logits, features, labels))
+    )
+    torch.testing.assert_close(*both, rtol=1e-10, atol=1e-12)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_confusions_are_the_largest_eligible_cosines(seed):
+    cosines, labels = rng.uniform(rng.key(seed), (9, 200), -1, 1), rng.randint(rng.key(seed), 200, (9,))
+    pairs = [
+        (float(cosines[i, j]), i, j)
+        for i, j in itertools.product(range(9), range(200))
+        if j != labels[i] and cosines[i, j] <= cosines[i, labels[i]]
+    ]
+    found = find_confusions(cosines, labels, torch.ones(9))
+    listed = found.members.any(0)
+    expected = sorted(pairs, reverse=True)[: math.ceil(len(pairs) / 199) - 1]
+    assert list(zip(found.rows[listed], found.columns[listed], strict=True)) == [x[1:] for x in expected]

@@ -1,0 +1,101 @@
+"""The usual ways of doing what the product does, to time it against."""
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import nn
+
+from core import rng
+from core.data import batch_key, example_keys
+from core.optim import Clock
+from core.task import Context
+from core.train.initial import trainable_names
+
+
+class ModuleTrainer:
+    """A task's model as an ordinary module, updated in place by `torch.optim` at a constant rate."""
+
+    def __init__(self, task, lr=1e-4):
+        self.task = task
+        with rng.seeded(rng.key(0, "init")):
+            self.model = task.model().train()
+        self.extras = task.extras(rng.key(0, "extras")) if task.extras else {}
+        params, names = dict(self.model.named_parameters()), trainable_names(task)
+        for name, param in params.items():
+            param.requires_grad_(name in names)
+        trained = {name: params[name] for name in names}
+        self.optimizer = self._like(task.optimizer, trained, lr)
+        self.clipped = [trained[name] for name in task.recipe.clipped(trained)]
+        tensors = trained | {n: x for n, x in self.model.named_buffers() if x.is_floating_point()}
+        chosen = task.recipe.average.rule(tensors) if task.recipe.average else []
+        self.live = [tensors[name] for name in chosen]
+        self.average = {name: tensors[name].detach().clone() for name in chosen}
+
+    @staticmethod
+    def _like(optimizer, params, lr):
+        state = optimizer.init({name: param.to("meta") for name, param in params.items()})
+        decay = state.get("weight_decay", {"mask": {}, "hyper": {"decay": 0.0}})
+        groups = [
+            {
+                "params": [x for name, x in params.items() if (name in decay["mask"]) == on],
+                "weight_decay": value,
+            }
+            for on, value in ((True, float(decay["hyper"]["decay"])), (False, 0.0))
+        ]
+        return torch.optim.AdamW(groups, lr) if "adam" in state else torch.optim.SGD(groups, lr, momentum=0.9)
+
+    def step(self, batch):
+        task, average = self.task, {"params": self.average, "buffers": {}}
+        context = Context(
+            batch_key(0, 0), example_keys(0, 0, batch["index"]), Clock.at(0, 1), self.extras, average
+        )
+        batch = task.augment(batch, context) if task.augment else batch
+        self.optimizer.zero_grad()
+        loss = task.loss(self.model, batch, context)["loss"].mean()
+        loss.backward()
+        if task.recipe.clip_norm:
+            nn.utils.clip_grad_norm_(self.clipped, task.recipe.clip_norm)
+        self.optimizer.step()
+        if self.average:
+            with torch.no_grad():
+                torch._foreach_lerp_(list(self.average.values()), self.live, 1 - task.recipe.average.decay)
+        return loss.detach()
+
+
+class PerImageTransforms(torch.utils.data.Dataset):
+    """Grey images [N, S, S] that are flipped, cropped and normalised one by one, as torchvision does it."""
+
+    def __init__(self, images, labels, padding):
+        self.images, self.labels, self.padding = images, labels, padding
+
+    def __len__(self):
+        return len(self.labels)
+
+    def __getitem__(self, index):
+        image = Image.fromarray(self.images[index])
+        if torch.rand(1) < 0.5:
+            image = ImageOps.mirror(image)
+        top, left = (int(torch.randint(2 * self.padding + 1, (1,))) for _ in range(2))
+        image = ImageOps.expand(image, self.padding).crop((left, top, left + image.width, top + image.height))
+        pixels = torch.from_numpy(np.array(image))[None].float().div(255)
+        return pixels.sub(torch.tensor([0.5])[:, None, None]).div(torch.tensor([0.5])[:, None, None]), int(
+            self.labels[index]
+        )
+
+
+def written_out_objective(logits, features, labels, temperature=0.3, penalty_weight=0.2):
+    """InvReg's default partition objective, with a [B, B] matrix of weights for each environment."""
+    unit = nn.functional.normalize(features)
+    scores = unit @ unit.T / temperature
+    negatives = labels[:, None] != labels
+    positives = ~negatives & ~torch.eye(len(labels), dtype=torch.bool)
+    pulled = (scores * positives).sum(1) / positives.sum(1).clamp(min=1)
+    shares, losses = logits[labels].softmax(1), []
+    for share in shares.T:
+        weights = negatives * share
+        weights = positives + negatives.sum(1, keepdim=True) * weights / weights.sum(1, keepdim=True)
+        contrasts = (weights * scores.exp()).sum(1).log() - pulled
+        mass = share * positives.any(1)
+        losses.append((mass * contrasts).sum() / mass.sum())
+    losses, mean = torch.stack(losses), shares.mean(0)
+    return (mean * mean.log()).sum() - losses.mean() - penalty_weight * losses.var()

@@ -1,0 +1,84 @@
+"""InvReg's two hot spots: the head at MS1MV2's size, and the partition step."""
+
+import statistics
+
+import torch
+
+from core import rng
+from core.optim import Clock
+from core.task import Context
+from core.train import init_state, make_train_step
+from projects.invreg import configs, partitions
+from projects.invreg.head import MarginHead
+from projects.invreg.task import objective
+from tests.benchmarks.baselines import written_out_objective
+from tests.benchmarks.measuring import Row, growth_mb, in_new_process, in_turns, ratios
+
+IDENTITIES, BATCH, PARTITION_BATCH = 85_742, 128, 2048
+
+
+def _head():
+    config, key = configs.defaults(), rng.key(0)
+    head = MarginHead(config.model.embedding_size, IDENTITIES, **config.head)
+    embeddings = rng.normal(key, (BATCH, config.model.embedding_size)).requires_grad_()
+    batch = {"label": rng.randint(key, IDENTITIES, (BATCH,)), "weight": torch.ones(BATCH)}
+    extras = {"partitions": rng.normal(key, (3, IDENTITIES, 2)), "active": torch.ones(3, dtype=torch.bool)}
+    context = Context(key, key, Clock.at(0, 1), extras, {})
+
+    def loss_and_gradients():
+        loss = objective(config, head, embeddings, batch, context)["loss"].mean()
+        torch.autograd.grad(loss, [embeddings, head.kernel])
+
+    growth = growth_mb(lambda: in_turns(loss_and_gradients, rounds=3))
+    x, kernel = embeddings.detach(), head.kernel.detach()
+    cosines, by_kernel = x @ kernel, torch.zeros_like(kernel)
+
+    def products():
+        torch.mm(x, kernel, out=cosines)
+        torch.mm(x.T, cosines, out=by_kernel)
+        torch.mm(cosines, kernel.T)
+
+    return growth, *in_turns(loss_and_gradients, products, rounds=9)
+
+
+def head(options):
+    growths, ours, floor = zip(*(in_new_process(_head) for _ in range(options.runs)), strict=True)
+    ours, floor = ([x for run in runs for x in run] for runs in (ours, floor))
+    note = f"{statistics.median(ours):.2f} s; its three products take {statistics.median(floor):.2f}"
+    yield Row(
+        f"invreg head, {IDENTITIES:,} classes, batch {BATCH}",
+        "time / floor",
+        ratios(ours, floor),
+        1.5,
+        note=note,
+    )
+    yield Row("", "MiB", growths, 600)
+
+
+def _partition():
+    task = partitions.partition_task(configs.defaults(), IDENTITIES, 3_000_000, PARTITION_BATCH)
+    step, state, batch = make_train_step(task), init_state(task), task.example_batch()
+    batch["label"] %= IDENTITIES
+    logits = state["params"]["logits"].clone().requires_grad_()
+    optimizer = torch.optim.Adam([logits], 0.5)
+
+    def written_out():
+        optimizer.zero_grad()
+        written_out_objective(
+            logits, batch["features"].flatten(0, 1), batch["label"].repeat_interleave(2)
+        ).backward()
+        optimizer.step()
+
+    return in_turns(written_out, lambda: step(state, batch), rounds=21)
+
+
+def partition(options):
+    theirs, ours = in_new_process(_partition)
+    note = f"{1e3 * statistics.median(ours):.0f} ms against {1e3 * statistics.median(theirs):.0f}"
+    yield Row(
+        f"invreg partition step, batch {PARTITION_BATCH}",
+        "speed-up",
+        ratios(theirs, ours),
+        at_least=6,
+        note=note,
+    )

@@ -1,0 +1,162 @@
+"""Whole epochs: their speed, their share outside the step, and how they grow with the data."""
+
+import contextlib
+import os
+import statistics
+import struct
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from core.data import Data
+from core.launch.applying import load_data
+from core.launch.training import training_steps
+from core.reporting.machine import peak_mb
+from core.train import fit, init_state, make_train_step
+from tests.benchmarks.baselines import PerImageTransforms
+from tests.benchmarks.measuring import CPU, Row, in_new_process, in_turns, ratios, resolve, seconds
+
+FASHION = Path("/usr/share/datasets/fashion-mnist")
+REAL_DATA = Path(os.environ.get("REAL_DATA_DIR", Path(__file__).parents[3] / "shared" / "data"))
+# The limits keep an epoch to seconds. That makes checkpoints more frequent than in a real run.
+REAL = [
+    ("classification", "fashion_mnist", FASHION, "data.limit=6000"),
+    ("classification", "folder", REAL_DATA / "cifar10_jpeg", "data.limit=500"),
+    ("invreg", "lfw_small", REAL_DATA / "lfw_aligned", "partition.at_epochs=9"),
+    ("vipformer", "psb_small", REAL_DATA / "psb_pairs", "optim.warmup_epochs=0"),
+    ("parallelformer", "utd_mhad", REAL_DATA / "utd_mhad", "data.limit=0"),
+    ("simrec", "refcoco_small", REAL_DATA / "refcoco_small", "data.limit=320 init.weights="),
+]
+# A config, and the key and value that size its synthetic data.
+SYNTHETIC = {
+    "classification": ("mnist_mlp", "", 20_000),
+    "invreg": ("smoke", "data.synthetic_identities", 100),
+    "vipformer": ("smoke", "data.synthetic_shapes", 200),
+    "parallelformer": ("smoke", "data.synthetic_clips", 300),
+    "simrec": ("smoke", "data.synthetic_scenes", 30),
+}
+
+
+def _flags(config, settings):
+    return [f"--config={config}", *(f"--config.{setting}" for setting in settings)]
+
+
+def _mlp_epochs(compiled):
+    torch.set_num_threads(2)
+    settings = [
+        "data.dataset=fashion_mnist",
+        f"data.root={FASHION}",
+        "train.epochs=1",
+        "train.ema_decay=0",
+        f"train.compile={compiled}",
+    ]
+    job = resolve("classification", _flags("mnist_mlp", [*settings, "augment.flip=0.5", "augment.crop=1"]))
+    data = load_data(job, None)
+    task, source = job.project.build(job.config, data.spec), data.splits["train"]
+    whole = source.read(np.arange(len(source)), None)
+    images = PerImageTransforms(whole["image"][:, 0].numpy(), whole["label"].numpy(), padding=4)
+    model = task.model()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9, nesterov=True, weight_decay=1e-4)
+
+    def usual():
+        for image, label in torch.utils.data.DataLoader(images, task.recipe.batch_size, shuffle=True):
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(image), label).backward()
+            optimizer.step()
+
+    return in_turns(usual, lambda: fit(task, init_state(task), Data({"train": source})), rounds=3)
+
+
+def augmentation(options):
+    if not FASHION.exists():
+        print(f"Left out the MLP's epoch: there is no {FASHION}.", file=sys.stderr)
+        return
+    theirs, ours = in_new_process(_mlp_epochs, options.compile)
+    note = f"{statistics.median(ours):.1f} s against {statistics.median(theirs):.1f}"
+    yield Row(
+        "Fashion-MNIST epoch, MLP, two threads", "speed-up", ratios(theirs, ours), at_least=4, note=note
+    )
+
+
+def _epochs(project, arguments, count=3):
+    """A real run's epochs after its first: (seconds, those inside the step) each; the examples; peak MiB."""
+    with tempfile.TemporaryDirectory() as workdir:
+        settings = [f"--workdir={workdir}", f"--config.train.epochs={count + 2}", "--config.eval.every=0"]
+        starts, inside, answer, step = {}, {}, None, None
+        with contextlib.closing(training_steps(resolve(project, [*arguments, *settings]))) as loop:
+            while True:
+                task, state, batches = loop.send(answer)
+                epoch, began = int(state["epoch"]), time.perf_counter()
+                starts.setdefault(epoch, began)
+                if epoch > count:
+                    break
+                step = step or make_train_step(task)
+                answer = step(state, batches)
+                inside[epoch] = inside.get(epoch, 0) + time.perf_counter() - began
+    times = [(starts[epoch + 1] - starts[epoch], inside[epoch]) for epoch in range(1, count + 1)]
+    return times, task.recipe.examples, peak_mb(CPU)
+
+
+def shares(options):
+    for project, config, root, settings in (case for case in REAL if case[0] in options.projects):
+        if not root.exists():
+            print(f"Left out the loop of {config}: there is no {root}.", file=sys.stderr)
+            continue
+        times, _, _ = in_new_process(
+            _epochs, project, _flags(config, [f"data.root={root}", *settings.split()])
+        )
+        percentages = [100 * inside / whole for whole, inside in times]
+        yield Row(f"{project} `{config}`", "% of the loop in the step", percentages, at_least=90)
+
+
+def _write_idx(folder, count):
+    folder.mkdir()
+    generator = np.random.default_rng(0)
+    for split, rows in (("train", count), ("t10k", 100)):
+        for kind, shape, high in (("images-idx3", (rows, 28, 28), 256), ("labels-idx1", (rows,), 10)):
+            header = struct.pack(f">HBB{len(shape)}I", 0, 8, len(shape), *shape)
+            (folder / f"{split}-{kind}-ubyte").write_bytes(
+                header + generator.integers(high, size=shape, dtype=np.uint8).tobytes()
+            )
+
+
+def _fill_cache(project, arguments):
+    load_data(resolve(project, arguments), None)
+
+
+def _grown(project, factor, folder):
+    config, key, size = SYNTHETIC[project]
+    if key:
+        settings = [f"{key}={factor * size}", "train.batch_size=32", "train.checkpoint_every=1000"]
+    else:
+        _write_idx(root := folder / f"idx{factor}", factor * size)
+        settings = [f"data.root={root}", "model.hidden_channels=64"]
+    arguments = _flags(
+        config, [*settings, f"data.cache_dir={folder}", *["penalty.weight=0"] * (project == "invreg")]
+    )
+    in_new_process(_fill_cache, project, arguments)
+    return in_new_process(_epochs, project, arguments)
+
+
+def scaling(options):
+    for project in options.projects:
+        with tempfile.TemporaryDirectory() as folder:
+            (small, few, low), (large, many, high) = (_grown(project, x, Path(folder)) for x in (1, 10))
+        slower = ratios(*([whole for whole, _ in times] for times in (large, small)))
+        yield Row(f"{project}, {few:,} to {many:,} examples", "epoch time, as a factor", slower, 10)
+        yield Row("", "resident MiB, as a factor", [high / low], 1.05, note=f"{high:.0f} against {low:.0f}")
+
+
+def start_up(options):
+    for project in options.projects:
+        command = [sys.executable, "-m", f"projects.{project}.main", "--help"]
+        times = [
+            seconds(lambda x=command: subprocess.run(x, check=True, capture_output=True)) for _ in range(5)
+        ]
+        yield Row(f"{project} `--help`", "seconds", times, 3)

@@ -1,0 +1,92 @@
+"""Timing, memory, and the rows that the benchmarks print."""
+
+import concurrent.futures
+import multiprocessing
+import os
+import statistics
+import time
+from typing import NamedTuple
+
+import torch
+
+from core.launch import flags, job
+from core.launch.allocator import keep_freed_memory
+from core.reporting.machine import peak_mb, reset_peak
+from tests.projects.registry import PROJECTS
+
+CPU = torch.device("cpu")
+
+
+class Row(NamedTuple):
+    """A figure's samples, and the bound that their median should keep."""
+
+    case: str
+    figure: str
+    samples: list
+    at_most: float | None = None
+    at_least: float | None = None
+    note: str = ""
+
+    def __str__(self):
+        median, low, high = statistics.median(self.samples), min(self.samples), max(self.samples)
+        digits = ".0f" if high >= 100 else ".2f"
+        spread = f" ({low:{digits}} to {high:{digits}})" if len(self.samples) > 1 else ""
+        met = median <= self.at_most if self.at_least is None else median >= self.at_least
+        target = f"≤ {self.at_most:g}" if self.at_least is None else f"≥ {self.at_least:g}"
+        cells = (
+            self.case,
+            self.figure,
+            f"{median:{digits}}{spread}",
+            target if met else f"{target}, **missed**",
+        )
+        return f"| {' | '.join((*cells, self.note))} |"
+
+
+def resolve(project, arguments):
+    """The job of a project's command line."""
+    return job.resolve(PROJECTS[project], flags.parse(PROJECTS[project], arguments))
+
+
+def _prepared(function, args):
+    if os.environ["KEEP_FREED_MEMORY"] == "true":
+        keep_freed_memory()
+    return function(*args)
+
+
+def in_new_process(function, *args):
+    """`function(*args)` with a heap of its own, on one thread."""
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_prepared, function, args).result()
+
+
+def seconds(function):
+    began = time.perf_counter()
+    function()
+    return time.perf_counter() - began
+
+
+def in_turns(*functions, rounds):
+    """Each function's times, after a warm-up. Taking turns gives all of them the same share of any noise."""
+    times = [[seconds(function) for function in functions] for _ in range(1 + rounds)]
+    return [list(column) for column in zip(*times[1:], strict=True)]
+
+
+def ratios(numerators, denominators):
+    return [a / b for a, b in zip(numerators, denominators, strict=True)]
+
+
+def growth_mb(function):
+    """How far resident memory rises while `function` runs, in MiB."""
+    reset_peak(CPU)
+    before = peak_mb(CPU)
+    function()
+    return peak_mb(CPU) - before
+
+
+def matmul_rate():
+    """The best float32 rate of square products of several sizes, in FLOP/s."""
+    rates = []
+    for side in (512, 1024, 2048):
+        a, b, out = torch.randn(3, side, side)
+        rates += [2 * side**3 / seconds(lambda a=a, b=b, out=out: torch.mm(a, b, out=out)) for _ in range(6)]
+    return max(rates)

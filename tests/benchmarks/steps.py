@@ -1,0 +1,100 @@
+"""Train steps at the published sizes: against the machine's floor, and against a module with torch.optim."""
+
+import statistics
+
+import torch
+
+from core.launch.profiling import measure
+from core.train import init_state, make_train_step
+from tests.benchmarks.baselines import ModuleTrainer
+from tests.benchmarks.measuring import (
+    CPU,
+    Row,
+    growth_mb,
+    in_new_process,
+    in_turns,
+    matmul_rate,
+    ratios,
+    resolve,
+)
+
+STEPS = {
+    "classification": ("cifar10_resnet20", 128),
+    "invreg": ("ms1mv2_r50", 16),
+    "vipformer": ("shapenet", 8),
+    "parallelformer": ("ntu60_pretrain", 2),
+    "simrec": ("refcoco_simrec", 4),
+}
+# The original code's GFLOP for a forward and backward pass; the targets for time / floor and for MiB.
+FLOORS = {
+    "classification": (31, 1.5, 350),
+    "vipformer": (198, 1.6, 1300),
+    "parallelformer": (282, 1.5, 1000),
+    "simrec": (264, 1.3, 840),
+}
+
+
+def _task(project, overrides=()):
+    config, size = STEPS[project]
+    job = resolve(project, [f"--config={config}", f"--config.train.batch_size={size}", *overrides])
+    return job.project.build(job.config, None)
+
+
+def _case(project):
+    return "{} `{}`, batch {}".format(project, *STEPS[project])
+
+
+def _profile(project, overrides):
+    return measure(_task(project, overrides), CPU)
+
+
+def floors(options):
+    overrides = ["--config.train.compile"] * options.compile
+    for project in filter(FLOORS.__contains__, options.projects):
+        gflop, slowest, largest = FLOORS[project]
+        before = in_new_process(matmul_rate)
+        runs = [in_new_process(_profile, project, overrides) for _ in range(options.runs)]
+        rate, times = max(before, in_new_process(matmul_rate)), [run["step_seconds"] for run in runs]
+        note = f"{statistics.median(times):.2f} s; {gflop} GFLOP at {rate / 1e9:.0f} GFLOP/s"
+        yield Row(
+            _case(project), "time / floor", [x * rate / (1e9 * gflop) for x in times], slowest, note=note
+        )
+        yield Row("", "MiB", [run["peak_mb"] for run in runs], largest)
+
+
+def _pure(task):
+    step, state, batch = make_train_step(task), init_state(task), task.example_batch()
+
+    def advance():
+        nonlocal state
+        state, _ = step(state, batch)
+
+    return advance
+
+
+def _module(task):
+    trainer, batch = ModuleTrainer(task), task.example_batch()
+    return lambda: trainer.step(batch)
+
+
+def _times(project):
+    task = _task(project)
+    return in_turns(_pure(task), _module(task), rounds=21 if project == "classification" else 7)
+
+
+def _memory(project, make):
+    task = _task(project)
+    torch.optim.SGD([torch.zeros(1)])  # What this imports is no part of a step.
+    return growth_mb(lambda: in_turns(make(task), rounds=2))
+
+
+def modules(options):
+    for project in options.projects:
+        pure, module = in_new_process(_times, project)
+        note = f"{statistics.median(pure):.2f} s against {statistics.median(module):.2f}"
+        yield Row(_case(project), "time / module's", ratios(pure, module), 1.03, note=note)
+        pure, module = (
+            [in_new_process(_memory, project, x) for _ in range(options.runs)] for x in (_pure, _module)
+        )
+        note = f"{statistics.median(pure):.0f} MiB against {statistics.median(module):.0f}"
+        yield Row("", "memory / module's", ratios(pure, module), 1.1, note=note)
