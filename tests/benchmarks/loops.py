@@ -1,6 +1,7 @@
 """Whole epochs: their speed, their share outside the step, and how they grow with the data."""
 
 import contextlib
+import itertools
 import os
 import statistics
 import struct
@@ -33,14 +34,15 @@ REAL = [
     ("parallelformer", "utd_mhad", REAL_DATA / "utd_mhad", "data.limit=0"),
     ("simrec", "refcoco_small", REAL_DATA / "refcoco_small", "data.limit=320 init.weights="),
 ]
-# A config, and the key and value that size its synthetic data.
+# A config, the key and value that size its synthetic data to whole batches, and other settings.
 SYNTHETIC = {
-    "classification": ("mnist_mlp", "", 20_000),
-    "invreg": ("smoke", "data.synthetic_identities", 100),
-    "vipformer": ("smoke", "data.synthetic_shapes", 200),
-    "parallelformer": ("smoke", "data.synthetic_clips", 300),
-    "simrec": ("smoke", "data.synthetic_scenes", 30),
+    "classification": ("mnist_mlp", "", 10_240, "model.hidden_channels=256"),
+    "invreg": ("smoke", "data.synthetic_identities", 32, "train.batch_size=64 penalty.weight=0"),
+    "vipformer": ("smoke", "data.synthetic_shapes", 200, "train.batch_size=32"),
+    "parallelformer": ("smoke", "data.synthetic_clips", 180, "train.batch_size=24"),
+    "simrec": ("smoke", "data.synthetic_scenes", 20, "train.batch_size=16 augment.multi_scale="),
 }
+EPOCHS = 3
 
 
 def _flags(config, settings):
@@ -84,23 +86,42 @@ def augmentation(options):
     )
 
 
-def _epochs(project, arguments, count=3):
-    """A real run's epochs after its first: (seconds, those inside the step) each; the examples; peak MiB."""
+def _timed_run(project, arguments):
+    """A real run, a step at a time: the epoch, the seconds until the next step, and those in the step."""
     with tempfile.TemporaryDirectory() as workdir:
-        settings = [f"--workdir={workdir}", f"--config.train.epochs={count + 2}", "--config.eval.every=0"]
-        starts, inside, answer, step = {}, {}, None, None
+        settings = [f"--workdir={workdir}", f"--config.train.epochs={EPOCHS + 2}", "--config.eval.every=0"]
         with contextlib.closing(training_steps(resolve(project, [*arguments, *settings]))) as loop:
-            while True:
-                task, state, batches = loop.send(answer)
-                epoch, began = int(state["epoch"]), time.perf_counter()
-                starts.setdefault(epoch, began)
-                if epoch > count:
-                    break
-                step = step or make_train_step(task)
+            task, state, batches = next(loop)
+            step = make_train_step(task)
+            while (epoch := int(state["epoch"])) <= EPOCHS:
+                began = time.perf_counter()
                 answer = step(state, batches)
-                inside[epoch] = inside.get(epoch, 0) + time.perf_counter() - began
-    times = [(starts[epoch + 1] - starts[epoch], inside[epoch]) for epoch in range(1, count + 1)]
-    return times, task.recipe.examples, peak_mb(CPU)
+                stepped = time.perf_counter()
+                _, state, batches = loop.send(answer)
+                yield epoch, time.perf_counter() - began, stepped - began
+
+
+def _by_epoch(steps):
+    """The total seconds, and those in the step, of each epoch after the first."""
+    return [
+        [sum(step[column] for step in steps if step[0] == epoch) for epoch in range(1, EPOCHS + 1)]
+        for column in (1, 2)
+    ]
+
+
+def _alone(project, arguments):
+    return *_by_epoch(list(_timed_run(project, arguments))), peak_mb(CPU)
+
+
+def _side_by_side(project, small, large):
+    """The two runs' epoch times. They take turns, one step and ten, to get the same share of any noise."""
+    runs, steps = [_timed_run(project, arguments) for arguments in (small, large)], ([], [])
+    while any(
+        taken := [list(itertools.islice(run, count)) for run, count in zip(runs, (1, 10), strict=True)]
+    ):
+        for own, new in zip(steps, taken, strict=True):
+            own.extend(new)
+    return [_by_epoch(own)[0] for own in steps]
 
 
 def shares(options):
@@ -108,10 +129,10 @@ def shares(options):
         if not root.exists():
             print(f"Left out the loop of {config}: there is no {root}.", file=sys.stderr)
             continue
-        times, _, _ = in_new_process(
-            _epochs, project, _flags(config, [f"data.root={root}", *settings.split()])
+        whole, inside, _ = in_new_process(
+            _alone, project, _flags(config, [f"data.root={root}", *settings.split()])
         )
-        percentages = [100 * inside / whole for whole, inside in times]
+        percentages = [100 * share for share in ratios(inside, whole)]
         yield Row(f"{project} `{config}`", "% of the loop in the step", percentages, at_least=90)
 
 
@@ -126,31 +147,35 @@ def _write_idx(folder, count):
             )
 
 
-def _fill_cache(project, arguments):
-    load_data(resolve(project, arguments), None)
+def _examples(project, arguments):
+    return load_data(resolve(project, arguments), None).spec["examples"]
 
 
-def _grown(project, factor, folder):
-    config, key, size = SYNTHETIC[project]
+def _sized(project, factor, folder):
+    config, key, size, more = SYNTHETIC[project]
     if key:
-        settings = [f"{key}={factor * size}", "train.batch_size=32", "train.checkpoint_every=1000"]
+        settings = [f"{key}={factor * size}", "train.checkpoint_every=1000", "train.log_every=20"]
     else:
         _write_idx(root := folder / f"idx{factor}", factor * size)
-        settings = [f"data.root={root}", "model.hidden_channels=64"]
-    arguments = _flags(
-        config, [*settings, f"data.cache_dir={folder}", *["penalty.weight=0"] * (project == "invreg")]
-    )
-    in_new_process(_fill_cache, project, arguments)
-    return in_new_process(_epochs, project, arguments)
+        settings = [f"data.root={root}"]
+    return _flags(config, [*settings, *more.split(), f"data.cache_dir={folder}"])
 
 
 def scaling(options):
     for project in options.projects:
         with tempfile.TemporaryDirectory() as folder:
-            (small, few, low), (large, many, high) = (_grown(project, x, Path(folder)) for x in (1, 10))
-        slower = ratios(*([whole for whole, _ in times] for times in (large, small)))
-        yield Row(f"{project}, {few:,} to {many:,} examples", "epoch time, as a factor", slower, 10)
-        yield Row("", "resident MiB, as a factor", [high / low], 1.05, note=f"{high:.0f} against {low:.0f}")
+            both = [_sized(project, factor, Path(folder)) for factor in (1, 10)]
+            few, many = (
+                in_new_process(_examples, project, arguments) for arguments in both
+            )  # Fills the cache.
+            small, large = in_new_process(_side_by_side, project, *both)
+            low, high = (in_new_process(_alone, project, arguments)[2] for arguments in both)
+        yield Row(
+            f"{project}, {few:,} to {many:,} examples", "epoch time, as a factor", ratios(large, small), 10
+        )
+        yield Row(
+            "", "resident memory, as a factor", [high / low], 1.05, note=f"{high:.0f} MiB against {low:.0f}"
+        )
 
 
 def start_up(options):

@@ -13,6 +13,7 @@ def get_config() -> ConfigDict:
             "train_folds": (1, 2, 3, 4, 5, 6),
             "test_folds": (7, 8),
             "min_images": 2,
+            "workers": 1,
         },
         model={"name": "small", "embedding_size": 128, "dropout": 0.2, "shrink": 3},
         head={"margin_type": "cosface", "scale": 16.0, "margin": 0.2, "cifp": False},

@@ -1,6 +1,7 @@
 """Layers that mix a sentence vector [B, D] into feature maps [B, C, H, W], and maps across scales."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from einops import rearrange
@@ -29,6 +30,15 @@ class ProductFusion(Block):
         )
 
 
+class _Upsampling(nn.Sequential):
+    """Bilinear upsampling and two units. The 1×1 convolution commutes with it, and so goes first."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        layers: list[Any] = list(self)
+        upsample, first, second = layers
+        return second(first.activation(first.bn(upsample(first.conv(x)))))
+
+
 class Neck(Block):
     """Passes maps at strides 8, 16 and 32 up and then down. Gives the coarsest and, if `fine`, the finest."""
 
@@ -36,14 +46,16 @@ class Neck(Block):
         super().__init__()
         half = width // 2
 
-        def path(resample: nn.Module, inputs: int) -> nn.Module:
-            return nn.Sequential(resample, leaky_unit(inputs, half, 1), leaky_unit(half, half, 3))
+        def units(inputs: int) -> list[nn.Module]:
+            return [leaky_unit(inputs, half, 1), leaky_unit(half, half, 3)]
 
         c3, c4, c5 = channels
         self.up = nn.ModuleList(
-            path(nn.UpsamplingBilinear2d(scale_factor=2), inputs) for inputs in (half + c4, c5)
+            _Upsampling(nn.UpsamplingBilinear2d(scale_factor=2), *units(inputs)) for inputs in (half + c4, c5)
         )
-        self.down = nn.ModuleList(path(nn.AvgPool2d(2), inputs) for inputs in (half + c3, 2 * half + c4))
+        self.down = nn.ModuleList(
+            nn.Sequential(nn.AvgPool2d(2), *units(inputs)) for inputs in (half + c3, 2 * half + c4)
+        )
         self.top_proj = leaky_unit(half + c5, width, 1)
         self.bot_proj = leaky_unit(half + c3, width, 1) if fine else None
 
