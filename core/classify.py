@@ -64,40 +64,25 @@ def mistakes(
     labels, predicted = scored["label"], scored["predicted"]
     wrong = (labels != predicted).nonzero()[:, 0]
     if len(classes) <= _LARGEST_MATRIX:
-        figures = [
-            matrix(
-                f"Confusions on {split}: a row for each true class",
-                _confusions(labels, predicted, classes),
-                classes,
-            )
-        ]
+        counts = _confusions(labels, predicted, classes)
+        figures = [matrix(f"Confusions on {split}: a row for each true class", counts, classes)]
     else:
-        common = collections.Counter(
-            zip(labels[wrong].tolist(), predicted[wrong].tolist(), strict=True)
-        ).most_common(15)
-        rows = ([classes[true], classes[guess], count] for (true, guess), count in common)
+        pairs = collections.Counter(zip(labels[wrong].tolist(), predicted[wrong].tolist(), strict=True))
+        rows = ([classes[true], classes[guess], count] for (true, guess), count in pairs.most_common(15))
         figures = [
             titled(f"The commonest confusions on {split}", table(["true", "predicted", "count"], rows))
         ]
     if len(worst := wrong[scored["loss"][wrong].argsort(descending=True)[:_SHOWN]].numpy()):
-        tiles = (
-            Tile(
-                tile.pixels,
-                f"{tile.caption}\ntaken for {classes[int(predicted[row])]}\n{name_of(source, row)}",
-            )
-            for tile, row in zip(show(source.read(worst, None)), worst, strict=True)
-        )
+        notes = (f"taken for {classes[int(predicted[row])]}\n{name_of(source, row)}" for row in worst)
+        shown = zip(show(source.read(worst, None)), notes, strict=True)
+        tiles = (Tile(tile.pixels, f"{tile.caption}\n{note}") for tile, note in shown)
         figures.append(gallery(f"The worst mistakes on {split}", tiles))
     return figures
 
 
 def _confusions(labels: Tensor, predicted: Tensor, classes: Sequence[str]) -> np.ndarray:
-    return (
-        (labels * len(classes) + predicted)
-        .bincount(minlength=len(classes) ** 2)
-        .view(len(classes), -1)
-        .numpy()
-    )
+    cells = labels * len(classes) + predicted
+    return cells.bincount(minlength=len(classes) ** 2).view(len(classes), -1).numpy()
 
 
 def evaluate(

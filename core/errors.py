@@ -4,7 +4,7 @@ import difflib
 import signal
 from collections.abc import Iterable, Sequence
 
-__all__ = ["Diverged", "Interrupted", "RunError", "UserError", "abridge", "suggest"]
+__all__ = ["CorruptFile", "Diverged", "Interrupted", "RunError", "UserError", "abridge", "suggest"]
 
 
 class RunError(Exception):
@@ -17,6 +17,10 @@ class UserError(RunError):
     """A mistake in a config, path, file or weights. The message names the cause and the fix."""
 
     exit_code = 2
+
+
+class CorruptFile(UserError):
+    """One example's file or record cannot be read. `data.skip_corrupt` can leave it out."""
 
 
 class Diverged(RunError):

@@ -1,22 +1,24 @@
 """Runs a model in evaluation mode over sources, sharded across processes."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from ml_collections import ConfigDict
 from torch import Tensor, nn
 
 from core import distributed, metrics, signals, tree
-from core.data import Batch, Source, evaluation_batches
+from core.data import Batch, Source, evaluation_batches, read_each
 from core.data.cache import mapped
 from core.metrics import Terms
 from core.model import Skeleton, Variables
 from core.storage.atomic import writing
 
-__all__ = ["Runner"]
+__all__ = ["Runner", "predict_files"]
 
 
 class Runner:
@@ -80,3 +82,22 @@ class Runner:
                     file.write(rows.tobytes())
         distributed.barrier()
         return mapped(path, rows.dtype, (len(source), *rows.shape[1:]))
+
+
+def predict_files(
+    config: ConfigDict,
+    runner: Runner,
+    files: Iterable[Path],
+    read: Callable[[Path], Tensor],
+    describe: Callable[[Any, Tensor], Sequence[Mapping[str, Any]]],
+) -> Iterator[dict[str, Any]]:
+    """A prediction for each file: its name as "input", and its row of `describe(module, batch)`.
+
+    Args:
+        read: Gives a file's tensor, of one shape for all files.
+    """
+    inputs = read_each(config, files, read)
+    while chunk := list(itertools.islice(inputs, runner.batch_size)):
+        names, tensors = zip(*chunk, strict=True)
+        rows = runner(describe, torch.stack(tensors).to(runner.device))
+        yield from ({"input": str(name), **row} for name, row in zip(names, rows, strict=True))

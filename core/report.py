@@ -5,9 +5,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from absl import flags
-
-from core.errors import RunError, UserError
+from core.errors import UserError
+from core.launch import run_tool
 from core.reporting.pages import write_comparison
 from core.storage import Workdir
 
@@ -16,34 +15,22 @@ def find_runs(folders: Sequence[Path]) -> dict[str, Workdir]:
     """The runs in these folders or directly inside them, labelled by what tells their paths apart."""
     paths: list[Path] = []
     for folder in folders:
-        inside = (
-            [folder]
-            if Workdir(folder).holds_run
-            else [x for x in sorted(folder.glob("*")) if Workdir(x).holds_run]
-        )
-        if not inside:
+        candidates = [folder] if Workdir(folder).holds_run else sorted(folder.glob("*"))
+        if not (inside := [path for path in candidates if Workdir(path).holds_run]):
             raise UserError(f"{folder} is neither a run's workdir nor a folder of them.")
         paths += [path.resolve() for path in inside]
     common = os.path.commonpath([path.parent for path in paths])
     return {str(path.relative_to(common)): Workdir(path) for path in paths}
 
 
+def _compare(folders: Sequence[Path], output: str) -> None:
+    write_comparison(Path(output), find_runs(folders))
+    print(f"Saved {output}")
+
+
 def main(arguments: Sequence[str]) -> int:
     """Writes the page, and returns the exit code."""
-    values = flags.FlagValues()
-    flags.DEFINE_string("output", "comparison.html", "The page to write.", flag_values=values)
-    flags.DEFINE_bool("help", False, "Shows this text.", flag_values=values, short_name="h")
-    try:
-        folders = [Path(folder) for folder in values(["report", *arguments])[1:]]
-        if values.help or not folders:
-            print(__doc__)
-            return 0 if values.help else UserError.exit_code
-        write_comparison(Path(values.output), find_runs(folders))
-    except (RunError, flags.Error) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return getattr(error, "exit_code", UserError.exit_code)
-    print(f"Saved {values.output}")
-    return 0
+    return run_tool(_compare, arguments, __doc__, {"output": ("comparison.html", "The page to write.")})
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from core import distributed
+from core.distributed.group import largest
 from core.errors import Interrupted
 
 _received: list[int] = []
@@ -36,5 +36,5 @@ def deferred() -> Iterator[None]:
 
 def check() -> None:
     """Raises `Interrupted` on every process if any has had a signal. All must call it together."""
-    if number := distributed.largest(_received[0] if _received else 0):
+    if number := largest(_received[0] if _received else 0):
         raise Interrupted(number)

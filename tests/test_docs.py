@@ -1,13 +1,19 @@
-"""The code in WORKSPACE.md runs as it is printed."""
+"""The manual's code runs as it is printed, and its commands and keys exist."""
 
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
+from core.config import apply_override, flatten
+from core.launch.flags import parse
+from core.launch.job import load_config
 from tests.helpers import read_json
+from tests.projects.registry import PROJECTS
 
-WORKSPACE = (Path(__file__).parents[1] / "WORKSPACE.md").read_text()
+ROOT = Path(__file__).parents[1]
+WORKSPACE = (ROOT / "WORKSPACE.md").read_text()
 
 
 def test_the_step_example():
@@ -25,3 +31,32 @@ def test_the_worked_project_outside_the_repository(tmp_path):
     for command in (["spiral.main", "--workdir=run"], ["pytest", "--quiet", "spiral/test_task.py"]):
         subprocess.run([sys.executable, "-m", *command], cwd=tmp_path, check=True)
     assert read_json(tmp_path / "run/summary.json")["metrics"]["test/top1"] > 95
+
+
+def documented_commands():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("projects/*/README.md")]:
+        text = page.read_text().replace("\\\n", " ")
+        for name, arguments in re.findall(r"-m projects\.(\w+)\.main([^`\n]*)", text):
+            yield name, shlex.split(arguments, comments=True)
+        if page.parent.name in PROJECTS:
+            yield from ((page.parent.name, shlex.split(x)) for x in re.findall(r"`(--config=[^`]*)`", text))
+
+
+def test_every_documented_command_names_real_flags_configs_and_keys():
+    commands = list(documented_commands())
+    assert len(commands) > 30
+    for name, arguments in commands:
+        options = parse(PROJECTS[name], arguments)
+        config = load_config(PROJECTS[name], options.config or "demo")
+        for key, text in options.overrides.items():
+            apply_override(config, key, "1" if text in ("S", "W") else text)
+        PROJECTS[name].build(config, None)
+
+
+def test_every_documented_key_exists():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("projects/*/README.md")]:
+        owners = [PROJECTS[page.parent.name]] if page.parent.name in PROJECTS else PROJECTS.values()
+        keys = {key for project in owners for key in flatten(project.defaults())}
+        sections = "|".join({key.partition(".")[0] for key in keys} - {"seed"})
+        mentioned = set(re.findall(rf"`((?:{sections})\.(?!json|onnx|rec|idx|py)\w+)[`=]", page.read_text()))
+        assert mentioned <= keys, page

@@ -1,12 +1,10 @@
 """The keys that every project's config has."""
 
-from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from core.config.checks import at_least, between, one_of, require
-from core.errors import UserError
 
 HARMLESS_KEYS = (
     "data.cache_dir",
@@ -40,6 +38,7 @@ def base_config(**sections: Any) -> ConfigDict:
             "workers": 0,  # Processes that read data, for each training process.
             "cache_dir": "",  # Empty: ~/.cache/purestep.
             "limit": 0,  # At most this many examples in each split; 0 keeps all.
+            "skip_corrupt": False,  # Reads every file once before training, and leaves out those that fail.
         },
         "train": {
             "epochs": 1,
@@ -87,15 +86,3 @@ def check_shared(config: ConfigDict) -> None:
     one_of(config, "train.precision", ("auto", "float32", "bfloat16", "float16"))
     require(config, "train.timeout_minutes", config.train.timeout_minutes > 0, "above 0")
     require(config, "train.freeze", all(isinstance(p, str) for p in config.train.freeze), "name patterns")
-
-
-def data_root(config: ConfigDict, layout: str) -> Path:
-    """`data.root`, which must be a folder. The error shows `layout`, which says what belongs in it."""
-    root = Path(config.data.root).expanduser()
-    if config.data.root and root.is_dir():
-        return root
-    problem = f"{root} {'is not a folder' if root.exists() else 'does not exist'}" if config.data.root else ""
-    raise UserError(
-        f"data.root{': ' + problem if problem else ' is not set'}. "
-        f"Give --config.data.root=FOLDER, laid out as\n{layout}"
-    )

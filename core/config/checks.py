@@ -32,3 +32,8 @@ def between(config: ConfigDict, low: float, high: float, *keys: str) -> None:
 def at_least(config: ConfigDict, low: float, *keys: str) -> None:
     """Each value, or each item of a tuple, is a number of at least `low`."""
     between(config, low, math.inf, *keys)
+
+
+def multiple_of(config: ConfigDict, key: str, other: str) -> None:
+    """The value is a multiple of that of the key `other`."""
+    require(config, key, config[key] % config[other] == 0, f"a multiple of {other}, which is {config[other]}")

@@ -1,6 +1,8 @@
 """Random-access sources, and the batches that training and evaluation read from them."""
 
 from core.data.loader import batch_key, evaluation_batches, example_keys, training_batches
+from core.data.roots import open_root
+from core.data.screening import Screen, read_each
 from core.data.source import (
     ArraySource,
     Batch,
@@ -9,7 +11,6 @@ from core.data.source import (
     Source,
     Spec,
     Subset,
-    fingerprint,
     hold_out,
     limit,
     name_of,
@@ -21,16 +22,18 @@ __all__ = [
     "Batch",
     "Data",
     "Draw",
+    "Screen",
     "Source",
     "Spec",
     "Subset",
     "batch_key",
     "evaluation_batches",
     "example_keys",
-    "fingerprint",
     "hold_out",
     "limit",
     "name_of",
+    "open_root",
+    "read_each",
     "training_batches",
     "with_validation",
 ]

@@ -8,7 +8,20 @@ from torch import Tensor
 
 from core import rng
 
-__all__ = ["AreaCrops", "color_jitter", "erase", "flip", "normalize", "pad_and_crop", "warp", "where_rows"]
+__all__ = [
+    "IMAGENET_MEAN",
+    "IMAGENET_STD",
+    "AreaCrops",
+    "color_jitter",
+    "erase",
+    "flip",
+    "normalize",
+    "pad_and_crop",
+    "warp",
+    "where_rows",
+]
+
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def where_rows(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
@@ -16,7 +29,9 @@ def where_rows(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return torch.where(condition.view(-1, *[1] * (a.ndim - 1)), a, b)
 
 
-def normalize(images: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
+def normalize(
+    images: Tensor, mean: Sequence[float] = IMAGENET_MEAN, std: Sequence[float] = IMAGENET_STD
+) -> Tensor:
     """(pixel / 255 − mean) / std for each channel, as float32."""
     table = [[1 / (255 * s) for s in std], [-m / s for m, s in zip(mean, std, strict=True)]]
     scale, shift = torch.tensor(table).to(images.device, non_blocking=True)[:, :, None, None]

@@ -12,10 +12,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from core.errors import RunError, UserError
+from core.errors import RunError
 from core.storage.atomic import sync
 
-__all__ = ["cache_folder", "cached_arrays", "cached_folder", "mapped", "stamp", "take_rows"]
+__all__ = ["cached_arrays", "cached_folder", "mapped", "stamp", "take_rows"]
 
 _VERSION = 1
 _SMALLEST_READ = 64
@@ -59,17 +59,18 @@ def cache_folder(configured: str) -> Path:
 
 def stamp(files: Iterable[Path]) -> str:
     """A short hash that changes when any of the files is moved or modified."""
-    try:
-        facts = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    except OSError as error:
-        raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from error
-    return hashlib.sha256(json.dumps([_VERSION, facts]).encode()).hexdigest()[:16]
+    digest = hashlib.sha256(bytes([_VERSION]))
+    for path in files:
+        digest.update(os.fsencode(os.path.realpath(path)))
+        with contextlib.suppress(OSError):  # Its reader will say what is wrong with it.
+            digest.update(f":{(facts := path.stat()).st_size}:{facts.st_mtime_ns}:".encode())
+    return digest.hexdigest()[:16]
 
 
 def cached_arrays(
     cache_dir: str,
     name: str,
-    inputs: Sequence[Path],
+    inputs: Iterable[Path],
     chunks: Callable[[], Iterable[Mapping[str, np.ndarray]]],
 ) -> dict[str, np.ndarray]:
     """Memory-mapped arrays, built on first use and again when an input file changes.

@@ -1,20 +1,39 @@
 """Finds examples in folders laid out as `[split/]class/**/file`."""
 
+import fnmatch
+import itertools
 import os
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import unicodedata
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from core.errors import UserError, abridge
 
-__all__ = ["FileList", "find_splits", "input_files", "label_by_folders", "scan_classes", "subfolders", "walk"]
+__all__ = [
+    "FileList",
+    "composed",
+    "descend",
+    "files_in",
+    "find_splits",
+    "input_files",
+    "label_by_folders",
+    "named",
+    "numbered",
+    "scan_classes",
+    "split_named",
+    "subfolders",
+    "walk",
+]
 
 _SPLIT_NAMES = {
     "train": ("train", "training"),
     "val": ("val", "valid", "validation"),
     "test": ("test", "testing"),
 }
+_CLUTTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found", "Thumbs.db", "desktop.ini"}
+_SEARCH_DEPTH, _SEARCH_WIDTH = 2, 64
 
 
 class FileList:
@@ -28,6 +47,18 @@ class FileList:
         self.packed = np.frombuffer(packed, np.uint8)
         self._ends = np.flatnonzero(self.packed == 0)
 
+    @staticmethod
+    def grouped(root: Path, groups: Iterable[Sequence[str]]) -> tuple["FileList", np.ndarray]:
+        """The paths of some groups, with only one group's strings in memory at a time; and their sizes."""
+        sizes = []
+
+        def names() -> Iterator[str]:
+            for group in groups:
+                sizes.append(len(group))
+                yield from group
+
+        return FileList(root, names()), np.array(sizes, np.int64)
+
     def __len__(self) -> int:
         return len(self._ends)
 
@@ -35,12 +66,38 @@ class FileList:
         start = self._ends[index - 1] + 1 if index else 0
         return self.root / os.fsdecode(self.packed[start : self._ends[index]].tobytes())
 
+    def __iter__(self) -> Iterator[Path]:
+        return map(self.__getitem__, range(len(self)))
+
+    def where(self, kept: np.ndarray) -> "FileList":
+        """The paths for which `kept` [n] is true."""
+        if kept.all():
+            return self
+        return FileList(self.root, itertools.compress(os.fsdecode(self.packed.tobytes()).split("\0"), kept))
+
+
+def composed(name: str) -> str:
+    """A name with each accented letter as one character. macOS and its archives often store two."""
+    return unicodedata.normalize("NFC", name)
+
+
+def named(folder: Path, relative: str) -> Path:
+    """The path that a text file means, whichever slashes it uses and however accents are stored."""
+    relative = relative.replace("\\", "/")
+    spellings = (folder / unicodedata.normalize(form, relative) for form in ("NFC", "NFD"))
+    return next(filter(os.path.exists, spellings), folder / relative)
+
+
+def numbered(count: int) -> list[str]:
+    """The names of classes that have none: "0", "1" and so on."""
+    return [str(label) for label in range(count)]
+
 
 def _entries(folder: Path | str) -> list[os.DirEntry[str]]:
     """A folder's entries by name, without what operating systems and notebooks leave there."""
     try:
         with os.scandir(folder) as entries:
-            kept = [entry for entry in entries if entry.name[0] != "." and entry.name != "__MACOSX"]
+            kept = [entry for entry in entries if entry.name[0] != "." and entry.name not in _CLUTTER]
     except OSError as error:
         raise UserError(f"Cannot list {folder}: {error.strerror}.") from error
     return sorted(kept, key=lambda entry: entry.name)
@@ -49,6 +106,28 @@ def _entries(folder: Path | str) -> list[os.DirEntry[str]]:
 def subfolders(folder: Path) -> list[str]:
     """The sorted names of the visible folders in `folder`."""
     return [entry.name for entry in _entries(folder) if entry.is_dir()]
+
+
+def files_in(folder: Path, *patterns: str) -> list[Path]:
+    """The sorted visible files directly in `folder`, if it exists, that match a shell pattern in any case."""
+    entries = _entries(folder) if folder.is_dir() else ()
+    fitting = (x for x in entries if any(fnmatch.fnmatchcase(x.name.lower(), p.lower()) for p in patterns))
+    return [folder / entry.name for entry in fitting if entry.is_file()]
+
+
+def descend(root: Path, fits: Callable[[Path], object]) -> Path:
+    """The one folder that `fits`, at most two levels below `root` or that itself. If none does, `root`."""
+    level = [root]
+    for depth in range(_SEARCH_DEPTH + 1):
+        if len(found := [folder for folder in level if fits(folder)]) > 1:
+            names = abridge([str(folder.relative_to(root)) for folder in found])
+            raise UserError(f"{root} holds several data sets: {names}. Point data.root at one of them.")
+        if found:
+            return found[0]
+        if depth < _SEARCH_DEPTH:
+            level = [folder / name for folder in level for name in subfolders(folder)]
+            level = [folder for folder in level if os.access(folder, os.R_OK)] * (len(level) <= _SEARCH_WIDTH)
+    return root
 
 
 def walk(folder: Path, suffixes: Collection[str], _above: frozenset[Path] = frozenset()) -> Iterator[str]:
@@ -74,8 +153,9 @@ def input_files(path: Path | None, suffixes: Collection[str]) -> list[Path]:
     return files
 
 
-def _split_named(folder: str) -> str | None:
-    return next((split for split, aliases in _SPLIT_NAMES.items() if folder.lower() in aliases), None)
+def split_named(name: str) -> str | None:
+    """Which of "train", "val" and "test" a name such as "Validation" stands for, if any."""
+    return next((split for split, aliases in _SPLIT_NAMES.items() if name.lower() in aliases), None)
 
 
 def label_by_folders(
@@ -89,14 +169,20 @@ def label_by_folders(
     Returns:
         Each split's rows ("train" by default), each file's label (−1 if it has none), and the classes.
     """
-    places = [name.split("/")[:-1] for name in names]
-    splits = np.array([next(filter(None, map(_split_named, place)), "train") for place in places])
-    places = [[part for part in place if not _split_named(part)] for place in places]
+    places = [composed(name).split("/")[:-1] for name in names]
+    markers = [next(filter(split_named, place), "") for place in places]
+    # Beside bus/ and car/, a train/ that is no deeper than they are is a class.
+    if not all(markers) and len(set(map(len, places))) == 1:
+        markers = [""] * len(places)
+    splits = np.array([split_named(marker) or "train" for marker in markers])
+    for place, marker in zip(places, markers, strict=True):
+        if marker:
+            place.remove(marker)
     # A folder around all the files names no class.
     while all(places) and len({place[0] for place in places}) == 1 and places[0][0] not in classes:
         places = [place[1:] for place in places]
     present = {place[0] for place in places if place}
-    if list(classes) == [str(label) for label in range(len(classes))] and not present <= set(classes):
+    if list(classes) == numbered(len(classes)) and not present <= set(classes):
         classes = sorted(present)
     if unknown := sorted(present - set(classes)):
         raise UserError(f"{root} has classes that the weights were not trained on: {abridge(unknown)}.")
@@ -106,20 +192,18 @@ def label_by_folders(
 
 
 def find_splits(root: Path) -> dict[str, Path]:
-    """The "train", "val" and "test" folders under `root`, by any of their usual names.
-
-    A lone folder around them, as unpacking an archive leaves, is looked into.
-    """
+    """The "train", "val" and "test" folders in `root`, by any of their usual names."""
     names = subfolders(root)
+    marked = list(filter(split_named, names))
+    # Beside bus/ and car/, a train/ without folders of its own is a class.
+    if len(marked) < len(names) and not any(subfolders(root / name) for name in marked):
+        return {}
     found = {}
-    for split, aliases in _SPLIT_NAMES.items():
-        matches = [name for name in names if name.lower() in aliases]
-        if len(matches) > 1:
+    for split in _SPLIT_NAMES:
+        if len(matches := [name for name in marked if split_named(name) == split]) > 1:
             raise UserError(f"{root} has both {' and '.join(matches)}. Keep one as the {split} split.")
         if matches:
             found[split] = root / matches[0]
-    if not found and len(names) == 1 and (root / names[0]).resolve() != root.resolve():
-        return find_splits(root / names[0])
     return found
 
 
@@ -130,20 +214,13 @@ def scan_classes(
 
     A class may be missing. A folder that is not one of `classes` is an error, unless `ignore_others`.
     """
-    numbers = {name: label for label, name in enumerate(classes)}
-    present = [name for name in subfolders(folder) if name in numbers or not ignore_others]
-    if unknown := [name for name in present if name not in numbers]:
+    numbers = {composed(name): label for label, name in enumerate(classes)}
+    present = [name for name in subfolders(folder) if composed(name) in numbers or not ignore_others]
+    if unknown := [name for name in present if composed(name) not in numbers]:
         raise UserError(
             f"{folder} has folders that are not among the training classes: {abridge(unknown)}.\n"
             f"The classes are {abridge(classes, 10)}. Rename or remove those folders."
         )
-    counts = []
-
-    def names() -> Iterator[str]:
-        for name in present:
-            files = [f"{name}/{file}" for file in walk(folder / name, suffixes)]
-            counts.append(len(files))
-            yield from files
-
-    files = FileList(folder, names())
-    return files, np.repeat(np.array([numbers[name] for name in present], np.int64), counts)
+    groups = ([f"{name}/{file}" for file in walk(folder / name, suffixes)] for name in present)
+    files, counts = FileList.grouped(folder, groups)
+    return files, np.repeat(np.array([numbers[composed(name)] for name in present], np.int64), counts)

@@ -12,13 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from core.errors import UserError
+from core.errors import CorruptFile
+from core.limits import check_expansion
 
 __all__ = ["IMAGE_SUFFIXES", "decode_image", "encode_png", "image_size", "resize"]
 
 IMAGE_SUFFIXES = frozenset(
-    (".jpg", ".jpeg", ".jfif", ".png", ".ppm", ".pgm", ".pbm", ".bmp", ".tif", ".tiff", ".webp", ".gif")
+    f".{x}" for x in "avif bmp gif heic heif jfif jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp".split()
 )
+"""What counts as an image in a folder. HEIC cannot be read, and is here so that it is not passed over."""
+_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
 _ORIENTATION = 0x0112
 
 
@@ -26,19 +29,34 @@ _ORIENTATION = 0x0112
 def _opened(file: Path | bytes, name: str) -> Iterator[Any]:
     from PIL import Image
 
+    name = name or str(file)
     try:
-        with Image.open(io.BytesIO(file) if isinstance(file, bytes) else file) as image:
+        Image.init()
+        formats = [kind for kind in _FORMATS if kind in Image.OPEN]
+        # Given a path, Pillow maps the file, and then scrambles a TIFF that lies on its side.
+        stream = io.BytesIO(file) if isinstance(file, bytes) else file.open("rb")
+        with stream, Image.open(stream, formats=formats) as image:
+            check_expansion(file, 3 * image.width * image.height, "it")
             yield image
     except Image.UnidentifiedImageError as error:
-        raise UserError(f"{name or file!s} is not an image, or its header is damaged.") from error
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        raise UserError(f"Cannot read the image {name or file!s}: {error}") from error
+        raise CorruptFile(
+            f"{name} is not an image ({', '.join(formats)}), or its header is damaged."
+        ) from error
+    except Exception as error:  # A damaged file can lead Pillow to nearly any.
+        raise CorruptFile(f"Cannot read the image {name}: {error}") from error
+
+
+def _orientation(image: Any) -> int:
+    """EXIF's. Viewers ignore metadata that they cannot parse, and Pillow turns a TIFF by itself."""
+    with contextlib.suppress(Exception):
+        return 1 if image.format == "TIFF" else int(image.getexif().get(_ORIENTATION, 1))
+    return 1
 
 
 def image_size(path: Path, *, upright: bool = True) -> tuple[int, int]:
     """(height, width) as `decode_image` gives them, from the header alone."""
     with _opened(path, "") as image:
-        turned = upright and image.getexif().get(_ORIENTATION, 1) in (5, 6, 7, 8)
+        turned = upright and _orientation(image) in (5, 6, 7, 8)
         return (image.width, image.height) if turned else (image.height, image.width)
 
 
@@ -55,26 +73,53 @@ def decode_image(
 ) -> Tensor:
     """The picture that a viewer shows, in grey (1 channel) or RGB (3).
 
-    EXIF orientation is applied, 16-bit values are scaled, and transparency is laid over white.
+    EXIF orientation is applied, 16-bit values are scaled, CMYK goes through its colour profile, and
+    transparency is laid over white. The profile or gamma of an RGB or grey file is ignored.
 
     Args:
         name: What to call the file in an error, if not its path.
         ignore_alpha: Keeps the colours that are stored under transparent pixels instead.
         upright: False leaves the pixels as stored, which is what COCO's annotations refer to.
     """
-    from PIL import Image, ImageOps
+    from PIL import Image
 
     with _opened(file, name) as image:
-        if upright:
-            ImageOps.exif_transpose(image, in_place=True)
+        _rescale_transparent_colour(image)
+        image.load()
+        orientation = _orientation(image) if upright else 1
         if image.mode.startswith(("I", "F")):
             image = Image.fromarray(_to_eight_bits(image))
+        if image.mode == "CMYK":
+            image = _through_profile(image)
         if image.has_transparency_data:
             image = image.convert("RGBA")
             if not ignore_alpha:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
         pixels = np.array(image.convert("L" if channels == 1 else "RGB"))
-    return torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1)
+    stored = torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1)
+    transposed = stored.mT if orientation in (5, 6, 7, 8) else stored
+    axes = [1] * (orientation in (3, 4, 7, 8)) + [2] * (orientation in (2, 3, 6, 7))
+    return transposed.flip(axes) if axes else transposed
+
+
+def _rescale_transparent_colour(image: Any) -> None:
+    """Pillow brings a PNG's pixels to 8 bits, but not the one colour that stands for transparency."""
+    if image.format == "PNG" and "transparency" in image.info:
+        colour, stored_as = image.info["transparency"], image.tile[0][3]
+        if stored_as in ("L;2", "L;4"):
+            image.info["transparency"] = colour * 255 // (2 ** int(stored_as[-1]) - 1)
+        elif stored_as == "RGB;16B":
+            image.info["transparency"] = tuple(value >> 8 for value in colour)
+
+
+def _through_profile(image: Any) -> Any:
+    """Inks as sRGB, if the file says which inks they are. Without that, Pillow's plain formula applies."""
+    from PIL import ImageCms
+
+    with contextlib.suppress(KeyError, OSError, ImageCms.PyCMSError):
+        source = io.BytesIO(image.info["icc_profile"])
+        return ImageCms.profileToProfile(image, source, ImageCms.createProfile("sRGB"), outputMode="RGB")
+    return image
 
 
 def _to_eight_bits(image: Any) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -122,15 +122,25 @@ class Data:
 
     "train" is trained on, and "val" chooses the best weights. Splits whose names start with "test"
     are only reported. Any others are for the task's own evaluators and hooks.
+
+    Attributes:
+        skipped: What was wrong with each file that a `Screen` left out.
     """
 
     splits: Mapping[str, Source]
     spec: Spec = dataclasses.field(default_factory=dict)
+    skipped: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         for name, source in self.splits.items():
             if len(source) == 0:
                 raise UserError(f"The {name!r} split has no examples.")
+
+    def limited(self, size: int) -> "Data":
+        """With at most `size` examples in each split (0 keeps all), and the spec's "examples" filled in."""
+        splits = {name: limit(source, size) for name, source in self.splits.items()}
+        sizes = {"examples": len(splits["train"])} if "train" in splits else {}
+        return Data(splits, self.spec | sizes, self.skipped)
 
     @property
     def reported(self) -> list[str]:

@@ -2,15 +2,21 @@
 
 import codecs
 import csv
+import itertools
 import json
 import math
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from core.errors import UserError
+from core.storage.atomic import read_json
 
-__all__ = ["encoding_of", "lines", "number", "records"]
+__all__ = ["encoding_of", "fields", "lines", "number", "records"]
+
+_SPACED_NUMBERS = re.compile(r"(?:[-+]?\w+(?:,\d+)?(?:[eE][-+]\d+)?(?: +|$))++")
+_THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 
 
 def encoding_of(path: Path) -> str:
@@ -34,57 +40,90 @@ def lines(path: Path) -> Iterator[tuple[int, str]]:
         raise UserError(f"{path} is not UTF-8 text, after line {number}. Save it as UTF-8.") from error
 
 
+def fields(line: str) -> list[str]:
+    """The non-empty cells of a line, between tabs, semicolons or commas, or else between spaces.
+
+    Commas are decimal ones, and do not separate, where spaces do: "1,5 2,5" has two cells.
+    """
+    mark = "\t" if "\t" in line else ";" if ";" in line else None
+    if mark is None and "," in line and not (" " in line and _SPACED_NUMBERS.fullmatch(line)):
+        mark = ","
+    if mark is None and '"' not in line:
+        return line.split()
+    return [cell for part in line.split(mark) if (cell := part.strip(' "'))]
+
+
 def _column(name: str) -> str:
     return name.strip().lower().replace(" ", "_")
 
 
-def records(path: Path, landmarks: Collection[str]) -> Iterator[tuple[int, dict[str, Any]]]:
-    """The rows of a JSON Lines file or a delimited table, each with its line's number.
+def records(path: Path, landmarks: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The rows of a delimited table, a JSON Lines file or a JSON list, each with where it is, for errors.
 
     Column names are lower-cased, with "_" for spaces, and empty cells are left out.
 
     Args:
-        landmarks: Column names of which the header has at least one. Lines above it are titles.
+        landmarks: Column names of which a table's header has at least one. Lines above it are titles.
     """
-    if path.suffix.lower() not in (".jsonl", ".ndjson"):
+    if path.suffix.lower() not in (".json", ".jsonl", ".ndjson"):
         yield from _delimited(path, landmarks)
         return
-    for line, text in lines(path):
-        try:
-            yield line, {_column(name): x for name, x in json.loads(text).items() if x not in (None, "")}
-        except (ValueError, AttributeError, RecursionError) as error:
-            raise UserError(f"{path}, line {line}: expected a JSON object.") from error
+    for origin, row in _json_rows(path):
+        if not isinstance(row, dict):
+            raise UserError(f"{origin}: expected a JSON object.")
+        yield origin, {_column(name): x for name, x in row.items() if x not in (None, "")}
 
 
-def _delimited(path: Path, landmarks: Collection[str]) -> Iterator[tuple[int, dict[str, Any]]]:
-    numbered = list(lines(path))
-    headers = (
-        (place, mark, names)
-        for place, (_, text) in enumerate(numbered[:10])
-        for mark in ",;\t|"
-        if len(names := [_column(x.strip('" ')) for x in text.split(mark)]) > 1
-        and set(names) & set(landmarks)
-    )
-    if (header := next(headers, None)) is None:
-        raise UserError(f"{path} has no header line with any of the columns {', '.join(landmarks)}.")
-    place, mark, names = header
-    # Read again as it stands, since a cell may span lines or be empty at a line's end.
+def _json_rows(path: Path) -> Iterator[tuple[str, Any]]:
+    if next(lines(path), (0, ""))[1].startswith("["):
+        yield from ((f"{path}, record {row}", x) for row, x in enumerate(read_json(path, list), 1))
+        return
+    for place, (line, text) in enumerate(lines(path)):
+        if place > 0 or re.search(r"[{}]", text):  # Otherwise it is a title.
+            try:
+                yield f"{path}, line {line}", json.loads(text)
+            except (ValueError, RecursionError) as error:
+                raise UserError(f"{path}, line {line}: expected a JSON object.") from error
+
+
+def _header(path: Path, landmarks: Collection[str]) -> tuple[int, str]:
+    """The header's line, and the mark between its cells."""
+    for (line, text), mark in itertools.product(itertools.islice(lines(path), 10), ",;\t|"):
+        names = [_column(cell.strip('" ')) for cell in text.split(mark)]
+        if len(names) > 1 and set(names) & set(landmarks):
+            if twice := [name for name in names if name and names.count(name) > 1]:
+                raise UserError(f"{path}, line {line}: there are two columns named {twice[0]}.")
+            return line, mark
+    raise UserError(f"{path} has no header line with any of the columns {', '.join(landmarks)}.")
+
+
+def _delimited(path: Path, landmarks: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    skipped, mark = _header(path, landmarks)
+    last = max(line for line, _ in lines(path))
+    # Read again as it stands, since a cell may span lines or be empty at either end of one.
     with path.open(encoding=encoding_of(path), newline="") as file:
-        for _ in range(skipped := numbered[place][0]):
-            next(file)
-        reader = csv.reader(file, delimiter=mark, skipinitialspace=True)
+        reader = csv.reader(itertools.islice(file, skipped - 1, None), delimiter=mark, skipinitialspace=True)
         try:
+            names = [_column(cell) for cell in next(reader)]
             for cells in reader:
+                line, row = (
+                    skipped - 1 + reader.line_num,
+                    dict(zip(names, map(str.strip, cells), strict=False)),
+                )
                 if any(cells[len(names) :]):
                     raise csv.Error(
                         f"{len(cells)} cells under {len(names)} columns. Quote any text with a {mark!r}"
                     )
-                if row := {
-                    name: cell.strip() for name, cell in zip(names, cells, strict=False) if cell.strip()
-                }:
-                    yield skipped + reader.line_num, row
+                if line == last and any(cells) and any(names[len(cells) :]):
+                    raise csv.Error("the last row lacks cells. The file may be cut short")
+                if mark == "," and (unclear := next(filter(_THOUSANDS.fullmatch, row.values()), None)):
+                    raise csv.Error(
+                        f"the comma in {unclear} may mark thousands or decimals. Use a decimal point"
+                    )
+                if any(row.values()):
+                    yield f"{path}, line {line}", {name: cell for name, cell in row.items() if cell}
         except csv.Error as error:
-            raise UserError(f"{path}, line {skipped + reader.line_num}: {error}.") from error
+            raise UserError(f"{path}, line {skipped - 1 + reader.line_num}: {error}.") from error
 
 
 def number(cell: Any) -> float:

@@ -1,29 +1,23 @@
 """Work across processes. With one process, every function here is the identity or does nothing."""
 
-from core.distributed.buckets import GradientBuckets
 from core.distributed.collectives import all_gather, all_reduce, own_rows
 from core.distributed.group import (
     barrier,
     from_main,
     gather_objects,
     is_main,
-    largest,
-    node_leader_first,
     process_group,
     rank,
     world_size,
 )
 
 __all__ = [
-    "GradientBuckets",
     "all_gather",
     "all_reduce",
     "barrier",
     "from_main",
     "gather_objects",
     "is_main",
-    "largest",
-    "node_leader_first",
     "own_rows",
     "process_group",
     "rank",

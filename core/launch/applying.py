@@ -5,7 +5,9 @@ from pathlib import Path
 import torch
 
 from core import distributed
-from core.data import Data, Spec, fingerprint
+from core.data import Data, Spec
+from core.data.source import fingerprint
+from core.distributed.group import node_leader_first
 from core.errors import UserError
 from core.inference import Runner
 from core.launch.job import Job
@@ -20,7 +22,7 @@ from core.tree import Params
 
 def load_data(job: Job, spec: Spec | None) -> Data:
     """The project's data. Each node's first process builds its caches."""
-    with distributed.node_leader_first():
+    with node_leader_first():
         return job.project.load_data(job.config, spec)
 
 
@@ -59,7 +61,10 @@ def evaluate_weights(job: Job) -> None:
     if distributed.is_main():
         provenance = job.provenance() | {"data_fingerprint": fingerprint(data.splits)}
         result = {"step": weights.step, "finished": True, "weights": weights.origin, "metrics": metrics}
-        write_json(workdir.path / "eval.json", result | {"provenance": provenance})
+        write_json(
+            workdir.path / "eval.json",
+            result | {"skipped_files": len(data.skipped), "provenance": provenance},
+        )
         print(f"{format_table(metrics)}\nSaved in {workdir.path / 'eval.json'}")
 
 

@@ -41,7 +41,8 @@ def export(job: Job) -> None:
             importlib.import_module(package)
     except ImportError as error:
         raise UserError(
-            f"--mode=export needs {error.name}. In purestep's folder, run: pip install '.[onnx]'"
+            f"--mode=export needs {error.name}, of the extra purestep[onnx]. "
+            "Run: pip install onnx onnxscript onnxruntime"
         ) from error
     weights = job.trained_weights()
     task, tensors = trained_task(job, weights, weights.spec)

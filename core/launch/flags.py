@@ -21,6 +21,7 @@ MODES = {
     "sweep": "Trains a run for each point of --sweep, and ranks them.",
     "audit": "Ranks the training examples by loss and gradient norm, in audit.jsonl.",
 }
+_HOMES = {"extend": "train", "resume_from": "train", "sweep": "sweep", "vmap": "sweep", "input": "predict"}
 _OVERRIDE = "--config."
 
 
@@ -69,14 +70,8 @@ def parse(project: Project, arguments: Sequence[str]) -> Options:
     values = _define(project)
     try:
         arguments = values.read_flags_from_files(list(arguments))
-        pairs = [
-            argument.removeprefix(_OVERRIDE).partition("=")
-            for argument in arguments
-            if argument.startswith(_OVERRIDE)
-        ]
-        leftover = values(
-            ["main", *(argument for argument in arguments if not argument.startswith(_OVERRIDE))]
-        )[1:]
+        pairs = [x.removeprefix(_OVERRIDE).partition("=") for x in arguments if x.startswith(_OVERRIDE)]
+        leftover = values(["main", *(x for x in arguments if not x.startswith(_OVERRIDE))])[1:]
     except flags.UnrecognizedFlagError as error:
         known = [f"--{name}" for name in values] + [_OVERRIDE + key for key in flatten(project.defaults())]
         tails = [flag for flag in known if flag.endswith(f".{error.flagname}")]
@@ -93,32 +88,13 @@ def parse(project: Project, arguments: Sequence[str]) -> Options:
     mode = values.mode or "train"
     if mode not in MODES:
         raise UserError(f"--mode is {mode!r}, but must be one of {', '.join(MODES)}.{suggest(mode, MODES)}")
-    for name, home in {
-        "extend": "train",
-        "resume_from": "train",
-        "sweep": "sweep",
-        "vmap": "sweep",
-        **dict.fromkeys(["input", *own], "predict"),
-    }.items():
+    for name, home in (_HOMES | dict.fromkeys(own, "predict")).items():
         if values[name].value and mode != home:
             raise UserError(f"--{name} belongs to --mode={home}, but the mode is {mode}.")
     if values.vmap not in ("", "auto", "on", "off"):
         raise UserError(f"--vmap is {values.vmap!r}, but must be auto, on or off.")
-    plain: dict[str, Any] = {
-        name: values[name].value
-        for name in (
-            "help",
-            "config",
-            "workdir",
-            "device",
-            "weights",
-            "extend",
-            "resume_from",
-            "input",
-            "sweep",
-            "vmap",
-        )
-    }
+    names = {field.name for field in dataclasses.fields(Options)} - {"mode"}
+    plain: dict[str, Any] = {name: values[name].value for name in values if name in names}
     overrides = {key: text if equals else None for key, equals, text in pairs}
     return Options(**plain, mode=mode, overrides=overrides, predict_flags=own)
 
@@ -128,9 +104,8 @@ def usage(project: Project, leaves: Mapping[str, object]) -> str:
     values = _define(project)
 
     def headline(name: str) -> str:
-        return (importlib.import_module(f"{project.configs.__name__}.{name}").__doc__ or "").partition("\n")[
-            0
-        ]
+        module = importlib.import_module(f"{project.configs.__name__}.{name}")
+        return (module.__doc__ or "").partition("\n")[0]
 
     sections: dict[str, Mapping[str, str]] = {
         "Flags": {f"--{name}": values[name].help or "" for name in values if name != "h"},

@@ -15,15 +15,17 @@ import torch
 from ml_collections import ConfigDict
 
 from core import distributed
-from core.config import apply_override, apply_saved, check_shared, differences, flatten
+from core.config import apply_override, check_shared, differences, flatten
+from core.config.overrides import apply_saved
 from core.errors import UserError, suggest
 from core.launch.flags import Options
 from core.launch.project import Project
 from core.model import Skeleton
 from core.reporting.machine import provenance
-from core.storage import Checkpoint, Checkpoints, Weights, Workdir, fit_weights, read_checkpoint, read_weights
+from core.storage import Checkpoint, Weights, Workdir, read_checkpoint, read_weights
 from core.storage.atomic import read_json
-from core.storage.weights import HUB_PREFIX
+from core.storage.checkpoints import Checkpoints
+from core.storage.weights import HUB_PREFIX, fit_weights
 from core.task import Task
 from core.tree import Params
 

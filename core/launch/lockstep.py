@@ -44,13 +44,8 @@ def groups(jobs: Sequence[Job]) -> Iterator[list[tuple[Job, Task]]]:
     while waiting:
         first, spec = waiting[0], load_data(waiting[0], None).spec
         alike = [(job, job.project.build(job.config, spec)) for job in waiting if _alike(first, job)]
-        yield (
-            group := [
-                (job, task)
-                for job, task in alike
-                if job.config.optim == first.config.optim or _same_step(alike[0][1], task)
-            ]
-        )
+        group = [x for x in alike if x[0].config.optim == first.config.optim or _same_step(alike[0][1], x[1])]
+        yield group
         waiting = [job for job in waiting if all(job is not member for member, _ in group)]
 
 
@@ -78,10 +73,8 @@ def worth_stacking(job: Job, task: Task, count: int) -> bool:
 
     try:
         seconds = _seconds(together)
-    except (
-        RuntimeError,
-        ValueError,
-    ) as error:  # An operator without a rule, recomputation, or too little memory.
+    except (RuntimeError, ValueError) as error:
+        # An operator without a rule, recomputation, or too little memory.
         _log.warning("This task cannot be vmapped: %s", str(error).splitlines()[0][:200])
         return False
     if job.options.vmap == "on":
@@ -109,9 +102,8 @@ def train_together(jobs: Sequence[Job], on_diverged: Callable[[Job, Diverged], N
                 try:
                     with logs.speaking(member, aloud=member == min(answers)):
                         request = loops[member].send(answer)
-                    asking[tuple(x.shape for batch in request.batches for x in batch.values())][member] = (
-                        request
-                    )
+                    shapes = tuple(x.shape for batch in request.batches for x in batch.values())
+                    asking[shapes][member] = request
                 except StopIteration:
                     pass
                 except Diverged as error:

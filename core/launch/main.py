@@ -1,5 +1,6 @@
 """The entry point: runs a mode, and turns failures into messages and exit codes."""
 
+import gc
 import os
 import signal
 import sys
@@ -10,7 +11,7 @@ import torch
 
 from core import distributed
 from core.config import flatten
-from core.errors import Interrupted, RunError, UserError
+from core.errors import CorruptFile, Interrupted, RunError, UserError
 from core.launch import flags
 from core.launch.allocator import keep_freed_memory
 from core.launch.applying import evaluate_weights, predict
@@ -33,19 +34,22 @@ _MODES = {
     "audit": audit,
 }
 _SHARDED_MODES = ("train", "eval")
+_SKIP_HINT = "\nMend or remove it, or leave such files out with --config.data.skip_corrupt=true."
 
 
 def launch(project: Project) -> NoReturn:
     """Runs the process's command line, and exits."""
+    gc.freeze()  # The collector then skips torch's many objects, in the run and at its exit.
     sys.exit(run(project, sys.argv[1:]))
 
 
 def run(project: Project, arguments: Sequence[str]) -> int:
     """Runs a command line, given without the program's name, and returns its exit code."""
-    processes = int(os.environ.get("WORLD_SIZE", "1"))
+    processes, skipping = int(os.environ.get("WORLD_SIZE", "1")), False
     try:
-        with logs.to_console():
+        with logs.following(project.configs.__name__.partition(".")[0]), logs.to_console():
             job = resolve(project, flags.parse(project, arguments))
+            skipping = job.config.data.skip_corrupt
             if job.options.help:
                 print(flags.usage(project, flatten(job.config)))
                 return 0
@@ -59,7 +63,8 @@ def run(project: Project, arguments: Sequence[str]) -> int:
         sys.stdout.flush()
     except RunError as error:
         place = f"[rank {os.environ.get('RANK')}] " if processes > 1 else ""
-        print(f"{place}{'' if isinstance(error, Interrupted) else 'Error: '}{error}", file=sys.stderr)
+        hint = _SKIP_HINT if isinstance(error, CorruptFile) and not skipping else ""
+        print(f"{place}{'' if isinstance(error, Interrupted) else 'Error: '}{error}{hint}", file=sys.stderr)
         return error.exit_code
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

@@ -14,7 +14,8 @@ from core.reporting.machine import peak_mb
 from core.reporting.metrics_log import MetricsLog
 from core.reporting.progress import Progress
 from core.state import State, device_of
-from core.storage import Checkpoints, Workdir, save_weights
+from core.storage import Workdir, save_weights
+from core.storage.checkpoints import Checkpoints
 from core.task import Task
 from core.train import Observer, inference_variables
 

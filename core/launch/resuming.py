@@ -3,11 +3,13 @@
 from typing import Any
 
 from core import distributed
-from core.config import HARMLESS_KEYS, differences
+from core.config import differences
+from core.config.base import HARMLESS_KEYS
 from core.errors import UserError
 from core.launch.job import Job, saved_config
-from core.storage import Checkpoint, Checkpoints, Workdir, read_checkpoint
+from core.storage import Checkpoint, Workdir, read_checkpoint
 from core.storage.atomic import read_json
+from core.storage.checkpoints import Checkpoints
 
 
 def has_trained(workdir: Workdir) -> bool:

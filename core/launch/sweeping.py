@@ -65,9 +65,8 @@ def sweep(job: Job) -> None:
             resuming.check_config(member, member.workdir)
     home = job.make_workdir()
     with home.locked():
-        _Sweep(
-            home, command, points, [_member(job, command, point, home.path) for point in points], saved
-        ).run()
+        members = [_member(job, command, point, home.path) for point in points]
+        _Sweep(home, command, points, members, saved).run()
 
 
 class _Sweep:

@@ -6,7 +6,8 @@ from collections.abc import Generator
 from typing import Any
 
 from core import distributed, signals
-from core.data import Data, fingerprint
+from core.data import Data
+from core.data.source import fingerprint
 from core.errors import Interrupted, RunError, UserError
 from core.launch import resuming
 from core.launch.applying import load_data, make_runner
@@ -17,8 +18,9 @@ from core.reporting.markup import Html
 from core.reporting.metrics_log import write_pictures
 from core.reporting.pages import save_figures
 from core.state import State
-from core.storage import Checkpoints, Workdir, read_weights
+from core.storage import Workdir, read_weights
 from core.storage.atomic import write_json
+from core.storage.checkpoints import Checkpoints
 from core.task import Task
 from core.train import evaluate, init_state
 from core.train.loop import Request, drive, fit_steps
@@ -33,7 +35,9 @@ def train(job: Job) -> None:
         summary = workdir.summary()
         status, scored = "Finished" if summary["finished"] else "Stopped", summary["weights"]
         print(f"{status} at step {summary['step']}. Results of {scored['file']} (step {scored['step']}):")
-        print(f"{logs.format_table(summary['metrics'])}\nSaved in {workdir.path}; see its report.html.")
+        skipped = {"skipped files": summary["skipped_files"]} if summary["skipped_files"] else {}
+        print(logs.format_table(summary["metrics"] | skipped))
+        print(f"Saved in {workdir.path}; see its report.html.")
 
 
 def training_steps(job: Job) -> Generator[Request, Any, Workdir]:
@@ -131,12 +135,9 @@ def _fit_and_report(
     def summarize(step: int, finished: bool, **more: Any) -> None:
         provenance = job.provenance() | {"data_fingerprint": header["fingerprint"]}
         summary = {"step": step, "finished": finished, "epochs": config.train.epochs, "metrics": {}, **more}
-        goal = (
-            {"metric": task.best[0].metric, "higher_is_better": task.best[0].higher_is_better}
-            if task.best
-            else None
-        )
-        write_json(workdir.summary_file, summary | {"goal": goal, "provenance": provenance})
+        goal = next(({"metric": x.metric, "higher_is_better": x.higher_is_better} for x in task.best), None)
+        about = {"skipped_files": len(data.skipped), "goal": goal, "provenance": provenance}
+        write_json(workdir.summary_file, summary | about)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(signals.deferred())

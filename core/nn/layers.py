@@ -8,19 +8,6 @@ from torch import Tensor, nn
 
 from core import rng, tree
 
-__all__ = [
-    "Block",
-    "ConvUnit",
-    "DropPath",
-    "Dropout",
-    "channels_last",
-    "global_average",
-    "in_slices",
-    "keep_mask",
-    "no_autocast",
-    "per_row",
-]
-
 _VALUES_AT_ONCE = 2**20
 
 

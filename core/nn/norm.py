@@ -6,8 +6,6 @@ from torch import Tensor, nn
 from core import distributed
 from core.nn.layers import per_row
 
-__all__ = ["BatchNorm"]
-
 _TORCH_LAYERS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 

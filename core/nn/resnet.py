@@ -6,8 +6,6 @@ from torch import Tensor, nn
 
 from core.nn.layers import Block, ConvUnit, global_average
 
-__all__ = ["RESNETS", "ResNet"]
-
 
 class _Layout(NamedTuple):
     widths: tuple[int, ...]

@@ -11,8 +11,6 @@ from torch import Tensor, nn
 from core import tree
 from core.nn.layers import Block, Dropout, DropPath, in_slices, keep_mask
 
-__all__ = ["Mlp", "SelfAttention", "TransformerBlock", "attend"]
-
 
 class _MaskedProduct(torch.autograd.Function):
     """(shares · mask) @ values, without storing the first factor."""

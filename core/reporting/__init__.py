@@ -1,1 +1,18 @@
-"""What a run tells its user: log lines, progress, metrics and provenance."""
+"""What a run tells its user. The names here draw a project's own figures for its report."""
+
+from core.reporting.figures import Tile, chart, dots, gallery, matrix, thumbnail, titled
+from core.reporting.logs import format_table
+from core.reporting.markup import Html, table
+
+__all__ = [
+    "Html",
+    "Tile",
+    "chart",
+    "dots",
+    "format_table",
+    "gallery",
+    "matrix",
+    "table",
+    "thumbnail",
+    "titled",
+]

@@ -14,22 +14,7 @@ from torch import Tensor
 from core.data.images import encode_png, resize
 from core.reporting.markup import Html, tag
 
-__all__ = ["Tile", "chart", "dots", "gallery", "matrix", "thumbnail", "titled"]
-
-_COLOURS = (
-    "#0072b2",
-    "#d55e00",
-    "#009e73",
-    "#cc79a7",
-    "#e69f00",
-    "#56b4e9",
-    "#5d3a9b",
-    "#333",
-    "#8c564b",
-    "#9a0",
-    "#e0f",
-    "#999",
-)
+_COLOURS = "#0072b2 #d55e00 #009e73 #cc79a7 #e69f00 #56b4e9 #5d3a9b #333 #8c564b #9a0 #e0f #999".split()
 _LEFT, _RIGHT, _TOP, _BOTTOM = 48, 344, 8, 208
 _MOST_POINTS = 400
 
@@ -83,22 +68,14 @@ def chart(title: str, series: Mapping[str, Any], x_label: str, *, lines: bool = 
         colour, joined = _COLOURS[number % len(_COLOURS)], lines and len(values) > 1
         if joined and len(values) > _MOST_POINTS:
             values = np.array([run.mean(0) for run in np.array_split(values, _MOST_POINTS)])
-        path = (
-            "M" + ("L" if joined else "h0M").join(f"{x} {y}" for x, y in place(values)) + "h0"
-            if len(values)
-            else ""
-        )
-        parts.append(
-            tag(
-                "path",
-                tag("title", name),
-                d=path,
-                fill="none",
-                stroke=colour,
-                stroke_width=1.6 if joined else 5,
-                stroke_linecap="round",
-            )
-        )
+        places = ("L" if joined else "h0M").join(f"{x} {y}" for x, y in place(values))
+        style = {
+            "fill": "none",
+            "stroke": colour,
+            "stroke_width": 1.6 if joined else 5,
+            "stroke_linecap": "round",
+        }
+        parts.append(tag("path", tag("title", name), d=places and f"M{places}h0", **style))
         legend.append(tag("span", tag("b", "■\u00a0", style=f"color:{colour}"), name, " "))
     return titled(
         title,
@@ -132,12 +109,8 @@ def gallery(title: str, tiles: Iterable[Tile]) -> Html:
 def thumbnail(image: Tensor) -> np.ndarray:
     """A tile's pixels from a uint8 image [C, H, W], at most 128 high."""
     scale = min(1, 128 / image.shape[1])
-    return (
-        resize(image.cpu(), round(scale * image.shape[1]), max(1, round(scale * image.shape[2])))
-        .permute(1, 2, 0)
-        .squeeze(2)
-        .numpy()
-    )
+    small = resize(image.cpu(), round(scale * image.shape[1]), max(1, round(scale * image.shape[2])))
+    return small.permute(1, 2, 0).squeeze(2).numpy()
 
 
 def dots(points: Tensor, side: int = 128) -> np.ndarray:

@@ -8,8 +8,18 @@ from pathlib import Path
 
 from core import distributed
 
-_PACKAGES = ("core", "projects", "third_party")
+_packages = ["core", "projects", "third_party"]
 _speakers: list[tuple[int | None, bool]] = [(None, True)]
+
+
+@contextlib.contextmanager
+def following(package: str) -> Iterator[None]:
+    """Includes the loggers of a project's own package, which may lie outside this repository."""
+    _packages.append(package)
+    try:
+        yield
+    finally:
+        _packages.pop()
 
 
 @contextlib.contextmanager
@@ -57,7 +67,7 @@ class _File(logging.FileHandler):
 def _attached(handler: logging.Handler) -> Iterator[None]:
     if (owner := _speakers[-1][0]) is not None:
         handler.addFilter(lambda _: _speakers[-1][0] == owner)
-    loggers = [logging.getLogger(name) for name in _PACKAGES]
+    loggers = [logging.getLogger(name) for name in set(_packages)]
     before = [(logger.level, logger.propagate) for logger in loggers]
     for logger in loggers:
         logger.addHandler(handler)

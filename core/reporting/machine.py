@@ -52,12 +52,11 @@ def provenance(code: Path, device: torch.device) -> dict[str, Any]:
     for package in ("purestep", "torch", "numpy"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"cpu ({platform.machine()})"
     return {
         "versions": versions,
         "commit": _commit(code),
-        "device": torch.cuda.get_device_name(device)
-        if device.type == "cuda"
-        else f"cpu ({platform.machine()})",
+        "device": name,
         "processes": distributed.world_size(),
         "threads": torch.get_num_threads(),
     }

@@ -6,8 +6,6 @@ from typing import Any
 
 from core.reporting.logs import format_value
 
-__all__ = ["Html", "page", "table", "tag"]
-
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1d2330; max-width: 1180px; margin: 2em auto }
 html { padding: 0 1em }

@@ -54,19 +54,13 @@ def write_report(workdir: Workdir) -> None:
     """Writes report.html: results, pictures, curves, the config's changes from its recipe, and provenance."""
     about = workdir.description() if workdir.holds_run else {}
     changes = [[key, repr(old), repr(new)] for key, (old, new) in about.get("changes", {}).items()]
+    changed = table(["key", "recipe", "this run"], changes) if changes else "None."
     provenance = flatten(workdir.summary().get("provenance", {}))
     sections = {
         "Results": [_results({"value": workdir})] if workdir.summary() else [],
         **{name: [*map(Html, figures)] for name, figures in _figures(workdir).items()},
         "Curves": _curves({"run": workdir}),
-        "Config": [
-            titled(
-                f"Changes from {about['recipe']}",
-                table(["key", "recipe", "this run"], changes) if changes else "None.",
-            )
-        ]
-        if about
-        else [],
+        "Config": [titled(f"Changes from {about['recipe']}", changed)] if about else [],
         "Provenance": [table([], provenance.items())] if provenance else [],
     }
     with replacing(workdir.report_file) as draft:
@@ -84,15 +78,13 @@ def write_comparison(path: Path, runs: Mapping[str, Workdir]) -> None:
         Outcome({key: x[key] for key in differing}, run.summary())
         for x, run in zip(configs, runs.values(), strict=True)
     ]
+    settings = [[key, *(repr(config[key]) for config in configs)] for key in differing]
     comparable = len({workdir.description().get("project") for workdir in runs.values()}) == 1
     sections = {
         "Ranking": [table(*rank(outcomes))] if comparable else [],
         "Results": [_results(runs)],
         "Curves": _curves(runs),
-        "Config": [
-            tag("div", table(["", *runs], ([key, *(repr(x[key]) for x in configs)] for key in differing)))
-        ]
-        * bool(differing),
+        "Config": [tag("div", table(["", *runs], settings))] if settings else [],
     }
     with replacing(path) as draft:
         draft.write_bytes(page(f"{len(runs)} runs", sections))

@@ -68,12 +68,12 @@ def write_json(path: Path, value: Any) -> None:
         draft.write_text(to_json(value, indent=2) + "\n")
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """A JSON object from a file in any Unicode encoding."""
+def read_json(path: Path, kind: type = dict) -> Any:
+    """A JSON object, or with `kind` a list, from a file in any Unicode encoding."""
     try:
         value = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise UserError(f"Cannot read {path} as JSON: {error}") from error
-    if not isinstance(value, dict):
-        raise UserError(f"{path} should hold a JSON object.")
+    if not isinstance(value, kind):
+        raise UserError(f"{path} should hold a JSON {'object' if kind is dict else 'list'}.")
     return value

@@ -1,29 +1,30 @@
 """Opens other people's pickles through an allow-list, so that a file cannot run code."""
 
+import functools
 import pickle
 import re
+import struct
 import types
 import warnings
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, ClassVar
 
+import numpy as np
 import torch
 
 from core.errors import UserError
+from core.limits import check_expansion
 from core.storage import tensor_files
 from core.tree import Params
 
 _PLAIN = {
-    "_codecs.encode",
     "argparse.Namespace",
     "collections.Counter",
     "collections.OrderedDict",
-    *(f"builtins.{name}" for name in ("bytearray", "bytes", "frozenset", "set", "slice")),
+    *(f"builtins.{name}" for name in ("frozenset", "set", "slice")),
     "numpy.dtype",
-    "numpy.ndarray",
-    "numpy._core.multiarray._reconstruct",
     "numpy._core.multiarray.scalar",
     "numpy._core.numeric._frombuffer",
     "torch.Size",
@@ -44,17 +45,50 @@ class StandIn:
         pass
 
 
-def _unpickler(stand_ins: tuple[str, ...]) -> type[pickle.Unpickler]:
-    class Unpickler(pickle.Unpickler):
+def _copied(kind: type, content: Any = b"", encoding: Any = None) -> Any:
+    """`bytes` or `bytearray` of what the file holds. Given a number, the real ones allocate that much."""
+    if isinstance(content, str):
+        return kind(content, "latin1")
+    return kind(memoryview(content))
+
+
+# Forms of these that can make no more than the file holds. An array is filled in afterwards, from its bytes.
+_TAMED = {
+    "_codecs.encode": functools.partial(_copied, bytes),
+    "builtins.bytearray": functools.partial(_copied, bytearray),
+    "builtins.bytes": functools.partial(_copied, bytes),
+    "numpy.ndarray": StandIn,
+    "numpy._core.multiarray._reconstruct": lambda *_: np.empty(0),
+}
+
+
+def _load_bytearray(unpickler: Any) -> None:
+    [size] = struct.unpack("<Q", unpickler.read(8))
+    unpickler.append(bytearray(unpickler.read(size)))
+
+
+def _unpickler(stand_ins: tuple[str, ...]) -> type:
+    # Python's own unpickler: the C one allocates a table as long as any index that a file names.
+    class Unpickler(pickle._Unpickler):
+        dispatch: ClassVar = {**pickle._Unpickler.dispatch, pickle.BYTEARRAY8[0]: _load_bytearray}
+
         def find_class(self, module: str, name: str) -> Any:
             module = module.replace("numpy.core", "numpy._core").replace("__builtin__", "builtins")
-            if f"{module}.{name}" in _PLAIN:
+            if (full_name := f"{module}.{name}") in _PLAIN:
                 return super().find_class(module, name)
-            if f"{module}.{name}".startswith(stand_ins):
+            if full_name in _TAMED:
+                return _TAMED[full_name]
+            if full_name.startswith(stand_ins):
                 return type(name, (StandIn,), {})
-            raise pickle.UnpicklingError(f"it refers to {module}.{name}, which is not on the allow-list")
+            raise pickle.UnpicklingError(f"it refers to {full_name}, which is not on the allow-list")
 
     return Unpickler
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, EOFError | struct.error | MemoryError):
+        return "it is cut short"
+    return "it is damaged" if isinstance(error, LookupError) else str(error).partition("\n")[0].rstrip(".")
 
 
 def load_pickle(file: IO[bytes], name: str, encoding: str = "latin1") -> Any:
@@ -62,7 +96,7 @@ def load_pickle(file: IO[bytes], name: str, encoding: str = "latin1") -> Any:
     try:
         return _unpickler(())(file, encoding=encoding).load()
     except Exception as error:  # A damaged pickle can raise nearly anything.
-        raise UserError(f"Cannot read {name} as a pickle: {error or type(error).__name__}.") from error
+        raise UserError(f"Cannot read {name} as a pickle: {_reason(error)}.") from error
 
 
 def load_torch(path: Path, stand_ins: tuple[str, ...] = ()) -> Any:
@@ -80,16 +114,20 @@ def load_torch(path: Path, stand_ins: tuple[str, ...] = ()) -> Any:
             with zipfile.ZipFile(path) as archive:
                 if any(name.endswith("constants.pkl") for name in archive.namelist()):
                     raise ValueError("it is a TorchScript program")
+                check_expansion(path, sum(entry.file_size for entry in archive.infolist()), "it")
         with warnings.catch_warnings(action="ignore"):
             return torch.load(path, "cpu", restricted, weights_only=False)
     except Exception as error:
-        reason = str(error).splitlines()[0] if str(error) else type(error).__name__
-        raise UserError(f"Cannot read {path} as a PyTorch checkpoint: {reason}.") from error
+        raise UserError(f"Cannot read {path} as a PyTorch checkpoint: {_reason(error)}.") from error
 
 
 def as_state_dict(content: Any, path: Path) -> Params:
     """Checks that what a file held is a state dict, and drops the prefixes of DDP and `torch.compile`."""
-    if not (isinstance(content, Mapping) and content and all(map(torch.is_tensor, content.values()))):
+    if not (
+        isinstance(content, Mapping)
+        and content
+        and all(isinstance(k, str) and torch.is_tensor(x) for k, x in content.items())
+    ):
         raise UserError(f"{path} holds no state dict in any form that this project imports.")
     return {
         re.sub(r"^(module\.|_orig_mod\.)+", "", name): tensor.detach() for name, tensor in content.items()

@@ -69,7 +69,7 @@ def read(path: Path) -> tuple[Params, dict[str, Any] | None]:
         if text is None:
             return tensors, None
         header = json.loads(text)
-        if header.pop("sha256", None) != _checksum(tensors, header):
+        if not isinstance(header, dict) or header.pop("sha256", None) != _checksum(tensors, header):
             raise ValueError("its checksum does not match")
     except (OSError, ValueError, safetensors.SafetensorError) as error:
         raise DamagedFile(f"{path} is damaged ({error}).") from error

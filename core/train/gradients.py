@@ -9,6 +9,7 @@ from torch import Tensor
 
 from core import distributed, metrics, rng, tree
 from core.data import Batch, batch_key, example_keys
+from core.distributed.buckets import GradientBuckets
 from core.metrics import Terms
 from core.model import Skeleton
 from core.optim import Clock
@@ -47,7 +48,7 @@ def value_and_grad(
     leaves = {name: param.detach().requires_grad_() for name, param in params.items()}
     with torch.enable_grad():
         value, aux = function(leaves, *args)
-    buckets = distributed.GradientBuckets(leaves, earlier) if sum_over_ranks else None
+    buckets = GradientBuckets(leaves, earlier) if sum_over_ranks else None
     found = torch.autograd.grad(value, list(leaves.values()), materialize_grads=True)
     if buckets:
         return aux, buckets.result()

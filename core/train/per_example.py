@@ -36,9 +36,11 @@ def make_per_example_fn(
 
     def loss(trainable: Params, variables: Variables, example: Batch) -> Tensor:
         alone = {name: x[None] for name, x in example.items()}
-        return skeleton.apply({**variables, "params": variables["params"] | trainable}, example_loss, alone)[
-            0
-        ][0]
+        own: Variables = {"params": variables["params"] | trainable, "buffers": variables["buffers"]}
+        values, _ = skeleton.apply(own, example_loss, alone)
+        return values[0]
+
+    each = torch.func.vmap(torch.func.grad_and_value(loss), (None, None, 0))
 
     def chunks(variables: Variables, batch: Batch) -> Iterator[tuple[Tensor, Params]]:
         trainable = {name: variables["params"][name] for name in names}
@@ -48,9 +50,7 @@ def make_per_example_fn(
         for start in range(0, len(next(iter(batch.values()))), size):
             chunk = {name: x[start : start + size] for name, x in batch.items()}
             with sdpa_kernel(SDPBackend.MATH):  # The fused kernels have no rule under vmap.
-                grads, losses = torch.func.vmap(torch.func.grad_and_value(loss), (None, None, 0))(
-                    trainable, variables, chunk
-                )
+                grads, losses = each(trainable, variables, chunk)
             yield losses, grads
 
     return chunks

@@ -29,8 +29,8 @@ def _unstack(stacked: Tree, count: int) -> Sequence[Any]:
     if not isinstance(stacked, dict):
         return stacked.unbind()
     columns = [_unstack(value, count) for value in stacked.values()]
-    return [dict(zip(stacked, row, strict=True)) for row in zip(*columns, strict=True)] or [
-        {} for _ in range(count)
+    return [
+        {name: column[run] for name, column in zip(stacked, columns, strict=True)} for run in range(count)
     ]
 
 

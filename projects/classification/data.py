@@ -1,6 +1,7 @@
 """Builds the splits and the spec, from a standard data set or a folder of images."""
 
 import dataclasses
+import logging
 import statistics
 from pathlib import Path
 
@@ -8,11 +9,17 @@ import numpy as np
 import torch
 from ml_collections import ConfigDict
 
-from core.config import data_root
-from core.data import ArraySource, Batch, Data, Draw, Source, Spec, limit, with_validation
-from core.data.archives import unpacked
+from core.data import ArraySource, Batch, Data, Draw, Screen, Source, Spec, open_root, with_validation
 from core.data.cache import take_rows
-from core.data.folders import FileList, find_splits, scan_classes, subfolders
+from core.data.folders import (
+    FileList,
+    composed,
+    find_splits,
+    numbered,
+    scan_classes,
+    subfolders,
+    walk,
+)
 from core.data.images import IMAGE_SUFFIXES, decode_image, image_size
 from core.errors import UserError
 from projects.classification import configs
@@ -20,6 +27,7 @@ from projects.classification.datasets import DATASETS
 from projects.classification.models import STRIDES
 from projects.classification.preprocessing import Preprocessing, as_channels_first
 
+_log = logging.getLogger(__name__)
 _FOLDER_LAYOUT = """\
   FOLDER/train/<class>/*.jpg    (or .png, .webp, ...)
   FOLDER/val/<class>/*.jpg      chooses the best epoch
@@ -72,7 +80,7 @@ def default_spec(config: ConfigDict) -> Spec:
     else:
         channels, size, classes, examples = config.data.channels, 224, 1000, 1_281_167
     return {
-        "classes": [str(label) for label in range(classes)],
+        "classes": numbered(classes),
         "channels": channels,
         "image_size": size,
         "stored_size": [size, size] if dataset else None,
@@ -83,15 +91,18 @@ def default_spec(config: ConfigDict) -> Spec:
 def load(config: ConfigDict, spec: Spec | None = None) -> Data:
     """The data for training or, given the spec of some weights, for scoring them."""
     configs.check(config)
-    splits, found = (_arrays if config.data.dataset in DATASETS else _folders)(config, spec)
+    screen = Screen(config)
+    splits, found = (
+        _arrays(config, spec) if config.data.dataset in DATASETS else _folders(config, spec, screen)
+    )
     found = default_spec(config) | found
     pipeline = Preprocessing.from_config(config, found)
     sources: dict[str, Source] = {
         name: Images(images, labels, found["channels"], pipeline) for name, (images, labels) in splits.items()
     }
-    sources = with_validation(sources, config.data.holdout)
-    sources = {name: limit(source, config.data.limit) for name, source in sources.items()}
-    return Data(sources, found | ({"examples": len(sources["train"])} if "train" in sources else {}))
+    return Data(with_validation(sources, config.data.holdout), found, screen.skipped).limited(
+        config.data.limit
+    )
 
 
 def _arrays(config: ConfigDict, spec: Spec | None) -> tuple[Splits, Spec]:
@@ -114,41 +125,59 @@ def _arrays(config: ConfigDict, spec: Spec | None) -> tuple[Splits, Spec]:
     return dict(splits), found
 
 
-def _folders(config: ConfigDict, spec: Spec | None) -> tuple[Splits, Spec]:
-    root = unpacked(data_root(config, _FOLDER_LAYOUT), config.data.cache_dir)
-    folders = find_splits(root)
-    if not folders:
+def _split_folders(config: ConfigDict, spec: Spec | None) -> tuple[Path, dict[str, Path]]:
+    """The data's root, and the folder of each split's class folders."""
+    root = open_root(config, _FOLDER_LAYOUT, find_splits)
+    if not (folders := find_splits(root)):
+        while (
+            len(names := subfolders(root)) == 1
+            and subfolders(root / names[0])
+            and (root / names[0]).resolve() != root.resolve()
+        ):
+            root = root / names[0]
         # Class folders alone are what a run trained on, unless weights are being scored on other ones.
-        trained_here = spec is None or spec.get("unsplit") == _class_sizes(root)
-        folders = {"train" if trained_here else "test": root}
+        return root, {"train" if spec is None or spec.get("unsplit") == _class_sizes(root) else "test": root}
     if config.data.dataset == "imagenet" and "val" in folders:
         # Everyone reports on ImageNet's val/, so it must not choose the weights. Its test/ has no labels.
         folders["test"] = folders.pop("val")
-
-    known = {key: spec[key] for key in ("classes", "channels", "image_size") if spec and key in spec}
+    elif (
+        "train" in folders
+        and (test := folders.get("test"))
+        and not subfolders(test)
+        and any(walk(test, IMAGE_SUFFIXES))
+    ):
+        _log.warning(
+            "%s has no class folders, so it is not scored. --mode=predict can label it.", folders.pop("test")
+        )
     if "train" not in folders and spec is None:
         raise UserError(f"{root} has no train/ folder. data.root should be laid out as\n{_FOLDER_LAYOUT}")
+    return root, folders
+
+
+def _folders(config: ConfigDict, spec: Spec | None, screen: Screen) -> tuple[Splits, Spec]:
+    root, folders = _split_folders(config, spec)
+    known = {key: spec[key] for key in ("classes", "channels", "image_size") if spec and key in spec}
+    classes = known.get("classes", [])
+    present = sorted(map(composed, subfolders(folders.get("train") or next(iter(folders.values())))))
     # Weights that only number their classes follow the folders' sorted order.
-    numbered = known.get("classes") == [str(label) for label in range(len(known.get("classes", ())))]
-    present = subfolders(folders.get("train") or next(iter(folders.values())))
-    if "classes" not in known or (
-        numbered and len(present) == len(known["classes"]) and set(present) != set(known["classes"])
-    ):
-        known["classes"] = present
-    if len(known["classes"]) < 2:
+    if not classes or (classes == numbered(len(present)) and set(present) != set(classes)):
+        known["classes"] = classes = present
+    if len(classes) < 2:
         raise UserError(f"{root} does not have two or more class folders. Lay it out as\n{_FOLDER_LAYOUT}")
 
     splits: Splits = {}
     for name, folder in folders.items():
-        splits[name] = files, labels = scan_classes(folder, known["classes"], IMAGE_SUFFIXES)
+        files, labels = scan_classes(folder, classes, IMAGE_SUFFIXES)
         if len(files) == 0:
             raise UserError(
                 f"{folder} has no images in class folders. Lay data.root out as\n{_FOLDER_LAYOUT}"
             )
+        intact = screen.files("images", files, decode_image)
+        splits[name] = files, labels = files.where(intact), labels[intact]
         if spec is None and name == "train":
-            if empty := sorted(set(range(len(present))) - set(np.unique(labels).tolist())):
+            if len(empty := np.setdiff1d(np.arange(len(classes)), labels)):
                 raise UserError(
-                    f"The class folder {folder / present[empty[0]]} has no images. Fill or remove it."
+                    f"The class folder {folder / classes[empty[0]]} has no images. Fill or remove it."
                 )
             known["image_size"] = _suitable_size(files, config.model.name)
     return splits, known | ({"unsplit": _class_sizes(root)} if folders == {"train": root} else {})

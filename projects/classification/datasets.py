@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from ml_collections import ConfigDict
 
-from core.config import data_root
-from core.data import ArraySource, hold_out
+from core.data import ArraySource, hold_out, open_root
 from core.data.cache import cached_arrays
 from core.data.download import download
+from core.data.folders import numbered
 from core.errors import UserError
 from third_party import cifar, idx, svhn
 
@@ -19,19 +19,8 @@ Split = tuple[np.ndarray, np.ndarray]
 Loaded = tuple[dict[str, Split], list[str]]
 """The splits, and the class names."""
 
-_DIGITS = [str(digit) for digit in range(10)]
-_CLOTHES = [
-    "T-shirt/top",
-    "Trouser",
-    "Pullover",
-    "Dress",
-    "Coat",
-    "Sandal",
-    "Shirt",
-    "Sneaker",
-    "Bag",
-    "Ankle boot",
-]
+_DIGITS = numbered(10)
+_CLOTHES = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot".split(",")
 _IDX_FILES = [
     f"{split}-{kind}-ubyte" for split in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")
 ]
@@ -58,10 +47,15 @@ def _locate(config: ConfigDict, names: Sequence[str], folders: Sequence[str] = (
         [f"  FOLDER/{name}" for name in dataset.checksums]
         + ["(packed or unpacked). With --config.data.download=true, missing files are fetched."]
     )
-    root = Path(config.data.root) if config.data.download else data_root(config, layout)
-    for path in (root / folder / name for folder in ("", *folders) for name in names):
-        if path.is_file():
-            return path
+
+    def find(root: Path) -> Path | None:
+        return next(
+            filter(Path.is_file, (root / folder / name for folder in ("", *folders) for name in names)), None
+        )
+
+    root = Path(config.data.root) if config.data.download else open_root(config, layout, find, unpack=False)
+    if path := find(root):
+        return path
     if not config.data.download:
         raise UserError(f"{root} has no {names[-1]}. data.root should be laid out as\n{layout}")
     download(dataset.address + names[-1], root / names[-1], dataset.checksums[names[-1]])

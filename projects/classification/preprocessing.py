@@ -14,8 +14,6 @@ from core.data.images import resize
 from core.errors import UserError
 from projects.classification.models import input_size
 
-_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-
 
 @dataclasses.dataclass(frozen=True)
 class Preprocessing:
@@ -45,7 +43,7 @@ class Preprocessing:
         """The pipeline for a complete spec."""
         channels, options = spec["channels"], config.augment
         statistics = []
-        for key, colour in (("data.mean", _IMAGENET_MEAN), ("data.std", _IMAGENET_STD)):
+        for key, colour in (("data.mean", augment.IMAGENET_MEAN), ("data.std", augment.IMAGENET_STD)):
             values = config[key] or (colour if channels == 3 else (0.5,))
             if len(values) not in (1, channels):
                 raise UserError(f"{key} has {len(values)} values, but the images have {channels} channels.")

@@ -91,9 +91,13 @@ class Packed:
         return self.ends.tobytes()
 
 
-def load_face(store: Store, index: int, size: int) -> Tensor:
+def decode_face(store: Store, index: int) -> Tensor:
+    """uint8 [3, H, W]."""
+    return decode_image(store.fetch(index), name=store.name(index))
+
+
+def fitted(image: Tensor, size: int) -> Tensor:
     """uint8 [3, size, size]. Other shapes have the shorter side resized (bicubic) and the centre cut out."""
-    image = decode_image(store.fetch(index), name=store.name(index))
     if image.shape[1:] == (size, size):
         return image
     ratio = size / min(image.shape[1:])
@@ -117,7 +121,7 @@ class Faces:
         return len(self.labels)
 
     def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
-        images = torch.stack([load_face(self.store, index, self.size) for index in indices])
+        images = torch.stack([fitted(decode_face(self.store, index), self.size) for index in indices])
         return {"image": images, "label": torch.from_numpy(self.labels[indices].astype(np.int64))}
 
     def name(self, index: int) -> str:
@@ -163,8 +167,8 @@ class PairedFaces:
         return len(self._places)
 
     def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
-        faces = [load_face(self._stores[store], index, self._size) for store, index in self._places[indices]]
-        return {"image": torch.stack(faces)}
+        faces = (decode_face(self._stores[store], index) for store, index in self._places[indices])
+        return {"image": torch.stack([fitted(face, self._size) for face in faces])}
 
     def identity(self) -> bytes:
         arrays = (array.tobytes() for group in self.groups.values() for array in group)

@@ -9,13 +9,14 @@ import torch
 from ml_collections import ConfigDict
 from torch import Tensor
 
+from core import rng
 from core.data import Batch, Data
-from core.data.folders import FileList, input_files
-from core.data.images import IMAGE_SUFFIXES
-from core.inference import Runner
-from core.reporting.figures import chart
-from core.reporting.markup import Html
-from projects.invreg.faces import Faces, Files, PairedFaces
+from core.data.folders import input_files
+from core.data.images import IMAGE_SUFFIXES, decode_image
+from core.inference import Runner, predict_files
+from core.reporting import Html, Tile, chart, thumbnail
+from core.task import Export
+from projects.invreg.faces import Faces, PairedFaces, fitted
 from projects.invreg.pairs import open_pairs
 from projects.invreg.verification import Trials, score_groups, squared_distances, unit_embeddings
 
@@ -72,12 +73,13 @@ def predict(
     if flags.get("pairs"):
         yield from _score_pairs(config, runner, Path(flags["pairs"]).expanduser(), path)
         return
-    store = Files(FileList(Path(), map(str, input_files(path, IMAGE_SUFFIXES))))
-    for batch, outputs in runner.map(_views, Faces(store, np.zeros(len(store)), config.data.image_size)):
-        for index, unit in zip(
-            batch["index"].tolist(), unit_embeddings(outputs["views"].cpu().numpy()), strict=True
-        ):
-            yield {"input": store.name(index), "embedding": unit.round(7).tolist()}
+
+    def describe(model: Any, images: Tensor) -> list[dict[str, Any]]:
+        units = unit_embeddings(_views(model, {"image": images})["views"].cpu().numpy())
+        return [{"embedding": unit} for unit in units.round(7).tolist()]
+
+    files, size = input_files(path, IMAGE_SUFFIXES), config.data.image_size
+    yield from predict_files(config, runner, files, lambda file: fitted(decode_image(file), size), describe)
 
 
 def _score_pairs(
@@ -91,3 +93,19 @@ def _score_pairs(
         names = {"input": str(file), "first": store.name(first), "second": store.name(second)}
         scores = {"score": float(1 - distance / 2), "distance": float(distance)}
         yield names | scores | ({"same": bool(truth)} if truth >= 0 else {})
+
+
+def show(batch: Batch) -> list[Tile]:
+    """Each face, with its identity's number."""
+    return [Tile(thumbnail(x), f"identity {y}") for x, y in zip(batch["image"], batch["label"], strict=True)]
+
+
+def export(config: ConfigDict) -> Export:
+    """Normalised faces → raw embeddings, as InsightFace's models have it."""
+    side = config.data.image_size
+    return Export(
+        function=lambda model, images: model.backbone(images),
+        inputs=lambda key, size: {"data": normalize(rng.randint(key, 256, (size, 3, side, side)))},
+        outputs=["embedding"],
+        metadata={"size": side, "mean": 127.5, "std": 127.5, "channels": "RGB"},
+    )

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from core import losses, rng
 from core.data import Batch, Data
-from core.reporting.figures import titled
-from core.reporting.markup import Html, table
+from core.reporting import Html, table, titled
 from core.state import State, replace
 from core.task import EpochEnd
 from core.tree import Params

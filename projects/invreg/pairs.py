@@ -1,5 +1,6 @@
 """Opens files of verification pairs."""
 
+import glob
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from core.data.cache import cached_arrays
-from core.data.folders import FileList, subfolders
+from core.data.folders import FileList, descend, files_in, subfolders
 from core.errors import UserError, suggest
 from projects.invreg.faces import Files, Packed, PairList
 from third_party import insightface, lfw
@@ -15,30 +16,33 @@ from third_party import insightface, lfw
 _SUFFIXES = (".bin", ".txt", ".csv", ".tsv")
 
 
+def _wrappers(folder: Path) -> list[Path]:
+    """Its train/ and images/, unless those are people."""
+    names = subfolders(folder)
+    found = (folder / name for wanted in ("train", "images") for name in names if name.lower() == wanted)
+    return [path for path in found if subfolders(path) or files_in(path, "train.rec")]
+
+
 def descent(root: Path) -> list[Path]:
-    """`root`, then each folder that only wraps the identities: train/, images/, or a lone one."""
-    names = subfolders(root)
-    inner = [name for wanted in ("train", "images") for name in names if name.lower() == wanted]
-    if not inner and len(names) == 1 and not (root / "train.rec").exists():
-        inner = names if subfolders(root / names[0]) or (root / names[0] / "train.rec").exists() else []
-    if not inner or root.resolve().is_relative_to((root / inner[0]).resolve()):
+    """`root`, then each folder that only wraps the faces: train/, images/, or the data set's own."""
+    if (root / "train.rec").is_file():
         return [root]
-    return [root, *descent(root / inner[0])]
+    inner = next(iter(_wrappers(root)), None) or descend(
+        root, lambda folder: folder != root and (files_in(folder, "train.rec", "*.bin") or _wrappers(folder))
+    )
+    if inner == root and len(names := subfolders(root)) == 1 and subfolders(root / names[0]):
+        inner = root / names[0]
+    return [root] if root.resolve().is_relative_to(inner.resolve()) else [root, *descent(inner)]
 
 
 def find_pair_file(name: str, root: Path, key: str) -> Path:
     """The file that an entry of `key` names: a path, or a name under `root`, with or without its suffix."""
     folders = descent(root)
-    for path in (
-        folder / f"{Path(name).expanduser()}{suffix}"
-        for folder in (*folders, Path())
-        for suffix in ("", *_SUFFIXES)
-    ):
-        if path.is_file():
-            return path
-    present = [
-        path.stem for folder in folders for suffix in _SUFFIXES for path in sorted(folder.glob(f"*{suffix}"))
-    ]
+    for wanted in (folder / Path(name).expanduser() for folder in (*folders, Path())):
+        for suffix in ("", *_SUFFIXES):
+            if found := files_in(wanted.parent, glob.escape(wanted.name + suffix)):
+                return found[0]
+    present = [path.stem for folder in folders for path in files_in(folder, *(f"*{x}" for x in _SUFFIXES))]
     raise UserError(
         f"{key}: there is no {name} (.bin or .txt) in {root}.{suggest(name, present)}\n"
         f"Pair files there: {', '.join(present) or 'none'}. "

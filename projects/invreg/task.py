@@ -9,12 +9,10 @@ from torch import Tensor, nn
 from core import metrics, optim, rng
 from core.data import Batch, Spec, augment
 from core.metrics import Terms
-from core.optim import schedules
-from core.reporting.figures import Tile, thumbnail
 from core.storage import Weights
-from core.task import Best, Context, Export, Recipe, Task
+from core.task import Best, Context, Recipe, Task
 from core.tree import Params
-from projects.invreg import configs, inference, invariance
+from projects.invreg import configs, inference, invariance, recipe
 from projects.invreg.data import default_spec
 from projects.invreg.head import MarginHead
 from projects.invreg.iresnet import IResNet
@@ -28,16 +26,6 @@ class FaceModel(nn.Module):
         self.backbone = IResNet(image_size=config.data.image_size, **config.model)
         if identities:
             self.head = MarginHead(config.model.embedding_size, identities, **config.head)
-
-
-def rate_schedule(config: ConfigDict) -> optim.Schedule:
-    """Tenfold drops at the milestones, or a cosine, behind an optional warm-up."""
-    options = config.optim
-    if options.schedule == "cosine":
-        decay = schedules.cosine(config.train.epochs, "epoch")
-    else:
-        decay = schedules.step_decay(options.milestones, 0.1, options.milestone_unit)
-    return schedules.compose(decay, schedules.warmup(options.warmup_steps, "step"))
 
 
 def objective(
@@ -79,12 +67,15 @@ def build(config: ConfigDict, spec: Spec | None = None) -> Task:
         if options.color_jitter:
             images = augment.color_jitter(images, context.keys, options.color_jitter)
         images = inference.normalize(images)
-        return batch | {
-            "image": augment.erase(images, context.keys, options.erase) if options.erase else images
-        }
+        if options.erase:
+            images = augment.erase(images, context.keys, options.erase)
+        return batch | {"image": images}
 
     def loss(model: FaceModel, batch: Batch, context: Context) -> Terms:
         return objective(config, model.head, model.backbone(batch["image"]), batch, context)
+
+    def example_loss(model: FaceModel, batch: Batch) -> Tensor:
+        return model.head.margin_loss(inference.embed(model, batch), batch["label"])
 
     def adapt(weights: Weights) -> Params:
         # A head for other people is of no use, even if there are as many.
@@ -94,12 +85,7 @@ def build(config: ConfigDict, spec: Spec | None = None) -> Task:
     return Task(
         model=functools.partial(FaceModel, config, identities),
         loss=loss,
-        optimizer=optim.sgd(
-            config.optim.lr,
-            rate_schedule(config),
-            momentum=config.optim.momentum,
-            weight_decay=config.optim.weight_decay,
-        ),
+        optimizer=recipe.optimizer(config),
         recipe=Recipe.from_config(
             config, spec["examples"], drop_last=True, clipped=optim.matching("backbone.*")
         ),
@@ -108,21 +94,12 @@ def build(config: ConfigDict, spec: Spec | None = None) -> Task:
         extras=(lambda key: invariance.no_partitions(config, identities)) if regularized else None,
         after_epoch=invariance.make_hook(config, inference.embed) if regularized else None,
         evaluate=functools.partial(inference.evaluate, config),
-        example_loss=lambda model, batch: model.head.margin_loss(
-            inference.embed(model, batch), batch["label"]
-        ),
-        show=lambda batch: [
-            Tile(thumbnail(x), f"identity {y}") for x, y in zip(batch["image"], batch["label"], strict=True)
-        ],
+        example_loss=example_loss,
+        show=inference.show,
         figures=invariance.partition_sizes if regularized else None,
         best=(Best("accuracy"),),
         predict=functools.partial(inference.predict, config),
-        export=Export(
-            function=lambda model, images: model.backbone(images),
-            inputs=lambda key, count: {"data": inference.normalize(example(key, count)["image"])},
-            outputs=["embedding"],
-            metadata={"size": size, "mean": 127.5, "std": 127.5, "channels": "RGB"},
-        ),
+        export=inference.export(config),
         adapt=adapt,
         fresh=("head.*",),
     )

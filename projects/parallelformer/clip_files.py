@@ -3,9 +3,10 @@
 from pathlib import Path
 
 import numpy as np
+from ml_collections import ConfigDict
 
-from core.errors import UserError
-from projects.parallelformer.skeletons import Layout
+from core.errors import CorruptFile, UserError
+from projects.parallelformer.skeletons import Layout, layout_of
 from third_party import kinect_sets, ntu
 
 CLIP_SUFFIXES = frozenset((".skeleton", ".json", ".mat", ".npy"))
@@ -33,8 +34,8 @@ def arrange(array: np.ndarray, joints: int, bodies: int, name: str) -> np.ndarra
     if not np.isfinite(clip).all():
         raise UserError(f"{name} has coordinates that are not finite.")
     clip = clip[:, :bodies]
-    clip = np.pad(clip, ((0, 0), (0, bodies - clip.shape[1]), (0, 0), (0, 3 - clip.shape[3]))).astype(
-        np.float32
+    clip = np.pad(
+        clip.astype(np.float32), ((0, 0), (0, bodies - clip.shape[1]), (0, 0), (0, 3 - clip.shape[3]))
     )
     if not clip.any():
         raise UserError(f"{name} has no body in any frame.")
@@ -55,7 +56,7 @@ def _read_npy(path: Path) -> np.ndarray:
         raise UserError(f"Cannot read {path} as an array of numbers: {error}.") from error
 
 
-def read_clip(path: Path, layout: Layout, bodies: int) -> np.ndarray:
+def read_clip(path: Path, config: ConfigDict) -> np.ndarray:
     """An NTU .skeleton, NW-UCLA .json, UTD-MHAD .mat or .npy file, centred."""
     readers = {
         ".skeleton": lambda path: ntu.select_bodies(ntu.read_tracks(path)),
@@ -65,4 +66,12 @@ def read_clip(path: Path, layout: Layout, bodies: int) -> np.ndarray:
     }
     if path.suffix.lower() not in readers:
         raise UserError(f"{path} is not a {', '.join(readers)} file.")
-    return centred(arrange(readers[path.suffix.lower()](path), layout.joints, bodies, str(path)), layout)
+    layout = layout_of(config)
+    try:
+        with np.errstate(over="ignore"):  # What overflows is refused as not finite.
+            clip = arrange(
+                readers[path.suffix.lower()](path), layout.joints, config.skeleton.bodies, str(path)
+            )
+    except UserError as error:
+        raise CorruptFile(str(error)) from error
+    return centred(clip, layout)

@@ -45,11 +45,8 @@ class Cropping(NamedTuple):
         times = ((torch.arange(self.frames).double() + 0.5) * lengths / self.frames - 0.5).clamp(min=0)
         before, offsets = times.long(), lengths.cumsum(0) - lengths
         first, second = joined[offsets + before], joined[offsets + torch.minimum(before + 1, lengths - 1)]
-        return (
-            (first + times.frac().float()[..., None, None, None] * (second - first))
-            .transpose(1, 2)
-            .contiguous()
-        )
+        between = first + times.frac().float()[..., None, None, None] * (second - first)
+        return between.transpose(1, 2).contiguous()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,11 +72,9 @@ class Clips:
 
     def sample_id(self, row: int) -> str:
         """A name that is the same in every run on this data, wherever it lies."""
-        return (
-            f"{self.names}/{row}"
-            if isinstance(self.names, str)
-            else self.names[row].relative_to(self.names.root).as_posix()
-        )
+        if isinstance(self.names, str):
+            return f"{self.names}/{row}"
+        return self.names[row].relative_to(self.names.root).as_posix()
 
     def name(self, index: int) -> str:
         row = self.rows[index]

@@ -1,19 +1,18 @@
 """Builds the splits and the spec. Every layout is converted once into the same cache."""
 
 import dataclasses
+import itertools
 import logging
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 from ml_collections import ConfigDict
 
-from core.config import data_root
-from core.data import Data, Source, Spec, limit, with_validation
-from core.data.archives import unpacked
+from core.data import Data, Screen, Source, Spec, open_root, with_validation
 from core.data.cache import cached_arrays
-from core.data.folders import FileList, label_by_folders, walk
+from core.data.folders import FileList, files_in, label_by_folders, walk
 from core.data.tables import lines
 from core.errors import UserError, abridge
 from projects.parallelformer import configs, synthetic
@@ -58,7 +57,7 @@ def load(config: ConfigDict, spec: Spec | None = None) -> Data:
     configs.check(config)
     pretraining = config.train.stage == "pretrain"
     known = spec.get("classes", []) if spec and not pretraining else []
-    found, classes = _find(config, known)
+    found, classes = _find(config, known, screen := Screen(config))
     if len(classes) < len(known):  # Some of a data set may lack its last classes.
         classes = known
     if len(classes) < 2 and not pretraining:
@@ -75,38 +74,45 @@ def load(config: ConfigDict, spec: Spec | None = None) -> Data:
         splits = with_validation(splits, config.data.holdout)
     if spec is None and "train" not in splits:
         raise UserError(f"{config.data.root} has no clips of the training split.")
-    splits = {name: limit(source, config.data.limit) for name, source in splits.items()}
-    sizes = {"examples": len(splits["train"])} if "train" in splits else {}
-    return Data(splits, {"classes": classes} | sizes)
+    return Data(splits, {"classes": classes}, screen.skipped).limited(config.data.limit)
 
 
-def _find(config: ConfigDict, known: Sequence[str]) -> Found:
+def _find(config: ConfigDict, known: Sequence[str], screen: Screen) -> Found:
     dataset, root = config.data.dataset, Path(config.data.root)
     if config.data.synthetic_clips and not config.data.root:
-        return _recordings(config, synthetic.folder(config))
-    if root.suffix == ".npz" and root.is_file():
+        return _recordings(config, synthetic.folder(config), screen)
+    if root.suffix.lower() == ".npz" and root.is_file():
         return _npz(config, root)
-    root = unpacked(data_root(config, _LAYOUTS[dataset]), config.data.cache_dir)
+    # Single clips are found at any depth.
+    root = open_root(
+        config, _LAYOUTS[dataset], lambda x: dataset != "ntu" or files_in(x, "*.npz", "classes.txt")
+    )
     if dataset == "ntu":
         prepared = _choose_npz(root, config.data.split)
-        return _npz(config, prepared) if prepared else _recordings(config, root)
+        return _npz(config, prepared) if prepared else _recordings(config, root, screen)
     if dataset == "folder":
-        names = list(walk(root, {".npy", ".skeleton"}))
-        _require_some(config, root, names)
+        names = _readable(config, root, list(walk(root, {".npy", ".skeleton"})), screen)
         splits, labels, classes = label_by_folders(root, names, known)
         return _from_files(config, root, names, labels, splits), classes
     entry = kinect_sets.ucla_entry if dataset == "nw_ucla" else kinect_sets.utd_entry
-    return _by_name(config, root, {".json", ".mat"}, entry), default_spec(config)["classes"]
+    return _by_name(config, root, {".json", ".mat"}, entry, screen), default_spec(config)["classes"]
 
 
-def _require_some(config: ConfigDict, root: Path, names: Sequence[str]) -> None:
+def _format(config: ConfigDict) -> str:
+    """The settings that a converted clip depends on."""
+    layout = layout_of(config)
+    return f"{config.skeleton.bodies}x{layout.joints}-{layout.centre}"
+
+
+def _readable(config: ConfigDict, root: Path, names: list[str], screen: Screen) -> list[str]:
     if not names:
-        raise UserError(
-            f"{root} has no {config.data.dataset} clips. Lay it out as\n{_LAYOUTS[config.data.dataset]}"
-        )
+        dataset = config.data.dataset
+        raise UserError(f"{root} has no {dataset} clips. Lay it out as\n{_LAYOUTS[dataset]}")
+    intact = screen.files(f"clips-{_format(config)}", FileList(root, names), lambda x: read_clip(x, config))
+    return list(itertools.compress(names, intact))
 
 
-def _recordings(config: ConfigDict, root: Path) -> Found:
+def _recordings(config: ConfigDict, root: Path, screen: Screen) -> Found:
     def entry(name: str) -> tuple[str, int] | None:
         if (recording := ntu.Recording.named(name)) is None:
             raise UserError(
@@ -114,7 +120,7 @@ def _recordings(config: ConfigDict, root: Path) -> Found:
             )
         return (part, recording.action - 1) if (part := recording.part_of(config.data.split)) else None
 
-    splits = _by_name(config, root, {".skeleton"}, entry)
+    splits = _by_name(config, root, {".skeleton"}, entry, screen)
     return splits, _class_names(root, 1 + max(int(clips.labels.max()) for clips in splits.values()))
 
 
@@ -128,42 +134,45 @@ def _class_names(folder: Path, count: int) -> list[str]:
 
 
 def _by_name(
-    config: ConfigDict, root: Path, suffixes: set[str], entry: Callable[[str], tuple[str, int] | None]
+    config: ConfigDict,
+    root: Path,
+    suffixes: set[str],
+    entry: Callable[[str], tuple[str, int] | None],
+    screen: Screen,
 ) -> dict[str, Clips]:
     """The files to which `entry` gives a split and a label."""
     entries = {name: found for name in walk(root, suffixes) if (found := entry(name.rpartition("/")[2]))}
-    _require_some(config, root, list(entries))
-    parts, labels = map(np.array, zip(*entries.values(), strict=True))
+    names = _readable(config, root, list(entries), screen)
+    parts, labels = map(np.array, zip(*(entries[name] for name in names), strict=True))
     splits = {part: np.flatnonzero(parts == part) for part in ("train", "test") if part in parts}
-    return _from_files(config, root, list(entries), labels, splits)
+    return _from_files(config, root, names, labels, splits)
 
 
 def _stored(
-    config: ConfigDict, name: str, inputs: list[Path], chunks: Callable[[], Iterator[dict[str, np.ndarray]]]
+    config: ConfigDict,
+    name: str,
+    inputs: Iterable[Path],
+    chunks: Callable[[], Iterator[dict[str, np.ndarray]]],
 ) -> dict[str, np.ndarray]:
     """The cached arrays of chunks that each have one clip's "frames", with the clips' "bounds" added."""
-    layout = layout_of(config)
-    label = f"{name}-{config.skeleton.bodies}x{layout.joints}-{layout.centre}"
-    arrays = cached_arrays(
-        config.data.cache_dir,
-        label,
-        inputs,
-        lambda: (x | {"length": np.array([len(x["frames"])])} for x in chunks()),
-    )
+
+    def measured() -> Iterator[dict[str, np.ndarray]]:
+        return (chunk | {"length": np.array([len(chunk["frames"])])} for chunk in chunks())
+
+    arrays = cached_arrays(config.data.cache_dir, f"{name}-{_format(config)}", inputs, measured)
     return arrays | {"bounds": np.cumsum([0, *arrays.get("length", ())])}
 
 
 def _from_files(
     config: ConfigDict, root: Path, names: list[str], labels: np.ndarray, splits: dict[str, np.ndarray]
 ) -> dict[str, Clips]:
-    def chunks() -> Iterator[dict[str, np.ndarray]]:
-        _log.info("Converting %s clips, once.", f"{len(names):,}")
-        return (
-            {"frames": read_clip(root / name, layout_of(config), config.skeleton.bodies)} for name in names
-        )
+    files, cropping = FileList(root, names), configs.cropping(config)
 
-    arrays, files = _stored(config, "clips", [root / name for name in names], chunks), FileList(root, names)
-    cropping = configs.cropping(config)
+    def chunks() -> Iterator[dict[str, np.ndarray]]:
+        _log.info("Converting %s clips, once.", f"{len(files):,}")
+        return ({"frames": read_clip(file, config)} for file in files)
+
+    arrays = _stored(config, "clips", files, chunks)
     return {
         x: Clips(arrays["frames"], arrays["bounds"], labels, files, rows, cropping)
         for x, rows in splits.items()
@@ -172,7 +181,7 @@ def _from_files(
 
 def _choose_npz(root: Path, split: str) -> Path | None:
     """The prepared file that is named for the split, or else the only one that is named for none."""
-    files = sorted(path for path in root.glob("*.npz") if path.name[0] != ".")
+    files = files_in(root, "*.npz")
     named = {
         path: [x for x, pattern in _NPZ_NAMES.items() if re.search(pattern, path.name.lower())]
         for path in files
@@ -200,17 +209,11 @@ def _npz(config: ConfigDict, path: Path) -> Found:
         return _stored(config, f"npz-{split}", [path], chunks)
 
     stored = {split: arrays for split in ("train", "test") if "label" in (arrays := convert(split))}
-    splits = {
-        split: Clips(
-            x["frames"],
-            x["bounds"],
-            np.array(x["label"]),
-            split,
-            np.arange(len(x["label"])),
-            configs.cropping(config),
+    splits, cropping = {}, configs.cropping(config)
+    for split, arrays in stored.items():
+        labels = np.array(arrays["label"])
+        splits[split] = Clips(
+            arrays["frames"], arrays["bounds"], labels, split, np.arange(len(labels)), cropping
         )
-        for split, x in stored.items()
-    }
-    return splits, _class_names(
-        path.parent, max((int(x["classes"].max()) for x in stored.values()), default=0)
-    )
+    count = max((int(arrays["classes"].max()) for arrays in stored.values()), default=0)
+    return splits, _class_names(path.parent, count)

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from absl import flags
 
 from core import classify
 from core.errors import UserError, abridge
-from core.reporting.logs import format_table
+from core.launch import run_tool
+from core.reporting import format_table
 from core.storage import Workdir
 
 _FIELDS = ("id", "label", "logits", "classes")
@@ -46,27 +46,25 @@ def fuse(runs: Sequence[Path], weights: Sequence[float], split: str = "test") ->
     )
 
 
+def _print_scores(runs: Sequence[Path], weights: str, split: str) -> None:
+    try:
+        factors = [float(weight) for weight in weights.split(",")] if weights else [1.0] * len(runs)
+    except ValueError as error:
+        raise UserError(f"--weights is {weights!r}, but must be numbers with commas between them.") from error
+    if len(factors) != len(runs):
+        raise UserError(f"--weights has {len(factors)} values for {len(runs)} runs.")
+    fused = fuse(runs, factors, split)
+    alone = {f"{run} top1": fuse([run], [1.0], split)["top1"] for run in runs}
+    print(format_table(alone | {f"fused {name}": fused[name] for name in ("top1", "top5", "count")}))
+
+
 def main(arguments: Sequence[str]) -> int:
     """Prints each run's accuracy and the fused one, and returns the exit code."""
-    values = flags.FlagValues()
-    flags.DEFINE_list("weights", [], "One for each run. By default all are 1.", flag_values=values)
-    flags.DEFINE_string("split", "test", "The split whose scores to fuse.", flag_values=values)
-    flags.DEFINE_bool("help", False, "Shows this text.", flag_values=values, short_name="h")
-    try:
-        runs = [Path(run) for run in values(["fuse", *arguments])[1:]]
-        if values.help or not runs:
-            print(__doc__, values.get_help(include_special_flags=False), sep="\n")
-            return 0 if values.help else UserError.exit_code
-        weights = [float(weight) for weight in values.weights] or [1.0] * len(runs)
-        if len(weights) != len(runs):
-            raise UserError(f"--weights has {len(weights)} values for {len(runs)} runs.")
-        fused = fuse(runs, weights, values.split)
-    except (UserError, flags.Error, ValueError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return UserError.exit_code
-    alone = {f"{run} top1": fuse([run], [1.0], values.split)["top1"] for run in runs}
-    print(format_table(alone | {f"fused {name}": fused[name] for name in ("top1", "top5", "count")}))
-    return 0
+    options = {
+        "weights": ("", "One for each run. By default all are 1."),
+        "split": ("test", "The split to fuse."),
+    }
+    return run_tool(_print_scores, arguments, __doc__, options)
 
 
 if __name__ == "__main__":

@@ -20,11 +20,9 @@ def motion_scores(patches: Tensor, temperature: float) -> Tensor:
     """
     change = patches.diff(dim=1).abs().mean(3)
     change = torch.cat([change[:, :1], change], 1)
-    return (
-        change / (temperature * change.amax(1, keepdim=True) + 1e-10)
-        if temperature
-        else torch.zeros_like(change)
-    )
+    if not temperature:
+        return torch.zeros_like(change)
+    return change / (temperature * change.amax(1, keepdim=True) + 1e-10)
 
 
 def choose_visible(scores: Tensor, uniform: Tensor, ratio: float) -> Tensor:
@@ -35,9 +33,8 @@ def choose_visible(scores: Tensor, uniform: Tensor, ratio: float) -> Tensor:
 
 def hidden_mask(visible: Tensor, steps: int) -> Tensor:
     """[S, T', V'], true for the tokens that the student does not see."""
-    return visible.new_ones(visible.shape[0], steps, visible.shape[2], dtype=torch.bool).scatter(
-        1, visible, False
-    )
+    everything = visible.new_ones(visible.shape[0], steps, visible.shape[2], dtype=torch.bool)
+    return everything.scatter(1, visible, False)
 
 
 def motion(clips: Tensor, stride: int = 1) -> Tensor:

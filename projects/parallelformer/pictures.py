@@ -15,9 +15,8 @@ def strip(clip: Tensor, layout: Layout, count: int, hidden: Tensor | None = None
     flat, present = clip[..., :2].numpy() * [1, -1], clip.flatten(2).any(2).numpy()
     seen = flat[present].reshape(-1, 2) if present.any() else np.zeros((1, 2))
     size = np.array([_WIDTH, _HEIGHT])
-    flat = (flat - (seen.max(0) + seen.min(0)) / 2) * (
-        (size - 8) / (np.ptp(seen, axis=0) + 1e-9)
-    ).min() + size / 2
+    zoom = ((size - 8) / (np.ptp(seen, axis=0) + 1e-9)).min()
+    flat = (flat - (seen.max(0) + seen.min(0)) / 2) * zoom + size / 2
     pen = ImageDraw.Draw(canvas := Image.new("RGB", (count * _WIDTH, _HEIGHT), "white"))
     for place, frame in enumerate(np.linspace(0, clip.shape[1] - 1, count).round().astype(int)):
         for body in np.flatnonzero(present[:, frame]):

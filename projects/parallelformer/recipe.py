@@ -1,5 +1,6 @@
 """The optimiser of each stage."""
 
+import functools
 import re
 
 from ml_collections import ConfigDict
@@ -48,9 +49,5 @@ def optimizer(config: ConfigDict) -> optim.Transform:
         )
     if options.layer_decay == 1:
         return chosen
-    return optim.chain(
-        chosen,
-        optim.scale_by_name(
-            lambda params: layer_multipliers(params, config.model.depth, options.layer_decay)
-        ),
-    )
+    multipliers = functools.partial(layer_multipliers, depth=config.model.depth, decay=options.layer_decay)
+    return optim.chain(chosen, optim.scale_by_name(multipliers))

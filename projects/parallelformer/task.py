@@ -1,99 +1,51 @@
 """Pretraining and classification, each as a `Task`."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from ml_collections import ConfigDict
-from torch import Tensor, nn
+from torch import Tensor
 
 from core import classify, losses, metrics, optim, rng
-from core.data import Batch, Data, Source, Spec, Subset, name_of
-from core.data.folders import input_files
+from core.data import Batch, Data, Spec, name_of
 from core.data.mixing import Mixing
-from core.inference import Runner
 from core.metrics import Terms
 from core.model import call
-from core.reporting.figures import Tile, gallery
-from core.reporting.markup import Html
+from core.reporting import Html, Tile, gallery
 from core.state import State
-from core.task import Average, Best, Context, Export, Recipe, Task
+from core.storage import Weights
+from core.task import Average, Best, Context, Recipe, Task
 from core.tree import Params
-from projects.parallelformer import configs, masking, pictures, recipe, transforms
-from projects.parallelformer.clip_files import CLIP_SUFFIXES, read_clip
-from projects.parallelformer.clips import Clips
+from projects.parallelformer import configs, inference, masking, pictures, recipe
 from projects.parallelformer.data import default_spec
 from projects.parallelformer.model import Classifier, Pretrainer, to_patches
 from projects.parallelformer.skeletons import layout_of
+from projects.parallelformer.transforms import model_input
 from projects.parallelformer.weights import with_time_steps
 
 
-def _input(config: ConfigDict, clips: Tensor, keys: Tensor | None = None) -> Tensor:
-    """The model's input from joints as the source read them; augmented if there are keys."""
-    if keys is not None:
-        clips = transforms.augment(clips, keys, layout_of(config), config.augment)
-    return transforms.to_input(clips, layout_of(config), config.data.stream, config.data.unit_variance)
-
-
-def _output(config: ConfigDict, model: nn.Module, clips: Tensor) -> Tensor:
-    """Logits [N, classes] or, from a pretrained model, its mean feature [N, D]."""
-    if isinstance(model, Pretrainer):
-        return model.encoder(_input(config, clips)).unflatten(0, (-1, clips.shape[1])).mean((1, 2, 3))
-    return model(_input(config, clips))
-
-
-def _collect(config: ConfigDict, runner: Runner, source: Source) -> dict[str, Tensor]:
-    return runner.collect(
-        lambda model, b: {"output": _output(config, model, b["clip"]), "label": b["label"], "row": b["row"]},
-        source,
-    )
-
-
-def _shared(
-    config: ConfigDict, spec: Spec, output: str, describe: Callable[[Tensor], list[dict[str, Any]]]
-) -> dict[str, Any]:
-    """The fields of `Task` that differ between stages only in what the model's output is."""
-    layout, cropping, bodies = layout_of(config), configs.cropping(config), config.skeleton.bodies
+def _task(config: ConfigDict, spec: Spec, **fields: Any) -> Task:
+    """What all stages share."""
+    shape = (config.skeleton.bodies, config.data.frames, layout_of(config).joints, 3)
 
     def example(key: Tensor, size: int) -> Batch:
         return {
-            "clip": rng.normal(rng.fold(key, "clip"), (size, bodies, cropping.frames, layout.joints, 3)),
+            "clip": rng.normal(rng.fold(key, "clip"), (size, *shape)),
             "label": rng.randint(rng.fold(key, "label"), max(1, len(spec["classes"])), (size,)),
         }
 
-    def predict(runner: Runner, path: Path | None, flags: Mapping[str, str]) -> Iterator[dict[str, Any]]:
-        files = input_files(path, CLIP_SUFFIXES)
-        for start in range(0, len(files), runner.batch_size):
-            chunk = files[start : start + runner.batch_size]
-            clips = [read_clip(file, layout, bodies) for file in chunk]
-            windows = zip(
-                clips, *cropping.windows(np.array([len(clip) for clip in clips]), None), strict=True
-            )
-            batch = cropping.resize([clip[first:last] for clip, first, last in windows]).to(runner.device)
-            results = describe(runner(functools.partial(_output, config), batch))
-            yield from ({"input": str(file)} | result for file, result in zip(chunk, results, strict=True))
-
-    metadata = {"frames": cropping.frames, "centre_joint": layout.centre, "eval_share": cropping.eval_share}
-    return {
-        "optimizer": recipe.optimizer(config),
-        "example": example,
-        "predict": predict,
-        "export": Export(
-            functools.partial(_output, config),
-            lambda key, size: {"clips": example(key, size)["clip"]},
-            [output],
-            metadata | ({"classes": spec["classes"]} if output == "logits" else {}),
-        ),
-        # Upstream stores a gate in every block.
-        "spare": (
-            "predictor.*.gate.*",
-            "decoder.*.gate.*",
-            *["encoder.*.gate.*"] * (config.model.mode == "coupling"),
-        ),
-    }
+    # Upstream stores a gate in every block, used or not.
+    gated = ["predictor", "decoder"] + ["encoder"] * (config.model.mode == "coupling")
+    return Task(
+        optimizer=recipe.optimizer(config),
+        example=example,
+        predict=functools.partial(inference.predict, config, spec),
+        export=inference.export(config, spec),
+        spare=tuple(f"{network}.*.gate.*" for network in gated),
+        **fields,
+    )
 
 
 def masked_terms(
@@ -134,47 +86,27 @@ def _pretraining(config: ConfigDict, spec: Spec) -> Task:
         source, tiles = data.splits["train"], []
         for row in range(0, len(source), -(-len(source) // 3)):
             clips = source.read(np.array([row]), None)["clip"]
-            hidden = masking.hidden_mask(choose_visible(_input(config, clips), rng.key(row)[None]), grid[0])
-            hidden = hidden.repeat_interleave(patch[0], 1).repeat_interleave(patch[1], 2)
-            tiles.append(
-                Tile(
-                    pictures.strip(clips[0], layout_of(config), min(10, grid[0]), hidden),
-                    name_of(source, row),
-                )
+            hidden = masking.hidden_mask(
+                choose_visible(model_input(config, clips), rng.key(row)[None]), grid[0]
             )
+            hidden = hidden.repeat_interleave(patch[0], 1).repeat_interleave(patch[1], 2)
+            strip = pictures.strip(clips[0], layout_of(config), min(10, grid[0]), hidden)
+            tiles.append(Tile(strip, name_of(source, row)))
         return [gallery("Training clips, with the masked joints in orange", tiles)]
 
-    def evaluate(runner: Runner, data: Data, split: str) -> dict[str, float]:
-        known, asked = (_collect(config, runner, data.splits[name]) for name in ("neighbours", split))
-        variance, mean = torch.var_mean(known["output"], 0, correction=0)
-        keys, queries = (
-            nn.functional.normalize((x["output"] - mean) / (variance + 1e-6).sqrt()) for x in (known, asked)
-        )
-        nearest = torch.cat([(rows @ keys.T).argmax(1) for rows in queries.split(1024)])
-        return {
-            "nearest_top1": 100 * float((known["label"][nearest] == asked["label"]).double().mean()),
-            "count": len(nearest),
-        }
-
     teacher = Average(options.teacher_decay, rule=optim.matching("encoder.*"), for_inference=False)
-    return Task(
+    return _task(
+        config,
+        spec,
         model=functools.partial(Pretrainer, config.model, grid),
         loss=loss,
         recipe=Recipe.from_config(config, spec["examples"], drop_last=True, average=teacher),
-        augment=lambda batch, context: batch | {"clip": _input(config, batch["clip"], context.keys)},
-        evaluate=evaluate,
+        augment=lambda batch, context: batch | {"clip": model_input(config, batch["clip"], context.keys)},
+        evaluate=functools.partial(inference.evaluate_encoder, config),
         adapt=lambda weights: with_time_steps(weights.tensors, grid[0]),
         figures=figures,
         fresh=("head.*", "predictor.*", "decoder.*", "mask_token"),
-        **_shared(
-            config, spec, "embedding", lambda features: [{"embedding": row} for row in features.tolist()]
-        ),
     )
-
-
-def _clips_of(source: Source) -> Clips:
-    assert isinstance(source, Clips | Subset)
-    return source if isinstance(source, Clips) else _clips_of(source.source)
 
 
 def _classification(config: ConfigDict, spec: Spec) -> Task:
@@ -191,52 +123,39 @@ def _classification(config: ConfigDict, spec: Spec) -> Task:
     def augment(batch: Batch, context: Context) -> Batch:
         targets = losses.smoothed_targets(batch["label"], len(classes), config.train.label_smoothing)
         clips, targets = mixing(
-            _input(config, batch["clip"], context.keys), targets, batch["weight"], context.key
+            model_input(config, batch["clip"], context.keys), targets, batch["weight"], context.key
         )
         return batch | {"clip": clips, "target": targets}
 
-    def evaluate(runner: Runner, data: Data, split: str) -> dict[str, Any]:
-        found, clips = _collect(config, runner, data.splits[split]), _clips_of(data.splits[split])
-        scores = {
-            "id": np.array([clips.sample_id(row) for row in found["row"].tolist()]),
-            "label": found["label"].numpy(),
-            "logits": found["output"].numpy(),
-            "classes": np.array(classes),
-        }
-        logits, labels = found["output"], found["label"]
-        scored = classify.example_scores(logits, labels)
-        drawing = functools.partial(classify.mistakes, split, data.splits[split], scored, classes, show)
-        return classify.score_logits(logits, labels, classes) | scores | {"mistakes": drawing}
+    def loss(model: Classifier, batch: Batch, context: Context) -> Terms:
+        return classify.training_terms(model(batch["clip"]), batch["target"], batch)
 
-    def show(batch: Batch) -> list[Tile]:
-        strips = (pictures.strip(clip, layout_of(config), 4) for clip in batch["clip"])
-        return [Tile(strip, classes[label]) for strip, label in zip(strips, batch["label"], strict=True)]
+    def example_loss(model: Classifier, batch: Batch) -> Tensor:
+        return losses.cross_entropy(inference.output(config, model, batch["clip"]), batch["label"])
+
+    def adapt(weights: Weights) -> Params:
+        encoder = {name: x for name, x in weights.tensors.items() if name.startswith("encoder.")}
+        return with_time_steps(encoder, grid[0])
 
     frozen = config.train.freeze if stage == "finetune" else ("encoder.*", *config.train.freeze)
-    return Task(
+    return _task(
+        config,
+        spec,
         model=functools.partial(Classifier, config.model, grid, len(classes), probe=stage == "probe"),
-        loss=lambda model, batch, context: classify.training_terms(
-            model(batch["clip"]), batch["target"], batch
-        ),
+        loss=loss,
         recipe=Recipe.from_config(config, spec["examples"], drop_last=True, freeze=frozen),
         augment=augment,
-        evaluate=evaluate,
-        example_loss=lambda model, batch: losses.cross_entropy(
-            _output(config, model, batch["clip"]), batch["label"]
-        ),
-        show=show,
+        evaluate=functools.partial(inference.evaluate_classifier, config, spec),
+        example_loss=example_loss,
+        show=functools.partial(inference.show, config, spec),
         best=(Best("top1"),),
-        adapt=lambda weights: with_time_steps(
-            {n: x for n, x in weights.tensors.items() if n.startswith("encoder.")}, grid[0]
-        ),
+        adapt=adapt,
         fresh=("head.*",),
-        **_shared(config, spec, "logits", lambda logits: classify.describe(logits, classes)),
     )
 
 
 def build(config: ConfigDict, spec: Spec | None = None) -> Task:
     """The task of `train.stage`. The spec has "examples" and "classes"."""
     configs.check(config)
-    return (_pretraining if config.train.stage == "pretrain" else _classification)(
-        config, default_spec(config) | (spec or {})
-    )
+    spec = default_spec(config) | (spec or {})
+    return _pretraining(config, spec) if config.train.stage == "pretrain" else _classification(config, spec)

@@ -9,7 +9,7 @@ from torch import Tensor
 from core import rng
 from core.data.augment import where_rows
 from projects.parallelformer.masking import motion
-from projects.parallelformer.skeletons import Layout
+from projects.parallelformer.skeletons import Layout, layout_of
 
 STREAMS = ("joint", "bone", "velocity", "bone_velocity")
 
@@ -73,6 +73,13 @@ def augment(clips: Tensor, keys: Tensor, layout: Layout, options: ConfigDict) ->
     if limit := math.radians(options.turn_degrees):
         clips = _turn(clips, rng.uniform(rng.fold(keys, "turn"), (1, 1, 1), -limit, limit), 1)
     return clips
+
+
+def model_input(config: ConfigDict, clips: Tensor, keys: Tensor | None = None) -> Tensor:
+    """The config's stream, from joints as the source read them; augmented if there are keys."""
+    if keys is not None:
+        clips = augment(clips, keys, layout_of(config), config.augment)
+    return to_input(clips, layout_of(config), config.data.stream, config.data.unit_variance)
 
 
 def to_input(clips: Tensor, layout: Layout, stream: str, unit_variance: bool = False) -> Tensor:

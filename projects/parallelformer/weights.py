@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from core.data.folders import numbered
 from core.storage import Weights
 from core.tree import Params
 from third_party import parallelformer
@@ -32,16 +33,13 @@ def import_weights(path: Path) -> Weights:
             "depth": sum(name.startswith("encoder.") and name.endswith("qkv.weight") for name in tensors),
         }
     classes = len(tensors.get("head.fc2.bias", tensors.get("head.fc.bias", ())))
-    return Weights(
-        tensors, {"model": model}, {"classes": [str(label) for label in range(classes)]} if classes else {}
-    )
+    return Weights(tensors, {"model": model}, {"classes": numbered(classes)} if classes else {})
 
 
 def resize_time(table: Tensor, steps: int) -> Tensor:
     """A time embedding [1, T', 1, D] at another length, by bicubic interpolation."""
-    return torch.nn.functional.interpolate(table.movedim(3, 1).float(), (steps, 1), mode="bicubic").movedim(
-        1, 3
-    )
+    resized = torch.nn.functional.interpolate(table.movedim(3, 1).float(), (steps, 1), mode="bicubic")
+    return resized.movedim(1, 3)
 
 
 def with_time_steps(tensors: Params, steps: int) -> Params:

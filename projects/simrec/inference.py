@@ -10,17 +10,18 @@ import torch
 from ml_collections import ConfigDict
 from torch import Tensor
 
-from core import metrics
-from core.data import Batch, Data, Spec
+from core import metrics, rng
+from core.data import Batch, Data, Spec, read_each
 from core.data.folders import input_files
 from core.data.images import IMAGE_SUFFIXES, decode_image, encode_png
 from core.errors import UserError
 from core.inference import Runner
 from core.metrics import Term
-from core.reporting.figures import Tile, gallery
-from core.storage.atomic import replacing
+from core.reporting import Tile, gallery
+from core.storage import replacing
+from core.task import Export
 from projects.simrec import pictures
-from projects.simrec.boxes import iou
+from projects.simrec.boxes import corners, iou
 from projects.simrec.data import scan_vocabulary
 from projects.simrec.data.referents import Referent
 from projects.simrec.data.sources import Scenes
@@ -49,19 +50,17 @@ def suppress(probabilities: Tensor, boxes: Tensor, kind: str) -> Tensor:
 def finish(config: ConfigDict, outputs: Outputs) -> tuple[Tensor, ...]:
     """Corners and score [B, 5] on the canvas and, from MCN, mask probabilities [B, S, S]."""
     best = outputs.best()
-    return (
-        (best,)
-        if outputs.mask_logits is None
-        else (best, suppress(outputs.mask_logits.sigmoid(), best, config.eval.asnls))
-    )
+    if outputs.mask_logits is None:
+        return (best,)
+    return best, suppress(outputs.mask_logits.sigmoid(), best, config.eval.asnls)
 
 
 def _restored(
     config: ConfigDict, fit: Letterbox, box: Tensor, mask: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
-    return fit.restore_box(box[:4].cpu()), None if mask is None else fit.restore_mask(
-        mask.cpu() > config.eval.mask_threshold
-    ) > 0
+    if mask is not None:
+        mask = fit.restore_mask(mask.cpu() > config.eval.mask_threshold) > 0
+    return fit.restore_box(box[:4].cpu()), mask
 
 
 def mask_scores(predicted: Tensor, true: Tensor) -> dict[str, float]:
@@ -142,8 +141,7 @@ def predict(
     )
     tokens = tokenizer([sentence]).to(runner.device)
     unknown = [x for x in words_of(sentence) if x not in tokenizer.ids]
-    for file in files:
-        image = decode_image(file)
+    for file, image in read_each(config, files, decode_image):
         fit = Letterbox.fitting(image.shape[1], image.shape[2], config.data.image_size)
         found = runner(
             lambda model, canvas: finish(config, model(canvas, tokens)),
@@ -166,3 +164,28 @@ def predict(
                     encode_png(pictures.captioned(pictures.draw(image, box.tolist(), mask), sentence))
                 )
         yield result | ({"unknown_words": unknown} if unknown else {})
+
+
+def show(spec: Spec, batch: Batch) -> list[Tile]:
+    """Each training image with its true box, and its sentence."""
+    boxes = corners(batch["box"] * batch["image"].shape[-1]).tolist()
+    return [
+        Tile(pictures.draw(image, (), None, box), " ".join(spec["vocabulary"][x] for x in tokens if x))
+        for image, box, tokens in zip(batch["image"], boxes, batch["tokens"].tolist(), strict=True)
+    ]
+
+
+def export(config: ConfigDict, spec: Spec) -> Export:
+    """A canvas in 0 … 1 and tokens → what `finish` gives."""
+    side, vocabulary = config.data.image_size, spec.get("vocabulary", [])
+
+    def inputs(key: Tensor, size: int) -> Batch:
+        tokens = rng.randint(key, len(vocabulary) or spec["words"], (size, config.text.max_tokens))
+        return {"image": rng.uniform(key, (size, 3, side, side)), "tokens": tokens}
+
+    return Export(
+        function=lambda model, images, tokens: finish(config, model(images, tokens)),
+        inputs=inputs,
+        outputs=["box", "mask"] if config.model.name == "mcn" else ["box"],
+        metadata={"vocabulary": vocabulary, "size": side, "mask_threshold": config.eval.mask_threshold},
+    )

@@ -7,32 +7,20 @@ import torch
 from ml_collections import ConfigDict
 from torch import Tensor
 
-from core import optim, rng
+from core import rng
 from core.data import Batch, Spec
 from core.data.augment import color_jitter, where_rows
 from core.errors import UserError
 from core.metrics import Terms
 from core.optim import schedules
-from core.reporting.figures import Tile
 from core.storage import Weights
-from core.task import Average, Best, Context, Export, Recipe, Task
+from core.task import Average, Best, Context, Recipe, Task
 from core.tree import Params
-from projects.simrec import boxes, configs, inference, losses, pictures, text
+from projects.simrec import boxes, configs, inference, losses, recipe, text
 from projects.simrec.data import default_spec
 from projects.simrec.models import Grounder
 
 _TABLE = "text.embedding.weight"
-
-
-def rate_schedule(config: ConfigDict, batches_per_epoch: int) -> optim.Schedule:
-    """A linear warm-up, then a cosine to optim.min_lr or drops at the milestones."""
-    options = config.optim
-    warmup, total = options.warmup_epochs * batches_per_epoch, config.train.epochs * batches_per_epoch
-    if options.schedule == "cosine":
-        decay = schedules.cosine(total, "batch", start=warmup, floor=min(options.min_lr, options.lr))
-        return schedules.compose(decay, schedules.warmup(warmup, "batch", min(options.warmup_lr, options.lr)))
-    drops = schedules.step_decay(options.milestones, options.factor, "whole_epoch")
-    return schedules.compose(drops, schedules.warmup(warmup and warmup + 1, "batch"))
 
 
 def mirrored(batch: Batch, chosen: Tensor, tokenizer: text.Tokenizer) -> Batch:
@@ -64,12 +52,8 @@ def build(config: ConfigDict, spec: Spec | None = None) -> Task:
                 batch, rng.bernoulli(rng.fold(context.keys, "flip"), config.augment.flip), tokenizer
             )
         strength = config.augment.color_jitter
-        return batch | {
-            "image": (
-                color_jitter(batch["image"].float(), context.keys, strength) if strength else batch["image"]
-            )
-            / 255
-        }
+        images = color_jitter(batch["image"].float(), context.keys, strength) if strength else batch["image"]
+        return batch | {"image": images / 255}
 
     def loss(model: Any, batch: Batch, context: Context | None) -> Terms:
         outputs = model(batch["image"], batch["tokens"])
@@ -87,15 +71,6 @@ def build(config: ConfigDict, spec: Spec | None = None) -> Task:
         )
         return torch.stack([loss(model, x, None)["loss"].mean() for x in inputs])
 
-    def show(batch: Batch) -> list[Tile]:
-        rows = zip(
-            batch["image"], boxes.corners(batch["box"] * side).tolist(), batch["tokens"].tolist(), strict=True
-        )
-        return [
-            Tile(pictures.draw(x, (), None, box), " ".join(vocabulary[t] for t in ids if t))
-            for x, box, ids in rows
-        ]
-
     table = functools.cache(lambda: text.word_table(config, vocabulary))
 
     def adapt(weights: Weights) -> Params:
@@ -109,37 +84,21 @@ def build(config: ConfigDict, spec: Spec | None = None) -> Task:
             return weights.tensors
         return weights.tensors | {_TABLE: text.remap_rows(rows, known, table(), vocabulary)}
 
-    def inputs(key: Tensor, size: int) -> Batch:
-        batch = example(key, size)
-        return {"image": batch["image"] / 255, "tokens": batch["tokens"]}
-
     average = Average(config.train.ema_decay, schedules.ratio_ramp) if config.train.ema_decay else None
-    recipe = Recipe.from_config(config, spec["examples"], drop_last=True, average=average)
+    plan = Recipe.from_config(config, spec["examples"], drop_last=True, average=average)
     return Task(
         model=functools.partial(Grounder, config, words),
         loss=loss,
-        optimizer=optim.adamw(
-            config.optim.lr,
-            rate_schedule(config, recipe.batches_per_epoch),
-            betas=(0.9, 0.98),
-            eps=1e-9,
-            weight_decay=config.optim.weight_decay,
-            decayed=optim.kernels,
-        ),
-        recipe=recipe,
+        optimizer=recipe.optimizer(config, plan.batches_per_epoch),
+        recipe=plan,
         example=example,
         augment=augment,
         evaluate=functools.partial(inference.evaluate, config),
         example_loss=example_loss,
-        show=show,
+        show=functools.partial(inference.show, spec),
         best=(Best("accuracy"), *[Best("mask_iou", name="best_mask")] * masks),
         predict=functools.partial(inference.predict, config, spec),
-        export=Export(
-            function=lambda model, images, tokens: inference.finish(config, model(images, tokens)),
-            inputs=inputs,
-            outputs=["box", "mask"][: 1 + masks],
-            metadata={"vocabulary": vocabulary, "size": side, "mask_threshold": config.eval.mask_threshold},
-        ),
+        export=inference.export(config, spec),
         initial=(lambda: {_TABLE: table()}) if config.text.vectors else None,
         adapt=adapt,
     )

@@ -10,8 +10,6 @@ from core import rng
 from core.data import augment
 from projects.vipformer.geometry import take
 
-_MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-
 
 def to_unit_sphere(points: Tensor) -> Tensor:
     """Clouds [..., N, 3] with their centroid at 0 and their farthest point at distance 1."""
@@ -23,9 +21,8 @@ def view(points: Tensor, keys: Tensor, count: int, options: ConfigDict) -> Tenso
     """A random view of `count` points: normalised, scaled, turned about y, shifted, jittered and thinned."""
     if count < points.shape[1]:
         points = take(points, rng.permutation(rng.fold(keys, "subset"), points.shape[1])[:, :count])
-    x, y, z = (to_unit_sphere(points) * rng.uniform(rng.fold(keys, "scale"), (1, 1), *options.scale)).unbind(
-        2
-    )
+    scale = rng.uniform(rng.fold(keys, "scale"), (1, 1), *options.scale)
+    x, y, z = (scale * to_unit_sphere(points)).unbind(2)
     angle = rng.uniform(rng.fold(keys, "angle"), (1,), -math.pi, math.pi) * options.rotation
     points = torch.stack([angle.cos() * x + angle.sin() * z, y, angle.cos() * z - angle.sin() * x], 2)
     extent = points.amax(1, keepdim=True) - points.amin(1, keepdim=True)
@@ -35,12 +32,7 @@ def view(points: Tensor, keys: Tensor, count: int, options: ConfigDict) -> Tenso
     return torch.where(rng.uniform(rng.fold(keys, "thin"), (count, 1)) < share, points[:, :1], points)
 
 
-def normalize_images(images: Tensor) -> Tensor:
-    """Values of 0 … 255, standardised with ImageNet's statistics."""
-    return augment.normalize(images, _MEAN, _STD)
-
-
 def image_view(images: Tensor, keys: Tensor, options: ConfigDict) -> Tensor:
     """uint8 images, colour-jittered, mirrored at random and normalised."""
     images = augment.flip(images, keys, options.flip).float()
-    return normalize_images(augment.color_jitter(images, keys, options.color_jitter))
+    return augment.normalize(augment.color_jitter(images, keys, options.color_jitter))

@@ -8,7 +8,7 @@ import torch
 from ml_collections import ConfigDict
 
 from core import rng
-from core.errors import UserError
+from core.errors import CorruptFile, UserError
 from projects.vipformer.augment import to_unit_sphere
 
 SHAPE_SUFFIXES = frozenset((".ply", ".off", ".obj", ".npy"))
@@ -47,9 +47,8 @@ def _read(path: Path) -> tuple[np.ndarray, np.ndarray]:
         np.reshape(getattr(part, "faces", no_faces), (-1, 3)) + start
         for part, start in zip(parts, starts, strict=False)
     ]
-    return np.concatenate([np.empty((0, 3)), *(part.vertices for part in parts)]), np.concatenate(
-        [no_faces, *faces]
-    ).astype(np.int64)
+    vertices = np.concatenate([np.empty((0, 3)), *(part.vertices for part in parts)])
+    return vertices, np.concatenate([no_faces, *faces]).astype(np.int64)
 
 
 def _sample_surface(corners: np.ndarray, count: int) -> np.ndarray:
@@ -59,9 +58,8 @@ def _sample_surface(corners: np.ndarray, count: int) -> np.ndarray:
     draws = rng.uniform(rng.key(0, "surface"), (count, 3)).double().numpy()
     chosen, steps = np.searchsorted(areas, draws[:, 0] * areas[-1]), draws[:, 1:, None]
     # A point in the far half of the parallelogram is reflected into the triangle.
-    return corners[chosen, 0] + (
-        np.where(steps.sum(1, keepdims=True) > 1, 1 - steps, steps) * edges[chosen]
-    ).sum(1)
+    steps = np.where(steps.sum(1, keepdims=True) > 1, 1 - steps, steps)
+    return corners[chosen, 0] + (steps * edges[chosen]).sum(1)
 
 
 def read_cloud(path: Path, config: ConfigDict) -> np.ndarray:
@@ -79,7 +77,7 @@ def read_cloud(path: Path, config: ConfigDict) -> np.ndarray:
         if len(faces):
             points = _sample_surface(points[faces], count)
     except Exception as error:  # trimesh raises whatever a damaged file leads to.
-        raise UserError(f"Cannot read the shape {path}: {error or type(error).__name__}.") from error
+        raise CorruptFile(f"Cannot read the shape {path}: {error or type(error).__name__}.") from error
     if len(points) > config.eval.points:
         points = points[rng.permutation(rng.key(0, "points"), len(points)).numpy()[:count]]
     if config.data.normalize:

@@ -5,15 +5,15 @@ and scored on "val" and "test", and "test_pairs" has held-out shapes with render
 """
 
 import dataclasses
+import functools
 import logging
 from pathlib import Path
 
 import numpy as np
 from ml_collections import ConfigDict
 
-from core.config import data_root
-from core.data import Data, Source, Spec, hold_out, limit, with_validation
-from core.data.archives import unpacked
+from core.data import Data, Screen, Source, Spec, hold_out, open_root, with_validation
+from core.data.folders import numbered
 from core.errors import UserError
 from projects.vipformer import configs, layouts, synthetic
 from projects.vipformer.layouts import Collection
@@ -24,26 +24,27 @@ _log = logging.getLogger(__name__)
 
 def default_spec(config: ConfigDict) -> Spec:
     """What can be said of the data without reading it. Classes are numbered."""
-    examples, classes = {"shapenet": (43_783, 40), "scanobjectnn": (2_309, 15)}.get(
-        config.data.dataset, (9_840, 40)
-    )
-    return {"examples": examples, "classes": [str(label) for label in range(classes)], "images": True}
+    sizes = {"shapenet": (43_783, 40), "scanobjectnn": (2_309, 15)}
+    examples, classes = sizes.get(config.data.dataset, (9_840, 40))
+    return {"examples": examples, "classes": numbered(classes), "images": True}
 
 
 def load(config: ConfigDict, spec: Spec | None = None) -> Data:
     """The data for training or, given the spec of some weights, for scoring them."""
     configs.check(config)
-    if config.data.synthetic_shapes and not config.data.root:
-        root = synthetic.folder(config)
-    else:
-        root = unpacked(data_root(config, layouts.LAYOUTS[config.data.dataset]), config.data.cache_dir)
-    splits, found = (_finetuning if config.train.stage == "finetune" else _pretraining)(config, root, spec)
+    layout, screen = layouts.LAYOUTS[config.data.dataset], Screen(config)
+    generated = config.data.synthetic_shapes and not config.data.root
+    root = (
+        synthetic.folder(config)
+        if generated
+        else open_root(config, layout, functools.partial(layouts.fits, config))
+    )
+    splits, found = (_finetuning if config.train.stage == "finetune" else _pretraining)(
+        config, root, spec, screen
+    )
     if spec is None and "train" not in splits:
-        raise UserError(
-            f"{root} has no training shapes. Lay it out as\n{layouts.LAYOUTS[config.data.dataset]}"
-        )
-    splits = {name: limit(source, config.data.limit) for name, source in splits.items()}
-    return Data(splits, found | ({"examples": len(splits["train"])} if "train" in splits else {}))
+        raise UserError(f"{root} has no training shapes. Lay it out as\n{layout}")
+    return Data(splits, found, screen.skipped).limited(config.data.limit)
 
 
 def _with_enough_points(config: ConfigDict, collection: Collection, *keys: str) -> Collection:
@@ -65,8 +66,10 @@ def _labelled(config: ConfigDict, collection: Collection) -> dict[str, Source]:
     )
 
 
-def _finetuning(config: ConfigDict, root: Path, spec: Spec | None) -> tuple[dict[str, Source], Spec]:
-    collection = layouts.read(config, root, config.data.dataset, (spec or {}).get("classes", ()))
+def _finetuning(
+    config: ConfigDict, root: Path, spec: Spec | None, screen: Screen
+) -> tuple[dict[str, Source], Spec]:
+    collection = layouts.read(config, root, config.data.dataset, screen, (spec or {}).get("classes", ()))
     _with_enough_points(config, collection, "data.points", "eval.points")
     if len(collection.classes) < 2:
         raise UserError(
@@ -81,13 +84,17 @@ def _rendered(shapes: Shapes, size: tuple[int, int]) -> Shapes:
     return dataclasses.replace(shapes.where(counts > 0), image_size=size)
 
 
-def _pretraining(config: ConfigDict, root: Path, spec: Spec | None) -> tuple[dict[str, Source], Spec]:
+def _pretraining(
+    config: ConfigDict, root: Path, spec: Spec | None, screen: Screen
+) -> tuple[dict[str, Source], Spec]:
     images = config.loss.mode != "imc-only" and (spec or {}).get("images", True)
     # Scoring weights on another set needs the pretraining shapes only for retrieval.
     absent = config.data.dataset == "shapenet" and not (images and (root / "ShapeNet").is_dir())
     own = Collection({}, [])
     if spec is None or not absent:
-        own = _with_enough_points(config, layouts.read(config, root, config.data.dataset), "data.points")
+        own = _with_enough_points(
+            config, layouts.read(config, root, config.data.dataset, screen), "data.points"
+        )
     splits: dict[str, Source] = {name: x for name, x in own.splits.items() if name == "train"}
     if images and splits:
         rendered = {
@@ -106,7 +113,9 @@ def _pretraining(config: ConfigDict, root: Path, spec: Spec | None) -> tuple[dic
         elif splits and config.data.retrieval_holdout:
             splits["train"], splits["pairs"] = hold_out(splits["train"], config.data.retrieval_holdout)
 
-    probe = own if config.data.probe in ("own", "none") else layouts.read(config, root, config.data.probe)
+    probe = (
+        own if config.data.probe in ("own", "none") else layouts.read(config, root, config.data.probe, screen)
+    )
     labelled = _labelled(config, probe) if config.data.probe != "none" and len(probe.classes) > 1 else {}
     if "train" in labelled and len(labelled) > 1:
         _with_enough_points(config, probe, "eval.points")

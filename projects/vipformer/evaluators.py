@@ -11,11 +11,10 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from core import distributed, metrics, rng
-from core.data import Batch, Data, Source
+from core.data import Batch, Data, Source, augment
 from core.errors import UserError
 from core.inference import Runner
 from projects.vipformer import pictures
-from projects.vipformer.augment import normalize_images
 
 _log = logging.getLogger(__name__)
 
@@ -132,7 +131,7 @@ def evaluate(config: ConfigDict, runner: Runner, data: Data, split: str) -> dict
     def project(model: Any, batch: Batch) -> dict[str, Tensor]:
         return {
             "clouds": model.point.projection(model.point(batch["points"][:, : config.eval.points])),
-            "images": model.image.projection(model.image(normalize_images(batch["image"]))),
+            "images": model.image.projection(model.image(augment.normalize(batch["image"]))),
         }
 
     if split == "test_pairs":

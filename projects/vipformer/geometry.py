@@ -41,11 +41,8 @@ def nearest_points(points: Tensor, centres: Tensor, count: int, *, scan_order: b
         return indices
     limit = closest.amax(2, keepdim=True)
     tiers = (distances >= limit).long() + (distances > limit)
-    return (
-        (tiers * points.shape[1] + torch.arange(points.shape[1], device=points.device))
-        .topk(count, largest=False)
-        .indices
-    )
+    ranks = tiers * points.shape[1] + torch.arange(points.shape[1], device=points.device)
+    return ranks.topk(count, largest=False).indices
 
 
 def group(

@@ -1,19 +1,21 @@
 """Finds the shapes of each data layout. Every reader gives them by split, with the class names."""
 
 import functools
+import itertools
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
 from ml_collections import ConfigDict
 
+from core.data import Screen
 from core.data.cache import cached_arrays
-from core.data.folders import FileList, label_by_folders, walk
-from core.data.images import IMAGE_SUFFIXES
-from core.data.tables import records
+from core.data.folders import FileList, files_in, label_by_folders, numbered, split_named, walk
+from core.data.images import IMAGE_SUFFIXES, decode_image
+from core.data.tables import number, records
 from core.errors import UserError
 from projects.vipformer.clouds import SHAPE_SUFFIXES, read_cloud
 from projects.vipformer.shapes import Renderings, Shapes
@@ -41,39 +43,65 @@ class Collection(NamedTuple):
     classes: list[str]
 
 
-def read(config: ConfigDict, root: Path, layout: str, classes: Sequence[str] = ()) -> Collection:
+def fits(config: ConfigDict, folder: Path) -> bool:
+    """Whether the data of the config lies in this folder. That of "folder" may be at any depth."""
+    kinds = (
+        {config.data.dataset, config.data.probe}
+        if config.train.stage == "pretrain"
+        else {config.data.dataset}
+    )
+    if config.data.dataset == "folder" or ("shapenet" in kinds and (folder / "ShapeNet").is_dir()):
+        return True
+    return any(
+        shape_sets.is_in(folder, layout) for kind, layout in shape_sets.LAYOUTS.items() if kind in kinds
+    )
+
+
+def read(
+    config: ConfigDict, root: Path, layout: str, screen: Screen, classes: Sequence[str] = ()
+) -> Collection:
     """The collection under `root`. Class folders are numbered as in `classes`, if that is given."""
     if layout == "shapenet":
-        return _shapenet(config, root)
-    return _folder(config, root, classes) if layout == "folder" else _hdf5(config, root, layout)
+        return _shapenet(config, root, screen)
+    return (
+        _folder(config, root, screen, classes) if layout == "folder" else _hdf5(config, root, screen, layout)
+    )
 
 
-def _parsed(config: ConfigDict, folder: Path, layout: str) -> tuple[list[str], np.ndarray]:
+def _parsed(config: ConfigDict, folder: Path, screen: Screen, layout: str) -> tuple[list[str], np.ndarray]:
     """The shape files under a folder, and their clouds from the cache."""
     names = list(walk(folder, SHAPE_SUFFIXES)) if folder.is_dir() else []
     if not names:
         raise UserError(f"{folder} holds no shapes. data.root should be laid out as\n{LAYOUTS[layout]}")
+    intact = screen.files("shapes", FileList(folder, names), lambda file: read_cloud(file, config))
+    files = FileList(folder, names := list(itertools.compress(names, intact)))
 
     def chunks() -> Iterator[dict[str, np.ndarray]]:
-        _log.info("Parsing %s shapes, once.", f"{len(names):,}")
-        return ({"points": read_cloud(folder / name, config)[None]} for name in names)
+        _log.info("Parsing %s shapes, once.", f"{len(files):,}")
+        return ({"points": read_cloud(file, config)[None]} for file in files)
 
     label = f"clouds-{config.data.stored_points}-{config.eval.points}-{config.data.normalize}"
-    return names, cached_arrays(config.data.cache_dir, label, [folder / name for name in names], chunks)[
-        "points"
-    ]
+    return names, cached_arrays(config.data.cache_dir, label, files, chunks)["points"]
 
 
-def _shapenet(config: ConfigDict, root: Path) -> Collection:
-    names, points = _parsed(config, root / "ShapeNet", "shapenet")
+def _renderings(
+    config: ConfigDict, root: Path, screen: Screen, by_shape: Iterable[Sequence[str]]
+) -> Renderings | None:
+    """Those that can be read, if the run uses any."""
+    if config.train.stage != "pretrain" or config.loss.mode == "imc-only":
+        return None
+    found = Renderings(*FileList.grouped(root, by_shape))
+    return found.where(screen.files("renderings", found.files, decode_image))
+
+
+def _shapenet(config: ConfigDict, root: Path, screen: Screen) -> Collection:
+    names, points = _parsed(config, root / "ShapeNet", screen, "shapenet")
 
     def images(name: str) -> list[str]:
         folder = f"ShapeNetRendering/{PurePosixPath(name).with_suffix('')}/rendering"
-        return (
-            [f"{folder}/{file}" for file in walk(root / folder, {".png"})] if (root / folder).is_dir() else []
-        )
+        return [f"{folder}/{file.name}" for file in files_in(root / folder, "*.png")]
 
-    renderings = Renderings(root, map(images, names)) if config.loss.mode != "imc-only" else None
+    renderings = _renderings(config, root, screen, map(images, names))
     return Collection(
         {"train": Shapes(points, np.full(len(names), -1), np.arange(len(names)), renderings)}, []
     )
@@ -96,31 +124,27 @@ def _images_by_owner(
     return [found[owner] for owner in owners]
 
 
-def _folder(config: ConfigDict, root: Path, known: Sequence[str]) -> Collection:
-    names, points = _parsed(config, root, "folder")
+def _folder(config: ConfigDict, root: Path, screen: Screen, known: Sequence[str]) -> Collection:
+    names, points = _parsed(config, root, screen, "folder")
     splits, labels, classes = label_by_folders(root, names, known)
     stems = [str(PurePosixPath(name).with_suffix("")) for name in names]
-    renderings = Renderings(root, _images_by_owner(walk(root, IMAGE_SUFFIXES), stems))
-    return Collection(
-        {
-            x: Shapes(points, labels, rows, renderings, files=FileList(root, names))
-            for x, rows in splits.items()
-        },
-        classes,
-    )
+    renderings = _renderings(config, root, screen, _images_by_owner(walk(root, IMAGE_SUFFIXES), stems))
+    shapes = functools.partial(Shapes, points, labels, renderings=renderings, files=FileList(root, names))
+    return Collection({split: shapes(rows) for split, rows in splits.items()}, classes)
 
 
-def _models(index: Path) -> dict[tuple[str, int], str]:
+def _models(index: Path) -> dict[tuple[str | None, float], str]:
     """index.csv's model name for each (split, row)."""
-    try:
-        return {(row["split"], int(row["row"])): row["model"] for _, row in records(index, ["model"])}
-    except (ValueError, KeyError) as error:
-        raise UserError(
-            f"{index} needs the columns split, row (a number) and model in every line."
-        ) from error
+    models = {}
+    for origin, row in records(index, ["model"]):
+        try:
+            models[split_named(row["split"]), number(row["row"])] = row["model"].replace("\\", "/")
+        except (ValueError, KeyError) as error:
+            raise UserError(f"{origin} needs a split, a row (a number) and a model.") from error
+    return models
 
 
-def _hdf5(config: ConfigDict, root: Path, name: str) -> Collection:
+def _hdf5(config: ConfigDict, root: Path, screen: Screen, name: str) -> Collection:
     layout = shape_sets.LAYOUTS[name]
     files = shape_sets.find_files(root, layout)
     folder = files["train"][0].parent
@@ -139,9 +163,8 @@ def _hdf5(config: ConfigDict, root: Path, name: str) -> Collection:
             )
         if models:
             owners = [models.get((split, row), "/") for row in range(len(labels))]
-            renderings = Renderings(
-                folder, _images_by_owner(walk(folder, IMAGE_SUFFIXES), owners, anywhere=True)
-            )
+            by_shape = _images_by_owner(walk(folder, IMAGE_SUFFIXES), owners, anywhere=True)
+            renderings = _renderings(config, folder, screen, by_shape)
         splits[split] = Shapes(arrays["points"], labels, np.arange(len(labels)), renderings)
     count = 1 + max(int(shapes.labels.max()) for shapes in splits.values())
-    return Collection(splits, classes or [str(label) for label in range(count)])
+    return Collection(splits, classes or numbered(count))

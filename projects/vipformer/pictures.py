@@ -8,8 +8,7 @@ from torch.nn.functional import normalize
 
 from core.data import Source
 from core.data.images import resize
-from core.reporting.figures import Tile, chart, dots, gallery
-from core.reporting.markup import Html
+from core.reporting import Html, Tile, chart, dots, gallery
 
 _MAPPED_CLASSES, _QUERIES, _MATCHES, _SIDE = 12, 6, 3, 128
 

@@ -2,8 +2,6 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -16,19 +14,15 @@ from core.data.images import decode_image
 
 
 class Renderings:
-    """Each shape's image files, given relative to `root`."""
+    """Image files, of which each shape in turn has `counts` [n]."""
 
-    def __init__(self, root: Path, by_shape: Iterable[Sequence[str]]) -> None:
-        counts: list[int] = []
+    def __init__(self, files: FileList, counts: np.ndarray) -> None:
+        self.files, self.counts, self._starts = files, counts, counts.cumsum() - counts
 
-        def names() -> Iterable[str]:
-            for files in by_shape:
-                counts.append(len(files))
-                yield from files
-
-        self.files = FileList(root, names())
-        self.counts = np.array(counts, np.int64)
-        self._starts = self.counts.cumsum() - self.counts
+    def where(self, kept: np.ndarray) -> "Renderings":
+        """The files for which `kept` is true."""
+        owners = np.repeat(np.arange(len(self.counts)), self.counts)
+        return Renderings(self.files.where(kept), np.bincount(owners[kept], minlength=len(self.counts)))
 
     def read(self, shapes: np.ndarray, keys: Tensor | None, size: tuple[int, int]) -> Tensor:
         """uint8 [B, 3, *size]: a random rendering of each shape or, without keys, its first."""

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from core.data.folders import numbered
 from core.errors import UserError
 from core.storage import Weights, as_state_dict, load_torch
 from core.tree import Params
@@ -32,7 +33,7 @@ def convert(point: Params, image: Params) -> Weights:
             for n, x in tensors.items()
             if ".projection." not in n
         }
-        spec["classes"] = [str(label) for label in range(len(tensors["classifier.8.bias"]))]
+        spec["classes"] = numbered(len(tensors["classifier.8.bias"]))
     else:
         tensors |= {f"image.{name}": x for name, x in vipformer.rename(image).items()}
 

@@ -5,20 +5,57 @@ import json
 import pytest
 
 from core.config import apply_override, differences, flatten
+from core.launch.flags import MODES, parse
 from core.launch.job import load_config, saved_config
-from core.train.initial import trainable_names
-from tests.projects.registry import PROJECTS
+from core.storage.atomic import to_json
+from core.train import init_state, make_train_step
+from tests.projects.registry import PROJECTS, SMOKES
 
 
 @pytest.mark.parametrize("name", PROJECTS)
-def test_each_config_builds_and_survives_saving_and_overriding(cli, name):
+def test_each_config_is_listed_and_can_be_given_as_flags(cli, name):
     project, usage = PROJECTS[name], cli(PROJECTS[name], "--help").out
+    assert all(f"  {mode} " in usage for mode in MODES)
     for label in project.config_names():
         config = load_config(project, label)
         assert f"  {label} " in usage
-        assert trainable_names(project.build(config, None))
         assert not differences(config, saved_config(project, json.loads(json.dumps(config.to_dict())), label))
         overridden = project.defaults()
         for key, value in flatten(config).items():
             apply_override(overridden, key, str(value))
         assert not differences(config, overridden)
+
+
+def another(value):
+    if isinstance(value, tuple):
+        return (*value, *value[:1]) or (3,)
+    return not value if isinstance(value, bool) else value + ("é x" if isinstance(value, str) else 1)
+
+
+@pytest.mark.parametrize("name", PROJECTS)
+def test_every_key_can_be_changed_by_a_flag_and_survives_saving(name):
+    project = PROJECTS[name]
+    for label in project.config_names():
+        config = load_config(project, label)
+        wanted = {key: another(value) for key, value in flatten(config).items()}
+        for key, text in parse(
+            project, [f"--config.{key}={x}" for key, x in wanted.items()]
+        ).overrides.items():
+            apply_override(config, key, text)
+        reloaded = saved_config(project, json.loads(to_json(config.to_dict())), label)
+        assert repr(sorted(flatten(reloaded).items())) == repr(sorted(wanted.items()))
+
+
+@pytest.mark.parametrize(
+    ("name", "label"),
+    [
+        (name, x)
+        for name, project in PROJECTS.items()
+        for x in project.config_names()
+        if (name, x) not in SMOKES
+    ],
+)
+def test_every_recipe_takes_a_step(name, label):
+    task = PROJECTS[name].build(load_config(PROJECTS[name], label), None)
+    state, metrics = make_train_step(task)(init_state(task), task.example_batch(size=2))
+    assert state["skipped"] == 0 and metrics["loss"] > 0 and metrics["grad_norm"] > 0

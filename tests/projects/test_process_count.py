@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from core import distributed
 from core.data import training_batches
+from core.distributed.group import node_leader_first
 from core.inference import Runner
 from core.launch.job import load_config
-from core.storage import Checkpoints
+from core.storage.checkpoints import Checkpoints
 from core.testing import assert_identical
 from core.train import evaluate, inference_variables, init_state, make_gradient_fn
 from tests.helpers import double, read_json, vector
@@ -29,7 +29,7 @@ def alone(request, tmp_path_factory):
 
 def gradients_and_metrics(name, config, workdir):
     config = load_config(PROJECTS[name], config)
-    with distributed.node_leader_first():
+    with node_leader_first():
         data = PROJECTS[name].load_data(config, None)
     task = PROJECTS[name].build(config, data.spec)
     state = Checkpoints(workdir / "checkpoints").newest().restore(init_state(task))

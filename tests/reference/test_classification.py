@@ -7,7 +7,8 @@ from core.inference import Runner
 from core.model import Skeleton
 from core.nn import channels_last
 from core.optim import Clock
-from core.storage import fit_weights, read_weights
+from core.storage import read_weights
+from core.storage.weights import fit_weights
 from core.train import init_state
 from projects.classification.configs import defaults
 from projects.classification.task import build

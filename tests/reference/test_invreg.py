@@ -5,7 +5,7 @@ from torch.nn.functional import normalize
 
 from core import losses
 from core.optim import Clock
-from projects.invreg import configs, inference, invariance, task, verification
+from projects.invreg import configs, inference, invariance, recipe, task, verification
 from projects.invreg.head import MarginHead, find_confusions
 from projects.invreg.partition_objective import PartitionObjective
 from projects.invreg.partitions import Projection
@@ -168,7 +168,7 @@ def test_schedules():
     config = configs.defaults(
         penalty={"weight": settings["lambda_0"]}, optim={"milestones": tuple(settings["milestones"])}
     )
-    rates = task.rate_schedule(config)(
+    rates = recipe.rate_schedule(config)(
         torch.tensor(settings["lr"]).double(), Clock.at(inputs["steps_done"], 11_372)
     )
     GOLDEN.check(

@@ -4,7 +4,7 @@ import torch
 
 from core.optim import Clock
 from core.train.step import _averaged
-from projects.simrec import boxes, configs, inference, losses, task, text
+from projects.simrec import boxes, configs, inference, losses, recipe, task, text
 from projects.simrec.configs import refcoco_mcn, refcoco_simrec
 from projects.simrec.letterbox import Letterbox
 from projects.simrec.models.fusion import Garan
@@ -286,7 +286,7 @@ def test_schedules():
     inputs, found = GOLDEN.inputs("lr_schedules"), {}
     for name, config in (("cosine", refcoco_simrec.get_config()), ("step", refcoco_mcn.get_config())):
         rate = torch.tensor(config.optim.lr, dtype=torch.float64)
-        found[name] = task.rate_schedule(config, 10)(rate, Clock.at(inputs[f"{name}_steps"], 10))
+        found[name] = recipe.rate_schedule(config, 10)(rate, Clock.at(inputs[f"{name}_steps"], 10))
     GOLDEN.check("lr_schedules", found, 1e-6)
 
 

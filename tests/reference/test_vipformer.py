@@ -4,7 +4,7 @@ import torch
 from core import losses
 from core.model import Skeleton
 from core.optim import Clock
-from projects.vipformer import configs, geometry, task
+from projects.vipformer import configs, geometry, recipe, task
 from projects.vipformer.model import Classifier, Pretrainer
 from projects.vipformer.weights import convert
 from tests.reference.golden import Golden, record_outputs, summaries
@@ -170,7 +170,7 @@ def test_pretraining_step():
 def test_warm_restarts(case):
     settings = GOLDEN.cases[case]["settings"]
     names = {"cycle_epochs": "cycle", "warmup_epochs": "warmup", "min_lr": "min_lr", "cycle_factor": "gamma"}
-    schedule = task.rate_schedule(
+    schedule = recipe.rate_schedule(
         configs.defaults(optim={ours: settings[theirs] for ours, theirs in names.items()})
     )
     rates = schedule(

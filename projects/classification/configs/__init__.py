@@ -74,45 +74,16 @@ def check(config: ConfigDict) -> None:
     one_of(config, "augment.mix_mode", MIX_MODES)
     one_of(config, "optim.name", ("sgd", "adam", "adamw"))
     one_of(config, "optim.schedule", ("step", "cosine", "smooth_cosine"))
-    between(
-        config,
-        0,
-        1,
-        "augment.flip",
-        "augment.crop",
-        "augment.min_area",
-        "augment.erase",
-        "augment.mix_probability",
-    )
-    between(
-        config,
-        0,
-        1,
-        "train.label_smoothing",
-        "train.ema_decay",
-        "optim.final_lr_ratio",
-        "optim.layer_decay",
-        "data.mean",
-    )
+    between(config, 0, 1, "augment.flip", "augment.crop", "augment.min_area", "augment.erase")
+    between(config, 0, 1, "augment.mix_probability", "train.label_smoothing", "train.ema_decay")
+    between(config, 0, 1, "optim.final_lr_ratio", "optim.layer_decay", "data.mean")
     between(config, 0, 0.99, "data.holdout", "model.dropout", "model.attention_dropout", "model.drop_path")
     between(config, 0, 0.9999, "optim.momentum", "optim.warmup_momentum")
-    at_least(
-        config,
-        0,
-        "data.image_size",
-        "augment.mixup",
-        "augment.cutmix",
-        "train.nominal_batch_size",
-        "train.ema_ramp",
-    )
+    at_least(config, 0, "data.image_size", "augment.mixup", "augment.cutmix")
+    at_least(config, 0, "train.nominal_batch_size", "train.ema_ramp")
     at_least(config, 0, "optim.milestones", "optim.warmup_steps", "optim.weight_decay")
     at_least(config, 0.001, "data.std", "model.depth_multiplier")
     at_least(config, 1, "data.eval_zoom", "augment.pad_ratio", "model.hidden_channels")
     require(config, "data.channels", config.data.channels in (1, 3), "1 or 3")
-    ramped = config.train.nominal_batch_size > 0
-    require(
-        config,
-        "train.accumulate",
-        not ramped or config.train.accumulate == 1,
-        "1 if train.nominal_batch_size is set",
-    )
+    if config.train.nominal_batch_size:
+        require(config, "train.accumulate", config.train.accumulate == 1, "1 with a train.nominal_batch_size")

@@ -4,7 +4,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from core.config import at_least, base_config, between, check_shared, extended, one_of, require
+from core.config import at_least, base_config, between, check_shared, extended, multiple_of, one_of, require
 from core.data.mixing import MIX_MODES
 from projects.parallelformer.clips import Cropping
 from projects.parallelformer.masking import visible_steps
@@ -122,9 +122,8 @@ def cropping(config: ConfigDict) -> Cropping:
 
 def grid(config: ConfigDict) -> tuple[int, int]:
     """A body's tokens along time and along joints."""
-    return config.data.frames // config.model.patch_frames, layout_of(
-        config
-    ).joints // config.model.patch_joints
+    frames, joints = config.data.frames, layout_of(config).joints
+    return frames // config.model.patch_frames, joints // config.model.patch_joints
 
 
 def check(config: ConfigDict) -> None:
@@ -164,22 +163,12 @@ def _check_shapes(config: ConfigDict) -> None:
         require(config, "skeleton.right", len(layout.right) == len(layout.left), "as long as skeleton.left")
     if config.data.dataset in ("nw_ucla", "utd_mhad"):
         one_of(config, "skeleton.name", (config.data.dataset, "custom"))
-    require(config, "model.width", model.width % model.heads == 0, "a multiple of model.heads")
-    require(
-        config,
-        "data.frames",
-        config.data.frames % model.patch_frames == 0,
-        "a multiple of model.patch_frames",
-    )
-    require(
-        config, "model.patch_joints", layout.joints % model.patch_joints == 0, f"a divisor of {layout.joints}"
-    )
-    require(
-        config,
-        "augment.cutmix_range",
-        not sides or (len(sides) == 2 and sides[0] < sides[1]),
-        "two rising shares",
-    )
+    multiple_of(config, "model.width", "model.heads")
+    multiple_of(config, "data.frames", "model.patch_frames")
+    divides = layout.joints % model.patch_joints == 0
+    require(config, "model.patch_joints", divides, f"a divisor of {layout.joints}")
+    rising = not sides or (len(sides) == 2 and sides[0] < sides[1])
+    require(config, "augment.cutmix_range", rising, "two rising shares")
     if config.train.stage == "pretrain":
         steps = grid(config)[0]
         some = 0 < visible_steps(steps, config.pretrain.mask_ratio) < steps

@@ -4,7 +4,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from core.config import at_least, base_config, between, check_shared, extended, one_of, require
+from core.config import at_least, base_config, between, check_shared, extended, multiple_of, one_of, require
 from projects.simrec.models.backbones import BACKBONES
 from projects.simrec.models.heads import STRIDE
 
@@ -22,10 +22,10 @@ def defaults(**changes: Any) -> ConfigDict:
             "synthetic_scenes": 0,  # Without a data.root, generates this many.
         },
         augment={
-            "multi_scale": (224, 608),
+            "multi_scale": (224, 608),  # The range of sides; empty: off.
             "flip": 0.0,
             "color_jitter": 0.0,
-        },  # The range of sides; empty: off.
+        },
         text={
             "vectors": "",  # A GloVe text file, whose vectors stay frozen. Empty: they are learned.
             "embedding_size": 300,
@@ -96,15 +96,8 @@ def check(config: ConfigDict) -> None:
     between(config, 0, 0.99, "data.holdout", "text.dropout", "model.dropout")
     between(config, 0, 0.5, "loss.label_smoothing")
     at_least(config, 0, "text.min_count", "text.layers", "model.backbone_depth", "data.synthetic_scenes")
-    at_least(
-        config,
-        0,
-        "loss.box_weight",
-        "loss.mask_weight",
-        "loss.consistency_weight",
-        "optim.weight_decay",
-        "optim.factor",
-    )
+    at_least(config, 0, "loss.box_weight", "loss.mask_weight", "loss.consistency_weight")
+    at_least(config, 0, "optim.weight_decay", "optim.factor")
     at_least(config, 0, "optim.warmup_epochs", "optim.warmup_lr", "optim.min_lr", "optim.milestones")
     at_least(config, 1, "text.embedding_size", "text.max_tokens", "text.heads", "model.backbone_base")
     at_least(config, 1, "model.garan_heads", "model.anchors", "model.dilations")
@@ -117,10 +110,5 @@ def check(config: ConfigDict) -> None:
     )
     require(config, "augment.multi_scale", ranged, f"empty, or a least and a greatest multiple of {STRIDE}")
     require(config, "model.anchors", len(anchors) > 0 and len(anchors) % 2 == 0, "pairs of width and height")
-    require(config, "text.width", config.text.width % config.text.heads == 0, "a multiple of text.heads")
-    require(
-        config,
-        "model.width",
-        config.model.width % config.model.garan_heads == 0,
-        "a multiple of model.garan_heads",
-    )
+    multiple_of(config, "text.width", "text.heads")
+    multiple_of(config, "model.width", "model.garan_heads")

@@ -1,19 +1,22 @@
 """Builds the splits, and the spec with its vocabulary."""
 
+import functools
+import itertools
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from ml_collections import ConfigDict
 
 from core import rng
-from core.config import data_root
-from core.data import Data, Source, Spec
-from core.data.archives import unpacked
+from core.data import Data, Screen, Source, Spec, open_root
+from core.data.folders import FileList
+from core.data.images import decode_image, image_size
 from core.errors import UserError
 from projects.simrec import configs, text
 from projects.simrec.data import layouts, synthetic
 from projects.simrec.data.layouts import Splits
-from projects.simrec.data.referents import Referent
+from projects.simrec.data.referents import Referent, read_mask_file
 from projects.simrec.data.sources import Objects, Scenes
 
 __all__ = ["default_spec", "load", "scan_vocabulary"]
@@ -25,17 +28,37 @@ def default_spec(config: ConfigDict) -> Spec:
 
 
 def _annotations(config: ConfigDict) -> tuple[Path, Splits]:
-    table = config.data.dataset == "table"
     if config.data.synthetic_scenes and not config.data.root:
         root = synthetic.folder(config)
+    elif config.data.dataset == "table":
+        root = open_root(config, layouts.TABLE_LAYOUT, functools.partial(layouts.tables_in, config))
+        return root, layouts.read_table(layouts.find_table(config, root), root)
     else:
-        root = unpacked(
-            data_root(config, layouts.TABLE_LAYOUT if table else layouts.RELEASE_LAYOUT),
-            config.data.cache_dir,
-        )
-    return root, layouts.read_table(
-        layouts.find_table(config, root), root
-    ) if table else layouts.read_release(config, root)
+        root = open_root(config, layouts.RELEASE_LAYOUT, layouts.releases_in)
+    return root, layouts.read_release(config, root)
+
+
+def _checked(config: ConfigDict, root: Path, referents: list[Referent], screen: Screen) -> list[Referent]:
+    """The referents whose files can be read, each with its image's size and a box inside that."""
+    masks, upright = config.model.name == "mcn", config.data.dataset == "table"
+    for referent in referents:
+        if masks and (
+            referent.mask is None or (isinstance(referent.mask, Path) and not os.path.isfile(referent.mask))
+        ):
+            raise UserError(
+                f"{referent.origin} has no mask, or its file is missing. Only model.name=simrec does without."
+            )
+    images = list(dict.fromkeys(referent.image for referent in referents))
+    intact = dict(zip(images, screen.files("images", FileList(root, images), decode_image), strict=True))
+    size_of = functools.cache(lambda image: image_size(root / image, upright=upright))
+    sized = [
+        (x if any(x.size) else x._replace(size=size_of(x.image))).checked()
+        for x in referents
+        if intact[x.image]
+    ]
+    files = [x.mask for x in sized if masks and isinstance(x.mask, Path)]
+    corrupt = set(itertools.compress(files, ~screen.files("masks", files, read_mask_file)))
+    return [x for x in sized if not (isinstance(x.mask, Path) and x.mask in corrupt)]
 
 
 def _vocabulary(config: ConfigDict, splits: Splits, words: int | None) -> list[str]:
@@ -92,16 +115,9 @@ def load(config: ConfigDict, spec: Spec | None = None) -> Data:
     vocabulary = (spec or {}).get("vocabulary") or _vocabulary(config, annotated, (spec or {}).get("words"))
     tokenizer = text.Tokenizer(vocabulary, config.text.max_tokens)
     splits: dict[str, Source] = {}
+    screen = Screen(config)
     for name, referents in _chosen(config, annotated, training=spec is None).items():
-        for referent in map(Referent.checked, referents):
-            absent = referent.mask is None or (
-                isinstance(referent.mask, Path) and not referent.mask.is_file()
-            )
-            if absent and config.model.name == "mcn":
-                raise UserError(
-                    f"{referent.origin} has no mask, or its file is missing. "
-                    "Only model.name=simrec does without."
-                )
-        splits[name] = (Objects if name == "train" else Scenes)(config, root, referents, tokenizer)
+        kind = Objects if name == "train" else Scenes
+        splits[name] = kind(config, root, _checked(config, root, referents, screen), tokenizer)
     sizes = {"examples": len(splits["train"])} if "train" in splits else {}
-    return Data(splits, {"vocabulary": vocabulary, "words": len(vocabulary)} | sizes)
+    return Data(splits, {"vocabulary": vocabulary, "words": len(vocabulary)} | sizes, screen.skipped)

@@ -2,15 +2,16 @@
 
 import collections
 import json
-import re
+import os
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from core.data import tables
+from core.data.folders import files_in, named, split_named
 from core.errors import UserError
-from core.storage.atomic import read_json
+from core.storage import read_json
 from projects.simrec.data.referents import ImageIndex, Referent
 from third_party import refer
 
@@ -29,34 +30,35 @@ _COLUMNS = {
     "width": ("orig_width", "img_width", "image_width"),
     "height": ("orig_height", "img_height", "image_height"),
 }
-_SPLIT_ALIASES = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
 
 
 def _coco_names(number: Any) -> tuple[str, ...]:
     return (f"COCO_train2014_{int(number):012d}.jpg", f"{number}.jpg") if str(number).isdecimal() else ()
 
 
+def releases_in(root: Path) -> list[str]:
+    """The names of the raw and the prepared data sets that lie under `root`."""
+    raw = (
+        path.parent.name
+        for place in ("", "*/", "refer/*/", "data/*/")
+        for path in root.glob(f"{place}refs(*).p")
+    )
+    return sorted({*raw, *(path.stem for path in files_in(root / "anns", "*.json"))})
+
+
 def read_release(config: ConfigDict, root: Path) -> Splits:
     """A raw release if there is one, else upstream's prepared form."""
     name = config.data.dataset
     for folder in (root / name, root / "refer" / name, root / "data" / name, root):
-        if schemes := {
-            re.sub(r"refs\((.*)\)\.p", r"\1", path.name): path for path in sorted(folder.glob("refs(*).p"))
-        }:
+        if schemes := {path.name[len("refs(") : -len(").p")]: path for path in files_in(folder, "refs(*).p")}:
             scheme = config.data.scheme or SCHEMES.get(name, next(iter(schemes)))
             if scheme not in schemes:
                 raise UserError(f"{folder} has no refs({scheme}).p. data.scheme may be {', '.join(schemes)}.")
-            return _raw(schemes[scheme], ImageIndex(root, upright=False))
+            return _raw(schemes[scheme], ImageIndex(root))
     if (path := root / "anns" / f"{name}.json").is_file():
-        return _prepared(path, ImageIndex(root, upright=False))
-    present = {path.stem for path in root.glob("anns/*.json")} | {
-        path.parent.name for path in root.glob("*/refs(*).p")
-    }
-    hint = (
-        f"data.dataset may be {', '.join(sorted(present))}."
-        if present
-        else f"Lay it out as\n{RELEASE_LAYOUT}"
-    )
+        return _prepared(path, ImageIndex(root))
+    present = ", ".join(releases_in(root))
+    hint = f"data.dataset may be {present}." if present else f"Lay it out as\n{RELEASE_LAYOUT}"
     raise UserError(f"{root} has no data set {name!r}. {hint}")
 
 
@@ -67,12 +69,11 @@ def _raw(path: Path, images: ImageIndex) -> Splits:
         if (instance := instances.get(ref.annotation)) is None:
             raise UserError(f"{origin} is not in instances.json.")
         image = images.find(origin, instance.file_name, *_coco_names(ref.image))
+        referent = Referent(
+            image, instance.box, instance.size, ref.sentences, instance.segmentation or None, origin
+        )
         for split in ref.splits:
-            splits[split].append(
-                Referent(
-                    image, instance.box, instance.size, ref.sentences, instance.segmentation or None, origin
-                )
-            )
+            splits[split].append(referent)
     # Upstream's order, on which its vocabulary depends.
     return {
         name: splits[name] for name in sorted(splits, key=lambda name: (name != "train", name != "val", name))
@@ -82,15 +83,11 @@ def _raw(path: Path, images: ImageIndex) -> Splits:
 def _prepared(path: Path, images: ImageIndex) -> Splits:
     def referent(origin: str, record: dict[str, Any]) -> Referent:
         name, source = str(record["iid"]), record.get("data_source")
-        if source and source != "coco":
-            image = images.find(origin, f"{source}/{name}", name)
-        else:
-            image = images.find(
-                origin, *_coco_names(Path(name).stem)[:: -1 if path.stem == "referit" else 1], name
-            )
+        coco = _coco_names(Path(name).stem)[:: -1 if path.stem == "referit" else 1]
+        image = images.find(origin, *([f"{source}/{name}"] if source and source != "coco" else coco), name)
         mask = images.root / "masks" / path.stem / f"{record.get('mask_id')}.npy"
         box, sentences = [*map(tables.number, record["bbox"])], [*map(str, record["refs"])]
-        return Referent(image, box, images.size(image), sentences, mask if mask.exists() else None, origin)
+        return Referent(image, box, (0, 0), sentences, mask if os.path.exists(mask) else None, origin)
 
     try:
         return {
@@ -103,27 +100,29 @@ def _prepared(path: Path, images: ImageIndex) -> Splits:
         ) from error
 
 
-def find_table(config: ConfigDict, root: Path) -> Path:
-    """`data.table`, or else the only table in `root`."""
+def tables_in(config: ConfigDict, folder: Path) -> list[Path]:
+    """`data.table` if it is there; without that key, all the tables."""
     if config.data.table:
-        return root / config.data.table
-    found = [
-        path
-        for path in sorted(root.glob("[!.]*"))
-        if path.suffix.lower() in (".csv", ".tsv", ".jsonl", ".ndjson")
-    ]
-    if len(found) > 1:
+        return [path for path in [folder / config.data.table] if path.is_file()]
+    return files_in(folder, "*.csv", "*.tsv", "*.jsonl", "*.ndjson") or files_in(folder, "*.json")
+
+
+def find_table(config: ConfigDict, root: Path) -> Path:
+    """The one table of `tables_in`."""
+    if len(found := tables_in(config, root)) > 1:
         raise UserError(
             f"{root} has {' and '.join(path.name for path in found)}. Choose one with data.table."
         )
     if not found:
-        raise UserError(f"{root} has no table of expressions. Lay it out as\n{TABLE_LAYOUT}")
+        raise UserError(
+            f"{root} has no {config.data.table or 'table of expressions'}. Lay it out as\n{TABLE_LAYOUT}"
+        )
     return found[0]
 
 
 def _box(row: dict[str, Any]) -> list[float]:
     if listed := row.get("bbox") or row.get("box"):
-        cells = re.split(r"[\s,;]+", listed.strip("[]() ")) if isinstance(listed, str) else listed
+        cells = tables.fields(listed.strip("[]() ")) if isinstance(listed, str) else listed
         return [tables.number(cell) for cell in cells]
     for names in (("x1", "y1", "x2", "y2"), ("xmin", "ymin", "xmax", "ymax")):
         if names[0] in row:
@@ -133,48 +132,35 @@ def _box(row: dict[str, Any]) -> list[float]:
     return [tables.number(row[name]) for name in ("x", "y", *sides)]
 
 
+def _referent(origin: str, row: dict[str, Any], images: ImageIndex) -> Referent:
+    cells = {
+        name: row[alias] for name, aliases in _COLUMNS.items() for alias in reversed(aliases) if alias in row
+    }
+    image, mask, said = images.find(origin, str(cells["image"])), row.get("mask"), cells["expression"]
+    sized = "width" in cells or "height" in cells
+    height, width = (round(tables.number(cells[side])) if sized else 0 for side in ("height", "width"))
+    if isinstance(mask, str):
+        mask = json.loads(mask) if mask[0] in "[{" else named(images.root, mask)
+    sentences = [str(sentence) for sentence in (said if isinstance(said, list) else [said])]
+    return Referent(image, _box(row), (height, width), sentences, mask, origin)
+
+
+def _split(origin: str, name: str) -> str:
+    if split := split_named(name) or (name.lower().startswith("test") and f"test{name[4:]}"):
+        return split
+    raise UserError(f"{origin}: the split {name!r} is neither train, val, nor a name that starts with test.")
+
+
 def read_table(path: Path, root: Path) -> Splits:
     """A user's own table. Rows without a split are for training, and each row is an example."""
-    images, splits = ImageIndex(root, upright=True), collections.defaultdict(list)
-    for line, row in tables.records(path, _COLUMNS["expression"]):
-        origin = f"{path}, line {line}"
-        cells = {
-            name: row[alias]
-            for name, aliases in _COLUMNS.items()
-            for alias in reversed(aliases)
-            if alias in row
-        }
+    images, splits = ImageIndex(root), collections.defaultdict(list)
+    for origin, row in tables.records(path, _COLUMNS["expression"]):
         try:
-            image = images.find(origin, str(cells["image"]).replace("\\", "/"))
-            given = "width" in cells or "height" in cells
-            height, width = (
-                (round(tables.number(cells[x])) for x in ("height", "width")) if given else images.size(image)
-            )
-            mask, sentences = row.get("mask"), cells["expression"]
-            if isinstance(mask, str):
-                mask = json.loads(mask) if mask[0] in "[{" else root / mask.replace("\\", "/")
-            referent = Referent(
-                image,
-                _box(row),
-                (height, width),
-                [*map(str, sentences if isinstance(sentences, list) else [sentences])],
-                mask,
-                origin,
-            )
+            splits[_split(origin, str(row.get("split", "train")))].append(_referent(origin, row, images))
         except KeyError as error:
             raise UserError(
                 f"{origin} has no {error}. A row needs image, expression, and x, y, w, h."
             ) from error
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, RecursionError) as error:
             raise UserError(f"{origin}: {error}.") from error
-        split = str(row.get("split", "train"))
-        split = _SPLIT_ALIASES.get(
-            split.lower(),
-            split[:4].lower() + split[4:] if split.lower().startswith("test") else split.lower(),
-        )
-        if split not in ("train", "val") and not split.startswith("test"):
-            raise UserError(
-                f"{origin}: the split {split!r} is neither train, val, nor a name that starts with test."
-            )
-        splits[split].append(referent)
     return dict(splits)

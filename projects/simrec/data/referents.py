@@ -1,21 +1,23 @@
 """An annotated object, whatever layout it came from, and the finding of its image."""
 
 import collections
+import os
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from core.data.folders import walk
-from core.data.images import IMAGE_SUFFIXES, decode_image, image_size
-from core.errors import UserError
+from core.data.folders import composed, walk
+from core.data.images import IMAGE_SUFFIXES, decode_image
+from core.errors import CorruptFile, UserError
 from third_party import refer
 
 _SLACK = 0.05
 """The share of an image's side by which a box may stick out."""
+_LONGEST_SIDE = 2**14
 
 
 class Referent(NamedTuple):
@@ -25,6 +27,7 @@ class Referent(NamedTuple):
         image: Its file, relative to the data root.
         box: (x, y, w, h) in pixels of `size`.
         size: The (height, width) that the box and any polygons refer to, which the file need not have.
+            Until the data is loaded, zeros stand for the file's own.
         mask: None, a file (.npy or an image), or a COCO segmentation.
         origin: Where it is annotated, for errors.
     """
@@ -40,6 +43,8 @@ class Referent(NamedTuple):
         """Itself, if it has a sentence and a box within its image."""
         if not self.sentences:
             raise UserError(f"{self.origin} has no expression.")
+        if not 0 < min(self.size) <= max(self.size) <= _LONGEST_SIDE:
+            raise UserError(f"{self.origin} gives its image the size {self.size[1]}×{self.size[0]}.")
         (height, width), (x, y, w, h) = self.size, self.box if len(self.box) == 4 else (0, 0, 0, 0)
         within = (
             -_SLACK * side <= start < start + length <= (1 + _SLACK) * side
@@ -69,51 +74,51 @@ class Referent(NamedTuple):
     def read_mask(self, height: int, width: int) -> Tensor:
         """Booleans of the given size."""
         try:
-            if not isinstance(self.mask, Path):
-                mask = torch.from_numpy(refer.decode_mask(self.mask, self.size))
-            elif self.mask.suffix == ".npy":
-                mask = torch.from_numpy(np.load(self.mask, mmap_mode="r").squeeze() > 0)
-            else:
-                grey = decode_image(self.mask, ignore_alpha=True).amax(0)
-                mask = grey > grey.max() // 2
-            return (
-                torch.nn.functional.interpolate(
-                    mask[None, None].byte(), (height, width), mode="nearest-exact"
-                )[0, 0]
-                > 0
+            mask = (
+                read_mask_file(self.mask)
+                if isinstance(self.mask, Path)
+                else refer.decode_mask(self.mask, self.size)
             )
-        except (OSError, ValueError, KeyError, TypeError, EOFError) as error:
+        except (ValueError, LookupError, TypeError, OverflowError) as error:
             raise UserError(f"{self.origin}: cannot read its mask: {error}.") from error
+        pixels = torch.from_numpy(mask)[None, None].byte()
+        return torch.nn.functional.interpolate(pixels, (height, width), mode="nearest-exact")[0, 0] > 0
+
+
+def read_mask_file(path: Path) -> np.ndarray:
+    """Booleans [H, W]: where an .npy array is positive, or an image is over half as bright as it gets."""
+    if path.suffix.lower() != ".npy":
+        grey = decode_image(path, ignore_alpha=True).amax(0).numpy()
+        return grey > grey.max() // 2
+    try:
+        mask = np.load(path, mmap_mode="r").squeeze() > 0
+        if mask.ndim != 2 or not mask.size:
+            raise ValueError(f"its shape is {mask.shape}")
+    except Exception as error:  # A damaged header can raise nearly anything.
+        raise CorruptFile(f"Cannot read {path} as a mask [H, W]: {error}.") from error
+    return np.asarray(mask)
 
 
 class ImageIndex:
     """The images under a root, found by the end of their paths."""
 
-    def __init__(self, root: Path, upright: bool) -> None:
-        self.root, self.upright = root, upright
+    def __init__(self, root: Path) -> None:
+        self.root = root
         self._by_name = collections.defaultdict(list)
-        self._sizes: dict[str, tuple[int, int]] = {}
         for path in walk(root, IMAGE_SUFFIXES):
-            self._by_name[path.rpartition("/")[2]].append(path)
+            self._by_name[composed(path.rpartition("/")[2])].append(path)
 
-    def find(self, origin: str, *endings: str) -> str:
-        """The file of the first ending that any has."""
-        for ending in endings:
-            if (self.root / ending).is_file():
-                return ending
-            found = [
-                path
-                for path in self._by_name.get(ending.rpartition("/")[2], ())
-                if f"/{path}".endswith(f"/{ending}")
-            ]
-            if len({(self.root / path).resolve() for path in found}) > 1:
-                raise UserError(f"{origin}: {ending} could be {found[0]} or {found[1]}.")
-            if found:
-                return found[0]
-        raise UserError(f"{origin}: there is no image {endings[0]} under {self.root}.")
-
-    def size(self, image: str) -> tuple[int, int]:
-        """(height, width)."""
-        if image not in self._sizes:
-            self._sizes[image] = image_size(self.root / image, upright=self.upright)
-        return self._sizes[image]
+    def find(self, origin: str, *names: str) -> str:
+        """The file of the first name that any has. A full path from another machine may lose its start."""
+        for name in names:
+            if os.path.isfile(self.root / name):
+                return name
+            whole = PureWindowsPath(composed(name))
+            for start in range(1, len(whole.parts)) if whole.anchor else [0]:
+                ending = "/" + "/".join(whole.parts[start:])
+                found = [x for x in self._by_name.get(whole.name, ()) if composed(f"/{x}").endswith(ending)]
+                if len({(self.root / path).resolve() for path in found}) > 1:
+                    raise UserError(f"{origin}: {name} could be {found[0]} or {found[1]}.")
+                if found:
+                    return found[0]
+        raise UserError(f"{origin}: there is no image {names[0]} under {self.root}.")

@@ -133,7 +133,7 @@ class Backbone(nn.Module):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         if self.standardizes:
-            images = normalize(255 * images, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+            images = normalize(255 * images)
         x, maps = channels_last(images), []
         for number, stage in enumerate(self.stages):
             x = stage(x)

@@ -91,6 +91,12 @@ class _Aspp(nn.Module):
         )
 
 
+def _attended(focus: nn.Module, x: Tensor) -> Tensor:
+    """[B, C]: the mean of a map's unit vectors, weighted by the softmax of `focus` over its cells."""
+    shares = full_precision(focus(x)).flatten(2).softmax(2)
+    return (shares * nn.functional.normalize(full_precision(x)).flatten(2)).sum(2)
+
+
 class McnHead(nn.Module):
     """Boxes from anchors, after YOLOv3, and a mask. `anchors` alternates widths and heights in pixels."""
 
@@ -118,11 +124,5 @@ class McnHead(nn.Module):
         if not self.training:
             return Outputs(raw, boxes, masks[:, 0])
         # Σ α_p β_r (1 + cos(a_p, b_r)) / 2 factors into one product of two attended vectors.
-        first, second = (
-            (
-                full_precision(focus(x)).flatten(2).softmax(2)
-                * nn.functional.normalize(full_precision(x)).flatten(2)
-            ).sum(2)
-            for focus, x in ((self.box_focus, coarse_spread), (self.mask_focus, fine_spread))
-        )
+        first, second = _attended(self.box_focus, coarse_spread), _attended(self.mask_focus, fine_spread)
         return Outputs(raw, boxes, masks[:, 0], (1 + (first * second).sum(1)) / 2)

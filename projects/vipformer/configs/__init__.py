@@ -4,7 +4,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from core.config import at_least, base_config, between, check_shared, extended, one_of, require
+from core.config import at_least, base_config, between, check_shared, extended, multiple_of, one_of, require
 from projects.vipformer.geometry import CENTRINGS
 
 
@@ -121,7 +121,7 @@ def check(config: ConfigDict) -> None:
     at_least(config, 2, "model.width", "model.patch_width", "eval.ways")
     at_least(config, model.group_size, "data.points", "eval.points", "eval.few_shot_points")
     at_least(config, config.eval.points, "data.stored_points")
-    require(config, "model.width", model.width % model.heads == 0, "a multiple of model.heads")
+    multiple_of(config, "model.width", "model.heads")
     require(config, "augment.scale", len(config.augment.scale) == 2, "a lowest and a highest factor")
     require(config, "eval.svm_c", len(config.eval.svm_c) > 0, "one or more numbers")
     sides = config.data.image_size

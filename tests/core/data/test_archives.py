@@ -40,3 +40,20 @@ def test_escaping_and_oversized_entries_are_refused(tmp_path, monkeypatch, suffi
     with pytest.raises(UserError, match=message):
         archives.unpacked(root, tmp_path / "cache")
     assert not list((tmp_path / "cache").iterdir())
+
+
+@pytest.mark.parametrize("where", ["root/set.tar", "."])
+def test_the_root_may_be_the_archive_or_lie_above_its_folder(tmp_path, where):
+    (tmp_path / "source").mkdir()
+    (tmp_path / "source/x").write_text("packed")
+    shutil.make_archive(tmp_path / "data/root/set", "tar", tmp_path / "source")
+    assert (archives.unpacked(tmp_path / "data" / where, tmp_path / "cache") / "x").read_text() == "packed"
+
+
+def test_a_tar_file_that_ends_between_two_entries_is_refused(tmp_path):
+    with tarfile.open(path := tmp_path / "set.tar", "w") as file:
+        for name in "ab":
+            file.addfile(tarfile.TarInfo(name))
+    path.write_bytes(path.read_bytes()[:512])
+    with pytest.raises(UserError, match="cut short"):
+        archives.unpacked(path, tmp_path / "cache")

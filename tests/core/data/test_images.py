@@ -1,11 +1,13 @@
+import tarfile
+
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
-from core.data.folders import find_splits, scan_classes, walk
-from core.data.images import IMAGE_SUFFIXES, decode_image, resize
+from core.data.images import decode_image, image_size, resize
 from core.errors import UserError
+from tests.core.data.plain_png import over_white, png
 
 
 def test_shrinking_averages_over_the_area():
@@ -25,11 +27,66 @@ def test_sixteen_bits_are_scaled(tmp_path, suffix):
     assert decode_image(path).tolist() == [[[0, 100, 255]]] * 3
 
 
-def test_exif_orientation_is_applied(tmp_path):
-    exif = Image.Exif()
-    exif[0x0112] = 6  # Turn clockwise.
-    Image.fromarray(np.array([[1, 2, 3], [4, 5, 6]], np.uint8)).save(tmp_path / "turned.png", exif=exif)
-    assert decode_image(tmp_path / "turned.png", 1).tolist() == [[[4, 1], [5, 2], [6, 3]]]
+UPRIGHT = np.kron([[0, 50, 100], [150, 200, 250]], np.ones((16, 16))).astype(np.uint8)
+# How each EXIF orientation stores the upright picture, from the standard's table of first rows and columns.
+STORED = [UPRIGHT, UPRIGHT[:, ::-1], UPRIGHT[::-1, ::-1], UPRIGHT[::-1]]
+STORED += [UPRIGHT.T, UPRIGHT[:, ::-1].T, UPRIGHT[::-1, ::-1].T, UPRIGHT[::-1].T]
+
+
+@pytest.mark.parametrize("suffix", [".jpg", ".png", ".tif", ".webp"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_exif_orientation_is_applied(tmp_path, orientation, suffix):
+    (exif := Image.Exif())[0x0112] = orientation
+    Image.fromarray(STORED[orientation - 1]).save(path := tmp_path / f"x{suffix}", exif=exif, lossless=True)
+    np.testing.assert_allclose(decode_image(path, 1)[0], UPRIGHT, atol=1)
+    assert image_size(path) == UPRIGHT.shape
+
+
+@pytest.mark.parametrize(
+    ("depth", "colour", "row", "key"),
+    [
+        (2, 0, b"\x60", b"\0\1"),
+        (4, 0, b"\x12", b"\0\1"),
+        (16, 0, b"\1\2\3\4", b"\1\2"),
+        (16, 2, bytes(range(12)), bytes(range(6))),
+    ],
+)
+def test_a_transparent_colour_at_any_depth(depth, colour, row, key):
+    content = png(2, 1, depth, colour, b"\0" + row, b"tRNS" + key)
+    assert over_white(content)[0, 0, 0] == 255 > over_white(content)[0, 1, 0]
+    np.testing.assert_allclose(decode_image(content).permute(1, 2, 0), over_white(content), atol=1)
+
+
+def test_damaged_metadata_does_not_spoil_a_picture(tmp_path):
+    Image.fromarray(UPRIGHT).save(tmp_path / "x.png", exif=b"Exif\0\0not a TIFF header")
+    np.testing.assert_array_equal(decode_image(tmp_path / "x.png", 1)[0], UPRIGHT)
+
+
+def test_pngsuite_decodes_as_the_standard_says(real_data):
+    with tarfile.open(real_data("awkward_images") / "pngsuite.tar.gz") as archive:
+        files = {x.name: archive.extractfile(x).read() for x in archive if x.name.endswith(".png")}
+    assert len(files) == 125
+    errors = {
+        name: np.abs(decode_image(x).permute(1, 2, 0).numpy() - over_white(x)).max()
+        for name, x in files.items()
+    }
+    assert {name: error for name, error in errors.items() if error > 2} == {}
+
+
+def test_real_photographs_look_like_their_plain_twins(real_data):
+    folder = real_data("awkward_images")
+    plain = dict.fromkeys((folder / "pillow").glob("hopper[._]*"), "pillow/hopper.ppm") | {
+        folder / "exif/Landscape_6.jpg": "exif/Landscape_1.jpg",
+        folder / "pillow/pil_sample_cmyk.jpg": "pillow/pil_sample_rgb.jpg",
+        folder / "pillow/pil123p.png": "pillow/pil123rgba.png",
+    }
+    errors = {}
+    for path, twin in plain.items():
+        channels = 1 if "gray" in path.name or "16bit" in path.name else 3
+        found, expected = (decode_image(x, channels).float() for x in (path, folder / twin))
+        errors[path.name] = float((found - expected).abs().mean())
+    assert len(errors) == 15
+    assert {name: error for name, error in errors.items() if error > 8} == {}
 
 
 def test_transparency_is_laid_over_white(tmp_path):
@@ -43,39 +100,3 @@ def test_a_truncated_image_is_named(tmp_path, kept):
     path.write_bytes(path.read_bytes()[:kept])
     with pytest.raises(UserError, match=r"cut\.jpg"):
         decode_image(path)
-
-
-def touch(root, *names):
-    for name in names:
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).touch()
-
-
-def test_walk_is_sorted_follows_links_and_skips_clutter(tmp_path):
-    touch(
-        tmp_path,
-        "in/b/é 1.JPG",
-        "in/a.png",
-        "in/._a.png",
-        "in/Thumbs.db",
-        "in/.cache/c.png",
-        "in/__MACOSX/a.png",
-        "out/z.tif",
-    )
-    (tmp_path / "in/link").symlink_to(tmp_path / "out")
-    (tmp_path / "in/b/loop").symlink_to(tmp_path / "in")
-    assert list(walk(tmp_path / "in", IMAGE_SUFFIXES)) == ["a.png", "b/é 1.JPG", "link/z.tif"]
-
-
-def test_splits_by_their_usual_names_even_one_level_down(tmp_path):
-    touch(tmp_path, "set/Train/a/1.png", "set/valid/a/1.png")
-    assert find_splits(tmp_path) == {"train": tmp_path / "set/Train", "val": tmp_path / "set/valid"}
-
-
-def test_a_missing_class_shifts_no_label_and_an_unknown_one_is_refused(tmp_path):
-    touch(tmp_path, "a/1.png", "c/1.png", "c/2.png")
-    files, labels = scan_classes(tmp_path, ["a", "b", "c"], IMAGE_SUFFIXES)
-    assert labels.tolist() == [0, 2, 2]
-    assert files[2] == tmp_path / "c/2.png"
-    with pytest.raises(UserError, match="not among the training classes: c"):
-        scan_classes(tmp_path, ["a", "b"], IMAGE_SUFFIXES)

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from core import rng
-from core.data import ArraySource, Data, evaluation_batches, fingerprint, hold_out, limit, training_batches
+from core.data import ArraySource, Data, evaluation_batches, hold_out, limit, training_batches
 from core.data.cache import cached_arrays
+from core.data.source import fingerprint
 from core.errors import RunError, UserError
 
 

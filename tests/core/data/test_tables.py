@@ -11,6 +11,12 @@ VARIANTS = {
     "excel.txt": 'text\tx\tnote\n"red, left"\t1.5\t\ncafé\t2\tb\n'.encode("utf-16"),
     "lines.jsonl": b'{"Text": "red, left", "x": 1.5, "note": null}\n\n'
     b'{"text": "caf\\u00e9", "x": 2, "note": "b"}',
+    "titled.jsonl": '\ufeffBoxes\r\n{"text": "red, left", "x": "1,5"}\r\n'.encode()
+    + '{"text": "café", "x": 2, "note": "b"}'.encode(),
+    "list.json": '[\n{"TEXT": "red, left", "x": 1.5},\n{"text": "café", "x": 2, "note": "b"}]'.encode(
+        "utf-16"
+    ),
+    "indexed.tsv": "\ttext\tx\tnote\n\tred, left\t1.5\t\n\tcafé\t2\tb\n".encode(),
 }
 
 
@@ -28,6 +34,9 @@ def test_tables_as_people_save_them(tmp_path, name):
         ("a.csv", b"a,b\n1,2\n", "no header"),
         ("a.csv", "text,x\ncafé,1\n".encode("latin1"), "not UTF-8"),
         ("a.jsonl", b'{"text": "a"}\n[1]\n', "line 2"),
+        ("a.csv", b"text,x,x\na,1,2\n", "two columns named x"),
+        ("a.csv", b'text,x\na,"1,024"\n', "thousands or decimals"),
+        ("a.csv", b"text,x,split\na,1,test\nb,1", "line 3: the last row lacks cells"),
     ],
 )
 def test_what_is_ambiguous_is_named(tmp_path, name, content, message):

@@ -100,7 +100,7 @@ def test_grouped_convolutions_are_not_overcounted():
 
 def test_export_without_its_extra_names_the_command(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    assert "pip install '.[onnx]'" in cli(PROJECT, "--mode=export", code=2).err
+    assert "pip install onnx onnxscript onnxruntime" in cli(PROJECT, "--mode=export", code=2).err
 
 
 def test_a_run_holds_on_to_no_earlier_state(cli, monkeypatch):

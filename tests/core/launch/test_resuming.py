@@ -12,7 +12,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from core.storage import Checkpoints, read_checkpoint, tensor_files
+from core.storage import read_checkpoint, tensor_files
+from core.storage.checkpoints import Checkpoints
 from core.train import init_state
 from projects.classification.main import PROJECT
 from tests.helpers import read_json, snapshot, toy_task, write_image_folder

@@ -135,7 +135,7 @@ def test_word_vectors_and_their_remapping(tmp_path):
         [5, 6],
         [1, 1],
     ]
-    with pytest.raises(UserError, match="line 2: expected 300"):
+    with pytest.raises(UserError, match="expected a word and 300 numbers"):
         glove.read_vectors(path, {"cup"}, 300)
 
 

@@ -1,0 +1,38 @@
+"""Finds a data set from `data.root`, which may be packed, or lie a little above it."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from ml_collections import ConfigDict
+
+from core.data.archives import is_archive, unpacked
+from core.data.folders import descend
+from core.errors import UserError
+
+_log = logging.getLogger(__name__)
+
+
+def open_root(
+    config: ConfigDict, layout: str, fits: Callable[[Path], object] = bool, *, unpack: bool = True
+) -> Path:
+    """The folder of the data, or else `data.root` itself, so that the caller can say what it lacks.
+
+    Args:
+        layout: What belongs in the folder, for errors.
+        fits: Whether a folder is the data set's own. If the root is not, its folders are tried.
+        unpack: False leaves archives to a reader that takes them as they are.
+    """
+    given = Path(config.data.root).expanduser()
+    if not config.data.root or not (given.is_dir() or (unpack and is_archive(given))):
+        problem = f": {given} {'is not a folder' if given.exists() else 'does not exist'}"
+        raise UserError(
+            f"data.root{problem if config.data.root else ' is not set'}. "
+            f"Give --config.data.root=FOLDER, laid out as\n{layout}"
+        )
+    top = unpacked(given, config.data.cache_dir) if unpack else given
+    if (root := descend(top, fits)) == top:
+        return root
+    if top == given:
+        _log.info("Found the data in %s.", root)
+    return unpacked(root, config.data.cache_dir) if unpack else root

@@ -1,0 +1,92 @@
+"""`data.skip_corrupt`: leaving out the files that cannot be read."""
+
+import json
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from core.data.cache import cached_folder, stamp
+from core.data.folders import FileList
+from core.errors import CorruptFile
+
+_log = logging.getLogger(__name__)
+_AT_ONCE = 4096
+T = TypeVar("T")
+
+
+class Screen:
+    """Finds the unreadable examples before training, if the config asks for that; otherwise it reads nothing.
+
+    The data set is then the same for every process and after every resume. The findings are cached.
+
+    Attributes:
+        skipped: What was wrong with each example that has been left out.
+    """
+
+    def __init__(self, config: ConfigDict) -> None:
+        self._options = config.data
+        self.skipped: list[str] = []
+
+    def files(
+        self, kind: str, files: Sequence[Path] | FileList, read: Callable[[Path], object]
+    ) -> np.ndarray:
+        """[n]: whether `read` takes each file. `kind` must cover every setting that this depends on."""
+        return self.records(kind, files, len(files), lambda index: read(files[index]))
+
+    def records(
+        self, kind: str, files: Iterable[Path], count: int, read: Callable[[int], object]
+    ) -> np.ndarray:
+        """[count]: whether `read` takes each of the numbered examples that `files` hold."""
+        intact = np.ones(count, bool)
+        if not self._options.skip_corrupt or count == 0:
+            return intact
+
+        def write(folder: Path) -> None:
+            _log.info("Looking for corrupt files among %s %s, once.", f"{count:,}", kind.partition("-")[0])
+            problems = dict(_problems(count, read, self._options.workers))
+            if len(problems) == count:  # That is a mistake in the config rather than in the files.
+                raise CorruptFile(problems[0])
+            (folder / "problems.json").write_text(json.dumps(problems))
+
+        folder = cached_folder(self._options.cache_dir, f"screened-{kind}-{stamp(files)}", write)
+        known = set(self.skipped)
+        for index, problem in json.loads((folder / "problems.json").read_text()).items():
+            intact[int(index)] = False
+            if problem not in known:
+                _log.warning("Skipped: %s", problem)
+                self.skipped.append(problem)
+        return intact
+
+
+def _problems(count: int, read: Callable[[int], object], workers: int) -> Iterator[tuple[int, str]]:
+    def problem(index: int) -> str:
+        try:
+            read(index)
+        except CorruptFile as error:
+            return str(error)
+        return ""
+
+    with ThreadPoolExecutor(max(1, workers)) as pool:
+        for start in range(0, count, _AT_ONCE):
+            found = pool.map(problem, range(start, min(count, start + _AT_ONCE)))
+            yield from ((index, text) for index, text in enumerate(found, start) if text)
+
+
+def read_each(
+    config: ConfigDict, files: Iterable[Path], read: Callable[[Path], T]
+) -> Iterator[tuple[Path, T]]:
+    """Each file with what `read` makes of it. Under `data.skip_corrupt`, a corrupt one is only a warning."""
+    for file in files:
+        try:
+            content = read(file)
+        except CorruptFile as error:
+            if not config.data.skip_corrupt:
+                raise
+            _log.warning("Skipped: %s", error)
+        else:
+            yield file, content

@@ -1,0 +1,116 @@
+"""What evaluation, prediction and export make of a trained encoder or classifier."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from ml_collections import ConfigDict
+from torch import Tensor, nn
+
+from core import classify, rng
+from core.data import Batch, Data, Source, Spec, Subset
+from core.data.folders import input_files
+from core.inference import Runner, predict_files
+from core.reporting import Tile
+from core.task import Export
+from projects.parallelformer import configs, pictures
+from projects.parallelformer.clip_files import CLIP_SUFFIXES, read_clip
+from projects.parallelformer.clips import Clips
+from projects.parallelformer.model import Pretrainer
+from projects.parallelformer.skeletons import layout_of
+from projects.parallelformer.transforms import model_input
+
+
+def output(config: ConfigDict, model: nn.Module, clips: Tensor) -> Tensor:
+    """Logits [N, classes] or, from a pretrained model, its mean feature [N, D]."""
+    if isinstance(model, Pretrainer):
+        return model.encoder(model_input(config, clips)).unflatten(0, (-1, clips.shape[1])).mean((1, 2, 3))
+    return model(model_input(config, clips))
+
+
+def _collect(config: ConfigDict, runner: Runner, source: Source) -> dict[str, Tensor]:
+    def apply(model: nn.Module, batch: Batch) -> Batch:
+        return {"output": output(config, model, batch["clip"]), "label": batch["label"], "row": batch["row"]}
+
+    return runner.collect(apply, source)
+
+
+def evaluate_encoder(config: ConfigDict, runner: Runner, data: Data, split: str) -> dict[str, float]:
+    """How often the nearest training clip, by the cosine of standardised features, has the right label."""
+    known, asked = (_collect(config, runner, data.splits[name]) for name in ("neighbours", split))
+    variance, mean = torch.var_mean(known["output"], 0, correction=0)
+    keys, queries = (
+        nn.functional.normalize((x["output"] - mean) / (variance + 1e-6).sqrt()) for x in (known, asked)
+    )
+    nearest = torch.cat([(rows @ keys.T).argmax(1) for rows in queries.split(1024)])
+    correct = known["label"][nearest] == asked["label"]
+    return {"nearest_top1": 100 * float(correct.double().mean()), "count": len(correct)}
+
+
+def _clips_of(source: Source) -> Clips:
+    assert isinstance(source, Clips | Subset)
+    return source if isinstance(source, Clips) else _clips_of(source.source)
+
+
+def evaluate_classifier(
+    config: ConfigDict, spec: Spec, runner: Runner, data: Data, split: str
+) -> dict[str, Any]:
+    """A classifier's metrics and mistakes, and the arrays that `fuse` reads."""
+    source, classes = data.splits[split], spec["classes"]
+    found = _collect(config, runner, source)
+    logits, labels = found["output"], found["label"]
+    return classify.score_logits(logits, labels, classes) | {
+        "id": np.array([_clips_of(source).sample_id(row) for row in found["row"].tolist()]),
+        "label": labels.numpy(),
+        "logits": logits.numpy(),
+        "classes": np.array(classes),
+        "mistakes": lambda: classify.mistakes(
+            split,
+            source,
+            classify.example_scores(logits, labels),
+            classes,
+            functools.partial(show, config, spec),
+        ),
+    }
+
+
+def show(config: ConfigDict, spec: Spec, batch: Batch) -> list[Tile]:
+    """Four frames of each clip, with its class."""
+    strips = (pictures.strip(clip, layout_of(config), 4) for clip in batch["clip"])
+    return [Tile(strip, spec["classes"][label]) for strip, label in zip(strips, batch["label"], strict=True)]
+
+
+def predict(
+    config: ConfigDict, spec: Spec, runner: Runner, path: Path | None, flags: Mapping[str, str]
+) -> Iterator[dict[str, Any]]:
+    """Each clip's "label", "probability" and "top5" or, from a pretrained model, its "embedding"."""
+    cropping = configs.cropping(config)
+
+    def read(file: Path) -> Tensor:
+        clip = read_clip(file, config)
+        [first], [last] = cropping.windows(np.array([len(clip)]), None)
+        return cropping.resize([clip[first:last]])[0]
+
+    def describe(model: nn.Module, clips: Tensor) -> list[dict[str, Any]]:
+        if isinstance(model, Pretrainer):
+            return [{"embedding": row} for row in output(config, model, clips).tolist()]
+        return classify.describe(output(config, model, clips), spec["classes"])
+
+    return predict_files(config, runner, input_files(path, CLIP_SUFFIXES), read, describe)
+
+
+def export(config: ConfigDict, spec: Spec) -> Export:
+    """Centred joints → `output`."""
+    layout, frames, classifies = layout_of(config), config.data.frames, config.train.stage != "pretrain"
+    metadata = {"frames": frames, "centre_joint": layout.centre, "eval_share": config.data.eval_share}
+    return Export(
+        function=functools.partial(output, config),
+        inputs=lambda key, size: {
+            "clips": rng.normal(key, (size, config.skeleton.bodies, frames, layout.joints, 3))
+        },
+        outputs=["logits" if classifies else "embedding"],
+        metadata=metadata | ({"classes": spec["classes"]} if classifies else {}),
+    )

@@ -1,0 +1,68 @@
+import unicodedata
+
+import pytest
+
+from core.data.folders import descend, find_splits, label_by_folders, scan_classes, walk
+from core.data.images import IMAGE_SUFFIXES
+from core.errors import UserError
+
+
+def touch(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+
+
+def test_walk_is_sorted_follows_links_and_skips_clutter(tmp_path):
+    touch(
+        tmp_path,
+        "in/b/é 1.JPG",
+        "in/a.png",
+        "in/._a.png",
+        "in/Thumbs.db",
+        "in/.cache/c.png",
+        "in/__MACOSX/a.png",
+        "out/z.tif",
+    )
+    (tmp_path / "in/link").symlink_to(tmp_path / "out")
+    (tmp_path / "in/b/loop").symlink_to(tmp_path / "in")
+    assert list(walk(tmp_path / "in", IMAGE_SUFFIXES)) == ["a.png", "b/é 1.JPG", "link/z.tif"]
+
+
+def test_splits_by_their_usual_names_even_one_level_down(tmp_path):
+    touch(tmp_path, "set/Train/a/1.png", "set/valid/a/1.png", "notes/todo.txt")
+    assert find_splits(descend(tmp_path, find_splits)) == {
+        "train": tmp_path / "set/Train",
+        "val": tmp_path / "set/valid",
+    }
+
+
+def test_a_missing_class_shifts_no_label_and_an_unknown_one_is_refused(tmp_path):
+    touch(tmp_path, "a/1.png", "c/1.png", "c/2.png")
+    files, labels = scan_classes(tmp_path, ["a", "b", "c"], IMAGE_SUFFIXES)
+    assert labels.tolist() == [0, 2, 2]
+    assert files[2] == tmp_path / "c/2.png"
+    with pytest.raises(UserError, match="not among the training classes: c"):
+        scan_classes(tmp_path, ["a", "b"], IMAGE_SUFFIXES)
+
+
+def test_two_data_sets_under_one_root_are_not_taken_for_classes(tmp_path):
+    touch(tmp_path, "one/train/a/1.png", "two/train/a/1.png")
+    with pytest.raises(UserError, match="several data sets: one, two"):
+        descend(tmp_path, find_splits)
+
+
+def test_a_class_is_the_same_however_its_accents_are_stored(tmp_path):
+    touch(tmp_path, unicodedata.normalize("NFD", "café/1.png"))
+    assert scan_classes(tmp_path, ["bar", "café"], IMAGE_SUFFIXES)[1].tolist() == [1]
+
+
+def test_a_class_may_be_called_train(tmp_path):
+    touch(tmp_path, "bus/1.png", "train/1.png")
+    assert find_splits(tmp_path) == {}
+    for names, splits in (
+        (["bus/1", "train/1"], ["train"]),
+        (["train/bus/1", "test/train/1"], ["train", "test"]),
+    ):
+        rows, labels, classes = label_by_folders(tmp_path, names)
+        assert (list(rows), labels.tolist(), classes) == (splits, [0, 1], ["bus", "train"])

@@ -1,0 +1,293 @@
+"""Every reader, given a damaged or hostile file, ends quickly with a result or with our error."""
+
+import gzip
+import io
+import json
+import os
+import pickle
+import random
+import re
+import resource
+import struct
+import tarfile
+import tempfile
+import zipfile
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+import scipy.io
+import torch
+from PIL import Image
+
+from core.data.archives import unpacked
+from core.data.images import decode_image
+from core.errors import UserError
+from core.launch.job import load_config
+from core.storage import load_pickle, load_torch, read_weights, save_weights
+from projects.parallelformer import configs as skeleton_configs
+from projects.parallelformer.clip_files import read_clip
+from projects.simrec import configs as scene_configs
+from projects.simrec import data as scene_data
+from projects.simrec.main import PROJECT
+from projects.vipformer import configs as shape_configs
+from projects.vipformer.clouds import read_cloud
+from tests.core.data.plain_png import png
+from tests.processes import results
+from tests.test_text_files import FORMATS
+from third_party import cifar, darknet, idx, insightface, ntu, recordio, shape_sets, svhn
+
+NOISE = np.random.default_rng(0).integers(1, 256, (9, 8, 3), dtype=np.uint8)
+CLIP = np.random.default_rng(0).normal(size=(2, 25, 3)).round(1)
+ODD_TOKENS = [b"", b"-1", b"0", b"1e999", b"NaN", b"9" * 30, b"null", b"[]", b"{}", b'"x"', b"\0", b"x" * 300]
+
+
+def written(write):
+    write(file := io.BytesIO())
+    return file.getvalue()
+
+
+def zipped(**members):
+    def write(file):
+        with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+            for name, content in members.items():
+                archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
+
+    return written(write)
+
+
+def tar_header(name, size):
+    (entry := tarfile.TarInfo(name)).size = size
+    return entry.tobuf()
+
+
+def hdf5(shape):
+    def write(file):
+        with h5py.File(file, "w") as content:
+            content.create_dataset("data", shape, "f4", chunks=(1, *shape[1:]))
+            content.create_dataset("label", shape[:1], "u1")
+
+    return written(write)
+
+
+def records(folder):
+    recordio.write(folder / "x.rec", [(0, (3, 3), b""), (1, [0], b"ab\n#\xd7\xce" * 2), (2, [1], b"cd")])
+    return (folder / "x.rec").read_bytes()
+
+
+def weights(folder):
+    header = {"project": "p", "config": {}, "spec": {}, "step": 1}
+    save_weights(folder / "x.safetensors", {"params": {"w": torch.ones(2)}, "buffers": {}}, header)
+    return (folder / "x.safetensors").read_bytes()
+
+
+def unpack(path):
+    return unpacked(path, tempfile.mkdtemp(dir=path.parent))
+
+
+def clip(path):
+    return read_clip(path, skeleton_configs.defaults())
+
+
+def cloud(path):
+    return read_cloud(path, shape_configs.defaults(data={"stored_points": 8}, eval={"points": 8}))
+
+
+REFS = pickle.dumps([{"ann_id": 1, "image_id": 2, "split": "testA", "sentences": [{"sent": "a cup"}]}], 2)
+MASKS = [[1, 1, 5, 1, 5, 6], {"size": [9, 8], "counts": [10, 3, 59]}, {"size": [9, 8], "counts": ":3k1"}]
+INSTANCES = {
+    "images": [{"id": 2, "file_name": "a.png", "height": 9, "width": 8}],
+    "annotations": [{"id": 1, "image_id": 2, "bbox": [1, 1, 4, 5], "segmentation": MASKS}],
+}
+
+
+def scenes(dataset, model="simrec"):
+    """Reads every example of a tiny set, of which the file under test is a part."""
+
+    def read(path):
+        root = path.parent.parent if path.parent.name == "anns" else path.parent
+        if not (root / "a.png").exists():
+            Image.fromarray(NOISE).save(root / "a.png")
+            for name, content in (("refs(unc).p", REFS), ("instances.json", json.dumps(INSTANCES).encode())):
+                if dataset == "refcoco" and name != path.name:
+                    (root / name).write_bytes(content)
+        data = {"dataset": dataset, "root": str(root), "image_size": 32}
+        config = scene_configs.defaults(data=data, model={"name": model})
+        return [x.read(np.arange(len(x)), None) for x in scene_data.load(config, {}).splits.values()]
+
+    return read
+
+
+ROW = {"image": "a.png", "expression": "a cup", "bbox": [1, 1, 4, 5], "split": "val", "mask": MASKS}
+PROPERTIES = b"property float x\nproperty float y\nproperty float z\n"
+IDX = struct.pack(">HBBII6h", 0, 0x0B, 2, 3, 2, *range(6))
+# By file name: a sound file (or a function that makes one in a folder), and its reader.
+READERS = {
+    **{name: (text.encode(), read) for name, (text, read) in FORMATS.items()},
+    **{
+        f"x.{kind}": (written(lambda file, kind=kind: Image.fromarray(NOISE).save(file, kind)), decode_image)
+        for kind in ("png", "jpeg", "tiff", "webp", "gif", "bmp", "ppm")
+    },
+    "x.skeleton": (FORMATS["clip.skeleton"][0].encode(), clip),
+    "clip.json": (json.dumps({"skeletons": CLIP.tolist()}).encode(), clip),
+    "clip.npy": (written(lambda file: np.save(file, CLIP)), clip),
+    "x.npz": (
+        written(lambda f: np.savez(f, x_train=CLIP, y_train=np.eye(2))),
+        lambda x: list(ntu.read_npz(x, "train")),
+    ),
+    "x.ply": (b"ply\nformat ascii 1.0\nelement vertex 1\n" + PROPERTIES + b"end_header\n0 1 2\n", cloud),
+    "old.pt": (
+        written(lambda f: torch.save({"w": torch.ones(2)}, f, _use_new_zipfile_serialization=False)),
+        load_torch,
+    ),
+    "x.mat": (
+        written(
+            lambda f: scipy.io.savemat(f, {"d_skel": CLIP.transpose(1, 2, 0)[..., :1]}, do_compression=True)
+        ),
+        clip,
+    ),
+    "x.off": (b"OFF\n3 1 0\n0 0 0\n1 0 0\n0 1 0\n3 0 1 2\n", cloud),
+    "x-ubyte": (IDX, lambda path: list(idx.read_chunks(path))),
+    "x-ubyte.gz": (gzip.compress(IDX, mtime=0), lambda path: list(idx.read_chunks(path))),
+    "x.rec": (records, recordio.image_offsets),
+    "x.bin": (pickle.dumps(([b"ab", np.frombuffer(b"cd", np.uint8)], [True]), 2), insightface.read_bin),
+    "meta": (
+        pickle.dumps({"fine_label_names": ["a", b"b"]}, 4),
+        lambda x: cifar.read_class_names(x.parent, cifar.CIFAR100),
+    ),
+    "test": (
+        pickle.dumps({"fine_labels": [3], "data": np.zeros((1, 3072), np.uint8)}, 5),
+        lambda path: list(cifar.read_batches(path.parent, cifar.CIFAR100, "test")),
+    ),
+    "x.weights": (
+        struct.pack("<5i6f", 0, 2, *[0] * 9),
+        lambda x: darknet.read_units(x, {"unit": (1, 2, 1, 1)}),
+    ),
+    "x.pt": (written(lambda file: torch.save({"w": torch.ones(2)}, file)), insightface.read_checkpoint),
+    "x.safetensors": (weights, lambda path: read_weights(str(path))),
+    "x.zip": (zipped(a=b"packed" * 9), unpack),
+    "x.tar.gz": (
+        gzip.compress(tar_header("a", 6) + b"packed".ljust(1536, b"\0"), mtime=0),
+        unpack,
+    ),
+    "config.json": (
+        b'{"seed": 1, "model": {"anchors": [1.5, 2]}}',
+        lambda path: load_config(PROJECT, str(path)),
+    ),
+    "x.csv": (b'image,text,x,y,w,h,split\na.png,"a cup",1,1,4.5,5,val\n', scenes("table")),
+    "x.jsonl": (json.dumps(ROW).encode(), scenes("table", "mcn")),
+    "refs(unc).p": (REFS, scenes("refcoco")),
+    "instances.json": (json.dumps(INSTANCES).encode(), scenes("refcoco", "mcn")),
+    "anns/own.json": (b'{"val": [{"iid": "a.png", "bbox": [1, 1, 4, 5], "refs": ["a cup"]}]}', scenes("own")),
+}
+
+
+def damaged(whole, generator):
+    """Cut short at places, with a byte changed, and with a number or a quoted word exchanged."""
+    yield from (whole[:length] for length in generator.sample(range(len(whole)), min(len(whole), 30)))
+    for _ in range(150):
+        place = generator.randrange(len(whole))
+        yield whole[:place] + bytes([generator.randrange(256)]) + whole[place + 1 :]
+    tokens = list(re.finditer(rb'[\d.]+|"\w+"|\[[^][]*\]', whole))
+    for token in generator.choices(tokens, k=70) if tokens else ():
+        yield whole[: token.start()] + generator.choice(ODD_TOKENS) + whole[token.end() :]
+
+
+def within_a_gigabyte_more():
+    status = Path("/proc/self/status")
+    if status.exists():
+        used = 1024 * int(status.read_text().split("VmSize:")[1].split()[0])
+        resource.setrlimit(resource.RLIMIT_AS, (used + 2**30, resource.RLIM_INFINITY))
+
+
+def count_refusals(folder, name):
+    whole, read = READERS[name]
+    whole = whole(folder) if callable(whole) else whole
+    (path := folder / name).parent.mkdir(exist_ok=True)
+    path.write_bytes(whole)
+    assert read(path) is not None
+    within_a_gigabyte_more()
+    refusals = 0
+    for content in damaged(whole, random.Random(int(os.environ.get("DAMAGE_SEED", "0")))):
+        path.write_bytes(content)
+        try:
+            read(path)
+        except UserError as error:
+            assert str(folder) in str(error) or "split" in str(error), f"{error} does not name the file."
+            refusals += 1
+        except Exception as error:
+            raise AssertionError(f"{content!r} is not handled.") from error
+    return refusals
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_a_damaged_file_gives_a_result_or_our_error(tmp_path, name):
+    # In a process of its own, so that a hang, a crash or a huge allocation is a failure too.
+    assert results(1, count_refusals, tmp_path, name)[0] > 0
+
+
+def zeros_zipped(*names):
+    def write(file):
+        with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+            for name in names:
+                with archive.open(name, "w") as member:
+                    member.writelines([bytes(2**20)] * (260 // len(names)))
+
+    return lambda: written(write)
+
+
+def pickled(path):
+    with path.open("rb") as file:
+        return load_pickle(file, str(path))
+
+
+def mat(shape):
+    content = written(lambda file: scipy.io.savemat(file, {"X": np.ones((7, 5), np.uint8), "y": 1}))
+    return content.replace(struct.pack("<2i", 7, 5), struct.pack("<2i", *shape))
+
+
+BOMBS = {
+    "huge.png": (lambda: png(60_000, 60_000, 8, 2, bytes(99)), decode_image, "bomb"),
+    "large.png": (lambda: png(12_000, 12_000, 8, 2, bytes(99)), decode_image, "bomb"),
+    "x-ubyte": (lambda: struct.pack(">HBB3I", 0, 8, 3, 2**32 - 1, 28, 28), READERS["x-ubyte"][1], "bomb"),
+    "x.h5": (lambda: hdf5((10**6, 2048, 3)), lambda path: list(shape_sets.read_chunks([path])), "bomb"),
+    "x.mat": (lambda: mat((2**20, 2**20)), svhn.read, "bomb"),
+    "x.zip": (zeros_zipped("a"), unpack, "bomb"),
+    "x.npz": (zeros_zipped("x_train.npy", "y_train.npy"), READERS["x.npz"][1], "bomb"),
+    "x.pt": (zeros_zipped("x/data.pkl"), load_torch, "bomb"),
+    "x.tar": (lambda: tar_header("a", 2**32), unpack, "bomb"),
+    "x.tgz": (lambda: tar_header("meta", 2**32), lambda x: cifar.read_class_names(x, cifar.CIFAR100), "bomb"),
+    "x.off": (lambda: b"OFF\n4000000000 0 0\n0 0 0\n", cloud, "promises"),
+    "x.ply": (
+        lambda: (
+            b"ply\nformat binary_little_endian 1.0\nelement vertex 4000000000\nproperty float x\nend_header\n"
+        ),
+        cloud,
+        "",
+    ),
+    "x.skeleton": (lambda: b"4000000000\n0\n", clip, "ends early"),
+    "x.rec": (lambda: struct.pack("<2I", 0xCED7230A, 2**29 - 1), recordio.image_offsets, "cut short"),
+    "nested.json": (lambda: b"[" * 10**6, clip, "recursion"),
+    "bytes.p": (lambda: b"cbuiltins\nbytearray\n(I4000000000\ntR.", pickled, "bytes-like"),
+    "array.p": (lambda: b"\x80\x05\x96" + struct.pack("<Q", 2**32) + b".", pickled, "cut short"),
+    "memo.p": (lambda: b"\x80\x02]r\xff\xff\xff\x7f", pickled, "cut short"),
+    "call.p": (lambda: b"cos\ngetcwd\n(tR.", pickled, "os.getcwd, which is not on the allow-list"),
+}
+
+
+def refusal(path):
+    within_a_gigabyte_more()
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    with pytest.raises(UserError) as caught:
+        BOMBS[path.name][1](path)
+    return str(caught.value), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / before
+
+
+@pytest.mark.parametrize("name", BOMBS)
+def test_an_absurd_claim_is_refused_in_bounded_memory(tmp_path, name):
+    make, _, cause = BOMBS[name]
+    (tmp_path / name).write_bytes(make())
+    [(message, growth)] = results(1, refusal, tmp_path / name)
+    assert name in message and cause in message
+    assert growth < 1.5

@@ -1,0 +1,72 @@
+"""Each line-based format, saved in the ways that people save text, gives what the clean file gives."""
+
+import re
+
+import numpy as np
+import pytest
+
+from core.errors import UserError
+from third_party import glove, lfw, ntu, recordio
+
+JOINTS = "".join(f"0.{joint} -1.5 3.25 0 0\n" for joint in range(25))
+FORMATS = {
+    "pairs.txt": (
+        "2 1\nAnn 1 4\nAnn 1 Bo 2\nCy 2 3\nCy 2 Di 1\n",
+        lambda x: [p[:3] for p in lfw.read_pairs(x, [2])],
+    ),
+    "train.idx": ("0 0\n2 96\n1 40\n", recordio.read_index),
+    "glove.txt": (
+        "the 0.5 -1.25\n2 3.0 1e-3\ncup 5.0 6.5\n",
+        lambda x: glove.read_vectors(x, {"the", "2", "cup"}, 2),
+    ),
+    "clip.skeleton": ("2\n" + f"1\n72057594037931101 0 0.25\n25\n{JOINTS}" * 2, ntu.read_tracks),
+}
+
+
+def decimal_commas(text):
+    return re.sub(r"(\d)\.(\d)", r"\1,\2", text)
+
+
+WAYS = {
+    "BOM and CRLF": lambda text: ("\ufeff" + text.replace("\n", "\r\n")).encode(),
+    "UTF-16": lambda text: text.encode("utf-16"),
+    "CR, and none at the end": lambda text: text.strip().replace("\n", "\r").encode(),
+    "blank rows": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
+    "wide spaces": lambda text: text.replace(" ", "   ").encode(),
+    "tabs": lambda text: text.replace(" ", "\t").encode(),
+    "commas": lambda text: text.replace(" ", ",").encode(),
+    "commas and spaces": lambda text: text.replace(" ", ", ").encode(),
+    "decimal commas": lambda text: decimal_commas(text).encode(),
+    "semicolons and decimal commas": lambda text: decimal_commas(text).replace(" ", ";").encode(),
+    "a title": lambda text: f"Exported data, 2024\n{text}".encode(),
+    "a title below a blank row": lambda text: f"\nExported data\n{text}".encode(),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_clean_files_result(tmp_path, name, way):
+    text, read = FORMATS[name]
+    (path := tmp_path / name).write_text(text)
+    expected = read(path)
+    path.write_bytes(WAYS[way](text))
+    assert len(expected) > 0
+    np.testing.assert_equal(read(path), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "message"),
+    [
+        ("pairs.txt", "Cy 2 3", "Cy two 3", "line 4"),
+        ("train.idx", "2 96", "2", "line 2"),
+        ("glove.txt", "6.5\n", "", "line 3"),
+        ("glove.txt", "6.5", "nan", "line 3"),
+        ("clip.skeleton", "2\n1\n", "1\n1\n", "goes on after line 29"),
+        ("clip.skeleton", "0.7 -1.5 3.25 0 0", "0.7 -1.5 3.2", "line 12"),
+    ],
+)
+def test_a_damaged_line_is_named(tmp_path, name, old, new, message):
+    text, read = FORMATS[name]
+    (tmp_path / name).write_text(text.replace(old, new, 1))
+    with pytest.raises(UserError, match=f"{name}.*{message}"):
+        read(tmp_path / name)
