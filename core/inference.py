@@ -34,7 +34,8 @@ class Runner:
         self._skeleton = Skeleton(model, training=False)
         self._variables = variables
         self.batch_size, self.workers = batch_size, workers
-        self.device = next(iter(variables["params"].values())).device
+        like = next(iter(variables["params"].values()))
+        self.device, self._dtype = like.device, like.dtype
 
     def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
         """`function(module, *args)`, on this process alone and without gradients."""
@@ -46,7 +47,9 @@ class Runner:
         batches = evaluation_batches(source, self.batch_size, workers=self.workers, device=self.device)
         with contextlib.closing(batches):
             for batch in batches:
-                yield batch, self(function, batch)
+                # As the train step does, since numpy's default is float64.
+                cast = {name: x.to(self._dtype) if x.is_floating_point() else x for name, x in batch.items()}
+                yield batch, self(function, cast)
                 signals.check()
 
     def means(self, function: Callable[[Any, Batch], Terms], source: Source) -> dict[str, float]:

@@ -26,7 +26,12 @@ Terms: TypeAlias = dict[str, Term]
 
 
 def weighted(values: Tensor, weight: Tensor) -> Term:
-    """The term of per-example `values` [B]. Rows of `weight` [B] zero are padding, whatever they hold."""
+    """The term of per-example `values` [B]. Rows of `weight` [B] zero are padding, whatever they hold.
+
+    A scalar counts as every example's value.
+    """
+    if values.ndim > weight.ndim:
+        raise ValueError(f"A term takes one value for each example, [B], and not {list(values.shape)}.")
     return Term(torch.where(weight > 0, values * weight, 0).sum(), weight.sum())
 
 

@@ -192,6 +192,12 @@ class Task:
     fresh: tuple[str, ...] = ()
     spare: tuple[str, ...] = ()
 
+    def __post_init__(self) -> None:
+        if isinstance(self.model, nn.Module):
+            raise TypeError("Task.model takes a function that builds the module, such as `lambda: Net()`.")
+        if isinstance(self.best, Best):
+            raise TypeError("Task.best takes a tuple, such as `(Best('top1'),)`.")
+
     def example_batch(self, seed: int = 0, size: int | None = None) -> Batch:
         """A random batch for the train step, of the recipe's batch size unless `size` is given."""
         size = size or self.recipe.batch_size

@@ -6,10 +6,15 @@ import subprocess
 import sys
 from pathlib import Path
 
-from core.config import apply_override, flatten
+import torch
+
+from core import rng
+from core.config import apply_override, base_config, flatten
+from core.inference import Runner
 from core.launch.flags import parse
 from core.launch.job import load_config
-from tests.helpers import read_json
+from core.model import initialize
+from tests.helpers import read_json, write_image_folder
 from tests.projects.registry import PROJECTS
 
 ROOT = Path(__file__).parents[1]
@@ -60,3 +65,18 @@ def test_every_documented_key_exists():
         sections = "|".join({key.partition(".")[0] for key in keys} - {"seed"})
         mentioned = set(re.findall(rf"`((?:{sections})\.(?!json|onnx|rec|idx|py)\w+)[`=]", page.read_text()))
         assert mentioned <= keys, page
+
+
+def test_the_example_of_data_on_disk(tmp_path):
+    exec(re.findall(r"```python\n(.*?)```", WORKSPACE, re.DOTALL)[-1], names := {"torch": torch})
+    write_image_folder(tmp_path, ["photos"], count=4)
+    (tmp_path / "cut.png").touch()
+    config = base_config(data={"root": str(tmp_path), "skip_corrupt": True})
+    data = names["load_data"](config)
+    assert (data.spec, len(data.splits["val"]), len(data.skipped)) == ({"examples": 11}, 1, 1)
+
+    def model():
+        return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 32 * 32, 2))
+
+    found = names["predict"](config, Runner(model, initialize(model, rng.key(0))), tmp_path, {})
+    assert [len(row["output"]) for row in found] == [2] * 12

@@ -3,6 +3,7 @@
 import fnmatch
 import itertools
 import os
+import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -29,7 +30,7 @@ __all__ = [
 
 _SPLIT_NAMES = {
     "train": ("train", "training"),
-    "val": ("val", "valid", "validation"),
+    "val": ("val", "valid", "validation", "dev", "eval"),
     "test": ("test", "testing"),
 }
 _CLUTTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found", "Thumbs.db", "desktop.ini"}
@@ -158,6 +159,22 @@ def split_named(name: str) -> str | None:
     return next((split for split, aliases in _SPLIT_NAMES.items() if name.lower() in aliases), None)
 
 
+def _splits_among(folders: Iterable[str]) -> dict[str, str]:
+    """The split that each of some names stands for, if any.
+
+    Names such as seg_train or testset count only if there is both a training one and another.
+    """
+    exact, loose = {}, {}
+    for name in folders:
+        words = (word.removesuffix("set") for word in re.findall(r"[a-z]+", name.lower()))
+        if split := split_named(name):
+            exact[name] = split
+        elif len(meant := set(filter(None, map(split_named, words)))) == 1:
+            loose[name] = meant.pop()
+    both = {name: split for name, split in loose.items() if split not in exact.values()} | exact
+    return both if {"train"} < set(both.values()) else exact
+
+
 def label_by_folders(
     root: Path, names: Sequence[str], classes: Sequence[str] = ()
 ) -> tuple[dict[str, np.ndarray], np.ndarray, list[str]]:
@@ -170,14 +187,14 @@ def label_by_folders(
         Each split's rows ("train" by default), each file's label (−1 if it has none), and the classes.
     """
     places = [composed(name).split("/")[:-1] for name in names]
-    markers = [next(filter(split_named, place), "") for place in places]
+    depths = itertools.zip_longest(*places, fillvalue="")
+    meanings = [_splits_among(set(folders)) for folders in depths]
+    markers = [next((depth for depth, name in enumerate(x) if name in meanings[depth]), None) for x in places]
     # Beside bus/ and car/, a train/ that is no deeper than they are is a class.
-    if not all(markers) and len(set(map(len, places))) == 1:
-        markers = [""] * len(places)
-    splits = np.array([split_named(marker) or "train" for marker in markers])
-    for place, marker in zip(places, markers, strict=True):
-        if marker:
-            place.remove(marker)
+    if None in markers and len(set(map(len, places))) == 1:
+        markers = [None] * len(places)
+    marked = zip(places, markers, strict=True)
+    splits = np.array(["train" if depth is None else meanings[depth][x.pop(depth)] for x, depth in marked])
     # A folder around all the files names no class.
     while all(places) and len({place[0] for place in places}) == 1 and places[0][0] not in classes:
         places = [place[1:] for place in places]
@@ -194,16 +211,18 @@ def label_by_folders(
 def find_splits(root: Path) -> dict[str, Path]:
     """The "train", "val" and "test" folders in `root`, by any of their usual names."""
     names = subfolders(root)
-    marked = list(filter(split_named, names))
+    marked = _splits_among(names)
     # Beside bus/ and car/, a train/ without folders of its own is a class.
-    if len(marked) < len(names) and not any(subfolders(root / name) for name in marked):
+    if not any(subfolders(root / name) for name in marked) and not all(map(split_named, names)):
         return {}
     found = {}
     for split in _SPLIT_NAMES:
-        if len(matches := [name for name in marked if split_named(name) == split]) > 1:
+        if len(matches := [name for name in marked if marked[name] == split]) > 1:
             raise UserError(f"{root} has both {' and '.join(matches)}. Keep one as the {split} split.")
         if matches:
-            found[split] = root / matches[0]
+            folder = root / matches[0]
+            # Unpacking train.zip into train/ doubles it.
+            found[split] = folder / folder.name if subfolders(folder) == [folder.name] else folder
     return found
 
 

@@ -40,7 +40,8 @@ def _opened(file: Path | bytes, name: str) -> Iterator[Any]:
             yield image
     except Image.UnidentifiedImageError as error:
         raise CorruptFile(
-            f"{name} is not an image ({', '.join(formats)}), or its header is damaged."
+            f"{name} is not an image ({', '.join(formats)}), or its header is damaged. "
+            "Convert any other format, such as HEIC, first."
         ) from error
     except Exception as error:  # A damaged file can lead Pillow to nearly any.
         raise CorruptFile(f"Cannot read the image {name}: {error}") from error
@@ -126,6 +127,8 @@ def _to_eight_bits(image: Any) -> np.ndarray:
     """Pillow's own conversion clips everything above 255 to white."""
     values = np.nan_to_num(np.asarray(image, np.float64))
     white = (1 if values.max() <= 1 else 255) if image.mode == "F" else 65535
+    if (image.format, image.mode) == ("TIFF", "I"):  # 32 bits have no usual white.
+        white = 255 if values.max() <= 255 else max(white, values.max())
     if "transparency" in image.info:
         values = np.where(values == image.info["transparency"], white, values)
     return np.rint(values.clip(0, white) * (255 / white)).astype(np.uint8)

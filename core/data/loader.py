@@ -63,9 +63,12 @@ class _Shards(Dataset):
             self.draws.key[item], self.draws.keys[added["index"]], self.draws.epoch_key
         )
         try:
-            return self.source.read(indices, draw) | added
+            batch = self.source.read(indices, draw)
         except RunError as error:
             return error  # Raised in a worker, its message would be replaced by a traceback.
+        if taken := batch.keys() & added.keys():
+            raise ValueError(f"The loader adds {taken.pop()!r} to every batch. Rename the source's own.")
+        return batch | added
 
 
 def training_batches(

@@ -35,7 +35,11 @@ class Screen:
     def files(
         self, kind: str, files: Sequence[Path] | FileList, read: Callable[[Path], object]
     ) -> np.ndarray:
-        """[n]: whether `read` takes each file. `kind` must cover every setting that this depends on."""
+        """[n]: whether `read` takes each file, or raises `CorruptFile`.
+
+        Args:
+            kind: What the files are, such as "images", and after a "-" any settings that `read` depends on.
+        """
         return self.records(kind, files, len(files), lambda index: read(files[index]))
 
     def records(

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from core import rng
 from core.data.cache import take_rows
+from core.data.folders import split_named
 from core.errors import UserError
 
 Batch: TypeAlias = dict[str, Tensor]
@@ -133,6 +134,8 @@ class Data:
 
     def __post_init__(self) -> None:
         for name, source in self.splits.items():
+            if split_named(name) not in (None, name) and not name.startswith("test"):
+                raise ValueError(f"The split {name!r} would go unused. Name it {split_named(name)!r}.")
             if len(source) == 0:
                 raise UserError(f"The {name!r} split has no examples.")
 

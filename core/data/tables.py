@@ -16,6 +16,7 @@ from core.storage.atomic import read_json
 __all__ = ["encoding_of", "fields", "lines", "number", "records"]
 
 _SPACED_NUMBERS = re.compile(r"(?:[-+]?\w+(?:,\d+)?(?:[eE][-+]\d+)?(?: +|$))++")
+_UNDECODED = re.compile("[\udc80-\udcff]")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 
 
@@ -30,14 +31,15 @@ def encoding_of(path: Path) -> str:
 
 def lines(path: Path) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, stripped, each with its number from 1."""
-    number = 0
     try:
-        with path.open(encoding=encoding_of(path)) as file:
+        with path.open(encoding=encoding_of(path), errors="surrogateescape") as file:
             for number, line in enumerate(file, 1):
+                if not line.isascii() and _UNDECODED.search(line):
+                    raise UserError(f"{path}, line {number}: this is not UTF-8 text. Save the file as UTF-8.")
                 if text := line.strip():
                     yield number, text
     except UnicodeError as error:
-        raise UserError(f"{path} is not UTF-8 text, after line {number}. Save it as UTF-8.") from error
+        raise UserError(f"{path} starts as UTF-16 text, but is damaged or cut short.") from error
 
 
 def fields(line: str) -> list[str]:
@@ -110,6 +112,8 @@ def _delimited(path: Path, landmarks: Collection[str]) -> Iterator[tuple[str, di
                     skipped - 1 + reader.line_num,
                     dict(zip(names, map(str.strip, cells), strict=False)),
                 )
+                if runaway := next((x for x in cells if "\n" in x and x.count(mark) >= len(names) - 1), None):
+                    raise csv.Error(f"the quote before {runaway[:20]!r} is not closed on its own line")
                 if any(cells[len(names) :]):
                     raise csv.Error(
                         f"{len(cells)} cells under {len(names)} columns. Quote any text with a {mark!r}"

@@ -8,7 +8,7 @@ from typing import Any
 from core import distributed, signals
 from core.data import Data
 from core.data.source import fingerprint
-from core.errors import Interrupted, RunError, UserError
+from core.errors import Interrupted, RunError, UserError, abridge
 from core.launch import resuming
 from core.launch.applying import load_data, make_runner
 from core.launch.job import Job
@@ -131,6 +131,8 @@ def _fit_and_report(
     processes = f" × {distributed.world_size()} processes" * (distributed.world_size() > 1)
     _log.info("Training in %s on %s%s.", workdir.path, job.device.type, processes)
     _log.info("%s parameters; examples: %s.", f"{params:,}", sizes)
+    if classes := data.spec.get("classes"):
+        _log.info("Classes: %s.", abridge([str(name) for name in classes], 10))
 
     def summarize(step: int, finished: bool, **more: Any) -> None:
         provenance = job.provenance() | {"data_fingerprint": header["fingerprint"]}

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from core import distributed
 from core.data import Data
@@ -33,7 +34,7 @@ def evaluate(
     for split in splits:
         results = task.evaluate(runner, data, split) if task.evaluate else {}
         metrics |= {
-            f"{split}/{name}": x
+            f"{split}/{name}": x.item() if isinstance(x, Tensor | np.generic) else x
             for name, x in results.items()
             if not (callable(x) or isinstance(x, np.ndarray | str | bytes))
         }

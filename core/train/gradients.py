@@ -110,6 +110,12 @@ def _make_objective(task: Task) -> Callable[..., tuple[Tensor, Any]]:
                 keys=rng.fold(context.keys, "model"),
                 weight=batch["weight"],
             )
+        if not (
+            isinstance(terms, dict) and "loss" in terms and all(isinstance(x, tuple) for x in terms.values())
+        ):
+            raise TypeError(
+                'A loss returns terms by name: {"loss": metrics.weighted(values, batch["weight"])}.'
+            )
         loss = terms["loss"]
         if divisor is None:
             divisor = distributed.all_reduce(loss.size.detach().to(like.dtype))

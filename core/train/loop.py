@@ -138,7 +138,8 @@ def fit_steps(
     source, device = data.splits["train"], device_of(state)
     if len(source) != recipe.examples:
         raise ValueError(
-            f"The task was built for {recipe.examples} examples, but the data has {len(source)}."
+            f"The task was built for {recipe.examples} examples, but the data has {len(source)}. "
+            'Give the recipe spec["examples"], which Data.limited fills in.'
         )
     last_step = stop_at_step or math.inf
     runner = functools.partial(Runner, task.model, batch_size=eval_batch_size, workers=workers)
@@ -211,8 +212,11 @@ def _check_divergence(state: State) -> None:
 def _track_best(task: Task, state: State, results: dict[str, float]) -> tuple[State, list[str]]:
     """Records new best scores. Only validation data counts, and the later of two equal scores wins."""
     improved = {}
+    scored = {name.removeprefix("val/"): x for name, x in results.items() if name.startswith("val/")}
     for best in task.best:
-        if (value := results.get(f"val/{best.metric}")) is not None:
+        if scored and best.metric not in scored:
+            raise ValueError(f"Task.best names {best.metric!r}, but the metrics are {', '.join(scored)}.")
+        if (value := scored.get(best.metric)) is not None:
             score = value if best.higher_is_better else -value
             if score >= float(state["best"][best.name]):
                 improved[best.name] = torch.tensor(score, dtype=torch.float64)

@@ -21,7 +21,7 @@ from core.data.folders import (
     walk,
 )
 from core.data.images import IMAGE_SUFFIXES, decode_image, image_size
-from core.errors import UserError
+from core.errors import UserError, abridge
 from projects.classification import configs
 from projects.classification.datasets import DATASETS
 from projects.classification.models import STRIDES
@@ -137,6 +137,9 @@ def _split_folders(config: ConfigDict, spec: Spec | None) -> tuple[Path, dict[st
             root = root / names[0]
         # Class folders alone are what a run trained on, unless weights are being scored on other ones.
         return root, {"train" if spec is None or spec.get("unsplit") == _class_sizes(root) else "test": root}
+    used = {folder.relative_to(root).parts[0] for folder in folders.values()}
+    if others := [name for name in subfolders(root) if name not in used and subfolders(root / name)]:
+        _log.warning("Only train/, val/ and test/ are read in %s, and not %s.", root, abridge(others))
     if config.data.dataset == "imagenet" and "val" in folders:
         # Everyone reports on ImageNet's val/, so it must not choose the weights. Its test/ has no labels.
         folders["test"] = folders.pop("val")

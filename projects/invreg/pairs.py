@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from core.data.cache import cached_arrays
-from core.data.folders import FileList, descend, files_in, subfolders
+from core.data.folders import FileList, descend, files_in, find_splits, subfolders
 from core.errors import UserError, suggest
 from projects.invreg.faces import Files, Packed, PairList
 from third_party import insightface, lfw
@@ -19,7 +19,8 @@ _SUFFIXES = (".bin", ".txt", ".csv", ".tsv")
 def _wrappers(folder: Path) -> list[Path]:
     """Its train/ and images/, unless those are people."""
     names = subfolders(folder)
-    found = (folder / name for wanted in ("train", "images") for name in names if name.lower() == wanted)
+    found = [path for split, path in find_splits(folder).items() if split == "train"]
+    found += [folder / name for wanted in ("train", "images") for name in names if name.lower() == wanted]
     return [path for path in found if subfolders(path) or files_in(path, "train.rec")]
 
 
@@ -64,7 +65,10 @@ def open_pairs(path: Path, cache_dir: str, images: Path | None = None, folds: Se
         return PairList(store, np.array(arrays["pairs"]), np.array(arrays["same"]))
     pairs = lfw.read_pairs(path, folds)
     tops = [*(descent(images) if images else []), *descent(path.parent)]
-    folders = [path.with_suffix(""), *(top / inner for top in tops for inner in ("test", "val", ""))]
+    held = [
+        folder for top in tops for split, folder in reversed(find_splits(top).items()) if split != "train"
+    ]
+    folders = [path.with_suffix(""), *held, *tops]
     files = lfw.locate(pairs, path, [tops[-1] if images is None else descent(images)[-1], *folders])
     common = Path(os.path.commonpath([file.absolute().parent for file in files]))
     names, numbers = np.unique(

@@ -66,3 +66,25 @@ def test_a_class_may_be_called_train(tmp_path):
     ):
         rows, labels, classes = label_by_folders(tmp_path, names)
         assert (list(rows), labels.tolist(), classes) == (splits, [0, 1], ["bus", "train"])
+
+
+@pytest.mark.parametrize(
+    ("train", "other", "split"),
+    [
+        ("training_set", "test_set", "test"),
+        ("seg_train/seg_train", "seg_test/seg_test", "test"),
+        ("trainset", "eval", "val"),
+    ],
+)
+def test_splits_as_downloads_name_them(tmp_path, train, other, split):
+    touch(tmp_path, *(names := [f"{folder}/{label}/1.png" for folder in (train, other) for label in "ab"]))
+    assert find_splits(tmp_path) == {"train": tmp_path / train, split: tmp_path / other}
+    if "/" not in train:
+        rows, _, classes = label_by_folders(tmp_path, names)
+        assert (list(rows), classes) == (["train", split], ["a", "b"])
+
+
+def test_classes_that_only_mention_a_split_stay_classes(tmp_path):
+    touch(tmp_path, *(names := ["bullet_train/1.png", "test_tube/1.png", "tiger/1.png"]))
+    assert find_splits(tmp_path) == {}
+    assert label_by_folders(tmp_path, names)[2] == ["bullet_train", "test_tube", "tiger"]

@@ -100,3 +100,8 @@ def test_a_truncated_image_is_named(tmp_path, kept):
     path.write_bytes(path.read_bytes()[:kept])
     with pytest.raises(UserError, match=r"cut\.jpg"):
         decode_image(path)
+
+
+def test_a_tiff_of_plain_integers_is_not_black(tmp_path):
+    Image.fromarray(UPRIGHT.astype(np.int32)).save(tmp_path / "x.tif")
+    np.testing.assert_array_equal(decode_image(tmp_path / "x.tif", 1)[0], UPRIGHT)

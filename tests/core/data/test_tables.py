@@ -32,7 +32,8 @@ def test_tables_as_people_save_them(tmp_path, name):
     [
         ("a.csv", b"text,x\n\nred, left,1\n", "line 3: 3 cells under 2 columns"),
         ("a.csv", b"a,b\n1,2\n", "no header"),
-        ("a.csv", "text,x\ncafé,1\n".encode("latin1"), "not UTF-8"),
+        ("a.csv", "text,x\ncafé,1\n".encode("latin1"), "line 2: this is not UTF-8"),
+        ("a.tsv", b'text\tx\n"big cup\t1\nthe 12" pizza\t2\n', "quote before 'big cup"),
         ("a.jsonl", b'{"text": "a"}\n[1]\n', "line 2"),
         ("a.csv", b"text,x,x\na,1,2\n", "two columns named x"),
         ("a.csv", b'text,x\na,"1,024"\n', "thousands or decimals"),
