@@ -29,7 +29,7 @@ class _MaskedProduct(torch.autograd.Function):
 
 def _attend_with_dropout(q: Tensor, k: Tensor, v: Tensor, rate: float) -> Tensor:
     shares = ((q * q.shape[3] ** -0.5) @ k.mT).softmax(3)
-    return _MaskedProduct.apply(shares.to(v.dtype), keep_mask(shares, rate), v) / (1 - rate)
+    return _MaskedProduct.apply(shares, keep_mask(shares, rate), v.to(shares.dtype)) / (1 - rate)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, dropout: float = 0.0) -> Tensor:

@@ -58,7 +58,7 @@ class PartitionObjective:
         """
         features, labels, weight = map(distributed.all_gather, (features.detach(), labels, weight))
         unit, real = normalize(losses.full_precision(features)), weight[:, None]
-        shares = logits[labels].softmax(1) * real
+        shares = logits.index_select(0, labels).softmax(1) * real
         partners = _identity_totals(real, labels) - real
         anchors = (partners > 0) * real
         mass = anchors * shares if self.loss_mode == "v2" else anchors

@@ -1,5 +1,7 @@
 """Train steps at the published sizes: against the machine's floor, and against a module with torch.optim."""
 
+import concurrent.futures
+import functools
 import statistics
 
 import torch
@@ -93,8 +95,10 @@ def modules(options):
         pure, module = in_new_process(_times, project)
         note = f"{statistics.median(pure):.2f} s against {statistics.median(module):.2f}"
         yield Row(_case(project), "time / module's", ratios(pure, module), 1.03, note=note)
-        pure, module = (
-            [in_new_process(_memory, project, x) for _ in range(options.runs)] for x in (_pure, _module)
-        )
+        with concurrent.futures.ThreadPoolExecutor(2) as pool:  # Memory does not mind company.
+            found = list(
+                pool.map(functools.partial(in_new_process, _memory, project), [_pure, _module] * options.runs)
+            )
+        pure, module = found[::2], found[1::2]
         note = f"{statistics.median(pure):.0f} MiB against {statistics.median(module):.0f}"
         yield Row("", "memory / module's", ratios(pure, module), 1.1, note=note)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from core import rng
+from core import rng, testing
 from core.data import training_batches
 from core.launch.recorder import Recorder
 from projects.invreg import configs, partitions
@@ -101,3 +101,8 @@ def test_kills_during_and_after_partition_learning(tmp_path, processes):
     run_command(processes, "invreg", *arguments)
     assert_same_run(tmp_path / "run", tmp_path / "whole")
     assert not (tmp_path / "run/scratch").exists()
+
+
+def test_neither_stage_waits_for_the_device():
+    testing.check_no_host_sync(partitions.projection_task(configs.defaults(), 8, 40, 16))
+    testing.check_no_host_sync(partitions.partition_task(configs.defaults(), 10, 40, 16))

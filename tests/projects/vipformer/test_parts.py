@@ -7,9 +7,12 @@ import torch
 from core import rng
 from core.config import extended
 from core.errors import UserError
-from projects.vipformer import augment, configs, data, evaluators
+from core.state import replace
+from core.testing import assert_identical
+from core.train import init_state, make_train_step
+from projects.vipformer import augment, configs, data, evaluators, task
 from projects.vipformer.clouds import SHAPE_SUFFIXES, read_cloud
-from projects.vipformer.configs import psb_small
+from projects.vipformer.configs import psb_small, smoke
 from projects.vipformer.evaluators import Labelled
 from third_party import shape_sets
 
@@ -128,3 +131,19 @@ def test_retrieval_by_hand():
     clouds[5, 5] = -1  # Last.
     images = torch.eye(20) * torch.arange(20, 0, -1)
     assert evaluators.retrieval(clouds, images) == {"retrieval_top1": 70, "retrieval_top10": 95, "count": 20}
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
+def test_dropout_in_any_precision_is_the_same_when_recomputed(precision):
+    states = []
+    for recompute in (False, True):
+        changes = {
+            "model": {"dropout": 0.3, "attention_dropout": 0.2},
+            "train": {"precision": precision, "recompute": recompute},
+        }
+        built = task.build(extended(smoke.get_config(), **changes))
+        states.append(
+            make_train_step(built)(replace(init_state(built), loss_scale={}), built.example_batch())[0]
+        )
+    assert states[0]["skipped"] == 0
+    assert_identical(*states)
