@@ -48,8 +48,8 @@ def _commit(code: Path) -> str | None:
 
 def provenance(code: Path, device: torch.device) -> dict[str, Any]:
     """Versions, hardware, and the commit of the source file `code`."""
-    versions = {"python": platform.python_version()}
-    for package in ("purestep", "torch", "numpy"):
+    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    for package in ("purestep", "numpy"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"cpu ({platform.machine()})"
