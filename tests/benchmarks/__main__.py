@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from tests.benchmarks import faces, loops, steps
+from tests.benchmarks import faces, loops, operators, steps
 
 BENCHMARKS = {
     "floors": steps.floors,
@@ -14,6 +14,7 @@ BENCHMARKS = {
     "shares": loops.shares,
     "scaling": loops.scaling,
     "start_up": loops.start_up,
+    "operators": operators.operators,
 }
 
 

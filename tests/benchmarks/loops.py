@@ -49,8 +49,7 @@ def _flags(config, settings):
     return [f"--config={config}", *(f"--config.{setting}" for setting in settings)]
 
 
-def _mlp_epochs(compiled):
-    torch.set_num_threads(2)
+def mlp_task(compiled):
     settings = [
         "data.dataset=fashion_mnist",
         f"data.root={FASHION}",
@@ -60,7 +59,12 @@ def _mlp_epochs(compiled):
     ]
     job = resolve("classification", _flags("mnist_mlp", [*settings, "augment.flip=0.5", "augment.crop=1"]))
     data = load_data(job, None)
-    task, source = job.project.build(job.config, data.spec), data.splits["train"]
+    return job.project.build(job.config, data.spec), data.splits["train"]
+
+
+def _mlp_epochs(compiled):
+    torch.set_num_threads(2)
+    task, source = mlp_task(compiled)
     whole = source.read(np.arange(len(source)), None)
     images = PerImageTransforms(whole["image"][:, 0].numpy(), whole["label"].numpy(), padding=4)
     model = task.model()

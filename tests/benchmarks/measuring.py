@@ -31,15 +31,12 @@ class Row(NamedTuple):
         median, low, high = statistics.median(self.samples), min(self.samples), max(self.samples)
         digits = ".0f" if high >= 100 else ".2f"
         spread = f" ({low:{digits}} to {high:{digits}})" if len(self.samples) > 1 else ""
-        met = median <= self.at_most if self.at_least is None else median >= self.at_least
-        target = f"≤ {self.at_most:g}" if self.at_least is None else f"≥ {self.at_least:g}"
-        cells = (
-            self.case,
-            self.figure,
-            f"{median:{digits}}{spread}",
-            target if met else f"{target}, **missed**",
-        )
-        return f"| {' | '.join((*cells, self.note))} |"
+        target = ""
+        if self.at_most is not None:
+            target = f"≤ {self.at_most:g}" + ", **missed**" * (median > self.at_most)
+        if self.at_least is not None:
+            target = f"≥ {self.at_least:g}" + ", **missed**" * (median < self.at_least)
+        return f"| {self.case} | {self.figure} | {median:{digits}}{spread} | {target} | {self.note} |"
 
 
 def resolve(project, arguments):

@@ -36,7 +36,7 @@ FLOORS = {
 }
 
 
-def _task(project, overrides=()):
+def task_of(project, overrides=()):
     config, size = STEPS[project]
     job = resolve(project, [f"--config={config}", f"--config.train.batch_size={size}", *overrides])
     return job.project.build(job.config, None)
@@ -47,7 +47,7 @@ def _case(project):
 
 
 def _profile(project, overrides):
-    return measure(_task(project, overrides), CPU)
+    return measure(task_of(project, overrides), CPU)
 
 
 def floors(options):
@@ -64,7 +64,7 @@ def floors(options):
         yield Row("", "MiB", [run["peak_mb"] for run in runs], largest)
 
 
-def _pure(task):
+def pure_step(task):
     step, state, batch = make_train_step(task), init_state(task), task.example_batch()
 
     def advance():
@@ -74,18 +74,18 @@ def _pure(task):
     return advance
 
 
-def _module(task):
+def module_step(task):
     trainer, batch = ModuleTrainer(task), task.example_batch()
     return lambda: trainer.step(batch)
 
 
 def _times(project):
-    task = _task(project)
-    return in_turns(_pure(task), _module(task), rounds=21 if project == "classification" else 7)
+    task = task_of(project)
+    return in_turns(pure_step(task), module_step(task), rounds=21 if project == "classification" else 7)
 
 
 def _memory(project, make):
-    task = _task(project)
+    task = task_of(project)
     torch.optim.SGD([torch.zeros(1)])  # What this imports is no part of a step.
     return growth_mb(lambda: in_turns(make(task), rounds=2))
 
@@ -97,7 +97,10 @@ def modules(options):
         yield Row(_case(project), "time / module's", ratios(pure, module), 1.03, note=note)
         with concurrent.futures.ThreadPoolExecutor(2) as pool:  # Memory does not mind company.
             found = list(
-                pool.map(functools.partial(in_new_process, _memory, project), [_pure, _module] * options.runs)
+                pool.map(
+                    functools.partial(in_new_process, _memory, project),
+                    [pure_step, module_step] * options.runs,
+                )
             )
         pure, module = found[::2], found[1::2]
         note = f"{statistics.median(pure):.0f} MiB against {statistics.median(module):.0f}"
