@@ -13,7 +13,7 @@ from typing import Any
 from core.errors import UserError
 from core.storage.atomic import read_json
 
-__all__ = ["encoding_of", "fields", "lines", "number", "records"]
+__all__ = ["encoding_of", "fields", "is_whole", "lines", "number", "records"]
 
 _SPACED_NUMBERS = re.compile(r"(?:[-+]?\w+(?:,\d+)?(?:[eE][-+]\d+)?(?: +|$))++")
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -53,6 +53,11 @@ def fields(line: str) -> list[str]:
     if mark is None and '"' not in line:
         return line.split()
     return [cell for part in line.split(mark) if (cell := part.strip(' "'))]
+
+
+def is_whole(cell: str) -> bool:
+    """Whether a cell is digits alone, and few enough of them to fit an int64."""
+    return cell.isdecimal() and len(cell) < 19
 
 
 def _column(name: str) -> str:
@@ -108,10 +113,8 @@ def _delimited(path: Path, landmarks: Collection[str]) -> Iterator[tuple[str, di
         try:
             names = [_column(cell) for cell in next(reader)]
             for cells in reader:
-                line, row = (
-                    skipped - 1 + reader.line_num,
-                    dict(zip(names, map(str.strip, cells), strict=False)),
-                )
+                line = skipped - 1 + reader.line_num
+                row = dict(zip(names, map(str.strip, cells), strict=False))
                 if runaway := next((x for x in cells if "\n" in x and x.count(mark) >= len(names) - 1), None):
                     raise csv.Error(f"the quote before {runaway[:20]!r} is not closed on its own line")
                 if any(cells[len(names) :]):
