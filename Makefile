@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo lint test bench
+RELEASED ?= ../shared/released
+
+.PHONY: setup demo lint released test bench
 
 setup: .venv/installed
 
@@ -19,7 +21,16 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
+# What earlier releases promised, where their record is at hand.
+released: setup
+ifneq ($(wildcard $(RELEASED)/check.py),)
+	export OMP_NUM_THREADS=1; $(BIN)/python $(RELEASED)/check.py surface & surface=$$!; \
+	$(BIN)/python $(RELEASED)/check.py runs; runs=$$?; wait $$surface && exit $$runs
+else
+	@echo "Skipping the release checks: there is no $(RELEASED)."
+endif
+
+test: lint released
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
 bench: setup

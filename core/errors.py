@@ -4,7 +4,17 @@ import difflib
 import signal
 from collections.abc import Iterable, Sequence
 
-__all__ = ["CorruptFile", "Diverged", "Interrupted", "RunError", "UserError", "abridge", "suggest"]
+__all__ = [
+    "CorruptFile",
+    "Diverged",
+    "Interrupted",
+    "InvalidArgument",
+    "RunError",
+    "UnsupportedModule",
+    "UserError",
+    "abridge",
+    "suggest",
+]
 
 
 class RunError(Exception):
@@ -21,6 +31,14 @@ class UserError(RunError):
 
 class CorruptFile(UserError):
     """One example's file or record cannot be read. `data.skip_corrupt` can leave it out."""
+
+
+class InvalidArgument(UserError, ValueError):
+    """A function of the core was given something that would make its result wrong."""
+
+
+class UnsupportedModule(UserError):
+    """The model does something that a pure step cannot repeat as plain torch would."""
 
 
 class Diverged(RunError):

@@ -9,16 +9,26 @@ from typing import Any
 import numpy as np
 import torch
 from ml_collections import ConfigDict
-from torch import Tensor, nn
+from torch import Tensor
 
 from core import distributed, metrics, signals, tree
 from core.data import Batch, Source, evaluation_batches, read_each
 from core.data.cache import mapped
 from core.metrics import Terms
 from core.model import Skeleton, Variables
+from core.model.blueprint import Blueprint
+from core.model.building import Make
 from core.storage.atomic import writing
+from core.tree import Params
 
 __all__ = ["Runner", "predict_files"]
+
+
+def cast_floats(batch: Batch, params: Params) -> Batch:
+    """The batch with its floating tensors in the model's dtype, since numpy's default is float64."""
+    dtypes = (param.dtype for param in params.values() if param.is_floating_point())
+    dtype = next(dtypes, torch.float32)
+    return {name: x.to(dtype) if x.is_floating_point() else x for name, x in batch.items()}
 
 
 class Runner:
@@ -29,13 +39,12 @@ class Runner:
     """
 
     def __init__(
-        self, model: Callable[[], nn.Module], variables: Variables, batch_size: int = 256, workers: int = 0
+        self, model: Make | Blueprint, variables: Variables, batch_size: int = 256, workers: int = 0
     ) -> None:
         self._skeleton = Skeleton(model, training=False)
         self._variables = variables
         self.batch_size, self.workers = batch_size, workers
-        like = next(iter(variables["params"].values()))
-        self.device, self._dtype = like.device, like.dtype
+        self.device = next(iter(variables["params"].values())).device
 
     def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
         """`function(module, *args)`, on this process alone and without gradients."""
@@ -47,9 +56,7 @@ class Runner:
         batches = evaluation_batches(source, self.batch_size, workers=self.workers, device=self.device)
         with contextlib.closing(batches):
             for batch in batches:
-                # As the train step does, since numpy's default is float64.
-                cast = {name: x.to(self._dtype) if x.is_floating_point() else x for name, x in batch.items()}
-                yield batch, self(function, cast)
+                yield batch, self(function, cast_floats(batch, self._variables["params"]))
                 signals.check()
 
     def means(self, function: Callable[[Any, Batch], Terms], source: Source) -> dict[str, float]:

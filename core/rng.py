@@ -13,6 +13,7 @@ True
 
 import contextlib
 import math
+import random
 from collections.abc import Iterator
 
 import numpy as np
@@ -150,3 +151,22 @@ def seeded(host_key: Tensor, device: torch.device | None = None) -> Iterator[Non
     finally:
         for generator, state in zip(generators, saved, strict=True):
             generator.set_state(state)
+
+
+@contextlib.contextmanager
+def seeded_libraries(host_key: Tensor) -> Iterator[None]:
+    """Like `seeded`, for the global generators of numpy and of Python's `random`."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        random.seed(int(host_key))
+        np.random.seed(int(host_key) % 2**32)
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def library_states() -> dict[str, object]:
+    """Values that change whenever numpy's or Python's global generator is drawn from."""
+    _, words, position, *_ = np.random.get_state()
+    return {"numpy": (np.asarray(words).tobytes(), position), "random": random.getstate()}

@@ -1,6 +1,7 @@
 """What a project gives the core: a `Task`, and the small records around it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,11 +11,12 @@ from ml_collections import ConfigDict
 from torch import Tensor, nn
 
 from core import rng
-from core.data import Batch, Data
+from core.data import Batch, Data, batch_key, example_keys
 from core.errors import UserError
-from core.inference import Runner
+from core.inference import Runner, cast_floats
 from core.metrics import Terms
 from core.model import Variables
+from core.model.blueprint import Blueprint
 from core.optim import Clock, Rule, Schedule, Transform, everything, schedules
 from core.reporting.figures import Tile
 from core.reporting.markup import Html
@@ -54,6 +56,8 @@ class Recipe:
         freeze: Patterns of parameters that get no gradient and no optimiser state.
         precision: float32, bfloat16, float16, or auto: float32 on a CPU, else the GPU's best half type.
         scale_growth_interval: Steps without overflow after which float16's loss scale doubles.
+        recompute: Whether each `core.nn.Block` recomputes its activations, or patterns of layers that do.
+        freeze_statistics: Whether the norm layers that `freeze` covers stay in evaluation mode.
     """
 
     examples: int
@@ -68,8 +72,9 @@ class Recipe:
     precision: str = "float32"
     scale_growth_interval: int = 2000
     sync_bn: bool = False
-    recompute: bool = False
+    recompute: bool | tuple[str, ...] = False
     compile: bool = False
+    freeze_statistics: bool = False
 
     def __post_init__(self) -> None:
         if self.batches_per_epoch == 0:
@@ -82,7 +87,10 @@ class Recipe:
     def from_config(cls, config: ConfigDict, examples: int, **changes: Any) -> "Recipe":
         """Takes each field that `config.train` has a key for, then `changes`."""
         names = [field.name for field in dataclasses.fields(cls) if field.name in config.train]
-        return cls(examples=examples, **{name: config.train[name] for name in names} | changes)
+        values = {name: config.train[name] for name in names}
+        if config.train.get("recompute_blocks"):
+            values["recompute"] = tuple(config.train.recompute_blocks)
+        return cls(examples=examples, **values | changes)
 
     @property
     def batches_per_epoch(self) -> int:
@@ -198,8 +206,28 @@ class Task:
         if isinstance(self.best, Best):
             raise TypeError("Task.best takes a tuple, such as `(Best('top1'),)`.")
 
+    @functools.cached_property
+    def blueprint(self) -> Blueprint:
+        """The core's one instance of the model, which all of this task's steps and runners share."""
+        return Blueprint(self.model, functools.partial(_first_pass, dataclasses.replace(self)))
+
     def example_batch(self, seed: int = 0, size: int | None = None) -> Batch:
         """A random batch for the train step, of the recipe's batch size unless `size` is given."""
         size = size or self.recipe.batch_size
         batch = self.example(rng.key(seed, "example batch"), size)
         return {"index": torch.arange(size), "weight": torch.ones(size)} | batch
+
+
+def _first_pass(task: Task, module: nn.Module) -> None:
+    """Computes the loss on the example batch, from which lazy layers take their sizes."""
+    batch = task.example_batch()
+    context = Context(
+        key=batch_key(0, 0),
+        keys=example_keys(0, 0, batch["index"]),
+        clock=Clock.at(0, task.recipe.batches_per_epoch),
+        extras=task.extras(rng.key(0, "extras")) if task.extras else {},
+        ema={"params": {}, "buffers": {}},
+    )
+    if task.augment:
+        batch = task.augment(batch, context)
+    task.loss(module, cast_floats(batch, dict(module.named_parameters())), context)

@@ -5,25 +5,30 @@ def test_my_task():
 """
 
 import dataclasses
-import random
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
+from torch import Tensor, nn
 
 from core import optim, rng, tree
 from core.data import Batch
 from core.errors import abridge
-from core.state import replace, to_device
+from core.model import materialize
+from core.model.building import tensors_of
+from core.state import State, replace, to_device
 from core.task import Task
 from core.train import init_state, make_gradient_fn, make_train_step
+from core.train.initial import settled_layers, trainable_names
+from core.train.objective import prepare, with_defaults
+from core.train.step import dropout_key
 from core.tree import Tree
 
 __all__ = [
     "assert_identical",
     "check_determinism",
     "check_gradients",
+    "check_matches_torch",
     "check_no_host_sync",
     "check_overfits",
     "check_purity",
@@ -55,12 +60,7 @@ def assert_identical(actual: Tree, expected: Tree, what: str = "The trees differ
 
 
 def _generators() -> dict[str, Any]:
-    numpy_state: Any = np.random.get_state()
-    return {
-        "torch": torch.get_rng_state().tolist(),
-        "numpy": (numpy_state[1].tolist(), numpy_state[2]),
-        "random": random.getstate(),
-    }
+    return {"torch": torch.get_rng_state().tolist()} | rng.library_states()
 
 
 def check_purity(task: Task, batch: Batch | None = None) -> None:
@@ -86,6 +86,70 @@ def check_determinism(task: Task, batch: Batch | None = None, steps: int = 2) ->
                 state, history[f"step {number}"] = step(state, batch)
         runs.append({"state": state, "metrics": history})
     assert_identical(runs[0], runs[1], "Two runs with one seed differ")
+
+
+def check_matches_torch(
+    task: Task, batch: Batch | None = None, steps: int = 3, tolerance: float = 1e-3
+) -> None:
+    """The step gives the parameters and buffers that the module reaches in plain torch.
+
+    Both sides take clipped steps of SGD with momentum and decay, in full precision, on the task's loss.
+
+    Args:
+        tolerance: How far a tensor may be from torch's, relative to how far torch has moved it.
+    """
+    settings = {"lr": 0.01, "momentum": 0.9, "weight_decay": 0.1}
+    recipe = dataclasses.replace(
+        task.recipe, precision="float32", compile=False, clip_norm=1.0, clipped=optim.everything
+    )
+    task = dataclasses.replace(task, recipe=recipe, optimizer=optim.sgd(**settings))  # type: ignore[arg-type]
+    start = state = init_state(task)
+    step, module = make_train_step(task), materialize(task.blueprint, start).train()
+    for name in settled_layers(task):
+        module.get_submodule(name).eval()
+    trainable = set(trainable_names(task))
+    for name, param in module.named_parameters():
+        param.requires_grad_(name in trainable)
+    optimizer = torch.optim.SGD([x for x in module.parameters() if x.requires_grad], **settings)  # type: ignore[arg-type]
+
+    for number in range(steps):
+        given = with_defaults(batch or task.example_batch(number))
+        with rng.seeded(dropout_key(state)), rng.seeded_libraries(dropout_key(state)):
+            _plain_step(task, module, optimizer, state, given)
+        with rng.seeded_libraries(dropout_key(state)):
+            state, _ = step(state, given)
+
+    theirs = {name: x.detach() for name, x in tensors_of(module).items()}
+    first, ours = start["params"] | start["buffers"], state["params"] | state["buffers"]
+    # A cache that the module has regrown has another shape, and shows in the parameters if it matters.
+    comparable = [name for name in ours if name in theirs and theirs[name].shape == ours[name].shape]
+    differing = [name for name in comparable if not _near(ours[name], theirs[name], first[name], tolerance)]
+    _require(not differing, f"After {steps} steps, {abridge(differing)} differ from plain torch's.")
+
+
+def _plain_step(
+    task: Task, module: nn.Module, optimizer: torch.optim.SGD, state: State, batch: Batch
+) -> None:
+    """An update in place. The state supplies the loss's context alone."""
+    batch, context = prepare(task, state, batch)
+    for name, slot in task.blueprint.slots(rng.fold(context.keys, "model"), batch["weight"]).items():
+        module.get_buffer(name).data = slot
+    optimizer.zero_grad()
+    task.loss(module, batch, context)["loss"].mean().backward()
+    for param in module.parameters():
+        if param.grad is not None:
+            param.grad = param.grad.to_dense()  # torch neither clips nor decays a sparse gradient.
+    nn.utils.clip_grad_norm_(module.parameters(), task.recipe.clip_norm)
+    optimizer.step()
+
+
+def _near(ours: Tensor, theirs: Tensor, first: Tensor, tolerance: float) -> bool:
+    if not (theirs.is_floating_point() or theirs.is_complex()):
+        return torch.equal(ours, theirs)
+    finite = theirs.isfinite()  # A mask may hold −∞.
+    ours, theirs, first = ours[finite], theirs[finite], first[finite].nan_to_num(0, 0, 0)
+    rounding = 1e-6 * theirs.norm() + 1e-7
+    return bool((ours - theirs).norm() <= tolerance * (theirs - first).norm() + rounding)
 
 
 def check_gradients(task: Task, batch: Batch | None = None, may_be_zero: Sequence[str] = ()) -> None:
@@ -145,5 +209,9 @@ def check_no_host_sync(task: Task, batch: Batch | None = None) -> None:
 
 def check_task(task: Task, batch: Batch | None = None) -> None:
     """All of the checks, with their defaults."""
-    for check in (check_purity, check_determinism, check_gradients, check_no_host_sync, check_overfits):
-        check(task, batch)
+    check_purity(task, batch)
+    check_determinism(task, batch)
+    check_matches_torch(task, batch)
+    check_gradients(task, batch)
+    check_no_host_sync(task, batch)
+    check_overfits(task, batch)

@@ -80,6 +80,14 @@ def _each(operation: str, first: Params, *others: Params | Tensor, **options: fl
     if not first:
         return {}
     leaves = list(first.values())
+    dtypes = {leaf.dtype for leaf in leaves}
+    if len(dtypes) > 1:  # A scalar takes the leaves' dtype, so each dtype goes by itself.
+        parts: Params = {}
+        for dtype in dtypes:
+            parts |= _each(
+                operation, {k: x for k, x in first.items() if x.dtype == dtype}, *others, **options
+            )
+        return {key: parts[key] for key in first}
     operands = [
         [other[key] for key in first] if isinstance(other, dict) else other.to(leaves[0].dtype)
         for other in others

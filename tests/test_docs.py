@@ -18,6 +18,7 @@ from tests.helpers import read_json, write_image_folder
 from tests.projects.registry import PROJECTS
 
 ROOT = Path(__file__).parents[1]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("projects/*/README.md")]
 WORKSPACE = (ROOT / "WORKSPACE.md").read_text()
 
 
@@ -39,7 +40,7 @@ def test_the_worked_project_outside_the_repository(tmp_path):
 
 
 def documented_commands():
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("projects/*/README.md")]:
+    for page in PAGES:
         text = page.read_text().replace("\\\n", " ")
         for name, arguments in re.findall(r"-m projects\.(\w+)\.main([^`\n]*)", text):
             yield name, shlex.split(arguments, comments=True)
@@ -59,7 +60,7 @@ def test_every_documented_command_names_real_flags_configs_and_keys():
 
 
 def test_every_documented_key_exists():
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("projects/*/README.md")]:
+    for page in PAGES:
         owners = [PROJECTS[page.parent.name]] if page.parent.name in PROJECTS else PROJECTS.values()
         keys = {key for project in owners for key in flatten(project.defaults())}
         sections = "|".join({key.partition(".")[0] for key in keys} - {"seed"})

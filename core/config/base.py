@@ -19,6 +19,7 @@ HARMLESS_KEYS = (
     "train.keep_freed_memory",
     "train.log_every",
     "train.recompute",
+    "train.recompute_blocks",
     "train.stop_at_step",
     "train.timeout_minutes",
 )
@@ -46,9 +47,11 @@ def base_config(**sections: Any) -> ConfigDict:
             "accumulate": 1,  # Batches in an update.
             "clip_norm": 0.0,  # 0: no clipping.
             "freeze": (),  # Patterns of parameter names, such as "stem.*".
+            "freeze_statistics": False,  # Whether frozen norm layers also keep their running statistics.
             "precision": "auto",
             "sync_bn": False,
-            "recompute": False,
+            "recompute": False,  # Each core.nn.Block recomputes its activations.
+            "recompute_blocks": (),  # Patterns of layer names, such as "layers.*", to recompute instead.
             "compile": False,
             "deterministic": False,  # Otherwise cuDNN autotunes.
             "keep_freed_memory": True,  # On a Linux CPU: faster steps, for some more resident memory.
@@ -85,4 +88,7 @@ def check_shared(config: ConfigDict) -> None:
     at_least(config, 1, "train.log_every", "train.keep_checkpoints")
     one_of(config, "train.precision", ("auto", "float32", "bfloat16", "float16"))
     require(config, "train.timeout_minutes", config.train.timeout_minutes > 0, "above 0")
-    require(config, "train.freeze", all(isinstance(p, str) for p in config.train.freeze), "name patterns")
+    for key in ("train.freeze", "train.recompute_blocks"):
+        require(
+            config, key, all(isinstance(pattern, str) for pattern in config.get(key, ())), "name patterns"
+        )

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from core.distributed.group import communicating
+from core.errors import UnsupportedModule
 from core.tree import Params
 
 BUCKET_BYTES = 25 * 2**20
@@ -27,51 +28,72 @@ def _plan(leaves: Params, limit: int) -> list[list[str]]:
 
 
 class GradientBuckets:
-    """Watches one backward pass, and starts each bucket's all-reduce as soon as it is full.
+    """Inside `with`, watches one backward pass and starts each bucket's all-reduce as soon as it is full.
 
     Args:
-        leaves: The tensors that the pass differentiates.
-        earlier: This process's gradients from the update's earlier micro-batches, if any.
+        leaves: The tensors that the pass differentiates. Their gradients are taken from `.grad`, which may
+            hold those of earlier micro-batches.
     """
 
-    def __init__(self, leaves: Params, earlier: Params | None = None) -> None:
-        self._leaves, self._earlier = leaves, earlier
+    def __init__(self, leaves: Params) -> None:
+        self._leaves = leaves
         self._buckets = _plan(leaves, BUCKET_BYTES)
-        self._arrived: Params = {}
+        self._arrived: set[str] = set()
+        self._used: dict[str, bool] = {}
         self._sent: list[tuple[Tensor, Any]] = []
-        self._hooks = [leaf.register_hook(functools.partial(self._arrive, n)) for n, leaf in leaves.items()]
+        self._hooks: list[Any] = []
 
-    def _arrive(self, name: str, gradient: Tensor) -> None:
-        self._arrived[name] = gradient
+    def __enter__(self) -> "GradientBuckets":
+        for name, leaf in self._leaves.items():
+            self._hooks.append(leaf.register_post_accumulate_grad_hook(functools.partial(self._arrive, name)))
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _arrive(self, name: str, leaf: Tensor) -> None:
+        if name in self._used:
+            raise UnsupportedModule(
+                f"The gradient of {name} came in two parts, and the first has gone to the other processes.\n"
+                "A reentrant checkpoint does that to a shared weight. Call it with use_reentrant=False."
+            )
+        self._arrived.add(name)
         # Buckets leave in a fixed order, so that every process pairs up the same ones.
         while len(self._sent) < len(self._buckets):
             names = self._buckets[len(self._sent)]
-            if any(name not in self._arrived for name in names):
+            if not self._arrived.issuperset(names):
                 break
             self._send(names)
 
     def _send(self, names: list[str]) -> None:
         parts = []
         for name in names:
-            part = self._arrived.pop(name, None)
-            part = torch.zeros_like(self._leaves[name]) if part is None else part
-            parts.append((part if self._earlier is None else part + self._earlier[name]).reshape(-1))
+            leaf = self._leaves[name]
+            self._used[name] = leaf.grad is not None
+            parts.append((torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.to_dense()).reshape(-1))
+            leaf.grad = None
+        if len(self._sent) == len(self._buckets) - 1:
+            # The last bucket also counts the processes that used each leaf.
+            used = [self._used[name] for name in self._leaves]
+            parts.append(parts[0].new_ones(len(used)) if all(used) else parts[0].new_tensor(used))
         flat = torch.cat(parts)
         with communicating():
             self._sent.append((flat, dist.all_reduce(flat, async_op=True)))
 
     def result(self) -> Params:
-        """The summed gradients, once the pass has ended. A leaf that it never reached counts as zero."""
-        for hook in self._hooks:
-            hook.remove()
+        """The summed gradients, once the pass has ended. A leaf that no process used is left out."""
         for names in self._buckets[len(self._sent) :]:
             self._send(names)
         summed: Params = {}
         for names, (flat, work) in zip(self._buckets, self._sent, strict=True):
             with communicating():
                 work.wait()
-            parts = flat.split([self._leaves[name].numel() for name in names])
+            sizes = [self._leaves[name].numel() for name in names]
+            *parts, users = flat.split([*sizes, len(flat) - sum(sizes)])
             summed |= {
                 name: part.view_as(self._leaves[name]) for name, part in zip(names, parts, strict=True)
             }
-        return {name: summed[name] for name in self._leaves}
+        # Reading the counts waits for a GPU, so a process that has used every leaf does without.
+        used = [True] * len(users) if all(self._used.values()) else (users != 0).tolist()
+        return {name: summed[name] for name, is_used in zip(self._leaves, used, strict=True) if is_used}

@@ -60,6 +60,16 @@ def all_gather(x: Tensor) -> Tensor:
     return x if world_size() == 1 else _AllGather.apply(x).flatten(0, 1)
 
 
+def broadcast(x: Tensor) -> Tensor:
+    """Rank 0's `x`, without a gradient."""
+    if world_size() == 1:
+        return x
+    shared = x.detach().clone(memory_format=torch.contiguous_format)
+    with communicating():
+        dist.broadcast(shared, 0)
+    return shared
+
+
 def own_rows(size: int, device: torch.device) -> Tensor:
     """Where this process's `size` rows lie in the result of `all_gather`."""
     return torch.arange(size, device=device) + rank() * size

@@ -11,7 +11,8 @@ from core.distributed.group import node_leader_first
 from core.errors import UserError
 from core.inference import Runner
 from core.launch.job import Job
-from core.model import Skeleton, Variables
+from core.model import Variables
+from core.model.variables import under_own_names
 from core.reporting.logs import format_table
 from core.storage import Weights
 from core.storage.atomic import to_json, write_json
@@ -28,11 +29,11 @@ def load_data(job: Job, spec: Spec | None) -> Data:
 
 def as_variables(task: Task, tensors: Params, device: torch.device) -> Variables:
     """Tensors that fit the task's model, in its dtypes and sorted into parameters and buffers."""
-    shapes = Skeleton(task.model, training=False).shapes()
+    shapes, known = task.blueprint.shapes(), task.blueprint.unsaved | under_own_names(task.blueprint, tensors)
 
     def take(group: Params) -> Params:
         # Only batch counts can be missing, and evaluation does not read them.
-        return {n: tensors.get(n, torch.zeros(())).to(device, like.dtype) for n, like in group.items()}
+        return {n: known.get(n, torch.zeros(())).to(device, like.dtype) for n, like in group.items()}
 
     return {"params": take(shapes["params"]), "buffers": take(shapes["buffers"])}
 

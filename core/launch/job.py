@@ -20,7 +20,7 @@ from core.config.overrides import apply_saved
 from core.errors import UserError, suggest
 from core.launch.flags import Options
 from core.launch.project import Project
-from core.model import Skeleton
+from core.model.variables import under_own_names
 from core.reporting.machine import provenance
 from core.storage import Checkpoint, Weights, Workdir, read_checkpoint, read_weights
 from core.storage.atomic import read_json
@@ -86,17 +86,20 @@ class Job:
 
     def fit_weights(self, task: Task, weights: Weights, *, to_train: bool) -> Params:
         """The tensors to load into the task's model. Only training may leave any as initialised."""
-        shapes = Skeleton(task.model, training=False).shapes()
+        blueprint, shapes = task.blueprint, task.blueprint.shapes()
+        tensors = task.adapt(weights) if to_train and task.adapt else weights.tensors
+        unsaved = {name: x for name, x in weights.unsaved.items() if name in blueprint.names}
         beyond = [
             name for name in shapes["params"] | shapes["buffers"] if not fnmatchcase(name, weights.covers)
         ]
         try:
             return fit_weights(
-                task.adapt(weights) if to_train and task.adapt else weights.tensors,
+                under_own_names(blueprint, unsaved | tensors),
                 shapes,
                 weights.origin,
                 fresh=task.spare + ((*task.fresh, *beyond) if to_train else ()),
                 strict=self.config.init.strict or not to_train,
+                optional=blueprint.unsaved,
             )
         except UserError as error:
             ours = flatten(self.config)

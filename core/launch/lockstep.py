@@ -9,15 +9,15 @@ from typing import Any
 
 from core import signals
 from core.config import differences
-from core.errors import Diverged, Interrupted
+from core.errors import Diverged, Interrupted, UnsupportedModule
 from core.launch.applying import load_data
 from core.launch.job import Job
 from core.launch.training import training_steps
 from core.reporting import logs
 from core.task import Task
 from core.train import init_state, make_train_step
-from core.train.loop import Request, update_sizes
-from core.train.together import StackedStep, same_optimizer
+from core.train.loop import Request
+from core.train.together import StackedStep, program_of
 
 _log = logging.getLogger(__name__)
 _TIMED_STEPS = 3
@@ -31,22 +31,32 @@ def _alike(first: Job, second: Job) -> bool:
     )
 
 
-def _same_step(first: Task, second: Task) -> bool:
-    sizes = (
-        [*update_sizes(x.recipe, 0, x.recipe.epochs * x.recipe.batches_per_epoch)] for x in (first, second)
-    )
-    return next(sizes) == next(sizes) and same_optimizer(first, second)
+def _program(job: Job, task: Task) -> object:
+    """What the job's step is, or a value that equals no other if that cannot be shown."""
+    state = init_state(task, job.config.seed, device=job.device)
+    batch = {name: x.to(job.device) for name, x in task.example_batch().items()}
+    try:
+        return program_of(task, state, batch)
+    except (RuntimeError, ValueError, UnsupportedModule) as error:
+        # An operator without a rule, recomputation, or too little memory.
+        _log.warning("This task cannot be vmapped: %s", str(error).splitlines()[0][:200])
+        return None
 
 
 def groups(jobs: Sequence[Job]) -> Iterator[list[tuple[Job, Task]]]:
-    """The jobs with their tasks, in groups that differ only in their state: seed and hyperparameters."""
+    """The jobs with their tasks, in groups whose steps are shown to be one program."""
     waiting = list(jobs)
     while waiting:
-        first, spec = waiting[0], load_data(waiting[0], None).spec
-        alike = [(job, job.project.build(job.config, spec)) for job in waiting if _alike(first, job)]
-        group = [x for x in alike if x[0].config.optim == first.config.optim or _same_step(alike[0][1], x[1])]
-        yield group
-        waiting = [job for job in waiting if all(job is not member for member, _ in group)]
+        alike = [job for job in waiting if _alike(waiting[0], job)]
+        waiting = [job for job in waiting if not _alike(alike[0], job)]
+        by_program: dict[object, list[tuple[Job, Task]]] = collections.defaultdict(list)
+        stackable = len(alike) > 1 and alike[0].options.vmap != "off"
+        for job in alike:
+            task = job.project.build(job.config, load_data(job, None).spec if stackable else None)
+            program = _program(job, task) if stackable else None
+            stackable = program is not None
+            by_program[program or id(job)].append((job, task))
+        yield from by_program.values()
 
 
 def _seconds(step: Callable[[], Any]) -> float:
@@ -73,8 +83,7 @@ def worth_stacking(job: Job, task: Task, count: int) -> bool:
 
     try:
         seconds = _seconds(together)
-    except (RuntimeError, ValueError) as error:
-        # An operator without a rule, recomputation, or too little memory.
+    except RuntimeError as error:  # Too little memory for all of them.
         _log.warning("This task cannot be vmapped: %s", str(error).splitlines()[0][:200])
         return False
     if job.options.vmap == "on":

@@ -121,6 +121,5 @@ class Recorder(Observer):
             self._saved = place
 
     def _save_weights(self, path: Path, state: State) -> None:
-        save_weights(
-            path, inference_variables(self._task, state), {**self._header, "step": int(state["step"])}
-        )
+        header = {**self._header, "step": int(state["step"])}
+        save_weights(path, inference_variables(self._task, state), header, self._task.blueprint)

@@ -174,7 +174,7 @@ def _fit_and_report(
 
     # The saved file is what gets scored, so that --mode=eval gives the same figures.
     weights = read_weights(distributed.from_main(lambda: str(workdir.weights())))
-    runner, figures = make_runner(job, task, weights.tensors), list[Html]()
+    runner, figures = make_runner(job, task, weights.unsaved | weights.tensors), list[Html]()
     metrics = evaluate(task, runner, data, data.reported, workdir.outputs, figures)
     if distributed.is_main():
         write_pictures(workdir.tensorboard, weights.step or 0, sorted(workdir.outputs.glob("*.png")))

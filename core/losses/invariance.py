@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from core import distributed
+from core.errors import InvalidArgument
 from core.losses.classification import full_precision
 
 
@@ -30,7 +31,18 @@ def loss_slopes(loss: Callable[..., Tensor], outputs: Tensor, *args: Any) -> Ten
         loss: (outputs, *args) → one value for each example, which depends on that example alone.
     """
     ones = outputs.new_ones(len(outputs), *[1] * (outputs.ndim - 1))
-    return torch.func.grad(lambda scales: loss(scales * outputs, *args).sum())(ones).flatten()
+
+    def total(scales: Tensor) -> Tensor:
+        values = loss(scales * outputs, *args)
+        if values.shape[:1] != outputs.shape[:1]:
+            raise InvalidArgument(
+                f"The IRM penalty needs a loss for each of the {len(outputs)} examples, but got the shape "
+                f"{list(values.shape)}. A mean would make it too small by the batch size squared.\n"
+                'With one of torch\'s losses, pass reduction="none".'
+            )
+        return values.sum()
+
+    return torch.func.grad(total)(ones).flatten()
 
 
 def slope_penalty(slopes: Tensor, environments: Tensor) -> Tensor:

@@ -12,10 +12,7 @@ _VALUES_AT_ONCE = 2**20
 
 
 class Block(nn.Module):
-    """A module whose activations `train.recompute` may discard and compute again.
-
-    Its `forward` takes positional arguments only.
-    """
+    """A module whose activations `train.recompute` discards and computes again, without being named."""
 
 
 def per_row(values: Tensor, x: Tensor) -> Tensor:

@@ -115,24 +115,46 @@ def scale_by_momentum(momentum: float, nesterov: bool = False, schedule: Schedul
     return Transform(init, update, leafwise=True)
 
 
+def _as_real(tensors: Params) -> Params:
+    return {
+        name: torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for name, x in tensors.items()
+    }
+
+
+def _as_original(tensors: Params, like: Params) -> Params:
+    return {name: torch.view_as_complex(x) if like[name].is_complex() else x for name, x in tensors.items()}
+
+
 def scale_by_adam(b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) -> Transform:
-    """m̂ / (√v̂ + ε), from bias-corrected averages of g and g² (Kingma and Ba, 2015)."""
+    """m̂ / (√v̂ + ε), from bias-corrected averages of g and g² (Kingma and Ba, 2015).
+
+    As in `torch.optim`, a parameter's correction counts only the updates that it took part in, and a complex
+    number is a pair of real ones.
+    """
 
     def init(params: Params) -> Tree:
-        moments = {"count": torch.tensor(0), "mean": _zeros(params), "square": _zeros(params)}
+        moments = {"count": torch.tensor(0), "missed": {}, "mean": _zeros(params), "square": _zeros(params)}
         return {"adam": {"hyper": _hyper(b1=b1, b2=b2, eps=eps), **moments}}
 
-    def update(updates: Params, state: Tree, params: Params, clock: Clock) -> tuple[Params, Tree]:
-        own, hyper = state["adam"], state["adam"]["hyper"]
-        count = own["count"] + 1
-        mean, square = ({name: own[moment][name] for name in updates} for moment in ("mean", "square"))
-        mean = tree.lerp(mean, updates, 1 - hyper["b1"])
-        square = tree.lerp(square, tree.multiply(updates, updates), 1 - hyper["b2"])
+    def corrected(mean: Params, square: Params, count: Tensor, hyper: Params) -> Params:
         # Both bias corrections are folded into scalars, which saves a pass over the parameters.
         root = torch.sqrt(1 - hyper["b2"] ** count)
         ratio = tree.divide(mean, tree.add(tree.sqrt(square), hyper["eps"] * root))
-        updates = tree.multiply(ratio, root / (1 - hyper["b1"] ** count))
-        return updates, _with(state, "adam", count=count, mean=mean, square=square)
+        return tree.multiply(ratio, root / (1 - hyper["b1"] ** count))
+
+    def update(updates: Params, state: Tree, params: Params, clock: Clock) -> tuple[Params, Tree]:
+        own, hyper, grads = state["adam"], state["adam"]["hyper"], _as_real(updates)
+        count = own["count"] + 1
+        mean = _as_real({name: own["mean"][name] for name in grads})
+        square = _as_real({name: own["square"][name] for name in grads})
+        mean = tree.lerp(mean, grads, 1 - hyper["b1"])
+        square = tree.lerp(square, tree.multiply(grads, grads), 1 - hyper["b2"])
+        steps = corrected(mean, square, count, hyper)
+        for name, missed in own.get("missed", {}).items():
+            if name in grads:
+                steps |= corrected({name: mean[name]}, {name: square[name]}, count - missed, hyper)
+        moments = {"mean": _as_original(mean, updates), "square": _as_original(square, updates)}
+        return _as_original(steps, updates), _with(state, "adam", count=count, **moments)
 
     return Transform(init, update, leafwise=True)
 

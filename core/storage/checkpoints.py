@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from core import tree
 from core.errors import UserError, abridge
-from core.state import State
+from core.optim.applying import with_missed
+from core.state import State, replace
 from core.storage import tensor_files
 from core.storage.atomic import PARTIAL_SUFFIX, writing
 from core.storage.tensor_files import DamagedFile
@@ -32,6 +33,8 @@ class Checkpoint(NamedTuple):
         Args:
             branch: Starts a new run from it, with `like`'s seed and hyperparameters and no best score.
         """
+        missed = [path.partition("/missed/")[2] for path in self.tensors if re.match("opt/.*/missed/", path)]
+        like = replace(like, opt=with_missed(like["opt"], missed))
         wanted = tree.flatten(like)
         saved = dict(self.tensors)
         for name, fresh in wanted.items():

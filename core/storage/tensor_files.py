@@ -1,5 +1,6 @@
 """The file format of checkpoints and weights: safetensors, with a JSON header and a checksum."""
 
+import base64
 import hashlib
 import json
 from pathlib import Path
@@ -37,13 +38,27 @@ def _checksum(tensors: Params, header: dict[str, Any]) -> str:
     return digest.hexdigest()
 
 
-def write(path: Path, tensors: Params, header: dict[str, Any]) -> None:
-    """Atomically writes tensors from any device, with a JSON header."""
+def _on_host(tensors: Params) -> Params:
     # Copies, because safetensors refuses tensors that share memory.
-    tensors = {
+    return {
         name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, tensor in tensors.items()
     }
+
+
+def as_text(tensors: Params) -> str:
+    """Tensors as a string, for a header."""
+    return base64.b64encode(safetensors.torch.save(_on_host(tensors))).decode()
+
+
+def from_text(text: str) -> Params:
+    """Undoes `as_text`."""
+    return safetensors.torch.load(base64.b64decode(text))
+
+
+def write(path: Path, tensors: Params, header: dict[str, Any]) -> None:
+    """Atomically writes tensors from any device, with a JSON header."""
+    tensors = _on_host(tensors)
     header = json.loads(json.dumps({"format_version": FORMAT_VERSION, **header}))
     metadata = {_METADATA_KEY: json.dumps(header | {"sha256": _checksum(tensors, header)})}
     with replacing(path) as draft:

@@ -2,19 +2,23 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from core.errors import UserError, abridge
 from core.model import Variables
+from core.model.blueprint import Blueprint
+from core.model.building import Make
+from core.model.variables import as_saved
 from core.storage import tensor_files
 from core.storage.workdir import Workdir
 from core.tree import Params
 
 _log = logging.getLogger(__name__)
 HUB_PREFIX = "hf:"
+_LARGEST_IN_HEADER = 2**26  # safetensors allows a header 100 MB, and text takes a third more than bytes.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +32,7 @@ class Weights:
         step: The step at which they were saved, if they are ours.
         origin: Where they came from, for messages.
         covers: A pattern of the part of a model that they are for, if not all of it.
+        unsaved: Variables that the module's `state_dict()` leaves out, and that a new module would not have.
     """
 
     tensors: Params
@@ -37,11 +42,27 @@ class Weights:
     step: int | None = None
     origin: str = "the weights"
     covers: str = "*"
+    unsaved: Params = dataclasses.field(default_factory=dict)
 
 
-def save_weights(path: Path, variables: Variables, header: Mapping[str, Any]) -> None:
-    """Writes variables under their own names. The header has "project", "config", "spec", "step"."""
-    tensor_files.write(path, variables["params"] | variables["buffers"], {"kind": "weights", **header})
+def save_weights(
+    path: Path, variables: Variables, header: Mapping[str, Any], model: Make | Blueprint | None = None
+) -> None:
+    """Writes variables. The header has "project", "config", "spec", "step".
+
+    Args:
+        model: With it, the file's tensors are those of the module's `state_dict()`, which has each name of a
+            tied weight and no non-persistent buffer. Without it, they are the variables.
+    """
+    tensors = variables["params"] | variables["buffers"]
+    unsaved: Params = {}
+    if model is not None:
+        tensors, unsaved = as_saved(Blueprint.of(model), variables)
+    if sum(tensor.nbytes for tensor in unsaved.values()) > _LARGEST_IN_HEADER:
+        tensors = tensors | unsaved
+    elif unsaved:
+        header = {**header, "unsaved": tensor_files.as_text(unsaved)}
+    tensor_files.write(path, tensors, {"kind": "weights", **header})
 
 
 def read_weights(
@@ -67,9 +88,9 @@ def read_weights(
             tensors, step = _weights_of_state(tensors, header), int(tensors["step"])
             return Weights(tensors, header["config"], header["spec"], header["project"], step, origin)
         if header:
-            return Weights(
-                tensors, header["config"], header["spec"], header["project"], header["step"], origin
-            )
+            unsaved = tensor_files.from_text(header["unsaved"]) if "unsaved" in header else {}
+            about = (header["config"], header["spec"], header["project"], header["step"], origin)
+            return Weights(tensors, *about, unsaved=unsaved)
     if importer is None:
         raise UserError(f"{path} was not saved by purestep, and this project imports no other weights.")
     return dataclasses.replace(importer(path), origin=origin)
@@ -94,18 +115,26 @@ def _from_hub(repository: str) -> Path:
 
 
 def fit_weights(
-    tensors: Params, shapes: Variables, origin: str, *, fresh: Sequence[str] = (), strict: bool = True
+    tensors: Params,
+    shapes: Variables,
+    origin: str,
+    *,
+    fresh: Sequence[str] = (),
+    strict: bool = True,
+    optional: Collection[str] = (),
 ) -> Params:
     """The tensors whose names and shapes fit a model. Logs what fits and what doesn't.
 
     Args:
         fresh: Patterns of names that may be missing, left over or of another shape.
         strict: Whether any other misfit is an error. It always is if nothing fits.
+        optional: Names that may be missing, since the model's constructor supplies them.
     """
     wanted = shapes["params"] | shapes["buffers"]
     fitting = {name: x for name, x in tensors.items() if name in wanted and x.shape == wanted[name].shape}
     # Files from before torch counted batches lack that buffer, which changes no result.
     missing = [name for name in wanted if name not in fitting and not name.endswith("num_batches_tracked")]
+    missing = [name for name in missing if name in tensors or name not in optional]
     unused = [name for name in tensors if name not in wanted]
 
     def required(names: list[str]) -> list[str]:

@@ -1,26 +1,54 @@
 """A task's initial state, and the parts of a state that training and inference use."""
 
 import math
+from fnmatch import fnmatchcase
 
 import torch
 
 from core import optim, rng
 from core.errors import UserError
-from core.model import Skeleton, Variables, initialize
+from core.model import Variables, initialize
+from core.model.variables import overwrite
 from core.state import State, to_device
 from core.task import Recipe, Task
 from core.train import precision
 from core.tree import Params
 
 
+def frozen_names(task: Task) -> set[str]:
+    """The parameters that `Recipe.freeze` matches, under any of their names."""
+    blueprint = task.blueprint
+    aliases = {alias: blueprint.params[n] for alias, n in blueprint.names.items() if n in blueprint.params}
+    return {blueprint.names[alias] for alias in optim.matching(*task.recipe.freeze)(aliases)}
+
+
 def trainable_names(task: Task) -> list[str]:
     """The parameters that neither the recipe nor their own `requires_grad` freezes."""
-    params: Params = dict(Skeleton(task.model, training=False).module.named_parameters())
-    frozen = set(optim.matching(*task.recipe.freeze)(params))
-    names = [name for name, param in params.items() if param.requires_grad and name not in frozen]
+    frozen = frozen_names(task)
+    names = [name for name in task.blueprint.trainable if name not in frozen]
     if not names:
         raise UserError(f"train.freeze={task.recipe.freeze} leaves no parameter to train.")
     return names
+
+
+def settled_layers(task: Task) -> list[str]:
+    """The norm layers that `Recipe.freeze_statistics` keeps in evaluation mode.
+
+    They are those whose parameters the recipe freezes or, having none, whose statistics its patterns match.
+    """
+    if not task.recipe.freeze_statistics:
+        return []
+    blueprint, frozen, trainable = task.blueprint, frozen_names(task), set(trainable_names(task))
+    settled = []
+    for path, layer in blueprint.module.named_modules(remove_duplicate=False):
+        if "running_mean" not in layer._buffers:
+            continue
+        prefix = f"{path}." if path else ""
+        own = {blueprint.names[prefix + name] for name, _ in layer.named_parameters(recurse=False)}
+        matched = any(fnmatchcase(f"{prefix}running_mean", pattern) for pattern in task.recipe.freeze)
+        if (matched or own & frozen) and not own & trainable:
+            settled.append(path)
+    return settled
 
 
 def clipping(recipe: Recipe) -> optim.Transform:
@@ -34,19 +62,18 @@ def init_state(
     """The state before the first step.
 
     Args:
-        weights: Tensors to use in place of the initial parameters and buffers of the same names.
+        weights: Tensors to use in place of the initial parameters and buffers of the same names, such as a
+            module's `state_dict()`. A name that the model lacks, or another shape, is refused.
     """
-    made = initialize(task.model, rng.key(seed, "init"))
-    given = weights or {}
-    params, buffers = (
-        {name: tensor.copy_(given[name]) if name in given else tensor for name, tensor in group.items()}
-        for group in (made["params"], made["buffers"])
-    )
+    made = initialize(task.blueprint, rng.key(seed, "init"))
+    overwrite(task.blueprint, made, weights or {})
+    params, buffers = made["params"], made["buffers"]
     average, trainable = task.recipe.average, {name: params[name] for name in trainable_names(task)}
     averaged = set(average.rule(params | buffers)) if average else set()
 
     def copy_averaged(group: Params) -> Params:
-        return {name: x.clone() for name, x in group.items() if name in averaged and x.is_floating_point()}
+        inexact = {name: x for name, x in group.items() if x.is_floating_point() or x.is_complex()}
+        return {name: x.clone() for name, x in inexact.items() if name in averaged}
 
     state: State = {
         "params": params,

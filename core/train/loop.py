@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from core import distributed, signals, tree
+from core import distributed, rng, signals, tree
 from core.data import Batch, Data, training_batches
 from core.errors import Diverged, Interrupted
 from core.inference import Runner
@@ -22,7 +22,7 @@ from core.state import State, device_of, replace
 from core.task import EpochEnd, Recipe, Task
 from core.train.evaluation import evaluate
 from core.train.initial import inference_variables
-from core.train.step import make_train_step
+from core.train.step import dropout_key, make_train_step
 
 MAX_BAD_STEPS = 10
 T = TypeVar("T")
@@ -117,7 +117,9 @@ def drive(loop: Generator[Request, Any, T]) -> T:
             except StopIteration as end:
                 return end.value
             step = step or make_train_step(request.task)
-            answer = step(request.state, request.batches)
+            # A model may draw from these too, and a resumed run must draw the same.
+            with rng.seeded_libraries(dropout_key(request.state)):
+                answer = step(request.state, request.batches)
             del request  # Or the old state would outlive the step.
 
 
@@ -142,7 +144,7 @@ def fit_steps(
             'Give the recipe spec["examples"], which Data.limited fills in.'
         )
     last_step = stop_at_step or math.inf
-    runner = functools.partial(Runner, task.model, batch_size=eval_batch_size, workers=workers)
+    runner = functools.partial(Runner, task.blueprint, batch_size=eval_batch_size, workers=workers)
 
     try:
         while (epoch := int(state["epoch"])) < recipe.epochs:

@@ -1,14 +1,18 @@
 """A rate that falls when a metric stops falling, as a hook between epochs."""
 
 import dataclasses
+import logging
 import math
 
 import torch
 from torch import Tensor
 
+from core.errors import InvalidArgument, suggest
 from core.state import State, replace
 from core.task import EpochEnd
 from core.tree import Tree
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,12 +20,18 @@ class Plateau:
     """Multiplies the rate by `factor` after over `patience` epochs without a relative gain of `threshold`.
 
     Give a task its `extras` and its `after_epoch`.
+
+    Attributes:
+        metric: "train/epoch_loss", or a result of the evaluation such as "val/loss". An epoch without an
+            evaluation then does not count, so `patience` is in evaluations.
+        higher_is_better: True for an accuracy.
     """
 
     factor: float = 0.1
     patience: int = 10
     threshold: float = 1e-4
     metric: str = "train/epoch_loss"
+    higher_is_better: bool = False
 
     def extras(self, key: Tensor) -> Tree:
         """The lowest value so far, and the epochs since it or since the rate last fell."""
@@ -29,8 +39,15 @@ class Plateau:
 
     def after_epoch(self, state: State, end: EpochEnd) -> State:
         """The state with this epoch counted."""
+        if self.metric not in end.metrics:
+            self._check_name(end)
+            return state
         own, rate, value = state["extras"]["plateau"], state["opt"]["rate"], end.metrics[self.metric]
-        gained = value < own["lowest"] * (1 - self.threshold)
+        if self.higher_is_better:  # The state keeps the lowest value, so it keeps the score's negative.
+            value = -value
+            gained = own["lowest"].isinf() | (value < own["lowest"] * (1 + self.threshold))
+        else:
+            gained = value < own["lowest"] * (1 - self.threshold)
         falls = ~gained & (own["waited"] >= self.patience)
         own = {
             "lowest": torch.where(gained, value, own["lowest"]),
@@ -38,3 +55,17 @@ class Plateau:
         }
         rate = rate | {"factor": torch.where(falls, rate["factor"] * self.factor, rate["factor"])}
         return replace(state, extras=state["extras"] | {"plateau": own}, opt=state["opt"] | {"rate": rate})
+
+    def _check_name(self, end: EpochEnd) -> None:
+        """Lets the metric be missing only if a later evaluation may yet give it."""
+        split, slash, _ = self.metric.partition("/")
+        evaluated = any(not name.startswith("train/") for name in end.metrics)
+        monitored = end.data is None or split in end.data.monitored
+        if evaluated or not slash or split == "train" or not monitored:
+            raise InvalidArgument(
+                f"Plateau watches {self.metric!r}, but the epoch's metrics are {', '.join(end.metrics)}."
+                f"{suggest(self.metric, end.metrics)}"
+            )
+        _log.info(
+            "Epoch %d has no %s, so the plateau schedule does not count it.", end.epoch + 1, self.metric
+        )

@@ -1,6 +1,7 @@
 """The pure train step: one optimiser update."""
 
 import functools
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -9,15 +10,20 @@ from torch import Tensor
 
 from core import distributed, rng, tree
 from core.data import Batch
+from core.metrics import Terms
 from core.model import Variables
 from core.optim import Clock, Transform, apply_gradients
+from core.optim.applying import with_missed
 from core.state import State, device_of, replace
 from core.task import Average, Task
 from core.train import precision
-from core.train.gradients import Gradients, make_gradient_fn, running_statistics
+from core.train.agreement import running_statistics
+from core.train.gradients import Gradients, make_gradient_fn
 from core.train.initial import clipping
+from core.train.rehearsal import obstacle
 from core.tree import Params
 
+_log = logging.getLogger(__name__)
 TrainStep: TypeAlias = Callable[[State, Batch | Sequence[Batch]], tuple[State, dict[str, Tensor]]]
 
 
@@ -37,10 +43,7 @@ def make_train_step(task: Task, *, backend: str = "inductor") -> TrainStep:
     recipe = task.recipe
     apply_update = _apply_update
     if recipe.compile:
-        # One graph holds the forward and backward passes, unless they must stop to communicate or recompute.
-        whole = distributed.world_size() == 1 and not recipe.recompute
-        wrap = functools.partial(_compiled, backend=backend, fullgraph=whole)
-        gradients = make_gradient_fn(task, functional=whole, wrap=wrap)
+        gradients: Callable[..., Gradients] = _CompiledGradients(task, backend)
         apply_update = _compiled(apply_update, backend=backend, fullgraph=True)
     else:
         gradients = make_gradient_fn(task)
@@ -77,7 +80,10 @@ def _step(
     found, batches = gradients(state, micro_batches), state["batches"] + len(micro_batches)
     clock = Clock.at(state["step"], task.recipe.batches_per_epoch, batches - 1)
     clock = Clock(*(x.to(device_of(state), non_blocking=True) for x in clock))
-    changes, metrics = apply_update(task, clip, state, found, clock)
+    if found.unused:
+        state = replace(state, opt=with_missed(state["opt"], found.unused))
+        apply_update = _apply_update  # Each set of unused parameters would be compiled anew.
+    changes, metrics = apply_update(task, clip, state, *found, found.unused, found.written, clock)
     return replace(state, **changes, step=state["step"] + 1, batches=batches), metrics
 
 
@@ -87,33 +93,76 @@ def _compiled(function: Callable[..., Any], *, backend: str, fullgraph: bool) ->
     return torch._dynamo.config.patch(recompile_limit=64)(compiled)
 
 
+class _CompiledGradients:
+    """One graph for the forward and backward passes where that is right, and else the forward in pieces."""
+
+    def __init__(self, task: Task, backend: str) -> None:
+        self._task, self._backend = task, backend
+        self._in_pieces = self._route(whole=False)
+        self._chosen: dict[tuple[Any, ...], Callable[..., Gradients]] = {}
+
+    def _route(self, *, whole: bool) -> Callable[..., Gradients]:
+        wrap = functools.partial(_compiled, backend=self._backend, fullgraph=whole)
+        return make_gradient_fn(self._task, functional=whole, wrap=wrap)
+
+    @functools.cached_property
+    def _whole(self) -> Callable[..., Gradients]:
+        return self._route(whole=True)
+
+    def __call__(self, state: State, micro_batches: Sequence[Batch]) -> Gradients:
+        if distributed.world_size() > 1:  # The passes stop to communicate.
+            return self._in_pieces(state, micro_batches)
+        kinds = {tuple((name, x.shape) for name, x in batch.items()): batch for batch in micro_batches}
+        signature = tuple(kinds)
+        if signature not in self._chosen:
+            reason = next(filter(None, (obstacle(self._task, state, x) for x in kinds.values())), "")
+            if not reason:
+                try:
+                    with rng.seeded(rng.key(0), device_of(state)):
+                        self._whole(state, micro_batches)
+                except torch._dynamo.exc.TorchDynamoException as error:
+                    reason = f"torch says: {str(error).strip().splitlines()[0]}"
+            if reason:
+                _log.info("The model is compiled in pieces, since %s.", reason.rstrip("."))
+            self._chosen[signature] = self._in_pieces if reason else self._whole
+        return self._chosen[signature](state, micro_batches)
+
+
 def _apply_update(
-    task: Task, clip: Transform, state: State, found: Gradients, clock: Clock
+    task: Task,
+    clip: Transform,
+    state: State,
+    grads: Params,
+    terms: Terms,
+    buffers: Params,
+    unused: tuple[str, ...],
+    written: Params,
+    clock: Clock,
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The state's entries that an update changes, and the step's metrics. It uses up `found.grads`."""
-    grads, grad_norm = found.grads, tree.global_norm(found.grads)
-    grads.update(clip.update(grads, state["opt"], state["params"], clock)[0])
-    params, opt = apply_gradients(task.optimizer, grads, state["opt"], state["params"], clock)
-    loss = found.terms["loss"]
+    """The state's entries that an update changes, and the step's metrics. It uses up `grads`."""
+    params, grad_norm = state["params"] | written, tree.global_norm(grads)
+    grads.update(clip.update(grads, state["opt"], params, clock)[0])
+    params, opt = apply_gradients(task.optimizer, grads, state["opt"], params, clock, unused)
+    loss = terms["loss"]
     proposed = {
         "params": params,
-        "buffers": found.buffers,
+        "buffers": buffers,
         "opt": opt,
         "ema": state["ema"],
         "epoch_loss": tree.add(state["epoch_loss"], {"total": loss.total, "size": loss.size}),
     }
     if task.recipe.average:
         applied = Clock(clock.step - state["skipped"], clock.batch, clock.epoch)
-        proposed["ema"] = _averaged(task.recipe.average, state["ema"], params, found.buffers, applied)
+        proposed["ema"] = _averaged(task.recipe.average, state["ema"], params, buffers, applied)
 
     forward_finite = loss.total.isfinite()
-    if statistics := running_statistics(found.buffers):
+    if statistics := running_statistics(buffers):
         forward_finite = (
             forward_finite & torch.cat([x.flatten() for x in statistics.values()]).isfinite().all()
         )
     finite = forward_finite & grad_norm.isfinite()
     bad = ~finite
-    metrics = {name: term.mean().float() for name, term in found.terms.items()} | {"grad_norm": grad_norm}
+    metrics = {name: term.mean().float() for name, term in terms.items()} | {"grad_norm": grad_norm}
     if "rate" in opt:
         metrics["lr"] = opt["rate"]["current"]
     if state["loss_scale"]:

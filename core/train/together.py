@@ -1,20 +1,23 @@
 """Several runs of one task, stepped as a single `vmap` program over their stacked states."""
 
 import collections
+import hashlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from core import rng, tree
 from core.data import Batch
-from core.model import Skeleton
-from core.optim import Clock
 from core.state import State, device_of
 from core.task import Task
-from core.train.initial import trainable_names
+from core.train.rehearsal import obstacle
 from core.train.step import dropout_key, make_traceable_step
 from core.tree import Tree
 
@@ -77,24 +80,52 @@ class StackedStep:
         return list(zip(self._latest[0], _unstack(metrics, len(states)), strict=True))
 
 
-def same_optimizer(first: Task, second: Task) -> bool:
-    """Whether `first`'s optimiser does what `second`'s does when it is given `second`'s state.
+class _Transcript(TorchDispatchMode):
+    """A digest of every operator that runs: its constants, and where each of its tensors came from."""
 
-    That holds if they differ only in hyperparameters, which are in the state, and not in a schedule's
-    constants. It is tried on tiny parameters, at every epoch's start and at doubling early steps.
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.digest = hashlib.sha256()
+        self._origins, self._count = WeakIdKeyDictionary(), itertools.count()
+        for tensor in inputs:
+            self._origins[tensor] = next(self._count)
+
+    def note(self, nest: Any) -> None:
+        """Adds values to the digest. A tensor that no operator here has made is a constant."""
+        for leaf in pytree.tree_leaves(nest):
+            if not isinstance(leaf, Tensor):
+                self.digest.update(f"{leaf!r},".encode())
+            elif leaf in self._origins:
+                self.digest.update(f"%{self._origins[leaf]},".encode())
+            else:
+                values = leaf.detach().to_dense().cpu().contiguous().reshape(-1).view(torch.uint8)
+                self.digest.update(f"{leaf.dtype}{list(leaf.shape)}".encode() + values.numpy().tobytes())
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.note((func, args, kwargs))
+        result = func(*args, **(kwargs or {}))
+        for leaf in pytree.tree_leaves(result):
+            if isinstance(leaf, Tensor):
+                self._origins[leaf] = next(self._count)
+        return result
+
+
+def program_of(task: Task, state: State, batch: Batch) -> str:
+    """A digest of the task's vmapped step. Tasks with equal digests differ only in what their states hold.
+
+    Under `vmap` no Python code can read a value of the state, so one step shows the whole program, with every
+    constant of the loss, the augmentation, the model, the optimiser and its schedules.
+
+    Raises:
+        RuntimeError, ValueError: If the step cannot be vmapped, or would not be the eager one.
     """
-    shapes = Skeleton(first.model, training=False).shapes()["params"]
-    params = {
-        name: torch.ones([1] * shapes[name].ndim, dtype=torch.float64) for name in trainable_names(first)
-    }
-    state, per_epoch = second.optimizer.init(params), first.recipe.batches_per_epoch
-    if tree.flatten(state).keys() != tree.flatten(first.optimizer.init(params)).keys():
-        return False
-    total = first.recipe.epochs * per_epoch
-    for step in {*range(0, total, per_epoch), *(2**power for power in range(total.bit_length()))}:
-        (ours, _), (theirs, state) = (
-            x.optimizer.update(params, state, params, Clock.at(step, per_epoch)) for x in (first, second)
-        )
-        if not all(map(torch.equal, ours.values(), theirs.values())):
-            return False
-    return True
+    if reason := obstacle(task, state, batch):
+        raise ValueError(reason)
+    step = torch.func.vmap(make_traceable_step(task), randomness="different")
+    inputs = (_stack([state]), [_stack([batch])])
+    transcript = _Transcript(pytree.tree_leaves(inputs))
+    with rng.seeded(rng.key(0), device_of(state)), sdpa_kernel(SDPBackend.MATH), transcript:
+        outputs = step(*inputs)
+    transcript.note([(path, x.shape, x.dtype) for path, x in tree.flatten(state).items()])
+    transcript.note([list(outputs[1]), outputs])
+    return transcript.digest.hexdigest()

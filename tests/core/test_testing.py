@@ -30,11 +30,20 @@ def with_spare_layer():
     return model
 
 
-calls = itertools.count(1)
+class Remembering(ToyNet):
+    """It depends on the identity of its parameter's memory, which a pure step does not keep."""
+
+    def forward(self, x):
+        first = addresses.setdefault(id(self), self.head.weight.data_ptr())
+        return super().forward(x) * (1 if first == self.head.weight.data_ptr() else 2)
+
+
+calls, addresses = itertools.count(1), {}
 FAULTS = [
     (testing.check_purity, toy_task(augment=lambda batch, _: batch | {"x": batch["x"].mul_(2)}), "batch/x"),
     (testing.check_purity, scaled(lambda *_: random.random()), "random's global generator"),
     (testing.check_determinism, scaled(lambda *_: next(calls)), "differ"),
+    (testing.check_matches_torch, toy_task(model=Remembering), "stem.weight.* differ from plain torch"),
     (testing.check_gradients, toy_task(model=with_spare_layer), "No gradient reaches spare.weight"),
     (
         testing.check_gradients,

@@ -1,9 +1,11 @@
 import dataclasses
+import itertools
 
 import pytest
 import torch
 
 from core import testing
+from core.launch.job import load_config
 from core.train import init_state, make_train_step
 from tests.benchmarks.baselines import ModuleTrainer
 from tests.helpers import read_json
@@ -12,6 +14,7 @@ from tests.projects.registry import PROJECTS, SMOKES, smoke_task
 CHECKS = [
     testing.check_purity,
     testing.check_determinism,
+    testing.check_matches_torch,
     testing.check_gradients,
     testing.check_no_host_sync,
     testing.check_overfits,
@@ -53,3 +56,17 @@ def test_profiling_and_the_benchmarks_baseline(cli, tmp_path, name, config):
     torch.testing.assert_close(
         ModuleTrainer(task).step(batch), make_train_step(task)(init_state(task), batch)[1]["loss"]
     )
+
+
+@pytest.mark.parametrize(("name", "config"), SMOKES)
+def test_frozen_layers_can_keep_their_statistics(name, config):
+    statistics = [x for x in init_state(smoke_task(name, config))["buffers"] if x.endswith(".running_mean")]
+    for statistic, keep in itertools.product(statistics[:1], (False, True)):
+        settings = load_config(PROJECTS[name], config)
+        settings.train.freeze = (statistic.replace("running_mean", "*"),)
+        settings.train.freeze_statistics = keep
+        task = PROJECTS[name].build(settings, None)
+        before = init_state(task)
+        after, _ = make_train_step(task)(before, task.example_batch())
+        assert torch.equal(after["buffers"][statistic], before["buffers"][statistic]) == keep
+    assert statistics or name == "parallelformer"

@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import signal
 
@@ -6,6 +7,7 @@ from safetensors.torch import load_file
 
 from core.launch.recorder import Recorder
 from core.launch.sweeping import parse_grid
+from core.metrics import Term
 from projects.classification.main import PROJECT
 from tests.helpers import read_json, relative_error, snapshot, vector
 from tests.processes import Ranks, command
@@ -117,3 +119,28 @@ def test_an_interrupted_sweep_resumes_from_its_workdir_alone(cli, tmp_path, vmap
 def test_a_bad_grid_is_refused_before_anything_runs(cli, tmp_path, grid, message):
     assert message in cli(PROJECT, *SWEEP, f"--sweep={grid}", code=2).err
     assert not (tmp_path / "sweep").exists()
+
+
+def test_an_optim_key_that_the_loss_reads_is_not_stacked(cli, tmp_path):
+    def build(config, spec):
+        task = PROJECT.build(config, spec)
+
+        def loss(model, batch, context):
+            term = task.loss(model, batch, context)["loss"]
+            penalty = config.optim.l1 * sum(param.abs().sum() for param in model.parameters())
+            return {"loss": Term(term.total + penalty * term.size, term.size)}
+
+        return dataclasses.replace(task, loss=loss)
+
+    (tmp_path / "l1.py").write_text(
+        "from core.config import extended\n"
+        "from projects.classification.configs import smoke\n"
+        "def get_config():\n"
+        "    return extended(smoke.get_config(), optim={'l1': 0.0})\n"
+    )
+    project, flags = dataclasses.replace(PROJECT, build=build), (*SMALL[1:], "--config=l1.py")
+    result = cli(project, *flags, *SWEEP[3:], "--sweep=optim.l1=0,0.1;seed=0,1", "--vmap=on")
+    assert "4 runs were vmapped" in result.out and result.err.count("Training 2 of the 4 runs") == 2
+    cli(project, *flags, "--config.optim.l1=0.1", "--workdir=alone")
+    weights = [load_file(tmp_path / x / "last.safetensors") for x in ("sweep/optim.l1=0.1,seed=0", "alone")]
+    assert relative_error(*map(vector, weights)) < 1e-4

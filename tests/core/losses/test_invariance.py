@@ -31,3 +31,12 @@ def test_a_contrastive_loss_without_anchors_is_zero(size):
     features = rng.normal(rng.key(0), (size, 4)).requires_grad_()
     loss = losses.supervised_contrastive(features, torch.arange(size), torch.ones(size), 0.3).mean()
     assert loss == 0 and not torch.autograd.grad(loss, features)[0].any()
+
+
+@pytest.mark.parametrize("reduce", [torch.mean, torch.sum, lambda values: values.mean()[None]])
+def test_a_loss_that_is_already_reduced_is_refused(reduce):
+    def loss(outputs, targets):
+        return reduce(squared_error(outputs, targets))
+
+    with pytest.raises(ValueError, match="a loss for each of the 4 examples"):
+        losses.irm_penalty(loss, torch.ones(4), torch.zeros(4), environments=ENVIRONMENTS)

@@ -3,10 +3,11 @@ import math
 import torch
 
 from core import optim
+from core.metrics import Term
 from core.task import Average
 from core.testing import assert_identical
 from core.train import init_state, make_train_step, together
-from tests.helpers import double, toy_task
+from tests.helpers import double, toy_loss, toy_task
 
 
 def test_stacked_steps_match_single_ones_before_and_after_tracing(monkeypatch):
@@ -42,3 +43,28 @@ def test_tracing_changes_no_bit_even_with_dropout(monkeypatch):
         results.append(dict(zip("ab", states, strict=True)))
     assert_identical(*results)
     assert not torch.equal(states[0]["params"]["head.weight"], states[1]["params"]["head.weight"])
+
+
+def penalised(strength, **changes):
+    def loss(model, batch, context):
+        term = toy_loss(model, batch, context)["loss"]
+        return {"loss": Term(term.total + strength * model.head.weight.abs().sum(), term.size)}
+
+    task = toy_task(loss=loss, norm=True, dropout=0.1, **changes)
+    return together.program_of(task, init_state(task), task.example_batch())
+
+
+def test_programs_are_equal_only_if_the_states_hold_every_difference():
+    assert penalised(0.1) == penalised(0.1, optimizer=optim.sgd(0.5, momentum=0.1))
+    assert penalised(torch.tensor(0.1)) == penalised(torch.tensor(0.1))
+    different = [
+        penalised(0.1),
+        penalised(0.2),
+        penalised(torch.tensor(0.1)),
+        penalised(torch.tensor(0.2)),
+        penalised(0.1, optimizer=optim.sgd(0.1, optim.schedules.step_decay([900], 0.1, "step"))),
+        penalised(0.1, optimizer=optim.sgd(0.1, optim.schedules.step_decay([901], 0.1, "step"))),
+        penalised(0.1, average=Average(0.5)),
+        penalised(0.1, average=Average(0.6)),
+    ]
+    assert len(set(different)) == len(different)

@@ -10,12 +10,14 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from core.config import extended
+from core.testing import assert_identical
 from projects.invreg import data
 from projects.invreg.configs import lfw_small
 from projects.invreg.main import PROJECT
 from projects.invreg.verification import Trials, score_groups
 from tests.helpers import read_json
 from tests.processes import run_command
+from tests.runs import final_state
 
 PAIRS = "2 1\np0 1 2\np0 1 p1 1\np2 1 2\np2 1 p3 2\n"
 
@@ -129,3 +131,10 @@ def test_lfw_has_the_documented_split(real_data):
         found = data.load(extended(lfw_small.get_config(), data={"root": str(folder), "min_images": least}))
         assert (found.spec["examples"], found.spec["identities"]) == sizes
     assert np.bincount(found.splits["test"].groups["pairs"][1]).tolist() == [600, 600]
+
+
+def test_recomputation_with_sync_bn_on_two_processes_changes_no_bit(tmp_path):
+    for name, flags in (("plain", []), ("recomputed", ["--config.train.recompute"])):
+        stop = "--config.train.stop_at_step=3"
+        run_command(2, "invreg", "--config=smoke", stop, f"--workdir={tmp_path / name}", *flags)
+    assert_identical(final_state(tmp_path / "recomputed"), final_state(tmp_path / "plain"))
