@@ -53,6 +53,8 @@ class Interrupted(RunError):
     def __init__(self, number: int) -> None:
         super().__init__(f"Stopped by {signal.Signals(number).name}.")
         self.exit_code = 128 + number
+        self.flags: Sequence[str] = ()
+        """The flags with which the program goes on, if it has saved anything."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

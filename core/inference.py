@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 from ml_collections import ConfigDict
-from torch import Tensor
+from torch import Tensor, nn
 
 from core import distributed, metrics, signals, tree
 from core.data import Batch, Source, evaluation_batches, read_each
 from core.data.cache import mapped
+from core.errors import UserError
 from core.metrics import Terms
 from core.model import Skeleton, Variables
 from core.model.blueprint import Blueprint
@@ -21,7 +22,7 @@ from core.model.building import Make
 from core.storage.atomic import writing
 from core.tree import Params
 
-__all__ = ["Runner", "predict_files"]
+__all__ = ["Runner", "inputs_of", "predict_files"]
 
 
 def cast_floats(batch: Batch, params: Params) -> Batch:
@@ -92,6 +93,16 @@ class Runner:
                     file.write(rows.tobytes())
         distributed.barrier()
         return mapped(path, rows.dtype, (len(source), *rows.shape[1:]))
+
+
+@contextlib.contextmanager
+def inputs_of(model: nn.Module, layer: str) -> Iterator[list[Tensor]]:
+    """Collects the first input of each call of a named layer: the features under a classifier's head, say."""
+    if layer not in dict(model.named_modules()):
+        raise UserError(f"The embedding is the input of the layer {layer!r}, which this model does not have.")
+    found: list[Tensor] = []
+    with model.get_submodule(layer).register_forward_pre_hook(lambda _, args: found.append(args[0])):
+        yield found
 
 
 def predict_files(

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from core.errors import UserError
 from core.launch import run_tool
+from core.paths import user_path
 from core.reporting.pages import write_comparison
 from core.storage import Workdir
 
@@ -24,7 +25,12 @@ def find_runs(folders: Sequence[Path]) -> dict[str, Workdir]:
 
 
 def _compare(folders: Sequence[Path], output: str) -> None:
-    write_comparison(Path(output), find_runs(folders))
+    path = user_path(output)
+    if path.is_dir():
+        raise UserError(
+            f"--output is the page to write, but {path} is a folder. Try {path / 'comparison.html'}."
+        )
+    write_comparison(path, find_runs(folders))
     print(f"Saved {output}")
 
 

@@ -1,4 +1,4 @@
-"""Turns SIGINT and SIGTERM into a stop between batches, on all processes at once."""
+"""Turns the signals that end a job into a stop between batches, on all processes at once."""
 
 import contextlib
 import signal
@@ -9,29 +9,61 @@ from typing import Any
 from core.distributed.group import largest
 from core.errors import Interrupted
 
+STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 _received: list[int] = []
+_deferring: list[bool] = []
+
+
+class _Stop(BaseException):
+    """Not an `Exception`, which a file's reader would take for damage to its file."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def _on_signal(number: int, frame: Any) -> None:
+    if not _deferring or (number == signal.SIGINT and number in _received):
+        raise _Stop(number)
+    _received.append(number)
 
 
 @contextlib.contextmanager
-def deferred() -> Iterator[None]:
-    """Notes the signals instead of acting on them. A second Ctrl-C acts at once."""
-    nested = getattr(signal.getsignal(signal.SIGTERM), "__module__", None) == __name__
-    if nested or threading.current_thread() is not threading.main_thread():
+def handled() -> Iterator[None]:
+    """Makes the signals raise `Interrupted`: at once, or inside `deferred` when that is next checked.
+
+    Only the main thread can have signals, and one that is ignored, as under nohup, stays ignored.
+    """
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if not in_main_thread or signal.getsignal(signal.SIGTERM) is _on_signal:
         yield
         return
-
-    def note(number: int, frame: Any) -> None:
-        if number == signal.SIGINT and number in _received:
-            raise KeyboardInterrupt
-        _received.append(number)
-
-    handlers = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    # None is a handler that C code has set, which Python could not put back.
+    numbers = [number for number in STOPPING if signal.getsignal(number) not in (signal.SIG_IGN, None)]
+    handlers = {number: signal.signal(number, _on_signal) for number in numbers}
     try:
         yield
+    except _Stop as stop:
+        raise Interrupted(stop.number) from None
     finally:
         _received.clear()
         for number, handler in handlers.items():
             signal.signal(number, handler)
+
+
+@contextlib.contextmanager
+def deferred() -> Iterator[None]:
+    """Notes the signals until `check`, or the end. A second Ctrl-C acts at once."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    with handled():
+        _deferring.append(True)
+        try:
+            yield
+        finally:
+            _deferring.pop()
+        if _received and not _deferring:
+            raise Interrupted(_received[0])
 
 
 def check() -> None:

@@ -170,7 +170,8 @@ class Task:
             functions, for a list of the report's figures.
         best: Which validation metrics to keep weights for.
         after_epoch: (state, what the epoch ended with) → state.
-        predict: (runner, input path or None, the project's own flags) → one JSON object per input.
+        predict: (runner, input path or None, the project's own flags) → one JSON object per input. If
+            the flags have "embed", each should have an "embedding", a list of numbers.
         example_loss: (module, batch as read for evaluation) → each example's own loss [B], for an audit.
         show: Such a batch → a picture and caption for each example.
         figures: (final state, data) → more figures for the report.

@@ -24,7 +24,7 @@ from PIL import Image
 from core.data.archives import unpacked
 from core.data.images import decode_image
 from core.errors import UserError
-from core.launch.job import load_config
+from core.launch.recipes import load_config
 from core.storage import load_pickle, load_torch, read_weights, save_weights
 from projects.parallelformer import configs as skeleton_configs
 from projects.parallelformer.clip_files import read_clip

@@ -1,21 +1,27 @@
 """The manual's code runs as it is printed, and its commands and keys exist."""
 
+import importlib
+import os
 import re
 import shlex
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
-from core import rng
+from core import rng, runs
 from core.config import apply_override, base_config, flatten
 from core.inference import Runner
 from core.launch.flags import parse
-from core.launch.job import load_config
+from core.launch.recipes import load_config
 from core.model import initialize
 from tests.helpers import read_json, write_image_folder
+from tests.processes import wait_for
 from tests.projects.registry import PROJECTS
+from tests.runs import rows
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("projects/*/README.md")]
@@ -43,7 +49,7 @@ def documented_commands():
     for page in PAGES:
         text = page.read_text().replace("\\\n", " ")
         for name, arguments in re.findall(r"-m projects\.(\w+)\.main([^`\n]*)", text):
-            yield name, shlex.split(arguments, comments=True)
+            yield name, shlex.split(re.split(" [>&]", arguments)[0], comments=True)
         if page.parent.name in PROJECTS:
             yield from ((page.parent.name, shlex.split(x)) for x in re.findall(r"`(--config=[^`]*)`", text))
 
@@ -81,3 +87,42 @@ def test_the_example_of_data_on_disk(tmp_path):
 
     found = names["predict"](config, Runner(model, initialize(model, rng.key(0))), tmp_path, {})
     assert [len(row["output"]) for row in found] == [2] * 12
+
+
+def test_the_page_on_python(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    training, using, extension = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL
+    )
+    exec(training + using, names := {})
+    assert names["run"].metrics["test/top1"] > 50 and len(names["features"]) == 2
+
+    (tmp_path / "mine.py").write_text(extension)
+    flags = ["--config=smoke", "--config.loss.l1=0.001", "--workdir=tiny", "--config.train.stop_at_step=3"]
+    subprocess.run([sys.executable, "mine.py", *flags], check=True)
+    run = runs.train(importlib.import_module("mine").PROJECT, None, "tiny")
+    assert type(run.module).__name__ == "Tiny" and run.embed(names["image"]).shape == (1, 256)
+    assert all(row["train/loss"] > 0.001 * row["train/l1"] > 0 for row in rows(run.path))
+
+
+STAND_INS = {
+    "srun": 'trap "sleep 0.2; echo saved >> calls; exit 1" TERM; echo $$ > step; '
+    "while [ ! -e done ]; do sleep 0.02; done",
+    "scancel": "kill -TERM $(cat step)",
+    "scontrol": 'echo "$1" >> calls',
+}
+
+
+@pytest.mark.parametrize("out_of_time", [False, True])
+def test_the_slurm_script_requeues_after_the_save_and_only_when_out_of_time(tmp_path, out_of_time):
+    for name, body in STAND_INS.items():
+        (tmp_path / name).write_text(f"#!/bin/bash\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    script = re.search(r"```bash\n(.*?)```", (ROOT / "docs/clusters.md").read_text(), re.DOTALL)[1]
+    environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    with subprocess.Popen(["bash", "-c", script], cwd=tmp_path, env=environment) as shell:
+        wait_for(lambda: (tmp_path / "step").exists() and (tmp_path / "step").read_text())
+        shell.send_signal(signal.SIGUSR1) if out_of_time else (tmp_path / "done").touch()
+    assert shell.returncode == 0
+    assert (tmp_path / "calls").read_text().split() == ["show", *["saved", "requeue"] * out_of_time]

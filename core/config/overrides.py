@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -34,20 +35,26 @@ def differences(old: ConfigDict, new: ConfigDict) -> dict[str, tuple[Any, Any]]:
     return {k: (before.get(k), after.get(k)) for k in sorted(before | after) if before.get(k) != after.get(k)}
 
 
-def apply_override(config: ConfigDict, key: str, text: str | None) -> None:
-    """Sets a leaf from text, read as the type that the leaf has. None switches a boolean on."""
+def apply_override(config: ConfigDict, key: str, text: Any) -> None:
+    """Sets a leaf to a value, or from text that is read as the leaf's type. None switches a boolean on."""
     leaves = flatten(config)
     if key not in leaves:
-        raise UserError(_unknown(key, leaves))
+        raise UserError(unknown_key(key, leaves))
     if text is None and not isinstance(leaves[key], bool):
         raise UserError(f"--config.{key} needs a value, joined with '=': --config.{key}=VALUE.")
+    if isinstance(text, os.PathLike):
+        text = os.fspath(text)
     try:
-        config.update_from_flattened_dict({key: True if text is None else _parse(text, leaves[key])})
+        value = (
+            True if text is None else _parse(text, leaves[key]) if isinstance(text, str) else _tuples(text)
+        )
     except ValueError as error:
         raise UserError(f"--config.{key}: {error}.") from error
+    apply_saved(config, {key: value}, "The overrides")
 
 
-def _unknown(key: str, leaves: Mapping[str, Any]) -> str:
+def unknown_key(key: str, leaves: Mapping[str, Any]) -> str:
+    """Says that a config lacks a key, and which one may have been meant."""
     if inside := [leaf for leaf in leaves if leaf.startswith(f"{key}.")]:
         return f"{key} is a section of the config. Set one of its keys: {', '.join(inside)}."
     # The right name in the wrong section is as common as a misspelling.
@@ -93,7 +100,13 @@ def apply_saved(config: ConfigDict, saved: Mapping[str, Any], origin: str, *, ne
     known = flatten(config)
     for key, value in flatten(saved).items():
         if key not in known and not new_keys:
-            raise UserError(f"{origin}: {_unknown(key, known)}")
+            raise UserError(f"{origin}: {unknown_key(key, known)}")
+        if key not in known and any(other.startswith(f"{key}.") for other in known):
+            raise UserError(f"{origin}: {key} is {value!r}, but should be a section of keys.")
+        if leaf := next((other for other in known if key.startswith(f"{other}.")), ""):
+            raise UserError(f"{origin}: {leaf} is a section, but should be like {known[leaf]!r}.")
+        if value is None and known.get(key) is not None:
+            raise UserError(f"{origin}: {key} is empty, but should be like {known[key]!r}.")
         nested: Any = value
         for part in reversed(key.split(".")):
             nested = {part: nested}
@@ -104,4 +117,3 @@ def apply_saved(config: ConfigDict, saved: Mapping[str, Any], origin: str, *, ne
             raise UserError(
                 f"{origin}: {key} is {value!r}, but should be like {known.get(key)!r}."
             ) from error
-    config.lock()

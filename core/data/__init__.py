@@ -6,6 +6,7 @@ from core.data.screening import Screen, read_each
 from core.data.source import (
     ArraySource,
     Batch,
+    Content,
     Data,
     Draw,
     Source,
@@ -20,6 +21,7 @@ from core.data.source import (
 __all__ = [
     "ArraySource",
     "Batch",
+    "Content",
     "Data",
     "Draw",
     "Screen",

@@ -4,16 +4,15 @@ import contextlib
 import hashlib
 import json
 import os
-import shutil
-import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from core.errors import RunError
-from core.storage.atomic import sync
+from core import paths
+from core.data import entries
+from core.errors import RunError, UserError
 
 __all__ = ["cached_arrays", "cached_folder", "mapped", "stamp", "take_rows"]
 
@@ -54,7 +53,7 @@ def take_rows(array: np.ndarray, indices: np.ndarray, run: int = 1) -> np.ndarra
 
 def cache_folder(configured: str) -> Path:
     """`data.cache_dir`, or the user's cache folder if that is empty."""
-    return Path(configured or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "purestep").expanduser()
+    return paths.user_path(configured or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "purestep")
 
 
 def stamp(files: Iterable[Path]) -> str:
@@ -79,30 +78,22 @@ def cached_arrays(
         name: What the arrays are. It must cover every setting that `chunks` depends on.
         chunks: Yields rows to append to the named arrays, so that nothing need fit in memory.
     """
-    folder = cache_folder(cache_dir) / f"{name}-{stamp(inputs)}"
-    if folder.exists():
-        with contextlib.suppress(OSError, ValueError):
-            return _open(folder)
-        shutil.rmtree(folder, ignore_errors=True)
-    return _open(cached_folder(cache_dir, folder.name, lambda draft: _write_arrays(draft, chunks())))
+    label = f"{name}-{stamp(inputs)}"
+    return _open(cached_folder(cache_dir, label, lambda draft: _write_arrays(draft, chunks())))
 
 
 def cached_folder(cache_dir: str, name: str, write: Callable[[Path], None]) -> Path:
-    """A folder of the cache, which `write` fills on first use. It appears whole or not at all."""
+    """A folder of the cache, which `write` fills on first use, and again if it has been damaged."""
     folder = cache_folder(cache_dir) / name
-    if folder.exists():
+    entries.remove_abandoned(folder.parent)
+    if entries.is_whole(folder):
         return folder
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as temporary:
-            (draft := Path(temporary) / name).mkdir()
-            write(draft)
-            for path in draft.rglob("*"):
-                sync(path)
-            draft.rename(folder)
+        entries.build(folder, write)
     except OSError as error:
-        if not folder.exists():  # Otherwise another node finished the same work first.
-            raise RunError(
+        if not entries.is_whole(folder):  # Otherwise another node finished the same work first.
+            kind = UserError if error.errno in paths.MISTAKES else RunError
+            raise kind(
                 f"Cannot write the data cache in {folder.parent}: {error.strerror or error}. "
                 "Set data.cache_dir to a writable folder with free space."
             ) from error

@@ -70,6 +70,11 @@ class FileList:
     def __iter__(self) -> Iterator[Path]:
         return map(self.__getitem__, range(len(self)))
 
+    def encoded(self, start: int, stop: int) -> list[bytes]:
+        """The relative paths from `start` up to `stop`, as the system takes them."""
+        first = self._ends[start - 1] + 1 if start else 0
+        return self.packed[first : self._ends[min(stop, len(self)) - 1]].tobytes().split(b"\0")
+
     def where(self, kept: np.ndarray) -> "FileList":
         """The paths for which `kept` [n] is true."""
         if kept.all():

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from core import distributed, rng
+from core import distributed, rng, signals
 from core.data.source import Batch, Draw, Source
 from core.errors import RunError
 
@@ -170,7 +170,7 @@ def _dismiss(reader: Any) -> None:
 @contextlib.contextmanager
 def _signals_blocked() -> Iterator[None]:
     """Workers started here inherit the mask, and so outlive a signal sent to the whole job."""
-    previous = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOPPING)
     try:
         yield
     finally:

@@ -9,6 +9,7 @@ from ml_collections import ConfigDict
 from core.data.archives import is_archive, unpacked
 from core.data.folders import descend
 from core.errors import UserError
+from core.paths import user_path
 
 _log = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ def open_root(
         fits: Whether a folder is the data set's own. If the root is not, its folders are tried.
         unpack: False leaves archives to a reader that takes them as they are.
     """
-    given = Path(config.data.root).expanduser()
+    given = user_path(config.data.root)
     if not config.data.root or not (given.is_dir() or (unpack and is_archive(given))):
         problem = f": {given} {'is not a folder' if given.exists() else 'does not exist'}"
         raise UserError(

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -11,13 +12,15 @@ from torch import Tensor
 
 from core import rng
 from core.data.cache import take_rows
-from core.data.folders import split_named
+from core.data.folders import FileList, split_named
 from core.errors import UserError
 
 Batch: TypeAlias = dict[str, Tensor]
 """Tensors with the examples on axis 0. The loader adds "index" and "weight", which is 0 for padding."""
 Spec: TypeAlias = dict[str, Any]
 """The JSON facts about a data set that a task is built from: class names, vocabulary, sizes."""
+Content: TypeAlias = bytes | np.ndarray | Path | FileList
+"""Something that a source reads: bytes, an array, one large file, or many small ones."""
 
 
 class Draw(NamedTuple):
@@ -29,7 +32,11 @@ class Draw(NamedTuple):
 
 
 class Source(Protocol):
-    """A data set with random access. Workers get a copy, so keep it picklable and light."""
+    """A data set with random access. Workers get a copy, so keep it picklable and light.
+
+    It may also have `name(index)`, which says what to call an example, and `contents()`, which lists the
+    arrays and files that it reads. A run's fingerprint then covers what is in those, as well as their names.
+    """
 
     def __len__(self) -> int: ...
 
@@ -61,6 +68,9 @@ class ArraySource:
         rows = (column if column.ndim == 1 else take_rows(column, spaced) for column in self.columns.values())
         return hashlib.sha256(b"".join(part.tobytes() for part in rows)).digest()
 
+    def contents(self) -> list[Content]:
+        return [self.identity(), *self.columns.values()]
+
 
 class Subset:
     """Some examples of another source."""
@@ -76,6 +86,14 @@ class Subset:
 
     def identity(self) -> bytes:
         return hashlib.sha256(self.source.identity() + self.indices.tobytes()).digest()
+
+    def contents(self) -> list[Content]:
+        return [*contents_of(self.source), self.indices]
+
+
+def contents_of(source: Source) -> Sequence[Content]:
+    """Whatever the source's optional `contents()` lists, or else its identity."""
+    return source.contents() if hasattr(source, "contents") else [source.identity()]
 
 
 def name_of(source: Source, index: int) -> str:
@@ -111,12 +129,6 @@ def with_validation(splits: Mapping[str, Source], fraction: float) -> dict[str, 
     return {"train": train, "val": val} | {name: source for name, source in splits.items() if name != "train"}
 
 
-def fingerprint(splits: Mapping[str, Source]) -> str:
-    """A short hash that tells whether two runs saw the same data."""
-    parts = (f"{name}:{len(source)}:".encode() + source.identity() for name, source in sorted(splits.items()))
-    return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
-
-
 @dataclasses.dataclass(frozen=True)
 class Data:
     """A project's splits, and the spec that was scanned from them.
@@ -126,11 +138,14 @@ class Data:
 
     Attributes:
         skipped: What was wrong with each file that a `Screen` left out.
+        generated: For synthetic data, a name that covers its generator's version and settings. It stands for
+            the content, whose last bits depend on the processor.
     """
 
     splits: Mapping[str, Source]
     spec: Spec = dataclasses.field(default_factory=dict)
     skipped: Sequence[str] = ()
+    generated: str = ""
 
     def __post_init__(self) -> None:
         for name, source in self.splits.items():
@@ -143,7 +158,7 @@ class Data:
         """With at most `size` examples in each split (0 keeps all), and the spec's "examples" filled in."""
         splits = {name: limit(source, size) for name, source in self.splits.items()}
         sizes = {"examples": len(splits["train"])} if "train" in splits else {}
-        return Data(splits, self.spec | sizes, self.skipped)
+        return Data(splits, self.spec | sizes, self.skipped, self.generated)
 
     @property
     def reported(self) -> list[str]:

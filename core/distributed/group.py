@@ -3,9 +3,11 @@
 import contextlib
 import datetime
 import os
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +16,9 @@ import torch.distributed as dist
 from core.errors import RunError
 
 T = TypeVar("T")
+_SECONDS_BETWEEN_ROUNDS = 0.05
+# `patiently` has connections of its own, so that its messages cannot be paired with the main thread's.
+_waiting_group: list[Any] = []
 
 
 def world_size() -> int:
@@ -47,9 +52,11 @@ def process_group(device: torch.device, timeout_minutes: float) -> Iterator[None
         store.set_timeout(timeout)
         store = dist.PrefixStore(_attempt(store, own, size, timeout), store)
         dist.init_process_group(backend, store=store, rank=own, world_size=size, timeout=timeout)
+        _waiting_group[:] = [dist.new_group(backend="gloo", timeout=timeout)]
     yield
     # Only on success: after a failure the others may never arrive.
     barrier()
+    _waiting_group.clear()
     dist.destroy_process_group()
 
 
@@ -88,13 +95,13 @@ def communicating() -> Iterator[None]:
         ) from error
 
 
-def largest(value: int) -> int:
+def largest(value: int, group: Any = None) -> int:
     """The maximum of a host integer over all processes."""
     if world_size() == 1:
         return value
     tensor = torch.tensor(value)
     with communicating():
-        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, group)
     return int(tensor)
 
 
@@ -119,11 +126,43 @@ def from_main(function: Callable[[], T]) -> T:
 
 
 @contextlib.contextmanager
+def patiently() -> Iterator[None]:
+    """Waits at the end for every process's body, for as long as that process is alive.
+
+    A thread of each process keeps asking whether any is still busy, so no single wait nears the timeout.
+    """
+    if world_size() == 1:
+        yield
+        return
+    done, failed = threading.Event(), threading.Event()
+
+    def keep_asking() -> None:
+        while not failed.is_set() and largest(int(not done.is_set()), *_waiting_group):
+            time.sleep(_SECONDS_BETWEEN_ROUNDS)
+
+    pool = ThreadPoolExecutor(1, "waiting")
+    asking = pool.submit(keep_asking)
+    pool.shutdown(wait=False)
+    try:
+        yield
+        done.set()
+        asking.result()
+    finally:
+        failed.set()
+
+
+@contextlib.contextmanager
 def node_leader_first() -> Iterator[None]:
     """Lets each node's first process run the body (and fill the node's caches) before the others do."""
     leads = int(os.environ.get("LOCAL_RANK", "0")) == 0
     if not leads:
-        barrier()
-    yield
+        _wait_patiently()
+    with patiently():
+        yield
     if leads:
-        barrier()
+        _wait_patiently()
+
+
+def _wait_patiently() -> None:
+    with patiently():
+        pass

@@ -1,21 +1,19 @@
-"""--mode=eval and --mode=predict: what trained weights do on data."""
-
-from pathlib import Path
+"""--mode=eval, and what all the modes that apply trained weights share."""
 
 import torch
 
 from core import distributed
 from core.data import Data, Spec
-from core.data.source import fingerprint
 from core.distributed.group import node_leader_first
 from core.errors import UserError
 from core.inference import Runner
 from core.launch.job import Job
+from core.launch.starting import shared_fingerprint
 from core.model import Variables
 from core.model.variables import under_own_names
 from core.reporting.logs import format_table
 from core.storage import Weights
-from core.storage.atomic import to_json, write_json
+from core.storage.atomic import write_json
 from core.task import Task
 from core.train import evaluate
 from core.tree import Params
@@ -50,31 +48,24 @@ def trained_task(job: Job, weights: Weights, spec: Spec) -> tuple[Task, Params]:
     return task, job.fit_weights(task, weights, to_train=False)
 
 
-def evaluate_weights(job: Job) -> None:
-    """Scores weights on the validation and test splits."""
-    weights = job.trained_weights()
+def prepare_evaluation(job: Job, weights: Weights) -> tuple[Data, Task, Runner]:
+    """The data as the weights need it, the task, and a runner of the weights."""
     data = load_data(job, weights.spec)
     task, tensors = trained_task(job, weights, data.spec)
     if task.evaluate is None or not data.reported:
         raise UserError("There is nothing to score: that takes an evaluator, and a val or test split.")
-    workdir = job.make_workdir()
-    metrics = evaluate(task, make_runner(job, task, tensors), data, data.reported, workdir.eval_outputs)
-    if distributed.is_main():
-        provenance = job.provenance() | {"data_fingerprint": fingerprint(data.splits)}
-        result = {"step": weights.step, "finished": True, "weights": weights.origin, "metrics": metrics}
-        write_json(
-            workdir.path / "eval.json",
-            result | {"skipped_files": len(data.skipped), "provenance": provenance},
-        )
-        print(f"{format_table(metrics)}\nSaved in {workdir.path / 'eval.json'}")
+    return data, task, make_runner(job, task, tensors)
 
 
-def predict(job: Job) -> None:
-    """Prints the task's predictions for --input, a JSON object a line."""
+def evaluate_and_print(job: Job) -> None:
+    """Scores weights on the validation and test splits, and writes eval.json."""
     weights = job.trained_weights()
-    task, tensors = trained_task(job, weights, weights.spec)
-    if task.predict is None:
-        raise UserError(f"This {job.project.name} task has no predict function.")
-    path = Path(job.options.input).expanduser() if job.options.input else None
-    for result in task.predict(make_runner(job, task, tensors), path, job.options.predict_flags):
-        print(to_json(result))
+    data, task, runner = prepare_evaluation(job, weights)
+    workdir = job.make_workdir()
+    metrics = evaluate(task, runner, data, data.reported, workdir.eval_outputs)
+    provenance = {"data_fingerprint": shared_fingerprint(data)}
+    if distributed.is_main():
+        result = {"step": weights.step, "finished": True, "weights": weights.origin, "metrics": metrics}
+        about = {"skipped_files": len(data.skipped), "provenance": job.provenance() | provenance}
+        write_json(workdir.path / "eval.json", result | about)
+        print(f"{format_table(metrics)}\nSaved in {workdir.path / 'eval.json'}")

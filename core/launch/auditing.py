@@ -12,7 +12,7 @@ from core.launch.applying import as_variables, load_data, trained_task
 from core.launch.job import Job
 from core.reporting.figures import Tile, gallery, titled
 from core.reporting.markup import table
-from core.reporting.pages import save_figures
+from core.reporting.pages import save_figures, write_report
 from core.storage.atomic import replacing, to_json
 from core.train import gradient_norms, make_per_example_fn
 
@@ -66,5 +66,6 @@ def audit(job: Job) -> None:
     else:
         figure = titled(title, table(list(top[0]), (list(x.values()) for x in top)))
     save_figures(workdir, [figure], audit=True)
+    write_report(workdir)
     print("\n".join(line.replace("\n", ": ", 1) for line in lines[:_PRINTED]))
     print(f"Saved all {len(order):,} in {path}, and pictures of the first in {workdir.report_file}")

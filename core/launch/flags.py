@@ -11,37 +11,11 @@ from absl import flags
 from core.config import flatten
 from core.errors import UserError, suggest
 from core.launch.project import Project
+from core.launch.request import MODES, Request
 
-MODES = {
-    "train": "Trains, or resumes what the workdir holds, then evaluates.",
-    "eval": "Scores the run's weights, or init.weights, and writes eval.json.",
-    "predict": "Prints one JSON object for each file of --input.",
-    "export": "Writes model.onnx, and checks it against torch.",
-    "profile": "Times the train step on random batches, and writes profile.json.",
-    "sweep": "Trains a run for each point of --sweep, and ranks them.",
-    "audit": "Ranks the training examples by loss and gradient norm, in audit.jsonl.",
-}
-_HOMES = {"extend": "train", "resume_from": "train", "sweep": "sweep", "vmap": "sweep", "input": "predict"}
+_HOMES = {"extend": "train", "resume_from": "train", "sweep": "sweep", "vmap": "sweep"}
+_HOMES |= dict.fromkeys(("input", "embed", "output"), "predict")
 _OVERRIDE = "--config."
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    """The flags' values. `overrides` holds each --config.KEY's text, or None if it had no value."""
-
-    help: bool
-    config: str
-    overrides: Mapping[str, str | None]
-    workdir: str
-    mode: str
-    device: str
-    weights: str
-    extend: bool
-    resume_from: str
-    input: str
-    sweep: str
-    vmap: str
-    predict_flags: Mapping[str, str]
 
 
 def _define(project: Project) -> flags.FlagValues:
@@ -54,6 +28,7 @@ def _define(project: Project) -> flags.FlagValues:
         "weights": "Which of a run's weights to take: best or last. By default the best, if any.",
         "resume_from": "A checkpoint, or a run's folder, to branch a new workdir from.",
         "input": "The file or folder to predict for.",
+        "output": "A .npy file for the embeddings of --input, a row for each printed line.",
         "sweep": 'The grid, such as "seed=0,1,2;optim.lr=0.1,0.03".',
         "vmap": "Whether a sweep's runs train as one program: on, off, or auto, which times both.",
         **project.predict_flags,
@@ -61,11 +36,13 @@ def _define(project: Project) -> flags.FlagValues:
     for name, text in texts.items():
         flags.DEFINE_string(name, "", text, flag_values=values)
     flags.DEFINE_bool("extend", False, "Lets a run go on with a larger train.epochs.", flag_values=values)
+    if "embed" not in texts:
+        flags.DEFINE_bool("embed", False, "Adds an embedding to each prediction.", flag_values=values)
     flags.DEFINE_bool("help", False, "Shows this text.", flag_values=values, short_name="h")
     return values
 
 
-def parse(project: Project, arguments: Sequence[str]) -> Options:
+def parse(project: Project, arguments: Sequence[str]) -> Request:
     """Reads the arguments after the program's name."""
     values = _define(project)
     try:
@@ -93,10 +70,13 @@ def parse(project: Project, arguments: Sequence[str]) -> Options:
             raise UserError(f"--{name} belongs to --mode={home}, but the mode is {mode}.")
     if values.vmap not in ("", "auto", "on", "off"):
         raise UserError(f"--vmap is {values.vmap!r}, but must be auto, on or off.")
-    names = {field.name for field in dataclasses.fields(Options)} - {"mode"}
+    names = {field.name for field in dataclasses.fields(Request)} - {
+        "mode",
+        *project.predict_flags.keys() & {"embed", "output"},
+    }
     plain: dict[str, Any] = {name: values[name].value for name in values if name in names}
     overrides = {key: text if equals else None for key, equals, text in pairs}
-    return Options(**plain, mode=mode, overrides=overrides, predict_flags=own)
+    return Request(**plain, mode=mode, overrides=overrides, predict_flags=own)
 
 
 def usage(project: Project, leaves: Mapping[str, object]) -> str:

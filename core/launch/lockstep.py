@@ -2,21 +2,26 @@
 
 import collections
 import contextlib
+import functools
 import logging
+import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
+
 from core import signals
 from core.config import differences
-from core.errors import Diverged, Interrupted, UnsupportedModule
+from core.errors import Diverged, Interrupted, RunError, UnsupportedModule
 from core.launch.applying import load_data
 from core.launch.job import Job
-from core.launch.training import training_steps
+from core.launch.training import train
+from core.launch.turns import PausingRun, Wanted
 from core.reporting import logs
 from core.task import Task
 from core.train import init_state, make_train_step
-from core.train.loop import Request
+from core.train.step import TrainStep
 from core.train.together import StackedStep, program_of
 
 _log = logging.getLogger(__name__)
@@ -50,7 +55,7 @@ def groups(jobs: Sequence[Job]) -> Iterator[list[tuple[Job, Task]]]:
         alike = [job for job in waiting if _alike(waiting[0], job)]
         waiting = [job for job in waiting if not _alike(alike[0], job)]
         by_program: dict[object, list[tuple[Job, Task]]] = collections.defaultdict(list)
-        stackable = len(alike) > 1 and alike[0].options.vmap != "off"
+        stackable = len(alike) > 1 and alike[0].request.vmap != "off"
         for job in alike:
             task = job.project.build(job.config, load_data(job, None).spec if stackable else None)
             program = _program(job, task) if stackable else None
@@ -70,7 +75,7 @@ def _seconds(step: Callable[[], Any]) -> float:
 
 def worth_stacking(job: Job, task: Task, count: int) -> bool:
     """Whether `count` such runs should train together, as --vmap says or else by timing both ways."""
-    if job.options.vmap == "off" or count == 1:
+    if job.request.vmap == "off" or count == 1:
         return False
     state = init_state(task, device=job.device)
     batch = {name: x.to(job.device) for name, x in task.example_batch().items()}
@@ -86,7 +91,7 @@ def worth_stacking(job: Job, task: Task, count: int) -> bool:
     except RuntimeError as error:  # Too little memory for all of them.
         _log.warning("This task cannot be vmapped: %s", str(error).splitlines()[0][:200])
         return False
-    if job.options.vmap == "on":
+    if job.request.vmap == "on":
         return True
     apart = count * _seconds(lambda: alone(state, batch)[1])
     _log.info(
@@ -95,34 +100,44 @@ def worth_stacking(job: Job, task: Task, count: int) -> bool:
     return seconds < apart
 
 
-def train_together(jobs: Sequence[Job], on_diverged: Callable[[Job, Diverged], None]) -> None:
-    """Runs each job's own loop, and answers their requests for steps with one stacked step."""
-    loops, step = [training_steps(job) for job in jobs], None
+def train_together(jobs: Sequence[Job], task: Task, on_diverged: Callable[[Job, Diverged], None]) -> None:
+    """Trains each job as usual, but takes the steps that they ask for as one stacked step of `task`."""
+    runs, step = [PausingRun(functools.partial(_train, job)) for job in jobs], StackedStep(task)
     answers: dict[int, Any] = dict.fromkeys(range(len(jobs)))
-    interruption = None
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(signals.deferred())
-        for loop in loops:
-            stack.callback(loop.close)
-        while answers:
-            # Runs that resumed at different steps may ask with batches of different shapes.
-            asking: dict[Any, dict[int, Request]] = collections.defaultdict(dict)
-            for member, answer in answers.items():
-                try:
-                    with logs.speaking(member, aloud=member == min(answers)):
-                        request = loops[member].send(answer)
-                    shapes = tuple(x.shape for batch in request.batches for x in batch.values())
-                    asking[shapes][member] = request
-                except StopIteration:
-                    pass
-                except Diverged as error:
-                    on_diverged(jobs[member], error)
-                except Interrupted as error:
-                    interruption = error  # The others notice the signal in their turn, and save too.
-            answers = {}
-            for requests in asking.values():
-                tasks, states, batches = zip(*requests.values(), strict=True)
-                step = step or StackedStep(tasks[0])
-                answers |= zip(requests, step(states, batches), strict=True)
-    if interruption:
-        raise interruption
+    with signals.deferred():
+        try:
+            while answers:
+                # Runs that resumed at different steps may ask with batches of different shapes.
+                asking: dict[Any, dict[int, Wanted]] = collections.defaultdict(dict)
+                for member, answer in answers.items():
+                    try:
+                        with logs.speaking(member, aloud=member == min(answers)):
+                            wanted = runs[member].advance(answer)
+                    except Diverged as error:
+                        on_diverged(jobs[member], error)
+                        continue
+                    if wanted:
+                        shapes = tuple(x.shape for batch in wanted.batches for x in batch.values())
+                        asking[shapes][member] = wanted
+                signals.check()
+                answers = {}
+                for members in asking.values():
+                    states, batches = zip(*members.values(), strict=True)
+                    answers |= zip(members, step(states, batches), strict=True)
+        except Exception as error:
+            _stop_all(runs, error if isinstance(error, Interrupted) else Interrupted(signal.SIGTERM))
+            raise
+
+
+def _train(job: Job, step: TrainStep) -> None:
+    on_gpu = job.device.type == "cuda"
+    with torch.cuda.device(job.device) if on_gpu else contextlib.nullcontext():  # Each thread has its own.
+        train(job, step)
+
+
+def _stop_all(runs: Sequence[PausingRun], reason: Interrupted) -> None:
+    """Has each paused run save its state and end."""
+    for member, run in enumerate(runs):
+        if run.is_paused:
+            with logs.speaking(member, aloud=False), contextlib.suppress(RunError):
+                run.advance(reason)

@@ -28,6 +28,7 @@ class Project:
         predict_flags: Help texts by name, for string flags that `Task.predict` is given.
         harmless_keys: The project's own keys that may change when a run resumes.
         inherited_keys: Keys that take the values that `init.weights` were made with, unless a flag sets them.
+        takes_images: Whether an array that `Run.predict` is given is a picture, and not a .npy file's.
     """
 
     name: str
@@ -39,6 +40,7 @@ class Project:
     predict_flags: Mapping[str, str] = dataclasses.field(default_factory=dict)
     harmless_keys: tuple[str, ...] = ()
     inherited_keys: tuple[str, ...] = ()
+    takes_images: bool = False
 
     def config_names(self) -> list[str]:
         """The packaged configs."""

@@ -1,6 +1,7 @@
 """Records a training run in its workdir."""
 
 import logging
+import math
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ from core.reporting.logs import format_value
 from core.reporting.machine import peak_mb
 from core.reporting.metrics_log import MetricsLog
 from core.reporting.progress import Progress
-from core.state import State, device_of
+from core.state import State, device_of, replace
 from core.storage import Workdir, save_weights
 from core.storage.checkpoints import Checkpoints
 from core.task import Task
@@ -38,6 +39,7 @@ class Recorder(Observer):
         self._checkpoints = Checkpoints(workdir.checkpoints, settings.keep_checkpoints)
         self._saved: tuple[int, int, int] | None = None
         self._evaluated = 0
+        self._first_best = None if self._checkpoints.paths() else state["best"]
         self._metrics = MetricsLog(workdir.metrics_file, workdir.tensorboard, int(state["step"]))
         self._progress = Progress(int(state["batches"]), task.recipe.epochs * task.recipe.batches_per_epoch)
         self._restart_window()
@@ -84,6 +86,10 @@ class Recorder(Observer):
         figures = [f"{name} {format_value(x)}" for name, x in metrics.items() if not name.endswith("/count")]
         note = f"  (new {', '.join(improved)})" if improved else ""
         _log.info("Epoch %d/%d: %s%s", epoch, self._task.recipe.epochs, ", ".join(figures), note)
+        if self._first_best is not None and not self._checkpoints.paths():
+            # Weights without any checkpoint mean that the checkpoints were deleted, and are not resumed.
+            self._checkpoints.save(replace(state, best=self._first_best), self._header)
+            self._checkpoints.wait()
         # Weights go first: a checkpoint that names a best score must find that score's file.
         for name in improved:
             self._save_weights(self._workdir.path / f"{name}.safetensors", state)
@@ -102,8 +108,9 @@ class Recorder(Observer):
     def save(self, state: State) -> None:
         """Writes the checkpoint and the last weights of a run that ends or stops, and waits for them."""
         self._checkpoint(state)
-        self._save_weights(self._workdir.last_file, state)
         self._checkpoints.wait()
+        self._save_weights(self._workdir.last_file, state)
+        self._workdir.source_file.unlink(missing_ok=True)
 
     def close(self) -> None:
         """Waits for any write that is under way."""
@@ -121,5 +128,6 @@ class Recorder(Observer):
             self._saved = place
 
     def _save_weights(self, path: Path, state: State) -> None:
-        header = {**self._header, "step": int(state["step"])}
+        bests = [name for name, score in state["best"].items() if score > -math.inf]
+        header = {**self._header, "step": int(state["step"]), "bests": bests}
         save_weights(path, inference_variables(self._task, state), header, self._task.blueprint)

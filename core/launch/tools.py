@@ -2,11 +2,12 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 
 from absl import flags
 
 from core.errors import RunError, UserError
+from core.launch.session import explained
+from core.paths import user_path
 
 
 def run_tool(
@@ -22,7 +23,7 @@ def run_tool(
         flags.DEFINE_string(name, default, text, flag_values=values)
     flags.DEFINE_bool("help", False, "Shows this text.", flag_values=values, short_name="h")
     try:
-        paths = [Path(path).expanduser() for path in values(["tool", *arguments])[1:]]
+        paths = [user_path(path) for path in values(["tool", *arguments])[1:]]
         if values.help or not paths:
             print(
                 usage,
@@ -30,7 +31,8 @@ def run_tool(
                 sep="\n",
             )
             return 0 if values.help else UserError.exit_code
-        action(paths, **{name: values[name].value for name in options})
+        with explained():
+            action(paths, **{name: values[name].value for name in options})
     except (RunError, flags.Error) as error:
         print(f"Error: {error}", file=sys.stderr)
         return getattr(error, "exit_code", UserError.exit_code)

@@ -1,6 +1,5 @@
 """metrics.jsonl and its copy for TensorBoard, each with every step once."""
 
-import contextlib
 import json
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,15 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from core.storage.atomic import replacing, to_json, writing
+from core.storage.shapes import Number, checked
 
 
 def read_rows(path: Path) -> Iterator[dict[str, Any]]:
     """The rows of a metrics file, without any that a crash cut short."""
     if path.exists():
         with path.open("rb") as file:
-            for line in file:
-                with contextlib.suppress(ValueError):
-                    yield json.loads(line)
+            for number, line in enumerate(file, 1):
+                try:
+                    row = json.loads(line)
+                except ValueError:
+                    continue
+                yield checked(
+                    row, {"!step": int, "time": int | float, "*": Number}, f"{path}, line {number},"
+                )
 
 
 class MetricsLog:
@@ -54,7 +59,7 @@ class MetricsLog:
             file.write(line)
         self._end = self._last_start + len(line)
         with writing(self._events):
-            _append_events(self._events, [_scalars({"step": step, "time": self._last["time"], **new})])
+            _append_events(self._events, [_scalars({"step": step, "time": self._last.get("time", 0), **new})])
 
 
 def write_pictures(tensorboard: Path, step: int, files: Sequence[Path]) -> None:
@@ -97,4 +102,4 @@ def _scalars(row: Mapping[str, Any]) -> bytes:
         for name, value in row.items()
         if name not in ("step", "time")
     ]
-    return _event(row["time"], step=row["step"], summary={"value": values})
+    return _event(row.get("time", 0), step=row["step"], summary={"value": values})

@@ -11,6 +11,7 @@ from core.reporting.markup import Html, page, table, tag
 from core.reporting.metrics_log import read_rows
 from core.storage import Workdir
 from core.storage.atomic import read_json, replacing, write_json
+from core.storage.shapes import checked
 
 _PROJECT, _AUDIT = "Pictures", "Audit"
 
@@ -19,11 +20,12 @@ def save_figures(workdir: Workdir, figures: Sequence[Html], *, audit: bool = Fal
     """Keeps the final evaluation's figures, which outdate any audit's, or an audit's."""
     kept = _figures(workdir) if audit else {}
     write_json(workdir.figures_file, kept | {_AUDIT if audit else _PROJECT: list(figures)})
-    write_report(workdir)
 
 
 def _figures(workdir: Workdir) -> dict[str, Any]:
-    return read_json(workdir.figures_file) if workdir.figures_file.exists() else {}
+    if not workdir.figures_file.exists():
+        return {}
+    return checked(read_json(workdir.figures_file), {"*": [str]}, workdir.figures_file)
 
 
 def _curves(runs: Mapping[str, Workdir]) -> list[Html]:
@@ -71,7 +73,7 @@ def write_report(workdir: Workdir) -> None:
 
 def write_comparison(path: Path, runs: Mapping[str, Workdir]) -> None:
     """Writes one page for several runs, by their labels."""
-    configs = [flatten(read_json(workdir.config_file)) for workdir in runs.values()]
+    configs = [flatten(workdir.config()) for workdir in runs.values()]
     shared = [key for key in configs[0] if all(key in config for config in configs)]
     differing = [key for key in shared if any(config[key] != configs[0][key] for config in configs)]
     outcomes = [

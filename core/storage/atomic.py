@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from core.errors import RunError, UserError
+from core.paths import MISTAKES
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -19,7 +20,8 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise RunError(
+        kind = UserError if error.errno in MISTAKES else RunError
+        raise kind(
             f"Cannot write {path}: {error.strerror or error}.\n"
             "The files saved before it are whole. Fix that, then run the same command again."
         ) from error

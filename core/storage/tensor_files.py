@@ -1,6 +1,7 @@
 """The file format of checkpoints and weights: safetensors, with a JSON header and a checksum."""
 
 import base64
+import contextlib
 import hashlib
 import json
 from pathlib import Path
@@ -31,7 +32,8 @@ def check_version(version: int, path: Path) -> None:
 
 
 def _checksum(tensors: Params, header: dict[str, Any]) -> str:
-    digest = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
+    covered = {key: value for key, value in header.items() if key != "sha256"}
+    digest = hashlib.sha256(json.dumps(covered, sort_keys=True).encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name}:{tensor.dtype}:{list(tensor.shape)}".encode())
         digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
@@ -74,6 +76,17 @@ def is_safetensors(path: Path) -> bool:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
 
 
+def peek(path: Path) -> dict[str, Any]:
+    """The header alone, unverified. It is empty for a file that is damaged or not ours."""
+    with (
+        contextlib.suppress(OSError, ValueError, safetensors.SafetensorError),
+        safetensors.safe_open(path, "pt") as file,
+    ):
+        header = json.loads((file.metadata() or {}).get(_METADATA_KEY, "{}"))
+        return header if isinstance(header, dict) else {}
+    return {}
+
+
 def read(path: Path) -> tuple[Params, dict[str, Any] | None]:
     """The tensors, and the verified header, which is None in a file that is not ours."""
     try:
@@ -84,7 +97,7 @@ def read(path: Path) -> tuple[Params, dict[str, Any] | None]:
         if text is None:
             return tensors, None
         header = json.loads(text)
-        if not isinstance(header, dict) or header.pop("sha256", None) != _checksum(tensors, header):
+        if not isinstance(header, dict) or header.get("sha256") != _checksum(tensors, header):
             raise ValueError("its checksum does not match")
     except (OSError, ValueError, safetensors.SafetensorError) as error:
         raise DamagedFile(f"{path} is damaged ({error}).") from error

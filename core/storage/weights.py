@@ -33,6 +33,7 @@ class Weights:
         origin: Where they came from, for messages.
         covers: A pattern of the part of a model that they are for, if not all of it.
         unsaved: Variables that the module's `state_dict()` leaves out, and that a new module would not have.
+        code: Labels of the "model", "loss" and "build" that trained them; empty for the project's own.
     """
 
     tensors: Params
@@ -43,6 +44,7 @@ class Weights:
     origin: str = "the weights"
     covers: str = "*"
     unsaved: Params = dataclasses.field(default_factory=dict)
+    code: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 def save_weights(
@@ -86,11 +88,19 @@ def read_weights(
         tensors, header = tensor_files.read(path)
         if header and header["kind"] == "checkpoint":
             tensors, step = _weights_of_state(tensors, header), int(tensors["step"])
-            return Weights(tensors, header["config"], header["spec"], header["project"], step, origin)
+            return Weights(
+                tensors,
+                header["config"],
+                header["spec"],
+                header["project"],
+                step,
+                origin,
+                code=header.get("code", {}),
+            )
         if header:
             unsaved = tensor_files.from_text(header["unsaved"]) if "unsaved" in header else {}
             about = (header["config"], header["spec"], header["project"], header["step"], origin)
-            return Weights(tensors, *about, unsaved=unsaved)
+            return Weights(tensors, *about, unsaved=unsaved, code=header.get("code", {}))
     if importer is None:
         raise UserError(f"{path} was not saved by purestep, and this project imports no other weights.")
     return dataclasses.replace(importer(path), origin=origin)

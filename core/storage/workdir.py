@@ -7,16 +7,37 @@ import fcntl
 import itertools
 import logging
 import os
+import shutil
 import socket
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from core.errors import UserError
-from core.storage.atomic import read_json, write_json, writing
+from core.storage import tensor_files
+from core.storage.atomic import read_json, replacing, write_json, writing
+from core.storage.shapes import Number, checked
 from core.storage.tensor_files import FORMAT_VERSION, check_version
 
 _log = logging.getLogger(__name__)
+_DESCRIPTION = {
+    "!project": str,
+    "!recipe": str,
+    "changes": {"*": (object, object)},
+    "extended_to": int | None,
+}
+_BRANCH = {"!given": str, "!checkpoint": str, "!sha256": str}
+_SUMMARY = {
+    "!step": int,
+    "!finished": bool,
+    "!metrics": {"*": Number},
+    "epochs": int,
+    "weights": {"!file": str, "!step": int},
+    "skipped_files": int,
+    "provenance": dict,
+}
+# The system's lock is a process's, and so would let in a second thread.
+_locked_here: set[Path] = set()
 
 
 class Workdir:
@@ -39,6 +60,7 @@ class Workdir:
         self.report_file = path / "report.html"
         self.sweep_file = path / "sweep.json"
         self.eval_outputs = path / "eval_outputs"
+        self.source_file = path / ".branched-from"
 
     @staticmethod
     def new(label: str) -> "Workdir":
@@ -67,50 +89,98 @@ class Workdir:
     def description(self) -> dict[str, Any]:
         """The run's "project" and the "recipe" that its config started from."""
         description = read_json(self.run_file)
+        checked(description, {"format_version": int}, self.run_file)
         check_version(description.get("format_version", FORMAT_VERSION), self.run_file)
-        return description
+        if description.get("branch") is not None:
+            checked(description["branch"], _BRANCH, self.run_file)
+        return checked(description, _DESCRIPTION, self.run_file)
+
+    def config(self) -> dict[str, Any]:
+        """The values of config.json."""
+        return checked(read_json(self.config_file), {"!seed": int, "!train": dict}, self.config_file)
 
     def summary(self) -> dict[str, Any]:
         """What the run last ended or stopped with; empty before then."""
-        return read_json(self.summary_file) if self.summary_file.exists() else {}
+        if not self.summary_file.exists():
+            return {}
+        summary = checked(read_json(self.summary_file), _SUMMARY, self.summary_file)
+        if summary.get("goal") is not None:
+            checked(summary["goal"], {"!metric": str, "!higher_is_better": bool}, self.summary_file)
+        return summary
 
-    def describe(self, project: str, recipe: str, config: dict[str, Any], changes: dict[str, Any]) -> None:
+    def describe(
+        self, project: str, recipe: str, config: dict[str, Any], changes: dict[str, Any], **more: Any
+    ) -> None:
         """Marks the folder as a run's, and saves its config and how that differs from the recipe's."""
         write_json(
             self.run_file,
-            {"format_version": FORMAT_VERSION, "project": project, "recipe": recipe, "changes": changes},
+            {
+                "format_version": FORMAT_VERSION,
+                "project": project,
+                "recipe": recipe,
+                "changes": changes,
+                **more,
+            },
         )
         write_json(self.config_file, config)
 
-    def check_unclaimed(self) -> None:
-        """Refuses a folder in which training would overwrite files that are not a run's."""
+    def keep_source(self, checkpoint: Path) -> None:
+        """Copies a branch's source, which its own run may delete before the branch has a checkpoint."""
+        if checkpoint != self.source_file:
+            with replacing(self.source_file) as draft:
+                shutil.copyfile(checkpoint, draft)
+
+    def check_readable(self) -> None:
+        """Refuses a folder that is there but cannot be listed, which would pass for an empty one."""
+        for folder in (self.path, self.checkpoints):
+            try:
+                with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder):
+                    pass
+            except OSError as error:
+                raise UserError(f"Cannot read {folder}: {error.strerror}.") from error
+
+    def clashes(self) -> list[str]:
+        """The names here that a run would write."""
         ours = (self.config_file, self.log_file, self.metrics_file, self.summary_file, self.last_file)
         folders = (self.tensorboard, self.checkpoints, self.kept, self.scratch, self.outputs)
-        clashes = [
-            path.name
-            for path in (*ours, *folders, self.sweep_file, self.report_file, self.path / "best.safetensors")
-            if path.exists()
-        ]
-        if clashes and not self.run_file.exists():
+        others = (self.sweep_file, self.report_file, self.path / "best.safetensors")
+        return [path.name for path in (*ours, *folders, *others) if path.exists()]
+
+    def check_unclaimed(self) -> None:
+        """Refuses a folder in which training would overwrite files that are not a run's."""
+        if self.clashes() and not self.run_file.exists():
             raise UserError(
-                f"{self.path} is not a purestep run, but already has {', '.join(clashes)}. "
+                f"{self.path} is not a purestep run, but already has {', '.join(self.clashes())}. "
                 "Choose another --workdir."
             )
 
     def weights(self, which: str = "") -> Path:
-        """The file `<which>.safetensors`: by default the best weights if there are any, else the last."""
+        """The file `<which>.safetensors`: by default the best weights if the run kept any, else the last."""
         for name in [which] if which else ["best", "last"]:
             if (path := self.path / f"{name}.safetensors").exists():
+                if not which and name == "last" and self._kept_best():
+                    raise UserError(
+                        f"{self.path} has lost its best.safetensors, which its results are of. "
+                        "--weights=last takes the last weights instead."
+                    )
                 return path
         reason = {"best": " Only a run with validation data keeps them; try --weights=last."}.get(which, "")
         raise UserError(f"{self.path} has no {which or 'last'}.safetensors.{reason}")
+
+    def _kept_best(self) -> bool:
+        scored = self.summary().get("weights", {}).get("file") if self.run_file.exists() else None
+        return scored == "best.safetensors" or "best" in tensor_files.peek(self.last_file).get("bests", ())
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Keeps other processes from training here. The kernel frees the lock when its holder dies."""
         path = self.path / ".lock"
+        real = path.resolve()
+        if real in _locked_here:
+            raise UserError(f"{self.path} is in use by this process. Choose another --workdir.")
         with writing(path):
             descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        _locked_here.add(real)
         try:
             try:
                 # Unlike flock, this kind is not inherited by data workers, which may outlive a killed run.
@@ -128,3 +198,4 @@ class Workdir:
             yield
         finally:
             os.close(descriptor)
+            _locked_here.remove(real)

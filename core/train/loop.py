@@ -7,9 +7,8 @@ import math
 import shutil
 import tempfile
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,18 +21,9 @@ from core.state import State, device_of, replace
 from core.task import EpochEnd, Recipe, Task
 from core.train.evaluation import evaluate
 from core.train.initial import inference_variables
-from core.train.step import dropout_key, make_train_step
+from core.train.step import TrainStep, dropout_key, make_train_step
 
 MAX_BAD_STEPS = 10
-T = TypeVar("T")
-
-
-class Request(NamedTuple):
-    """A step that a loop wants taken."""
-
-    task: Task
-    state: State
-    batches: Sequence[Batch]
 
 
 class Observer:
@@ -77,6 +67,7 @@ def fit(
     stop_at_step: int = 0,
     scratch: Path | None = None,
     observer: Observer | None = None,
+    step: TrainStep | None = None,
 ) -> State:
     """Trains from wherever `state` stands to the recipe's last epoch, and returns the final state.
 
@@ -88,55 +79,13 @@ def fit(
             epoch is always evaluated, unless this is 0.
         stop_at_step: Returns once the state has this many steps; 0 never does.
         scratch: The folder that hooks get. By default it is temporary, and so local to rank 0's node.
+        step: Takes the steps, in place of `make_train_step(task)`.
 
     Raises:
         Diverged: After ten steps in a row with a non-finite loss or gradient.
         Interrupted: After a signal, inside `signals.deferred`.
     """
-    loop = fit_steps(
-        task,
-        state,
-        data,
-        workers=workers,
-        eval_batch_size=eval_batch_size,
-        eval_every=eval_every,
-        stop_at_step=stop_at_step,
-        scratch=scratch,
-        observer=observer,
-    )
-    return drive(loop)
-
-
-def drive(loop: Generator[Request, Any, T]) -> T:
-    """Answers a loop's requests with the train step, and returns its result."""
-    answer, step = None, None
-    with contextlib.closing(loop):
-        while True:
-            try:
-                request = loop.send(answer)
-            except StopIteration as end:
-                return end.value
-            step = step or make_train_step(request.task)
-            # A model may draw from these too, and a resumed run must draw the same.
-            with rng.seeded_libraries(dropout_key(request.state)):
-                answer = step(request.state, request.batches)
-            del request  # Or the old state would outlive the step.
-
-
-def fit_steps(
-    task: Task,
-    state: State,
-    data: Data,
-    *,
-    workers: int,
-    eval_batch_size: int,
-    eval_every: int,
-    stop_at_step: int,
-    scratch: Path | None,
-    observer: Observer | None,
-) -> Generator[Request, Any, State]:
-    """`fit`'s loop. It yields each step to take and is sent the result, so a sweep can stack them."""
-    recipe, observer = task.recipe, observer or Observer()
+    recipe, observer, step = task.recipe, observer or Observer(), step or _seeded_step(task)
     source, device = data.splits["train"], device_of(state)
     if len(source) != recipe.examples:
         raise ValueError(
@@ -169,7 +118,7 @@ def fit_steps(
                     micro_batches = list(itertools.islice(batches, size))
                     waited = time.perf_counter() - began
                     before = int(state["batches"]) % recipe.batches_per_epoch * recipe.batch_size
-                    state, metrics = yield Request(task, state, micro_batches)
+                    state, metrics = step(state, micro_batches)
                     _check_divergence(state)
                     observer.on_step(
                         state, metrics, min(size * recipe.batch_size, len(source) - before), waited
@@ -196,6 +145,17 @@ def fit_steps(
         observer.on_interrupt(state)
         raise
     return state
+
+
+def _seeded_step(task: Task) -> TrainStep:
+    """The train step. A model may draw from numpy or `random` too, and a resumed run must draw the same."""
+    step = make_train_step(task)
+
+    def seeded(state: State, batches: Batch | Sequence[Batch]) -> tuple[State, dict[str, Tensor]]:
+        with rng.seeded_libraries(dropout_key(state)):
+            return step(state, batches)
+
+    return seeded
 
 
 def _check_divergence(state: State) -> None:

@@ -9,7 +9,18 @@ import numpy as np
 import torch
 from ml_collections import ConfigDict
 
-from core.data import ArraySource, Batch, Data, Draw, Screen, Source, Spec, open_root, with_validation
+from core.data import (
+    ArraySource,
+    Batch,
+    Content,
+    Data,
+    Draw,
+    Screen,
+    Source,
+    Spec,
+    open_root,
+    with_validation,
+)
 from core.data.cache import take_rows
 from core.data.folders import (
     FileList,
@@ -71,6 +82,9 @@ class Images:
         if isinstance(self.images, FileList):
             return self.images.packed.tobytes() + self.labels.tobytes()
         return ArraySource(images=self.images, labels=self.labels).identity()
+
+    def contents(self) -> list[Content]:
+        return [self.identity(), self.images]
 
 
 def default_spec(config: ConfigDict) -> Spec:

@@ -11,10 +11,11 @@ from core import classify, rng
 from core.data import Batch, Spec
 from core.data.folders import input_files
 from core.data.images import IMAGE_SUFFIXES, decode_image
-from core.inference import Runner, predict_files
+from core.inference import Runner, inputs_of, predict_files
 from core.nn import channels_last
 from core.reporting import Tile, thumbnail
 from core.task import Export
+from projects.classification.models import output_layer
 from projects.classification.preprocessing import Preprocessing
 
 
@@ -33,14 +34,23 @@ def show(spec: Spec, batch: Batch) -> list[Tile]:
 def predict(
     config: ConfigDict, spec: Spec, runner: Runner, path: Path | None, flags: Mapping[str, str]
 ) -> Iterator[dict[str, Any]]:
-    """Each image's "label", "probability" and "top5"."""
+    """Each image's "label", "probability" and "top5". Its "embedding" is the input of the output layer."""
     pipeline = Preprocessing.from_config(config, spec)
+
+    def describe(model: nn.Module, images: Tensor) -> list[dict[str, Any]]:
+        return classify.describe(logits(pipeline, model, {"image": images}), spec["classes"])
+
+    def describe_and_embed(model: nn.Module, images: Tensor) -> list[dict[str, Any]]:
+        with inputs_of(model, output_layer(config.model.name)) as features:
+            rows = describe(model, images)
+        return [row | {"embedding": x} for row, x in zip(rows, features[0].flatten(1).tolist(), strict=True)]
+
     return predict_files(
         config,
         runner,
         input_files(path, IMAGE_SUFFIXES),
         lambda file: pipeline.centre(decode_image(file, spec["channels"])),
-        lambda model, images: classify.describe(logits(pipeline, model, {"image": images}), spec["classes"]),
+        describe_and_embed if flags.get("embed") else describe,
     )
 
 

@@ -10,6 +10,7 @@ PROJECT = Project(
     load_data=data.load,
     build=task.build,
     import_weights=weights.import_weights,
+    takes_images=True,
     harmless_keys=("data.download",),
 )
 

@@ -44,8 +44,9 @@ def load(config: ConfigDict, spec: Spec | None = None) -> Data:
     for split in ("val", "test"):
         if lists := _pair_lists(config, root, split, screen):
             splits[split] = PairedFaces(lists, config.data.image_size)
+    generator = root.name if generated else ""
     if spec is not None:
-        return Data(splits, spec, screen.skipped)
+        return Data(splits, spec, screen.skipped, generator)
 
     records = [path for folder in descent(root) if (path := folder / "train.rec").is_file()]
     faces, roster = (
@@ -60,7 +61,7 @@ def load(config: ConfigDict, spec: Spec | None = None) -> Data:
         "examples": len(train),
         "roster": hashlib.sha256(roster).hexdigest()[:16],
     }
-    return Data({"train": train} | splits, found, screen.skipped)
+    return Data({"train": train} | splits, found, screen.skipped, generator)
 
 
 def _pair_files(config: ConfigDict, root: Path, split: str) -> list[Path]:

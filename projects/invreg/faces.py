@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from core.data import Batch, Draw, Source, Subset
+from core.data import Batch, Content, Draw, Source, Subset
 from core.data.folders import FileList
 from core.data.images import decode_image
 from third_party import recordio
@@ -27,6 +27,9 @@ class Store(Protocol):
         """What to call the image in results and errors."""
 
     def identity(self) -> bytes: ...
+
+    def encoded(self) -> Content:
+        """Where the images' bytes are."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +49,9 @@ class Files:
 
     def identity(self) -> bytes:
         return self.files.packed.tobytes()
+
+    def encoded(self) -> Content:
+        return self.files
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +74,9 @@ class Records:
     def identity(self) -> bytes:
         return self.offsets.tobytes()
 
+    def encoded(self) -> Content:
+        return self.path
+
 
 @dataclasses.dataclass(frozen=True)
 class Packed:
@@ -89,6 +98,9 @@ class Packed:
 
     def identity(self) -> bytes:
         return self.ends.tobytes()
+
+    def encoded(self) -> Content:
+        return self.origin
 
 
 def decode_face(store: Store, index: int) -> Tensor:
@@ -129,6 +141,9 @@ class Faces:
 
     def identity(self) -> bytes:
         return hashlib.sha256(self.store.identity() + self.labels.tobytes()).digest()
+
+    def contents(self) -> list[Content]:
+        return [self.identity(), self.store.encoded()]
 
 
 def labels_of(source: Source) -> np.ndarray:
@@ -173,3 +188,10 @@ class PairedFaces:
     def identity(self) -> bytes:
         arrays = (array.tobytes() for group in self.groups.values() for array in group)
         return hashlib.sha256(b"".join([*arrays, *(store.identity() for store in self._stores)])).digest()
+
+    def contents(self) -> list[Content]:
+        return [
+            self.identity(),
+            repr(list(self.groups)).encode(),
+            *(store.encoded() for store in self._stores),
+        ]

@@ -14,6 +14,7 @@ from core.data import Batch, Data
 from core.data.folders import input_files
 from core.data.images import IMAGE_SUFFIXES, decode_image
 from core.inference import Runner, predict_files
+from core.paths import user_path
 from core.reporting import Html, Tile, chart, thumbnail
 from core.task import Export
 from projects.invreg.faces import Faces, PairedFaces, fitted
@@ -71,7 +72,7 @@ def predict(
 ) -> Iterator[dict[str, Any]]:
     """Each face's unit "embedding" or, with --pairs, each pair's cosine "score" and squared "distance"."""
     if flags.get("pairs"):
-        yield from _score_pairs(config, runner, Path(flags["pairs"]).expanduser(), path)
+        yield from _score_pairs(config, runner, user_path(flags["pairs"]), path)
         return
 
     def describe(model: Any, images: Tensor) -> list[dict[str, Any]]:

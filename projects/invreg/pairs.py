@@ -10,6 +10,7 @@ import numpy as np
 from core.data.cache import cached_arrays
 from core.data.folders import FileList, descend, files_in, find_splits, subfolders
 from core.errors import UserError, suggest
+from core.paths import user_path
 from projects.invreg.faces import Files, Packed, PairList
 from third_party import insightface, lfw
 
@@ -39,7 +40,7 @@ def descent(root: Path) -> list[Path]:
 def find_pair_file(name: str, root: Path, key: str) -> Path:
     """The file that an entry of `key` names: a path, or a name under `root`, with or without its suffix."""
     folders = descent(root)
-    for wanted in (folder / Path(name).expanduser() for folder in (*folders, Path())):
+    for wanted in (folder / user_path(name) for folder in (*folders, Path())):
         for suffix in ("", *_SUFFIXES):
             if found := files_in(wanted.parent, glob.escape(wanted.name + suffix)):
                 return found[0]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from core import rng
-from core.data import Batch, Draw
+from core.data import Batch, Content, Draw
 from core.data.cache import take_rows
 from core.data.folders import FileList
 
@@ -97,3 +97,7 @@ class Clips:
         return hashlib.sha256(
             b"".join(x.tobytes() for x in (self.bounds, self.labels, self.rows, samples))
         ).digest()
+
+    def contents(self) -> list[Content]:
+        clips: list[Content] = [self.frames] if isinstance(self.names, str) else [self.names]
+        return [self.bounds, self.labels, self.rows, *clips]

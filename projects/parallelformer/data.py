@@ -57,7 +57,13 @@ def load(config: ConfigDict, spec: Spec | None = None) -> Data:
     configs.check(config)
     pretraining = config.train.stage == "pretrain"
     known = spec.get("classes", []) if spec and not pretraining else []
-    found, classes = _find(config, known, screen := Screen(config))
+    screen, generator = Screen(config), ""
+    if config.data.synthetic_clips and not config.data.root:
+        folder = synthetic.folder(config)
+        found, classes = _recordings(config, folder, screen)
+        generator = folder.name
+    else:
+        found, classes = _find(config, known, screen)
     if len(classes) < len(known):  # Some of a data set may lack its last classes.
         classes = known
     if len(classes) < 2 and not pretraining:
@@ -74,13 +80,11 @@ def load(config: ConfigDict, spec: Spec | None = None) -> Data:
         splits = with_validation(splits, config.data.holdout)
     if spec is None and "train" not in splits:
         raise UserError(f"{config.data.root} has no clips of the training split.")
-    return Data(splits, {"classes": classes}, screen.skipped).limited(config.data.limit)
+    return Data(splits, {"classes": classes}, screen.skipped, generator).limited(config.data.limit)
 
 
 def _find(config: ConfigDict, known: Sequence[str], screen: Screen) -> Found:
     dataset, root = config.data.dataset, Path(config.data.root)
-    if config.data.synthetic_clips and not config.data.root:
-        return _recordings(config, synthetic.folder(config), screen)
     if root.suffix.lower() == ".npz" and root.is_file():
         return _npz(config, root)
     # Single clips are found at any depth.

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from core import classify, rng
 from core.data import Batch, Data, Source, Spec, Subset
 from core.data.folders import input_files
-from core.inference import Runner, predict_files
+from core.inference import Runner, inputs_of, predict_files
 from core.reporting import Tile
 from core.task import Export
 from projects.parallelformer import configs, pictures
@@ -86,7 +86,10 @@ def show(config: ConfigDict, spec: Spec, batch: Batch) -> list[Tile]:
 def predict(
     config: ConfigDict, spec: Spec, runner: Runner, path: Path | None, flags: Mapping[str, str]
 ) -> Iterator[dict[str, Any]]:
-    """Each clip's "label", "probability" and "top5" or, from a pretrained model, its "embedding"."""
+    """Each clip's "label", "probability" and "top5" or, from a pretrained model, its "embedding".
+
+    That is the encoder's mean feature, which a classifier adds if asked to.
+    """
     cropping = configs.cropping(config)
 
     def read(file: Path) -> Tensor:
@@ -97,7 +100,12 @@ def predict(
     def describe(model: nn.Module, clips: Tensor) -> list[dict[str, Any]]:
         if isinstance(model, Pretrainer):
             return [{"embedding": row} for row in output(config, model, clips).tolist()]
-        return classify.describe(output(config, model, clips), spec["classes"])
+        if not flags.get("embed"):
+            return classify.describe(output(config, model, clips), spec["classes"])
+        with inputs_of(model, "head") as features:
+            rows = classify.describe(output(config, model, clips), spec["classes"])
+        embeddings = features[0].mean((1, 2, 3)).tolist()
+        return [row | {"embedding": x} for row, x in zip(rows, embeddings, strict=True)]
 
     return predict_files(config, runner, input_files(path, CLIP_SUFFIXES), read, describe)
 

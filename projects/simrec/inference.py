@@ -15,8 +15,9 @@ from core.data import Batch, Data, Spec, read_each
 from core.data.folders import input_files
 from core.data.images import IMAGE_SUFFIXES, decode_image, encode_png
 from core.errors import UserError
-from core.inference import Runner
+from core.inference import Runner, inputs_of
 from core.metrics import Term
+from core.paths import user_path
 from core.reporting import Tile, gallery
 from core.storage import replacing
 from core.task import Export
@@ -131,7 +132,10 @@ def evaluate(config: ConfigDict, runner: Runner, data: Data, split: str) -> dict
 def predict(
     config: ConfigDict, spec: Spec, runner: Runner, path: Path | None, flags: Mapping[str, str]
 ) -> Iterator[dict[str, Any]]:
-    """Each image's "box" (corners in its own pixels) and "score" for --text, and a "picture" of them."""
+    """Each image's "box" (corners in its own pixels) and "score" for --text, and a "picture" of them.
+
+    Its "embedding" is of the image and the text together: the mean of the fused map that the box comes from.
+    """
     sentence, folder = flags.get("text", ""), flags.get("pictures", "predictions")
     if not words_of(sentence):
         raise UserError('--mode=predict needs the words to look for, as in --text="the red cup on the left".')
@@ -141,12 +145,17 @@ def predict(
     )
     tokens = tokenizer([sentence]).to(runner.device)
     unknown = [x for x in words_of(sentence) if x not in tokenizer.ids]
+
+    def apply(model: Any, canvas: Tensor) -> tuple[tuple[Tensor, ...], dict[str, Any]]:
+        if not flags.get("embed"):
+            return finish(config, model(canvas, tokens)), {}
+        with inputs_of(model, "head") as maps:
+            found = finish(config, model(canvas, tokens))
+        return found, {"embedding": maps[0][0].mean((1, 2)).tolist()}
+
     for file, image in read_each(config, files, decode_image):
         fit = Letterbox.fitting(image.shape[1], image.shape[2], config.data.image_size)
-        found = runner(
-            lambda model, canvas: finish(config, model(canvas, tokens)),
-            fit.image(image)[None].to(runner.device) / 255,
-        )
+        found, embedding = runner(apply, fit.image(image)[None].to(runner.device) / 255)
         box, mask = _restored(config, fit, *(part[0] for part in found))
         result = {
             "input": str(file),
@@ -158,12 +167,12 @@ def predict(
             result["mask_pixels"] = int(mask.sum())
         if folder:
             digest = hashlib.sha256(repr((file.resolve(), sentence)).encode()).hexdigest()[:8]
-            result["picture"] = str(picture := Path(folder).expanduser() / f"{file.stem[:100]}-{digest}.png")
+            result["picture"] = str(picture := user_path(folder) / f"{file.stem[:100]}-{digest}.png")
             with replacing(picture) as draft:
                 draft.write_bytes(
                     encode_png(pictures.captioned(pictures.draw(image, box.tolist(), mask), sentence))
                 )
-        yield result | ({"unknown_words": unknown} if unknown else {})
+        yield result | embedding | ({"unknown_words": unknown} if unknown else {})
 
 
 def show(spec: Spec, batch: Batch) -> list[Tile]:

@@ -10,6 +10,7 @@ PROJECT = Project(
     load_data=data.load,
     build=task.build,
     import_weights=weights.import_weights,
+    takes_images=True,
     predict_flags={
         "text": "The expression to look for in each image of --input.",
         "pictures": "The folder for pictures of the predictions. By default predictions/; empty for none.",

@@ -3,13 +3,13 @@
 import collections
 import logging
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 import torch
 from ml_collections import ConfigDict
 from torch import Tensor
 
 from core import rng
+from core.paths import user_path
 from third_party import glove
 
 _log = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ def word_table(config: ConfigDict, vocabulary: Sequence[str]) -> Tensor:
     size = config.text.embedding_size
     if not config.text.vectors:
         return rng.normal(rng.key(config.seed, "words"), (len(vocabulary), size))
-    found = glove.read_vectors(Path(config.text.vectors).expanduser(), set(vocabulary), size)
+    found = glove.read_vectors(user_path(config.text.vectors), set(vocabulary), size)
     _log.info("%s has vectors for %d of %d words.", config.text.vectors, len(found), len(vocabulary))
     return torch.stack(
         [torch.from_numpy(found[word]) if word in found else torch.zeros(size) for word in vocabulary]

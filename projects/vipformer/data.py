@@ -44,7 +44,7 @@ def load(config: ConfigDict, spec: Spec | None = None) -> Data:
     )
     if spec is None and "train" not in splits:
         raise UserError(f"{root} has no training shapes. Lay it out as\n{layout}")
-    return Data(splits, found, screen.skipped).limited(config.data.limit)
+    return Data(splits, found, screen.skipped, root.name if generated else "").limited(config.data.limit)
 
 
 def _with_enough_points(config: ConfigDict, collection: Collection, *keys: str) -> Collection:

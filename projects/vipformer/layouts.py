@@ -102,9 +102,9 @@ def _shapenet(config: ConfigDict, root: Path, screen: Screen) -> Collection:
         return [f"{folder}/{file.name}" for file in files_in(root / folder, "*.png")]
 
     renderings = _renderings(config, root, screen, map(images, names))
-    return Collection(
-        {"train": Shapes(points, np.full(len(names), -1), np.arange(len(names)), renderings)}, []
-    )
+    files = FileList(root / "ShapeNet", names)
+    shapes = Shapes(points, np.full(len(names), -1), np.arange(len(names)), renderings, files=files)
+    return Collection({"train": shapes}, [])
 
 
 def _images_by_owner(

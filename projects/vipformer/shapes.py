@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from core import rng
-from core.data import ArraySource, Batch, Draw
+from core.data import ArraySource, Batch, Content, Draw
 from core.data.folders import FileList
 from core.data.images import decode_image
 
@@ -72,3 +72,10 @@ class Shapes:
         images = self.renderings.files.packed.tobytes() if self.renderings and self.image_size else b""
         arrays = ArraySource(points=self.points, label=self.labels).identity()
         return hashlib.sha256(arrays + self.rows.tobytes() + images).digest()
+
+    def contents(self) -> list[Content]:
+        # The files rather than the parsed points, whose rounding may depend on the processor.
+        clouds: list[Content] = [self.files.packed, self.files] if self.files else [self.points]
+        if self.renderings and self.image_size:
+            clouds += [self.renderings.files.packed, self.renderings.files, self.renderings.counts]
+        return [self.labels, self.rows, *clouds]

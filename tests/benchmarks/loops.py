@@ -1,8 +1,10 @@
 """Whole epochs: their speed, their share outside the step, and how they grow with the data."""
 
 import contextlib
+import functools
 import itertools
 import os
+import signal
 import statistics
 import struct
 import subprocess
@@ -16,8 +18,10 @@ import torch
 from torch import nn
 
 from core.data import Data
+from core.errors import Interrupted
 from core.launch.applying import load_data
-from core.launch.training import training_steps
+from core.launch.training import train
+from core.launch.turns import PausingRun
 from core.reporting.machine import peak_mb
 from core.train import fit, init_state, make_train_step
 from tests.benchmarks.baselines import PerImageTransforms
@@ -94,15 +98,18 @@ def _timed_run(project, arguments):
     """A real run, a step at a time: the epoch, the seconds until the next step, and those in the step."""
     with tempfile.TemporaryDirectory() as workdir:
         settings = [f"--workdir={workdir}", f"--config.train.epochs={EPOCHS + 2}", "--config.eval.every=0"]
-        with contextlib.closing(training_steps(resolve(project, [*arguments, *settings]))) as loop:
-            task, state, batches = next(loop)
-            step = make_train_step(task)
-            while (epoch := int(state["epoch"])) <= EPOCHS:
-                began = time.perf_counter()
-                answer = step(state, batches)
-                stepped = time.perf_counter()
-                _, state, batches = loop.send(answer)
-                yield epoch, time.perf_counter() - began, stepped - began
+        job = resolve(project, [*arguments, *settings])
+        step = make_train_step(job.project.build(job.config, load_data(job, None).spec))
+        run = PausingRun(functools.partial(train, job))
+        state, batches = run.advance()
+        while (epoch := int(state["epoch"])) <= EPOCHS:
+            began = time.perf_counter()
+            answer = step(state, batches)
+            stepped = time.perf_counter()
+            state, batches = run.advance(answer)
+            yield epoch, time.perf_counter() - began, stepped - began
+        with contextlib.suppress(Interrupted):
+            run.advance(Interrupted(signal.SIGTERM))
 
 
 def _by_epoch(steps):

@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 
 import projects
-from core.launch.job import load_config
+from core.launch.recipes import load_config
 
 PROJECTS = {
     module.name: importlib.import_module(f"projects.{module.name}.main").PROJECT

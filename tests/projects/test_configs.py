@@ -6,7 +6,7 @@ import pytest
 
 from core.config import apply_override, differences, flatten
 from core.launch.flags import MODES, parse
-from core.launch.job import load_config, saved_config
+from core.launch.recipes import load_config, saved_config
 from core.storage.atomic import to_json
 from core.train import init_state, make_train_step
 from tests.projects.registry import PROJECTS, SMOKES

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from core.config import flatten
-from core.launch.job import load_config
+from core.launch.recipes import load_config
 from core.launch.recorder import Recorder
 from tests.processes import Ranks, command, run_command
 from tests.projects.registry import PROJECTS, SMOKES

@@ -120,4 +120,7 @@ def load(config: ConfigDict, spec: Spec | None = None) -> Data:
         kind = Objects if name == "train" else Scenes
         splits[name] = kind(config, root, _checked(config, root, referents, screen), tokenizer)
     sizes = {"examples": len(splits["train"])} if "train" in splits else {}
-    return Data(splits, {"vocabulary": vocabulary, "words": len(vocabulary)} | sizes, screen.skipped)
+    generator = root.name if config.data.synthetic_scenes and not config.data.root else ""
+    return Data(
+        splits, {"vocabulary": vocabulary, "words": len(vocabulary)} | sizes, screen.skipped, generator
+    )

@@ -11,7 +11,8 @@ from ml_collections import ConfigDict
 from torch import Tensor
 
 from core import rng
-from core.data import Batch, Draw
+from core.data import Batch, Content, Draw
+from core.data.folders import FileList
 from core.data.images import decode_image
 from projects.simrec.data.referents import Referent
 from projects.simrec.letterbox import Letterbox
@@ -34,6 +35,13 @@ class _Annotated:
     def identity(self) -> bytes:
         facts = ((Path(x.image).name, tuple(x.box), x.size, tuple(x.sentences)) for x in self.referents)
         return hashlib.sha256(repr([*facts, self.tokenizer.ids]).encode()).digest()
+
+    def contents(self) -> list[Content]:
+        images = FileList(self.root, dict.fromkeys(referent.image for referent in self.referents))
+        masks = [referent.mask for referent in self.referents] if self.masks else []
+        files = FileList(Path(), (str(mask) for mask in masks if isinstance(mask, Path)))
+        outlines = repr([mask for mask in masks if not isinstance(mask, Path)]).encode()
+        return [self.identity(), images, files, outlines]
 
 
 class Objects(_Annotated):

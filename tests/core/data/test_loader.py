@@ -9,7 +9,7 @@ import torch
 from core import rng
 from core.data import ArraySource, Data, evaluation_batches, hold_out, limit, training_batches
 from core.data.cache import cached_arrays
-from core.data.source import fingerprint
+from core.data.fingerprints import first_fingerprint
 from core.errors import RunError, UserError
 
 
@@ -70,10 +70,10 @@ def test_subsets():
 
 def test_the_fingerprint_sees_one_label():
     labels = np.zeros(1000, np.int64)
-    before = fingerprint({"train": ArraySource(y=labels)})
-    assert fingerprint({"train": ArraySource(y=labels.copy())}) == before
+    before = first_fingerprint({"train": ArraySource(y=labels)})
+    assert first_fingerprint({"train": ArraySource(y=labels.copy())}) == before
     labels[333] = 1
-    assert fingerprint({"train": ArraySource(y=labels)}) != before
+    assert first_fingerprint({"train": ArraySource(y=labels)}) != before
 
 
 def test_an_empty_split_is_refused():

@@ -118,6 +118,6 @@ def test_a_run_holds_on_to_no_earlier_state(cli, monkeypatch):
         return state
 
     monkeypatch.setattr(Recorder, "on_step", note)
-    monkeypatch.setattr("core.launch.training.init_state", first)
+    monkeypatch.setattr("core.launch.starting.init_state", first)
     cli(PROJECT, "--config=smoke")
     assert set(alive) == {0}

@@ -1,0 +1,50 @@
+"""Says whose code a run trains with, so that a project and an extension of it are not taken for each other.
+
+The labels are only ever compared. Nothing is imported from them.
+"""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+from core.launch.project import Project
+from core.task import Task
+
+_LIBRARIES = ("core", "third_party", "torch")
+
+
+def label(project: Project, function: Any) -> str:
+    """ "" for a function or class of the project's own package or a library's, else its file and name."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    if hasattr(function, "__code__"):  # Unlike `__module__`, these survive `functools.wraps`.
+        names, name = function.__globals__, function.__code__.co_qualname
+        module, file = names.get("__name__", ""), names.get("__file__")
+        if module == "__main__" and names.get("__spec__"):
+            module = names["__spec__"].name
+    else:
+        kind = function if isinstance(function, type) else type(function)
+        module, file, name = kind.__module__, None, kind.__qualname__
+    packages = (project.configs.__name__.rpartition(".")[0], f"projects.{project.name}", *_LIBRARIES)
+    if any(f"{module}.".startswith(f"{package}.") for package in packages if package):
+        return ""
+    # A script is the same code whether it is run or imported.
+    return f"{Path(file).stem}.{name}" if file else name
+
+
+def of_task(project: Project, task: Task) -> dict[str, str]:
+    """The labels of what builds the task, its model and its loss."""
+    functions = {"build": project.build, "model": task.model, "loss": task.loss}
+    return {role: label(project, function) for role, function in functions.items()}
+
+
+def mismatch(saved: dict[str, str], now: dict[str, str]) -> str:
+    """How the code differs in the roles that both have, or "" if it does not."""
+
+    def describe(name: str) -> str:
+        return name or "the project's own"
+
+    differing = [role for role in now if role in saved and saved[role] != now[role]]
+    return "; ".join(
+        f"its {role} was {describe(saved[role])}, and is now {describe(now[role])}" for role in differing
+    )

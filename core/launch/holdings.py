@@ -1,0 +1,105 @@
+"""What a workdir holds, read once. Everything that a command decides about it is decided from this."""
+
+import contextlib
+import dataclasses
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from core.errors import UserError
+from core.paths import user_path
+from core.storage import Checkpoint, Workdir, read_checkpoint, tensor_files
+from core.storage.checkpoints import Checkpoints
+from core.storage.tensor_files import DamagedFile
+
+
+class Saved(NamedTuple):
+    """A checkpoint or weights file that has passed its checksum, without its tensors.
+
+    Attributes:
+        bests: The names of the weights files for which it has a best score.
+    """
+
+    path: Path
+    header: dict[str, Any]
+    bests: tuple[str, ...] = ()
+
+    @staticmethod
+    def of(checkpoint: Checkpoint) -> "Saved":
+        scores = {name: x for name, x in checkpoint.tensors.items() if name.startswith("best/")}
+        bests = [f"{name.removeprefix('best/')}.safetensors" for name, x in scores.items() if x > -math.inf]
+        return Saved(checkpoint.path, checkpoint.header, tuple(bests))
+
+
+@dataclasses.dataclass(frozen=True)
+class Holdings:
+    """The default is a folder that holds nothing, or does not exist.
+
+    Attributes:
+        description: run.json, or None if the folder is not a run's.
+        config: config.json, if there is one.
+        summary: summary.json; empty until the run has ended or stopped.
+        checkpoints: The steps that have a checkpoint file, whole or not.
+        weights: The weights files, by their paths in the workdir.
+        trained: The newest whole checkpoint, or else any weights: the proof of how the run has trained.
+        clashes: In a folder that is not a run's, the files that training would overwrite.
+    """
+
+    path: Path = Path()
+    description: dict[str, Any] | None = None
+    config: dict[str, Any] | None = None
+    summary: dict[str, Any] = dataclasses.field(default_factory=dict)
+    checkpoints: tuple[int, ...] = ()
+    weights: tuple[str, ...] = ()
+    trained: Saved | None = None
+    clashes: tuple[str, ...] = ()
+
+    @property
+    def has_trained(self) -> bool:
+        """Until it has, the folder may be started again with any config."""
+        return bool(self.checkpoints or self.weights)
+
+
+def survey(workdir: Workdir, *, verify: bool = True) -> Holdings:
+    """Reads a workdir, and writes nothing.
+
+    Args:
+        verify: False leaves out `trained`, which takes reading a whole checkpoint.
+    """
+    workdir.check_readable()
+    if not workdir.run_file.exists():
+        return Holdings(workdir.path, clashes=tuple(workdir.clashes()))
+    files = [*workdir.path.glob("*.safetensors"), *workdir.kept.glob("*.safetensors")]
+    held = Holdings(
+        workdir.path,
+        workdir.description(),
+        workdir.config() if workdir.config_file.exists() else None,
+        workdir.summary(),
+        tuple(Checkpoints(workdir.checkpoints).paths()),
+        tuple(sorted(str(file.relative_to(workdir.path)) for file in files if file.name[0] != ".")),
+    )
+    return dataclasses.replace(held, trained=_trained(workdir, held)) if verify else held
+
+
+def _trained(workdir: Workdir, held: Holdings) -> Saved | None:
+    # Damage is reported by whoever goes on to use the file.
+    for path in reversed(Checkpoints(workdir.checkpoints).paths().values()):
+        with contextlib.suppress(DamagedFile):
+            return Saved.of(read_checkpoint(path))
+    for name in sorted(held.weights, key=lambda name: name != workdir.last_file.name):
+        with contextlib.suppress(DamagedFile):
+            if (header := tensor_files.read(workdir.path / name)[1]) is not None:
+                return Saved(workdir.path / name, header)
+    return None
+
+
+def find_checkpoint(location: str) -> Saved:
+    """The checkpoint that --resume_from names: a file, or the newest whole one of a run or a folder."""
+    path = user_path(location)
+    if path.is_file():
+        checkpoint: Checkpoint | None = read_checkpoint(path)
+    else:
+        checkpoint = Checkpoints(Workdir(path).checkpoints).newest() or Checkpoints(path).newest()
+    if checkpoint is None:
+        raise UserError(f"--resume_from: {path} is neither a checkpoint nor a run that has one.")
+    return Saved.of(checkpoint)

@@ -1,0 +1,66 @@
+"""--mode=predict: a JSON object for each input, and embeddings in bulk."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from core.errors import UserError
+from core.inference import Runner
+from core.launch.applying import make_runner, trained_task
+from core.launch.job import Job
+from core.paths import user_path
+from core.storage.atomic import replacing, to_json
+from core.task import Task
+
+Row = dict[str, Any]
+
+
+def predictions(
+    task: Task, runner: Runner, path: Path | None, flags: Mapping[str, str], *, embed: bool
+) -> Iterator[Row]:
+    """The task's rows for a file or a folder. With `embed`, each has an "embedding"."""
+    if task.predict is None:
+        raise UserError("This task has no predict function.")
+    for row in task.predict(runner, path, {**flags, "embed": "true"} if embed else flags):
+        if embed and "embedding" not in row:
+            raise UserError(f"These predictions have no embedding, only {', '.join(row)}.")
+        yield row
+
+
+def saving_embeddings(rows: Iterable[Row], path: Path) -> Iterator[Row]:
+    """Moves each row's embedding into a float32 .npy file [N, D], and numbers the row as "row"."""
+    if path.suffix != ".npy":
+        raise UserError(f"--output is the .npy file for the embeddings, but is {path}.")
+    with replacing(path) as draft, draft.open("wb") as file:
+
+        def write_header(count: int, width: int) -> None:
+            # numpy pads a header so that the first axis can grow in place.
+            file.seek(0)
+            header = {"descr": "<f4", "fortran_order": False, "shape": (count, width)}
+            np.lib.format.write_array_header_1_0(file, header)
+
+        count, width = 0, 0
+        for row in rows:
+            embedding = np.asarray(row["embedding"], "<f4")
+            if count == 0:
+                width = len(embedding)
+                write_header(0, width)
+            file.write(embedding.reshape(width).tobytes())
+            yield {name: value for name, value in row.items() if name != "embedding"} | {"row": count}
+            count += 1
+        write_header(count, width)
+
+
+def predict_and_print(job: Job) -> None:
+    """Prints the task's predictions for --input, a JSON object a line."""
+    request, weights = job.request, job.trained_weights()
+    task, tensors = trained_task(job, weights, weights.spec)
+    path = user_path(request.input) if request.input else None
+    embed = request.embed or bool(request.output)
+    rows = predictions(task, make_runner(job, task, tensors), path, request.predict_flags, embed=embed)
+    if request.output:
+        rows = saving_embeddings(rows, user_path(request.output))
+    for row in rows:
+        print(to_json(row))

@@ -1,0 +1,89 @@
+"""What surrounds any job, from the command line or from Python: logging, signals, torch, and clear errors."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+
+import torch
+
+from core import distributed, paths, signals
+from core.errors import CorruptFile, UserError
+from core.launch.job import Job
+from core.launch.project import Project
+from core.reporting import logs
+
+_SHARDED_MODES = ("train", "eval")
+_SKIP_HINT = "\nMend or remove it, or leave such files out with --config.data.skip_corrupt=true."
+# torch, numpy and Python each have their own words for a size that is too large, under several types.
+_TOO_LARGE = re.compile(
+    "can't allocate memory|out of memory|overflow(ed)? (when|with)|multiplication overflow|array is too big"
+    "|Maximum allowed (size|dimension)|too large to convert|cannot fit 'int'",
+    re.IGNORECASE,
+)
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    """Turns the system's refusal of a path or of a size into a `UserError`."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in paths.MISTAKES or error.filename is None:
+            raise
+        raise UserError(f"Cannot use {os.fsdecode(error.filename)}: {error.strerror}.") from error
+    except (MemoryError, RuntimeError, OverflowError, TypeError, ValueError) as error:
+        if isinstance(error, UserError) or not (
+            isinstance(error, MemoryError) or _TOO_LARGE.search(str(error))
+        ):
+            raise
+        reason = (str(error) or type(error).__name__).splitlines()[0][-200:]
+        raise UserError(
+            f"There is not enough memory for a size that this config asks for ({reason}).\n"
+            "Lower the model's sizes, the input size or the batch sizes."
+        ) from error
+
+
+@contextlib.contextmanager
+def session(project: Project) -> Iterator[None]:
+    """Shows the log and handles signals, and afterwards leaves both as they were."""
+    package = project.configs.__name__.partition(".")[0]
+    with logs.following(package), logs.to_console(), signals.handled(), explained():
+        yield
+
+
+@contextlib.contextmanager
+def carrying_out(job: Job) -> Iterator[None]:
+    """Sets torch up for the job's device, and joins the other processes that torchrun has started."""
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        if job.request.mode not in _SHARDED_MODES:
+            raise UserError(f"--mode={job.request.mode} runs in one process. Start it without torchrun.")
+        if job.workdir is None:
+            raise UserError("Under torchrun, give a --workdir that all nodes share.")
+    try:
+        with _on_device(job), distributed.process_group(job.device, job.config.train.timeout_minutes):
+            yield
+    except CorruptFile as error:
+        if job.config.data.skip_corrupt:
+            raise
+        raise CorruptFile(f"{error}{_SKIP_HINT}") from error
+
+
+@contextlib.contextmanager
+def _on_device(job: Job) -> Iterator[None]:
+    if job.device.type != "cuda":
+        yield
+        return
+    benchmark = torch.backends.cudnn.benchmark
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.backends.cudnn.benchmark = not job.config.train.deterministic
+    if job.config.train.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        with torch.cuda.device(job.device):
+            yield
+    finally:
+        torch.backends.cudnn.benchmark = benchmark
+        torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)

@@ -1,0 +1,112 @@
+"""The state that a run trains from, and the checks of it that need the data or the model."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from core import distributed
+from core.data import Data
+from core.data.fingerprints import fingerprint, first_fingerprint, renamed
+from core.distributed.group import patiently
+from core.errors import UserError
+from core.launch import authorship
+from core.launch.job import Job
+from core.launch.plan import Action, check_code
+from core.state import State
+from core.storage import Checkpoint, Workdir, read_checkpoint
+from core.storage.checkpoints import Checkpoints
+from core.task import Task
+from core.train import init_state
+
+_log = logging.getLogger(__name__)
+
+
+def shared_fingerprint(data: Data) -> str:
+    """The data's fingerprint. Each node may have its own copy, so each process takes a quick look too."""
+    with patiently():
+        whole = fingerprint(data) if distributed.is_main() else ""
+    # Rounding differs between processors, and so does generated data.
+    quick = data.generated or first_fingerprint(data.splits)
+    everyone = distributed.gather_objects((whole, quick))
+    if others := [str(rank) for rank, (_, theirs) in enumerate(everyone) if theirs != everyone[0][1]]:
+        raise UserError(
+            f"Rank {', '.join(others)} read other data than rank 0. Check data.root on each node."
+        )
+    return everyone[0][0]
+
+
+def make_header(job: Job, task: Task, data: Data) -> dict[str, Any]:
+    """What checkpoints and weights carry besides tensors."""
+    average = task.recipe.average
+    return {
+        "project": job.project.name,
+        "code": authorship.of_task(job.project, task),
+        "config": job.config.to_dict(),
+        "spec": data.spec,
+        "fingerprint": shared_fingerprint(data),
+        "fingerprint_version": 2,
+        "averaged": average is not None and average.for_inference,
+    }
+
+
+def data_difference(header: Mapping[str, Any], data: Data, current: str) -> str:
+    """How the data, whose fingerprint is `current`, differs from what a file was saved with; "" if not."""
+    if keys := renamed(header["spec"], data.spec):
+        return f"its {' and '.join(keys)} differ"
+    if "fingerprint_version" not in header:
+        if data.generated:  # The config settles that data, and such a hash of it depends on the processor.
+            return ""
+        current = first_fingerprint(data.splits)
+    return (
+        "" if header["fingerprint"] == current else f"fingerprint {header['fingerprint']} then, {current} now"
+    )
+
+
+def starting_state(job: Job, task: Task, data: Data, header: Mapping[str, Any]) -> State:
+    """A new state, with any initial weights, or the one that the plan goes on from."""
+    config, action = job.config, job.plan.action
+    if action is Action.START:
+        weights = task.initial() if task.initial else {}
+        if config.init.weights:
+            weights |= job.fit_weights(task, job.read_weights(config.init.weights), to_train=True)
+        return init_state(task, config.seed, device=job.device, weights=weights)
+
+    checkpoint = _checkpoint(job)
+    if difference := data_difference(checkpoint.header, data, header["fingerprint"]):
+        raise UserError(
+            f"The data has changed since {checkpoint.path} was saved ({difference}).\n"
+            "Point data.root at the original data, or start a new workdir with init.weights."
+        )
+    if action is Action.RESUME:
+        check_code(job.held.path, checkpoint.header, header["code"])
+    state = checkpoint.restore(
+        init_state(task, config.seed, device=job.device), branch=action is Action.BRANCH
+    )
+    if action is Action.BRANCH:
+        # The state's place in the data is a count of batches.
+        if (size := checkpoint.header["config"]["train"]["batch_size"]) != config.train.batch_size:
+            raise UserError(
+                f"A branch keeps its run's train.batch_size, {size}. Use init.weights to change it."
+            )
+        if (done := int(state["epoch"])) >= config.train.epochs:
+            raise UserError(f"{checkpoint.path} has done {done} epochs. Set a larger train.epochs to go on.")
+        _log.info(
+            "Branching from %s, at step %d.", job.plan.description["branch"]["checkpoint"], state["step"]
+        )
+    else:
+        _log.info("Resuming from %s, at step %d.", checkpoint.path, state["step"])
+    return state
+
+
+def _checkpoint(job: Job) -> Checkpoint:
+    """The branch's source, or the newest whole checkpoint. Rank 0 chooses, so that all take the same one."""
+    chosen = None
+    if distributed.is_main():
+        source = job.plan.source
+        chosen = (
+            read_checkpoint(source.path)
+            if source
+            else Checkpoints(Workdir(job.held.path).checkpoints).newest()
+        )
+    path = distributed.gather_objects(chosen.path if chosen else job.held.path)[0]
+    return chosen or read_checkpoint(path)

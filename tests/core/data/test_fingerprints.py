@@ -1,0 +1,109 @@
+import dataclasses
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from core.data import ArraySource, Data, fingerprints
+from core.data.fingerprints import fingerprint
+from core.data.folders import FileList
+from core.launch.recipes import load_config
+from projects.invreg import synthetic as faces
+from projects.parallelformer import synthetic as motions
+from projects.simrec.data import synthetic as scenes
+from projects.vipformer import synthetic as shapes
+from tests.helpers import write_image_folder
+from tests.projects.registry import PROJECTS
+
+
+def flip_a_pixel(path):
+    pixels = np.array(Image.open(path))
+    pixels[:4, :4] = 255 - pixels[:4, :4]
+    Image.fromarray(pixels).save(path)
+
+
+def flip_a_byte(path, place=-3):
+    content = bytearray(path.read_bytes())
+    content[place] ^= 1
+    path.write_bytes(content)
+
+
+def flip_a_mask(path):
+    np.save(path, 1 - np.load(path))
+
+
+def rename_a_class(path):
+    path.write_text(path.read_text().replace("chair", "seat"))
+
+
+def move_a_joint(path):
+    lines = path.read_text().split("\n")
+    lines[-9] = "0.5 " + lines[-9].partition(" ")[2]
+    path.write_text("\n".join(lines))
+
+
+CHANGES = [
+    ("classification", "folder", None, "train/red/3.png", flip_a_pixel),
+    ("classification", "folder", None, "test/red/3.png", flip_a_pixel),
+    ("invreg", "smoke", faces, "*.rec", lambda path: flip_a_byte(path, path.stat().st_size // 2)),
+    ("vipformer", "smoke", shapes, "**/01.png", flip_a_pixel),
+    ("vipformer", "smoke", shapes, "ShapeNet/stool/*.ply", flip_a_byte),
+    ("vipformer", "smoke_finetune", shapes, "*/shape_names.txt", rename_a_class),
+    ("parallelformer", "smoke", motions, "**/*.skeleton", move_a_joint),
+    ("simrec", "smoke_mcn", scenes, "**/*.jpg", flip_a_pixel),
+    ("simrec", "smoke_mcn", scenes, "**/*.npy", flip_a_mask),
+]
+
+
+@pytest.mark.parametrize(("name", "recipe", "generator", "pattern", "change"), CHANGES)
+def test_data_may_be_copied_but_no_file_may_change(tmp_path, name, recipe, generator, pattern, change):
+    config = load_config(PROJECTS[name], recipe)
+    source = generator.folder(config) if generator else write_image_folder(tmp_path / "source")
+
+    def of(folder):
+        config.data.root = str(tmp_path / folder)
+        return fingerprint(PROJECTS[name].load_data(config, None))
+
+    for folder in ("first", "second"):
+        shutil.copytree(source, tmp_path / folder, copy_function=shutil.copyfile)
+    assert of("first") == of("second")
+    change(min((tmp_path / "second").glob(pattern)))
+    assert of("first") != of("second")
+
+
+@dataclasses.dataclass
+class Files:
+    files: FileList
+
+    def __len__(self):
+        return len(self.files)
+
+    def contents(self):
+        return [self.files]
+
+
+def test_a_large_set_has_every_size_looked_at_and_a_sample_read(tmp_path, monkeypatch):
+    for name, value in {"WHOLE_FILES": 100, "_SAMPLES": 10, "_AT_ONCE": 7}.items():
+        monkeypatch.setattr(fingerprints, name, value)
+    for number in range(200):
+        (tmp_path / str(number)).write_text("a")
+    data, read, head = (
+        Data({"train": Files(FileList(tmp_path, map(str, range(200))))}),
+        [],
+        fingerprints._head,
+    )
+    monkeypatch.setattr(fingerprints, "_head", lambda path, limit: read.append(path) or head(path, limit))
+    seen = [fingerprint(data)]
+    assert len(read) == 10
+    for name, content in (("199", "longer"), ("20", "b")):
+        (tmp_path / name).write_text(content)
+        seen.append(fingerprint(data))
+    assert len(set(seen)) == 3
+
+
+def test_one_value_of_an_array_counts():
+    images = np.zeros((1000, 300), np.uint8)
+    before = fingerprint(Data({"train": ArraySource(x=images)}))
+    images[777, 123] = 1
+    assert fingerprint(Data({"train": ArraySource(x=images)})) != before

@@ -1,0 +1,1 @@
+"""The named configs of the toy project."""
