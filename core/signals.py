@@ -34,18 +34,20 @@ def handled() -> Iterator[None]:
     Only the main thread can have signals, and one that is ignored, as under nohup, stays ignored.
     """
     in_main_thread = threading.current_thread() is threading.main_thread()
-    if not in_main_thread or signal.getsignal(signal.SIGTERM) is _on_signal:
+    if not in_main_thread:
         yield
         return
     # None is a handler that C code has set, which Python could not put back.
-    numbers = [number for number in STOPPING if signal.getsignal(number) not in (signal.SIG_IGN, None)]
+    left_alone = (signal.SIG_IGN, None, _on_signal)
+    numbers = [number for number in STOPPING if signal.getsignal(number) not in left_alone]
     handlers = {number: signal.signal(number, _on_signal) for number in numbers}
     try:
         yield
     except _Stop as stop:
         raise Interrupted(stop.number) from None
     finally:
-        _received.clear()
+        if handlers:  # This is the outermost call.
+            _received.clear()
         for number, handler in handlers.items():
             signal.signal(number, handler)
 

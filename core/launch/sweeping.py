@@ -7,6 +7,7 @@ import re
 import urllib.parse
 from typing import Any
 
+from core import signals
 from core.config import flatten
 from core.errors import Diverged, Interrupted, UserError
 from core.launch import lockstep
@@ -105,7 +106,7 @@ def sweep(job: Job) -> None:
     if job.workdir is None:
         members = [member(point, home) for point in points]
     try:
-        with home.locked():
+        with home.locked(), signals.handled():
             _Sweep(home, {"command": command, "recipe": recipe}, list(points[0]), members, saved).run()
     except Interrupted as error:
         error.flags = ("--mode=sweep", f"--workdir={home.path}")

@@ -19,7 +19,7 @@ def _problem(value: Any, shape: Any, place: str) -> str:
     if isinstance(shape, list):
         found = (_problem(item, shape[0], f"{place}[{number}]") for number, item in enumerate(value))
         return next(filter(None, found), "")
-    if isinstance(shape, dict):
+    if isinstance(shape, dict) and isinstance(value, dict):
         prefix = f"{place}." if place else ""
         if missing := [key[1:] for key in shape if key[0] == "!" and key[1:] not in value]:
             return f"{prefix}{missing[0]} is missing"

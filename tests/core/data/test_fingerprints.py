@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import shutil
 
 import numpy as np
@@ -13,7 +14,7 @@ from projects.invreg import synthetic as faces
 from projects.parallelformer import synthetic as motions
 from projects.simrec.data import synthetic as scenes
 from projects.vipformer import synthetic as shapes
-from tests.helpers import write_image_folder
+from tests.helpers import read_json, write_image_folder
 from tests.projects.registry import PROJECTS
 
 
@@ -29,8 +30,10 @@ def flip_a_byte(path, place=-3):
     path.write_bytes(content)
 
 
-def flip_a_mask(path):
-    np.save(path, 1 - np.load(path))
+def move_an_outline(path):
+    instances = read_json(path)
+    instances["annotations"][0]["segmentation"][0][0] += 5
+    path.write_text(json.dumps(instances))
 
 
 def rename_a_class(path):
@@ -51,8 +54,8 @@ CHANGES = [
     ("vipformer", "smoke", shapes, "ShapeNet/stool/*.ply", flip_a_byte),
     ("vipformer", "smoke_finetune", shapes, "*/shape_names.txt", rename_a_class),
     ("parallelformer", "smoke", motions, "**/*.skeleton", move_a_joint),
-    ("simrec", "smoke_mcn", scenes, "**/*.jpg", flip_a_pixel),
-    ("simrec", "smoke_mcn", scenes, "**/*.npy", flip_a_mask),
+    ("simrec", "smoke_mcn", scenes, "images/0.png", flip_a_pixel),
+    ("simrec", "smoke_mcn", scenes, "*/instances.json", move_an_outline),
 ]
 
 
@@ -70,6 +73,17 @@ def test_data_may_be_copied_but_no_file_may_change(tmp_path, name, recipe, gener
     assert of("first") == of("second")
     change(min((tmp_path / "second").glob(pattern)))
     assert of("first") != of("second")
+
+
+def test_the_pixels_of_a_mask_file_count(tmp_path):
+    for name in ("photo", "mask"):
+        Image.fromarray(np.zeros((32, 32), np.uint8)).save(tmp_path / f"{name}.png")
+    (tmp_path / "boxes.csv").write_text("image,text,x,y,w,h,mask\nphoto.png,cup,1,1,9,9,mask.png\n")
+    config = load_config(PROJECTS["simrec"], "smoke_mcn")
+    config.data.update(root=str(tmp_path), dataset="table")
+    before = fingerprint(PROJECTS["simrec"].load_data(config, None))
+    flip_a_pixel(tmp_path / "mask.png")
+    assert fingerprint(PROJECTS["simrec"].load_data(config, None)) != before
 
 
 @dataclasses.dataclass
