@@ -148,7 +148,8 @@ def _near(ours: Tensor, theirs: Tensor, first: Tensor, tolerance: float) -> bool
         return torch.equal(ours, theirs)
     finite = theirs.isfinite()  # A mask may hold −∞.
     ours, theirs, first = ours[finite], theirs[finite], first[finite].nan_to_num(0, 0, 0)
-    rounding = 1e-6 * theirs.norm() + 1e-7
+    # A value that is truly zero, such as the mean of a centred input, is rounding noise in each element.
+    rounding = 1e-6 * theirs.norm() + 1e-7 * theirs.numel() ** 0.5
     return bool((ours - theirs).norm() <= tolerance * (theirs - first).norm() + rounding)
 
 

@@ -153,7 +153,7 @@ class Skeleton:
         buffers = {name: x.clone() for name, x in variables["buffers"].items() if name not in drawn}
         lone = self.training and weight is not None and weight.shape[0] == 1
 
-        def run() -> tuple[Any, Params]:
+        def run() -> Any:  # The compiler cannot follow a subscripted annotation here.
             with TrainingBatchNorm(self._norms, None) if lone else contextlib.nullcontext():
                 result = function(module, *args)
             after = dict(module.named_buffers(remove_duplicate=False))

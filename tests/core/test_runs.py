@@ -82,8 +82,8 @@ def test_load_gives_an_ordinary_module_and_writes_nothing(by_command):
 
     image = np.arange(64, dtype=np.uint8).reshape(8, 8) * 4
     [row] = run.predict(image, embed=True)
-    logits = run.module(torch.from_numpy(image)[None, None] / 127.5 - 1).detach()
-    assert float(logits.softmax(1).max()) == pytest.approx(row["probability"], rel=1e-5)
+    logits = run.module(torch.from_numpy(image)[None, None] / 127.5 - 1)
+    assert logits.softmax(1).max().item() == pytest.approx(row["probability"], rel=1e-5)
     torch.testing.assert_close(run.module.logits(torch.tensor([row["embedding"]])), logits)
     logits.sum().backward()
     run.module.logits.weight.data.zero_()

@@ -78,7 +78,8 @@ def test_data_may_be_copied_but_no_file_may_change(tmp_path, name, recipe, gener
 def test_the_pixels_of_a_mask_file_count(tmp_path):
     for name in ("photo", "mask"):
         Image.fromarray(np.zeros((32, 32), np.uint8)).save(tmp_path / f"{name}.png")
-    (tmp_path / "boxes.csv").write_text("image,text,x,y,w,h,mask\nphoto.png,cup,1,1,9,9,mask.png\n")
+    rows = "".join(f"photo.png,cup,1,1,9,9,mask.png,{split}\n" for split in ("train", "val"))
+    (tmp_path / "boxes.csv").write_text("image,text,x,y,w,h,mask,split\n" + rows)
     config = load_config(PROJECTS["simrec"], "smoke_mcn")
     config.data.update(root=str(tmp_path), dataset="table")
     before = fingerprint(PROJECTS["simrec"].load_data(config, None))
