@@ -3,17 +3,20 @@ BIN := .venv/bin
 
 RELEASED ?= ../shared/released
 
-.PHONY: setup demo lint released test bench
+.PHONY: setup demo keys lint released test bench
 
 setup: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[onnx,dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[onnx,wandb,mlflow,dev]'
 	touch $@
 
 demo: setup
 	$(BIN)/python -m projects.classification.main --config=demo
+
+keys: setup
+	$(BIN)/python -m tests.key_tables > docs/keys.md
 
 lint: setup
 	$(BIN)/ruff check .

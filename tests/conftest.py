@@ -11,6 +11,10 @@ from core.launch import run
 # Tests run side by side, and so do the processes that they start.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+# No test talks to a tracker's makers, or to the account of whoever runs it.
+for name in [name for name in os.environ if name.startswith(("WANDB_", "MLFLOW_"))]:
+    del os.environ[name]
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true")
 ROOT = Path(__file__).parents[1]
 
 

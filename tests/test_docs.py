@@ -15,9 +15,10 @@ import torch
 from core import rng, runs
 from core.config import apply_override, base_config, flatten
 from core.inference import Runner
-from core.launch.flags import parse
+from core.launch import flags as command_line
 from core.launch.recipes import load_config
 from core.model import initialize
+from tests import key_tables
 from tests.helpers import read_json, write_image_folder
 from tests.processes import wait_for
 from tests.projects.registry import PROJECTS
@@ -58,9 +59,10 @@ def test_every_documented_command_names_real_flags_configs_and_keys():
     commands = list(documented_commands())
     assert len(commands) > 30
     for name, arguments in commands:
-        options = parse(PROJECTS[name], arguments)
-        config = load_config(PROJECTS[name], options.config or "demo")
-        for key, text in options.overrides.items():
+        with command_line.restored():
+            request = command_line.parse(PROJECTS[name], arguments)
+        config = load_config(PROJECTS[name], request.config or "demo")
+        for key, text in command_line.parse_overrides(config, request.config_flags).items():
             apply_override(config, key, "1" if text in ("S", "W") else text)
         PROJECTS[name].build(config, None)
 
@@ -70,8 +72,32 @@ def test_every_documented_key_exists():
         owners = [PROJECTS[page.parent.name]] if page.parent.name in PROJECTS else PROJECTS.values()
         keys = {key for project in owners for key in flatten(project.defaults())}
         sections = "|".join({key.partition(".")[0] for key in keys} - {"seed"})
-        mentioned = set(re.findall(rf"`((?:{sections})\.(?!json|onnx|rec|idx|py)\w+)[`=]", page.read_text()))
+        mentioned = set(re.findall(rf"`((?:{sections})\.(?!json|onnx|rec|idx|py|txt)\w+)[`=]", page.read_text()))
         assert mentioned <= keys, page
+
+
+def test_the_key_tables_are_those_of_the_code():
+    assert (ROOT / "docs/keys.md").read_text() == key_tables.page(), "Run `make keys`."
+
+
+def blocks(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def test_the_page_on_configs(cli, tmp_path):
+    (tmp_path / "my.py").write_text(blocks("configs.md")[0])
+    (tmp_path / "my.yaml").write_text(blocks("configs.md", "yaml")[0])
+    project = PROJECTS["classification"]
+    shown = cli(project, "--config=my.py:resnet20", "--config.train.batch_size", "256", "--help").out
+    assert "model.name='resnet20'" in shown and "optim.lr=0.2 " in shown
+    shown = cli(project, "--config=my.yaml", "--help").out
+    assert "model.name='resnet20'" in shown and "optim.lr=0.03 " in shown and "milestones=(60,90)" in shown
+
+
+def test_the_writer_of_the_page_on_trackers(cli, tmp_path):
+    exec(blocks("trackers.md")[0], names := {"__name__": "mine"})
+    cli(names["PROJECT"], "--config=smoke", "--config.log.writers=tensorboard,results", "--workdir=run")
+    assert read_json(tmp_path / "run/results.json")["test/top1"] == runs.load("run").metrics["test/top1"]
 
 
 def test_the_example_of_data_on_disk(tmp_path):

@@ -2,9 +2,11 @@
 
 from core.config.base import base_config, check_shared, extended
 from core.config.checks import at_least, between, multiple_of, one_of, require
+from core.config.keys import Key
 from core.config.overrides import apply_override, differences, flatten
 
 __all__ = [
+    "Key",
     "apply_override",
     "at_least",
     "base_config",

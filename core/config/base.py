@@ -5,6 +5,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from core.config.checks import at_least, between, one_of, require
+from core.config.keys import Key, add_meanings, separate
 
 HARMLESS_KEYS = (
     "data.cache_dir",
@@ -12,6 +13,8 @@ HARMLESS_KEYS = (
     "data.workers",
     "eval.batch_size",
     "eval.every",
+    "log.wait_seconds",
+    "log.writers",
     "train.checkpoint_every",
     "train.deterministic",
     "train.keep_checkpoints",
@@ -32,50 +35,59 @@ def base_config(**sections: Any) -> ConfigDict:
     >>> base_config(train={"epochs": 3}, model={"width": 64}).train.epochs
     3
     """
-    shared = {
-        "seed": 0,
+    shared: dict[str, Any] = {
+        "seed": Key(0, "The root of all randomness: initial weights, data order and augmentation."),
         "data": {
-            "root": "",
-            "workers": 0,  # Processes that read data, for each training process.
-            "cache_dir": "",  # Empty: ~/.cache/purestep.
-            "limit": 0,  # At most this many examples in each split; 0 keeps all.
-            "skip_corrupt": False,  # Reads every file once before training, and leaves out those that fail.
+            "root": Key("", "The data's folder or archive."),
+            "workers": Key(0, "Processes that read data, for each training process."),
+            "cache_dir": Key("", "Where converted data is kept. Empty: ~/.cache/purestep."),
+            "limit": Key(0, "At most this many examples in each split, for debugging. 0 keeps all."),
+            "skip_corrupt": Key(False, "Reads every file before training, and leaves out those that fail."),
         },
         "train": {
-            "epochs": 1,
-            "batch_size": 128,  # Over all processes.
-            "accumulate": 1,  # Batches in an update.
-            "clip_norm": 0.0,  # 0: no clipping.
-            "freeze": (),  # Patterns of parameter names, such as "stem.*".
-            "freeze_statistics": False,  # Whether frozen norm layers also keep their running statistics.
-            "precision": "auto",
-            "sync_bn": False,
-            "recompute": False,  # Each core.nn.Block recomputes its activations.
-            "recompute_blocks": (),  # Patterns of layer names, such as "layers.*", to recompute instead.
-            "compile": False,
-            "deterministic": False,  # Otherwise cuDNN autotunes.
-            "keep_freed_memory": True,  # On a Linux CPU: faster steps, for some more resident memory.
-            "stop_at_step": 0,  # 0: train to the end.
-            "log_every": 20,  # Steps.
-            "checkpoint_every": 1000,  # Steps, besides each epoch's end; 0: only then.
-            "keep_checkpoints": 3,
-            "keep_every": 0,  # Epochs between weights that are kept for good; 0: none.
-            "timeout_minutes": 30.0,  # How long a process waits for the others.
+            "epochs": Key(1, "Passes over the training set."),
+            "batch_size": Key(128, "Examples in a batch, over all processes."),
+            "accumulate": Key(1, "Batches in an update."),
+            "clip_norm": Key(0.0, "The largest L2 norm of the gradient. 0: no clipping."),
+            "freeze": Key((), "Patterns of the parameters that do not train, such as stem.*."),
+            "freeze_statistics": Key(False, "Frozen norm layers also keep their running statistics."),
+            "precision": Key("auto", "float32, bfloat16, float16, or auto: half precision on a GPU only."),
+            "sync_bn": Key(False, "Batch norm takes its statistics over all processes."),
+            "recompute": Key(False, "Each core.nn.Block recomputes its activations, to save memory."),
+            "recompute_blocks": Key((), "Patterns of the layers to recompute instead, such as layers.*."),
+            "compile": Key(False, "Compiles the step with torch.compile."),
+            "deterministic": Key(False, "Takes deterministic GPU kernels. Otherwise cuDNN autotunes."),
+            "keep_freed_memory": Key(True, "On a Linux CPU: faster steps, for some more resident memory."),
+            "stop_at_step": Key(0, "Stops there, unfinished and with the same schedules. 0: never."),
+            "log_every": Key(20, "Steps between rows of metrics."),
+            "checkpoint_every": Key(1000, "Steps between checkpoints, besides epochs' ends. 0: only then."),
+            "keep_checkpoints": Key(3, "How many of the newest checkpoints stay."),
+            "keep_every": Key(0, "Epochs between weights that are kept for good. 0: none."),
+            "timeout_minutes": Key(30.0, "How long a process waits for the others."),
         },
-        "eval": {"batch_size": 256, "every": 1},  # In epochs; 0: only after training.
-        "optim": {"lr": 0.1},
+        "eval": {
+            "batch_size": Key(256, "Examples in a batch of evaluation or prediction."),
+            "every": Key(1, "Epochs between evaluations. 0: only after training."),
+        },
+        "optim": {"lr": Key(0.1, "The learning rate, before its schedule.")},
         "init": {
-            "weights": "",  # A run's folder, a file, or hf:<repo>.
-            "strict": True,  # False takes whichever tensors fit.
+            "weights": Key("", "Weights to start from or to apply: a run's folder, a file, or hf:<repo>."),
+            "strict": Key(True, "Refuses weights that do not fit. False takes whichever tensors do."),
+        },
+        "log": {
+            "writers": Key(("tensorboard",), "Where metrics go besides metrics.jsonl; also wandb, mlflow."),
+            "wait_seconds": Key(30.0, "How long a run that has ended waits for a tracker to catch up."),
         },
     }
-    return extended(ConfigDict(shared), **sections)
+    return extended(extended(ConfigDict(), **shared), **sections)
 
 
 def extended(config: ConfigDict, **sections: Any) -> ConfigDict:
-    """Merges in sections that may have new keys, and locks the config."""
+    """Merges in sections that may have new keys, and locks the config. A value may be a `Key`."""
+    values, meanings = separate(sections)
     with config.unlocked():
-        config.update(sections)
+        config.update(values)
+    add_meanings(config, meanings)
     return config.lock()
 
 
@@ -86,6 +98,7 @@ def check_shared(config: ConfigDict) -> None:
     at_least(config, 0, "train.stop_at_step", "train.checkpoint_every", "train.keep_every")
     at_least(config, 1, "train.epochs", "train.batch_size", "train.accumulate", "eval.batch_size")
     at_least(config, 1, "train.log_every", "train.keep_checkpoints")
+    between(config, 0, 86_400, "log.wait_seconds")
     one_of(config, "train.precision", ("auto", "float32", "bfloat16", "float16"))
     require(config, "train.timeout_minutes", config.train.timeout_minutes > 0, "above 0")
     for key in ("train.freeze", "train.recompute_blocks"):

@@ -8,9 +8,11 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from core.config.links import stop_following
 from core.errors import UserError, suggest
 
-_BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+_BOOLEANS = dict.fromkeys(("true", "t", "1", "yes", "on"), True)
+_BOOLEANS |= dict.fromkeys(("false", "f", "0", "no", "off"), False)
 _KINDS = {bool: "true or false", int: "a whole number", float: "a finite number"}
 
 
@@ -42,35 +44,53 @@ def apply_override(config: ConfigDict, key: str, text: Any) -> None:
         raise UserError(unknown_key(key, leaves))
     if text is None and not isinstance(leaves[key], bool):
         raise UserError(f"--config.{key} needs a value, joined with '=': --config.{key}=VALUE.")
-    if isinstance(text, os.PathLike):
-        text = os.fspath(text)
+    value = os.fspath(text) if isinstance(text, os.PathLike) else text
+    if value is None:
+        value = True
+    elif isinstance(value, str):
+        try:
+            value = from_text(value, leaves[key])
+        except ValueError as error:
+            raise UserError(f"--config.{key}: {error}.") from error
     try:
-        value = (
-            True if text is None else _parse(text, leaves[key]) if isinstance(text, str) else _tuples(text)
-        )
-    except ValueError as error:
-        raise UserError(f"--config.{key}: {error}.") from error
-    apply_saved(config, {key: value}, "The overrides")
+        apply_saved(config, {key: value}, "The overrides")
+        flatten(config)
+    except ArithmeticError as error:
+        raise UserError(f"With {key}={value}, a key that is linked to it has no value: {error}.") from error
 
 
 def unknown_key(key: str, leaves: Mapping[str, Any]) -> str:
     """Says that a config lacks a key, and which one may have been meant."""
     if inside := [leaf for leaf in leaves if leaf.startswith(f"{key}.")]:
         return f"{key} is a section of the config. Set one of its keys: {', '.join(inside)}."
+    return f"The config has no key {key}.{nearest_key(key, leaves)} --help lists the keys."
+
+
+def nearest_key(key: str, leaves: Mapping[str, Any]) -> str:
+    """A sentence that offers the key that was probably meant, or ""."""
+    name = key.rpartition(".")[2]
+    initials = "".join(word[:1] for word in name.split("_"))  # learning_rate for lr.
     # The right name in the wrong section is as common as a misspelling.
-    namesakes = [leaf for leaf in leaves if leaf.rpartition(".")[2] == key.rpartition(".")[2]]
-    hint = f" Did you mean {' or '.join(namesakes)}?" if namesakes else suggest(key, leaves)
-    return f"The config has no key {key}.{hint} --help lists the keys."
+    namesakes = [leaf for leaf in leaves if leaf.rpartition(".")[2] in (name, initials)]
+    return f" Did you mean {' or '.join(namesakes)}?" if namesakes else suggest(key, leaves)
 
 
-def _parse(text: str, like: Any) -> Any:
-    if isinstance(like, str):
+def from_text(text: Any, like: Any) -> Any:
+    """A text, or a tuple of texts, read as the type of `like`.
+
+    absl's parsers would refuse `1e3` for a whole number and `stem.*,head.*` for a tuple, and accept `nan`.
+
+    Raises:
+        ValueError: If it is no such value.
+    """
+    if isinstance(text, tuple) and isinstance(like, tuple | None):
+        return tuple(from_text(item, like[0] if like else None) for item in text)
+    if not isinstance(text, str) or isinstance(like, str):
         return text
     if isinstance(like, tuple):
         text = text.strip()
         inner = text[1:-1] if text[:1] + text[-1:] in ("()", "[]") else text
-        items = [item.strip().strip("'\"") for item in inner.split(",") if item.strip()]
-        return tuple(_parse(item, like[0]) if like else _guess(item) for item in items)
+        return from_text(tuple(item.strip().strip("'\"") for item in inner.split(",") if item.strip()), like)
     if like is None:
         return _guess(text)
     with contextlib.suppress(ValueError, KeyError):
@@ -110,6 +130,7 @@ def apply_saved(config: ConfigDict, saved: Mapping[str, Any], origin: str, *, ne
         nested: Any = value
         for part in reversed(key.split(".")):
             nested = {part: nested}
+        stop_following(config, key)
         try:
             with config.unlocked():
                 config.update(nested)

@@ -13,10 +13,16 @@ from core.task import Task
 _LIBRARIES = ("core", "third_party", "torch")
 
 
-def label(project: Project, function: Any) -> str:
-    """ "" for a function or class of the project's own package or a library's, else its file and name."""
+def unwrapped(function: Any) -> Any:
+    """The function or class inside any `functools.partial`."""
     while isinstance(function, functools.partial):
         function = function.func
+    return function
+
+
+def label(project: Project, function: Any) -> str:
+    """The file and name of a function or class; empty if it is of the project's package or a library's."""
+    function = unwrapped(function)
     if hasattr(function, "__code__"):  # Unlike `__module__`, these survive `functools.wraps`.
         names, name = function.__globals__, function.__code__.co_qualname
         module, file = names.get("__name__", ""), names.get("__file__")

@@ -1,103 +1,194 @@
-"""Parses the command line."""
+"""The command line: absl reads the flags, and ml_collections' `config_flags` those of the config.
 
+They take turns, because the config may come from the workdir that another flag names.
+"""
+
+import contextlib
 import dataclasses
-import importlib
-import textwrap
-from collections.abc import Mapping, Sequence
-from typing import Any
+import re
+from collections.abc import Iterator, Sequence
 
-from absl import flags
+from absl import app, flags
+from absl.testing import flagsaver
+from ml_collections import ConfigDict, config_dict, config_flags
 
 from core.config import flatten
+from core.config.overrides import unknown_key
 from core.errors import UserError, suggest
 from core.launch.project import Project
 from core.launch.request import MODES, Request
 
-_HOMES = {"extend": "train", "resume_from": "train", "sweep": "sweep", "vmap": "sweep"}
-_HOMES |= dict.fromkeys(("input", "embed", "output"), "predict")
-_OVERRIDE = "--config."
+_TEXTS = {
+    "config": "A config's name, a .py file with an optional :ARGUMENT, or a .json or .yaml file of changes. "
+    "By default the workdir's own, or demo.",
+    "workdir": "The run's folder. By default a new one under runs/.",
+    "mode": "What to do. By default train.",
+    "device": "cpu, cuda or cuda:N. By default a GPU if there is one.",
+    "weights": "Which of a run's weights to take: best or last. By default the best, if any.",
+    "resume_from": "A checkpoint, or a run's folder, to branch a new workdir from.",
+    "input": "The file or folder to predict for.",
+    "output": "A .npy file for the embeddings of --input, a row for each printed line.",
+    "sweep": 'Values or ranges to try, such as "seed=0,1,2;optim.lr=loguniform(1e-4,1e-1)".',
+    "vmap": "Whether a sweep's runs train as one program: on, off, or auto, which times both.",
+}
+_NUMBERS = {
+    "trials": "How many points a sweep draws from its ranges.",
+    "sweep_seed": "The seed of those draws. By default 0.",
+}
+_SWITCHES = {
+    "extend": "Lets a run go on for longer than it was first set to.",
+    "embed": "Adds an embedding to each prediction.",
+}
+_HOMES = {
+    **dict.fromkeys(("extend", "resume_from"), "train"),
+    **dict.fromkeys(("sweep", "vmap", "trials", "sweep_seed"), "sweep"),
+    **dict.fromkeys(("input", "embed", "output"), "predict"),
+}
+_OVERRIDE = re.compile(r"--?(?:no)?config\.([^=]*)")
+_WEIGHTS = "config.init.weights"
 
 
-def _define(project: Project) -> flags.FlagValues:
-    values = flags.FlagValues()
-    texts = {
-        "config": "A config's name, or a .py or .json file. By default the workdir's own, or demo.",
-        "workdir": "The run's folder. By default a new one under runs/.",
-        "mode": "One of the modes below. By default train.",
-        "device": "cpu, cuda or cuda:N. By default a GPU if there is one.",
-        "weights": "Which of a run's weights to take: best or last. By default the best, if any.",
-        "resume_from": "A checkpoint, or a run's folder, to branch a new workdir from.",
-        "input": "The file or folder to predict for.",
-        "output": "A .npy file for the embeddings of --input, a row for each printed line.",
-        "sweep": 'The grid, such as "seed=0,1,2;optim.lr=0.1,0.03".',
-        "vmap": "Whether a sweep's runs train as one program: on, off, or auto, which times both.",
-        **project.predict_flags,
-    }
-    for name, text in texts.items():
+def define(project: Project) -> flags.FlagValues:
+    """The launcher's flags and the project's predict flags, which replace any of the same names."""
+    values, own = flags.FlagValues(), project.predict_flags
+    for name, text in (_TEXTS | dict(own)).items():
         flags.DEFINE_string(name, "", text, flag_values=values)
-    flags.DEFINE_bool("extend", False, "Lets a run go on with a larger train.epochs.", flag_values=values)
-    if "embed" not in texts:
-        flags.DEFINE_bool("embed", False, "Adds an embedding to each prediction.", flag_values=values)
+    for name in [name for name in _NUMBERS if name not in own]:
+        flags.DEFINE_integer(name, None, _NUMBERS[name], lower_bound=0, flag_values=values)
+    for name in [name for name in _SWITCHES if name not in own]:
+        flags.DEFINE_bool(name, False, _SWITCHES[name], flag_values=values)
     flags.DEFINE_bool("help", False, "Shows this text.", flag_values=values, short_name="h")
     return values
 
 
-def parse(project: Project, arguments: Sequence[str]) -> Request:
-    """Reads the arguments after the program's name."""
-    values = _define(project)
-    try:
-        arguments = values.read_flags_from_files(list(arguments))
-        pairs = [x.removeprefix(_OVERRIDE).partition("=") for x in arguments if x.startswith(_OVERRIDE)]
-        leftover = values(["main", *(x for x in arguments if not x.startswith(_OVERRIDE))])[1:]
-    except flags.UnrecognizedFlagError as error:
-        known = [f"--{name}" for name in values] + [_OVERRIDE + key for key in flatten(project.defaults())]
-        tails = [flag for flag in known if flag.endswith(f".{error.flagname}")]
-        hint = f" Did you mean {' or '.join(tails)}?" if tails else suggest(f"--{error.flagname}", known)
-        raise UserError(f"There is no flag --{error.flagname}.{hint} --help lists the flags.") from error
-    except flags.Error as error:
-        raise UserError(str(error)) from error
-    if leftover:
-        bare = [key for key, equals, _ in pairs if not equals]
-        example = f"{_OVERRIDE}{bare[0]}={leftover[0]}" if bare else "--flag=VALUE"
-        raise UserError(f"Unexpected argument {leftover[0]!r}. Join a flag and its value with '=': {example}")
+def users_flags() -> list[flags.Flag]:
+    """The flags that code other than absl's and the launcher's has defined."""
+    modules = flags.FLAGS.flags_by_module_dict()
+    foreign = [name for name in modules if not name.startswith("absl.") and name != __name__]
+    return [flag for name in foreign for flag in modules[name]]
 
-    own: dict[str, Any] = {name: values[name].value for name in project.predict_flags if values[name].present}
-    mode = values.mode or "train"
+
+@contextlib.contextmanager
+def restored() -> Iterator[None]:
+    """Leaves absl's global flags as they were, for a command line that is run inside another program."""
+    app.define_help_flags()
+    with flagsaver.flagsaver():
+        yield
+
+
+def parse(project: Project, arguments: Sequence[str]) -> Request:
+    """Reads the arguments after the program's name, into a request and into absl's global flags.
+
+    The --config.KEY arguments are set aside for `parse_overrides`.
+    """
+    values = define(project)
+    ours, theirs = list(values), users_flags()
+    _share(values)
+    # These weights may bring the config that the other keys are looked up in.
+    flags.DEFINE_string(_WEIGHTS, None, "", flag_values=values)
+    try:
+        rest = values(["main", *arguments], known_only=True)[1:]
+    except flags.Error as error:
+        if not values["help"].value:  # Help needs none of the user's required flags.
+            raise UserError(str(error)) from error
+        rest = []
+    flags.FLAGS.mark_as_parsed()
+    for flag in theirs:
+        if values[flag.name] is not flag and values[flag.name].present and flag.name != "config":
+            flag.parse(values[flag.name].value)  # It has the name of one of ours, so both get the value.
+    _check_rest(project, values, rest)
+    if f"--{_WEIGHTS}" in arguments and (values[_WEIGHTS].value or "").startswith("--"):
+        raise UserError(f"--{_WEIGHTS} needs a value: --{_WEIGHTS}=VALUE.")
+
+    own = {name: str(values[name].value) for name in project.predict_flags if values[name].present}
+    fields = {field.name for field in dataclasses.fields(Request)} - project.predict_flags.keys()
+    given = {name: values[name].value for name in ours if name in fields and values[name].present}
+    request = Request(
+        **given | {"mode": values["mode"].value or "train"},  # type: ignore[arg-type]
+        overrides={"init.weights": values[_WEIGHTS].value} if values[_WEIGHTS].present else {},
+        config_flags=tuple(rest),
+        own_flags={flag.name: flag.serialize() for flag in theirs if flag.present and flag.name not in ours},
+        predict_flags=own,
+    )
+    _check_mode(request)
+    return request
+
+
+def _share(values: flags.FlagValues) -> None:
+    """Adds absl's and the user's flags to ours, and ours to theirs, where --helpfull and their code look."""
+    ours = {name: values[name] for name in values if name not in flags.FLAGS and name not in ("h", "help")}
+    for name in flags.FLAGS:
+        flag = flags.FLAGS[name]
+        if flag.name not in values and (flag.short_name or flag.name) not in values:
+            values[flag.name] = flag
+    for flag in ours.values():
+        flags.DEFINE_flag(flag, module_name=__name__)
+
+
+def _check_rest(project: Project, values: flags.FlagValues, rest: Sequence[str]) -> None:
+    """What absl has left should be --config.KEY arguments, and their values."""
+    for before, argument in zip(["", *rest], rest, strict=False):
+        is_value = _OVERRIDE.fullmatch(before) and not argument.startswith("--")
+        if _OVERRIDE.match(argument) or is_value or argument == "--":
+            continue
+        if not argument.startswith("-"):
+            raise UserError(f"Unexpected argument {argument!r}. Give it as --flag=VALUE.")
+        name = argument.lstrip("-").partition("=")[0]
+        known = [f"--{flag}" for flag in values] + [f"--config.{key}" for key in flatten(project.defaults())]
+        tails = list(dict.fromkeys(flag for flag in known if flag.endswith(f".{name}")))
+        hint = f" Did you mean {' or '.join(tails)}?" if tails else suggest(f"--{name}", known)
+        raise UserError(f"There is no flag --{name}.{hint} --help lists the flags.")
+
+
+def _check_mode(request: Request) -> None:
+    mode = request.mode
     if mode not in MODES:
         raise UserError(f"--mode is {mode!r}, but must be one of {', '.join(MODES)}.{suggest(mode, MODES)}")
-    for name, home in (_HOMES | dict.fromkeys(own, "predict")).items():
-        if values[name].value and mode != home:
+    homes = {name: home for name, home in _HOMES.items() if getattr(request, name)}
+    for name, home in (homes | {name: "predict" for name, x in request.predict_flags.items() if x}).items():
+        if mode != home:
             raise UserError(f"--{name} belongs to --mode={home}, but the mode is {mode}.")
-    if values.vmap not in ("", "auto", "on", "off"):
-        raise UserError(f"--vmap is {values.vmap!r}, but must be auto, on or off.")
-    names = {field.name for field in dataclasses.fields(Request)} - {
-        "mode",
-        *project.predict_flags.keys() & {"embed", "output"},
-    }
-    plain: dict[str, Any] = {name: values[name].value for name in values if name in names}
-    overrides = {key: text if equals else None for key, equals, text in pairs}
-    return Request(**plain, mode=mode, overrides=overrides, predict_flags=own)
+    if request.vmap not in ("", "auto", "on", "off"):
+        raise UserError(f"--vmap is {request.vmap!r}, but must be auto, on or off.")
 
 
-def usage(project: Project, leaves: Mapping[str, object]) -> str:
-    """The text of --help, which ends with the chosen config's keys and values."""
-    values = _define(project)
+def parse_overrides(config: ConfigDict, arguments: Sequence[str]) -> dict[str, str]:
+    """The text that the --config.KEY arguments give each key of `config`.
 
-    def headline(name: str) -> str:
-        module = importlib.import_module(f"{project.configs.__name__}.{name}")
-        return (module.__doc__ or "").partition("\n")[0]
+    They stay text, which a sweep saves and each of its runs applies, so `config_flags` is given a config of
+    the same keys that takes any text. Its switches take no value after a space.
+    """
+    leaves = flatten(config)
+    keys = [match[1] for match in map(_OVERRIDE.match, arguments) if match]
+    texts = ConfigDict()
+    for key in keys:
+        if key not in leaves:
+            raise UserError(unknown_key(key, leaves))
+        *path, name = key.split(".")
+        section = texts
+        for part in path:
+            if part not in section:
+                section[part] = ConfigDict()
+            section = section[part]
+        section[name] = config_dict.placeholder(object) if isinstance(leaves[key], bool) else ""
 
-    sections: dict[str, Mapping[str, str]] = {
-        "Flags": {f"--{name}": values[name].help or "" for name in values if name != "h"},
-        "Modes": MODES,
-        "Configs": {name: headline(name) for name in project.config_names()},
-    }
-    lines = [
-        f"{project.name}: [--config=NAME_OR_FILE] [--config.KEY=VALUE ...] [--workdir=DIR] [--mode=MODE]"
-    ]
-    for title, rows in sections.items():
-        width = max(map(len, rows))
-        lines += ["", f"{title}:", *(f"  {name:<{width}}  {text}" for name, text in rows.items())]
-    keys = "  ".join(f"{key}={value!r}".replace(" ", "") for key, value in leaves.items())
-    wrapped = textwrap.fill(keys, 100, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)
-    return "\n".join([*lines, "", "Keys, with the chosen config's values:", wrapped])
+    values, argv = flags.FlagValues(), ["main", *arguments]
+    config_flags.DEFINE_config_dict("config", texts, flag_values=values, sys_argv=argv)
+    try:
+        leftover = values(argv)[1:]
+    except flags.UnrecognizedFlagError as error:
+        key = error.flagname.removeprefix("noconfig.")
+        raise UserError(f"{key} is not a switch, so it has no --{error.flagname}.") from error
+    except flags.Error as error:
+        raise UserError(f"{str(error).rstrip('.')}. Give it as --config.KEY=VALUE.") from error
+    if leftover:
+        switch = _OVERRIDE.sub(r"\1", argv[argv.index(leftover[0]) - 1])
+        raise UserError(
+            f"Unexpected argument {leftover[0]!r}. A switch takes its value after '=': "
+            f"--config.{switch}={leftover[0]}"
+        )
+    overrides = {key: str(text) for key, text in config_flags.get_override_values(values["config"]).items()}
+    for key, text in overrides.items():
+        if text in arguments and _OVERRIDE.match(text):
+            raise UserError(f"--config.{key} needs a value: --config.{key}=VALUE.")
+    return overrides

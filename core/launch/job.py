@@ -5,6 +5,7 @@ import functools
 import inspect
 import logging
 import os
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,11 @@ from ml_collections import ConfigDict
 from core import distributed
 from core.config import flatten
 from core.errors import UserError
-from core.launch import authorship
+from core.launch import authorship, strays
+from core.launch.bases import Lookups
+from core.launch.flags import parse_overrides
 from core.launch.holdings import Holdings, find_checkpoint, survey
-from core.launch.plan import Lookups, Plan, check_project, decide
+from core.launch.plan import Plan, check_project, decide, starting_config
 from core.launch.project import Project
 from core.launch.recipes import load_config
 from core.launch.request import Request
@@ -124,12 +127,23 @@ def resolve(project: Project, request: Request) -> Job:
     workdir = Workdir(user_path(request.workdir)) if request.workdir else None
     held = survey(workdir, verify=request.mode == "train") if workdir else Holdings()
     lookups = Lookups(
-        config=functools.partial(load_config, project),
-        checkpoint=find_checkpoint,
-        weights=functools.partial(_read_weights, project, request),
+        config=_reading_once(project),
+        checkpoint=functools.cache(find_checkpoint),
+        weights=functools.cache(functools.partial(_read_weights, project, request)),
     )
+    if request.config_flags:
+        overrides = parse_overrides(starting_config(project, request, held, lookups), request.config_flags)
+        request = dataclasses.replace(request, overrides={**request.overrides, **overrides}, config_flags=())
     plan = decide(project, request, held, lookups)
+    complaints = strays.complaints(project, plan.own_keys, has_trained=held.has_trained)
+    plan = dataclasses.replace(plan, warnings=(*plan.warnings, *complaints))
     return Job(project, request, held, plan, workdir, _device(request.device))
+
+
+def _reading_once(project: Project) -> Callable[[str | ConfigDict], ConfigDict]:
+    """A user's file is run once, and each caller gets a copy of its config."""
+    read = functools.cache(functools.partial(load_config, project))
+    return lambda name: load_config(project, name if isinstance(name, ConfigDict) else read(name))
 
 
 def _read_weights(project: Project, request: Request, location: str) -> Weights:

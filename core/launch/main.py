@@ -1,27 +1,31 @@
 """The entry point: runs a mode, and turns failures into messages and exit codes."""
 
+import contextlib
 import gc
 import os
 import shlex
 import signal
 import sys
-from collections.abc import Sequence
-from typing import NoReturn, TextIO
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NoReturn, TextIO
 
-from core.config import flatten
+from absl import app
+
 from core.errors import Interrupted, RunError
 from core.launch import flags
 from core.launch.allocator import keep_freed_memory
 from core.launch.applying import evaluate_and_print
 from core.launch.auditing import audit
 from core.launch.exporting import export
-from core.launch.job import resolve
+from core.launch.job import Job, resolve
 from core.launch.predicting import predict_and_print
 from core.launch.profiling import profile
 from core.launch.project import Project
 from core.launch.session import carrying_out, session
 from core.launch.sweeping import sweep
 from core.launch.training import train_and_print
+from core.launch.usage import usage
+from core.reporting import logs
 
 _MODES = {
     "train": train_and_print,
@@ -34,45 +38,69 @@ _MODES = {
 }
 
 
+class _Exit(SystemExit):
+    """Ends a command whose failure has been explained."""
+
+
 def launch(project: Project) -> NoReturn:
-    """Runs the process's command line, and exits."""
+    """Runs the process's command line as an absl program, and exits."""
     gc.freeze()  # The collector then skips torch's many objects, in the run and at its exit.
     program = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
-    sys.exit(_run(project, sys.argv[1:], program))
+
+    def main(job: Any) -> None:
+        logs.quieten_libraries()
+        _carry_out(job, program)
+
+    app.run(main, flags_parser=lambda argv: _prepare(project, argv[1:]))
 
 
 def run(project: Project, arguments: Sequence[str]) -> int:
     """Runs a command line, given without the program's name, and returns its exit code."""
-    return _run(project, arguments, ())
-
-
-def _run(project: Project, arguments: Sequence[str], program: Sequence[str]) -> int:
     try:
-        with session(project):
-            job = resolve(project, flags.parse(project, arguments))
-            if job.request.help:
-                print(flags.usage(project, flatten(job.config)))
-                return 0
-            if job.device.type == "cpu" and job.config.train.keep_freed_memory:
-                keep_freed_memory()
-            if job.request.mode not in ("train", "sweep"):  # Those tell their workdirs' logs too.
-                job.announce()
-            with carrying_out(job):
-                _MODES[job.request.mode](job)
+        with flags.restored():
+            _carry_out(_prepare(project, arguments), ())
+    except _Exit as end:
+        return int(end.code or 0)
+    return 0
+
+
+def _prepare(project: Project, arguments: Sequence[str]) -> Job:
+    with _reported(), session(project):
+        job = resolve(project, flags.parse(project, arguments))
+        if job.request.help:
+            print(usage(project, job.config), flush=True)
+            raise _Exit(0)
+    return job
+
+
+def _carry_out(job: Job, program: Sequence[str]) -> None:
+    with _reported(program, "\n".join(job.request.own_flags.values()).splitlines()), session(job.project):
+        if job.device.type == "cpu" and job.config.train.keep_freed_memory:
+            keep_freed_memory()
+        if job.request.mode not in ("train", "sweep"):  # Those tell their workdirs' logs too.
+            job.announce()
+        with carrying_out(job):
+            _MODES[job.request.mode](job)
         sys.stdout.flush()
+
+
+@contextlib.contextmanager
+def _reported(program: Sequence[str] = (), own_flags: Iterable[str] = ()) -> Iterator[None]:
+    """Turns a failure into a message and an exit. That keeps its traceback, for --pdb_post_mortem."""
+    try:
+        yield
     except Interrupted as error:
-        _complain(f"{error} {_how_to_go_on(error.flags, program)}")
-        return error.exit_code
+        _complain(f"{error} {_how_to_go_on(error.flags and [*error.flags, *own_flags], program)}")
+        raise _Exit(error.exit_code).with_traceback(error.__traceback__) from None
     except RunError as error:
         _complain(f"Error: {error}")
-        return error.exit_code
+        raise _Exit(error.exit_code).with_traceback(error.__traceback__) from None
     except KeyboardInterrupt:
         _complain("Interrupted.")
-        return 128 + signal.SIGINT
+        raise _Exit(128 + signal.SIGINT) from None
     except BrokenPipeError:
         _discard(sys.stdout)  # Whoever read the output has had enough, as `| head` does.
-        return 128 + signal.SIGPIPE
-    return 0
+        raise _Exit(128 + signal.SIGPIPE) from None
 
 
 def _is_one_of_several() -> bool:

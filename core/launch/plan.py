@@ -7,24 +7,23 @@ through `Lookups`.
 import dataclasses
 import enum
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ml_collections import ConfigDict
 
 from core.config import apply_override, check_shared, differences, flatten
 from core.config.base import HARMLESS_KEYS
-from core.config.overrides import apply_saved
+from core.config.links import followed_keys, references
 from core.errors import UserError, abridge
 from core.launch import authorship
+from core.launch.bases import Base, Lookups, absolute, base_of, saved_values, uses_own_weights
 from core.launch.holdings import Holdings, Saved
 from core.launch.project import Project
 from core.launch.recipes import saved_config
-from core.launch.request import APPLYING_MODES, Request
-from core.paths import user_path
-from core.storage import Weights, Workdir
-from core.storage.weights import HUB_PREFIX
+from core.launch.request import Request
+from core.storage import Workdir
 
 _PATH_KEYS = ("data.root", "data.cache_dir", "init.weights")
 
@@ -39,14 +38,6 @@ class Action(enum.Enum):
     OTHER = "runs a mode other than train"
 
 
-class Lookups(NamedTuple):
-    """Readers of what a request names. Each raises a `UserError` if there is no such thing."""
-
-    config: Callable[[str | ConfigDict], ConfigDict]
-    checkpoint: Callable[[str], Saved]
-    weights: Callable[[str], Weights]
-
-
 @dataclasses.dataclass(frozen=True)
 class Plan:
     """What a command will do.
@@ -57,6 +48,7 @@ class Plan:
         source: The checkpoint that a branch starts from.
         weights: Where the modes that apply weights find them; empty if there are none.
         checks_data: Whether a finished run must first be shown to have trained on the given data.
+        own_keys: The keys that --config has added to the project's, apart from those that others follow.
         notes: What the user should know about how the request was read, as do `warnings`.
     """
 
@@ -66,28 +58,17 @@ class Plan:
     source: Saved | None = None
     weights: str = ""
     checks_data: bool = False
+    own_keys: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
-
-
-class _Base(NamedTuple):
-    """The config that overrides apply to, its recipe's name, and the recipe's own values."""
-
-    config: ConfigDict
-    recipe: str
-    values: Mapping[str, Any]
     warnings: tuple[str, ...] = ()
 
 
 def decide(project: Project, request: Request, held: Holdings, lookups: Lookups) -> Plan:
     """Raises a `UserError` rather than plan anything that would lose work or mix two runs."""
     earlier = held.description or {}
-    check_project(project, earlier.get("project", ""), held.path)
-    source, branch = _branch(project, request, held, lookups) if request.mode == "train" else (None, None)
-    own_weights = _uses_own_weights(request, held)
-
-    base = _base(project, request, held, lookups, source, own_weights)
+    base, source, branch = _start(project, request, held, lookups)
     config = base.config
+    own_keys = _own_keys(project, config) if base.is_given else ()
     for key, value in request.overrides.items():
         apply_override(config, key, value)
     check_shared(config)
@@ -98,6 +79,8 @@ def decide(project: Project, request: Request, held: Holdings, lookups: Lookups)
     for key, value in inherited.items():
         apply_override(config, key, value)
 
+    notes = [f"From init.weights: {_listed(inherited)}."] if inherited else []
+    config, linked = saved_config(project, config.to_dict(), base.recipe), references(config)
     values = flatten(config)
     changes = {
         key: (base.values.get(key), x) for key, x in sorted(values.items()) if base.values.get(key) != x
@@ -105,43 +88,48 @@ def decide(project: Project, request: Request, held: Holdings, lookups: Lookups)
     extended_to = config.train.epochs if request.extend else earlier.get("extended_to")
     description = {"recipe": base.recipe, "changes": changes, "branch": branch, "extended_to": extended_to}
     action = _action(project, request, held, config, source) if request.mode == "train" else Action.OTHER
-    taken = ", ".join(f"{key}={value}" for key, value in inherited.items())
+    if followers := {key: values[key] for key in changes if key in linked and key not in request.overrides}:
+        notes.append(f"Through the config's links: {_listed(followers)}.")
     return Plan(
         action,
         config,
         description,
         source,
-        weights=str(held.path) if own_weights else config.init.weights,
+        weights=str(held.path) if uses_own_weights(request, held) else config.init.weights,
         checks_data=action is Action.SHOW and _names_data(request, held, config),
-        notes=(f"From init.weights: {taken}.",) if taken else (),
+        own_keys=own_keys,
+        notes=tuple(notes),
         warnings=base.warnings,
     )
 
 
-def absolute(location: str) -> str:
-    """A path that means the same from any folder. A hub's name stays as it is."""
-    if not location or location.startswith(HUB_PREFIX):
-        return location
-    return os.path.normpath(user_path(location).absolute())
+def starting_config(project: Project, request: Request, held: Holdings, lookups: Lookups) -> ConfigDict:
+    """The config that the overrides will apply to. Of them, only init.weights has a say in it."""
+    return _start(project, request, held, lookups)[0].config
+
+
+def _start(
+    project: Project, request: Request, held: Holdings, lookups: Lookups
+) -> tuple[Base, Saved | None, dict[str, Any] | None]:
+    """The base config, and a branch's source and record."""
+    check_project(project, (held.description or {}).get("project", ""), held.path)
+    source, branch = _branch(project, request, held, lookups) if request.mode == "train" else (None, None)
+    return base_of(project, request, held, lookups, source), source, branch
+
+
+def _listed(values: Mapping[str, Any]) -> str:
+    return ", ".join(f"{key}={value}" for key, value in values.items())
+
+
+def _own_keys(project: Project, config: ConfigDict) -> tuple[str, ...]:
+    accounted_for = flatten(project.defaults()).keys() | followed_keys(config)
+    return tuple(key for key in flatten(config) if key not in accounted_for)
 
 
 def check_project(project: Project, owner: str, origin: object) -> None:
     """Refuses what another project saved."""
     if owner and owner != project.name:
         raise UserError(f"{origin} belongs to the project {owner}, not to {project.name}.")
-
-
-def _saved_values(held: Holdings) -> Mapping[str, Any] | None:
-    """The workdir's config: config.json or, if that has been lost, the copy in its checkpoint."""
-    return held.config or (held.trained.header["config"] if held.trained else None)
-
-
-def _uses_own_weights(request: Request, held: Holdings) -> bool:
-    """A run's weights win over init.weights, unless the command names others than the run started from."""
-    if request.mode not in APPLYING_MODES or held.description is None:
-        return False
-    given = absolute(request.overrides.get("init.weights") or "")
-    return given in ("", flatten(_saved_values(held) or {}).get("init.weights"))
 
 
 def _branch(
@@ -187,68 +175,6 @@ def _recorded_source(held: Holdings, record: Mapping[str, str], lookups: Lookups
     )
 
 
-def _base(
-    project: Project,
-    request: Request,
-    held: Holdings,
-    lookups: Lookups,
-    source: Saved | None,
-    own_weights: bool,
-) -> _Base:
-    """The first that there is of: --config, the workdir's config, the branch's, the weights', and demo."""
-    saved, recipe = _saved_values(held), (held.description or {}).get("recipe", "")
-    config_file = str(Workdir(held.path).config_file)
-    # The training command with another --mode means the run as it is, whichever overrides are repeated.
-    names_its_run = own_weights and saved and isinstance(request.config, str) and request.config == recipe
-    if isinstance(request.config, ConfigDict) or (request.config and not names_its_run):
-        return _given(project, request, held, lookups.config(request.config))
-    if saved and (source is None or not request.resume_from or recipe == "branch"):
-        config = saved_config(project, saved, config_file)
-        if "weights" in held.summary and 0 < config.train.stop_at_step <= held.summary["step"]:
-            config.train.stop_at_step = 0  # That stop has been made.
-        return _Base(config, recipe, recipe_values(project, held))
-    if source:
-        config = saved_config(project, source.header["config"], str(source.path))
-        config.train.stop_at_step = 0
-        return _Base(config, "branch", flatten(config))
-    location = str(held.path) if own_weights else absolute(request.overrides.get("init.weights") or "")
-    if location and request.mode not in ("train", "sweep"):
-        weights = lookups.weights(location)
-        if not weights.project:
-            raise UserError(f"{weights.origin} carries no config. Add the --config that fits these weights.")
-        config = saved_config(project, weights.config, weights.origin)
-        return _Base(config, request.mode, flatten(config))
-    if held.description is not None:
-        raise UserError(f"{held.path} has lost its config.json. Give its --config and overrides again.")
-    config = lookups.config("demo")
-    return _Base(config, "demo", flatten(config))
-
-
-def recipe_values(project: Project, held: Holdings) -> dict[str, Any]:
-    """What the run's recipe was when the run began: its config, with the recorded changes taken back."""
-    config = saved_config(project, _saved_values(held) or {}, str(Workdir(held.path).config_file))
-    changes = (held.description or {}).get("changes", {})
-    return flatten(config) | flatten({key: old for key, (old, _) in changes.items() if old is not None})
-
-
-def _given(project: Project, request: Request, held: Holdings, config: ConfigDict) -> _Base:
-    """A named config keeps the values that it had when the run began, whatever becomes of it later."""
-    name = "python" if isinstance(request.config, ConfigDict) else request.config
-    then = request.recipe_values
-    if request.mode == "train" and held.has_trained and (held.description or {}).get("recipe") == name:
-        then = recipe_values(project, held)
-    if then is None or name not in project.config_names():
-        return _Base(config, name, flatten(config))
-    now, then = flatten(config), flatten(saved_config(project, then, f"The saved values of {name}"))
-    kept = {key: value for key, value in then.items() if now.get(key) != value}
-    apply_saved(config, kept, f"The saved values of {name}")
-    listed = [
-        f"{key}={value} (now {now.get(key)})" for key, value in kept.items() if key not in request.overrides
-    ]
-    warning = f"The config {name} has changed since this run began. It keeps its saved {abridge(listed, 12)}."
-    return _Base(config, name, flatten(config), (warning,) if listed else ())
-
-
 def _inherited(
     project: Project,
     request: Request,
@@ -262,7 +188,7 @@ def _inherited(
     needed = request.overrides.get("init.weights") or not (request.help or request.mode == "profile")
     if not (config.init.weights and project.inherited_keys and needed):
         return {}
-    earlier = flatten(_saved_values(held) or (source.header["config"] if source else {}))
+    earlier = flatten(saved_values(held) or (source.header["config"] if source else {}))
     if earlier.get("init.weights") != config.init.weights:
         earlier = flatten(lookups.weights(config.init.weights).config)
     wanted = [key for key in project.inherited_keys if key in earlier and key not in request.overrides]

@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 from core.data import Data, Spec
 from core.storage import Weights
 from core.task import Task
+from core.writers import RunInfo, Writer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Project:
         harmless_keys: The project's own keys that may change when a run resumes.
         inherited_keys: Keys that take the values that `init.weights` were made with, unless a flag sets them.
         takes_images: Whether an array that `Run.predict` is given is a picture, and not a .npy file's.
+        writers: The project's own writers, by the names that `log.writers` may then list.
     """
 
     name: str
@@ -41,6 +43,7 @@ class Project:
     harmless_keys: tuple[str, ...] = ()
     inherited_keys: tuple[str, ...] = ()
     takes_images: bool = False
+    writers: Mapping[str, Callable[[RunInfo], Writer]] = dataclasses.field(default_factory=dict)
 
     def config_names(self) -> list[str]:
         """The packaged configs."""

@@ -3,62 +3,109 @@
 import importlib
 import runpy
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from core.config.overrides import apply_saved, flatten, unknown_key
+from core.config import files, links
+from core.config.keys import add_meanings, meanings
+from core.config.overrides import apply_saved, flatten
 from core.errors import UserError, suggest
-from core.launch import authorship
 from core.launch.project import Project
 from core.paths import user_path
-from core.storage.atomic import read_json
+
+_BASE = "base"
+"""The entry of a JSON or YAML file that names the config that it changes."""
 
 
 def load_config(project: Project, name: str | ConfigDict) -> ConfigDict:
-    """A new config: a packaged one, a .py file's `get_config()`, a .json file of changes, or a copy."""
+    """A new config with every key, and with the links that its author made between them.
+
+    Args:
+        name: A packaged config or a .py file, either with an optional ":argument" for its `get_config`; a
+            JSON or YAML file of changes; or a config to copy.
+    """
     if isinstance(name, ConfigDict):
-        return _own_config(project, name, "The config")
+        return _completed(project, name, "The config")
     names = project.config_names()
-    if name in names:
-        config = importlib.import_module(f"{project.configs.__name__}.{name}").get_config()
-        return saved_config(project, config.to_dict(), name)  # An extended project has more keys.
-    path = user_path(name)
+    source, arguments = _split(name, names)
+    if source in names:
+        module = f"{project.configs.__name__}.{source}"
+        own = _written(lambda: vars(importlib.import_module(module)), arguments, name, f"/{source}.py")
+        return _completed(project, own, name)
+    path = user_path(source)
     if not path.is_file():
         raise UserError(
             f"--config={name} is neither a file nor a config's name.{suggest(path.stem, names)}\n"
             f"The configs are {', '.join(names)}."
         )
-    config = project.defaults()
-    if path.suffix == ".json":
-        apply_saved(config, read_json(path), name, new_keys=False)
-        return config
+    if path.suffix.lower() not in files.SUFFIXES:
+        return _completed(
+            project, _written(lambda: runpy.run_path(str(path)), arguments, name, str(path)), name
+        )
+    if arguments:
+        raise UserError(f"--config={name}: only a .py file takes an argument.")
+    return _changed(project, path)
+
+
+def _split(name: str, names: Sequence[str]) -> tuple[str, list[str]]:
+    """ "my.py:resnet20" is the file and its argument. A path or an argument may have colons of its own."""
+    parts = name.split(":")
+    for count in range(1, len(parts)):
+        source = ":".join(parts[:count])
+        if (source in names or user_path(source).is_file()) and not user_path(name).is_file():
+            return source, [":".join(parts[count:])]
+    return name, []
+
+
+def _written(
+    load: Callable[[], Mapping[str, Any]], arguments: Sequence[str], name: str, file: str
+) -> ConfigDict:
+    """What the `get_config` among some module's names returns."""
     try:
-        own = runpy.run_path(str(path)).get("get_config", lambda: None)()
+        with links.marking_aliases():
+            get_config = load().get("get_config")
+            own = get_config(*arguments) if get_config else None
     except Exception as error:
-        lines = [
-            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
-        ]
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename.endswith(file)]
         place = f"{name}, line {lines[-1]}" if lines else name
-        raise UserError(f"{place}: {type(error).__name__}: {error}") from error
+        lacks_argument = isinstance(error, TypeError) and not lines and not arguments
+        hint = f"\nGive it as --config={name}:ARGUMENT." if lacks_argument else ""
+        raise UserError(f"{place}: {type(error).__name__}: {error}{hint}") from error
     if not isinstance(own, ConfigDict):
         raise UserError(f"{name} must define get_config(), returning an ml_collections.ConfigDict.")
-    return _own_config(project, own, name)
+    return own
 
 
-def _own_config(project: Project, own: ConfigDict, origin: str) -> ConfigDict:
-    """A user's config over the defaults. It may have new keys, but not for the project's own model."""
-    config, known = saved_config(project, own.to_dict(), origin), flatten(project.defaults())
-    if not authorship.label(project, project.build):
-        for key in flatten(config).keys() - known.keys():
-            if key.startswith("model."):
-                raise UserError(f"{origin}: {unknown_key(key, known)}")
+def _changed(project: Project, path: Path) -> ConfigDict:
+    """The defaults, or the named config that the file has as its base, with the file's changes."""
+    with links.marking_aliases():
+        config = project.defaults()
+    changes = files.read_changes(path)
+    if _BASE in changes and _BASE not in config:
+        base, names = str(changes.pop(_BASE)), project.config_names()
+        if base.partition(":")[0] not in names:
+            raise UserError(f"{path}: {_BASE} must be one of {', '.join(names)}.{suggest(base, names)}")
+        config = load_config(project, base)
+    apply_saved(config, files.typed(changes, flatten(config), path), str(path), new_keys=False)
+    return config
+
+
+def _completed(project: Project, own: ConfigDict, origin: str) -> ConfigDict:
+    """A copy of a config, with the defaults of the keys that it lacks."""
+    config = saved_config(project, own.to_dict(), origin)
+    links.copy_links(own, config)
+    add_meanings(config, meanings(own))
     return config
 
 
 def saved_config(project: Project, saved: Mapping[str, Any], origin: str) -> ConfigDict:
     """A config that a run saved, with today's defaults for keys that were added since."""
-    config = project.defaults()
+    defaults = project.defaults()
+    config = defaults.copy_and_resolve_references()
+    add_meanings(config, meanings(defaults))
     apply_saved(config, saved, origin)
     return config.lock()

@@ -19,6 +19,7 @@ from core.storage import Workdir, save_weights
 from core.storage.checkpoints import Checkpoints
 from core.task import Task
 from core.train import Observer, inference_variables
+from core.writers import Writer
 
 _log = logging.getLogger(__name__)
 
@@ -33,19 +34,30 @@ class Recorder(Observer):
     """
 
     def __init__(
-        self, workdir: Workdir, task: Task, settings: ConfigDict, header: Mapping[str, Any], state: State
+        self,
+        workdir: Workdir,
+        task: Task,
+        settings: ConfigDict,
+        header: Mapping[str, Any],
+        state: State,
+        metrics: MetricsLog,
+        writer: Writer,
     ) -> None:
         self._workdir, self._task, self._settings, self._header = workdir, task, settings, header
         self._checkpoints = Checkpoints(workdir.checkpoints, settings.keep_checkpoints)
         self._saved: tuple[int, int, int] | None = None
         self._evaluated = 0
         self._first_best = None if self._checkpoints.paths() else state["best"]
-        self._metrics = MetricsLog(workdir.metrics_file, workdir.tensorboard, int(state["step"]))
+        self._metrics = metrics
+        self.writer = writer
         self._progress = Progress(int(state["batches"]), task.recipe.epochs * task.recipe.batches_per_epoch)
         self._restart_window()
 
     def _restart_window(self) -> None:
         self._window_began, self._examples, self._waited = time.perf_counter(), 0, 0.0
+
+    def _write(self, step: int, values: Mapping[str, float]) -> None:
+        self.writer.scalars(step, self._metrics.write(step, values))
 
     def on_step(self, state: State, metrics: dict[str, Tensor], examples: int, waited: float) -> None:
         step, batches = int(state["step"]), int(state["batches"])
@@ -71,7 +83,7 @@ class Recorder(Observer):
             "perf/data_wait": round(self._waited / seconds, 4),
             "perf/peak_mb": round(peak_mb(device_of(state)), 1),
         }
-        self._metrics.write(step, {"epoch": batches / recipe.batches_per_epoch, **row, **speed})
+        self._write(step, {"epoch": batches / recipe.batches_per_epoch, **row, **speed})
         shown = [f"{name} {row[f'train/{name}']:.3g}" for name in ("loss", "lr") if name in metrics]
         self._progress.show(
             batches,
@@ -82,7 +94,7 @@ class Recorder(Observer):
 
     def on_evaluated(self, state: State, metrics: dict[str, float], improved: Sequence[str]) -> None:
         self._evaluated = epoch = int(state["epoch"]) + 1
-        self._metrics.write(int(state["step"]), metrics)
+        self._write(int(state["step"]), metrics)
         figures = [f"{name} {format_value(x)}" for name, x in metrics.items() if not name.endswith("/count")]
         note = f"  (new {', '.join(improved)})" if improved else ""
         _log.info("Epoch %d/%d: %s%s", epoch, self._task.recipe.epochs, ", ".join(figures), note)

@@ -6,6 +6,8 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from core.writers.writer import Group
+
 MODES = {
     "train": "Trains, or resumes what the workdir holds, then evaluates.",
     "eval": "Scores the run's weights, or init.weights, and writes eval.json.",
@@ -25,12 +27,17 @@ class Request:
 
     Attributes:
         config: A config's name or file, or from Python the config itself.
-        overrides: Each --config.KEY's text, or None if it had no value. From Python, the value itself.
+        overrides: Each --config.KEY's text. From Python, the value itself. None switches a boolean on.
+        config_flags: The --config.KEY arguments, until there is a config to read them against.
+        own_flags: The values given to flags that the user's code has defined with absl, by name.
+        group: For a sweep's run, the sweep.
         recipe_values: For a sweep's run, the values that the sweep's named config had when the sweep began.
     """
 
     config: str | ConfigDict = ""
     overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    config_flags: tuple[str, ...] = ()
+    own_flags: Mapping[str, str] = dataclasses.field(default_factory=dict)
     workdir: str = ""
     mode: str = "train"
     device: str = ""
@@ -41,7 +48,10 @@ class Request:
     embed: bool = False
     output: str = ""
     sweep: str = ""
+    trials: int | None = None
+    sweep_seed: int | None = None
     vmap: str = ""
     help: bool = False
     predict_flags: Mapping[str, str] = dataclasses.field(default_factory=dict)
     recipe_values: Mapping[str, Any] | None = None
+    group: Group | None = None

@@ -9,6 +9,7 @@ import torch
 
 from core import distributed, paths, signals
 from core.errors import CorruptFile, UserError
+from core.launch import authorship, strays
 from core.launch.job import Job
 from core.launch.project import Project
 from core.reporting import logs
@@ -47,8 +48,9 @@ def explained() -> Iterator[None]:
 @contextlib.contextmanager
 def session(project: Project) -> Iterator[None]:
     """Shows the log and handles signals, and afterwards leaves both as they were."""
-    package = project.configs.__name__.partition(".")[0]
-    with logs.following(package), logs.to_console(), signals.handled(), explained():
+    modules = (project.configs.__name__, authorship.unwrapped(project.build).__module__, "__main__")
+    packages = [module.partition(".")[0] for module in modules]
+    with logs.following(packages), logs.to_console(), signals.handled(), explained():
         yield
 
 
@@ -61,7 +63,11 @@ def carrying_out(job: Job) -> Iterator[None]:
         if job.workdir is None:
             raise UserError("Under torchrun, give a --workdir that all nodes share.")
     try:
-        with _on_device(job), distributed.process_group(job.device, job.config.train.timeout_minutes):
+        with (
+            _on_device(job),
+            distributed.process_group(job.device, job.config.train.timeout_minutes),
+            strays.explained(job.project, job.plan.own_keys),
+        ):
             yield
     except CorruptFile as error:
         if job.config.data.skip_corrupt:

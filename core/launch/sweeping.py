@@ -1,19 +1,18 @@
-"""--mode=sweep: an ordinary run for each point of a grid, and a table of their results."""
+"""--mode=sweep: an ordinary run for each point of a search, and a table of their results."""
 
 import dataclasses
-import itertools
 import logging
-import re
 import urllib.parse
 from typing import Any
 
 from core import signals
 from core.config import flatten
 from core.errors import Diverged, Interrupted, UserError
-from core.launch import lockstep
+from core.launch import lockstep, search
+from core.launch.bases import recipe_values
 from core.launch.holdings import survey
 from core.launch.job import Job, resolve
-from core.launch.plan import Action, recipe_values
+from core.launch.plan import Action
 from core.launch.recipes import load_config
 from core.launch.training import train
 from core.reporting.comparison import Outcome, describe, rank
@@ -22,27 +21,22 @@ from core.storage import Workdir
 from core.storage.atomic import read_json, write_json
 from core.storage.shapes import checked
 from core.task import Task
+from core.writers import chosen
+from core.writers.writer import Group
 
 _log = logging.getLogger(__name__)
-_EXAMPLE = '--sweep="seed=0,1,2;optim.lr=0.1,0.03"'
 _SHAPE = {
-    "!command": {"!config": str, "!overrides": {"*": str | None}, "!sweep": str, "vmap": str},
+    "!command": {
+        "!config": str,
+        "!overrides": {"*": str | None},
+        "!sweep": str,
+        "vmap": str,
+        "trials": int | None,
+        "seed": int,
+    },
     "!runs": [{"!workdir": str, "trained": str | None}],
     "recipe": dict,
 }
-
-
-def parse_grid(text: str) -> list[dict[str, str]]:
-    """Every combination of "key=a,b;key=c,d". A comma inside brackets is part of a tuple."""
-    axes: dict[str, list[str]] = {}
-    for axis in filter(str.strip, text.split(";")):
-        key, equals, listed = (part.strip() for part in axis.partition("="))
-        if not equals or not listed or (key := key.removeprefix("config.")) in axes:
-            raise UserError(f"--sweep: {axis.strip()!r} should give a new key its values, as in {_EXAMPLE}.")
-        axes[key] = list(dict.fromkeys(value.strip() for value in re.split(r",(?![^(\[]*[)\]])", listed)))
-    if not axes:
-        raise UserError(f"--mode=sweep needs a grid, such as {_EXAMPLE}.")
-    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
 
 def _folder_name(point: dict[str, str]) -> str:
@@ -59,11 +53,14 @@ def _command(job: Job, saved: dict[str, Any]) -> dict[str, Any]:
     """The sweep's flags. Given only its workdir, a sweep repeats its own."""
     request, earlier = job.request, saved.get("command", {})
     repeated = {} if request.config else earlier
+    same_sweep = request.sweep in ("", earlier.get("sweep"))
     return {
         "config": request.config or repeated.get("config", "demo"),
         "overrides": repeated.get("overrides", {}) | dict(request.overrides),
         "sweep": request.sweep or earlier.get("sweep", ""),
         "vmap": request.vmap or earlier.get("vmap", ""),
+        "trials": request.trials or (earlier.get("trials") if same_sweep else None),
+        "seed": earlier.get("seed", 0) if request.sweep_seed is None else request.sweep_seed,
     }
 
 
@@ -85,7 +82,9 @@ def sweep(job: Job) -> None:
         raise UserError(f"{job.workdir.path} holds a single run. Give the sweep another --workdir.")
     saved = _saved(job.workdir)
     command = _command(job, saved)
-    recipe, points = _recipe_values(job, saved, command["config"]), parse_grid(command["sweep"])
+    recipe = _recipe_values(job, saved, command["config"])
+    points = search.points(command["sweep"], command["trials"], command["seed"])
+    failed_writers: set[str] = set()
 
     def member(point: dict[str, str], home: Workdir | None) -> Job:
         request = dataclasses.replace(
@@ -96,12 +95,15 @@ def sweep(job: Job) -> None:
             workdir=str(home.path / _folder_name(point)) if home else "",
             vmap=command["vmap"],
             recipe_values=recipe,
+            group=Group(home.path, failed_writers) if home else None,
         )
         return resolve(job.project, request)
 
     members = [member(point, job.workdir) for point in points]
     for each in members:  # A bad value should not wait for its turn.
         job.project.build(each.config, None)
+        if each.plan.action is not Action.SHOW:
+            chosen.check(each.config.log.writers, job.project.writers)
     home = job.make_workdir()
     if job.workdir is None:
         members = [member(point, home) for point in points]

@@ -2,14 +2,17 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import logging
 from collections.abc import Iterator
 from typing import Any
 
 from core import distributed, signals
+from core.config import flatten
+from core.config.base import HARMLESS_KEYS
 from core.data import Data
 from core.errors import Interrupted, RunError, UserError, abridge
-from core.launch import starting
+from core.launch import starting, tracking
 from core.launch.applying import load_data, make_runner
 from core.launch.holdings import survey
 from core.launch.job import Job
@@ -17,7 +20,7 @@ from core.launch.plan import Action
 from core.launch.recorder import Recorder
 from core.reporting import logs
 from core.reporting.markup import Html
-from core.reporting.metrics_log import read_rows, write_pictures
+from core.reporting.metrics_log import MetricsLog, read_rows
 from core.reporting.pages import save_figures, write_report
 from core.state import State
 from core.storage import Workdir, read_weights
@@ -26,6 +29,7 @@ from core.storage.checkpoints import Checkpoints
 from core.task import Task
 from core.train import evaluate, fit
 from core.train.step import TrainStep
+from core.writers import chosen
 
 _log = logging.getLogger(__name__)
 
@@ -65,6 +69,7 @@ def train(job: Job, step: TrainStep | None = None) -> Workdir:
     with contextlib.ExitStack() as stack:
         early_log = stack.enter_context(logs.remembered())
         job.announce()
+        chosen.check(job.config.log.writers, job.project.writers)
         is_run = job.held.description is not None
         if is_run:  # At once, rather than tell a second process only when it has read all its data.
             stack.enter_context(_claimed(job, Workdir(job.held.path)))
@@ -80,10 +85,14 @@ def train(job: Job, step: TrainStep | None = None) -> Workdir:
         run = _Training(job, task, data, workdir, header)
         stack.enter_context(_logged(run, early_log))
         with signals.deferred():
+            recorder = None
             if distributed.is_main():
                 _begin(run, first_state[0])
-            state = _fit(run, first_state, step)
+                recorder = _open_recorder(run, first_state[0], stack)
+            state = _fit(run, first_state, recorder, step)
             _evaluate(run, state)
+            if recorder:
+                tracking.send_results(recorder.writer, workdir)
     return workdir
 
 
@@ -99,7 +108,10 @@ def _show(job: Job) -> Workdir:
                 "To score its weights on this data, add --mode=eval. To train on it, choose a new --workdir."
             )
     _log.info("This run has finished. To train it longer, raise train.epochs and add --extend.")
-    if distributed.is_main() and not workdir.report_file.exists():
+    if not distributed.is_main():
+        return workdir
+    tracking.catch_up(job, workdir)
+    if not workdir.report_file.exists():
         try:
             write_report(workdir)
         except RunError as error:
@@ -134,13 +146,30 @@ def _logged(run: _Training, early_log: list[logging.LogRecord]) -> Iterator[None
             raise
 
 
+def _open_recorder(run: _Training, state: State, stack: contextlib.ExitStack) -> Recorder:
+    """Starts the workdir's records at the state's step. `stack` closes the writers."""
+    config, workdir, step = run.job.config, run.workdir, int(state["step"])
+    metrics = MetricsLog(workdir.metrics_file, step)
+    writer = stack.enter_context(tracking.opened(run.job, workdir, step, config.log.writers))
+    return Recorder(workdir, run.task, config.train, run.header, state, metrics, writer)
+
+
 def _begin(run: _Training, state: State) -> None:
     job, workdir = run.job, run.workdir
+    if not job.held.has_trained and job.held.config and _is_another_run(job):
+        chosen.forget(workdir.path)
+    own_flags = {name: _digest(text) for name, text in job.request.own_flags.items()}
+    first_flags = (job.held.description or {}).get("flags", {}) if job.held.has_trained else own_flags
+    if differing := sorted({name for name, _ in own_flags.items() ^ first_flags.items()}):
+        _log.warning(
+            "The run began with another --%s. A run saves its config, and not your own flags.",
+            ", --".join(differing),
+        )
     if job.plan.source:
         workdir.keep_source(job.plan.source.path)
     if job.held.summary.get("finished"):  # Its results are about to be out of date.
         _summarize(run, int(state["step"]), finished=False)
-    workdir.describe(job.project.name, config=run.header["config"], **job.plan.description)
+    workdir.describe(job.project.name, config=run.header["config"], flags=first_flags, **job.plan.description)
 
     sizes = ", ".join(f"{len(source):,} {name}" for name, source in run.data.splits.items())
     params = sum(param.numel() for param in state["params"].values())
@@ -151,11 +180,22 @@ def _begin(run: _Training, state: State) -> None:
         _log.info("Classes: %s.", abridge([str(name) for name in classes], 10))
 
 
-def _fit(run: _Training, first_state: list[State], step: TrainStep | None) -> State:
+def _is_another_run(job: Job) -> bool:
+    """Whether a workdir that was killed before its first checkpoint starts again with another config."""
+    before, now = flatten(job.held.config or {}), flatten(job.config)
+    return any(before.get(key) != value for key, value in now.items() if key not in HARMLESS_KEYS)
+
+
+def _digest(text: str) -> str:
+    """A flag may hold a secret, so only this is saved."""
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
+
+
+def _fit(
+    run: _Training, first_state: list[State], recorder: Recorder | None, step: TrainStep | None
+) -> State:
     """Trains, and saves the state that training ends or is stopped in."""
-    config, workdir, recorder = run.job.config, run.workdir, None
-    if distributed.is_main():
-        recorder = Recorder(workdir, run.task, config.train, run.header, first_state[0])
+    config, workdir = run.job.config, run.workdir
     try:
         state = fit(
             run.task,
@@ -200,7 +240,6 @@ def _evaluate(run: _Training, state: State) -> None:
         raise
     if not distributed.is_main():
         return
-    write_pictures(workdir.tensorboard, weights.step or 0, sorted(workdir.outputs.glob("*.png")))
     if skipped := int(state["skipped"]):
         _log.warning("%d of %d steps were skipped for non-finite gradients.", skipped, state["step"])
     # The summary says that the run is over, so it follows all that cannot be made again from the workdir.

@@ -51,13 +51,23 @@ class Caller(nn.Module):
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module = module
+        # torch's own tying swaps the tensors of a layer with two names twice, and puts the wrong ones back.
+        by_tensor: dict[int, list[str]] = {}
+        for path, layer in module.named_modules():
+            for name, tensor in (layer._parameters | layer._buffers).items():
+                if tensor is not None:
+                    by_tensor.setdefault(id(tensor), []).append(f"{path}.{name}" if path else name)
+        self._places = {names[0]: names for names in by_tensor.values()}
 
     def forward(self, function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
 
     def run(self, tensors: dict[str, Any], function: Callable[..., Any], *args: Any) -> Any:
         """`function(*args)` while the module holds `tensors`."""
-        return functional_call(self, {f"module.{name}": x for name, x in tensors.items()}, (function, *args))
+        placed = {
+            f"module.{place}": x for name, x in tensors.items() for place in self._places.get(name, [name])
+        }
+        return functional_call(self, placed, (function, *args), tie_weights=False)
 
 
 def _snapshot(value: Any, copies: dict[int, Any]) -> Any:

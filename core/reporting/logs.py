@@ -6,6 +6,9 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from absl import flags
+from absl.logging import converter, get_absl_logger
+
 from core import distributed
 
 _packages = ["core", "projects", "third_party"]
@@ -13,13 +16,27 @@ _speakers: list[tuple[int | None, bool]] = [(None, True)]
 
 
 @contextlib.contextmanager
-def following(package: str) -> Iterator[None]:
-    """Includes the loggers of a project's own package, which may lie outside this repository."""
-    _packages.append(package)
+def following(packages: Sequence[str]) -> Iterator[None]:
+    """Includes the loggers of a project's own packages, which may lie outside this repository."""
+    count = len(_packages)
+    _packages.extend(packages)
     try:
         yield
     finally:
-        _packages.pop()
+        del _packages[count:]
+
+
+def _chosen_level() -> int:
+    """The level that absl's --verbosity asks for, or INFO."""
+    verbosity = flags.FLAGS["verbosity"]
+    return converter.absl_to_standard(verbosity.value) if verbosity.present else logging.INFO
+
+
+def quieten_libraries() -> None:
+    """An absl program shows every library's INFO lines. Without --verbosity, this keeps absl's own only."""
+    if not flags.FLAGS["verbosity"].present:
+        logging.getLogger().setLevel(logging.WARNING)
+        get_absl_logger().setLevel(logging.INFO)
 
 
 @contextlib.contextmanager
@@ -71,11 +88,14 @@ def _attached(handler: logging.Handler) -> Iterator[None]:
     before = [(logger.level, logger.propagate) for logger in loggers]
     for logger in loggers:
         logger.addHandler(handler)
-        logger.setLevel(logging.INFO)
+        logger.setLevel(min(logging.INFO, _chosen_level()))
         logger.propagate = False
+    if not isinstance(handler, _Console):  # absl shows its own lines.
+        get_absl_logger().addHandler(handler)
     try:
         yield
     finally:
+        get_absl_logger().removeHandler(handler)
         for logger, (level, propagate) in zip(loggers, before, strict=True):
             logger.removeHandler(handler)
             logger.setLevel(level)
@@ -86,7 +106,7 @@ def _attached(handler: logging.Handler) -> Iterator[None]:
 
 def to_console() -> contextlib.AbstractContextManager[None]:
     """Shows rank 0's log on standard error."""
-    return _attached(_Console())
+    return _attached(_Console(_chosen_level()))
 
 
 @contextlib.contextmanager

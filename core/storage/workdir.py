@@ -25,6 +25,7 @@ _DESCRIPTION = {
     "!recipe": str,
     "changes": {"*": (object, object)},
     "extended_to": int | None,
+    "flags": {"*": str},
 }
 _BRANCH = {"!given": str, "!checkpoint": str, "!sha256": str}
 _SUMMARY = {

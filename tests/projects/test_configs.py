@@ -5,8 +5,10 @@ import json
 import pytest
 
 from core.config import apply_override, differences, flatten
-from core.launch.flags import MODES, parse
+from core.config.keys import meanings
+from core.launch.flags import parse_overrides
 from core.launch.recipes import load_config, saved_config
+from core.launch.request import MODES
 from core.storage.atomic import to_json
 from core.train import init_state, make_train_step
 from tests.projects.registry import PROJECTS, SMOKES
@@ -16,6 +18,9 @@ from tests.projects.registry import PROJECTS, SMOKES
 def test_each_config_is_listed_and_can_be_given_as_flags(cli, name):
     project, usage = PROJECTS[name], cli(PROJECTS[name], "--help").out
     assert all(f"  {mode} " in usage for mode in MODES)
+    described = meanings(project.defaults())
+    assert described.keys() == flatten(project.defaults()).keys()
+    assert all(meaning in usage for meaning in described.values())
     for label in project.config_names():
         config = load_config(project, label)
         assert f"  {label} " in usage
@@ -38,9 +43,9 @@ def test_every_key_can_be_changed_by_a_flag_and_survives_saving(name):
     for label in project.config_names():
         config = load_config(project, label)
         wanted = {key: another(value) for key, value in flatten(config).items()}
-        for key, text in parse(
-            project, [f"--config.{key}={x}" for key, x in wanted.items()]
-        ).overrides.items():
+        for key, text in parse_overrides(
+            config, [f"--config.{key}={x}" for key, x in wanted.items()]
+        ).items():
             apply_override(config, key, text)
         reloaded = saved_config(project, json.loads(to_json(config.to_dict())), label)
         assert repr(sorted(flatten(reloaded).items())) == repr(sorted(wanted.items()))

@@ -4,7 +4,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from core.config import at_least, base_config, between, check_shared, extended, one_of, require
+from core.config import Key, at_least, base_config, between, check_shared, extended, one_of, require
 from core.data.mixing import MIX_MODES
 from projects.classification.datasets import DATASETS
 from projects.classification.models import STRIDES
@@ -14,52 +14,54 @@ def defaults(**changes: Any) -> ConfigDict:
     """Upstream's default recipe, which is ResNet-56 on CIFAR-10, with changes to its sections."""
     config = base_config(
         data={
-            "dataset": "cifar10",  # A standard set, "folder", or "imagenet": a folder whose val/ is the test.
-            "download": False,  # Fetches a standard set's missing files into data.root.
-            "holdout": 0.0,  # The share of the training set that becomes "val", if there is none.
-            "image_size": 0,  # 0: the data's own.
-            "channels": 3,  # Of a folder's images: 1 or 3.
-            "mean": (),  # Empty: 0.5 for grey images, ImageNet's for colour.
-            "std": (),
-            "eval_zoom": 1.143,  # A folder's images are resized to this many times the size, then cropped.
+            "dataset": Key(
+                "cifar10", "A standard set; folder; or imagenet, a folder whose val/ is the test."
+            ),
+            "download": Key(False, "Fetches a standard set's missing files into data.root."),
+            "holdout": Key(0.0, "The share of the training set that becomes val, if there is none."),
+            "image_size": Key(0, "The side of the model's input, in pixels. 0: the data's own."),
+            "channels": Key(3, "The channels of a folder's images: 1 or 3."),
+            "mean": Key((), "Each channel's mean. Empty: 0.5 for grey images, ImageNet's for colour."),
+            "std": Key((), "Each channel's standard deviation. Empty: as for data.mean."),
+            "eval_zoom": Key(1.143, "A folder's images are resized to this times the size, then cropped."),
         },
         augment={
-            "flip": 0.5,  # Probabilities, as are crop and erase.
-            "crop": 0.5,
-            "crop_style": "pad",  # "pad" shifts small images and area-crops large ones; "area" always does.
-            "pad_ratio": 1.25,
-            "min_area": 0.08,
-            "erase": 0.0,
-            "mixup": 0.0,  # The α of Beta(α, α); 0 is off.
-            "cutmix": 0.0,
-            "mix_probability": 1.0,
-            "mix_mode": "batch",
+            "flip": Key(0.5, "The probability of a mirror image."),
+            "crop": Key(0.5, "The probability of a random crop."),
+            "crop_style": Key("pad", "pad shifts small images and area-crops large ones; area always does."),
+            "pad_ratio": Key(1.25, "The side of the padded image that is cropped, over the input's."),
+            "min_area": Key(0.08, "The least share of an image that an area crop keeps."),
+            "erase": Key(0.0, "The probability of erasing a random box."),
+            "mixup": Key(0.0, "Mixup's α, of Beta(α, α). 0 is off."),
+            "cutmix": Key(0.0, "CutMix's α, of Beta(α, α). 0 is off."),
+            "mix_probability": Key(1.0, "The probability of mixing at all."),
+            "mix_mode": Key("batch", "What gets a draw of its own: batch, pair or elem."),
         },
         model={
-            "name": "resnet56",
-            "hidden_channels": 2048,  # MLP and VGG.
-            "depth_multiplier": 1.0,  # Scales the widths of MobileNets and the convnet.
-            "dropout": 0.0,  # MLP, convnet, VGG and ViT.
-            "attention_dropout": 0.0,  # ViT.
-            "drop_path": 0.0,  # ViT.
+            "name": Key("resnet56", "The architecture, such as resnet50 or vit-small."),
+            "hidden_channels": Key(2048, "The width of the MLP's and VGG's hidden layers."),
+            "depth_multiplier": Key(1.0, "Scales the widths of MobileNets and the convnet."),
+            "dropout": Key(0.0, "The dropout rate of the MLP, convnet, VGG and ViT."),
+            "attention_dropout": Key(0.0, "The dropout rate of the ViT's attention weights."),
+            "drop_path": Key(0.0, "The ViT's rate of stochastic depth."),
         },
         train={
             "epochs": 180,
-            "nominal_batch_size": 0,  # Accumulates batches up to this size, ramping with the warm-up.
-            "label_smoothing": 0.0,
-            "ema_decay": 0.9999,  # 0: no averaging.
-            "ema_ramp": 2000,  # Updates.
+            "nominal_batch_size": Key(0, "Accumulates up to this size, ramping with the warm-up. 0: off."),
+            "label_smoothing": Key(0.0, "The share of a label that is spread over all classes."),
+            "ema_decay": Key(0.9999, "The decay of the weights' moving average (EMA). 0: none."),
+            "ema_ramp": Key(2000, "The time constant with which that decay rises, in updates."),
         },
         optim={
-            "name": "sgd",
-            "schedule": "step",  # "step" and "cosine" change once an epoch, "smooth_cosine" every step.
-            "milestones": (),  # Epochs. Empty: 50% and 75% for CIFAR and SVHN, else 33% and 66%.
-            "final_lr_ratio": 0.01,
-            "warmup_steps": 1000,  # Batches.
-            "momentum": 0.9,  # Or Adam's β₁.
-            "warmup_momentum": 0.8,
-            "weight_decay": 1e-4,
-            "layer_decay": 1.0,  # Each stage's rate is this many times that of the stage above.
+            "name": Key("sgd", "sgd (with Nesterov momentum), adam or adamw."),
+            "schedule": Key("step", "step or cosine, which change once an epoch, or smooth_cosine."),
+            "milestones": Key((), "Epochs of tenfold drops. Empty: 50, 75% (CIFAR, SVHN) or 33, 66%."),
+            "final_lr_ratio": Key(0.01, "The cosine's last rate, over its first."),
+            "warmup_steps": Key(1000, "Batches over which the rate rises from 0."),
+            "momentum": Key(0.9, "SGD's momentum, or Adam's β₁."),
+            "warmup_momentum": Key(0.8, "SGD's momentum at the start of the warm-up."),
+            "weight_decay": Key(1e-4, "The decay of convolution and linear weights."),
+            "layer_decay": Key(1.0, "Each stage's rate is this many times that of the stage above."),
         },
     )
     return extended(config, **changes)

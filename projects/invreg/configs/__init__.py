@@ -4,7 +4,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from core.config import at_least, base_config, between, check_shared, extended, one_of, require
+from core.config import Key, at_least, base_config, between, check_shared, extended, one_of, require
 from projects.invreg.head import MARGINS
 from projects.invreg.iresnet import IRESNETS
 from projects.invreg.partition_objective import CONSTRAINTS
@@ -15,63 +15,93 @@ def defaults(**changes: Any) -> ConfigDict:
     config = base_config(
         seed=2048,
         data={
-            "image_size": 112,
-            "val_pairs": (),  # Names or paths of pair files, one for each group. These choose the best epoch.
-            "test_pairs": ("rfw_african", "rfw_asian", "rfw_caucasian", "rfw_indian"),
-            "val_folds": (),  # The folds of those text files to use, from 1. Empty: all.
-            "test_folds": (),
-            "train_folds": (),  # Trains only on the people in these folds of test_pairs. Empty: everyone.
-            "min_images": 1,  # Identity folders with fewer images are left out.
-            "synthetic_identities": 0,  # Without a data.root, generates cartoon faces of this many people.
+            "image_size": Key(112, "The side of an aligned face, in pixels."),
+            "val_pairs": Key((), "Pair files, one for each group, that choose the best epoch."),
+            "test_pairs": Key(
+                ("rfw_african", "rfw_asian", "rfw_caucasian", "rfw_indian"),
+                "Names or paths of the pair files to test on, one for each group.",
+            ),
+            "val_folds": Key((), "The folds of data.val_pairs' text files to use, from 1. Empty: all."),
+            "test_folds": Key((), "The same for data.test_pairs."),
+            "train_folds": Key(
+                (), "Trains only on the people in these folds of test_pairs. Empty: everyone."
+            ),
+            "min_images": Key(1, "Identity folders with fewer images are left out."),
+            "synthetic_identities": Key(
+                0, "Without a data.root, generates cartoon faces of this many people."
+            ),
         },
         augment={
-            "flip": 0.5,  # A probability, as is erase.
-            "warp": 0.0,  # Shifts, zooms and turns by up to this share.
-            "color_jitter": 0.0,
-            "erase": 0.0,
+            "flip": Key(0.5, "The probability of a mirror image."),
+            "warp": Key(0.0, "Shifts, zooms and turns by up to this share."),
+            "color_jitter": Key(0.0, "The strength of random changes of colour."),
+            "erase": Key(0.0, "The probability of erasing a random box."),
         },
-        model={"name": "r50", "embedding_size": 512, "dropout": 0.4, "shrink": 1},
-        head={"margin_type": "arcface", "scale": 64.0, "margin": 0.4, "cifp": True},
+        model={
+            "name": Key("r50", "The IResNet, such as r18, r50 or r100."),
+            "embedding_size": Key(512, "The length of a face's embedding."),
+            "dropout": Key(0.4, "The dropout rate before the embedding layer."),
+            "shrink": Key(1, "Shrinks the image's side by this factor first."),
+        },
+        head={
+            "margin_type": Key(
+                "arcface", "arcface adds the margin to the angle; cosface takes it from the cosine."
+            ),
+            "scale": Key(64.0, "Multiplies the cosines into logits."),
+            "margin": Key(0.4, "The margin of an example's own class."),
+            "cifp": Key(True, "Adds CIFP's penalty on false positives."),
+        },
         penalty={
-            "type": "grad",  # Or "var".
-            "weight": 0.05,  # λ in epoch 5, counted from 0. 0 is the baseline, without partitions.
-            "growth": 1.09,  # λ's factor for each epoch; 1 keeps it constant.
-            "gradient_scale": 0.2,  # Multiplies the "grad" penalty.
+            "type": Key("grad", "grad is IRM's gradient penalty; var is the variance of the losses."),
+            "weight": Key(0.05, "λ in epoch 5, counted from 0. 0 is the baseline, without partitions."),
+            "growth": Key(1.09, "λ's factor for each epoch. 1 keeps it constant."),
+            "gradient_scale": Key(0.2, "Multiplies the grad penalty."),
         },
-        projection={"size": 128, "epochs": 5, "lr": 0.2, "milestones": (2, 4), "lr_factor": 0.1},
+        projection={
+            "size": Key(128, "The width of the features that partitions are learned on."),
+            "epochs": Key(5, "Epochs that train the projection to them."),
+            "lr": Key(0.2, "The projection's learning rate."),
+            "milestones": Key((2, 4), "The epochs at which that rate drops."),
+            "lr_factor": Key(0.1, "The factor of each drop."),
+        },
         partition={
-            "at_epochs": (1, 11, 17),  # A partition is learned before each of these epochs, counted from 0.
-            "environments": 2,
-            "batch_size": 0,  # Images, over all processes. 0: 2048, or a tenth of a smaller data set.
-            "epochs": 15,
-            "lr": 0.5,
-            "milestones": (3, 6, 9, 12),
-            "lr_factor": 0.2,
-            # The fields of PartitionObjective.
-            "loss_mode": "v2",
-            "penalty_mode": "v2",
-            "constraint": "balance",
-            "normalize": True,
-            "temperature": 0.3,
-            "penalty_temperature": 0.5,
-            "penalty_weight": 0.2,
+            "at_epochs": Key(
+                (1, 11, 17), "A partition is learned before each of these epochs, counted from 0."
+            ),
+            "environments": Key(2, "How many environments a partition has."),
+            "batch_size": Key(0, "Images, over all processes. 0: 2048, or a tenth of a smaller data set."),
+            "epochs": Key(15, "Epochs that learn one partition."),
+            "lr": Key(0.5, "The partition's learning rate."),
+            "milestones": Key((3, 6, 9, 12), "The epochs at which that rate drops."),
+            "lr_factor": Key(0.2, "The factor of each drop."),
+            "loss_mode": Key("v2", "v2 weighs negatives and anchors by membership; v1 scales the logits."),
+            "penalty_mode": Key("v2", "v2 is the variance of the environments' losses; v1 is IRM's penalty."),
+            "constraint": Key("balance", "On the environments' sizes: balance, relaxed, confident or none."),
+            "normalize": Key(True, "Under v2, divides an environment's loss by its total membership."),
+            "temperature": Key(0.3, "The temperature of the contrastive loss."),
+            "penalty_temperature": Key(0.5, "The temperature of the v1 penalty."),
+            "penalty_weight": Key(0.2, "The penalty's weight in the partition's objective."),
         },
         train={
             "epochs": 21,
             "batch_size": 512,
-            "clip_norm": 5.0,  # Over the backbone only.
-            "scale_growth_interval": 100,
+            "clip_norm": Key(5.0, "The largest L2 norm of the backbone's gradient. 0: no clipping."),
+            "scale_growth_interval": Key(
+                100, "Steps without overflow after which float16's loss scale doubles."
+            ),
             "log_every": 10,
             "timeout_minutes": 240.0,  # Other processes wait while one reads a large set's labels.
         },
-        eval={"far": 1e-3},  # The false accept rate of TAR and of the shared threshold.
+        eval={
+            "far": Key(1e-3, "The false accept rate of TAR and of the shared threshold."),
+        },
         optim={
-            "schedule": "step",  # Or "cosine".
-            "milestones": (110_000, 190_000, 220_000),
-            "milestone_unit": "step",  # Or "epoch".
-            "warmup_steps": 0,
-            "momentum": 0.9,
-            "weight_decay": 5e-4,
+            "schedule": Key("step", "step, with tenfold drops at the milestones, or cosine."),
+            "milestones": Key((110_000, 190_000, 220_000), "When the rate drops."),
+            "milestone_unit": Key("step", "What the milestones count: step or epoch."),
+            "warmup_steps": Key(0, "Updates over which the rate rises from 0."),
+            "momentum": Key(0.9, "SGD's momentum."),
+            "weight_decay": Key(5e-4, "The L2 decay of every parameter."),
         },
     )
     return extended(config, **changes)

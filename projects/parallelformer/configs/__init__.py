@@ -4,7 +4,17 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from core.config import at_least, base_config, between, check_shared, extended, multiple_of, one_of, require
+from core.config import (
+    Key,
+    at_least,
+    base_config,
+    between,
+    check_shared,
+    extended,
+    multiple_of,
+    one_of,
+    require,
+)
 from core.data.mixing import MIX_MODES
 from projects.parallelformer.clips import Cropping
 from projects.parallelformer.masking import visible_steps
@@ -18,78 +28,81 @@ def defaults(**changes: Any) -> ConfigDict:
     """Upstream's coupling pretraining on NTU-60 cross-subject, with changes to its sections."""
     config = base_config(
         data={
-            "dataset": "ntu",  # Or "nw_ucla", "utd_mhad", "folder".
-            "split": "60_xsub",  # NTU's; or "60_xview", "120_xsub", "120_xset".
-            "frames": 120,  # Every clip is resized to this many.
-            "stream": "joint",  # Or "bone", "velocity", "bone_velocity".
-            "unit_variance": False,  # Scales each clip to a mean square of 1.
-            "eval_share": 0.95,  # The middle part of a clip that is evaluated.
-            "holdout": 0.0,  # The share of the training set that becomes "val", if there is none.
-            "synthetic_clips": 0,  # Without a data.root, generates this many.
+            "dataset": Key("ntu", "ntu, nw_ucla, utd_mhad or folder."),
+            "split": Key("60_xsub", "NTU's benchmark: 60_xsub, 60_xview, 120_xsub or 120_xset."),
+            "frames": Key(120, "Every clip is resized to this many frames."),
+            "stream": Key("joint", "joint, bone, velocity or bone_velocity."),
+            "unit_variance": Key(False, "Scales each clip to a mean square of 1."),
+            "eval_share": Key(0.95, "The share of a clip, at its middle, that is evaluated."),
+            "holdout": Key(0.0, "The share of the training set that becomes val, if there is none."),
+            "synthetic_clips": Key(0, "Without a data.root, generates this many clips."),
         },
         skeleton={
-            "name": "ntu",  # Or "nw_ucla", "utd_mhad"; or "custom", with the last four keys, counted from 1.
-            "bodies": 2,
-            "parents": (),
-            "left": (),
-            "right": (),
-            "centre": 1,
+            "name": Key("ntu", "ntu, nw_ucla, utd_mhad; or custom, from the keys below."),
+            "bodies": Key(2, "The most people in a clip."),
+            "parents": Key((), "For custom: each joint's parent, counted from 1."),
+            "left": Key((), "For custom: the joints that a flip swaps with skeleton.right."),
+            "right": Key((), "For custom: their partners, in the same order."),
+            "centre": Key(1, "For custom: the joint whose first position is the origin."),
         },
         augment={
-            "least_share": 0.5,  # The shortest crop in time, as a share and in frames.
-            "least_frames": 64,
-            "move": 0.0,  # Probabilities, as are flip and rotate.
-            "flip": 0.0,
-            "rotate": 0.0,
-            "rotate_radians": 0.3,
-            "turn_degrees": 0.0,  # Turns every clip about the vertical by up to this, either way.
-            "mixup": 0.0,  # The α of Beta(α, α); 0 is off.
-            "cutmix": 0.0,
-            "cutmix_range": (),  # The least and greatest share of a box's side, in place of α.
-            "mix_probability": 1.0,
-            "switch_probability": 0.5,
-            "mix_mode": "batch",
+            "least_share": Key(0.5, "The shortest crop in time, as a share of the clip."),
+            "least_frames": Key(64, "The shortest crop in time, in frames."),
+            "move": Key(0.0, "The probability of a random movement of the whole skeleton."),
+            "flip": Key(0.0, "The probability of swapping left and right."),
+            "rotate": Key(0.0, "The probability of a small rotation about each axis."),
+            "rotate_radians": Key(0.3, "That rotation's largest angle."),
+            "turn_degrees": Key(0.0, "Turns every clip about the vertical by up to this, either way."),
+            "mixup": Key(0.0, "Mixup's α, of Beta(α, α). 0 is off."),
+            "cutmix": Key(0.0, "CutMix's α, of Beta(α, α). 0 is off."),
+            "cutmix_range": Key((), "The least and greatest share of a box's side, in place of α."),
+            "mix_probability": Key(1.0, "The probability of mixing at all."),
+            "switch_probability": Key(0.5, "The probability of CutMix, when both kinds are on."),
+            "mix_mode": Key("batch", "What gets a draw of its own: batch, pair or elem."),
         },
         model={
-            "mode": "coupling",  # Or "parallel".
-            "width": 256,
-            "heads": 8,
-            "depth": 8,
-            "mlp_ratio": 4,
-            "patch_frames": 4,
-            "patch_joints": 1,
-            "drop_path": 0.0,
-            "predictor_depth": 5,
-            "decoder_depth": 5,
-            "head_width": 2048,
-            "head_dropout": 0.3,
-            "head_init": 0.0,  # The deviation of a new head's weights; 0 is PyTorch's default.
+            "mode": Key("coupling", "How attention covers time and joints: coupling or parallel."),
+            "width": Key(256, "The width of a token."),
+            "heads": Key(8, "Attention heads."),
+            "depth": Key(8, "The encoder's blocks."),
+            "mlp_ratio": Key(4, "A block's hidden width, over the token's."),
+            "patch_frames": Key(4, "Frames in a token."),
+            "patch_joints": Key(1, "Joints in a token."),
+            "drop_path": Key(0.0, "The rate of stochastic depth."),
+            "predictor_depth": Key(5, "Blocks that predict the teacher's features."),
+            "decoder_depth": Key(5, "Blocks that predict the joints' motion."),
+            "head_width": Key(2048, "The hidden width of the fine-tuning head."),
+            "head_dropout": Key(0.3, "That head's dropout rate."),
+            "head_init": Key(0.0, "The deviation of a new head's weights. 0 is PyTorch's default."),
         },
         pretrain={
-            "mask_ratio": 0.9,
-            "mask_temperature": 0.8,  # 0 masks uniformly.
-            "motion_stride": 1,
-            "standardize_targets": True,
-            "latent_weight": 10.0,
-            "teacher_decay": 0.9999,
+            "mask_ratio": Key(0.9, "The share of tokens that is hidden."),
+            "mask_temperature": Key(0.8, "Lower hides more of what moves most. 0 masks uniformly."),
+            "motion_stride": Key(1, "Frames between the two poses whose difference is the motion."),
+            "standardize_targets": Key(True, "Gives each token's motion target zero mean and unit variance."),
+            "latent_weight": Key(10.0, "The weight of the loss on the teacher's features."),
+            "teacher_decay": Key(0.9999, "The decay of the teacher's moving average (EMA)."),
         },
         train={
-            "stage": "pretrain",  # Or "finetune"; or with the encoder frozen, "head_only" or "probe".
+            "stage": Key("pretrain", "pretrain, finetune; or with the encoder frozen, head_only or probe."),
             "epochs": 400,
             "batch_size": 96,
-            "label_smoothing": 0.0,
+            "label_smoothing": Key(0.0, "The share of a label that is spread over all classes."),
             "precision": "float32",
         },
-        eval={"batch_size": 64, "every": 20},
+        eval={
+            "batch_size": 64,
+            "every": 20,
+        },
         optim={
-            "name": "adamw",
+            "name": Key("adamw", "adamw, or sgd with momentum 0.9."),
             "lr": 1e-3,
-            "base_lr": 0.0,  # If set, the rate is this × batch_size × accumulate / 256 instead.
-            "min_lr": 5e-4,
-            "warmup_epochs": 20.0,
-            "beta2": 0.95,
-            "weight_decay": 0.05,
-            "layer_decay": 1.0,
+            "base_lr": Key(0.0, "If set, the rate is this × batch_size × accumulate / 256."),
+            "min_lr": Key(5e-4, "The rate that the cosine ends at."),
+            "warmup_epochs": Key(20.0, "Epochs over which the rate rises from 0."),
+            "beta2": Key(0.95, "AdamW's β₂."),
+            "weight_decay": Key(0.05, "The decay of tensors with two or more axes."),
+            "layer_decay": Key(1.0, "Each block's rate is this many times that of the block above."),
         },
     )
     return extended(config, **changes)

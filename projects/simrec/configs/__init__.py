@@ -4,7 +4,17 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from core.config import at_least, base_config, between, check_shared, extended, multiple_of, one_of, require
+from core.config import (
+    Key,
+    at_least,
+    base_config,
+    between,
+    check_shared,
+    extended,
+    multiple_of,
+    one_of,
+    require,
+)
 from projects.simrec.models.backbones import BACKBONES
 from projects.simrec.models.heads import STRIDE
 
@@ -13,72 +23,79 @@ def defaults(**changes: Any) -> ConfigDict:
     """Upstream's recipe for SimREC on RefCOCO, with changes to its sections."""
     config = base_config(
         data={
-            "dataset": "refcoco",  # "table", or a release: also "refcoco+", "refcocog", "refclef".
-            "scheme": "",  # The release's refs(<scheme>).p. Empty: the usual one.
-            "splits": (),  # Those to evaluate. Empty: all.
-            "table": "",  # Its file under data.root, if there are several.
-            "holdout": 0.0,  # The share of the training images that becomes "val", if there is none.
-            "image_size": 416,
-            "synthetic_scenes": 0,  # Without a data.root, generates this many.
+            "dataset": Key("refcoco", "table, or a release: refcoco, refcoco+, refcocog or refclef."),
+            "scheme": Key("", "The release's refs(<scheme>).p. Empty: the usual one."),
+            "splits": Key((), "The splits to evaluate. Empty: all."),
+            "table": Key("", "The table's file under data.root, if there are several."),
+            "holdout": Key(0.0, "The share of the training images that becomes val, if there is none."),
+            "image_size": Key(416, "The side of the square that an image is fitted into, in pixels."),
+            "synthetic_scenes": Key(0, "Without a data.root, generates this many scenes."),
         },
         augment={
-            "multi_scale": (224, 608),  # The range of sides; empty: off.
-            "flip": 0.0,
-            "color_jitter": 0.0,
+            "multi_scale": Key((224, 608), "The least and greatest side in training. Empty: off."),
+            "flip": Key(0.0, "The probability of a mirror image, with left and right swapped in the text."),
+            "color_jitter": Key(0.0, "The strength of random changes of colour."),
         },
         text={
-            "vectors": "",  # A GloVe text file, whose vectors stay frozen. Empty: they are learned.
-            "embedding_size": 300,
-            "min_count": 0,  # Words that are rarer in the training set are unknown.
-            "max_tokens": 15,
-            "width": 512,
-            "heads": 8,
-            "layers": 1,
-            "dropout": 0.1,
+            "vectors": Key("", "A GloVe text file, whose vectors stay frozen. Empty: they are learned."),
+            "embedding_size": Key(300, "The length of a word's vector."),
+            "min_count": Key(0, "Words that are rarer in the training set are unknown."),
+            "max_tokens": Key(15, "Words that are read of an expression."),
+            "width": Key(512, "The width of the text encoder."),
+            "heads": Key(8, "Its attention heads."),
+            "layers": Key(1, "Its layers of self-attention."),
+            "dropout": Key(0.1, "Its dropout rate."),
         },
         model={
-            "name": "simrec",  # Or "mcn", which adds masks.
-            "backbone": "cspdarknet",
-            "backbone_base": 32,  # A darknet's widths are multiples of this.
-            "backbone_depth": 1.0,
-            "trained_stages": 2,  # The backbone's last ones; -1 for all.
-            "frozen_statistics": False,  # The frozen stages' batch norm stops following the data.
-            "width": 512,
-            "garan_heads": 2,
-            "transposed_garan": False,  # Upstream's weights switch this on.
-            "dropout": 0.1,
-            "anchors": (137.0, 256.0, 248.0, 272.0, 386.0, 271.0),  # MCN's, as width, height, width, ...
-            "dilations": (6, 12, 18),  # Of MCN's ASPP.
+            "name": Key("simrec", "simrec, or mcn, which adds masks."),
+            "backbone": Key("cspdarknet", "The image network, such as cspdarknet, darknet53 or resnet34."),
+            "backbone_base": Key(32, "A darknet's widths are multiples of this."),
+            "backbone_depth": Key(1.0, "Scales a darknet's number of blocks."),
+            "trained_stages": Key(2, "How many of the backbone's last stages train. -1: all."),
+            "frozen_statistics": Key(False, "The frozen stages' batch norm stops following the data."),
+            "width": Key(512, "The width of the fused features."),
+            "garan_heads": Key(2, "The heads of GARAN's attention."),
+            "transposed_garan": Key(
+                False, "Transposes GARAN's map, as upstream's weights need and switch on."
+            ),
+            "dropout": Key(0.1, "The dropout rate of GARAN's attention."),
+            "anchors": Key(
+                (137.0, 256.0, 248.0, 272.0, 386.0, 271.0),
+                "MCN's anchor boxes in pixels, as width, height, width, ...",
+            ),
+            "dilations": Key((6, 12, 18), "The dilations of MCN's ASPP."),
         },
         loss={
-            "box": "iou",  # SimREC's; or "giou".
-            "label_smoothing": 0.0,  # Of SimREC's objectness.
-            "box_weight": 1.0,  # Multiplies the loss on a box's place and size.
-            "mask_weight": 1.0,  # MCN's.
-            "consistency_weight": 32.0,  # MCN's. Upstream's is in effect its batch size on one device.
+            "box": Key("iou", "SimREC's box loss: iou or giou."),
+            "label_smoothing": Key(0.0, "The smoothing of SimREC's objectness targets."),
+            "box_weight": Key(1.0, "Multiplies the loss on a box's place and size."),
+            "mask_weight": Key(1.0, "Multiplies MCN's mask loss."),
+            "consistency_weight": Key(
+                32.0, "Multiplies MCN's consistency loss. Upstream's is its batch per device."
+            ),
         },
         train={
             "epochs": 25,
             "batch_size": 32,
             "clip_norm": 0.15,
-            "ema_decay": 0.9997,
+            "ema_decay": Key(0.9997, "The decay of the weights' moving average (EMA). 0: none."),
             "precision": "float32",
         },
         eval={
-            "batch_size": 8,  # Images, each with all of its sentences.
-            "mask_threshold": 0.35,
-            "asnls": "off",  # Or "adaptive", "hard".
-            "shuffled": False,  # Also scores each object with another's sentence.
+            "batch_size": Key(8, "Images in a batch, each with all of its sentences."),
+            "mask_threshold": Key(0.35, "The probability above which a pixel is in the mask."),
+            "asnls": Key("off", "Refines a mask by its box: off, adaptive or hard."),
+            "shuffled": Key(False, "Also scores each object with another's sentence."),
         },
         optim={
             "lr": 1e-4,
-            "schedule": "cosine",  # Or "step".
-            "warmup_epochs": 3.0,
-            "warmup_lr": 1e-7,
-            "min_lr": 1e-6,
-            "milestones": (30, 35, 37),  # Epochs.
-            "factor": 0.2,
-            "weight_decay": 0.0,  # Decoupled.
+            "schedule": Key("cosine", "cosine, or step, with drops at the milestones."),
+            "warmup_epochs": Key(3.0, "Epochs over which the rate rises."),
+            "warmup_lr": Key(1e-7, "The rate that the cosine's warm-up starts from."),
+            "min_lr": Key(1e-6, "The rate that the cosine ends at."),
+            "milestones": Key((30, 35, 37), "The epochs at which the rate drops."),
+            "factor": Key(0.2, "The factor of each drop."),
+            "weight_decay": Key(0.0, "The decoupled decay of convolution and linear weights."),
         },
     )
     return extended(config, **changes)

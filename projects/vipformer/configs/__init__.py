@@ -4,7 +4,17 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from core.config import at_least, base_config, between, check_shared, extended, multiple_of, one_of, require
+from core.config import (
+    Key,
+    at_least,
+    base_config,
+    between,
+    check_shared,
+    extended,
+    multiple_of,
+    one_of,
+    require,
+)
 from projects.vipformer.geometry import CENTRINGS
 
 
@@ -12,71 +22,84 @@ def defaults(**changes: Any) -> ConfigDict:
     """Upstream's pretraining of E1CL8SL-H4D256-L128-MR2 on ShapeNetRender, with changes to its sections."""
     config = base_config(
         data={
-            "dataset": "shapenet",  # Or "modelnet40", "scanobjectnn", "hdf5", "folder".
-            "probe": "modelnet40",  # What scores pretraining; or "scanobjectnn", "own", "none".
-            "points": 2048,  # In a training cloud.
-            "stored_points": 2048,  # Taken from each shape file. HDF5 files are used as they are.
-            "normalize": True,  # Moves the clouds of shape files into the unit sphere.
-            "image_size": (144,),  # A side, or height and width.
-            "holdout": 0.1,  # The share of the labelled training shapes that becomes "val", if there is none.
-            "retrieval_holdout": 0.01,  # The same for rendered shapes to retrieve, if there is no test split.
-            "ignored_labels": (),  # Classes that are only pretrained on.
-            "synthetic_shapes": 0,  # Without a data.root, generates this many.
+            "dataset": Key("shapenet", "shapenet, modelnet40, scanobjectnn, hdf5 or folder."),
+            "probe": Key("modelnet40", "What scores pretraining: modelnet40, scanobjectnn, own or none."),
+            "points": Key(2048, "Points in a training cloud."),
+            "stored_points": Key(2048, "Points taken from each shape file. HDF5 files are used as they are."),
+            "normalize": Key(True, "Moves the clouds of shape files into the unit sphere."),
+            "image_size": Key((144,), "A rendering's side, or its height and width, in pixels."),
+            "holdout": Key(0.1, "The share of the labelled training shapes that becomes val, if none is."),
+            "retrieval_holdout": Key(
+                0.01, "The same for rendered shapes to retrieve, if there is no test split."
+            ),
+            "ignored_labels": Key((), "Classes that are only pretrained on."),
+            "synthetic_shapes": Key(0, "Without a data.root, generates this many shapes."),
         },
         augment={
-            "scale": (0.5, 2.0),
-            "rotation": 1.0,  # The share of a full turn about y.
-            "shift": 0.5,  # Of the cloud's extent.
-            "noise": 0.01,  # Its standard deviation; clipped at five times that.
-            "thinning": 0.875,  # The largest share of points that are replaced by the first.
-            "color_jitter": 0.4,
-            "flip": 0.5,
-            "in_finetuning": False,
+            "scale": Key((0.5, 2.0), "The lowest and highest factor of a cloud's size."),
+            "rotation": Key(1.0, "The largest turn about y, as a share of a full one."),
+            "shift": Key(0.5, "The largest shift, as a share of the cloud's extent."),
+            "noise": Key(0.01, "The deviation of each point's noise, which is clipped at five times that."),
+            "thinning": Key(0.875, "The largest share of points that are replaced by the first."),
+            "color_jitter": Key(0.4, "The strength of random changes of a rendering's colour."),
+            "flip": Key(0.5, "The probability of a rendering's mirror image."),
+            "in_finetuning": Key(False, "Augments clouds in fine-tuning too."),
         },
         model={
-            "width": 256,
-            "heads": 4,
-            "layers": 8,  # Of self-attention, after the one of cross-attention.
-            "mlp_ratio": 2,
-            "groups": 128,
-            "group_size": 32,
-            "patch_width": 128,  # Of the PointNet that embeds a group.
-            "centring": "all",  # Upstream's weights switch this to "first3".
-            "image_patch": 12,
-            "attention_dropout": 0.1,
-            "dropout": 0.5,
-            "drop_path": 0.0,
+            "width": Key(256, "The width of a token."),
+            "heads": Key(4, "Attention heads."),
+            "layers": Key(8, "Layers of self-attention, after the one of cross-attention."),
+            "mlp_ratio": Key(2, "A layer's hidden width, over the token's."),
+            "groups": Key(128, "Groups of points in a cloud, a token each."),
+            "group_size": Key(32, "Points in a group."),
+            "patch_width": Key(128, "The width of the PointNet that embeds a group."),
+            "centring": Key(
+                "all", "Which points of a group are centred: all, or first3 for upstream's weights."
+            ),
+            "image_patch": Key(12, "The side of an image's patch, in pixels."),
+            "attention_dropout": Key(0.1, "The dropout rate of attention weights."),
+            "dropout": Key(0.5, "The dropout rate elsewhere."),
+            "drop_path": Key(0.0, "The rate of stochastic depth."),
         },
         loss={
-            "mode": "both",  # "imc-only" compares two views of a cloud; "cmc-only" a cloud and its image.
-            "temperature": 0.1,
-            "cross_weight": 1.0,
-            "gather": True,  # False takes negatives from each process's own shard, as upstream does.
+            "mode": Key("both", "both; imc-only for two views of a cloud; cmc-only for it and its image."),
+            "temperature": Key(0.1, "The temperature of the contrastive losses."),
+            "cross_weight": Key(1.0, "The weight of the loss between clouds and images."),
+            "gather": Key(True, "False takes negatives from a process's own shard, as upstream does."),
         },
-        train={"stage": "pretrain", "epochs": 300, "batch_size": 330, "label_smoothing": 0.2},
+        train={
+            "stage": Key("pretrain", "pretrain or finetune."),
+            "epochs": 300,
+            "batch_size": 330,
+            "label_smoothing": Key(
+                0.2, "In fine-tuning, the share of a label that is spread over the classes."
+            ),
+        },
         eval={
             "batch_size": 64,
-            "points": 1024,
-            "svm_c": (1.0, 0.1, 0.01),  # The validation split picks one.
-            "untrained": False,  # Also probes the initial weights.
-            "episodes": 10,  # Few-shot; 0 is none.
-            "ways": (5, 10),
-            "shots": (10, 20),
-            "queries": 20,
-            "few_shot_points": 2048,  # Or all, if there are fewer.
+            "points": Key(1024, "Points in an evaluated cloud."),
+            "svm_c": Key(
+                (1.0, 0.1, 0.01), "The probe's values of C, of which the validation split picks one."
+            ),
+            "untrained": Key(False, "Also probes the initial weights."),
+            "episodes": Key(10, "Few-shot episodes. 0 is none."),
+            "ways": Key((5, 10), "The numbers of classes in an episode."),
+            "shots": Key((10, 20), "The numbers of labelled shapes for each class."),
+            "queries": Key(20, "Shapes to classify for each class."),
+            "few_shot_points": Key(2048, "Points in a few-shot cloud, or all if there are fewer."),
         },
         optim={
-            "name": "adamw",
+            "name": Key("adamw", "sgd, adam or adamw."),
             "lr": 1e-3,
-            "weight_decay": -1.0,  # Negative: 0 for sgd, 1e-6 for adam, 0.01 for adamw.
-            "schedule": "coswarm",  # Or "cos", "step", "plateau".
-            "cycle_epochs": 100,  # coswarm; 0: one cycle.
-            "warmup_epochs": 5.0,
-            "cycle_factor": 0.6,
-            "min_lr": 0.0,
-            "factor": 0.1,  # step and plateau.
-            "step_epochs": 30,
-            "patience": 10,
+            "weight_decay": Key(-1.0, "Negative: 0 for sgd, 1e-6 for adam, 0.01 for adamw."),
+            "schedule": Key("coswarm", "coswarm (cosine cycles with warm-ups), cos, step or plateau."),
+            "cycle_epochs": Key(100, "Epochs in a cycle of coswarm. 0: one cycle."),
+            "warmup_epochs": Key(5.0, "Epochs over which each cycle's rate rises."),
+            "cycle_factor": Key(0.6, "Each cycle's peak, over the one before."),
+            "min_lr": Key(0.0, "The rate that a cycle starts and ends at."),
+            "factor": Key(0.1, "The factor of each drop of step and plateau."),
+            "step_epochs": Key(30, "Epochs between the drops of step."),
+            "patience": Key(10, "Epochs without a lower loss before plateau drops the rate."),
         },
     )
     return extended(config, **changes)

@@ -1,12 +1,14 @@
 import dataclasses
+import math
 import os
 import signal
 
 import pytest
 from safetensors.torch import load_file
+from scipy import stats
 
 from core.launch.recorder import Recorder
-from core.launch.sweeping import parse_grid
+from core.launch.search import points
 from core.metrics import Term
 from projects.classification.main import PROJECT
 from tests.helpers import read_json, relative_error, snapshot, vector
@@ -22,9 +24,7 @@ def runs(folder):
 
 
 def test_a_grid_with_tuples():
-    assert parse_grid("a=1, 2; config.b=(1,2),();") == [
-        {"a": a, "b": b} for a in "12" for b in ("(1,2)", "()")
-    ]
+    assert points("a=1, 2; config.b=(1,2),();") == [{"a": a, "b": b} for a in "12" for b in ("(1,2)", "()")]
 
 
 @pytest.mark.parametrize("model", ["mlp", "convnet"])
@@ -114,6 +114,8 @@ def test_an_interrupted_sweep_resumes_from_its_workdir_alone(cli, tmp_path, vmap
         ("seed", "its values"),
         ("optim.lrr=1", "optim.lr?"),
         ("model.name=mlp,x", "one of"),
+        ("optim.lr=uniform(0,1)", "--trials=16"),
+        ("optim.lr=0.1,uniform(0,1)", "one range or a list"),
     ],
 )
 def test_a_bad_grid_is_refused_before_anything_runs(cli, tmp_path, grid, message):
@@ -144,3 +146,35 @@ def test_an_optim_key_that_the_loss_reads_is_not_stacked(cli, tmp_path):
     cli(project, *flags, "--config.optim.l1=0.1", "--workdir=alone")
     weights = [load_file(tmp_path / x / "last.safetensors") for x in ("sweep/optim.l1=0.1,seed=0", "alone")]
     assert relative_error(*map(vector, weights)) < 1e-4
+
+
+def test_draws_follow_their_distributions_and_their_seed():
+    text = "a=loguniform(1e-4,1e-1);b=uniform(0.999,0.9999);c=randint(1,3);d=choice(x,(1,2))"
+    drawn = points(text, 600)
+    column = {key: [point[key] for point in drawn] for key in "abcd"}
+    logs = [math.log10(float(x)) for x in column["a"]]
+    assert stats.kstest(logs, stats.uniform(-4, 3).cdf).pvalue > 0.01
+    assert stats.kstest([*map(float, column["b"])], stats.uniform(0.999, 0.0009).cdf).pvalue > 0.01
+    assert stats.chisquare([column["c"].count(x) for x in "123"]).pvalue > 0.01
+    assert set(column["c"]) == set("123") and set(column["d"]) == {"x", "(1,2)"}
+    assert abs(stats.pearsonr(logs, [*map(float, column["b"])]).statistic) < 0.12
+    assert points(text, 5) == drawn[:5] != points(text, 5, seed=1)
+
+
+@pytest.mark.parametrize(
+    "grid", ["loguniform(0,1)", "uniform(2,1)", "uniform(1)", "randint(0.5,2)", "uniform(0,inf)"]
+)
+def test_a_bad_range_is_refused(cli, grid):
+    assert "takes two rising" in cli(PROJECT, *SWEEP, f"--sweep=optim.lr={grid}", "--trials=2", code=2).err
+
+
+def test_a_random_search_is_vmapped_resumes_and_takes_more_trials(cli, tmp_path):
+    search = ("--sweep=optim.lr=loguniform(1e-3,1e-1);seed=0,1", "--trials=2", "--sweep_seed=5", "--vmap=on")
+    assert "4 runs were vmapped" in cli(PROJECT, *SWEEP, *search, "--config.train.stop_at_step=3").out
+    first = [run["overrides"] for run in runs(tmp_path / "sweep")]
+    assert [x["seed"] for x in first] == [0, 1, 0, 1] and len({x["optim.lr"] for x in first}) == 2
+    cli(PROJECT, "--mode=sweep", "--workdir=sweep", "--config.train.stop_at_step=4")
+    cli(PROJECT, "--mode=sweep", "--workdir=sweep", "--trials=3")
+    found = runs(tmp_path / "sweep")
+    assert len(found) == 6 and [run["overrides"] for run in found[:4]] == first
+    assert "at step 3." in (tmp_path / "sweep" / found[0]["workdir"] / "log.txt").read_text()

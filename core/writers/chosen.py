@@ -1,0 +1,135 @@
+"""The writers that `log.writers` names, as one."""
+
+import functools
+import importlib.util
+import logging
+import math
+import shutil
+import time
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from core.errors import UserError, suggest
+from core.storage.atomic import replacing, writing
+from core.writers.background import Background
+from core.writers.process import TRACKERS, TrackerProcess
+from core.writers.tensorboard import TensorBoardWriter
+from core.writers.writer import Group, RunInfo, Writer
+
+_log = logging.getLogger(__name__)
+OwnWriters: TypeAlias = Mapping[str, Callable[[RunInfo], Writer]]
+
+
+def check(names: Sequence[str], own: OwnWriters) -> None:
+    """Refuses a name that is no writer's, and a tracker that is not installed."""
+    known = ["tensorboard", *TRACKERS, *own]
+    for name in names:
+        if name not in known:
+            raise UserError(
+                f"log.writers has {name!r}, but takes {', '.join(known)}.{suggest(str(name), known)}"
+            )
+        # A folder of that name, which the clients themselves make, would pass for a package without a file.
+        if (
+            name in TRACKERS
+            and name not in own
+            and not getattr(importlib.util.find_spec(name), "origin", None)
+        ):
+            raise UserError(
+                f"log.writers has {name}, which is not installed. Install it with `pip install {name}`, "
+                f"or in a clone with `pip install '.[{name}]'`."
+            )
+
+
+def identity(folder: Path) -> str:
+    """The id of a run's or a sweep's folder, made when it is first asked for."""
+    path = folder / "trackers" / "id"
+    if not path.exists():
+        with replacing(path) as draft:
+            draft.write_text(uuid.uuid4().hex)
+    return path.read_text().strip()
+
+
+def forget(folder: Path) -> None:
+    """Gives a workdir that starts again, as another run, new runs in the trackers too."""
+    shutil.rmtree(folder / "trackers", ignore_errors=True)
+
+
+def behind(names: Sequence[str], workdir: Path, step: int) -> list[str]:
+    """The trackers that have not been seen to take all of a run that ended at `step`."""
+    return [name for name in names if name in TRACKERS and not _receipt(workdir, name, step).exists()]
+
+
+def _receipt(workdir: Path, name: str, step: int) -> Path:
+    return workdir / "trackers" / f"{name}.sent-{step}"
+
+
+class ChosenWriters(Writer):
+    """TensorBoard's files are written at once. The other writers work in the background, and may fail.
+
+    Args:
+        wait_seconds: How long `close` waits for them.
+    """
+
+    def __init__(
+        self, names: Sequence[str], own: OwnWriters, run: RunInfo, wait_seconds: float, group: Group | None
+    ) -> None:
+        self._run, self._wait_seconds = run, wait_seconds
+        self._failed = group.failed if group else set()
+        self._files: Writer | None = None
+        self._others: dict[str, Background] = {}
+        self._ended_at: int | None = None
+        for name in dict.fromkeys(names):
+            if name == "tensorboard" and name not in own:
+                self._files = TensorBoardWriter(run)
+            elif name not in self._failed:
+                open_writer = own.get(name, functools.partial(TrackerProcess, name))
+                self._others[name] = Background(functools.partial(open_writer, run))
+
+    def config(self, values: Mapping[str, Any]) -> None:
+        self._call("config", dict(values))
+
+    def scalars(self, step: int, values: Mapping[str, float]) -> None:
+        if values:
+            self._call("scalars", step, _numbers(values))
+
+    def images(self, step: int, files: Mapping[str, Path]) -> None:
+        if files:
+            self._call("images", step, dict(files))
+
+    def summary(self, values: Mapping[str, Any]) -> None:
+        self._call("summary", _numbers(values))
+        self._ended_at = values["step"]
+
+    def close(self) -> None:
+        self._call("close")
+        deadline = time.monotonic() + self._wait_seconds
+        for name, writer in self._others.items():
+            if not writer.wait(max(0, deadline - time.monotonic())):
+                self._warn(name, f"it did not catch up within log.wait_seconds={self._wait_seconds:g}")
+            elif writer.is_complete and self._ended_at is not None and name in TRACKERS:
+                with writing(receipt := _receipt(self._run.workdir, name, self._ended_at)):
+                    receipt.touch()
+            if writer.problem:
+                self._warn(name, writer.problem)
+
+    def _call(self, method: str, *arguments: Any) -> None:
+        if self._files:
+            getattr(self._files, method)(*arguments)
+        for name, writer in self._others.items():
+            writer.call(method, *arguments)
+            if writer.problem:
+                self._warn(name, writer.problem)
+
+    def _warn(self, name: str, problem: str) -> None:
+        if name not in self._failed:
+            self._failed.add(name)
+            remedy = " The same command, once the run has ended, sends it what it lacks." * (name in TRACKERS)
+            _log.warning(
+                "The writer %s failed: %s. metrics.jsonl is whole.%s", name, problem.rstrip("."), remedy
+            )
+
+
+def _numbers(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: math.nan if value is None else value for name, value in values.items()}

@@ -1,0 +1,267 @@
+"""The real trackers' clients, W&B offline and MLflow on a local store, and writers of one's own."""
+
+import dataclasses
+import json
+import math
+import os
+import signal
+import socket
+import struct
+import sys
+import threading
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from core.data.images import encode_png
+from core.launch import run
+from core.launch.recorder import Recorder
+from core.writers import Writer, background
+from core.writers.mlflow import allowed_name
+from tests import toy_project
+from tests.helpers import read_json
+from tests.processes import Ranks, wait_for
+from tests.projects.registry import PROJECTS
+from tests.runs import rows
+
+ODD_NAMES = ("top1@café (x)", "top1#café (x)", "a/../b", "x" * 300)
+BOTH = "--config.log.writers=tensorboard,wandb,mlflow"
+PATIENT = "--config.log.wait_seconds=280"
+
+
+def build(config, spec=None):
+    task = toy_project.build(config, spec)
+
+    def evaluate(runner, data, split):
+        odd = dict.fromkeys(ODD_NAMES, 1.0) | {"nan": math.nan}
+        return (
+            task.evaluate(runner, data, split) | odd | {"dot.png": encode_png(np.zeros((5, 7, 3), np.uint8))}
+        )
+
+    return dataclasses.replace(task, evaluate=evaluate)
+
+
+PROJECT = dataclasses.replace(toy_project.PROJECT, build=build)
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    """Opens the MLflow store that runs write to."""
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    for name in ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / "home"))
+
+    def runs():
+        from mlflow import MlflowClient
+
+        client = MlflowClient(os.environ["MLFLOW_TRACKING_URI"])
+        return client, client.search_runs([x.experiment_id for x in client.search_experiments()])
+
+    return runs
+
+
+def wandb_records(workdir):
+    """The client's protocol buffers, from its files: LevelDB logs, of 32 KiB blocks, after a header."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    for path in sorted(workdir.glob("wandb/offline-run-*/*.wandb")):
+        content, place, pieces = path.read_bytes(), 7, b""
+        while place + 7 <= len(content):
+            if (left := -place % 2**15) in range(1, 7):
+                place += left
+                continue
+            _, length, kind = struct.unpack_from("<IHB", content, place)
+            pieces += content[place + 7 : place + 7 + length]
+            place += 7 + length
+            if kind in (1, 4):  # A whole record, or the last piece of one.
+                yield Record.FromString(pieces)
+                pieces = b""
+
+
+def items(entries):
+    return {x.key or ".".join(x.nested_key): json.loads(x.value_json) for x in entries}
+
+
+def logged(workdir):
+    """(step, name, value) of all that metrics.jsonl has, but for what depends on the clock."""
+    return [(row["step"], name, x) for row in rows(workdir) for name, x in row.items() if name != "step"]
+
+
+def comparable(triples):
+    kept = [x for x in triples if not x[1].startswith(("_", "perf/", "final", "images/"))]
+    return sorted((step, name, "nan" if x is None or x != x else float(x)) for step, name, x in kept)
+
+
+def in_wandb(workdir):
+    history = [items(x.history.item) for x in wandb_records(workdir) if x.HasField("history")]
+    steps = [row["_step"] for row in history]
+    assert steps == sorted(set(steps))
+    return comparable((row["_step"], name, x) for row in history for name, x in row.items())
+
+
+def in_mlflow(client, found):
+    histories = [client.get_metric_history(found.info.run_id, name) for name in found.data.metrics]
+    return comparable((x.step, x.key, x.value) for history in histories for x in history)
+
+
+def killed_at_step_11(folder, *arguments):
+    on_step = Recorder.on_step
+
+    def kill(self, state, *args):
+        on_step(self, state, *args)
+        if state["step"] == 11:
+            wait_for(lambda: all(x._calls.empty() for x in self.writer._others.values()))
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    Recorder.on_step = kill
+    os.chdir(folder)
+    run(PROJECT, arguments)
+
+
+def test_a_killed_and_extended_run_is_one_run_with_each_step_once(cli, tmp_path, store, monkeypatch):
+    monkeypatch.setenv("WANDB_PROJECT", "from-the-environment")
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "from-the-environment")
+    workdir = tmp_path / "run"
+    cli(PROJECT, "--workdir=run", "--config.train.stop_at_step=2")  # Without trackers, at first.
+    with Ranks(1, killed_at_step_11, tmp_path, "--workdir=run", BOTH) as ranks:
+        assert ranks.codes() == [-signal.SIGKILL]
+    assert "Warning" not in cli(PROJECT, "--workdir=run", PATIENT, "--extend", "--config.train.epochs=4").err
+    assert "Sending" not in cli(PROJECT, "--workdir=run").err
+    results = read_json(workdir / "summary.json")["metrics"]
+
+    assert in_wandb(workdir) == comparable(logged(workdir))
+    records = list(wandb_records(workdir))
+    starts = [x.run for x in records if x.HasField("run")]
+    assert len({x.run_id for x in starts}) == 1 and len(list(workdir.glob("wandb/offline-run-*"))) == 2
+    assert (starts[0].project, starts[0].display_name) == ("from-the-environment", "run")
+    assert items(x for record in records for x in record.config.update)["train.epochs"] == 4
+    assert items(x for record in records for x in record.summary.update)["test/loss"] == results["test/loss"]
+    assert {Image.open(path).size for path in workdir.glob("wandb/offline-run-*/files/**/*.png")} == {(7, 5)}
+
+    client, [found] = store()
+    renamed = [(step, allowed_name(name), x) for step, name, x in logged(workdir)]
+    assert in_mlflow(client, found) == comparable(renamed)
+    assert client.get_experiment(found.info.experiment_id).name == "from-the-environment"
+    assert (found.info.status, found.data.metrics["final/test/loss"]) == ("FINISHED", results["test/loss"])
+    assert (found.data.params["train.epochs"], found.data.tags["resumed.train.epochs"]) == ("3", "4")
+    assert "images/test_dot.png" in [x.path for x in client.list_artifacts(found.info.run_id, "images")]
+
+
+def test_a_sweeps_runs_are_grouped(cli, tmp_path, store):
+    flags = ("--mode=sweep", "--sweep=seed=0,1", "--vmap=on", "--workdir=grid", "--config.train.epochs=1")
+    assert "2 runs were vmapped" in cli(toy_project.PROJECT, *flags, BOTH, PATIENT).out
+    members = [tmp_path / f"grid/seed={seed}" for seed in (0, 1)]
+    starts = [next(x.run for x in wandb_records(path) if x.HasField("run")) for path in members]
+    assert starts[0].run_group == starts[1].run_group and starts[0].run_group.startswith("grid-")
+    assert starts[0].run_id != starts[1].run_id
+    client, found = store()
+    by_name = {x.info.run_name: x for x in found}
+    assert len(found) == 3
+    for path in members:
+        assert by_name[path.name].data.tags["mlflow.parentRunId"] == by_name["grid"].info.run_id
+        assert in_mlflow(client, by_name[path.name]) == in_wandb(path) == comparable(logged(path))
+
+
+def test_a_tracker_that_never_answers_is_warned_of_once_and_catches_up_later(
+    cli, tmp_path, store, monkeypatch
+):
+    flags = (
+        "--mode=sweep",
+        "--sweep=seed=0,1",
+        "--vmap=off",
+        "--workdir=grid",
+        "--config.log.writers=mlflow",
+    )
+    with socket.create_server(("127.0.0.1", 0)) as silent, monkeypatch.context() as patch:
+        patch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        result = cli(PROJECT, *flags, "--config.log.wait_seconds=1")
+    assert result.err.count("The writer mlflow failed") == 1 and "2/2" in result.out
+    member = tmp_path / "grid/seed=1"
+    assert "Sending the run to mlflow" in cli(PROJECT, f"--workdir={member}", PATIENT).err
+    client, [found] = store()
+    assert len(in_mlflow(client, found)) == len(logged(member)) and not (member / "tensorboard").exists()
+
+
+def test_a_failure_shows_no_secret(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "nonsense://me:swordfish@127.0.0.1/tok3n-value")
+    monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", "tok3n-value")
+    log = cli(PROJECT, "--workdir=run", "--config.log.writers=mlflow", PATIENT).err
+    assert log.count("The writer mlflow failed") == 1 and "nonsense://***@127.0.0.1/***" in log
+    written = b"".join(path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file())
+    assert b"nonsense" in written and b"swordfish" not in written and b"tok3n" not in written
+
+
+def test_a_tracker_is_opened_again_after_a_failure(monkeypatch):
+    calls = []
+
+    class Flaky(background.TrackerProcess):
+        def __init__(self):
+            calls.append("open")
+
+        def _call(self, method, *arguments):
+            if arguments[:1] == (1,):
+                raise RuntimeError("down")
+            calls.append(method)
+
+        def kill(self):
+            pass
+
+    monkeypatch.setattr(background, "RETRY_SECONDS", 0)
+    writer = background.Background(Flaky)
+    for call in (("config", {}), ("scalars", 1, {}), ("scalars", 2, {}), ("close",)):
+        writer.call(*call)
+    assert writer.wait(60) and writer.is_complete and writer.problem == "down"
+    assert calls == ["open", "config", "open", "config", "scalars", "close"]
+
+
+@pytest.mark.parametrize("name", ["wandb", "mlflow"])
+def test_a_missing_client_names_its_install_command(cli, tmp_path, monkeypatch, name):
+    monkeypatch.setitem(sys.modules, name, None)
+    assert f"pip install {name}" in cli(PROJECT, f"--config.log.writers={name}", code=2).err
+    assert "Did you mean" in cli(PROJECT, f"--config.log.writers={name}x", code=2).err
+    assert not list(tmp_path.iterdir())
+
+
+class Diary(Writer):
+    def __init__(self, run):
+        self.path = run.workdir / f"diary-{os.environ.get('RANK', 0)}.jsonl"
+
+    def config(self, values):
+        self.scalars(0, {"seed": values["seed"]})
+
+    def scalars(self, step, values):
+        with self.path.open("a") as file:
+            file.writelines(json.dumps([step, name, x]) + "\n" for name, x in values.items())
+
+
+def with_a_diary(name, *arguments):
+    project = PROJECTS.get(name, toy_project.PROJECT)
+    sys.exit(run(dataclasses.replace(project, writers={"diary": Diary}), arguments))
+
+
+@pytest.mark.parametrize(("name", "size"), [("toy", 2), *((name, 1) for name in PROJECTS)])
+def test_ones_own_writer_gets_every_row_on_rank_0_only(tmp_path, name, size):
+    flags = (f"--workdir={tmp_path}", "--config.log.writers=diary", "--config.train.stop_at_step=2")
+    with Ranks(
+        size, with_a_diary, name, "--config=demo" if name == "toy" else "--config=smoke", *flags
+    ) as ranks:
+        ranks.succeed()
+    [path] = tmp_path.glob("diary-*")
+    first, *found = map(json.loads, path.read_text().splitlines())
+    assert first[1] == "seed" and comparable(found) == comparable(logged(tmp_path))
+
+
+@pytest.mark.parametrize("hangs", [False, True])
+def test_ones_own_writer_cannot_stop_or_stall_training(cli, hangs):
+    released = threading.Event()
+
+    class Broken(Writer):
+        def scalars(self, step, values):
+            released.wait(300 * hangs)
+            raise OSError("no route")
+
+    project = dataclasses.replace(PROJECT, writers={"mine": lambda run: Broken()})
+    result = cli(project, "--config.log.writers=mine", "--config.log.wait_seconds=0.5")
+    released.set()
+    assert "Finished" in result.out and result.err.count("The writer mine failed") == 1
