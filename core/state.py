@@ -11,7 +11,7 @@ from core.tree import Params, Tree
 
 __all__ = ["State", "device_of", "replace", "to_device"]
 
-_HOST_ENTRIES = ("seed", "step", "batches", "epoch", "best")
+_HOST_ENTRIES = ("seed", "step", "batches", "epoch", "best", "patience")
 
 
 class State(TypedDict):
@@ -32,6 +32,8 @@ class State(TypedDict):
         bad_steps: How many of the latest steps in a row had a non-finite loss or gradient.
         epoch_loss: "total" and "size" of the loss so far in this epoch.
         best: The best score so far for each of the task's `Best`, signed so that higher is better.
+        patience: The "step" of the last evaluation, and how many in a row had not improved by then, as
+            "waited". It is empty without `Recipe.patience`.
     """
 
     params: Params
@@ -48,6 +50,7 @@ class State(TypedDict):
     bad_steps: Tensor
     epoch_loss: Params
     best: Params
+    patience: Params
 
 
 def replace(state: State, **changes: Any) -> State:
@@ -64,3 +67,14 @@ def to_device(state: State, device: torch.device | str) -> State:
     """Moves the state. The counters stay on the host, where the loop reads them without waiting."""
     moving = {name: value for name, value in state.items() if name not in _HOST_ENTRIES}
     return replace(state, **tree.map_leaves(lambda leaf: leaf.to(device), moving))
+
+
+def check_same_structure(old: State, new: State, culprit: str) -> None:
+    """Raises a `ValueError` if the state has grown or changed a shape, which no checkpoint could restore."""
+
+    def structure(state: State) -> set[tuple[str, torch.Size, torch.dtype]]:
+        # A count of missed updates appears when it is first needed, and checkpoints allow for that.
+        return {(path, x.shape, x.dtype) for path, x in tree.flatten(state).items() if "/missed/" not in path}
+
+    if changed := sorted({path for path, _, _ in structure(old) ^ structure(new)}):
+        raise ValueError(f"{culprit} changed the state's structure at {changed}. Preallocate in Task.extras.")

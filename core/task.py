@@ -4,98 +4,29 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
-from ml_collections import ConfigDict
 from torch import Tensor, nn
 
 from core import rng
 from core.data import Batch, Data, batch_key, example_keys
-from core.errors import UserError
 from core.inference import Runner, cast_floats
-from core.metrics import Terms
 from core.model import Variables
 from core.model.blueprint import Blueprint
-from core.optim import Clock, Rule, Schedule, Transform, everything, schedules
+from core.optim import Clock, Transform
+from core.recipe import Average, Recipe
 from core.reporting.figures import Tile
 from core.reporting.markup import Html
 from core.state import State
 from core.storage import Weights
 from core.tree import Params, Tree
 
-__all__ = ["Average", "Best", "Context", "EpochEnd", "Export", "Recipe", "Task"]
+if TYPE_CHECKING:
+    from core.train.parts import StepParts, TrainStep
 
-
-@dataclasses.dataclass(frozen=True)
-class Average:
-    """An exponential moving average of the model: e ← d·e + (1 − d)·θ after each update.
-
-    Attributes:
-        decay: d, before the schedule. The schedule's `clock.step` counts updates that were applied.
-        rule: Which parameters and buffers to average. Frozen parameters and integer buffers never are.
-        for_inference: Whether evaluation and saved weights use it. A teacher sets this to False.
-    """
-
-    decay: float
-    schedule: Schedule = schedules.constant
-    rule: Rule = everything
-    for_inference: bool = True
-
-
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    """How a task trains, apart from its loss and optimiser.
-
-    Attributes:
-        examples: The size of the training set.
-        batch_size: Examples in a micro-batch, over all processes.
-        drop_last: Whether an epoch leaves out its last, short batch.
-        accumulate: Micro-batches in an update, or a function of the 0-based micro-batch count.
-        clip_norm: The largest L2 norm of the gradients that `clipped` picks; 0 is no limit.
-        freeze: Patterns of parameters that get no gradient and no optimiser state.
-        precision: float32, bfloat16, float16, or auto: float32 on a CPU, else the GPU's best half type.
-        scale_growth_interval: Steps without overflow after which float16's loss scale doubles.
-        recompute: Whether each `core.nn.Block` recomputes its activations, or patterns of layers that do.
-        freeze_statistics: Whether the norm layers that `freeze` covers stay in evaluation mode.
-    """
-
-    examples: int
-    epochs: int
-    batch_size: int
-    drop_last: bool = False
-    accumulate: int | Callable[[int], int] = 1
-    clip_norm: float = 0.0
-    clipped: Rule = everything
-    freeze: tuple[str, ...] = ()
-    average: Average | None = None
-    precision: str = "float32"
-    scale_growth_interval: int = 2000
-    sync_bn: bool = False
-    recompute: bool | tuple[str, ...] = False
-    compile: bool = False
-    freeze_statistics: bool = False
-
-    def __post_init__(self) -> None:
-        if self.batches_per_epoch == 0:
-            raise UserError(
-                f"The {self.examples} training examples do not fill one batch of {self.batch_size}. "
-                "Lower train.batch_size."
-            )
-
-    @classmethod
-    def from_config(cls, config: ConfigDict, examples: int, **changes: Any) -> "Recipe":
-        """Takes each field that `config.train` has a key for, then `changes`."""
-        names = [field.name for field in dataclasses.fields(cls) if field.name in config.train]
-        values = {name: config.train[name] for name in names}
-        if config.train.get("recompute_blocks"):
-            values["recompute"] = tuple(config.train.recompute_blocks)
-        return cls(examples=examples, **values | changes)
-
-    @property
-    def batches_per_epoch(self) -> int:
-        whole, rest = divmod(self.examples, self.batch_size)
-        return whole + (rest > 0 and not self.drop_last)
+__all__ = ["Average", "Best", "Context", "EpochEnd", "Evaluation", "Export", "Recipe", "Task"]
 
 
 class Context(NamedTuple):
@@ -115,6 +46,10 @@ class Context(NamedTuple):
     ema: Variables
 
 
+Loss: TypeAlias = Callable[[Any, Batch, Context], Any]
+"""(module, batch, context) → terms, or (terms, extras)."""
+
+
 class EpochEnd(NamedTuple):
     """What a hook between epochs sees.
 
@@ -123,6 +58,7 @@ class EpochEnd(NamedTuple):
         metrics: "train/epoch_loss", and the evaluation's results if there was one.
         runner: Applies the current (never the averaged) weights in evaluation mode.
         scratch: A folder that all processes share, emptied before and after the hook.
+        clock: What the schedules' clock shows now. With `Recipe.steps`, its epoch is not `epoch + 1`.
     """
 
     epoch: int
@@ -130,6 +66,37 @@ class EpochEnd(NamedTuple):
     data: Data
     runner: Runner
     scratch: Path
+    clock: Clock | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    """What an evaluator found on a split. Only the final evaluation saves and draws.
+
+    Attributes:
+        metrics: Numbers, which are logged as `<split>/<name>`.
+        arrays: Saved together, as `<split>.npz`.
+        files: Text, or bytes such as a PNG's, each saved as `<split>_<name>`.
+        figures: Functions that draw for the report. Rank 0 calls those of the last split that has each name.
+    """
+
+    metrics: Mapping[str, float | Tensor]
+    arrays: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    files: Mapping[str, str | bytes] = dataclasses.field(default_factory=dict)
+    figures: Mapping[str, Callable[[], list[Html]]] = dataclasses.field(default_factory=dict)
+
+    @staticmethod
+    def of(results: "Evaluation | Mapping[str, Any]") -> "Evaluation":
+        """Sorts the entries of a plain mapping by their types."""
+        if isinstance(results, Evaluation):
+            return results
+        arrays = {name: x for name, x in results.items() if isinstance(x, np.ndarray)}
+        files = {name: x for name, x in results.items() if isinstance(x, str | bytes)}
+        figures = {name: x for name, x in results.items() if callable(x)}
+        others = arrays.keys() | files.keys() | figures.keys()
+        return Evaluation(
+            {name: x for name, x in results.items() if name not in others}, arrays, files, figures
+        )
 
 
 class Best(NamedTuple):
@@ -161,13 +128,12 @@ class Task:
     Attributes:
         model: Builds the module, with its initial weights.
         loss: (module, batch, context) → named terms. The mean of "loss" is minimised; others are logged.
+            It may return (terms, new values for some of the extras) instead.
         example: (key, batch size) → a random batch, as the training source would read it.
         augment: (batch, context) → batch. It runs inside the step, in full precision and without
             gradients.
         extras: key → the initial value of `state["extras"]`. Its structure must never change.
-        evaluate: (runner, data, split name) → metrics. The final evaluation also saves any entries that
-            are numpy arrays, or strings or PNG bytes under a file's name; and on rank 0 it calls any that are
-            functions, for a list of the report's figures.
+        evaluate: (runner, data, split name) → an `Evaluation`, or a mapping for `Evaluation.of`.
         best: Which validation metrics to keep weights for.
         after_epoch: (state, what the epoch ended with) → state.
         predict: (runner, input path or None, the project's own flags) → one JSON object per input. If
@@ -179,16 +145,17 @@ class Task:
         adapt: Picks the tensors to start from when training begins with `init.weights`.
         fresh: Patterns of the tensors that such weights need not supply, typically the head's.
         spare: Patterns of tensors that weights may hold although the model has no use for them.
+        make_step: `StepParts` → the task's own step, (state, micro-batches) → (state, metrics).
     """
 
     model: Callable[[], nn.Module]
-    loss: Callable[[Any, Batch, Context], Terms]
+    loss: Loss
     optimizer: Transform
     recipe: Recipe
     example: Callable[[Tensor, int], Batch]
     augment: Callable[[Batch, Context], Batch] | None = None
     extras: Callable[[Tensor], Tree] | None = None
-    evaluate: Callable[[Runner, Data, str], Mapping[str, Any]] | None = None
+    evaluate: Callable[[Runner, Data, str], Evaluation | Mapping[str, Any]] | None = None
     best: tuple[Best, ...] = ()
     after_epoch: Callable[[State, EpochEnd], State] | None = None
     predict: Callable[[Runner, Path | None, Mapping[str, str]], Iterator[dict[str, Any]]] | None = None
@@ -200,6 +167,7 @@ class Task:
     adapt: Callable[[Weights], Params] | None = None
     fresh: tuple[str, ...] = ()
     spare: tuple[str, ...] = ()
+    make_step: "Callable[[StepParts], TrainStep] | None" = None
 
     def __post_init__(self) -> None:
         if isinstance(self.model, nn.Module):
@@ -211,6 +179,12 @@ class Task:
     def blueprint(self) -> Blueprint:
         """The core's one instance of the model, which all of this task's steps and runners share."""
         return Blueprint(self.model, functools.partial(_first_pass, dataclasses.replace(self)))
+
+    def with_loss(self, loss: Loss) -> "Task":
+        """The same task and model instance, with another loss."""
+        other = dataclasses.replace(self, loss=loss)
+        vars(other)["blueprint"] = self.blueprint
+        return other
 
     def example_batch(self, seed: int = 0, size: int | None = None) -> Batch:
         """A random batch for the train step, of the recipe's batch size unless `size` is given."""
@@ -225,7 +199,7 @@ def _first_pass(task: Task, module: nn.Module) -> None:
     context = Context(
         key=batch_key(0, 0),
         keys=example_keys(0, 0, batch["index"]),
-        clock=Clock.at(0, task.recipe.batches_per_epoch),
+        clock=task.recipe.clock(0, 0),
         extras=task.extras(rng.key(0, "extras")) if task.extras else {},
         ema={"params": {}, "buffers": {}},
     )

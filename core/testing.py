@@ -19,6 +19,7 @@ from core.model.building import tensors_of
 from core.state import State, replace, to_device
 from core.task import Task
 from core.train import init_state, make_gradient_fn, make_train_step
+from core.train.extras import split_result
 from core.train.initial import settled_layers, trainable_names
 from core.train.objective import prepare, with_defaults
 from core.train.step import dropout_key
@@ -93,7 +94,8 @@ def check_matches_torch(
 ) -> None:
     """The step gives the parameters and buffers that the module reaches in plain torch.
 
-    Both sides take clipped steps of SGD with momentum and decay, in full precision, on the task's loss.
+    Both sides take clipped steps of SGD with momentum and decay, in full precision, on the task's loss. A
+    step of the task's own has no counterpart in torch, and is left out.
 
     Args:
         tolerance: How far a tensor may be from torch's, relative to how far torch has moved it.
@@ -102,7 +104,7 @@ def check_matches_torch(
     recipe = dataclasses.replace(
         task.recipe, precision="float32", compile=False, clip_norm=1.0, clipped=optim.everything
     )
-    task = dataclasses.replace(task, recipe=recipe, optimizer=optim.sgd(**settings))  # type: ignore[arg-type]
+    task = dataclasses.replace(task, recipe=recipe, optimizer=optim.sgd(**settings), make_step=None)  # type: ignore[arg-type]
     start = state = init_state(task)
     step, module = make_train_step(task), materialize(task.blueprint, start).train()
     for name in settled_layers(task):
@@ -135,7 +137,7 @@ def _plain_step(
     for name, slot in task.blueprint.slots(rng.fold(context.keys, "model"), batch["weight"]).items():
         module.get_buffer(name).data = slot
     optimizer.zero_grad()
-    task.loss(module, batch, context)["loss"].mean().backward()
+    split_result(task.loss(module, batch, context), context.extras)[0]["loss"].mean().backward()
     for param in module.parameters():
         if param.grad is not None:
             param.grad = param.grad.to_dense()  # torch neither clips nor decays a sparse gradient.
@@ -177,7 +179,7 @@ def check_overfits(
     The clock stands still, so that augmentation and masks repeat. The task's own optimiser is not
     used, because its warm-up may outlast the check.
     """
-    task = dataclasses.replace(task, optimizer=optim.adam(lr))
+    task = dataclasses.replace(task, optimizer=optim.adam(lr), make_step=None)
     batch, step = batch or task.example_batch(size=min(8, task.recipe.batch_size)), make_train_step(task)
     state, losses = init_state(task), []
     for _ in range(steps):

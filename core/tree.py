@@ -24,6 +24,7 @@ __all__ = [
     "multiply",
     "on_host",
     "select",
+    "sign",
     "sqrt",
     "unflatten",
 ]
@@ -121,6 +122,11 @@ def divide(a: Params, b: Params | Tensor) -> Params:
 def sqrt(a: Params) -> Params:
     """√a."""
     return _each("sqrt", a)
+
+
+def sign(a: Params) -> Params:
+    """−1, 0 or 1."""
+    return _each("sign", a)
 
 
 def add_scaled(a: Params, b: Params, scale: Tensor) -> Params:

@@ -39,7 +39,7 @@ def assert_same_run(actual, expected):
         assert_identical(load_file(actual / path.name), load_file(path), f"{path.name} differs")
     assert rows(actual) == rows(expected)
     assert tensorboard_steps(actual) == tensorboard_steps(expected)
-    assert tensorboard_steps(actual)["train/loss"] == [row["step"] for row in rows(expected)]
+    assert tensorboard_steps(actual)["train/loss"] == [x["step"] for x in rows(expected) if "train/loss" in x]
     summaries = [read_json(path / "summary.json") for path in (actual, expected)]
     assert summaries[0]["finished"]
     assert summaries[0]["metrics"] == summaries[1]["metrics"]

@@ -72,7 +72,9 @@ def test_every_documented_key_exists():
         owners = [PROJECTS[page.parent.name]] if page.parent.name in PROJECTS else PROJECTS.values()
         keys = {key for project in owners for key in flatten(project.defaults())}
         sections = "|".join({key.partition(".")[0] for key in keys} - {"seed"})
-        mentioned = set(re.findall(rf"`((?:{sections})\.(?!json|onnx|rec|idx|py|txt)\w+)[`=]", page.read_text()))
+        mentioned = set(
+            re.findall(rf"`((?:{sections})\.(?!json|onnx|rec|idx|py|txt)\w+)[`=]", page.read_text())
+        )
         assert mentioned <= keys, page
 
 

@@ -13,6 +13,7 @@ HARMLESS_KEYS = (
     "data.workers",
     "eval.batch_size",
     "eval.every",
+    "eval.every_steps",
     "log.wait_seconds",
     "log.writers",
     "train.checkpoint_every",
@@ -45,7 +46,9 @@ def base_config(**sections: Any) -> ConfigDict:
             "skip_corrupt": Key(False, "Reads every file before training, and leaves out those that fail."),
         },
         "train": {
-            "epochs": Key(1, "Passes over the training set."),
+            "epochs": Key(1, "Passes over the training set, unless train.steps is set."),
+            "steps": Key(0, "The run's length in updates. Schedules in epochs stretch to it. 0: off."),
+            "patience": Key(0, "Ends after so many evaluations without a better validation score. 0: off."),
             "batch_size": Key(128, "Examples in a batch, over all processes."),
             "accumulate": Key(1, "Batches in an update."),
             "clip_norm": Key(0.0, "The largest L2 norm of the gradient. 0: no clipping."),
@@ -68,6 +71,7 @@ def base_config(**sections: Any) -> ConfigDict:
         "eval": {
             "batch_size": Key(256, "Examples in a batch of evaluation or prediction."),
             "every": Key(1, "Epochs between evaluations. 0: only after training."),
+            "every_steps": Key(0, "Steps between further evaluations. 0: off."),
         },
         "optim": {"lr": Key(0.1, "The learning rate, before its schedule.")},
         "init": {
@@ -98,6 +102,7 @@ def check_shared(config: ConfigDict) -> None:
     at_least(config, 0, "train.stop_at_step", "train.checkpoint_every", "train.keep_every")
     at_least(config, 1, "train.epochs", "train.batch_size", "train.accumulate", "eval.batch_size")
     at_least(config, 1, "train.log_every", "train.keep_checkpoints")
+    at_least(config, 0, "train.steps", "train.patience", "eval.every_steps")
     between(config, 0, 86_400, "log.wait_seconds")
     one_of(config, "train.precision", ("auto", "float32", "bfloat16", "float16"))
     require(config, "train.timeout_minutes", config.train.timeout_minutes > 0, "above 0")

@@ -1,7 +1,9 @@
 """Random-access sources, and the batches that training and evaluation read from them."""
 
+from core.data.datasets import DatasetSource
 from core.data.loader import batch_key, evaluation_batches, example_keys, training_batches
 from core.data.roots import open_root
+from core.data.sampling import Weighted, class_balanced
 from core.data.screening import Screen, read_each
 from core.data.source import (
     ArraySource,
@@ -23,12 +25,15 @@ __all__ = [
     "Batch",
     "Content",
     "Data",
+    "DatasetSource",
     "Draw",
     "Screen",
     "Source",
     "Spec",
     "Subset",
+    "Weighted",
     "batch_key",
+    "class_balanced",
     "evaluation_batches",
     "example_keys",
     "hold_out",

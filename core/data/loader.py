@@ -7,7 +7,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Callable, Generator, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from core import distributed, rng, signals
+from core.data.sampling import DRAW, epoch_order, weights_of
 from core.data.source import Batch, Draw, Source
 from core.errors import RunError
 
@@ -32,43 +33,91 @@ def example_keys(seed: int | Tensor, epoch: int | Tensor, indices: Tensor) -> Te
     return rng.key(seed, "example", epoch, indices)
 
 
+class _Epoch(NamedTuple):
+    """An epoch's number, its examples in order, and the keys that those of its reads follow from."""
+
+    number: int
+    order: np.ndarray
+    batches_key: Tensor
+    examples_key: Tensor
+    read_key: Tensor
+
+    @staticmethod
+    def of(source: Source, seed: int, number: int) -> "_Epoch":
+        keys = (
+            rng.key(seed, "batch"),
+            rng.key(seed, "example", number),
+            rng.key(seed, "epoch", number, "read"),
+        )
+        return _Epoch(number, epoch_order(source, seed, number), *keys)
+
+
 @dataclasses.dataclass
 class _Shards(Dataset):
-    """One process's share of each batch. Item i is a whole shard, so workers read in batches.
-
-    Attributes:
-        positions: Which of the batches that `order` falls into.
-        draws: In training, the keys of each of those batches, of each example by index, and of the epoch.
-    """
+    """One process's share of each batch of a source, in order. Workers read a shard at a time."""
 
     source: Source
-    order: np.ndarray
     batch_size: int
-    positions: range
-    draws: Draw | None = None
-    rank: int = dataclasses.field(default_factory=distributed.rank)
-    processes: int = dataclasses.field(default_factory=distributed.world_size)
+    numbers: range
+    rank: int = dataclasses.field(default_factory=distributed.rank, kw_only=True)
+    processes: int = dataclasses.field(default_factory=distributed.world_size, kw_only=True)
 
     def __len__(self) -> int:
-        return len(self.positions)
+        return len(self.numbers)
 
     def __getitem__(self, item: int) -> Batch | RunError:
-        whole = self.order[self.positions[item] * self.batch_size :][: self.batch_size]
-        # Equal, contiguous shards. Rows past the batch's end repeat its start, with weight zero.
-        size = -(-len(whole) // self.processes)
-        rows = np.arange(size) + self.rank * size
-        indices = whole[rows % len(whole)]
-        added = {"index": torch.from_numpy(indices), "weight": torch.from_numpy(rows < len(whole)).float()}
-        draw = self.draws and Draw(
-            self.draws.key[item], self.draws.keys[added["index"]], self.draws.epoch_key
-        )
         try:
-            batch = self.source.read(indices, draw)
+            batch, added = self._read(self.numbers[item])
         except RunError as error:
             return error  # Raised in a worker, its message would be replaced by a traceback.
         if taken := batch.keys() & added.keys():
             raise ValueError(f"The loader adds {taken.pop()!r} to every batch. Rename the source's own.")
         return batch | added
+
+    def _places(self, position: int) -> tuple[np.ndarray, Tensor]:
+        """Where this process's rows of a batch lie in the epoch, and their weights.
+
+        Shards are equal and contiguous. Rows past the batch's end repeat its start, with weight zero.
+        """
+        start = position * self.batch_size
+        count = min(self.batch_size, len(self.source) - start)
+        size = -(-count // self.processes)
+        rows = np.arange(size) + self.rank * size
+        return start + rows % count, torch.from_numpy(rows < count).float()
+
+    def _read(self, number: int) -> tuple[Batch, Batch]:
+        """What the source gives, and what the loader adds."""
+        indices, weight = self._places(number)
+        return self.source.read(indices, None), {"index": torch.from_numpy(indices), "weight": weight}
+
+
+@dataclasses.dataclass
+class _TrainingShards(_Shards):
+    """Shards in each epoch's own order, read with keys. The first of `numbers` lies in `epoch`."""
+
+    seed: int
+    epoch: int
+    batches_per_epoch: int
+
+    def __post_init__(self) -> None:
+        self._is_sampled = weights_of(self.source) is not None
+        self._latest = _Epoch.of(
+            self.source, self.seed, self.epoch
+        )  # Before any workers fork, for all of them.
+
+    def _read(self, number: int) -> tuple[Batch, Batch]:
+        later = number // self.batches_per_epoch - self.numbers.start // self.batches_per_epoch
+        if self._latest.number != self.epoch + later:
+            self._latest = _Epoch.of(self.source, self.seed, self.epoch + later)
+        epoch = self._latest
+        places, weight = self._places(number % self.batches_per_epoch)
+        indices = epoch.order[places]
+        added = {"index": torch.from_numpy(indices), "weight": weight}
+        if self._is_sampled:
+            added[DRAW] = torch.from_numpy(places)
+        keys = rng.fold(epoch.examples_key, added.get(DRAW, added["index"]), "read")
+        draw = Draw(rng.fold(epoch.batches_key, number, "read"), keys, epoch.read_key)
+        return self.source.read(indices, draw), added
 
 
 def training_batches(
@@ -82,16 +131,9 @@ def training_batches(
     workers: int = 0,
     device: torch.device = _CPU,
 ) -> Batches:
-    """This process's shards of some batches of one epoch. `numbers` counts batches across epochs."""
-    order = rng.permutation(rng.key(seed, "order", epoch), len(source)).numpy()
-    draws = Draw(
-        rng.fold(batch_key(seed, torch.arange(numbers.start, numbers.stop)), "read"),
-        rng.fold(example_keys(seed, epoch, torch.arange(len(source))), "read"),
-        rng.key(seed, "epoch", epoch, "read"),
-    )
-    first = numbers.start % batches_per_epoch
+    """This process's shards of some batches. `numbers` counts them across epochs, and starts in `epoch`."""
     return _read(
-        _Shards(source, order, batch_size, range(first, first + len(numbers)), draws), workers, device
+        _TrainingShards(source, batch_size, numbers, seed, epoch, batches_per_epoch), workers, device
     )
 
 
@@ -101,7 +143,7 @@ def evaluation_batches(
     """This process's shards of the whole source, in order. Only the last can hold padding."""
     batch_size += -batch_size % distributed.world_size()
     count = -(-len(source) // batch_size)
-    return _read(_Shards(source, np.arange(len(source)), batch_size, range(count)), workers, device)
+    return _read(_Shards(source, batch_size, range(count)), workers, device)
 
 
 def _read(shards: _Shards, workers: int, device: torch.device) -> Batches:

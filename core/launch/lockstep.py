@@ -21,7 +21,7 @@ from core.launch.turns import PausingRun, Wanted
 from core.reporting import logs
 from core.task import Task
 from core.train import init_state, make_train_step
-from core.train.step import TrainStep
+from core.train.parts import TrainStep
 from core.train.together import StackedStep, program_of
 
 _log = logging.getLogger(__name__)

@@ -25,6 +25,8 @@ from core.launch.recipes import saved_config
 from core.launch.request import Request
 from core.storage import Workdir
 
+LENGTHS = ("epochs", "steps", "patience")
+"""The keys under `train` that --extend may raise."""
 _PATH_KEYS = ("data.root", "data.cache_dir", "init.weights")
 
 
@@ -44,7 +46,7 @@ class Plan:
 
     Attributes:
         description: For run.json: the "recipe" that the config started from and its "changes", the checkpoint
-            of a "branch", and the epochs that the run has been "extended_to".
+            of a "branch", and the `LENGTHS` that the run has been "extended_to".
         source: The checkpoint that a branch starts from.
         weights: Where the modes that apply weights find them; empty if there are none.
         checks_data: Whether a finished run must first be shown to have trained on the given data.
@@ -85,7 +87,7 @@ def decide(project: Project, request: Request, held: Holdings, lookups: Lookups)
     changes = {
         key: (base.values.get(key), x) for key, x in sorted(values.items()) if base.values.get(key) != x
     }
-    extended_to = config.train.epochs if request.extend else earlier.get("extended_to")
+    extended_to = _lengths(config) if request.extend else earlier.get("extended_to")
     description = {"recipe": base.recipe, "changes": changes, "branch": branch, "extended_to": extended_to}
     action = _action(project, request, held, config, source) if request.mode == "train" else Action.OTHER
     if followers := {key: values[key] for key in changes if key in linked and key not in request.overrides}:
@@ -212,7 +214,8 @@ def _action(
     if held.trained:
         _check_config(project, request, held, held.trained, config)
         check_code(held.path, held.trained.header, {"build": authorship.label(project, project.build)})
-        if held.summary.get("finished") and held.summary.get("epochs") == config.train.epochs:
+        ended_with = {name: held.summary.get(name, 0) for name in LENGTHS}
+        if held.summary.get("finished") and ended_with == _lengths(config):
             return Action.SHOW
     _check_resumable(held)
     return Action.RESUME
@@ -226,11 +229,12 @@ def _check_config(
     harmless = (*HARMLESS_KEYS, *project.harmless_keys)
     changed = {key: pair for key, pair in differences(saved, config).items() if key not in harmless}
     # An extension counts from when it was asked for, although the checkpoint may be from before.
-    epochs = max(saved.train.epochs, (held.description or {}).get("extended_to") or 0)
-    longer = config.train.epochs > epochs
-    changed.pop("train.epochs", None)
-    if config.train.epochs != epochs and not (longer and request.extend):
-        changed["train.epochs"] = (epochs, config.train.epochs)
+    before, now = (held.description or {}).get("extended_to") or _lengths(saved), _lengths(config)
+    longer = _is_longer(before, now, max(held.checkpoints, default=0))
+    for name in LENGTHS:
+        changed.pop(f"train.{name}", None)
+        if before[name] != now[name] and not (longer and request.extend):
+            changed[f"train.{name}"] = (before[name], now[name])
     if not changed:
         return
     lines = [f"  {key}: {old!r} then, {new!r} now" for key, (old, new) in changed.items()]
@@ -239,10 +243,23 @@ def _check_config(
         lines.append(f"Its config.json differs from its checkpoint in {abridge(edited)}. Was it edited?")
     fix = (
         "Add --extend to train it for longer."
-        if longer and list(changed) == ["train.epochs"]
+        if longer and all(key.removeprefix("train.") in LENGTHS for key in changed)
         else f"Use a new --workdir, with --resume_from={held.path} to branch from this run."
     )
     raise UserError("\n".join([f"{held.path} was trained with a different config:", *lines, fix]))
+
+
+def _lengths(config: ConfigDict) -> dict[str, int]:
+    return {name: config.train[name] for name in LENGTHS}
+
+
+def _is_longer(before: Mapping[str, int], now: Mapping[str, int], step: int) -> bool:
+    """Whether the `LENGTHS` have changed only so that a run, which has reached `step`, may go on further."""
+    if now["patience"] and not 0 < before["patience"] <= now["patience"]:
+        return False
+    if now["steps"]:  # The epochs then only shape the schedules.
+        return now["epochs"] == before["epochs"] and now["steps"] >= (before["steps"] or step + 1)
+    return not before["steps"] and now["epochs"] >= before["epochs"]
 
 
 def check_code(workdir: Path, header: Mapping[str, Any], code: dict[str, str]) -> None:

@@ -22,6 +22,7 @@ from core.train import Observer, inference_variables
 from core.writers import Writer
 
 _log = logging.getLogger(__name__)
+_STEPS_BETWEEN_CHECKPOINTS = 1000
 
 
 class Recorder(Observer):
@@ -47,10 +48,12 @@ class Recorder(Observer):
         self._checkpoints = Checkpoints(workdir.checkpoints, settings.keep_checkpoints)
         self._saved: tuple[int, int, int] | None = None
         self._evaluated = 0
+        # An epoch of one step is no occasion for a checkpoint, or for a line in the log.
+        self._marks_epochs = not task.recipe.is_full_batch
         self._first_best = None if self._checkpoints.paths() else state["best"]
         self._metrics = metrics
         self.writer = writer
-        self._progress = Progress(int(state["batches"]), task.recipe.epochs * task.recipe.batches_per_epoch)
+        self._progress = Progress(int(state["batches"]), task.recipe.total_batches)
         self._restart_window()
 
     def _restart_window(self) -> None:
@@ -60,18 +63,18 @@ class Recorder(Observer):
         self.writer.scalars(step, self._metrics.write(step, values))
 
     def on_step(self, state: State, metrics: dict[str, Tensor], examples: int, waited: float) -> None:
-        step, batches = int(state["step"]), int(state["batches"])
+        step, batches, recipe = int(state["step"]), int(state["batches"]), self._task.recipe
         self._examples += examples
         self._waited += waited
         self._progress.advance(batches)
-        if (
-            step == 1
-            or step % self._settings.log_every == 0
-            or batches % self._task.recipe.batches_per_epoch == 0
-        ):
+        ends_epoch = batches % recipe.batches_per_epoch == 0 and self._marks_epochs
+        if step == 1 or step % self._settings.log_every == 0 or ends_epoch or batches == recipe.total_batches:
             self._log_step(state, metrics)
         self._checkpoints.check()
-        if self._settings.checkpoint_every and step % self._settings.checkpoint_every == 0:
+        interval = self._settings.checkpoint_every or (
+            0 if self._marks_epochs else _STEPS_BETWEEN_CHECKPOINTS
+        )
+        if interval and step % interval == 0:
             self._checkpoint_if_healthy(state)
 
     def _log_step(self, state: State, metrics: dict[str, Tensor]) -> None:
@@ -85,34 +88,60 @@ class Recorder(Observer):
         }
         self._write(step, {"epoch": batches / recipe.batches_per_epoch, **row, **speed})
         shown = [f"{name} {row[f'train/{name}']:.3g}" for name in ("loss", "lr") if name in metrics]
+        place = (
+            f"step {step}/{recipe.steps}"
+            if recipe.steps
+            else f"epoch {int(state['epoch']) + 1}/{recipe.epochs}, step {step}"
+        )
         self._progress.show(
-            batches,
-            f"epoch {int(state['epoch']) + 1}/{recipe.epochs}, step {step}",
-            ", ".join([*shown, f"{self._examples / seconds:,.0f} examples/s"]),
+            batches, place, ", ".join([*shown, f"{self._examples / seconds:,.0f} examples/s"])
         )
         self._restart_window()
 
     def on_evaluated(self, state: State, metrics: dict[str, float], improved: Sequence[str]) -> None:
-        self._evaluated = epoch = int(state["epoch"]) + 1
-        self._write(int(state["step"]), metrics)
+        epoch, recipe = int(state["epoch"]) + 1, self._task.recipe
+        was_scored = any(not name.startswith("train/") for name in metrics)
+        if was_scored or self._marks_epochs:
+            place = (
+                f"Step {int(state['step'])}/{recipe.steps}"
+                if recipe.steps
+                else f"Epoch {epoch}/{recipe.epochs}"
+            )
+            self._record_scores(place, state, metrics, improved)
+        if self._settings.keep_every and epoch % self._settings.keep_every == 0:
+            self._ensure_checkpoint(state)
+            self._save_weights(self._workdir.kept / f"epoch-{epoch:04d}.safetensors", state)
+        if self._task.after_epoch and self._marks_epochs:
+            self._checkpoint_if_healthy(state)
+
+    def on_step_evaluated(self, state: State, metrics: dict[str, float], improved: Sequence[str]) -> None:
+        self._record_scores(f"Step {int(state['step'])}", state, metrics, improved)
+
+    def _record_scores(
+        self, place: str, state: State, metrics: dict[str, float], improved: Sequence[str]
+    ) -> None:
+        self._evaluated = int(state["step"])
+        self._write(self._evaluated, metrics)
         figures = [f"{name} {format_value(x)}" for name, x in metrics.items() if not name.endswith("/count")]
         note = f"  (new {', '.join(improved)})" if improved else ""
-        _log.info("Epoch %d/%d: %s%s", epoch, self._task.recipe.epochs, ", ".join(figures), note)
-        if self._first_best is not None and not self._checkpoints.paths():
-            # Weights without any checkpoint mean that the checkpoints were deleted, and are not resumed.
-            self._checkpoints.save(replace(state, best=self._first_best), self._header)
-            self._checkpoints.wait()
+        _log.info("%s: %s%s", place, ", ".join(figures), note)
+        self._ensure_checkpoint(state)
         # Weights go first: a checkpoint that names a best score must find that score's file.
         for name in improved:
             self._save_weights(self._workdir.path / f"{name}.safetensors", state)
-        if self._settings.keep_every and epoch % self._settings.keep_every == 0:
-            self._save_weights(self._workdir.kept / f"epoch-{epoch:04d}.safetensors", state)
-        if self._task.after_epoch:
-            self._checkpoint_if_healthy(state)
+        self._restart_window()
+
+    def _ensure_checkpoint(self, state: State) -> None:
+        """Weights without any checkpoint mean that the checkpoints were deleted, and are not resumed."""
+        if self._first_best is not None and not self._checkpoints.paths():
+            self._checkpoints.save(replace(state, best=self._first_best), self._header)
+            self._checkpoints.wait()
+        self._first_best = None
 
     def on_epoch(self, state: State) -> None:
-        self._checkpoint_if_healthy(state)
-        self._restart_window()
+        if self._marks_epochs:
+            self._checkpoint_if_healthy(state)
+            self._restart_window()
 
     def on_interrupt(self, state: State) -> None:
         self.save(state)

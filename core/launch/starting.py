@@ -16,7 +16,7 @@ from core.state import State
 from core.storage import Checkpoint, Workdir, read_checkpoint
 from core.storage.checkpoints import Checkpoints
 from core.task import Task
-from core.train import init_state
+from core.train import init_state, scoring
 
 _log = logging.getLogger(__name__)
 
@@ -47,6 +47,19 @@ def make_header(job: Job, task: Task, data: Data) -> dict[str, Any]:
         "fingerprint_version": 2,
         "averaged": average is not None and average.for_inference,
     }
+
+
+def check_duration(job: Job, task: Task, data: Data) -> None:
+    """Speaks up if the task would not keep to the config's length or patience."""
+    config, recipe = job.config, task.recipe
+    for name in ("steps", "patience"):
+        if config.train[name] and not getattr(recipe, name):
+            _log.warning(
+                "train.%s is set, but the task's Recipe lacks it. Recipe.from_config passes it on.", name
+            )
+    scoring.check_patience(task, data, evaluates=bool(config.eval.every or config.eval.every_steps))
+    if recipe.is_full_batch and config.eval.every == 1 and not config.eval.every_steps and task.evaluate:
+        _log.info("An epoch is one step, so every step is evaluated. eval.every_steps makes that less often.")
 
 
 def data_difference(header: Mapping[str, Any], data: Data, current: str) -> str:
@@ -88,8 +101,11 @@ def starting_state(job: Job, task: Task, data: Data, header: Mapping[str, Any]) 
             raise UserError(
                 f"A branch keeps its run's train.batch_size, {size}. Use init.weights to change it."
             )
-        if (done := int(state["epoch"])) >= config.train.epochs:
-            raise UserError(f"{checkpoint.path} has done {done} epochs. Set a larger train.epochs to go on.")
+        if scoring.is_over(task.recipe, state):
+            done, unit = (state["step"], "steps") if config.train.steps else (state["epoch"], "epochs")
+            raise UserError(
+                f"{checkpoint.path} has done {int(done)} {unit}. Set a larger train.{unit} to go on."
+            )
         _log.info(
             "Branching from %s, at step %d.", job.plan.description["branch"]["checkpoint"], state["step"]
         )

@@ -16,7 +16,7 @@ from core.launch import starting, tracking
 from core.launch.applying import load_data, make_runner
 from core.launch.holdings import survey
 from core.launch.job import Job
-from core.launch.plan import Action
+from core.launch.plan import LENGTHS, Action
 from core.launch.recorder import Recorder
 from core.reporting import logs
 from core.reporting.markup import Html
@@ -27,8 +27,8 @@ from core.storage import Workdir, read_weights
 from core.storage.atomic import write_json
 from core.storage.checkpoints import Checkpoints
 from core.task import Task
-from core.train import evaluate, fit
-from core.train.step import TrainStep
+from core.train import evaluate, fit, scoring
+from core.train.parts import TrainStep
 from core.writers import chosen
 
 _log = logging.getLogger(__name__)
@@ -75,6 +75,7 @@ def train(job: Job, step: TrainStep | None = None) -> Workdir:
             stack.enter_context(_claimed(job, Workdir(job.held.path)))
         data = load_data(job, None)
         task = job.project.build(job.config, data.spec)
+        starting.check_duration(job, task, data)
         header = starting.make_header(job, task, data)
         # `fit` takes the state out of this list, so that no variable here keeps its memory in use.
         first_state = [starting.starting_state(job, task, data, header)]
@@ -107,7 +108,10 @@ def _show(job: Job) -> Workdir:
                 f"{workdir.path} has finished, and its results are of other data ({difference}).\n"
                 "To score its weights on this data, add --mode=eval. To train on it, choose a new --workdir."
             )
-    _log.info("This run has finished. To train it longer, raise train.epochs and add --extend.")
+    _log.info(
+        "This run has finished. To train it longer, raise %s and add --extend.",
+        "train.steps" if job.config.train.steps else "train.epochs",
+    )
     if not distributed.is_main():
         return workdir
     tracking.catch_up(job, workdir)
@@ -204,6 +208,7 @@ def _fit(
             workers=config.data.workers,
             eval_batch_size=config.eval.batch_size,
             eval_every=config.eval.every,
+            eval_every_steps=config.eval.every_steps,
             stop_at_step=config.train.stop_at_step,
             scratch=workdir.scratch,
             observer=recorder,
@@ -245,7 +250,9 @@ def _evaluate(run: _Training, state: State) -> None:
     # The summary says that the run is over, so it follows all that cannot be made again from the workdir.
     workdir.report_file.unlink(missing_ok=True)
     save_figures(workdir, figures + (task.figures(state, data) if task.figures else []))
-    finished = int(state["epoch"]) >= task.recipe.epochs
+    finished = scoring.is_over(task.recipe, state)
+    if scoring.is_out_of_patience(task.recipe, state):
+        _log.info("Ended early: %d evaluations in a row gave no better score.", state["patience"]["waited"])
     scored = {"file": weights.origin.rpartition("/")[2], "step": weights.step}
     _summarize(run, int(state["step"]), finished, metrics=metrics, weights=scored, skipped_steps=skipped)
     write_report(workdir)
@@ -257,7 +264,7 @@ def _summarize(run: _Training, step: int, finished: bool, **results: Any) -> Non
     summary = {
         "step": step,
         "finished": finished,
-        "epochs": run.job.config.train.epochs,
+        **{name: run.job.config.train[name] for name in LENGTHS},
         "metrics": {},
         **results,
         "skipped_files": len(run.data.skipped),

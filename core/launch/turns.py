@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from core.data import Batch
 from core.state import State
-from core.train.step import TrainStep
+from core.train.parts import TrainStep
 
 
 class Wanted(NamedTuple):

@@ -2,8 +2,10 @@
 
 from core.optim import schedules
 from core.optim.applying import apply_gradients
-from core.optim.optimizers import adam, adamw, sgd
-from core.optim.rules import Rule, everything, kernels, layer_decay, matching
+from core.optim.directions import scale_by_lion, scale_by_muon
+from core.optim.groups import partition
+from core.optim.optimizers import adam, adamw, lion, muon, sgd
+from core.optim.rules import Rule, everything, kernels, layer_decay, matching, other_than
 from core.optim.schedules import Clock, Schedule
 from core.optim.transforms import (
     Transform,
@@ -30,9 +32,15 @@ __all__ = [
     "everything",
     "kernels",
     "layer_decay",
+    "lion",
     "matching",
+    "muon",
+    "other_than",
+    "partition",
     "scale_by_adam",
+    "scale_by_lion",
     "scale_by_momentum",
+    "scale_by_muon",
     "scale_by_name",
     "scale_by_rate",
     "schedules",

@@ -48,7 +48,7 @@ def _left_alone(new: Tree, old: Tree, names: Collection[str], params: Params) ->
     """`new`, with the `old` entries for these names in each of its dicts that are keyed by parameter."""
     if not isinstance(new, dict):
         return new
-    if new.keys() <= params.keys():
+    if new.keys() <= params.keys() and not any(isinstance(x, dict) for x in new.values()):
         return {name: old[name] if name in names else entry for name, entry in new.items()}
     return {key: _left_alone(child, old[key], names, params) for key, child in new.items()}
 

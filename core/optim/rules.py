@@ -36,6 +36,16 @@ def matching(*patterns: str) -> Rule:
     return rule
 
 
+def other_than(*rules: Rule) -> Rule:
+    """The parameters that none of these rules picks."""
+
+    def rule(params: Params) -> list[str]:
+        taken = {name for other in rules for name in other(params)}
+        return [name for name in params if name not in taken]
+
+    return rule
+
+
 def layer_decay(layers: Sequence[Sequence[str]], decay: float) -> Callable[[Params], dict[str, float]]:
     """Rate multipliers that shrink towards the input (Clark et al., 2020).
 

@@ -24,7 +24,7 @@ class Transform(NamedTuple):
         update: (gradients, state, params, clock) → (updates, state). The step adds the updates of the
             whole chain to the parameters.
         leafwise: Whether `update` may be given some of the gradients at a time. Each call gets the same
-            state, and returns it with its per-parameter dicts cut down to those.
+            state and whole tensors, and returns the state with its per-parameter dicts cut down to those.
     """
 
     init: Callable[[Params], Tree]
@@ -40,7 +40,10 @@ def chain(*transforms: Transform) -> Transform:
         for transform in transforms:
             own = transform.init(params)
             if shared := own.keys() & state.keys():
-                raise ValueError(f"Two transforms of a chain both keep the state {sorted(shared)}.")
+                raise ValueError(
+                    f"Two transforms of a chain both keep the state {sorted(shared)}. "
+                    "To give parameters optimisers of their own, use optim.partition."
+                )
             state |= own
         return state
 
@@ -52,11 +55,13 @@ def chain(*transforms: Transform) -> Transform:
     return Transform(init, update, all(transform.leafwise for transform in transforms))
 
 
-def _hyper(**values: float) -> Params:
+def hyperparameters(**values: float) -> Params:
+    """Numbers as the state keeps them."""
     return {name: torch.tensor(value, dtype=torch.float64) for name, value in values.items()}
 
 
-def _zeros(params: Params) -> Params:
+def zeros(params: Params) -> Params:
+    """A first moment for each parameter."""
     return tree.map_leaves(torch.zeros_like, params)
 
 
@@ -68,7 +73,8 @@ def _mask(rule: Rule, params: Params) -> Params:
     return {name: torch.tensor(True) for name in names}
 
 
-def _with(state: Tree, name: str, **changes: Tree) -> Tree:
+def updated(state: Tree, name: str, **changes: Tree) -> Tree:
+    """The state with some items of its entry `name` changed."""
     return state | {name: state[name] | changes}
 
 
@@ -76,10 +82,12 @@ def clip_by_global_norm(max_norm: float, rule: Rule = everything) -> Transform:
     """g ← g · min(1, max_norm / (‖g‖ + 1e-6)), with norm and scaling over the rule's parameters."""
 
     def init(params: Params) -> Tree:
-        return {"clip": {"hyper": _hyper(max_norm=max_norm), "mask": _mask(rule, params)}}
+        return {"clip": {"hyper": hyperparameters(max_norm=max_norm), "mask": _mask(rule, params)}}
 
     def update(updates: Params, state: Tree, params: Params, clock: Clock) -> tuple[Params, Tree]:
-        chosen = {name: updates[name] for name in state["clip"]["mask"]}
+        chosen = {name: updates[name] for name in state["clip"]["mask"] if name in updates}
+        if not chosen:
+            return updates, state
         factor = state["clip"]["hyper"]["max_norm"] / (tree.global_norm(chosen) + 1e-6)
         return updates | tree.multiply(chosen, factor.clamp(max=1)), state
 
@@ -90,7 +98,7 @@ def add_weight_decay(decay: float, rule: Rule = everything) -> Transform:
     """g ← g + decay · θ: L2 decay before the momentum or Adam transform, decoupled decay after it."""
 
     def init(params: Params) -> Tree:
-        return {"weight_decay": {"hyper": _hyper(decay=decay), "mask": _mask(rule, params)}}
+        return {"weight_decay": {"hyper": hyperparameters(decay=decay), "mask": _mask(rule, params)}}
 
     def update(updates: Params, state: Tree, params: Params, clock: Clock) -> tuple[Params, Tree]:
         own = state["weight_decay"]
@@ -104,13 +112,13 @@ def scale_by_momentum(momentum: float, nesterov: bool = False, schedule: Schedul
     """v ← μ·v + g. The update is v, or g + μ·v with Nesterov's form."""
 
     def init(params: Params) -> Tree:
-        return {"momentum": {"hyper": _hyper(momentum=momentum), "velocity": _zeros(params)}}
+        return {"momentum": {"hyper": hyperparameters(momentum=momentum), "velocity": zeros(params)}}
 
     def update(updates: Params, state: Tree, params: Params, clock: Clock) -> tuple[Params, Tree]:
         mu = schedule(state["momentum"]["hyper"]["momentum"], clock)
         velocity = tree.add_scaled(updates, state["momentum"]["velocity"], mu)
         updates = tree.add_scaled(updates, velocity, mu) if nesterov else velocity
-        return updates, _with(state, "momentum", velocity=velocity)
+        return updates, updated(state, "momentum", velocity=velocity)
 
     return Transform(init, update, leafwise=True)
 
@@ -133,8 +141,8 @@ def scale_by_adam(b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) -> Tran
     """
 
     def init(params: Params) -> Tree:
-        moments = {"count": torch.tensor(0), "missed": {}, "mean": _zeros(params), "square": _zeros(params)}
-        return {"adam": {"hyper": _hyper(b1=b1, b2=b2, eps=eps), **moments}}
+        moments = {"count": torch.tensor(0), "missed": {}, "mean": zeros(params), "square": zeros(params)}
+        return {"adam": {"hyper": hyperparameters(b1=b1, b2=b2, eps=eps), **moments}}
 
     def corrected(mean: Params, square: Params, count: Tensor, hyper: Params) -> Params:
         # Both bias corrections are folded into scalars, which saves a pass over the parameters.
@@ -154,7 +162,7 @@ def scale_by_adam(b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) -> Tran
             if name in grads:
                 steps |= corrected({name: mean[name]}, {name: square[name]}, count - missed, hyper)
         moments = {"mean": _as_original(mean, updates), "square": _as_original(square, updates)}
-        return _as_original(steps, updates), _with(state, "adam", count=count, **moments)
+        return _as_original(steps, updates), updated(state, "adam", count=count, **moments)
 
     return Transform(init, update, leafwise=True)
 
@@ -163,7 +171,7 @@ def scale_by_name(multipliers: Callable[[Params], dict[str, float]]) -> Transfor
     """Multiplies the named parameters' updates by constants. Chain it last; see `layer_decay`."""
 
     def init(params: Params) -> Tree:
-        return {"multipliers": {"hyper": _hyper(**multipliers(params))}}
+        return {"multipliers": {"hyper": hyperparameters(**multipliers(params))}}
 
     def update(updates: Params, state: Tree, params: Params, clock: Clock) -> tuple[Params, Tree]:
         factors: dict[str, Tensor] = state["multipliers"]["hyper"]
@@ -181,10 +189,10 @@ def scale_by_rate(lr: float, schedule: Schedule = constant) -> Transform:
     """
 
     def init(params: Params) -> Tree:
-        return {"rate": {"hyper": _hyper(lr=lr), **_hyper(factor=1.0, current=0.0)}}
+        return {"rate": {"hyper": hyperparameters(lr=lr), **hyperparameters(factor=1.0, current=0.0)}}
 
     def update(updates: Params, state: Tree, params: Params, clock: Clock) -> tuple[Params, Tree]:
         rate = schedule(state["rate"]["hyper"]["lr"], clock) * state["rate"]["factor"]
-        return tree.multiply(updates, -rate), _with(state, "rate", current=rate)
+        return tree.multiply(updates, -rate), updated(state, "rate", current=rate)
 
     return Transform(init, update, leafwise=True)

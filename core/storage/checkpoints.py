@@ -18,6 +18,8 @@ from core.tree import Params
 
 _log = logging.getLogger(__name__)
 _NAME = re.compile(r"step-(\d+)\.safetensors")
+# Under precision "auto" a loss scale comes and goes with the device, as patience does with --extend.
+_OPTIONAL = ("loss_scale/", "patience/")
 
 
 class Checkpoint(NamedTuple):
@@ -38,12 +40,11 @@ class Checkpoint(NamedTuple):
         wanted = tree.flatten(like)
         saved = dict(self.tensors)
         for name, fresh in wanted.items():
-            # Under precision "auto", a loss scale comes and goes with the device.
-            optional = name.startswith("loss_scale/") and name not in saved
-            if optional or (branch and (name == "seed" or name.startswith("best/") or "/hyper/" in name)):
+            is_setting = name == "seed" or name.startswith(("best/", "patience/")) or "/hyper/" in name
+            if (name.startswith(_OPTIONAL) and name not in saved) or (branch and is_setting):
                 saved[name] = fresh
         misfits = [name for name in wanted if name not in saved or saved[name].shape != wanted[name].shape]
-        misfits += [name for name in saved if name not in wanted and not name.startswith("loss_scale/")]
+        misfits += [name for name in saved if name not in wanted and not name.startswith(_OPTIONAL)]
         if misfits:
             raise UserError(
                 f"{self.path} does not fit this model and optimiser: {abridge(misfits)} differ.\n"

@@ -24,10 +24,10 @@ _DESCRIPTION = {
     "!project": str,
     "!recipe": str,
     "changes": {"*": (object, object)},
-    "extended_to": int | None,
     "flags": {"*": str},
 }
 _BRANCH = {"!given": str, "!checkpoint": str, "!sha256": str}
+_LENGTHS = {"!epochs": int, "!steps": int, "!patience": int}
 _SUMMARY = {
     "!step": int,
     "!finished": bool,
@@ -94,6 +94,8 @@ class Workdir:
         check_version(description.get("format_version", FORMAT_VERSION), self.run_file)
         if description.get("branch") is not None:
             checked(description["branch"], _BRANCH, self.run_file)
+        if description.get("extended_to") is not None:
+            checked(description["extended_to"], _LENGTHS, self.run_file)
         return checked(description, _DESCRIPTION, self.run_file)
 
     def config(self) -> dict[str, Any]:

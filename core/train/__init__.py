@@ -1,16 +1,19 @@
 """The initial state, the pure train step, and the one loop."""
 
 from core.train.evaluation import evaluate
-from core.train.gradients import make_gradient_fn, value_and_grad
+from core.train.gradients import Gradients, make_gradient_fn, value_and_grad
 from core.train.initial import inference_variables, init_state
 from core.train.loop import Observer, fit
+from core.train.parts import StepParts
 from core.train.per_example import gradient_norms, make_per_example_fn
 from core.train.plateau import Plateau
 from core.train.step import make_train_step
 
 __all__ = [
+    "Gradients",
     "Observer",
     "Plateau",
+    "StepParts",
     "evaluate",
     "fit",
     "gradient_norms",

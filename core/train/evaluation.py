@@ -1,6 +1,7 @@
 """Runs a task's evaluator over splits."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,11 @@ from torch import Tensor
 
 from core import distributed
 from core.data import Data
+from core.errors import InvalidArgument
 from core.inference import Runner
 from core.reporting.markup import Html
 from core.storage.atomic import replacing
-from core.task import Task
+from core.task import Evaluation, Task
 
 
 def evaluate(
@@ -32,13 +34,9 @@ def evaluate(
     metrics: dict[str, Any] = {}
     drawings: dict[str, Callable[[], list[Html]]] = {}
     for split in splits:
-        results = task.evaluate(runner, data, split) if task.evaluate else {}
-        metrics |= {
-            f"{split}/{name}": x.item() if isinstance(x, Tensor | np.generic) else x
-            for name, x in results.items()
-            if not (callable(x) or isinstance(x, np.ndarray | str | bytes))
-        }
-        drawings |= {name: x for name, x in results.items() if callable(x)}
+        results = Evaluation.of(task.evaluate(runner, data, split) if task.evaluate else {})
+        metrics |= {f"{split}/{name}": _number(name, value) for name, value in results.metrics.items()}
+        drawings |= results.figures
         if outputs and distributed.is_main():
             _save(results, outputs, split)
     if figures is not None and distributed.is_main():
@@ -46,14 +44,24 @@ def evaluate(
     return metrics
 
 
-def _save(results: Mapping[str, Any], folder: Path, split: str) -> None:
-    arrays: dict[str, Any] = {name: x for name, x in results.items() if isinstance(x, np.ndarray)}
-    if arrays:
+def _number(name: str, value: Any) -> float | None:
+    if isinstance(value, Tensor | np.generic | np.ndarray) and math.prod(value.shape) == 1:
+        return value.item()
+    if value is None or isinstance(value, int | float):
+        return value
+    raise InvalidArgument(
+        f"The metric {name!r} is a {type(value).__name__}, and not one number. An Evaluation's `arrays` and "
+        "`files` take other results."
+    )
+
+
+def _save(results: Evaluation, folder: Path, split: str) -> None:
+    if results.arrays:
+        arrays: dict[str, Any] = dict(results.arrays)
         with replacing(folder / f"{split}.npz") as draft, draft.open("wb") as file:
             np.savez(file, **arrays)
-    for name, content in results.items():
-        if isinstance(content, str | bytes):
-            with replacing(folder / f"{split}_{name}") as draft:
-                draft.write_bytes(
-                    content.encode(errors="backslashreplace") if isinstance(content, str) else content
-                )
+    for name, content in results.files.items():
+        with replacing(folder / f"{split}_{name}") as draft:
+            draft.write_bytes(
+                content.encode(errors="backslashreplace") if isinstance(content, str) else content
+            )

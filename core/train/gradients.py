@@ -1,6 +1,7 @@
 """The gradient of a task's loss over micro-batches and processes."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,10 +17,11 @@ from core.state import State, device_of, replace
 from core.task import Task
 from core.train import precision
 from core.train.agreement import Agreement
+from core.train.extras import SharedExtras
 from core.train.initial import trainable_names
 from core.train.objective import with_defaults
 from core.train.passes import EagerPass, FunctionalPass, Pass, collect_gradients, completed
-from core.tree import Params
+from core.tree import Params, Tree
 
 
 class _Triple(NamedTuple):
@@ -37,10 +39,19 @@ class Gradients(_Triple):
         unused: The trainable parameters that no pass used. Their gradients are zeros, and the step leaves
             them and their optimiser state alone, as `torch.optim` does.
         written: New values of the parameters that the forward passes themselves wrote to.
+        extras: The state's extras, with any new values from the loss.
+        batches: How many micro-batches it is of.
     """
 
     unused: tuple[str, ...] = ()
     written: Params = {}  # noqa: RUF012
+    extras: Tree = None
+    batches: int = 1
+
+    @functools.cached_property
+    def norm(self) -> Tensor:
+        """The L2 norm of the whole gradient."""
+        return tree.global_norm(self.grads)
 
 
 def value_and_grad(
@@ -71,7 +82,11 @@ def value_and_grad(
 
 
 def make_gradient_fn(
-    task: Task, *, functional: bool = False, wrap: Wrapper = lambda function: function
+    task: Task,
+    *,
+    functional: bool = False,
+    wrap: Wrapper = lambda function: function,
+    names: Sequence[str] | None = None,
 ) -> Callable[[State, Sequence[Batch]], Gradients]:
     """Builds (state, micro-batches) → `Gradients`, for the whole update on all processes.
 
@@ -80,14 +95,16 @@ def make_gradient_fn(
             That rules out recomputation, gradient hooks and more than one process, and it cannot tell an
             unused parameter from one whose gradient is zero.
         wrap: Applied to the largest functions that the route allows, in order to compile them.
+        names: The parameters to differentiate. By default, all that train.
     """
-    names = trainable_names(task)
-    take_pass = FunctionalPass(task, wrap) if functional else EagerPass(task, wrap)
+    names = trainable_names(task) if names is None else names
+    take_pass = FunctionalPass(task, names, wrap) if functional else EagerPass(task, names, wrap)
+    shared_extras = SharedExtras()
     agree = Agreement(task) if distributed.world_size() > 1 else None
 
     def gradients(state: State, micro_batches: Sequence[Batch]) -> Gradients:
         dtype = getattr(torch, precision.resolve(task.recipe.precision, device_of(state)))
-        params = state["params"]
+        params, old_extras = state["params"], state["extras"]
         latest: Pass | None = None
         terms: Terms = {}
         written: Params = {}
@@ -97,7 +114,11 @@ def make_gradient_fn(
             terms = metrics.add_terms(terms, found)
             written |= latest.written
             state = replace(
-                state, params=params | written, buffers=latest.buffers, batches=state["batches"] + 1
+                state,
+                params=params | written,
+                buffers=latest.buffers,
+                extras=latest.extras,
+                batches=state["batches"] + 1,
             )
         if latest is None:
             raise ValueError("An update takes at least one batch.")
@@ -111,9 +132,10 @@ def make_gradient_fn(
         buffers = state["buffers"]
         if agree:
             written, buffers = agree(params, written, buffers)
+            shared_extras.check(old_extras, state["extras"], int(state["step"]))
         result = Gradients(grads, terms, buffers)
         result.unused = tuple(name for name in names if name not in latest.grads)
-        result.written = written
+        result.written, result.extras, result.batches = written, state["extras"], len(micro_batches)
         return result
 
     return gradients

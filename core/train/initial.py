@@ -92,6 +92,7 @@ def init_state(
         "bad_steps": torch.tensor(0),
         "epoch_loss": {name: torch.tensor(0.0, dtype=torch.float64) for name in ("total", "size")},
         "best": {best.name: torch.tensor(-math.inf, dtype=torch.float64) for best in task.best},
+        "patience": {"step": torch.tensor(0), "waited": torch.tensor(0)} if task.recipe.patience else {},
     }
     return to_device(state, device)
 

@@ -1,27 +1,31 @@
 """The one training loop."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import math
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from core import distributed, rng, signals, tree
-from core.data import Batch, Data, training_batches
+from core.data import Batch, Data, Source, training_batches
 from core.errors import Diverged, Interrupted
 from core.inference import Runner
-from core.state import State, device_of, replace
+from core.model import Variables
+from core.state import State, check_same_structure, device_of, replace
 from core.task import EpochEnd, Recipe, Task
+from core.train import scoring
 from core.train.evaluation import evaluate
 from core.train.initial import inference_variables
-from core.train.step import TrainStep, dropout_key, make_train_step
+from core.train.parts import TrainStep
+from core.train.step import dropout_key, make_train_step
 
 MAX_BAD_STEPS = 10
 
@@ -38,22 +42,14 @@ class Observer:
     def on_evaluated(self, state: State, metrics: dict[str, float], improved: Sequence[str]) -> None:
         """After an epoch's steps and evaluation, before its hook. `improved` names the new bests."""
 
+    def on_step_evaluated(self, state: State, metrics: dict[str, float], improved: Sequence[str]) -> None:
+        """After an evaluation in the middle of an epoch."""
+
     def on_epoch(self, state: State) -> None:
         """After an epoch's hook."""
 
     def on_interrupt(self, state: State) -> None:
         """Before `Interrupted` leaves `fit`."""
-
-
-def update_sizes(recipe: Recipe, start: int, stop: int) -> Iterator[int]:
-    """How many micro-batches each update takes, from micro-batch `start` to an epoch's end at `stop`."""
-    pending = 0
-    for count in range(start, stop):
-        pending += 1
-        wanted = recipe.accumulate(count) if callable(recipe.accumulate) else recipe.accumulate
-        if pending >= wanted or count == stop - 1:
-            yield pending
-            pending = 0
 
 
 def fit(
@@ -68,83 +64,148 @@ def fit(
     scratch: Path | None = None,
     observer: Observer | None = None,
     step: TrainStep | None = None,
+    eval_every_steps: int = 0,
 ) -> State:
-    """Trains from wherever `state` stands to the recipe's last epoch, and returns the final state.
+    """Trains from wherever `state` stands to the recipe's end, and returns the final state.
 
     It keeps nothing between calls, so a hook may call it for a task of its own.
 
     Args:
         workers: Processes that read data; 0 reads in this one.
-        eval_every: Epochs between evaluations, of the "val" split or else the test splits. The last
-            epoch is always evaluated, unless this is 0.
+        eval_every: Epochs between evaluations, of the "val" split or else the test splits; 0 is none.
         stop_at_step: Returns once the state has this many steps; 0 never does.
         scratch: The folder that hooks get. By default it is temporary, and so local to rank 0's node.
         step: Takes the steps, in place of `make_train_step(task)`.
+        eval_every_steps: Steps between further evaluations. If an epoch is one step, they are the only ones.
+            The last step is always evaluated, unless this and `eval_every` are both 0.
 
     Raises:
         Diverged: After ten steps in a row with a non-finite loss or gradient.
         Interrupted: After a signal, inside `signals.deferred`.
     """
-    recipe, observer, step = task.recipe, observer or Observer(), step or _seeded_step(task)
-    source, device = data.splits["train"], device_of(state)
+    recipe, source = task.recipe, data.splits["train"]
     if len(source) != recipe.examples:
         raise ValueError(
             f"The task was built for {recipe.examples} examples, but the data has {len(source)}. "
             'Give the recipe spec["examples"], which Data.limited fills in.'
         )
-    last_step = stop_at_step or math.inf
+    scoring.check_patience(task, data, evaluates=bool(eval_every or eval_every_steps))
+    if eval_every_steps and recipe.is_full_batch:
+        eval_every = 0
     runner = functools.partial(Runner, task.blueprint, batch_size=eval_batch_size, workers=workers)
+    loop = _Loop(task, data, observer or Observer(), runner, eval_every, eval_every_steps, scratch, state)
+    del state  # Or its memory would stay in use to the end.
+    step, last_step = step or _seeded_step(task), stop_at_step or math.inf
 
     try:
-        while (epoch := int(state["epoch"])) < recipe.epochs:
-            start, stop = int(state["batches"]), (epoch + 1) * recipe.batches_per_epoch
-            if start < stop and int(state["step"]) >= last_step:
-                return state
-            batches = training_batches(
-                source,
-                recipe.batch_size,
-                seed=int(state["seed"]),
-                epoch=epoch,
-                numbers=range(start, stop),
-                batches_per_epoch=recipe.batches_per_epoch,
-                workers=workers,
-                device=device,
-            )
-            with contextlib.closing(batches):
-                for size in update_sizes(recipe, start, stop):
-                    if int(state["step"]) >= last_step:
-                        return state
-                    began = time.perf_counter()
-                    micro_batches = list(itertools.islice(batches, size))
-                    waited = time.perf_counter() - began
-                    before = int(state["batches"]) % recipe.batches_per_epoch * recipe.batch_size
-                    state, metrics = step(state, micro_batches)
-                    _check_divergence(state)
-                    observer.on_step(
-                        state, metrics, min(size * recipe.batch_size, len(source) - before), waited
-                    )
-                    signals.check()
-
-            loss = state["epoch_loss"]
-            results = {"train/epoch_loss": float(loss["total"] / loss["size"])}
-            if eval_every and ((epoch + 1) % eval_every == 0 or epoch + 1 == recipe.epochs):
-                results |= evaluate(task, runner(inference_variables(task, state)), data, data.monitored)
-            state, improved = _track_best(task, state, results)
-            observer.on_evaluated(state, results, improved)
-            if task.after_epoch:
-                signals.check()
-                with _emptied(scratch) as folder:
-                    end = EpochEnd(epoch, results, data, runner(state), folder)
-                    state = _same_shape(state, task.after_epoch(state, end))
-                    del end  # Its runner holds weights that are about to be replaced.
-            state = replace(
-                state, epoch=state["epoch"] + 1, epoch_loss=tree.map_leaves(torch.zeros_like, loss)
-            )
-            observer.on_epoch(state)
+        loop.settle()  # The state may have been saved between a step and what follows it.
+        while not scoring.is_over(recipe, loop.state) and int(loop.state["step"]) < last_step:
+            with contextlib.closing(_updates(recipe, source, loop.state, workers)) as updates:
+                for micro_batches, waited in updates:
+                    loop.take_step(step, micro_batches, waited)
+                    del micro_batches
+                    loop.settle()
+                    if scoring.is_over(recipe, loop.state) or int(loop.state["step"]) >= last_step:
+                        break
     except Interrupted:
-        observer.on_interrupt(state)
+        loop.observer.on_interrupt(loop.state)
         raise
-    return state
+    return loop.state
+
+
+def _updates(
+    recipe: Recipe, source: Source, state: State, workers: int
+) -> Generator[tuple[list[Batch], float], None, None]:
+    """Each update's micro-batches, and the seconds that reading them took, to the end of the state's epoch.
+
+    If an epoch is one update, it goes on to the end of the run, so that the workers start only once.
+    """
+    per_epoch, start, epoch = recipe.batches_per_epoch, int(state["batches"]), int(state["epoch"])
+    stop = (
+        recipe.total_batches if recipe.is_full_batch else min(recipe.total_batches, (epoch + 1) * per_epoch)
+    )
+    batches = training_batches(
+        source,
+        recipe.batch_size,
+        seed=int(state["seed"]),
+        epoch=epoch,
+        numbers=range(start, stop),
+        batches_per_epoch=per_epoch,
+        workers=workers,
+        device=device_of(state),
+    )
+    del state
+    with contextlib.closing(batches):
+        while start < stop:
+            size = next(recipe.update_sizes(start, (start // per_epoch + 1) * per_epoch))
+            began = time.perf_counter()
+            micro_batches = list(itertools.islice(batches, size))
+            start += size
+            if start >= stop:
+                batches.close()  # The workers' memory is then free for an evaluation's.
+            yield micro_batches, time.perf_counter() - began
+
+
+@dataclasses.dataclass
+class _Loop:
+    """The state as it advances, and what happens at each step and after it."""
+
+    task: Task
+    data: Data
+    observer: Observer
+    runner: Callable[[Variables], Runner]
+    eval_every: int
+    eval_every_steps: int
+    scratch: Path | None
+    state: State
+
+    def take_step(self, step: TrainStep, micro_batches: list[Batch], waited: float) -> None:
+        recipe = self.task.recipe
+        seen = int(self.state["batches"]) % recipe.batches_per_epoch * recipe.batch_size
+        examples = min(len(micro_batches) * recipe.batch_size, recipe.examples - seen)
+        self.state, metrics = step(self.state, micro_batches)
+        _check_divergence(self.state)
+        self.observer.on_step(self.state, metrics, examples, waited)
+        signals.check()
+
+    def settle(self) -> None:
+        """Does what is due after the latest step: an evaluation, or the end of an epoch."""
+        per_epoch = self.task.recipe.batches_per_epoch
+        into_epoch = int(self.state["batches"]) - int(self.state["epoch"]) * per_epoch
+        if into_epoch >= per_epoch:
+            self._end_epoch()
+        elif into_epoch > 0 and self._is_step_scored():
+            results = self._evaluate()
+            self.state, improved = scoring.record(self.task, self.state, results)
+            self.observer.on_step_evaluated(self.state, results, improved)
+
+    def _is_step_scored(self) -> bool:
+        if int(self.state["batches"]) >= self.task.recipe.total_batches:
+            return bool(self.eval_every or self.eval_every_steps)
+        return self.eval_every_steps > 0 and int(self.state["step"]) % self.eval_every_steps == 0
+
+    def _evaluate(self) -> dict[str, float]:
+        runner = self.runner(inference_variables(self.task, self.state))
+        return evaluate(self.task, runner, self.data, self.data.monitored)
+
+    def _end_epoch(self) -> None:
+        epoch, loss = int(self.state["epoch"]), self.state["epoch_loss"]
+        results = {"train/epoch_loss": float(loss["total"] / loss["size"])}
+        if self._is_step_scored() or (self.eval_every and (epoch + 1) % self.eval_every == 0):
+            results |= self._evaluate()
+        self.state, improved = scoring.record(self.task, self.state, results)
+        self.observer.on_evaluated(self.state, results, improved)
+        if self.task.after_epoch:
+            signals.check()
+            clock = self.task.recipe.clock(self.state["step"], self.state["batches"])
+            with _emptied(self.scratch) as folder:
+                end = EpochEnd(epoch, results, self.data, self.runner(self.state), folder, clock)
+                hooked = self.task.after_epoch(self.state, end)
+            check_same_structure(self.state, hooked, "A hook")
+            self.state = hooked
+        zeros = tree.map_leaves(torch.zeros_like, loss)
+        self.state = replace(self.state, epoch=self.state["epoch"] + 1, epoch_loss=zeros)
+        self.observer.on_epoch(self.state)
 
 
 def _seeded_step(task: Task) -> TrainStep:
@@ -169,29 +230,6 @@ def _check_divergence(state: State) -> None:
             "None of them changed the weights.\n"
             "Try a lower optim.lr, a train.clip_norm, or train.precision=float32."
         )
-
-
-def _track_best(task: Task, state: State, results: dict[str, float]) -> tuple[State, list[str]]:
-    """Records new best scores. Only validation data counts, and the later of two equal scores wins."""
-    improved = {}
-    scored = {name.removeprefix("val/"): x for name, x in results.items() if name.startswith("val/")}
-    for best in task.best:
-        if scored and best.metric not in scored:
-            raise ValueError(f"Task.best names {best.metric!r}, but the metrics are {', '.join(scored)}.")
-        if (value := scored.get(best.metric)) is not None:
-            score = value if best.higher_is_better else -value
-            if score >= float(state["best"][best.name]):
-                improved[best.name] = torch.tensor(score, dtype=torch.float64)
-    return replace(state, best=state["best"] | improved), list(improved)
-
-
-def _same_shape(old: State, new: State) -> State:
-    """Catches a hook that grows the state, which no checkpoint could restore."""
-    before, after = ({(k, x.shape, x.dtype) for k, x in tree.flatten(s).items()} for s in (old, new))
-    if before != after:
-        changed = sorted({name for name, _, _ in before ^ after})
-        raise ValueError(f"A hook changed the state's structure at {changed}. Preallocate in Task.extras.")
-    return new
 
 
 @contextlib.contextmanager

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from core import distributed
 from core.data import Batch, batch_key, example_keys
+from core.data.sampling import DRAW
 from core.inference import cast_floats
-from core.optim import Clock
 from core.state import State, device_of
 from core.task import Context, Task
 
@@ -46,8 +46,8 @@ def prepare(task: Task, state: State, batch: Batch) -> tuple[Batch, Context]:
     per_epoch = task.recipe.batches_per_epoch
     context = Context(
         key=batch_key(seed, count),
-        keys=example_keys(seed, count // per_epoch, batch["index"]),
-        clock=Clock.at(step, per_epoch, count),
+        keys=example_keys(seed, count // per_epoch, batch.get(DRAW, batch["index"])),
+        clock=task.recipe.clock(step, count),
         extras=state["extras"],
         ema=state["ema"],
     )

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,10 +23,10 @@ from core.model.recompute import NOT_REPEATABLE
 from core.model.skeleton import Wrapper
 from core.state import State, device_of
 from core.task import Context, Task
-from core.train import objective
-from core.train.initial import settled_layers, trainable_names
+from core.train import extras, objective
+from core.train.initial import settled_layers
 from core.train.objective import Scaled
-from core.tree import Params
+from core.tree import Params, Tree
 
 _TRIALS = 3
 
@@ -37,6 +37,7 @@ class Pass(NamedTuple):
     Attributes:
         grads: The update's gradients so far. Parameters that nothing has used yet are left out.
         written: New values of the parameters that the forward pass itself wrote to.
+        extras: The state's, with any new values that the loss returned.
         leftovers: The names of the Python attributes that it changed, to no effect on later passes.
     """
 
@@ -44,6 +45,7 @@ class Pass(NamedTuple):
     grads: Params
     buffers: Params
     written: Params
+    extras: Tree
     leftovers: list[str]
 
 
@@ -72,8 +74,8 @@ def completed(grads: Params, params: Params) -> Params:
 class EagerPass:
     """Runs the module as plain torch does, with `backward()` while it still holds the state's tensors."""
 
-    def __init__(self, task: Task, wrap: Wrapper = lambda function: function) -> None:
-        self._skeleton, self._names = _training_skeleton(task, wrap), trainable_names(task)
+    def __init__(self, task: Task, names: Sequence[str], wrap: Wrapper = lambda function: function) -> None:
+        self._skeleton, self._names = _training_skeleton(task, wrap), names
         self._trainable = frozenset(self._names)
         self._prepare, self._loss = wrap(functools.partial(objective.prepare, task)), wrap(task.loss)
         self._has_hooks = task.blueprint.has_gradient_hooks()
@@ -87,8 +89,12 @@ class EagerPass:
         batch, context = self._prepare(state, batch)
         with torch.enable_grad(), self.lend(state, batch, context) as loan:
             leaves = {name: loan.params[name] for name in self._names}
+            versions = extras.versions(context.extras)
             with objective.autocast(state, dtype):
-                terms = self._loss(loan.module, batch, context)
+                terms, new_extras = extras.split_result(
+                    self._loss(loan.module, batch, context), context.extras
+                )
+            extras.check_unwritten(context.extras, versions)
             # A hook that clamps a gradient must see it at the size that it has in the whole update.
             shares = remaining + 1 if self._has_hooks else 1
             scaled = objective.scale(terms, state, earlier and earlier.scaled.divisor, shares)
@@ -106,7 +112,9 @@ class EagerPass:
         if loan.leftovers:
             self._try_leftovers(state, batch, context, dtype, loan.leftovers)
         scaled = scaled._replace(value=scaled.value.detach())
-        return Pass(scaled, grads, loan.buffers, loan.written, [place.name for place in loan.leftovers])
+        return Pass(
+            scaled, grads, loan.buffers, loan.written, new_extras, [place.name for place in loan.leftovers]
+        )
 
     def lend(self, state: State, batch: Batch, context: Context, **options: Any) -> Any:
         """The module, ready for a prepared batch."""
@@ -121,7 +129,7 @@ class EagerPass:
         """The terms and buffers of a forward pass, with the same random draws every time."""
         with _fixed_draws(state), torch.enable_grad(), self.lend(state, batch, context, **options) as loan:
             with objective.autocast(state, dtype):
-                terms = self._loss(loan.module, batch, context)
+                terms, _ = extras.split_result(self._loss(loan.module, batch, context), context.extras)
             totals = [term.total.detach() for term in terms.values()]
         return [*totals, *loan.buffers.values()], loan
 
@@ -155,10 +163,10 @@ class EagerPass:
 class FunctionalPass:
     """Takes the gradient with `torch.func`, as `vmap` and a whole compiled graph need."""
 
-    def __init__(self, task: Task, wrap: Wrapper = lambda function: function) -> None:
+    def __init__(self, task: Task, names: Sequence[str], wrap: Wrapper = lambda function: function) -> None:
         if task.blueprint.has_gradient_hooks():
             raise UnsupportedModule("The model has gradient hooks, which torch.func would drop.")
-        self._skeleton, self._names = _training_skeleton(task, lambda x: x), trainable_names(task)
+        self._skeleton, self._names = _training_skeleton(task, lambda x: x), names
         skeleton = self._skeleton
 
         def value(
@@ -166,7 +174,7 @@ class FunctionalPass:
         ) -> tuple[Tensor, Any]:
             batch, context = objective.prepare(task, state, batch)
             with objective.autocast(state, dtype):
-                terms, buffers = skeleton.apply(
+                result, buffers = skeleton.apply(
                     {"params": state["params"] | trainable, "buffers": state["buffers"]},
                     task.loss,
                     batch,
@@ -174,8 +182,10 @@ class FunctionalPass:
                     keys=rng.fold(context.keys, "model"),
                     weight=batch["weight"],
                 )
+            terms, new_extras = extras.split_result(result, context.extras)
             scaled = objective.scale(terms, state, divisor)
-            return scaled.value, (tuple(scaled), buffers)
+            # Extras that the loss left alone stay out of the graph.
+            return scaled.value, (tuple(scaled), buffers, () if terms is result else (new_extras,))
 
         def gradient(*args: Any) -> tuple[Params, Any]:
             return torch.func.grad(value, has_aux=True)(*args)
@@ -189,10 +199,17 @@ class FunctionalPass:
         trainable = {name: state["params"][name] for name in self._names}
         divisor = earlier.scaled.divisor if earlier else None
         with self._skeleton.around_graph(state):
-            grads, (scaled, buffers) = self._gradient(trainable, state, batch, dtype, divisor)
+            grads, (scaled, buffers, returned) = self._gradient(trainable, state, batch, dtype, divisor)
         grads = {name: grad.contiguous() for name, grad in grads.items()}
         grads = tree.add(grads, earlier.grads) if earlier else grads
-        return Pass(Scaled(*scaled), grads, tree.map_leaves(Tensor.detach, buffers), {}, [])
+        return Pass(
+            Scaled(*scaled),
+            grads,
+            tree.map_leaves(Tensor.detach, buffers),
+            {},
+            returned[0] if returned else state["extras"],
+            [],
+        )
 
 
 def _backward(value: Tensor) -> None:

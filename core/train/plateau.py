@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from core.errors import InvalidArgument, suggest
+from core.optim.groups import current_rates, with_rates
 from core.state import State, replace
 from core.task import EpochEnd
 from core.tree import Tree
@@ -19,7 +20,7 @@ _log = logging.getLogger(__name__)
 class Plateau:
     """Multiplies the rate by `factor` after over `patience` epochs without a relative gain of `threshold`.
 
-    Give a task its `extras` and its `after_epoch`.
+    Give a task its `extras` and its `after_epoch`. Under `optim.partition` it lowers every group's rate.
 
     Attributes:
         metric: "train/epoch_loss", or a result of the evaluation such as "val/loss". An epoch without an
@@ -42,7 +43,7 @@ class Plateau:
         if self.metric not in end.metrics:
             self._check_name(end)
             return state
-        own, rate, value = state["extras"]["plateau"], state["opt"]["rate"], end.metrics[self.metric]
+        own, value = state["extras"]["plateau"], end.metrics[self.metric]
         if self.higher_is_better:  # The state keeps the lowest value, so it keeps the score's negative.
             value = -value
             gained = own["lowest"].isinf() | (value < own["lowest"] * (1 + self.threshold))
@@ -53,8 +54,17 @@ class Plateau:
             "lowest": torch.where(gained, value, own["lowest"]),
             "waited": torch.where(gained | falls, 0, own["waited"] + 1),
         }
-        rate = rate | {"factor": torch.where(falls, rate["factor"] * self.factor, rate["factor"])}
-        return replace(state, extras=state["extras"] | {"plateau": own}, opt=state["opt"] | {"rate": rate})
+        if not current_rates(state["opt"]):
+            raise InvalidArgument(
+                "Plateau lowers the rate of optim.scale_by_rate, which this optimiser lacks."
+            )
+
+        def lowered(rate: Tree) -> Tree:
+            return rate | {"factor": torch.where(falls, rate["factor"] * self.factor, rate["factor"])}
+
+        return replace(
+            state, extras=state["extras"] | {"plateau": own}, opt=with_rates(state["opt"], lowered)
+        )
 
     def _check_name(self, end: EpochEnd) -> None:
         """Lets the metric be missing only if a later evaluation may yet give it."""
@@ -66,6 +76,5 @@ class Plateau:
                 f"Plateau watches {self.metric!r}, but the epoch's metrics are {', '.join(end.metrics)}."
                 f"{suggest(self.metric, end.metrics)}"
             )
-        _log.info(
-            "Epoch %d has no %s, so the plateau schedule does not count it.", end.epoch + 1, self.metric
-        )
+        note = f"Epoch {end.epoch + 1} has no {self.metric}, so the plateau schedule does not count it."
+        _log.info("%s", note, extra={"file_only": end.epoch > 0})

@@ -17,8 +17,9 @@ from core import rng, tree
 from core.data import Batch
 from core.state import State, device_of
 from core.task import Task
+from core.train.parts import StepParts
 from core.train.rehearsal import obstacle
-from core.train.step import dropout_key, make_traceable_step
+from core.train.step import dropout_key, step_from
 from core.tree import Tree
 
 CALLS_BEFORE_TRACING = 100
@@ -44,7 +45,7 @@ class StackedStep:
     """
 
     def __init__(self, task: Task) -> None:
-        self._step = torch.func.vmap(make_traceable_step(task), randomness="different")
+        self._step = torch.func.vmap(step_from(StepParts(task, functional=True)), randomness="different")
         self._graphs: dict[tuple[Any, ...], Callable[..., Any]] = {}
         self._calls: collections.Counter[tuple[Any, ...]] = collections.Counter()
         self._latest: tuple[Sequence[State], Tree] = ((), None)
@@ -110,6 +111,13 @@ class _Transcript(TorchDispatchMode):
         return result
 
 
+def obstacle_to_all(task: Task, state: State, batch: Batch) -> str:
+    """The first `obstacle` to any of the gradients that the task's step takes, or ""."""
+    parts = StepParts(task)
+    step_from(parts)
+    return next(filter(None, (obstacle(each, state, batch, names) for each, names in parts.objectives)), "")
+
+
 def program_of(task: Task, state: State, batch: Batch) -> str:
     """A digest of the task's vmapped step. Tasks with equal digests differ only in what their states hold.
 
@@ -119,9 +127,9 @@ def program_of(task: Task, state: State, batch: Batch) -> str:
     Raises:
         RuntimeError, ValueError: If the step cannot be vmapped, or would not be the eager one.
     """
-    if reason := obstacle(task, state, batch):
+    if reason := obstacle_to_all(task, state, batch):
         raise ValueError(reason)
-    step = torch.func.vmap(make_traceable_step(task), randomness="different")
+    step = torch.func.vmap(step_from(StepParts(task, functional=True)), randomness="different")
     inputs = (_stack([state]), [_stack([batch])])
     transcript = _Transcript(pytree.tree_leaves(inputs))
     with rng.seeded(rng.key(0), device_of(state)), sdpa_kernel(SDPBackend.MATH), transcript:

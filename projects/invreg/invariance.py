@@ -77,7 +77,8 @@ def make_hook(
     def after_epoch(state: State, end: EpochEnd) -> State:
         partitions, active = (state["extras"][name].clone() for name in ("partitions", "active"))
         slot = int(active.sum())
-        if slot == len(active) or not config.partition.at_epochs[slot] <= end.epoch + 1 < config.train.epochs:
+        done = float(end.clock.epoch) if end.clock else end.epoch + 1
+        if slot == len(active) or not config.partition.at_epochs[slot] <= done < config.train.epochs:
             return state
         source = end.data.splits["train"]
         _log.info("Learning partition %d of %d from %s images.", slot + 1, len(active), f"{len(source):,}")

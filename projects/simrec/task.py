@@ -89,7 +89,7 @@ def build(config: ConfigDict, spec: Spec | None = None) -> Task:
     return Task(
         model=functools.partial(Grounder, config, words),
         loss=loss,
-        optimizer=recipe.optimizer(config, plan.batches_per_epoch),
+        optimizer=recipe.optimizer(config, plan.total_batches / plan.epochs),
         recipe=plan,
         example=example,
         augment=augment,

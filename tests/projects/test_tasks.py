@@ -69,4 +69,4 @@ def test_frozen_layers_can_keep_their_statistics(name, config):
         before = init_state(task)
         after, _ = make_train_step(task)(before, task.example_batch())
         assert torch.equal(after["buffers"][statistic], before["buffers"][statistic]) == keep
-    assert statistics or name == "parallelformer"
+    assert statistics or name in ("parallelformer", "colored_mnist")

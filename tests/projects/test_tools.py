@@ -13,6 +13,7 @@ from tests.runs import rows
 PRETRAINING = {("vipformer", "smoke"), ("parallelformer", "smoke")}
 FIGURES = {
     "classification": ["Confusions on test", "The worst mistakes"],
+    "colored_mnist": ["test/top1"],
     "invreg": ["ROC", "Identities in each environment"],
     "simrec": ["Predictions on test"],
     ("vipformer", "smoke"): ["Features of test", "nearest renderings"],

@@ -1,0 +1,70 @@
+"""Epochs that draw some examples more often than others."""
+
+import hashlib
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from core import rng
+from core.data.source import Batch, Content, Draw, Source, Subset, contents_of, name_of
+from core.errors import InvalidArgument
+
+DRAW = "draw_number"
+"""The entry of a sampled batch that numbers its draws. Keys follow it, so a repeat is augmented anew."""
+
+
+class Weighted:
+    """A source whose training epoch is `len(source)` independent draws, in proportion to `weights` [N].
+
+    The draws follow from the seed and the epoch alone. Evaluation reads each example once, as ever.
+    """
+
+    def __init__(self, source: Source, weights: np.ndarray | Tensor) -> None:
+        self.source, self.weights = source, np.asarray(weights, np.float64)
+        if self.weights.shape != (len(source),):
+            raise InvalidArgument(f"The {len(source)} examples have weights {list(self.weights.shape)}.")
+        if not (np.isfinite(self.weights).all() and (self.weights >= 0).all() and self.weights.any()):
+            raise InvalidArgument("Sampling weights must be finite, not negative, and not all zero.")
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
+        return self.source.read(indices, draw)
+
+    def identity(self) -> bytes:
+        return hashlib.sha256(self.source.identity() + self.weights.tobytes()).digest()
+
+    def contents(self) -> list[Content]:
+        return [*contents_of(self.source), self.weights]
+
+    def name(self, index: int) -> str:
+        return name_of(self.source, index)
+
+
+def class_balanced(source: Source, labels: np.ndarray | Tensor) -> Weighted:
+    """A source that draws each class of `labels` [N] equally often, on average."""
+    _, classes, counts = np.unique(np.asarray(labels), return_inverse=True, return_counts=True)
+    return Weighted(source, 1 / counts[classes])
+
+
+def weights_of(source: Source) -> np.ndarray | None:
+    """The weights [N] of a `Weighted` source, or of a subset of one."""
+    if isinstance(source, Subset):
+        whole = weights_of(source.source)
+        return None if whole is None else whole[source.indices]
+    return source.weights if isinstance(source, Weighted) else None
+
+
+def epoch_order(source: Source, seed: int, epoch: int) -> np.ndarray:
+    """The examples [N] of a training epoch: a permutation, or a weighted source's draws."""
+    key, weights = rng.key(seed, "order", epoch), weights_of(source)
+    if weights is None:
+        return rng.permutation(key, len(source)).numpy()
+    bounds = weights.cumsum()
+    if bounds[-1] == 0:
+        raise InvalidArgument("Every example that is left for training has a sampling weight of zero.")
+    # 52 random bits each: float32's 24 could not tell the examples of a large set apart.
+    shares = rng.randint(key, 2**52, (len(source),)).to(torch.float64).numpy() / 2**52
+    return np.searchsorted(bounds / bounds[-1], shares, side="right")

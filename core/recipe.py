@@ -1,0 +1,130 @@
+"""How a task trains, and how long: the one place where steps, batches and epochs are converted."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ml_collections import ConfigDict
+from torch import Tensor
+
+from core.errors import UserError
+from core.optim import Clock, Rule, Schedule, everything, schedules
+
+
+@dataclasses.dataclass(frozen=True)
+class Average:
+    """An exponential moving average of the model: e ← d·e + (1 − d)·θ after each update.
+
+    Attributes:
+        decay: d, before the schedule. The schedule's `clock.step` counts updates that were applied.
+        rule: Which parameters and buffers to average. Frozen parameters and integer buffers never are.
+        for_inference: Whether evaluation and saved weights use it. A teacher sets this to False.
+    """
+
+    decay: float
+    schedule: Schedule = schedules.constant
+    rule: Rule = everything
+    for_inference: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """How a task trains, apart from its loss and optimiser.
+
+    Attributes:
+        examples: The size of the training set.
+        batch_size: Examples in a micro-batch, over all processes.
+        drop_last: Whether an epoch leaves out its last, short batch.
+        accumulate: Micro-batches in an update, or a function of the 0-based micro-batch count.
+        clip_norm: The largest L2 norm of the gradients that `clipped` picks; 0 is no limit.
+        freeze: Patterns of parameters that get no gradient and no optimiser state.
+        precision: float32, bfloat16, float16, or auto: float32 on a CPU, else the GPU's best half type.
+        scale_growth_interval: Steps without overflow after which float16's loss scale doubles.
+        recompute: Whether each `core.nn.Block` recomputes its activations, or patterns of layers that do.
+        freeze_statistics: Whether the norm layers that `freeze` covers stay in evaluation mode.
+        steps: The run's length in updates, in place of `epochs`; 0 is off. See `clock`.
+        patience: Ends the run after so many evaluations in a row without a better score on the first of the
+            task's `best`; 0 is off.
+        total_batches: The run's length in micro-batches, which follows from the rest.
+    """
+
+    examples: int
+    epochs: int
+    batch_size: int
+    drop_last: bool = False
+    accumulate: int | Callable[[int], int] = 1
+    clip_norm: float = 0.0
+    clipped: Rule = everything
+    freeze: tuple[str, ...] = ()
+    average: Average | None = None
+    precision: str = "float32"
+    scale_growth_interval: int = 2000
+    sync_bn: bool = False
+    recompute: bool | tuple[str, ...] = False
+    compile: bool = False
+    freeze_statistics: bool = False
+    steps: int = 0
+    patience: int = 0
+    total_batches: int = dataclasses.field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if self.batches_per_epoch == 0:
+            raise UserError(
+                f"The {self.examples} training examples do not fill one batch of {self.batch_size}. "
+                "Lower train.batch_size."
+            )
+        object.__setattr__(self, "total_batches", self._count_batches())
+
+    @classmethod
+    def from_config(cls, config: ConfigDict, examples: int, **changes: Any) -> "Recipe":
+        """Takes each field that `config.train` has a key for, then `changes`."""
+        names = [field.name for field in dataclasses.fields(cls) if field.init and field.name in config.train]
+        values = {name: config.train[name] for name in names}
+        if config.train.get("recompute_blocks"):
+            values["recompute"] = tuple(config.train.recompute_blocks)
+        return cls(examples=examples, **values | changes)
+
+    @property
+    def batches_per_epoch(self) -> int:
+        whole, rest = divmod(self.examples, self.batch_size)
+        return whole + (rest > 0 and not self.drop_last)
+
+    @property
+    def is_full_batch(self) -> bool:
+        """Whether an epoch is a single update."""
+        return next(self.update_sizes(0, self.batches_per_epoch)) == self.batches_per_epoch
+
+    def update_sizes(self, start: int, stop: int) -> Iterator[int]:
+        """How many micro-batches each update takes, from micro-batch `start` to an epoch's end at `stop`."""
+        pending = 0
+        for count in range(start, stop):
+            pending += 1
+            wanted = self.accumulate(count) if callable(self.accumulate) else self.accumulate
+            if pending >= wanted or count == stop - 1:
+                yield pending
+                pending = 0
+
+    def _count_batches(self) -> int:
+        per_epoch = self.batches_per_epoch
+        if not self.steps:
+            return self.epochs * per_epoch
+        if not callable(self.accumulate):
+            epochs, rest = divmod(self.steps, math.ceil(per_epoch / self.accumulate))
+            return epochs * per_epoch + rest * self.accumulate
+        epochs_sizes = (
+            self.update_sizes(start, start + per_epoch) for start in itertools.count(0, per_epoch)
+        )
+        return sum(itertools.islice(itertools.chain.from_iterable(epochs_sizes), self.steps))
+
+    def clock(self, step: int | Tensor, batch: int | Tensor) -> Clock:
+        """The clock of the schedules after so many updates and micro-batches.
+
+        With `steps`, its epoch runs from 0 to `epochs` over the run, whatever the passes over the data are.
+        So a schedule that is written in epochs keeps its shape, and ends where the run does.
+        """
+        clock = Clock.at(step, self.batches_per_epoch, batch)
+        if not self.steps:
+            return clock
+        return Clock(clock.step, clock.batch, Clock.at(step, self.total_batches, batch * self.epochs).epoch)

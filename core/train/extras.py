@@ -1,0 +1,87 @@
+"""New extras from a loss: a queue, class centres or group weights that advance with each update."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from core import distributed, tree
+from core.distributed.collectives import broadcast
+from core.errors import InvalidArgument, abridge, suggest
+from core.tree import Tree
+
+_FIRST_CHECKS, _STEPS_BETWEEN_CHECKS = 3, 100
+
+
+def split_result(result: Any, extras: Tree) -> tuple[Any, Tree]:
+    """A loss's terms, and `extras` with any new values that it returned beside them."""
+    if type(result) is tuple and len(result) == 2:
+        return result[0], _merged(extras, result[1], "extras")
+    return result, extras
+
+
+def _merged(old: Tree, new: Tree, path: str) -> Tree:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in new:
+            if name not in old:
+                raise InvalidArgument(
+                    f"The loss returns {path}/{name}, which Task.extras has not made.{suggest(name, old)}"
+                )
+        return old | {name: _merged(old[name], value, f"{path}/{name}") for name, value in new.items()}
+    if not (isinstance(old, Tensor) and isinstance(new, Tensor) and old.shape == new.shape):
+        raise InvalidArgument(
+            f"The loss returns {_describe(new)} as {path}, which is {_describe(old)}. A state's shapes are "
+            "fixed, so Task.extras makes each tensor at its full size."
+        )
+    if new is old:
+        return old
+    if new.is_floating_point() and not old.is_floating_point():
+        raise InvalidArgument(f"The loss returns fractions as {path}, which Task.extras made {old.dtype}.")
+    # A copy, since it may be a view of anything: the batch, or a parameter that is about to change.
+    return new.detach().to(old.dtype).clone(memory_format=torch.contiguous_format)
+
+
+def _describe(value: Any) -> str:
+    return f"a tensor {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+
+
+def versions(extras: Tree) -> dict[str, int]:
+    """Numbers that change when a tensor of `extras` is written to."""
+    return {name: x._version for name, x in tree.flatten({"extras": extras}).items()}
+
+
+def check_unwritten(extras: Tree, before: dict[str, int]) -> None:
+    """Refuses a loss that changed the caller's state, which no withheld update could take back."""
+    if written := [name for name, version in versions(extras).items() if version != before[name]]:
+        raise InvalidArgument(
+            f"The loss changes {abridge(written)} in place. Return new values instead: (terms, extras)."
+        )
+
+
+class SharedExtras:
+    """Checks that all processes' losses return the same extras: only now and then, as it waits for a GPU."""
+
+    def __init__(self) -> None:
+        self._checks = 0
+
+    def check(self, old: Tree, new: Tree, step: int) -> None:
+        """All processes call it together."""
+        if new is old or (self._checks >= _FIRST_CHECKS and step % _STEPS_BETWEEN_CHECKS):
+            return
+        self._checks += 1
+        own = tree.flatten({"extras": new})
+        differing = [name for name, x in own.items() if not _is_close(x, broadcast(x))]
+        if names := sorted({name for found in distributed.gather_objects(differing) for name in found}):
+            raise InvalidArgument(
+                f"The processes' losses return different values of {abridge(names)}. Compute them from all "
+                "processes' examples, with core.distributed.all_gather or all_reduce."
+            )
+
+
+def _is_close(a: Tensor, b: Tensor) -> bool:
+    # A GPU may add in any order.
+    return (
+        torch.allclose(a, b, rtol=1e-4, atol=1e-6, equal_nan=True)
+        if a.is_floating_point()
+        else torch.equal(a, b)
+    )

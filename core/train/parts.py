@@ -1,0 +1,223 @@
+"""The parts that a train step is composed of, ours or a task's own."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from core import tree
+from core.data import Batch
+from core.errors import InvalidArgument, suggest
+from core.metrics import Terms
+from core.optim import Clock, apply_gradients
+from core.optim.applying import with_missed
+from core.optim.groups import current_rates, members
+from core.state import State, device_of, replace
+from core.task import Loss, Task
+from core.train import precision
+from core.train.agreement import running_statistics
+from core.train.compiling import CompiledGradients, compiled
+from core.train.gradients import Gradients, make_gradient_fn
+from core.train.initial import clipping, trainable_names
+from core.tree import Params
+
+TrainStep: TypeAlias = Callable[[State, Any], tuple[State, dict[str, Tensor]]]
+"""(state, a batch or a sequence of micro-batches) → (state, metrics)."""
+GradientFn: TypeAlias = Callable[[State, Sequence[Batch]], Gradients]
+_PROPOSED = ("params", "buffers", "opt", "ema", "extras", "epoch_loss")
+
+
+class StepParts:
+    """What `Task.make_step` is given. No method changes its arguments. The usual step is:
+
+        found = gradients(state, batches)  # gradients = parts.gradient_fn(), made once.
+        return parts.finish(state, parts.update(state, found), found)
+
+    The core seeds torch's generators around a step, and advances the counts of steps and batches after it.
+
+    Args:
+        functional: Takes gradients with `torch.func`, for a step that will be vmapped.
+        backend: The `torch.compile` backend, if the recipe compiles.
+
+    Attributes:
+        objectives: For each gradient function so far, the task with its loss, and what it differentiates.
+    """
+
+    def __init__(self, task: Task, *, functional: bool = False, backend: str = "inductor") -> None:
+        self.task = task
+        self.objectives: list[tuple[Task, list[str]]] = []
+        self._functional, self._backend = functional, backend
+        self._compiles = task.recipe.compile and not functional
+        self._clipping = clipping(task.recipe)
+
+    def gradient_fn(self, loss: Loss | None = None, group: str = "") -> GradientFn:
+        """(state, micro-batches) → `Gradients` of their mean loss over all processes, with no loss scale.
+
+        Augmentation, mixed precision, recomputation and compilation are as the recipe has them.
+
+        Args:
+            loss: In place of the task's.
+            group: One of the optimiser's `optim.partition`. Only its parameters get gradients, and updates.
+        """
+        task = self.task.with_loss(loss) if loss else self.task
+        names = self._members(group) if group else trainable_names(task)
+        self.objectives.append((task, names))
+        if self._compiles:
+            return CompiledGradients(task, names, self._backend)
+        return make_gradient_fn(task, functional=self._functional, names=names)
+
+    def _members(self, group: str) -> list[str]:
+        shapes = self.task.blueprint.shapes()["params"]
+        groups = members(
+            self.task.optimizer.init({name: shapes[name] for name in trainable_names(self.task)})
+        )
+        if group not in groups:
+            raise InvalidArgument(f"The optimiser has no group {group!r}.{suggest(group, groups)}")
+        return groups[group]
+
+    def clock(self, state: State, batches: int = 1) -> Clock:
+        """The clock of an update from `state` over so many micro-batches, on the state's device."""
+        clock = self.task.recipe.clock(state["step"], state["batches"] + (batches - 1))
+        return Clock(*(x.to(device_of(state), non_blocking=True) for x in clock))
+
+    def clip(self, state: State, grads: Params) -> Params:
+        """The gradients, within the recipe's `clip_norm`. `update` does this."""
+        return self._clipping.update(grads, state["opt"], state["params"], None)[0]  # type: ignore[arg-type]
+
+    def update(self, state: State, found: Gradients, grads: Params | None = None) -> State:
+        """The state after clipping and the optimiser, with the buffers and extras that `found` has.
+
+        Args:
+            grads: In place of those of `found`, for the same parameters.
+        """
+        grads = found.grads if grads is None else grads
+        if grads.keys() != found.grads.keys():
+            raise InvalidArgument(
+                f"The gradients differ in their names: {sorted(grads.keys() ^ found.grads)}."
+            )
+        return self._optimize(
+            _after_passes(state, found), dict(grads), found.unused, self.clock(state, found.batches)
+        )
+
+    def average(self, state: State, batches: int = 1) -> State:
+        """The state with its moving average (EMA) advanced, if the recipe has one. `finish` does this."""
+        return self._average(state, self.clock(state, batches))
+
+    def is_finite(self, *found: Gradients) -> Tensor:
+        """Whether every loss, gradient and running statistic is finite, as a scalar on the device."""
+        each = [_is_forward_finite(x.terms, x.buffers) & x.norm.isfinite() for x in found]
+        return torch.stack(each).all()
+
+    def finish(self, old: State, new: State, *found: Gradients) -> tuple[State, dict[str, Tensor]]:
+        """Ends a step from `old`: the result is `new` with its average advanced, and the step's metrics.
+
+        Unless all of `found` are finite, it is `old` instead, with only counters and the loss scale changed.
+        Where several have a metric of one name, the first's is reported.
+        """
+        if not found:
+            raise InvalidArgument(
+                "finish needs the gradients that the step took, to check that they are finite."
+            )
+        terms = {name: term for x in reversed(found) for name, term in x.terms.items()}
+        forward_finite = torch.stack([_is_forward_finite(x.terms, x.buffers) for x in found]).all()
+        clock = self.clock(old, found[0].batches)
+        old = replace(old, opt=with_missed(old["opt"], [name for x in found for name in x.unused]))
+        new = replace(new, opt=with_missed(new["opt"], [name for x in found for name in x.unused]))
+        changes, metrics = self._conclude(
+            old, new, terms, found[0].norm, forward_finite, self.is_finite(*found), clock
+        )
+        return replace(old, **changes), metrics
+
+    def usual_step(self) -> TrainStep:
+        """`finish` after `update`, compiled if the recipe says so. It frees each gradient once it is used."""
+        gradients = self.gradient_fn()
+        whole = (
+            compiled(self._apply, backend=self._backend, fullgraph=True) if self._compiles else self._apply
+        )
+
+        def step(state: State, micro_batches: Sequence[Batch]) -> tuple[State, dict[str, Tensor]]:
+            found = gradients(state, micro_batches)
+            apply = self._apply if found.unused else whole  # Each set of those would be compiled anew.
+            passed = _after_passes(state, found)
+            if found.unused:
+                state = replace(state, opt=passed["opt"])
+            changes, metrics = apply(
+                state, passed, found.grads, found.terms, found.unused, self.clock(state, found.batches)
+            )
+            return replace(state, **changes), metrics
+
+        return step
+
+    def _apply(
+        self, old: State, passed: State, grads: Params, terms: Terms, unused: tuple[str, ...], clock: Clock
+    ) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        norm, forward_finite = tree.global_norm(grads), _is_forward_finite(terms, passed["buffers"])
+        new = self._optimize(passed, grads, unused, clock)
+        return self._conclude(old, new, terms, norm, forward_finite, forward_finite & norm.isfinite(), clock)
+
+    def _optimize(self, state: State, grads: Params, unused: tuple[str, ...], clock: Clock) -> State:
+        """It uses up `grads`."""
+        grads.update(self.clip(state, grads))
+        params, opt = apply_gradients(
+            self.task.optimizer, grads, state["opt"], state["params"], clock, unused
+        )
+        return replace(state, params=params, opt=opt)
+
+    def _average(self, state: State, clock: Clock) -> State:
+        average = self.task.recipe.average
+        if average is None:
+            return state
+        applied = Clock(clock.step - state["skipped"], clock.batch, clock.epoch)
+        weight = 1 - average.schedule(torch.full_like(clock.step, average.decay), applied)
+        params = tree.lerp(state["ema"]["params"], state["params"], weight)
+        buffers = tree.lerp(state["ema"]["buffers"], state["buffers"], weight)
+        return replace(state, ema={"params": params, "buffers": buffers})
+
+    def _conclude(
+        self,
+        old: State,
+        new: State,
+        terms: Terms,
+        norm: Tensor,
+        forward_finite: Tensor,
+        finite: Tensor,
+        clock: Clock,
+    ) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """The entries of `old` that the step changes, and its metrics."""
+        loss = {"total": terms["loss"].total, "size": terms["loss"].size}
+        new = replace(self._average(new, clock), epoch_loss=tree.add(old["epoch_loss"], loss))
+        metrics = {name: term.mean().float() for name, term in terms.items()}
+        metrics |= {"grad_norm": norm} | current_rates(new["opt"])
+        bad = ~finite
+        if old["loss_scale"]:
+            metrics["loss_scale"] = old["loss_scale"]["scale"]
+            # An overflow is routine for as long as a smaller scale might cure it.
+            bad = bad & (~forward_finite | (old["loss_scale"]["scale"] <= precision.MIN_SCALE))
+
+        proposed = {name: entry for name, entry in new.items() if name in _PROPOSED}
+        growth_interval = self.task.recipe.scale_growth_interval
+        changes = tree.select(finite, proposed, old) | {
+            "loss_scale": precision.update_loss_scale(old["loss_scale"], finite, growth_interval),
+            "skipped": old["skipped"] + ~finite,
+            "bad_steps": torch.where(finite, 0, old["bad_steps"] + bad),
+        }
+        return changes, metrics
+
+
+def _after_passes(state: State, found: Gradients) -> State:
+    """The state with what the forward passes changed."""
+    return replace(
+        state,
+        params=state["params"] | found.written,
+        buffers=found.buffers,
+        extras=state["extras"] if found.extras is None else found.extras,
+        opt=with_missed(state["opt"], found.unused),
+    )
+
+
+def _is_forward_finite(terms: Terms, buffers: Params) -> Tensor:
+    finite = terms["loss"].total.isfinite()
+    if statistics := running_statistics(buffers):
+        finite = finite & torch.cat([x.flatten() for x in statistics.values()]).isfinite().all()
+    return finite

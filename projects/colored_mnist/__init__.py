@@ -1,0 +1,1 @@
+"""Colored MNIST: the standard test of an invariance penalty (Arjovsky et al., 2019)."""

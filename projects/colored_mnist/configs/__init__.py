@@ -1,0 +1,28 @@
+"""The named configs, a module each, and the keys that they all have."""
+
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from core.config import Key, base_config, extended
+
+
+def defaults(**changes: Any) -> ConfigDict:
+    """The paper's IRM recipe, with changes to its sections."""
+    config = base_config(
+        data={"synthetic_digits": Key(0, "Without a data.root, makes this many from scikit-learn's digits.")},
+        model={
+            "width": Key(390, "Units in each of the two hidden layers."),
+            "grey": Key(False, "Adds the two channels first, which hides the colour."),
+        },
+        loss={
+            "l2": Key(0.00110794568, "The weight of the sum of the squared parameters."),
+            "penalty": Key("irm", "irm, the squared slope of each environment's risk; vrex, their variance."),
+            "weight": Key(91257.186, "The penalty's weight λ. 0 is plain risk minimisation."),
+            "delay": Key(190, "Steps at the start during which λ is 1."),
+        },
+        train={"steps": 501, "batch_size": 50_000, "log_every": 10, "precision": "float32"},
+        eval={"batch_size": 10_000, "every": 0, "every_steps": 10},
+        optim={"lr": 0.000489853657},
+    )
+    return extended(config, **changes)
