@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 RELEASED ?= ../shared/released
 
-.PHONY: setup demo keys lint released test bench
+.PHONY: setup demo keys lint released test test-gpu bench
 
 setup: .venv/installed
 
@@ -35,6 +35,11 @@ endif
 
 test: lint released
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
+
+test-gpu: setup
+	$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch finds no GPU.")'
+	$(BIN)/pytest tests/gpu --numprocesses=auto --maxprocesses=4 --dist=worksteal
+	$(BIN)/python -m tests.benchmarks.gpu
 
 bench: setup
 	$(BIN)/python -m tests.benchmarks

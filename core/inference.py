@@ -24,6 +24,8 @@ from core.tree import Params
 
 __all__ = ["Runner", "inputs_of", "predict_files"]
 
+_BYTES_AT_ONCE = 2**26
+
 
 def cast_floats(batch: Batch, params: Params) -> Batch:
     """The batch with its floating tensors in the model's dtype, since numpy's default is float64."""
@@ -74,25 +76,39 @@ class Runner:
         self, function: Callable[[Any, Batch], dict[str, Tensor]], source: Source
     ) -> dict[str, Tensor]:
         """Per-example outputs [B, ...] joined in the source's order, on every process's CPU."""
-        parts = [
-            {name: distributed.all_gather(value).cpu() for name, value in outputs.items()}
-            for _, outputs in self.map(function, source)
-        ]
+        parts = list(self._gathered(function, source))
         # Only the last batch has padding, and it comes at the end.
         return tree.map_leaves(lambda *values: torch.cat(values)[: len(source)], *parts)
+
+    def _gathered(self, function: Callable[[Any, Batch], Params], source: Source) -> Iterator[Params]:
+        """All processes' outputs in order, on the CPU. A copy waits for a GPU, so it takes many batches."""
+        waiting: list[Params] = []
+        size = 0
+        for _, outputs in self.map(function, source):
+            waiting.append({name: distributed.all_gather(value) for name, value in outputs.items()})
+            size += sum(value.untyped_storage().nbytes() for value in waiting[-1].values())
+            if size >= _BYTES_AT_ONCE or self.device.type == "cpu":
+                yield _joined_on_host(waiting)
+                waiting, size = [], 0
+        if waiting:
+            yield _joined_on_host(waiting)
 
     def store(self, function: Callable[[Any, Batch], Tensor], source: Source, path: Path) -> np.ndarray:
         """Like `collect` for one output, but mapped from a file that all processes must be able to read.
 
         Rank 0 alone writes it, since network file systems do not merge several writers' pages.
         """
-        for number, (_, output) in enumerate(self.map(function, source)):
-            rows = distributed.all_gather(output).cpu().numpy()
+        for number, part in enumerate(self._gathered(lambda *args: {"rows": function(*args)}, source)):
+            rows = part["rows"].numpy()
             if distributed.is_main():
                 with writing(path), path.open("ab" if number else "wb") as file:
                     file.write(rows.tobytes())
         distributed.barrier()
         return mapped(path, rows.dtype, (len(source), *rows.shape[1:]))
+
+
+def _joined_on_host(parts: list[Params]) -> Params:
+    return tree.map_leaves(lambda *values: torch.cat(values).cpu(), *parts)
 
 
 @contextlib.contextmanager

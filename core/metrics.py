@@ -19,7 +19,7 @@ class Term(NamedTuple):
 
     def mean(self) -> Tensor:
         """total / size, or 0 for no items."""
-        return self.total / torch.where(self.size > 0, self.size, 1)
+        return self.total / self.size.masked_fill(self.size <= 0, 1)
 
 
 Terms: TypeAlias = dict[str, Term]

@@ -14,15 +14,29 @@ True
 import contextlib
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from core.tree import on_host
+from core import mirror
+from core.tree import is_traced, on_host
 
-__all__ = ["bernoulli", "beta", "fold", "key", "normal", "permutation", "randint", "seeded", "uniform"]
+__all__ = [
+    "Draws",
+    "bernoulli",
+    "beta",
+    "fold",
+    "fold_each",
+    "key",
+    "normal",
+    "permutation",
+    "randint",
+    "seeded",
+    "uniform",
+]
 
 
 def _signed(value: int) -> int:
@@ -33,6 +47,7 @@ def _signed(value: int) -> int:
 _INCREMENT = _signed(0x9E3779B97F4A7C15)
 _FIRST = _signed(0xBF58476D1CE4E5B9)
 _SECOND = _signed(0x94D049BB133111EB)
+_MOST_ON_HOST = 2**14
 
 
 def _shift(bits: Tensor, places: int) -> Tensor:
@@ -85,19 +100,42 @@ def key(seed: int | Tensor, *parts: str | int | Tensor) -> Tensor:
 
 def fold(keys: Tensor, *parts: str | int | Tensor) -> Tensor:
     """New keys from a purpose, a counter or an integer tensor that broadcasts against `keys`."""
+    if (on_the_host := _on_the_host(keys, *parts)) is not None:
+        return mirror.send(fold(*on_the_host), keys.device)
     for part in parts:
         keys = _mix(keys ^ (_name_to_int(part) if isinstance(part, str) else part))
     return keys
 
 
+def fold_each(keys: Tensor, purposes: Sequence[str]) -> Tensor:
+    """[P, ...]: `fold(keys, purpose)` for each of P purposes, in the kernels of one."""
+    if (on_the_host := _on_the_host(keys)) is not None:
+        return mirror.send(fold_each(on_the_host[0], purposes), keys.device)
+    parts = torch.tensor([_name_to_int(purpose) for purpose in purposes]).to(keys.device, non_blocking=True)
+    return fold(keys, parts.view(-1, *[1] * keys.ndim))
+
+
+def _on_the_host(keys: Tensor, *parts: str | int | Tensor, values_each: int = 1) -> list[Any] | None:
+    """The arguments as the host knows them, if it does and they are few: a GPU would take a dozen kernels."""
+    if is_traced() or keys.is_cpu or keys.numel() * values_each > _MOST_ON_HOST:
+        return None
+    known = [mirror.known(x) if isinstance(x, Tensor) else x for x in (keys, *parts)]
+    return None if any(x is None for x in known) else known
+
+
 def _bits(keys: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if (on_the_host := _on_the_host(keys, values_each=math.prod(shape))) is not None:
+        return mirror.send(_bits(on_the_host[0], shape), keys.device)
+    if math.prod(shape) == 1:  # Its one counter is 0.
+        return _mix(fold(keys, "draw")).reshape((*keys.shape, *shape))
     counters = torch.arange(math.prod(shape), device=keys.device)
     return fold(fold(keys, "draw")[..., None], counters).reshape((*keys.shape, *shape))
 
 
 def uniform(keys: Tensor, shape: tuple[int, ...] = (), low: float = 0.0, high: float = 1.0) -> Tensor:
     """float32 values, uniform on [low, high)."""
-    return _shift(_bits(keys, shape), 40).float() * (2.0**-24 * (high - low)) + low
+    values = _shift(_bits(keys, shape), 40).float() * (2.0**-24 * (high - low))
+    return values + low if low else values
 
 
 def bernoulli(keys: Tensor, probability: float, shape: tuple[int, ...] = ()) -> Tensor:
@@ -108,6 +146,26 @@ def bernoulli(keys: Tensor, probability: float, shape: tuple[int, ...] = ()) -> 
 def randint(keys: Tensor, high: int | Tensor, shape: tuple[int, ...] = ()) -> Tensor:
     """int64 values, uniform on 0 … high − 1. A tensor `high` broadcasts against the result."""
     return _shift(_bits(keys, shape), 1) % high
+
+
+class Draws:
+    """One value for each key and each of several purposes, hashed together since a GPU pays by the kernel.
+
+    `Draws(keys, ["flip", "top"]).randint("top", 9)` is `randint(fold(keys, "top"), 9)`.
+    """
+
+    def __init__(self, keys: Tensor, purposes: Sequence[str]) -> None:
+        integers = _shift(_bits(fold_each(keys, purposes), ()), 1)
+        self._integers = dict(zip(purposes, integers.unbind(), strict=True))
+
+    def bernoulli(self, purpose: str, probability: float) -> Tensor:
+        """Booleans that are true with the given probability."""
+        # `uniform` is the top 24 bits over 2²⁴. A float32 holds them exactly, and rounds the bound as there.
+        return self._integers[purpose] >> 39 < probability * 2.0**24
+
+    def randint(self, purpose: str, high: int) -> Tensor:
+        """int64 values, uniform on 0 … high − 1."""
+        return self._integers[purpose] % high
 
 
 def normal(keys: Tensor, shape: tuple[int, ...] = ()) -> Tensor:

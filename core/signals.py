@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from core.distributed.group import largest
+from core.distributed.group import largest, poll
 from core.errors import Interrupted
 
 STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
@@ -64,11 +64,16 @@ def deferred() -> Iterator[None]:
             yield
         finally:
             _deferring.pop()
-        if _received and not _deferring:
-            raise Interrupted(_received[0])
+        if not _deferring:
+            poll.finish()
+            if number := largest(_received[0] if _received else 0):
+                raise Interrupted(number)
 
 
 def check() -> None:
-    """Raises `Interrupted` on every process if any has had a signal. All must call it together."""
-    if number := largest(_received[0] if _received else 0):
+    """Raises `Interrupted` on every process if any has had a signal. All must call it together.
+
+    Several processes hear of one at the next call, so that none has to wait for the others.
+    """
+    if number := poll.exchange(_received[0] if _received else 0):
         raise Interrupted(number)

@@ -5,7 +5,7 @@ from typing import Any, TypedDict, cast
 import torch
 from torch import Tensor
 
-from core import tree
+from core import mirror, tree
 from core.model import Variables
 from core.tree import Params, Tree
 
@@ -66,7 +66,12 @@ def device_of(state: State) -> torch.device:
 def to_device(state: State, device: torch.device | str) -> State:
     """Moves the state. The counters stay on the host, where the loop reads them without waiting."""
     moving = {name: value for name, value in state.items() if name not in _HOST_ENTRIES}
-    return replace(state, **tree.map_leaves(lambda leaf: leaf.to(device), moving))
+    return replace(state, **tree.map_leaves(lambda leaf: moved(leaf, device), moving))
+
+
+def moved(leaf: Tensor, device: torch.device | str) -> Tensor:
+    """A tensor of the state on a device. The host remembers scalars, for the hyperparameters among them."""
+    return leaf.to(device) if leaf.ndim else mirror.remember(leaf.to(device), leaf)
 
 
 def check_same_structure(old: State, new: State, culprit: str) -> None:

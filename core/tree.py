@@ -1,10 +1,10 @@
 """Nested dicts of tensors, and the arithmetic that optimisers do on flat ones.
 
-Nothing here changes its arguments. Arithmetic covers the keys of its first argument, through
+Only `lerp_in_place` changes a tensor. Arithmetic covers the keys of its first argument, through
 `torch._foreach_*`, or leaf by leaf under `torch.func.vmap`, which has no rules for those.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -33,6 +33,7 @@ Tree: TypeAlias = Any
 """A tensor, or a dict of trees."""
 Params: TypeAlias = dict[str, Tensor]
 """A flat tree, keyed as a module's state dict is."""
+_SMALL_BYTES, _FEW, _PARTS = 2**16, 3, 8
 
 
 def map_leaves(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
@@ -74,7 +75,75 @@ def select(condition: Tensor, new: Tree, old: Tree) -> Tree:
         # The value is on the host already, so choosing there saves a pass over every tensor.
         chosen = bool(condition)
         return map_leaves(lambda a, b: a if chosen else b, new, old)
-    return map_leaves(lambda a, b: a if a is b else torch.where(condition, a, b), new, old)
+    if is_traced():
+        return map_leaves(lambda a, b: a if a is b else torch.where(condition, a, b), new, old)
+
+    # A kernel for each leaf would cost more than the arithmetic, so small leaves of one type go together.
+    small: dict[torch.dtype, list[tuple[Tensor, Tensor, Tensor]]] = {}
+
+    def choose(a: Tensor, b: Tensor) -> Tensor:
+        if a is b:
+            return a
+        if a.nbytes > _SMALL_BYTES or a.dtype != b.dtype:
+            return torch.where(condition, a, b)
+        small.setdefault(a.dtype, []).append(
+            (a, b, torch.empty_like(a, memory_format=torch.contiguous_format))
+        )
+        return small[a.dtype][-1][2]
+
+    result = map_leaves(choose, new, old)
+    for group in small.values():
+        _select_into(condition, *zip(*group, strict=True))
+    return result
+
+
+def _select_into(
+    condition: Tensor, new: Sequence[Tensor], old: Sequence[Tensor], out: Sequence[Tensor]
+) -> None:
+    if len(out) <= _FEW:
+        for a, b, target in zip(new, old, out, strict=True):
+            torch.where(condition, a, b, out=target)
+        return
+    both = torch.cat([x.reshape(-1) for x in (*new, *old)]).view(2, -1)
+    parts = torch.where(condition, both[0], both[1]).split([x.numel() for x in out])
+    torch._foreach_copy_([x.view(-1) for x in out], list(parts))
+
+
+def clone(tensors: Params) -> Params:
+    """Copies, in a kernel for a few dozen tensors."""
+    if is_traced() or any(x.requires_grad for x in tensors.values()):
+        return map_leaves(torch.clone, tensors)
+    copies = map_leaves(torch.empty_like, tensors)
+    for dtype in {x.dtype for x in tensors.values()}:
+        names = [name for name, x in tensors.items() if x.dtype == dtype]
+        torch._foreach_copy_([copies[name] for name in names], [tensors[name] for name in names])
+    return copies
+
+
+def in_runs(tensors: Params, size: int) -> Iterator[list[str]]:
+    """The names in order, in runs that have just `size` bytes or more, apart from the last."""
+    names, total = [], 0
+    for name in list(tensors):
+        names.append(name)
+        total += tensors[name].nbytes
+        if total >= size:
+            yield names
+            names, total = [], 0
+    if names:
+        yield names
+
+
+def rescale(tensors: Params, factor: Tensor, names: Sequence[str] | None = None) -> None:
+    """Replaces the dict's tensors, or the named ones, by their multiples, a part at a time to save memory."""
+    chosen = {name: tensors[name] for name in (tensors if names is None else names)}
+    runs = (
+        [list(chosen)]
+        if is_traced()
+        else list(in_runs(chosen, sum(x.nbytes for x in chosen.values()) // _PARTS))
+    )
+    del chosen
+    for run in runs:
+        tensors.update(multiply({name: tensors[name] for name in run}, factor))
 
 
 def _each(operation: str, first: Params, *others: Params | Tensor, **options: float) -> Params:
@@ -142,6 +211,19 @@ def lerp(a: Params, b: Params, weight: Tensor) -> Params:
     if on_host(weight):
         return _each("lerp", a, b, weight=float(weight))
     return add_scaled(a, _each("sub", {key: b[key] for key in a}, a), weight)
+
+
+def lerp_in_place(a: Params, b: Params, weight: Tensor) -> None:
+    """Writes `lerp(a, b, weight)`, with the same rounding, into the tensors of `a`."""
+    for dtype in {x.dtype for x in a.values()}:
+        names = [name for name, x in a.items() if x.dtype == dtype]
+        starts, ends = [a[name] for name in names], [b[name] for name in names]
+        if on_host(weight):
+            torch._foreach_lerp_(starts, ends, float(weight))
+        else:
+            moves = torch._foreach_sub(ends, starts)
+            torch._foreach_mul_(moves, weight.to(dtype))
+            torch._foreach_add_(starts, moves)
 
 
 def global_norm(tree: Params) -> Tensor:

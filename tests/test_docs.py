@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from core import rng, runs
+from core import optim, rng, runs
 from core.config import apply_override, base_config, flatten
 from core.inference import Runner
 from core.launch import flags as command_line
@@ -75,7 +75,7 @@ def test_every_documented_key_exists():
         mentioned = set(
             re.findall(rf"`((?:{sections})\.(?!json|onnx|rec|idx|py|txt)\w+)[`=]", page.read_text())
         )
-        assert mentioned <= keys, page
+        assert mentioned <= keys | {f"optim.{name}" for name in optim.__all__}, page
 
 
 def test_the_key_tables_are_those_of_the_code():

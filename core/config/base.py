@@ -3,6 +3,7 @@
 from typing import Any
 
 from ml_collections import ConfigDict
+from ml_collections.config_dict import placeholder
 
 from core.config.checks import at_least, between, one_of, require
 from core.config.keys import Key, add_meanings, separate
@@ -55,11 +56,14 @@ def base_config(**sections: Any) -> ConfigDict:
             "freeze": Key((), "Patterns of the parameters that do not train, such as stem.*."),
             "freeze_statistics": Key(False, "Frozen norm layers also keep their running statistics."),
             "precision": Key("auto", "float32, bfloat16, float16, or auto: half precision on a GPU only."),
+            "tf32": Key(
+                placeholder(bool), "TF32 for a GPU's float32. Unset: convolutions, but not products."
+            ),
             "sync_bn": Key(False, "Batch norm takes its statistics over all processes."),
             "recompute": Key(False, "Each core.nn.Block recomputes its activations, to save memory."),
             "recompute_blocks": Key((), "Patterns of the layers to recompute instead, such as layers.*."),
             "compile": Key(False, "Compiles the step with torch.compile."),
-            "deterministic": Key(False, "Takes deterministic GPU kernels. Otherwise cuDNN autotunes."),
+            "deterministic": Key(False, "Takes only deterministic GPU kernels. Otherwise cuDNN autotunes."),
             "keep_freed_memory": Key(True, "On a Linux CPU: faster steps, for some more resident memory."),
             "stop_at_step": Key(0, "Stops there, unfinished and with the same schedules. 0: never."),
             "log_every": Key(20, "Steps between rows of metrics."),

@@ -50,12 +50,19 @@ def references(config: ConfigDict, prefix: str = "") -> dict[str, FieldReference
     return found
 
 
-def copy_links(source: ConfigDict, target: ConfigDict) -> None:
-    """Links the keys of `target`, which holds plain values, as those of `source` are linked."""
+def copy_links(source: ConfigDict, target: ConfigDict, *, only_unset: bool = False) -> None:
+    """Links the keys of `target`, which has the same values, as those of `source` are linked.
+
+    Args:
+        only_unset: Copies the placeholders alone, which is what gives them their types.
+    """
     for key, reference in copy.deepcopy(references(source)).items():
+        if only_unset and reference.get() is not None:
+            continue
         path, _, name = key.rpartition(".")
         section = target[path] if path else target
-        with section.ignore_type():
+        with section.unlocked():
+            del section[name]
             section[name] = reference
 
 

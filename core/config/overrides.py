@@ -8,11 +8,12 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from core.config.links import stop_following
+from core.config.links import references, stop_following
 from core.errors import UserError, suggest
 
 _BOOLEANS = dict.fromkeys(("true", "t", "1", "yes", "on"), True)
 _BOOLEANS |= dict.fromkeys(("false", "f", "0", "no", "off"), False)
+_PLAIN = (bool, int, float, str, tuple)
 _KINDS = {bool: "true or false", int: "a whole number", float: "a finite number"}
 
 
@@ -27,6 +28,15 @@ def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[st
     return leaves
 
 
+def examples(config: ConfigDict) -> dict[str, Any]:
+    """`flatten`, with a value of its type for each placeholder that is unset."""
+    types = {key: reference.get_type() for key, reference in references(config).items()}
+    unset = {
+        key: types[key]() for key, x in flatten(config).items() if x is None and types.get(key) in _PLAIN
+    }
+    return flatten(config) | unset
+
+
 def _tuples(value: Any) -> Any:
     return tuple(map(_tuples, value)) if isinstance(value, list | tuple) else value
 
@@ -39,11 +49,13 @@ def differences(old: ConfigDict, new: ConfigDict) -> dict[str, tuple[Any, Any]]:
 
 def apply_override(config: ConfigDict, key: str, text: Any) -> None:
     """Sets a leaf to a value, or from text that is read as the leaf's type. None switches a boolean on."""
-    leaves = flatten(config)
+    leaves = examples(config)
     if key not in leaves:
         raise UserError(unknown_key(key, leaves))
     if text is None and not isinstance(leaves[key], bool):
         raise UserError(f"--config.{key} needs a value, joined with '=': --config.{key}=VALUE.")
+    if text == "None" and key in references(config) and flatten(config)[key] is None:
+        return
     value = os.fspath(text) if isinstance(text, os.PathLike) else text
     if value is None:
         value = True

@@ -17,6 +17,7 @@ __all__ = [
     "flip",
     "normalize",
     "pad_and_crop",
+    "shifted_crop",
     "warp",
     "where_rows",
 ]
@@ -48,15 +49,20 @@ def pad_and_crop(images: Tensor, keys: Tensor, padded: int, size: int) -> Tensor
 
     The padding is black and centred, with an odd pixel at the end.
     """
+    return shifted_crop(images, rng.Draws(keys, ("top", "left")), padded, size)
+
+
+def shifted_crop(images: Tensor, draws: rng.Draws, padded: int, size: int) -> Tensor:
+    """`pad_and_crop`, from draws that include "top" and "left"."""
     batch, channels, height, width = images.shape
     rows, columns = max(0, padded - height), max(0, padded - width)
     images = torch.nn.functional.pad(
         images, (columns // 2, columns - columns // 2, rows // 2, rows - rows // 2)
     )
-    window = torch.arange(size, device=images.device)
-    y = rng.randint(rng.fold(keys, "top"), height + rows - size + 1)[:, None] + window
-    x = rng.randint(rng.fold(keys, "left"), width + columns - size + 1)[:, None] + window
-    pixels = (y[:, :, None] * (width + columns) + x[:, None, :]).view(batch, 1, -1).expand(-1, channels, -1)
+    window, stride = torch.arange(size, device=images.device), width + columns
+    top, left = draws.randint("top", height + rows - size + 1), draws.randint("left", stride - size + 1)
+    corners, offsets = left.add(top, alpha=stride), window.add(window[:, None], alpha=stride)
+    pixels = (corners[:, None, None] + offsets.flatten()).expand(-1, channels, -1)
     return images.flatten(2).gather(2, pixels).view(batch, channels, size, size)
 
 

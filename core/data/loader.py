@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from core import distributed, rng, signals
+from core import distributed, mirror, rng, signals
 from core.data.sampling import DRAW, epoch_order, weights_of
 from core.data.source import Batch, Draw, Source
 from core.errors import RunError
@@ -28,9 +28,14 @@ def batch_key(seed: int | Tensor, number: int | Tensor) -> Tensor:
     return rng.key(seed, "batch", number)
 
 
+def epoch_key(seed: int | Tensor, epoch: int | Tensor) -> Tensor:
+    """The key that an epoch's `example_keys` are folded from."""
+    return rng.key(seed, "example", epoch)
+
+
 def example_keys(seed: int | Tensor, epoch: int | Tensor, indices: Tensor) -> Tensor:
     """The keys of these examples in this epoch."""
-    return rng.key(seed, "example", epoch, indices)
+    return rng.fold(epoch_key(seed, epoch), indices)
 
 
 class _Epoch(NamedTuple):
@@ -46,7 +51,7 @@ class _Epoch(NamedTuple):
     def of(source: Source, seed: int, number: int) -> "_Epoch":
         keys = (
             rng.key(seed, "batch"),
-            rng.key(seed, "example", number),
+            epoch_key(seed, number),
             rng.key(seed, "epoch", number, "read"),
         )
         return _Epoch(number, epoch_order(source, seed, number), *keys)
@@ -167,6 +172,8 @@ def _mover(device: torch.device) -> Callable[[Batch], Batch]:
         (computing := torch.cuda.current_stream(device)).wait_stream(copying)
         for value in moved.values():
             value.record_stream(computing)  # Or the next copy might reuse its memory too early.
+        for name in moved.keys() & {"index", "weight", DRAW}:  # The keys and the padding follow from these.
+            mirror.remember(moved[name], batch[name])
         return moved
 
     return move

@@ -52,6 +52,14 @@ def all_reduce(x: Tensor) -> Tensor:
     return x if world_size() == 1 else _AllReduce.apply(x)
 
 
+def all_reduce_in_place(x: Tensor) -> Tensor:
+    """Adds the other processes' values to a contiguous `x`, without a gradient, and returns it."""
+    if world_size() > 1:
+        with communicating():
+            dist.all_reduce(x)
+    return x
+
+
 def all_gather(x: Tensor) -> Tensor:
     """Every process's `x` [B, ...] joined in rank order, [processes · B, ...].
 

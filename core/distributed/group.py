@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import os
+import re
 import threading
 import time
 import uuid
@@ -17,6 +18,7 @@ from core.errors import RunError
 
 T = TypeVar("T")
 _SECONDS_BETWEEN_ROUNDS = 0.05
+_LOST = re.compile(r"(?i)connection|timed? ?out|timeout|peer|remote|broken pipe|aborted|not all processes")
 # `patiently` has connections of its own, so that its messages cannot be paired with the main thread's.
 _waiting_group: list[Any] = []
 
@@ -55,6 +57,7 @@ def process_group(device: torch.device, timeout_minutes: float) -> Iterator[None
         _waiting_group[:] = [dist.new_group(backend="gloo", timeout=timeout)]
     yield
     # Only on success: after a failure the others may never arrive.
+    poll.finish()
     barrier()
     _waiting_group.clear()
     dist.destroy_process_group()
@@ -85,14 +88,54 @@ def _attempt(store: dist.Store, own: int, size: int, timeout: datetime.timedelta
 
 @contextlib.contextmanager
 def communicating() -> Iterator[None]:
-    """Turns a collective's failure into one line, so that it does not bury the message of its cause."""
+    """Turns a collective's failure into a message, so that no traceback buries that of its cause."""
     try:
         yield
     except RuntimeError as error:
-        raise RunError(
-            "Lost contact with another process. If it failed, its own message gives the cause; "
-            f"if it was only slow, raise train.timeout_minutes. ({str(error).splitlines()[0][:200]})"
-        ) from error
+        # After the cause, torch adds the frames of its C++ stack.
+        cause = re.split(r"\n(?:Exception raised from|frame #)", str(error))[0].strip()
+        if isinstance(error, torch.OutOfMemoryError) or "out of memory" in cause.lower():
+            raise RunError(
+                f"The device ran out of memory while the processes communicated.\n{cause}"
+            ) from error
+        if _LOST.search(cause):
+            raise RunError(
+                "Lost contact with another process. If it failed, its own message gives the cause; "
+                f"if it was only slow, raise train.timeout_minutes.\n{cause}"
+            ) from error
+        raise RunError(f"The processes could not communicate.\n{cause}") from error
+
+
+class _Poll:
+    """The maximum of a host integer over all processes, one round late, so that asking does not block."""
+
+    def __init__(self) -> None:
+        self._round: tuple[torch.Tensor, Any] | None = None
+
+    def exchange(self, value: int) -> int:
+        """The result of the round before. If that is 0, this begins another with `value`."""
+        if world_size() == 1:
+            return value
+        if earlier := self.finish():
+            return earlier
+        with communicating():
+            self._round = (
+                tensor := torch.tensor(value),
+                dist.all_reduce(tensor, dist.ReduceOp.MAX, async_op=True),
+            )
+        return 0
+
+    def finish(self) -> int:
+        """The result of the round that is under way, or 0."""
+        if self._round is None:
+            return 0
+        (tensor, work), self._round = self._round, None
+        with communicating():
+            work.wait()
+        return int(tensor)
+
+
+poll = _Poll()
 
 
 def largest(value: int, group: Any = None) -> int:

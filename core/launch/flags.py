@@ -13,7 +13,7 @@ from absl.testing import flagsaver
 from ml_collections import ConfigDict, config_dict, config_flags
 
 from core.config import flatten
-from core.config.overrides import unknown_key
+from core.config.overrides import examples, unknown_key
 from core.errors import UserError, suggest
 from core.launch.project import Project
 from core.launch.request import MODES, Request
@@ -158,7 +158,7 @@ def parse_overrides(config: ConfigDict, arguments: Sequence[str]) -> dict[str, s
     They stay text, which a sweep saves and each of its runs applies, so `config_flags` is given a config of
     the same keys that takes any text. Its switches take no value after a space.
     """
-    leaves = flatten(config)
+    leaves = examples(config)
     keys = [match[1] for match in map(_OVERRIDE.match, arguments) if match]
     texts = ConfigDict()
     for key in keys:

@@ -158,7 +158,18 @@ def _device(name: str) -> torch.device:
         return torch.device("cpu")
     if kind not in ("", "auto", "cuda") or not (number or "0").isdigit():
         raise UserError(f"--device is {name!r}, but must be cpu, cuda or cuda:N.")
+    processes, found = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), torch.cuda.device_count()
+    if number and processes > 1:
+        raise UserError(
+            f"--device={name} would put all {processes} processes on one GPU. Give --device=cuda, and choose "
+            "the GPUs with CUDA_VISIBLE_DEVICES."
+        )
+    if processes > found > 0:
+        raise UserError(
+            f"{processes} processes need a GPU each, but there are {found}. Set --nproc-per-node={found}."
+        )
     index = int(number or os.environ.get("LOCAL_RANK", "0"))
-    if index >= torch.cuda.device_count():
-        raise UserError(f"--device: there is no GPU cuda:{index} here ({torch.cuda.device_count()} found).")
+    if index >= found:
+        advice = f" Set --nproc-per-node={found}." if found and not number else ""
+        raise UserError(f"--device: there is no GPU cuda:{index} here ({found} found).{advice}")
     return torch.device("cuda", index)

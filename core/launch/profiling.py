@@ -28,7 +28,7 @@ def measure(task: Task, device: torch.device, seed: int = 0) -> dict[str, Any]:
     """Times full train steps, each of one batch of the recipe's size."""
     state = init_state(task, seed, device=device)
     batch = {name: value.to(device) for name, value in task.example_batch(seed).items()}
-    step = make_train_step(task)
+    step = make_train_step(task, donate=True)  # As the loop does.
     reset_peak(device)
     baseline = peak_mb(device)
     seconds: list[float] = []

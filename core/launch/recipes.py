@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from core.config import files, links
 from core.config.keys import add_meanings, meanings
-from core.config.overrides import apply_saved, flatten
+from core.config.overrides import apply_saved, examples
 from core.errors import UserError, suggest
 from core.launch.project import Project
 from core.paths import user_path
@@ -90,7 +90,7 @@ def _changed(project: Project, path: Path) -> ConfigDict:
         if base.partition(":")[0] not in names:
             raise UserError(f"{path}: {_BASE} must be one of {', '.join(names)}.{suggest(base, names)}")
         config = load_config(project, base)
-    apply_saved(config, files.typed(changes, flatten(config), path), str(path), new_keys=False)
+    apply_saved(config, files.typed(changes, examples(config), path), str(path), new_keys=False)
     return config
 
 
@@ -106,6 +106,7 @@ def saved_config(project: Project, saved: Mapping[str, Any], origin: str) -> Con
     """A config that a run saved, with today's defaults for keys that were added since."""
     defaults = project.defaults()
     config = defaults.copy_and_resolve_references()
+    links.copy_links(defaults, config, only_unset=True)
     add_meanings(config, meanings(defaults))
     apply_saved(config, saved, origin)
     return config.lock()

@@ -34,6 +34,8 @@ class Recorder(Observer):
         state: The state that training starts from.
     """
 
+    keeps_states = False
+
     def __init__(
         self,
         workdir: Workdir,

@@ -5,11 +5,9 @@ import os
 import re
 from collections.abc import Iterator
 
-import torch
-
 from core import distributed, paths, signals
 from core.errors import CorruptFile, UserError
-from core.launch import authorship, strays
+from core.launch import authorship, kernels, strays
 from core.launch.job import Job
 from core.launch.project import Project
 from core.reporting import logs
@@ -64,7 +62,7 @@ def carrying_out(job: Job) -> Iterator[None]:
             raise UserError("Under torchrun, give a --workdir that all nodes share.")
     try:
         with (
-            _on_device(job),
+            kernels.chosen(job.config.train, job.device),
             distributed.process_group(job.device, job.config.train.timeout_minutes),
             strays.explained(job.project, job.plan.own_keys),
         ):
@@ -73,23 +71,3 @@ def carrying_out(job: Job) -> Iterator[None]:
         if job.config.data.skip_corrupt:
             raise
         raise CorruptFile(f"{error}{_SKIP_HINT}") from error
-
-
-@contextlib.contextmanager
-def _on_device(job: Job) -> Iterator[None]:
-    if job.device.type != "cuda":
-        yield
-        return
-    benchmark = torch.backends.cudnn.benchmark
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    torch.backends.cudnn.benchmark = not job.config.train.deterministic
-    if job.config.train.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True, warn_only=True)
-    try:
-        with torch.cuda.device(job.device):
-            yield
-    finally:
-        torch.backends.cudnn.benchmark = benchmark
-        torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)

@@ -12,7 +12,7 @@ from core.config import flatten
 from core.config.base import HARMLESS_KEYS
 from core.data import Data
 from core.errors import Interrupted, RunError, UserError, abridge
-from core.launch import starting, tracking
+from core.launch import kernels, starting, tracking
 from core.launch.applying import load_data, make_runner
 from core.launch.holdings import survey
 from core.launch.job import Job
@@ -180,6 +180,12 @@ def _begin(run: _Training, state: State) -> None:
     processes = f" × {distributed.world_size()} processes" if distributed.world_size() > 1 else ""
     _log.info("Training in %s on %s%s.", workdir.path, job.device.type, processes)
     _log.info("%s parameters; examples: %s.", f"{params:,}", sizes)
+    if (
+        job.device.type == "cpu"
+        and job.config.train.precision in ("auto", "float32")
+        and kernels.cpu_has_bfloat16()
+    ):
+        _log.info("This CPU has bfloat16 instructions, so train.precision=bfloat16 is faster.")
     if classes := run.data.spec.get("classes"):
         _log.info("Classes: %s.", abridge([str(name) for name in classes], 10))
 

@@ -8,6 +8,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack, _pop_mode, _push_mode
+
 from core.data import Batch
 from core.state import State
 from core.train.parts import TrainStep
@@ -38,7 +40,8 @@ class PausingRun:
         """
         self.is_paused = False
         if self._thread is None:
-            self._thread = threading.Thread(target=self._work, daemon=True)
+            modes = _get_current_dispatch_mode_stack()  # Each thread has its own.
+            self._thread = threading.Thread(target=self._work, args=(modes,), daemon=True)
             self._thread.start()
         else:
             self._answered.put(answer)
@@ -48,13 +51,17 @@ class PausingRun:
         self.is_paused = outcome is not None
         return outcome
 
-    def _work(self) -> None:
+    def _work(self, modes: Sequence[Any]) -> None:
+        outcome = None
+        for mode in modes:
+            _push_mode(mode)
         try:
             self._function(self._step)
         except BaseException as error:
-            self._asked.put(error)
-        else:
-            self._asked.put(None)
+            outcome = error
+        for _ in modes:
+            _pop_mode()
+        self._asked.put(outcome)
 
     def _step(self, state: State, batches: Any) -> Any:
         self._asked.put(Wanted(state, batches))

@@ -12,7 +12,7 @@ def full_precision(x: Tensor) -> Tensor:
 def smoothed_targets(labels: Tensor, classes: int, smoothing: float = 0.0) -> Tensor:
     """(1 − ε) · onehot + ε / classes, [B, C], from labels [B]."""
     onehot = labels[:, None] == torch.arange(classes, device=labels.device)
-    return onehot * (1 - smoothing) + smoothing / classes
+    return onehot * (1 - smoothing) + smoothing / classes if smoothing else onehot * 1.0
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:

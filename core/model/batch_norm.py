@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from core import tree
-from core.nn.norm import NormArguments, synchronized_batch_norm
+from core.nn.synchronized import NormArguments, synchronized_batch_norm
 
 _TORCH_ORDER = ("input", "weight", "bias", "running_mean", "running_var", "training", "momentum", "eps")
 
@@ -72,7 +72,7 @@ class TrainingBatchNorm(TorchFunctionMode):
     @torch.compiler.disable
     def _synchronized(self, call: NormArguments, example_weight: Tensor) -> Tensor:
         output, counted = synchronized_batch_norm(call, example_weight)
-        if call.running_mean is not None:
+        if call.running_mean is not None and isinstance(counted, Tensor):
             self._uncount(call, (~counted).long())
         return output
 

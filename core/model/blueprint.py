@@ -11,7 +11,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 from torch.utils import _pytree as pytree
 
-from core import rng
+from core import mirror, rng
 from core.errors import UnsupportedModule
 from core.model.attributes import Attributes, Place
 from core.model.building import FirstPass, Make, build, lazy_names, overlapping, tensors_of
@@ -220,7 +220,9 @@ class Blueprint:
     def slots(self, keys: Tensor | None, weight: Tensor | None) -> Params:
         """The slots' tensors, from the examples' keys [B] and weights [B]. Without those they are empty."""
         no_keys, no_weight = torch.empty(0, dtype=torch.int64), torch.empty(0)
-        slots = {name: no_keys if keys is None else rng.fold(keys, name) for name in self.key_slots}
+        slots = dict.fromkeys(self.key_slots, no_keys)
+        if keys is not None and self.key_slots:
+            slots = dict(zip(self.key_slots, mirror.unbind(rng.fold_each(keys, self.key_slots)), strict=True))
         return slots | dict.fromkeys(self.weight_slots, no_weight if weight is None else weight)
 
     def rebuilds(self, name: str, tensor: Tensor) -> bool:

@@ -20,9 +20,16 @@ _lock = threading.RLock()
 REGISTER_IT = "The state holds parameters and buffers only. Keep the value in a buffer, with register_buffer."
 
 
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether the tensor is of a class that holds its values itself, and so has no memory to point at."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def copy_on_write(tensor: Tensor) -> Tensor:
     """A copy that takes no memory until it is written to."""
     if tensor.layout != torch.strided or tensor.is_meta or tensor.requires_grad or tree.is_traced():
+        return tensor
+    if is_wrapper(tensor):
         return tensor
     try:
         return torch._lazy_clone(tensor)
@@ -122,11 +129,17 @@ class Loan:
         """Lends by binding."""
         with _lock:
             self._lent = self._copies()
+            versions = {name: x._version for name, x in self._lent.items() if is_wrapper(x)}
             self.params = {name: self._lent[name] for name in self._blueprint.params}
             places = self._blueprint.places
             bindings = {place: tensor for name, tensor in self._lent.items() for place in places[name]}
             with self.arranged({**settings, **bindings}):
                 yield self
+            for name, param in self.params.items():
+                if name in versions and param._version != versions[name]:
+                    raise UnsupportedModule(
+                        f"The model's forward writes to {name}, a {type(param).__name__}."
+                    )
 
     def _copies(self) -> Params:
         blueprint, params, buffers = self._blueprint, self._variables["params"], self._variables["buffers"]
@@ -137,11 +150,10 @@ class Loan:
                 )
         if blueprint.lazy_layers:
             blueprint.take_sizes(self._variables)
+        buffers = {name: x for name, x in buffers.items() if name not in blueprint.drawn}
         # Nearly every buffer is written to in training, some by kernels that a lazy copy might not notice.
-        copy_buffer = Tensor.clone if self._training else copy_on_write
-        copies = {name: copy_on_write(param) for name, param in params.items()}
-        copies |= {name: copy_buffer(x) for name, x in buffers.items() if name not in blueprint.drawn}
-        return copies | self._slots
+        copies = tree.clone(buffers) if self._training else tree.map_leaves(copy_on_write, buffers)
+        return tree.map_leaves(copy_on_write, params) | copies | self._slots
 
     @contextlib.contextmanager
     def arranged(self, settings: Mapping[Place, Any]) -> Iterator["Loan"]:

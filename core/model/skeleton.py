@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from core import tree
+from core import rng, tree
 from core.model.attributes import Place
 from core.model.batch_norm import TrainingBatchNorm, norm_layers
 from core.model.blueprint import Blueprint, Variables
 from core.model.building import Make
-from core.model.loan import Loan
+from core.model.loan import Loan, is_wrapper
 from core.model.recompute import Caller, chosen_blocks, recomputed
 from core.tree import Params
 
@@ -76,6 +76,10 @@ class Skeleton:
         """The variables as meta tensors."""
         return self.blueprint.shapes()
 
+    def model_keys(self, example_keys: Tensor) -> Tensor | None:
+        """The `keys` [B] for a training call, if any layer draws from them."""
+        return rng.fold(example_keys, "model") if self.blueprint.key_slots else None
+
     def apply(
         self,
         variables: Variables,
@@ -120,7 +124,7 @@ class Skeleton:
             carried: Attributes to set for this call: the leftovers of another.
         """
         like = next(iter(variables["params"].values()), torch.empty(0))
-        if like.is_meta:  # A parameter of the module's cannot be pointed at the meta device.
+        if like.is_meta or is_wrapper(like):  # A parameter of the module's cannot be pointed at those.
             leaves = {name: variables["params"][name].detach().requires_grad_() for name in trainable}
             variables, bind = {"params": variables["params"] | leaves, "buffers": variables["buffers"]}, True
         loan = Loan(self.blueprint, variables, self.blueprint.slots(keys, weight), training=self.training)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.parameter import is_lazy
 
+from core import tree
 from core.errors import InvalidArgument, abridge, suggest
 from core.model.attributes import Attributes
 from core.model.blueprint import Blueprint, Variables, same_values
@@ -99,6 +100,7 @@ def overwrite(blueprint: Blueprint, variables: Variables, weights: Mapping[str, 
 
 def as_saved(blueprint: Blueprint, variables: Variables) -> tuple[Params, Params]:
     """The tensors of the module's `state_dict()`, and the other variables that a new one would lack."""
+    variables = tree.map_leaves(Tensor.cpu, {"params": variables["params"], "buffers": variables["buffers"]})
     loan = Loan(blueprint, variables, blueprint.slots(None, None), training=True)
     with loan.filled({}):
         saved = {name: x for name, x in loan.module.state_dict().items() if isinstance(x, Tensor)}

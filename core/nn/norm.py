@@ -1,86 +1,11 @@
-"""Batch normalisation with statistics over all processes."""
-
-import dataclasses
+"""Batch norm as a layer that can take its statistics over all processes."""
 
 import torch
 from torch import Tensor, nn
 
-from core import distributed
-from core.errors import UnsupportedModule
-from core.nn.layers import per_row
+from core.nn.synchronized import NormArguments, synchronized_batch_norm
 
 _TORCH_LAYERS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-
-
-@dataclasses.dataclass
-class NormArguments:
-    """The arguments of `torch.nn.functional.batch_norm`: an `input` [N, C, ...], and tensors [C]."""
-
-    input: Tensor
-    running_mean: Tensor | None
-    running_var: Tensor | None
-    weight: Tensor | None = None
-    bias: Tensor | None = None
-    training: bool = False
-    momentum: float | Tensor = 0.1
-    eps: float = 1e-5
-
-
-def _real_rows(example_weight: Tensor, values: Tensor) -> Tensor:
-    """[N, 1, 1]: which rows of `values` [N, C, L] are not padding."""
-    if len(example_weight) and len(values) % len(example_weight) == 0:
-        return per_row(example_weight > 0, values)
-    if not bool((example_weight > 0).all()):
-        raise UnsupportedModule(
-            f"train.sync_bn cannot tell which of a batch norm's {len(values)} rows belong to the padding of "
-            f"{len(example_weight)} examples.\nUse whole batches that divide by the number of processes."
-        )
-    return torch.ones(len(values), 1, 1, dtype=torch.bool, device=values.device)
-
-
-def synchronized_batch_norm(call: NormArguments, example_weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Normalises by the mean and variance of all processes' rows, and advances the running statistics.
-
-    Args:
-        example_weight: [B], 0 for padding. N is a multiple of B, with each example's rows together.
-
-    Returns:
-        The output [N, C, ...], and whether there was more than one value per channel. If not, the running
-        statistics were used and stay as they are.
-    """
-    x = call.input
-    dtype = (
-        torch.promote_types(x.dtype, torch.float32) if call.running_mean is None else call.running_mean.dtype
-    )
-    values = x.to(dtype).reshape(*x.shape[:2], x.shape[2:].numel())
-    real = _real_rows(example_weight, values)
-    count = real.sum().to(values.dtype) * values.shape[2]
-    mean = torch.where(real, values, 0).sum((0, 2)) / count.clamp(min=1)
-    squares = torch.where(real, values - mean[:, None], 0).square().sum((0, 2))
-
-    # Merging centred moments takes one collective, and avoids the cancellation in E[x²] − E[x]².
-    local = torch.stack([count.expand_as(mean), mean, squares])
-    counts, means, squares = distributed.all_gather(local[None]).unbind(1)
-    count = counts[:, 0].sum().detach()
-    mean = (counts * means).sum(0) / count
-    squares = (squares + counts * (means - mean).square()).sum(0)
-
-    enough, variance = count > 1, squares / count
-    if call.running_mean is not None and call.running_var is not None:
-        variance = torch.where(enough, variance, call.running_var)
-        mean = torch.where(enough, mean, call.running_mean)
-        with torch.no_grad():
-            rate = enough.to(mean.dtype) * call.momentum
-            call.running_mean.lerp_(mean, rate)
-            call.running_var.lerp_(squares / (count - 1).clamp(min=1), rate)
-
-    scale = torch.rsqrt(variance + call.eps)
-    if call.weight is not None:
-        scale = scale * call.weight
-    shift = torch.zeros_like(mean) if call.bias is None else call.bias
-    channels = (-1, *[1] * (x.ndim - 2))
-    output = torch.addcmul(shift.view(channels), x - mean.view(channels), scale.view(channels))
-    return output.to(x.dtype), enough
 
 
 class BatchNorm(nn.modules.batchnorm._BatchNorm):

@@ -1,6 +1,6 @@
 """Applies an optimiser to parameters, without holding more copies of them than purity needs."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 import torch
 
@@ -9,22 +9,12 @@ from core.optim.schedules import Clock
 from core.optim.transforms import Transform
 from core.tree import Params, Tree
 
-_GROUP_BYTES = 2**22
-
-
-def _groups(grads: Params) -> Iterator[list[str]]:
-    names, size = [], 0
-    for name in list(grads):
-        names.append(name)
-        if (size := size + grads[name].nbytes) >= _GROUP_BYTES:
-            yield names
-            names, size = [], 0
-    if names:
-        yield names
+GROUP_BYTES = 2**22
 
 
 def _merged(whole: Tree, part: Tree) -> Tree:
-    if whole is part or not isinstance(whole, dict):
+    # torch 2.9 and 2.10 cannot compile an `is` between dicts.
+    if not isinstance(whole, dict) or (not torch.compiler.is_compiling() and whole is part):
         return part
     return whole | {name: _merged(whole[name], child) for name, child in part.items()}
 
@@ -71,7 +61,7 @@ def apply_gradients(
     """
     grouped = optimizer.leafwise and tree.on_host(next(iter(grads.values())))
     new_params, new_state = dict(params), state
-    for names in _groups(grads) if grouped else [list(grads)]:
+    for names in tree.in_runs(grads, GROUP_BYTES) if grouped else [list(grads)]:
         updates, part = optimizer.update({name: grads.pop(name) for name in names}, state, params, clock)
         new_params |= tree.add({name: params[name] for name in updates}, updates)
         new_state = _merged(new_state, part)

@@ -48,6 +48,7 @@ def partition(groups: Mapping[str, tuple[Rule, Transform]]) -> Transform:
                 changed[name] = own | {"state": inner}
         return results, state | {"groups": changed}
 
+    vars(update)["groups"] = {name: transform for name, (_, transform) in groups.items()}
     return Transform(init, update, all(transform.leafwise for _, transform in groups.values()))
 
 

@@ -47,6 +47,12 @@ class Clock(NamedTuple):
     def whole_epoch(self) -> Tensor:
         return self.epoch.floor()
 
+    def to(self, device: torch.device) -> "Clock":
+        """The clock on a device, in one copy that does not wait for it."""
+        if self.step.device == device:
+            return self
+        return Clock(*torch.stack(tuple(self)).to(device, non_blocking=True).unbind())
+
     @staticmethod
     def at(step: int | Tensor, batches_per_epoch: int, batch: int | Tensor | None = None) -> "Clock":
         """The clock at a step. `batch` defaults to `step`, as without accumulation."""
@@ -116,7 +122,7 @@ def saturating(scale: float) -> Schedule:
     """value · (1 − exp(−(step + 1) / scale)): a ramp for an average's decay."""
 
     def schedule(value: Tensor, clock: Clock) -> Tensor:
-        return value * -torch.expm1(-(clock.step + 1) / scale)
+        return -value * torch.expm1((clock.step + 1) / -scale)
 
     return schedule if scale > 0 else constant
 

@@ -5,7 +5,7 @@ under "hyper", as float64 scalars, so that runs can differ in them and share a s
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,6 +32,29 @@ class Transform(NamedTuple):
     leafwise: bool = False
 
 
+class Stage(NamedTuple):
+    """What one of this module's transforms is, so that a chain of them can run as one fused kernel.
+
+    Attributes:
+        entry: The name of its entry in the state.
+    """
+
+    entry: str
+    schedule: Schedule = constant
+    nesterov: bool = False
+
+
+def stages_of(transform: Transform) -> tuple[Stage, ...] | None:
+    """The transform's stages, or None if it has any of another kind."""
+    return getattr(transform.update, "stages", None)
+
+
+def _staged(init: Any, update: Any, stage: Stage) -> Transform:
+    # On the function, so that a transform that is given another one is not taken for this.
+    update.stages = (stage,)
+    return Transform(init, update, leafwise=True)
+
+
 def chain(*transforms: Transform) -> Transform:
     """Applies transforms in order."""
 
@@ -52,6 +75,9 @@ def chain(*transforms: Transform) -> Transform:
             updates, state = transform.update(updates, state, params, clock)
         return updates, state
 
+    stages = [stages_of(transform) for transform in transforms]
+    if all(each is not None for each in stages):
+        vars(update)["stages"] = tuple(stage for each in stages for stage in each or ())
     return Transform(init, update, all(transform.leafwise for transform in transforms))
 
 
@@ -78,6 +104,11 @@ def updated(state: Tree, name: str, **changes: Tree) -> Tree:
     return state | {name: state[name] | changes}
 
 
+def clip_factor(chosen: Params, state: Tree) -> Tensor:
+    """What `clip_by_global_norm` multiplies the chosen gradients by."""
+    return (state["clip"]["hyper"]["max_norm"] / (tree.global_norm(chosen) + 1e-6)).clamp(max=1)
+
+
 def clip_by_global_norm(max_norm: float, rule: Rule = everything) -> Transform:
     """g ← g · min(1, max_norm / (‖g‖ + 1e-6)), with norm and scaling over the rule's parameters."""
 
@@ -88,8 +119,7 @@ def clip_by_global_norm(max_norm: float, rule: Rule = everything) -> Transform:
         chosen = {name: updates[name] for name in state["clip"]["mask"] if name in updates}
         if not chosen:
             return updates, state
-        factor = state["clip"]["hyper"]["max_norm"] / (tree.global_norm(chosen) + 1e-6)
-        return updates | tree.multiply(chosen, factor.clamp(max=1)), state
+        return updates | tree.multiply(chosen, clip_factor(chosen, state)), state
 
     return Transform(init, update)
 
@@ -105,7 +135,7 @@ def add_weight_decay(decay: float, rule: Rule = everything) -> Transform:
         chosen = {name: x for name, x in updates.items() if name in own["mask"]}
         return updates | tree.add_scaled(chosen, params, own["hyper"]["decay"]), state
 
-    return Transform(init, update, leafwise=True) if decay else chain()
+    return _staged(init, update, Stage("weight_decay")) if decay else chain()
 
 
 def scale_by_momentum(momentum: float, nesterov: bool = False, schedule: Schedule = constant) -> Transform:
@@ -120,7 +150,7 @@ def scale_by_momentum(momentum: float, nesterov: bool = False, schedule: Schedul
         updates = tree.add_scaled(updates, velocity, mu) if nesterov else velocity
         return updates, updated(state, "momentum", velocity=velocity)
 
-    return Transform(init, update, leafwise=True)
+    return _staged(init, update, Stage("momentum", schedule, nesterov))
 
 
 def _as_real(tensors: Params) -> Params:
@@ -164,7 +194,7 @@ def scale_by_adam(b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) -> Tran
         moments = {"mean": _as_original(mean, updates), "square": _as_original(square, updates)}
         return _as_original(steps, updates), updated(state, "adam", count=count, **moments)
 
-    return Transform(init, update, leafwise=True)
+    return _staged(init, update, Stage("adam"))
 
 
 def scale_by_name(multipliers: Callable[[Params], dict[str, float]]) -> Transform:
@@ -178,7 +208,7 @@ def scale_by_name(multipliers: Callable[[Params], dict[str, float]]) -> Transfor
         scaled = {name: x * factors[name].to(x.dtype) for name, x in updates.items() if name in factors}
         return updates | scaled, state
 
-    return Transform(init, update, leafwise=True)
+    return _staged(init, update, Stage("multipliers"))
 
 
 def scale_by_rate(lr: float, schedule: Schedule = constant) -> Transform:
@@ -195,4 +225,4 @@ def scale_by_rate(lr: float, schedule: Schedule = constant) -> Transform:
         rate = schedule(state["rate"]["hyper"]["lr"], clock) * state["rate"]["factor"]
         return tree.multiply(updates, -rate), updated(state, "rate", current=rate)
 
-    return Transform(init, update, leafwise=True)
+    return _staged(init, update, Stage("rate", schedule))

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import shutil
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 from core import tree
 from core.errors import UserError, abridge
 from core.optim.applying import with_missed
-from core.state import State, replace
+from core.state import State, moved, replace
 from core.storage import tensor_files
 from core.storage.atomic import PARTIAL_SUFFIX, writing
 from core.storage.tensor_files import DamagedFile
@@ -50,7 +51,9 @@ class Checkpoint(NamedTuple):
                 f"{self.path} does not fit this model and optimiser: {abridge(misfits)} differ.\n"
                 "To start from its weights alone, set init.weights instead."
             )
-        return tree.unflatten({name: saved[name].to(leaf) for name, leaf in wanted.items()}, like)
+        return tree.unflatten(
+            {name: moved(saved[name].to(leaf.dtype), leaf.device) for name, leaf in wanted.items()}, like
+        )
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -86,10 +89,11 @@ class Checkpoints:
         return None
 
     def save(self, state: State, header: Mapping[str, Any]) -> None:
-        """Starts writing `state`, after any earlier write. States are immutable, so training may go on."""
+        """Starts writing a copy of `state`, after any earlier write. The next step may reuse its memory."""
         self.wait()
+        copies = tensor_files.copies_on_host(tree.flatten(state))
         writer = ThreadPoolExecutor(1, "checkpoint")
-        self._pending = writer.submit(self._write, state, {"kind": "checkpoint", **header})
+        self._pending = writer.submit(self._write, copies, {"kind": "checkpoint", **header})
         writer.shutdown(wait=False)
 
     def check(self) -> None:
@@ -103,13 +107,16 @@ class Checkpoints:
         if pending:
             pending.result()
 
-    def _write(self, state: State, header: dict[str, Any]) -> None:
-        step = int(state["step"])
-        tensor_files.write(self.folder / f"step-{step:09d}.safetensors", tree.flatten(state), header)
+    def _write(self, copies: Params, header: dict[str, Any]) -> None:
+        step = int(copies["step"])
+        tensor_files.write_copies(self.folder / f"step-{step:09d}.safetensors", copies, header)
+        copies.clear()
         # Later steps can only be damaged files that a resume passed over. They must not displace whole ones.
         paths = self.paths()
         kept = [number for number in paths if number <= step][-self.keep :]
         stale = [path for number, path in paths.items() if number not in kept]
         with writing(self.folder):
             for path in [*stale, *self.folder.glob(f".*{PARTIAL_SUFFIX}")]:
+                if path.is_dir():
+                    shutil.rmtree(path)
                 path.unlink(missing_ok=True)

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import hashlib
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import safetensors.torch
 import torch
 
 from core.errors import UserError
-from core.storage.atomic import replacing
+from core.storage.atomic import PARTIAL_SUFFIX, replacing
 from core.tree import Params
 
 FORMAT_VERSION = 1
@@ -40,8 +41,8 @@ def _checksum(tensors: Params, header: dict[str, Any]) -> str:
     return digest.hexdigest()
 
 
-def _on_host(tensors: Params) -> Params:
-    # Copies, because safetensors refuses tensors that share memory.
+def copies_on_host(tensors: Params) -> Params:
+    """Dense copies that share no memory, as safetensors needs them."""
     return {
         name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, tensor in tensors.items()
@@ -50,7 +51,7 @@ def _on_host(tensors: Params) -> Params:
 
 def as_text(tensors: Params) -> str:
     """Tensors as a string, for a header."""
-    return base64.b64encode(safetensors.torch.save(_on_host(tensors))).decode()
+    return base64.b64encode(safetensors.torch.save(copies_on_host(tensors))).decode()
 
 
 def from_text(text: str) -> Params:
@@ -60,11 +61,26 @@ def from_text(text: str) -> Params:
 
 def write(path: Path, tensors: Params, header: dict[str, Any]) -> None:
     """Atomically writes tensors from any device, with a JSON header."""
-    tensors = _on_host(tensors)
+    write_copies(path, copies_on_host(tensors), header)
+
+
+def write_copies(path: Path, tensors: Params, header: dict[str, Any]) -> None:
+    """`write`, for what `copies_on_host` gave. It makes no further copy."""
     header = json.loads(json.dumps({"format_version": FORMAT_VERSION, **header}))
     metadata = {_METADATA_KEY: json.dumps(header | {"sha256": _checksum(tensors, header)})}
     with replacing(path) as draft:
-        draft.write_bytes(safetensors.torch.save(tensors, metadata))
+        # safetensors has a temporary file of its own, which a kill would leave under an unknown name.
+        folder = path.with_name(f".{path.name}.folder{PARTIAL_SUFFIX}")
+        folder.mkdir(exist_ok=True)
+        draft.touch()
+        try:
+            safetensors.torch.save_file(tensors, folder / path.name, metadata)
+            shutil.copymode(draft, folder / path.name)  # It lets only the owner read.
+            (folder / path.name).replace(draft)
+        except safetensors.SafetensorError as error:
+            raise OSError(str(error)) from error
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def is_safetensors(path: Path) -> bool:

@@ -123,18 +123,20 @@ def make_gradient_fn(
         if latest is None:
             raise ValueError("An update takes at least one batch.")
         terms = metrics.sum_terms_over_ranks(terms)
+        unused = tuple(name for name in names if name not in latest.grads)
         grads = completed(latest.grads, {name: params[name] for name in names})
 
         # Every micro-batch was divided by the first one's size, since the whole size is known only now.
         if len(micro_batches) > 1 or state["loss_scale"]:
             correction = metrics.Term(latest.scaled.divisor.double(), terms["loss"].size).mean()
-            grads = tree.multiply(grads, correction / state["loss_scale"].get("scale", 1))
+            latest.grads.clear()
+            tree.rescale(grads, correction / state["loss_scale"].get("scale", 1))
         buffers = state["buffers"]
         if agree:
             written, buffers = agree(params, written, buffers)
             shared_extras.check(old_extras, state["extras"], int(state["step"]))
         result = Gradients(grads, terms, buffers)
-        result.unused = tuple(name for name in names if name not in latest.grads)
+        result.unused = unused
         result.written, result.extras, result.batches = written, state["extras"], len(micro_batches)
         return result
 

@@ -8,7 +8,7 @@ import math
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -23,9 +23,10 @@ from core.state import State, check_same_structure, device_of, replace
 from core.task import EpochEnd, Recipe, Task
 from core.train import scoring
 from core.train.evaluation import evaluate
-from core.train.initial import inference_variables
+from core.train.initial import inference_variables, trainable_names
 from core.train.parts import TrainStep
 from core.train.step import dropout_key, make_train_step
+from core.tree import Tree
 
 MAX_BAD_STEPS = 10
 
@@ -34,7 +35,13 @@ class Observer:
     """Is told what `fit` does, and cannot change it. This one ignores everything.
 
     Training can resume from any state that an observer is given.
+
+    Attributes:
+        keeps_states: An observer that is done with a state when its method returns may set this to False.
+            The loop then lets each step reuse the memory of the state before it.
     """
+
+    keeps_states = True
 
     def on_step(self, state: State, metrics: dict[str, Tensor], examples: int, waited: float) -> None:
         """After a step over `examples` (on all processes), for which data took `waited` seconds."""
@@ -95,7 +102,8 @@ def fit(
     runner = functools.partial(Runner, task.blueprint, batch_size=eval_batch_size, workers=workers)
     loop = _Loop(task, data, observer or Observer(), runner, eval_every, eval_every_steps, scratch, state)
     del state  # Or its memory would stay in use to the end.
-    step, last_step = step or _seeded_step(task), stop_at_step or math.inf
+    loop.donates = step is None and not (observer and getattr(observer, "keeps_states", True))
+    step, last_step = step or _seeded_step(task, donate=loop.donates), stop_at_step or math.inf
 
     try:
         loop.settle()  # The state may have been saved between a step and what follows it.
@@ -158,8 +166,12 @@ class _Loop:
     eval_every_steps: int
     scratch: Path | None
     state: State
+    donates: bool = False
+    _owns_state: bool = False
 
     def take_step(self, step: TrainStep, micro_batches: list[Batch], waited: float) -> None:
+        if self.donates and not self._owns_state:
+            self._take_ownership()
         recipe = self.task.recipe
         seen = int(self.state["batches"]) % recipe.batches_per_epoch * recipe.batch_size
         examples = min(len(micro_batches) * recipe.batch_size, recipe.examples - seen)
@@ -167,6 +179,14 @@ class _Loop:
         _check_divergence(self.state)
         self.observer.on_step(self.state, metrics, examples, waited)
         signals.check()
+
+    def _take_ownership(self) -> None:
+        """Copies what a step may overwrite, since the caller or a hook may still hold those tensors."""
+        self.state = tree.map_leaves(lambda leaf: leaf, self.state)
+        written = {*trainable_names(self.task), *self.state["ema"]["buffers"]}
+        for part in (self.state["params"], self.state["opt"], self.state["ema"]):
+            _copy_leaves(part, written)
+        self._owns_state = True
 
     def settle(self) -> None:
         """Does what is due after the latest step: an evaluation, or the end of an epoch."""
@@ -202,15 +222,24 @@ class _Loop:
                 end = EpochEnd(epoch, results, self.data, self.runner(self.state), folder, clock)
                 hooked = self.task.after_epoch(self.state, end)
             check_same_structure(self.state, hooked, "A hook")
-            self.state = hooked
+            self.state, self._owns_state = hooked, False
         zeros = tree.map_leaves(torch.zeros_like, loss)
         self.state = replace(self.state, epoch=self.state["epoch"] + 1, epoch_loss=zeros)
         self.observer.on_epoch(self.state)
 
 
-def _seeded_step(task: Task) -> TrainStep:
+def _copy_leaves(nested: Tree, names: Collection[str]) -> None:
+    """Copies the leaves of these names one by one, so that any that nobody else holds is freed at once."""
+    for name in nested:
+        if not isinstance(nested[name], dict):
+            nested[name] = nested[name].clone() if name in names else nested[name]
+        elif name not in ("hyper", "mask"):
+            _copy_leaves(nested[name], names)
+
+
+def _seeded_step(task: Task, *, donate: bool) -> TrainStep:
     """The train step. A model may draw from numpy or `random` too, and a resumed run must draw the same."""
-    step = make_train_step(task)
+    step = make_train_step(task, donate=donate)
 
     def seeded(state: State, batches: Batch | Sequence[Batch]) -> tuple[State, dict[str, Tensor]]:
         with rng.seeded_libraries(dropout_key(state)):

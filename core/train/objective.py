@@ -1,17 +1,23 @@
 """One micro-batch's loss: its context, its augmentation, and the scalar that is differentiated."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
-from core import distributed
-from core.data import Batch, batch_key, example_keys
+from core import distributed, mirror, rng, tree
+from core.data import Batch, batch_key
+from core.data.loader import epoch_key
 from core.data.sampling import DRAW
 from core.inference import cast_floats
 from core.state import State, device_of
 from core.task import Context, Task
+
+_COMPOSITE = (torch.nn.functional.scaled_dot_product_attention, torch.einsum)
 
 
 class Scaled(NamedTuple):
@@ -39,15 +45,15 @@ def with_defaults(batch: Batch) -> Batch:
 
 def prepare(task: Task, state: State, batch: Batch) -> tuple[Batch, Context]:
     """What the task's loss is given: the augmented batch in the model's dtype, and the context."""
-    device = device_of(state)
-    seed, step, count = (
-        x.to(device, non_blocking=True) for x in (state["seed"], state["step"], state["batches"])
-    )
-    per_epoch = task.recipe.batches_per_epoch
+    device, counters = device_of(state), (state["seed"], state["step"], state["batches"])
+    # The host works out what depends on the counters alone, which spares a GPU a hundred tiny kernels.
+    seed, step, count = (x.to(device) for x in counters) if torch.compiler.is_compiling() else counters
+    roots = torch.stack([batch_key(seed, count), epoch_key(seed, count // task.recipe.batches_per_epoch)])
+    key, examples_key = mirror.unbind(mirror.send(roots, device))
     context = Context(
-        key=batch_key(seed, count),
-        keys=example_keys(seed, count // per_epoch, batch.get(DRAW, batch["index"])),
-        clock=task.recipe.clock(step, count),
+        key=key,
+        keys=rng.fold(examples_key, batch.get(DRAW, batch["index"])),
+        clock=task.recipe.clock(step, count).to(device),
         extras=state["extras"],
         ema=state["ema"],
     )
@@ -60,7 +66,33 @@ def autocast(state: State, dtype: torch.dtype) -> contextlib.AbstractContextMana
     """Mixed precision on the state's device, unless `dtype` is float32."""
     if dtype == torch.float32:
         return contextlib.nullcontext()
+    if tree.is_traced() and not torch.compiler.is_compiling():
+        return _autocast_under_vmap(device_of(state).type, dtype)
     return torch.autocast(device_of(state).type, dtype)
+
+
+class _CompositeCast(TorchFunctionMode):
+    """Casts for `_COMPOSITE`. Under `vmap` autocast casts inside those, where no gradient can follow."""
+
+    def __init__(self, device_type: str, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._device_type, self._dtype = device_type, dtype
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not (func in _COMPOSITE and torch.is_autocast_enabled(self._device_type)):
+            return func(*args, **(kwargs or {}))
+        args, kwargs = tree_map_only(Tensor, self._cast, (args, kwargs or {}))
+        with torch.autocast(self._device_type, enabled=False):
+            return func(*args, **kwargs)
+
+    def _cast(self, x: Tensor) -> Tensor:
+        return x.to(self._dtype) if x.is_floating_point() and x.dtype != torch.float64 else x
+
+
+@contextlib.contextmanager
+def _autocast_under_vmap(device_type: str, dtype: torch.dtype) -> Iterator[None]:
+    with torch.autocast(device_type, dtype), _CompositeCast(device_type, dtype):
+        yield
 
 
 def scale(terms: Any, state: State, divisor: Tensor | None, shares: int = 1) -> Scaled:

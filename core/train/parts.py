@@ -1,5 +1,6 @@
 """The parts that a train step is composed of, ours or a task's own."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -9,18 +10,19 @@ from torch import Tensor
 from core import tree
 from core.data import Batch
 from core.errors import InvalidArgument, suggest
-from core.metrics import Terms
-from core.optim import Clock, apply_gradients
+from core.metrics import Term, Terms
+from core.optim import Clock, apply_gradients, fused
 from core.optim.applying import with_missed
 from core.optim.groups import current_rates, members
+from core.optim.transforms import clip_factor
 from core.state import State, device_of, replace
-from core.task import Loss, Task
+from core.task import Average, Loss, Task
 from core.train import precision
 from core.train.agreement import running_statistics
 from core.train.compiling import CompiledGradients, compiled
 from core.train.gradients import Gradients, make_gradient_fn
-from core.train.initial import clipping, trainable_names
-from core.tree import Params
+from core.train.initial import trainable_names
+from core.tree import Params, Tree
 
 TrainStep: TypeAlias = Callable[[State, Any], tuple[State, dict[str, Tensor]]]
 """(state, a batch or a sequence of micro-batches) → (state, metrics)."""
@@ -47,9 +49,9 @@ class StepParts:
     def __init__(self, task: Task, *, functional: bool = False, backend: str = "inductor") -> None:
         self.task = task
         self.objectives: list[tuple[Task, list[str]]] = []
+        self._trainable = trainable_names(task)
         self._functional, self._backend = functional, backend
         self._compiles = task.recipe.compile and not functional
-        self._clipping = clipping(task.recipe)
 
     def gradient_fn(self, loss: Loss | None = None, group: str = "") -> GradientFn:
         """(state, micro-batches) → `Gradients` of their mean loss over all processes, with no loss scale.
@@ -61,7 +63,7 @@ class StepParts:
             group: One of the optimiser's `optim.partition`. Only its parameters get gradients, and updates.
         """
         task = self.task.with_loss(loss) if loss else self.task
-        names = self._members(group) if group else trainable_names(task)
+        names = self._members(group) if group else self._trainable
         self.objectives.append((task, names))
         if self._compiles:
             return CompiledGradients(task, names, self._backend)
@@ -69,21 +71,23 @@ class StepParts:
 
     def _members(self, group: str) -> list[str]:
         shapes = self.task.blueprint.shapes()["params"]
-        groups = members(
-            self.task.optimizer.init({name: shapes[name] for name in trainable_names(self.task)})
-        )
+        groups = members(self.task.optimizer.init({name: shapes[name] for name in self._trainable}))
         if group not in groups:
             raise InvalidArgument(f"The optimiser has no group {group!r}.{suggest(group, groups)}")
         return groups[group]
 
     def clock(self, state: State, batches: int = 1) -> Clock:
         """The clock of an update from `state` over so many micro-batches, on the state's device."""
-        clock = self.task.recipe.clock(state["step"], state["batches"] + (batches - 1))
-        return Clock(*(x.to(device_of(state), non_blocking=True) for x in clock))
+        return self._host_clock(state, batches).to(device_of(state))
+
+    def _host_clock(self, state: State, batches: int) -> Clock:
+        return self.task.recipe.clock(state["step"], state["batches"] + (batches - 1))
 
     def clip(self, state: State, grads: Params) -> Params:
         """The gradients, within the recipe's `clip_norm`. `update` does this."""
-        return self._clipping.update(grads, state["opt"], state["params"], None)[0]  # type: ignore[arg-type]
+        clipped = dict(grads)
+        self._clip(clipped, state["opt"])
+        return clipped
 
     def update(self, state: State, found: Gradients, grads: Params | None = None) -> State:
         """The state after clipping and the optimiser, with the buffers and extras that `found` has.
@@ -97,12 +101,12 @@ class StepParts:
                 f"The gradients differ in their names: {sorted(grads.keys() ^ found.grads)}."
             )
         return self._optimize(
-            _after_passes(state, found), dict(grads), found.unused, self.clock(state, found.batches)
+            _after_passes(state, found), dict(grads), found.unused, self._host_clock(state, found.batches)
         )
 
     def average(self, state: State, batches: int = 1) -> State:
         """The state with its moving average (EMA) advanced, if the recipe has one. `finish` does this."""
-        return self._average(state, self.clock(state, batches))
+        return self._average(state, self._host_clock(state, batches))
 
     def is_finite(self, *found: Gradients) -> Tensor:
         """Whether every loss, gradient and running statistic is finite, as a scalar on the device."""
@@ -121,58 +125,95 @@ class StepParts:
             )
         terms = {name: term for x in reversed(found) for name, term in x.terms.items()}
         forward_finite = torch.stack([_is_forward_finite(x.terms, x.buffers) for x in found]).all()
-        clock = self.clock(old, found[0].batches)
+        new = self._average(new, self._host_clock(old, found[0].batches))
         old = replace(old, opt=with_missed(old["opt"], [name for x in found for name in x.unused]))
         new = replace(new, opt=with_missed(new["opt"], [name for x in found for name in x.unused]))
         changes, metrics = self._conclude(
-            old, new, terms, found[0].norm, forward_finite, self.is_finite(*found), clock
+            old, new, terms, found[0].norm, forward_finite, self.is_finite(*found)
         )
         return replace(old, **changes), metrics
 
-    def usual_step(self) -> TrainStep:
-        """`finish` after `update`, compiled if the recipe says so. It frees each gradient once it is used."""
+    def usual_step(self, *, donate: bool = False) -> TrainStep:
+        """`finish` after `update`, compiled if the recipe says so. It frees each gradient once it is used.
+
+        Args:
+            donate: Updates the old state's tensors in place, where the optimiser has a fused kernel.
+        """
         gradients = self.gradient_fn()
-        whole = (
-            compiled(self._apply, backend=self._backend, fullgraph=True) if self._compiles else self._apply
-        )
+        whole = compiled(self._apply, backend=self._backend, fullgraph=True) if self._compiles else None
 
         def step(state: State, micro_batches: Sequence[Batch]) -> tuple[State, dict[str, Tensor]]:
             found = gradients(state, micro_batches)
-            apply = self._apply if found.unused else whole  # Each set of those would be compiled anew.
-            passed = _after_passes(state, found)
+            passed, clock = _after_passes(state, found), self._host_clock(state, found.batches)
             if found.unused:
                 state = replace(state, opt=passed["opt"])
-            changes, metrics = apply(
-                state, passed, found.grads, found.terms, found.unused, self.clock(state, found.batches)
-            )
+            operands = (state, passed, found.grads, found.terms, found.unused)
+            if whole and not found.unused:  # Each set of those would be compiled anew.
+                changes, metrics = whole(*operands, clock.to(device_of(state)), False)
+            else:
+                # What the forward pass wrote to parameters could not be taken back from the old ones.
+                changes, metrics = self._apply(*operands, clock, donate and not found.written)
             return replace(state, **changes), metrics
 
         return step
 
     def _apply(
-        self, old: State, passed: State, grads: Params, terms: Terms, unused: tuple[str, ...], clock: Clock
+        self,
+        old: State,
+        passed: State,
+        grads: Params,
+        terms: Terms,
+        unused: tuple[str, ...],
+        clock: Clock,
+        in_place: bool,
     ) -> tuple[dict[str, Any], dict[str, Tensor]]:
         norm, forward_finite = tree.global_norm(grads), _is_forward_finite(terms, passed["buffers"])
-        new = self._optimize(passed, grads, unused, clock)
-        return self._conclude(old, new, terms, norm, forward_finite, forward_finite & norm.isfinite(), clock)
+        finite = forward_finite & (norm < math.inf)
+        new = self._optimize(passed, grads, unused, clock, finite if in_place else None)
+        if in_place and self._fuses(passed, unused):
+            new = replace(new, buffers=tree.select(finite, new["buffers"], old["buffers"]))
+            old = replace(old, buffers=new["buffers"])
+            self._average_in_place(new, clock, finite)
+        else:
+            new = self._average(new, clock)
+        return self._conclude(old, new, terms, norm, forward_finite, finite)
 
-    def _optimize(self, state: State, grads: Params, unused: tuple[str, ...], clock: Clock) -> State:
-        """It uses up `grads`."""
-        grads.update(self.clip(state, grads))
-        params, opt = apply_gradients(
-            self.task.optimizer, grads, state["opt"], state["params"], clock, unused
-        )
+    def _clip(self, grads: Params, opt: Tree) -> None:
+        """Replaces the dict's gradients by clipped ones."""
+        clipped = opt["clip"]["mask"] if self.task.recipe.clip_norm else ()
+        if names := [name for name in clipped if name in grads]:
+            tree.rescale(grads, clip_factor({name: grads[name] for name in names}, opt), names)
+
+    def _fuses(self, state: State, unused: tuple[str, ...]) -> bool:
+        trainable = {name: state["params"][name] for name in self._trainable}
+        return not unused and fused.can_fuse(self.task.optimizer, state["opt"], trainable)
+
+    def _optimize(
+        self, state: State, grads: Params, unused: tuple[str, ...], clock: Clock, finite: Tensor | None = None
+    ) -> State:
+        """It uses up `grads`. Given `finite`, it may write to the state's tensors if that holds."""
+        self._clip(grads, state["opt"])
+        operands = (self.task.optimizer, grads, state["opt"], state["params"])
+        if self._fuses(state, unused):
+            params, opt = fused.apply(*operands, clock, finite=finite)
+        else:
+            params, opt = apply_gradients(*operands, clock.to(device_of(state)), unused)
         return replace(state, params=params, opt=opt)
 
     def _average(self, state: State, clock: Clock) -> State:
-        average = self.task.recipe.average
-        if average is None:
+        if (average := self.task.recipe.average) is None:
             return state
-        applied = Clock(clock.step - state["skipped"], clock.batch, clock.epoch)
-        weight = 1 - average.schedule(torch.full_like(clock.step, average.decay), applied)
-        params = tree.lerp(state["ema"]["params"], state["params"], weight)
-        buffers = tree.lerp(state["ema"]["buffers"], state["buffers"], weight)
-        return replace(state, ema={"params": params, "buffers": buffers})
+        weight, ema = _share_of_new(average, state, clock), state["ema"]
+        params = tree.lerp(ema["params"], state["params"], weight)
+        return replace(
+            state, ema={"params": params, "buffers": tree.lerp(ema["buffers"], state["buffers"], weight)}
+        )
+
+    def _average_in_place(self, state: State, clock: Clock, finite: Tensor) -> None:
+        if average := self.task.recipe.average:
+            weight = _share_of_new(average, state, clock) * finite
+            averages = state["ema"]["params"] | state["ema"]["buffers"]
+            tree.lerp_in_place(averages, state["params"] | state["buffers"], weight)
 
     def _conclude(
         self,
@@ -182,14 +223,14 @@ class StepParts:
         norm: Tensor,
         forward_finite: Tensor,
         finite: Tensor,
-        clock: Clock,
     ) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """The entries of `old` that the step changes, and its metrics."""
         loss = {"total": terms["loss"].total, "size": terms["loss"].size}
-        new = replace(self._average(new, clock), epoch_loss=tree.add(old["epoch_loss"], loss))
-        metrics = {name: term.mean().float() for name, term in terms.items()}
+        new = replace(new, epoch_loss=tree.add(old["epoch_loss"], loss))
+        totals, sizes = torch.stack([x for term in terms.values() for x in term]).view(-1, 2).unbind(1)
+        metrics = dict(zip(terms, Term(totals, sizes).mean().float().unbind(), strict=True))
         metrics |= {"grad_norm": norm} | current_rates(new["opt"])
-        bad = ~finite
+        bad = withheld = ~finite
         if old["loss_scale"]:
             metrics["loss_scale"] = old["loss_scale"]["scale"]
             # An overflow is routine for as long as a smaller scale might cure it.
@@ -199,8 +240,8 @@ class StepParts:
         growth_interval = self.task.recipe.scale_growth_interval
         changes = tree.select(finite, proposed, old) | {
             "loss_scale": precision.update_loss_scale(old["loss_scale"], finite, growth_interval),
-            "skipped": old["skipped"] + ~finite,
-            "bad_steps": torch.where(finite, 0, old["bad_steps"] + bad),
+            "skipped": old["skipped"] + withheld,
+            "bad_steps": (old["bad_steps"] + bad) * withheld,
         }
         return changes, metrics
 
@@ -216,8 +257,16 @@ def _after_passes(state: State, found: Gradients) -> State:
     )
 
 
+def _share_of_new(average: Average, state: State, clock: Clock) -> Tensor:
+    """1 − decay. The schedule counts the updates that were applied, which only the device knows."""
+    if tree.is_traced():  # Otherwise a scalar of the host's can meet the device's as it is.
+        clock = clock.to(device_of(state))
+    applied = Clock(clock.step - state["skipped"], clock.batch, clock.epoch)
+    return 1 - average.schedule(torch.full_like(clock.step, average.decay), applied).to(
+        device_of(state), non_blocking=True
+    )
+
+
 def _is_forward_finite(terms: Terms, buffers: Params) -> Tensor:
-    finite = terms["loss"].total.isfinite()
-    if statistics := running_statistics(buffers):
-        finite = finite & torch.cat([x.flatten() for x in statistics.values()]).isfinite().all()
-    return finite
+    values = torch.cat([x.flatten() for x in (terms["loss"].total, *running_statistics(buffers).values())])
+    return torch.linalg.vector_norm(values, math.inf) < math.inf  # Fewer kernels than `isfinite` takes.

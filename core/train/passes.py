@@ -118,7 +118,7 @@ class EagerPass:
 
     def lend(self, state: State, batch: Batch, context: Context, **options: Any) -> Any:
         """The module, ready for a prepared batch."""
-        keys = rng.fold(context.keys, "model")
+        keys = self._skeleton.model_keys(context.keys)
         return self._skeleton.lend(
             state, keys=keys, weight=batch["weight"], trainable=self._trainable, **options
         )
@@ -179,7 +179,7 @@ class FunctionalPass:
                     task.loss,
                     batch,
                     context,
-                    keys=rng.fold(context.keys, "model"),
+                    keys=skeleton.model_keys(context.keys),
                     weight=batch["weight"],
                 )
             terms, new_extras = extras.split_result(result, context.extras)

@@ -11,7 +11,7 @@ from core.task import Task
 from core.train.parts import StepParts, TrainStep
 
 
-def make_train_step(task: Task, *, backend: str = "inductor") -> TrainStep:
+def make_train_step(task: Task, *, backend: str = "inductor", donate: bool = False) -> TrainStep:
     """Builds `step(state, batch) -> (state, metrics)`: the task's own step, or else the usual one.
 
     The step changes neither argument nor torch's generators, and never waits for the device. Given a
@@ -23,8 +23,11 @@ def make_train_step(task: Task, *, backend: str = "inductor") -> TrainStep:
 
     Args:
         backend: The `torch.compile` backend, if the recipe compiles.
+        donate: Lets the step write the new state into the old one's memory, with the same numbers. The old
+            state, and whatever shares its tensors, must not be used again. SGD, Adam and AdamW do so, unless
+            they are compiled or the task has a step of its own.
     """
-    unseeded = step_from(StepParts(task, backend=backend))
+    unseeded = step_from(StepParts(task, backend=backend), donate=donate)
 
     def step(state: State, batch: Batch | Sequence[Batch]) -> tuple[State, dict[str, Tensor]]:
         with rng.seeded(dropout_key(state), device_of(state)):
@@ -33,10 +36,10 @@ def make_train_step(task: Task, *, backend: str = "inductor") -> TrainStep:
     return step
 
 
-def step_from(parts: StepParts) -> TrainStep:
+def step_from(parts: StepParts, *, donate: bool = False) -> TrainStep:
     """The step on micro-batches. The caller seeds torch's generators with `dropout_key`."""
     make_step = parts.task.make_step
-    take_step = make_step(parts) if make_step else parts.usual_step()
+    take_step = make_step(parts) if make_step else parts.usual_step(donate=donate)
     is_checked = make_step is None
 
     def step(state: State, micro_batches: Sequence[Batch]) -> tuple[State, dict[str, Tensor]]:

@@ -98,11 +98,17 @@ class Preprocessing:
 
     def augment(self, images: Tensor, keys: Tensor) -> Tensor:
         """The model's training input, from a uint8 batch as the source read it."""
+        crops = self.crops_in_step and self.crop
+        if self.flip or crops:
+            draws = rng.Draws(keys, ("flip", "crop", "top", "left"))
         if self.flip:
-            images = augment.flip(images, keys, self.flip)
-        if self.crops_in_step and self.crop:
-            crops = augment.pad_and_crop(images, keys, self.padded, self.size)
-            images = augment.where_rows(self._cropped(keys), crops, resize(images, self.size, self.size))
+            images = augment.where_rows(draws.bernoulli("flip", self.flip), images.flip(-1), images)
+        if crops:
+            shifted, whole = (
+                augment.shifted_crop(images, draws, self.padded, self.size),
+                resize(images, self.size, self.size),
+            )
+            images = augment.where_rows(draws.bernoulli("crop", self.crop), shifted, whole)
         images = self.normalize(images)
         return augment.erase(images, keys, self.erase) if self.erase else images
 

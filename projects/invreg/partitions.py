@@ -153,6 +153,7 @@ def partition_task(config: ConfigDict, identities: int, pairs: int, rows: int) -
 class _Log(Observer):
     name: str
     epochs: int
+    keeps_states = False
 
     def on_evaluated(self, state: State, metrics: dict[str, float], improved: Any) -> None:
         epoch = int(state["epoch"]) + 1

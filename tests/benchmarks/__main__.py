@@ -3,12 +3,14 @@
 import argparse
 import os
 
-from tests.benchmarks import faces, loops, operators, steps
+from tests.benchmarks import faces, gpu, loops, operators, steps
 
 BENCHMARKS = {
     "floors": steps.floors,
     "head": faces.head,
     "modules": steps.modules,
+    "bfloat16": steps.bfloat16,
+    "launches": gpu.launches,
     "augmentation": loops.augmentation,
     "partition": faces.partition,
     "shares": loops.shares,
@@ -30,7 +32,12 @@ def main():
         "--keep_freed_memory", choices=("true", "false"), default="true", help="for all sides"
     )
     options = parser.parse_args()
-    os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", KEEP_FREED_MEMORY=options.keep_freed_memory)
+    os.environ.update(
+        OMP_NUM_THREADS="1",
+        MKL_NUM_THREADS="1",
+        OPENBLAS_NUM_THREADS="1",
+        KEEP_FREED_MEMORY=options.keep_freed_memory,
+    )
     print("| Case | Figure | Median (range) | Target | Detail |\n|---|---|---|---|---|")
     for name in options.only:
         for row in BENCHMARKS[name](options):

@@ -5,26 +5,32 @@ import torch
 from PIL import Image, ImageOps
 from torch import nn
 
-from core import rng
+from core import rng, tree
 from core.data import batch_key, example_keys
 from core.optim import Clock
 from core.task import Context
 from core.train.initial import trainable_names
+from core.train.precision import resolve
 
 
 class ModuleTrainer:
     """A task's model as an ordinary module, updated in place by `torch.optim` at a constant rate."""
 
-    def __init__(self, task, lr=1e-4):
-        self.task = task
+    def __init__(self, task, lr=1e-4, device="cpu"):
+        self.task, self.device = task, torch.device(device)
         with rng.seeded(rng.key(0, "init")):
             self.model = task.model().train()
-        self.extras = task.extras(rng.key(0, "extras")) if task.extras else {}
+        for layer in self.model.modules():  # `to` would keep the parameters' class, which a stand-in cannot.
+            for tensors in (layer._parameters, layer._buffers) * (self.device.type != "cpu"):
+                present = {name: x for name, x in tensors.items() if x is not None}
+                tensors.update({name: x.detach().to(device) for name, x in present.items()})
+        extras = task.extras(rng.key(0, "extras")) if task.extras else {}
+        self.extras = tree.map_leaves(lambda x: x.to(device), extras)
         params, names = dict(self.model.named_parameters()), trainable_names(task)
         for name, param in params.items():
             param.requires_grad_(name in names)
         trained = {name: params[name] for name in names}
-        self.optimizer = self._like(task.optimizer, trained, lr)
+        self.optimizer = self._like(task.optimizer, trained, lr, fused=self.device.type == "cuda" or None)
         self.clipped = [trained[name] for name in task.recipe.clipped(trained)]
         tensors = trained | {n: x for n, x in self.model.named_buffers() if x.is_floating_point()}
         chosen = task.recipe.average.rule(tensors) if task.recipe.average else []
@@ -32,8 +38,10 @@ class ModuleTrainer:
         self.average = {name: tensors[name].detach().clone() for name in chosen}
 
     @staticmethod
-    def _like(optimizer, params, lr):
-        state = optimizer.init({name: param.to("meta") for name, param in params.items()})
+    def _like(optimizer, params, lr, fused):
+        state = optimizer.init(
+            {name: torch.empty(param.shape, device="meta") for name, param in params.items()}
+        )
         decay = state.get("weight_decay", {"mask": {}, "hyper": {"decay": 0.0}})
         groups = [
             {
@@ -42,19 +50,30 @@ class ModuleTrainer:
             }
             for on, value in ((True, float(decay["hyper"]["decay"])), (False, 0.0))
         ]
-        return torch.optim.AdamW(groups, lr) if "adam" in state else torch.optim.SGD(groups, lr, momentum=0.9)
+        if "adam" in state:
+            return torch.optim.AdamW(groups, lr, fused=fused)
+        return torch.optim.SGD(groups, lr, momentum=0.9, fused=fused)
+
+    def prepare(self, batch):
+        """The augmented batch and the context, which on a GPU a loader would have made."""
+        keys = (batch_key(0, 0).to(self.device), example_keys(0, 0, batch["index"].cpu()).to(self.device))
+        average = {"params": self.average, "buffers": {}}
+        context = Context(*keys, Clock.at(0, 1).to(self.device), self.extras, average)
+        return self.task.augment(batch, context) if self.task.augment else batch, context
 
     def step(self, batch):
-        task, average = self.task, {"params": self.average, "buffers": {}}
-        context = Context(
-            batch_key(0, 0), example_keys(0, 0, batch["index"]), Clock.at(0, 1), self.extras, average
-        )
-        batch = task.augment(batch, context) if task.augment else batch
+        return self.update(*self.prepare(batch))
+
+    def update(self, batch, context):
+        task, dtype = self.task, getattr(torch, resolve(self.task.recipe.precision, self.device))
         self.optimizer.zero_grad()
-        loss = task.loss(self.model, batch, context)["loss"].mean()
+        with torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32):
+            loss = task.loss(self.model, batch, context)["loss"].mean()
         loss.backward()
         if task.recipe.clip_norm:
-            nn.utils.clip_grad_norm_(self.clipped, task.recipe.clip_norm)
+            nn.utils.clip_grad_norm_(
+                self.clipped, task.recipe.clip_norm, foreach=self.device.type == "cuda" or None
+            )
         self.optimizer.step()
         if self.average:
             with torch.no_grad():

@@ -1,12 +1,14 @@
 """Timing, memory, and the rows that the benchmarks print."""
 
 import concurrent.futures
+import functools
 import multiprocessing
 import os
 import statistics
 import time
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from core.launch import flags, job
@@ -81,9 +83,17 @@ def growth_mb(function):
 
 
 def matmul_rate():
-    """The best float32 rate of square products of several sizes, in FLOP/s."""
+    """The best float32 rate of square products of several sizes, in FLOP/s, and whose library has it."""
     rates = []
     for side in (512, 1024, 2048):
         a, b, out = torch.randn(3, side, side)
-        rates += [2 * side**3 / seconds(lambda a=a, b=b, out=out: torch.mm(a, b, out=out)) for _ in range(6)]
+        products = {
+            "torch": functools.partial(torch.mm, a, b, out=out),
+            "numpy": functools.partial(np.matmul, a.numpy(), b.numpy(), out=out.numpy()),
+        }
+        if torch.backends.mkldnn.is_available():
+            products["oneDNN"] = functools.partial(
+                torch.ops.mkldnn._linear_pointwise, a, b, None, "none", [], ""
+            )
+        rates += [(2 * side**3 / seconds(x), name) for name, x in products.items() for _ in range(4)]
     return max(rates)

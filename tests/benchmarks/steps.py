@@ -3,9 +3,11 @@
 import concurrent.futures
 import functools
 import statistics
+import sys
 
 import torch
 
+from core.launch.kernels import cpu_has_bfloat16
 from core.launch.profiling import measure
 from core.train import init_state, make_train_step
 from tests.benchmarks.baselines import ModuleTrainer
@@ -30,9 +32,9 @@ STEPS = {
 # The original code's GFLOP for a forward and backward pass; the targets for time / floor and for MiB.
 FLOORS = {
     "classification": (31, 1.5, 350),
-    "vipformer": (198, 1.6, 1300),
+    "vipformer": (198, 1.5, 1300),
     "parallelformer": (282, 1.5, 1000),
-    "simrec": (264, 1.3, 840),
+    "simrec": (264, 1.5, 840),
 }
 
 
@@ -56,8 +58,11 @@ def floors(options):
         gflop, slowest, largest = FLOORS[project]
         before = in_new_process(matmul_rate)
         runs = [in_new_process(_profile, project, overrides) for _ in range(options.runs)]
-        rate, times = max(before, in_new_process(matmul_rate)), [run["step_seconds"] for run in runs]
-        note = f"{statistics.median(times):.2f} s; {gflop} GFLOP at {rate / 1e9:.0f} GFLOP/s"
+        (rate, library), times = (
+            max(before, in_new_process(matmul_rate)),
+            [run["step_seconds"] for run in runs],
+        )
+        note = f"{statistics.median(times):.2f} s; {gflop} GFLOP at {library}'s {rate / 1e9:.0f} GFLOP/s"
         yield Row(
             _case(project), "time / floor", [x * rate / (1e9 * gflop) for x in times], slowest, note=note
         )
@@ -65,7 +70,7 @@ def floors(options):
 
 
 def pure_step(task):
-    step, state, batch = make_train_step(task), init_state(task), task.example_batch()
+    step, state, batch = make_train_step(task, donate=True), init_state(task), task.example_batch()
 
     def advance():
         nonlocal state
@@ -82,6 +87,21 @@ def module_step(task):
 def _times(project):
     task = task_of(project)
     return in_turns(pure_step(task), module_step(task), rounds=21 if project == "classification" else 7)
+
+
+def _precisions(project):
+    tasks = [task_of(project, [f"--config.train.precision={name}"]) for name in ("float32", "bfloat16")]
+    return in_turns(*map(pure_step, tasks), rounds=5)
+
+
+def bfloat16(options):
+    if not cpu_has_bfloat16():
+        print("Left out bfloat16: this CPU has no instructions for it.", file=sys.stderr)
+        return
+    for project in {"vipformer", "parallelformer"} & set(options.projects):
+        yield Row(
+            _case(project), "bfloat16's speed-up", ratios(*in_new_process(_precisions, project)), at_least=1.7
+        )
 
 
 def _memory(project, make):
@@ -104,4 +124,4 @@ def modules(options):
             )
         pure, module = found[::2], found[1::2]
         note = f"{statistics.median(pure):.0f} MiB against {statistics.median(module):.0f}"
-        yield Row("", "memory / module's", ratios(pure, module), 1.1, note=note)
+        yield Row("", "memory / module's", ratios(pure, module), 1.05, note=note)

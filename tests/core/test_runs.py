@@ -21,7 +21,7 @@ from projects.parallelformer.clip_files import read_clip
 from tests import toy_project
 from tests.helpers import read_json, snapshot, write_image_folder
 from tests.processes import run_command
-from tests.projects.registry import PROJECTS, SMOKES
+from tests.projects.registry import PROJECTS, SMOKES, smoke_task
 from tests.runs import assert_same_run
 
 TOY = toy_project.PROJECT
@@ -146,7 +146,7 @@ def inputs_for(name, config, folder):
     return folder, arrays
 
 
-@pytest.mark.parametrize(("name", "recipe"), SMOKES)
+@pytest.mark.parametrize(("name", "recipe"), [x for x in SMOKES if smoke_task(*x).predict])
 def test_every_project_gives_embeddings(cli, tmp_path, name, recipe):
     config = load_config(PROJECTS[name], recipe)
     config.train.stop_at_step, config.eval.batch_size = 1, 2

@@ -34,7 +34,7 @@ def test_each_config_is_listed_and_can_be_given_as_flags(cli, name):
 def another(value):
     if isinstance(value, tuple):
         return (*value, *value[:1]) or (3,)
-    return not value if isinstance(value, bool) else value + ("é x" if isinstance(value, str) else 1)
+    return not value if isinstance(value, bool | None) else value + ("é x" if isinstance(value, str) else 1)
 
 
 @pytest.mark.parametrize("name", PROJECTS)

@@ -5,9 +5,9 @@ import os
 import random
 import signal
 import sys
-from pathlib import Path
 
 import pytest
+import safetensors.torch
 
 from core.config import flatten
 from core.launch.recipes import load_config
@@ -49,17 +49,17 @@ def die():
 
 def doomed(step, calls, name, *arguments):
     """Runs until `step`, then for that many function calls or, if None, half way into the next save."""
-    on_step, write_bytes, counter = Recorder.on_step, Path.write_bytes, itertools.count()
+    on_step, save_file, counter = Recorder.on_step, safetensors.torch.save_file, itertools.count()
 
-    def write_half(path, content):
-        if path.parent.name != "checkpoints":
-            return write_bytes(path, content)
-        write_bytes(path, content[: len(content) // 2])
-        return die()
+    def write_half(tensors, path, metadata):
+        save_file(tensors, path, metadata)
+        if path.name.startswith("step-"):
+            os.truncate(path, path.stat().st_size // 2)
+            die()
 
     def arm(self, state, *args):
         if state["step"] >= step and calls is None:
-            Path.write_bytes = write_half
+            safetensors.torch.save_file = write_half
         elif state["step"] >= step:
             sys.setprofile(lambda *_: next(counter) >= calls and die())
         on_step(self, state, *args)

@@ -3,13 +3,14 @@ import pytest
 import torch
 
 from core.optim import Clock
-from core.train.step import _averaged
+from core.train import StepParts, init_state
 from projects.simrec import boxes, configs, inference, losses, recipe, task, text
 from projects.simrec.configs import refcoco_mcn, refcoco_simrec
 from projects.simrec.letterbox import Letterbox
 from projects.simrec.models.fusion import Garan
 from projects.simrec.models.heads import AnchorFreeHead, McnHead, decode_anchor_free
 from projects.simrec.weights import import_weights
+from tests.helpers import toy_task
 from tests.reference.golden import Golden, record_outputs, summaries
 from third_party.simrec import convert, rename
 
@@ -295,7 +296,8 @@ def test_average():
         configs.defaults(train={"ema_decay": GOLDEN.cases["ema"]["settings"]["alpha"]})
     ).recipe.average
     first, *later = GOLDEN.inputs("ema")["weights"]
-    history = [{"params": {"w": first}, "buffers": {}}]
+    history, toy = [{"params": {"w": first}, "buffers": {}}], toy_task(average=average)
     for step, weights in enumerate(later):
-        history.append(_averaged(average, history[-1], {"w": weights}, {}, Clock.at(step, 1)))
+        state = init_state(toy) | {"params": {"w": weights}, "ema": history[-1], "step": torch.tensor(step)}
+        history.append(StepParts(toy).average(state)["ema"])
     GOLDEN.check("ema", {"average": torch.stack([x["params"]["w"] for x in history[1:]])})

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from core.nn import Block
 from projects.simrec.models.backbones import LEAKY_SLOPE, leaky_unit
+from projects.simrec.models.upsampling import Doubling
 
 
 class ProductFusion(Block):
@@ -50,9 +51,7 @@ class Neck(Block):
             return [leaky_unit(inputs, half, 1), leaky_unit(half, half, 3)]
 
         c3, c4, c5 = channels
-        self.up = nn.ModuleList(
-            _Upsampling(nn.UpsamplingBilinear2d(scale_factor=2), *units(inputs)) for inputs in (half + c4, c5)
-        )
+        self.up = nn.ModuleList(_Upsampling(Doubling(), *units(inputs)) for inputs in (half + c4, c5))
         self.down = nn.ModuleList(
             nn.Sequential(nn.AvgPool2d(2), *units(inputs)) for inputs in (half + c3, 2 * half + c4)
         )

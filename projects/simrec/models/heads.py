@@ -11,6 +11,7 @@ from core.losses import full_precision
 from core.nn import global_average
 from projects.simrec.boxes import corners
 from projects.simrec.models.backbones import leaky_unit, silu_unit
+from projects.simrec.models.upsampling import upsample
 
 STRIDE = 32
 
@@ -118,9 +119,7 @@ class McnHead(nn.Module):
         raw = _candidates(self.box(coarse))
         centres = STRIDE * (cell_origins(raw) + raw[..., :2].sigmoid())
         boxes = torch.cat([centres, self.anchor_sizes(raw)[:, None, None] * _sizes(raw)], 4)
-        masks = nn.functional.interpolate(
-            full_precision(self.aspp(fine)), scale_factor=8, mode="bilinear", align_corners=True
-        )
+        masks = upsample(full_precision(self.aspp(fine)), 8)
         if not self.training:
             return Outputs(raw, boxes, masks[:, 0])
         # Σ α_p β_r (1 + cos(a_p, b_r)) / 2 factors into one product of two attended vectors.

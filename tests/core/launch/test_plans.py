@@ -422,7 +422,7 @@ def test_a_misspelt_key_of_the_model_in_a_config_file(refused, tmp_path):
     lines = [
         f"from {smoke.__package__} import defaults",
         "def get_config():",
-        "    return defaults(model={'dropuot': 0.1})",
+        "    return defaults(data={'dataset': 'digits'}, model={'dropuot': 0.1})",
     ]
     (tmp_path / "mine.py").write_text("\n".join(lines))
     assert "Did you mean model.dropout?" in refused(PROJECT, "--config=mine.py")

@@ -68,7 +68,7 @@ def test_each_group_is_updated_as_it_would_be_alone_whatever_the_cpus_grouping(m
     whole = optim.partition({"a": (two, first), "b": (optim.other_than(two), second)})
     pair, pair_state = updated(first, {name: SHAPES[name] for name in ("tall", "square")})
     alone, alone_state = updated(second, {"wide": SHAPES["wide"]})
-    monkeypatch.setattr(applying, "_GROUP_BYTES", 1)
+    monkeypatch.setattr(applying, "GROUP_BYTES", 1)
     params, state = updated(whole)
     assert_identical(params, {name: (pair | alone)[name] for name in params})
     assert_identical(state["groups"]["a"]["state"], pair_state)

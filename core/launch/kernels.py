@@ -1,0 +1,73 @@
+"""Which of a device's kernels torch may choose: `train.deterministic` and `train.tf32`."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.utils.deterministic
+from ml_collections import ConfigDict
+
+from core.errors import UserError
+
+_NO_SUCH_KERNEL = "does not have a deterministic implementation"
+
+
+@contextlib.contextmanager
+def chosen(settings: ConfigDict, device: torch.device) -> Iterator[None]:
+    """Sets torch's global switches from the config's `train` section, and puts them back afterwards."""
+    if device.type != "cuda":
+        yield
+        return
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.cuda.device(device))
+        stack.enter_context(_set(torch.backends.cudnn, "benchmark", not settings.deterministic))
+        if settings.tf32 is not None:
+            for kernels in (torch.backends.cudnn, torch.backends.cuda.matmul):
+                stack.enter_context(_set(kernels, "allow_tf32", settings.tf32))
+        if settings.deterministic:
+            stack.enter_context(_deterministic())
+        yield
+
+
+@contextlib.contextmanager
+def _set(owner: Any, name: str, value: bool) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+@contextlib.contextmanager
+def _deterministic() -> Iterator[None]:
+    """Strictly so: told only to warn, fused attention keeps its nondeterministic backward pass."""
+    enabled = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    try:
+        with _set(
+            torch.utils.deterministic, "fill_uninitialized_memory", False
+        ):  # A kernel for each `empty`.
+            yield
+    except RuntimeError as error:
+        if _NO_SUCH_KERNEL not in str(error):
+            raise
+        operator = str(error).partition(_NO_SUCH_KERNEL)[0].strip()
+        raise UserError(
+            f"train.deterministic is set, but torch has no deterministic kernel for {operator}. Use another "
+            "operator, or turn it off."
+        ) from error
+    finally:
+        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
+
+
+def cpu_has_bfloat16() -> bool:
+    """Whether Linux lists instructions that multiply in bfloat16: x86's AVX-512 or AMX ones, or Arm's."""
+    with contextlib.suppress(OSError):
+        return bool({"avx512_bf16", "amx_bf16", "bf16"} & set(Path("/proc/cpuinfo").read_text().split()))
+    return False
