@@ -18,6 +18,7 @@ from core.state import State, device_of
 from core.task import Context, Task
 
 _COMPOSITE = (torch.nn.functional.scaled_dot_product_attention, torch.einsum)
+_NORMS = (torch.nn.functional.layer_norm, torch.nn.functional.group_norm)
 
 
 class Scaled(NamedTuple):
@@ -72,13 +73,15 @@ def autocast(state: State, dtype: torch.dtype) -> contextlib.AbstractContextMana
 
 
 class _CompositeCast(TorchFunctionMode):
-    """Casts for `_COMPOSITE`. Under `vmap` autocast casts inside those, where no gradient can follow."""
+    """Under `vmap`, these functions' gradients cannot follow autocast's mixed types. This casts first."""
 
     def __init__(self, device_type: str, dtype: torch.dtype) -> None:
         super().__init__()
         self._device_type, self._dtype = device_type, dtype
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _NORMS and args and args[0].dtype == self._dtype:
+            return func(args[0].float(), *args[1:], **(kwargs or {}))  # As autocast does on a GPU.
         if not (func in _COMPOSITE and torch.is_autocast_enabled(self._device_type)):
             return func(*args, **(kwargs or {}))
         args, kwargs = tree_map_only(Tensor, self._cast, (args, kwargs or {}))

@@ -95,9 +95,8 @@ def _time():
         torch.cuda.synchronize()
 
     torch.backends.cudnn.benchmark = True
-    print(
-        f"{torch.cuda.get_device_name(0)}\n| Case | Figure | Median (range) | Target | Detail |\n|---|---|---|---|---|"
-    )
+    print(torch.cuda.get_device_name(0))
+    print("| Case | Figure | Median (range) | Target | Detail |\n|---|---|---|---|---|")
     for project, config, size in TIMED:
         task = _task(project, config, [f"train.batch_size={size}"])
         ours, theirs = in_turns(*(functools.partial(ten, make(task)) for make in (_ours, _modules)), rounds=3)
