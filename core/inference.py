@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from core import distributed, metrics, signals, tree
 from core.data import Batch, Source, evaluation_batches, read_each
 from core.data.cache import mapped
+from core.data.packed import origin
 from core.errors import UserError
 from core.metrics import Terms
 from core.model import Skeleton, Variables
@@ -22,8 +23,10 @@ from core.model.building import Make
 from core.storage.atomic import writing
 from core.tree import Params
 
-__all__ = ["Runner", "inputs_of", "predict_files"]
+__all__ = ["Runner", "inputs_of", "predict_files", "shared_out"]
 
+T = TypeVar("T")
+U = TypeVar("U")
 _BYTES_AT_ONCE = 2**26
 
 
@@ -73,12 +76,24 @@ class Runner:
         return {name: float(term.mean()) for name, term in running.items()} | {"count": count}
 
     def collect(
-        self, function: Callable[[Any, Batch], dict[str, Tensor]], source: Source
+        self, function: Callable[[Any, Batch], dict[str, Tensor]], source: Source, *, everywhere: bool = True
     ) -> dict[str, Tensor]:
-        """Per-example outputs [B, ...] joined in the source's order, on every process's CPU."""
-        parts = list(self._gathered(function, source))
-        # Only the last batch has padding, and it comes at the end.
-        return tree.map_leaves(lambda *values: torch.cat(values)[: len(source)], *parts)
+        """Per-example outputs [B, ...] joined in the source's order, on the CPU.
+
+        Args:
+            everywhere: False keeps them on rank 0 alone, and gives the others an empty dict. An evaluator
+                may then return nothing there, since rank 0's metrics are the ones that count.
+        """
+        joined: dict[str, Tensor] = {}
+        filled: dict[str, int] = {}
+        for part in self._gathered(function, source):
+            for name, rows in part.items() if everywhere or distributed.is_main() else ():
+                if name not in joined:
+                    joined[name], filled[name] = rows.new_empty((len(source), *rows.shape[1:])), 0
+                rows = rows[: len(source) - filled[name]]  # Only the last batch has padding, at its end.
+                joined[name][filled[name] : filled[name] + len(rows)] = rows
+                filled[name] += len(rows)
+        return {name: rows[: filled[name]] for name, rows in joined.items()}
 
     def _gathered(self, function: Callable[[Any, Batch], Params], source: Source) -> Iterator[Params]:
         """All processes' outputs in order, on the CPU. A copy waits for a GPU, so it takes many batches."""
@@ -133,8 +148,22 @@ def predict_files(
     Args:
         read: Gives a file's tensor, of one shape for all files.
     """
-    inputs = read_each(config, files, read)
-    while chunk := list(itertools.islice(inputs, runner.batch_size)):
-        names, tensors = zip(*chunk, strict=True)
+
+    def predict(chunk: list[Path]) -> list[dict[str, Any]]:
+        inputs = list(read_each(config, chunk, read))
+        if not inputs:
+            return []
+        names, tensors = zip(*inputs, strict=True)
         rows = runner(describe, torch.stack(tensors).to(runner.device))
-        yield from ({"input": str(name), **row} for name, row in zip(names, rows, strict=True))
+        return [{"input": origin(name), **row} for name, row in zip(names, rows, strict=True)]
+
+    return shared_out(files, runner.batch_size, predict)
+
+
+def shared_out(items: Iterable[T], size: int, work: Callable[[list[T]], Iterable[U]]) -> Iterator[U]:
+    """The results of `work` for each run of `size` items, in order. The processes take the runs in turn."""
+    remaining = iter(items)
+    while chunk := list(itertools.islice(remaining, size * distributed.world_size())):
+        own = chunk[size * distributed.rank() :][:size]
+        for results in distributed.gather_objects(list(work(own)) if own else []):
+            yield from results

@@ -47,6 +47,7 @@ class Recipe:
         steps: The run's length in updates, in place of `epochs`; 0 is off. See `clock`.
         patience: Ends the run after so many evaluations in a row without a better score on the first of the
             task's `best`; 0 is off.
+        shard_optimizer: Divides the optimiser's state and its update among the processes.
         total_batches: The run's length in micro-batches, which follows from the rest.
     """
 
@@ -67,6 +68,7 @@ class Recipe:
     freeze_statistics: bool = False
     steps: int = 0
     patience: int = 0
+    shard_optimizer: bool = False
     total_batches: int = dataclasses.field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:

@@ -26,7 +26,18 @@ from core.tree import Params, Tree
 if TYPE_CHECKING:
     from core.train.parts import StepParts, TrainStep
 
-__all__ = ["Average", "Best", "Context", "EpochEnd", "Evaluation", "Export", "Recipe", "Task"]
+__all__ = [
+    "Average",
+    "Best",
+    "Context",
+    "EpochEnd",
+    "Evaluation",
+    "Export",
+    "Recipe",
+    "Sampled",
+    "Sharded",
+    "Task",
+]
 
 
 class Context(NamedTuple):
@@ -37,6 +48,7 @@ class Context(NamedTuple):
         keys: [B] each example's key, from (seed, epoch, index).
         extras: The project's own part of the state.
         ema: The averaged variables, if any. They carry no gradient.
+        sampled: For each `Sampled` parameter, the indices [S] of the slices that the module has in this step.
     """
 
     key: Tensor
@@ -44,6 +56,7 @@ class Context(NamedTuple):
     clock: Clock
     extras: Tree
     ema: Variables
+    sampled: Mapping[str, Tensor] = {}
 
 
 Loss: TypeAlias = Callable[[Any, Batch, Context], Any]
@@ -107,6 +120,35 @@ class Best(NamedTuple):
     name: str = "best"
 
 
+class Sharded(NamedTuple):
+    """Parameters that are divided among the processes along `axis`, as `distributed.own_range` has it.
+
+    The constructor makes them whole. Afterwards each process's module holds its own part, and can tell so by
+    the shape. A part's gradient is not summed, so the loss must take every process's examples to it.
+
+    Attributes:
+        initial: (whole shape, this process's range) → its first values, from torch's generator as the
+            constructor left it. With it, a constructor on several processes may leave the tensor `empty`.
+    """
+
+    pattern: str
+    axis: int = 0
+    initial: Callable[[torch.Size, range], Tensor] | None = None
+
+
+class Sampled(NamedTuple):
+    """A parameter of which a step reads and updates only some slices, and their optimiser state.
+
+    Attributes:
+        choose: (key, the update's micro-batches) → distinct rising indices [S] along `axis`, the same on all
+            processes. The module holds those slices alone or, if it is sharded, this process's share.
+    """
+
+    name: str
+    axis: int
+    choose: Callable[[Tensor, Sequence[Batch]], Tensor]
+
+
 class Export(NamedTuple):
     """The graph that `--mode=export` writes: `function(module, *inputs)`, giving a tensor or a tuple.
 
@@ -146,6 +188,7 @@ class Task:
         fresh: Patterns of the tensors that such weights need not supply, typically the head's.
         spare: Patterns of tensors that weights may hold although the model has no use for them.
         make_step: `StepParts` → the task's own step, (state, micro-batches) → (state, metrics).
+        sharded, sampled: Parameters that are too large to hold, or to update, whole.
     """
 
     model: Callable[[], nn.Module]
@@ -168,6 +211,8 @@ class Task:
     fresh: tuple[str, ...] = ()
     spare: tuple[str, ...] = ()
     make_step: "Callable[[StepParts], TrainStep] | None" = None
+    sharded: tuple[Sharded, ...] = ()
+    sampled: tuple[Sampled, ...] = ()
 
     def __post_init__(self) -> None:
         if isinstance(self.model, nn.Module):

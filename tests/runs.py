@@ -4,6 +4,7 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from core.reporting.metrics_log import read_rows
+from core.storage import read_checkpoint
 from core.testing import assert_identical
 from tests.helpers import read_json
 
@@ -21,7 +22,7 @@ def last_step(workdir):
 
 
 def final_state(workdir):
-    return load_file(max((workdir / "checkpoints").glob("step-*")))
+    return read_checkpoint(max((workdir / "checkpoints").glob("step-*"))).tensors
 
 
 def tensorboard_steps(workdir):

@@ -25,6 +25,7 @@ HARMLESS_KEYS = (
     "train.log_every",
     "train.recompute",
     "train.recompute_blocks",
+    "train.shard_optimizer",
     "train.stop_at_step",
     "train.timeout_minutes",
 )
@@ -60,6 +61,7 @@ def base_config(**sections: Any) -> ConfigDict:
                 placeholder(bool), "TF32 for a GPU's float32. Unset: convolutions, but not products."
             ),
             "sync_bn": Key(False, "Batch norm takes its statistics over all processes."),
+            "shard_optimizer": Key(False, "Divides the optimiser's state and update among the processes."),
             "recompute": Key(False, "Each core.nn.Block recomputes its activations, to save memory."),
             "recompute_blocks": Key((), "Patterns of the layers to recompute instead, such as layers.*."),
             "compile": Key(False, "Compiles the step with torch.compile."),

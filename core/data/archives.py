@@ -1,21 +1,26 @@
-"""Lets a small data set be used as it was downloaded, by unpacking it into the cache."""
+"""Lets a data set be used as it was downloaded: as an archive, or as a folder of archives or shards."""
 
+import contextlib
 import errno
+import functools
+import hashlib
 import logging
-import tarfile
-import zipfile
-from pathlib import Path
-from typing import Any
+import shutil
+from collections.abc import Collection, Iterator
+from pathlib import Path, PurePosixPath
 
+from core.data import packed
 from core.data.cache import cached_folder, stamp
-from core.data.folders import files_in, subfolders
+from core.data.folders import files_in, is_clutter, split_in_name, subfolders
+from core.data.indexing import HasLinks, Indexer
+from core.data.members import Member, members_of
 from core.errors import UserError
 from core.limits import check_expansion
 
 _log = logging.getLogger(__name__)
 _SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".zip")
-MAX_UNPACKED_BYTES = 2**31
-"""Beyond this, where an archive is unpacked should be its owner's choice."""
+_NOTES = (".json", ".md", ".idx")
+_BLOCK = 4096
 
 
 def is_archive(path: Path) -> bool:
@@ -23,61 +28,130 @@ def is_archive(path: Path) -> bool:
     return path.name.lower().endswith(_SUFFIXES) and path.is_file()
 
 
-def unpacked(root: Path, cache_dir: str) -> Path:
-    """A folder with the contents of an archive, or of a folder that has archives and no folders; else `root`.
+def holds_only_archives(folder: Path) -> bool:
+    """Whether this is a folder of archives, with nothing beside them but notes such as an _info.json."""
+    if not folder.is_dir():
+        return False
+    entries = (path for path in folder.iterdir() if not is_clutter(path.name) and path.suffix not in _NOTES)
+    first = next(entries, None)
+    return first is not None and is_archive(first) and all(map(is_archive, entries))
 
-    A folder's other files appear there too. A lone folder around such a one is looked into.
+
+def unpacked(root: Path, cache_dir: str, in_place: Collection[str] = ()) -> Path:
+    """A folder with the contents of the archives that `root` is or holds. If there are none, `root`.
+
+    Those are the archives of a folder that has no folders, or of its train/, val/ and test/ if they have
+    none. What lies beside them appears there too. A lone folder around such a one is looked into.
+
+    Args:
+        in_place: The suffixes of files that stay in their archive, to be read with `core.data.packed`.
     """
-    inner = root
-    if root.is_dir() and len(names := subfolders(root)) == 1 and not files_in(root, "*"):
-        inner = root / names[0]
-    files = [root] if root.is_file() else [] if subfolders(inner) else files_in(inner, "*")
-    archives = list(filter(is_archive, files))
+    archives, others = _contents(root, in_place)
+    if not archives:
+        return root
+    inputs = stamp([*archives, *others.values()]) + repr([*archives.values(), *others])
 
-    def write(folder: Path) -> None:
-        for archive in archives:
-            _log.info("Unpacking %s into the data cache, once.", archive)
-            try:
-                _extract(archive, folder)
-            except UserError:
-                raise
-            except Exception as error:  # A damaged archive can raise nearly anything.
-                if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
-                    raise
-                raise UserError(f"Cannot unpack {archive}: {error}.") from error
-        for path in files:
-            if path not in archives and not (folder / path.name).exists():
-                (folder / path.name).symlink_to(path.resolve())
+    def link_others(folder: Path) -> None:
+        for name, path in others.items():
+            if not (folder / name).exists():
+                (folder / name).parent.mkdir(exist_ok=True)
+                (folder / name).symlink_to(path.resolve())
 
-    return cached_folder(cache_dir, f"unpacked-{stamp(files)}", write) if archives else root
+    def index(folder: Path) -> None:
+        _log.info("Indexing %s, once.", _described(archives))
+        with contextlib.closing(Indexer(folder, in_place)) as indexer:
+            for archive, prefix in archives.items():
+                with _reading(archive):
+                    members = _checked(archive, folder, in_place)
+                    indexer.add(archive, members, functools.partial(_prefix, archive, prefix))
+        link_others(indexer.tree)
+
+    def unpack(folder: Path) -> None:
+        _log.info("Unpacking %s into the data cache, once.", _described(archives))
+        for archive, prefix in archives.items():
+            with _reading(archive):
+                for member in _checked(archive, folder, ()):
+                    name = PurePosixPath(member.name).as_posix() + "/" * member.is_folder
+                    member.extract(folder / _prefix(archive, prefix, name))
+        link_others(folder)
+
+    if in_place:
+        with contextlib.suppress(HasLinks):
+            name = packed.FOLDER_PREFIX + _short_hash(inputs + repr(sorted(in_place)))
+            return cached_folder(cache_dir, name, index) / packed.TREE
+    return cached_folder(cache_dir, f"unpacked-{_short_hash(inputs)}", unpack)
 
 
-def _extract(archive: Path, folder: Path) -> None:
-    total = 0
+def _short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
-    def admit(name: str, size: int) -> None:
-        nonlocal total
-        total += max(size, 4096)
-        if not (folder / name).resolve().is_relative_to(folder.resolve()):
-            raise UserError(f"{archive} has an entry that points outside its folder: {name}.")
-        check_expansion(archive, total)
-        if total > MAX_UNPACKED_BYTES:
+
+def _described(archives: Collection[Path]) -> str:
+    first = next(iter(archives))
+    return str(first) if len(archives) == 1 else f"{first} and {len(archives) - 1:,} more"
+
+
+def _contents(root: Path, examples: Collection[str]) -> tuple[dict[Path, str], dict[str, Path]]:
+    """The archives, each with the folder that it stands for or ""; and whatever lies beside them, by name."""
+    if root.is_file():
+        return {root: ""}, {}
+    names = subfolders(root)
+    if len(names) == 1 and not files_in(root, "*"):
+        root = root / names[0]
+        names = subfolders(root)
+    archives: dict[Path, str] = {}
+    others = {path.name: path for path in files_in(root, "*")} | {name: root / name for name in names}
+    if not names:
+        found = list(filter(is_archive, others.values()))
+        splits = {path: split_in_name(path.name) or "" for path in found}
+        archives = splits if len(set(splits.values())) > 1 else dict.fromkeys(found, "")
+    for name in filter(split_in_name, names):
+        files = [] if subfolders(root / name) else files_in(root / name, "*")
+        if any(map(is_archive, files)) and not any(path.suffix.lower() in examples for path in files):
+            archives |= dict.fromkeys(filter(is_archive, files), name)
+            others |= {f"{name}/{path.name}": path for path in files}
+            del others[name]
+    return archives, {name: path for name, path in others.items() if path not in archives}
+
+
+def _prefix(archive: Path, prefix: str, member: str) -> str:
+    """The folder that a member goes under, so that each archive keeps its split.
+
+    There is none for a member that names the split itself, as train/cat/1.jpg or train.csv does in train.zip.
+    """
+    *folders, file = member.split("/")
+    is_lone_file = not folders and file.partition(".")[0] == archive.name.partition(".")[0]
+    names_split = is_lone_file or any(split_in_name(name) == split_in_name(prefix) for name in folders)
+    return "" if names_split and archive.parent.name != prefix else prefix
+
+
+@contextlib.contextmanager
+def _reading(archive: Path) -> Iterator[None]:
+    try:
+        yield
+    except (UserError, HasLinks):
+        raise
+    except Exception as error:  # A damaged archive can raise nearly anything.
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise UserError(f"Cannot unpack {archive}: {error}.") from error
+
+
+def _checked(archive: Path, folder: Path, in_place: Collection[str]) -> Iterator[Member]:
+    """The members, as long as they stay inside the folder and fit on its disk."""
+    free = shutil.disk_usage(folder).free
+    claimed = written = 0
+    for member in members_of(archive):
+        path = PurePosixPath(member.name)
+        if path.is_absolute() or ".." in path.parts:
+            raise UserError(f"{archive} has an entry that points outside its folder: {member.name}.")
+        claimed += max(member.size, _BLOCK)
+        check_expansion(archive, claimed)
+        if not (member.place and path.suffix.lower() in in_place):
+            written += member.size
+        if written > free:
             raise UserError(
-                f"{archive} holds over 2 GiB. Unpack it yourself, and point data.root at the result."
+                f"Unpacking {archive} takes more than the {free / 2**30:.1f} GiB that the data cache has "
+                "free. Set data.cache_dir to a larger disk."
             )
-
-    if archive.suffix.lower() == ".zip":
-        with zipfile.ZipFile(archive) as packed:
-            for entry in packed.infolist():
-                admit(entry.filename, entry.file_size)
-            packed.extractall(folder)
-        return
-    with tarfile.open(archive) as tar:
-        for member in tar:
-            admit(member.name, member.size)
-            tar.extract(member, folder, filter="data")
-        # tarfile takes a damaged or missing header for the end, and stops short of any checksum.
-        stream: Any = tar.fileobj
-        stream.seek(tar.offset)
-        if (ending := stream.read(2**20)).strip(b"\0") or not ending:
-            raise EOFError("it is damaged or cut short")
+        yield member

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+from core.data import packed
 from core.data.cache import take_rows
 from core.data.folders import FileList
 from core.data.source import Content, Data, Source, contents_of
@@ -93,7 +94,7 @@ def _sizes(root: bytes, names: Sequence[bytes]) -> list[int]:
     sizes = []
     for name in names:
         try:
-            sizes.append(os.stat(os.path.join(root, name)).st_size)  # noqa: PTH116, PTH118
+            sizes.append(packed.size_of(os.fsdecode(os.path.join(root, name))))  # noqa: PTH118
         except OSError:  # Its reader will say what is wrong with it.
             sizes.append(-1)
     return sizes
@@ -101,7 +102,7 @@ def _sizes(root: bytes, names: Sequence[bytes]) -> list[int]:
 
 def _head(path: Path, limit: int) -> bytes:
     try:
-        with path.open("rb") as file:
+        with packed.open_file(path) as file:
             return hashlib.sha256(file.read(limit)).digest()
     except OSError:
         return b""

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from core.data import packed
 from core.errors import UserError, abridge
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "files_in",
     "find_splits",
     "input_files",
+    "input_list",
     "label_by_folders",
     "named",
     "numbered",
@@ -42,10 +44,10 @@ class FileList:
 
     def __init__(self, root: Path, relative: Iterable[str]) -> None:
         self.root = root
-        packed = bytearray()
+        joined = bytearray()
         for name in relative:
-            packed += os.fsencode(name) + b"\0"
-        self.packed = np.frombuffer(packed, np.uint8)
+            joined += os.fsencode(name) + b"\0"
+        self.packed = np.frombuffer(joined, np.uint8)
         self._ends = np.flatnonzero(self.packed == 0)
 
     @staticmethod
@@ -91,7 +93,7 @@ def named(folder: Path, relative: str) -> Path:
     """The path that a text file means, whichever slashes it uses and however accents are stored."""
     relative = relative.replace("\\", "/")
     spellings = (folder / unicodedata.normalize(form, relative) for form in ("NFC", "NFD"))
-    return next(filter(os.path.exists, spellings), folder / relative)
+    return next(filter(packed.exists, spellings), folder / relative)
 
 
 def numbered(count: int) -> list[str]:
@@ -99,26 +101,31 @@ def numbered(count: int) -> list[str]:
     return [str(label) for label in range(count)]
 
 
-def _entries(folder: Path | str) -> list[os.DirEntry[str]]:
-    """A folder's entries by name, without what operating systems and notebooks leave there."""
+def is_clutter(name: str) -> bool:
+    """Whether a file or folder is hidden, or is what operating systems and notebooks leave behind."""
+    return name[:1] in ("", ".") or name in _CLUTTER
+
+
+def _entries(folder: Path) -> list[tuple[str, bool]]:
+    """The sorted names in a folder, without clutter, each with whether it is a folder."""
     try:
-        with os.scandir(folder) as entries:
-            kept = [entry for entry in entries if entry.name[0] != "." and entry.name not in _CLUTTER]
+        return sorted(entry for entry in packed.listing(folder).items() if not is_clutter(entry[0]))
     except OSError as error:
         raise UserError(f"Cannot list {folder}: {error.strerror}.") from error
-    return sorted(kept, key=lambda entry: entry.name)
 
 
 def subfolders(folder: Path) -> list[str]:
     """The sorted names of the visible folders in `folder`."""
-    return [entry.name for entry in _entries(folder) if entry.is_dir()]
+    return [name for name, is_folder in _entries(folder) if is_folder]
 
 
 def files_in(folder: Path, *patterns: str) -> list[Path]:
     """The sorted visible files directly in `folder`, if it exists, that match a shell pattern in any case."""
-    entries = _entries(folder) if folder.is_dir() else ()
-    fitting = (x for x in entries if any(fnmatch.fnmatchcase(x.name.lower(), p.lower()) for p in patterns))
-    return [folder / entry.name for entry in fitting if entry.is_file()]
+    names = (
+        [name for name, is_folder in _entries(folder) if not is_folder] if packed.is_folder(folder) else []
+    )
+    fitting = (name for name in names if any(fnmatch.fnmatchcase(name.lower(), x.lower()) for x in patterns))
+    return [folder / name for name in fitting if packed.is_file(folder / name)]
 
 
 def descend(root: Path, fits: Callable[[Path], object]) -> Path:
@@ -132,7 +139,9 @@ def descend(root: Path, fits: Callable[[Path], object]) -> Path:
             return found[0]
         if depth < _SEARCH_DEPTH:
             level = [folder / name for folder in level for name in subfolders(folder)]
-            level = [folder for folder in level if os.access(folder, os.R_OK)] * (len(level) <= _SEARCH_WIDTH)
+            if len(level) > _SEARCH_WIDTH:
+                break
+            level = [folder for folder in level if os.access(folder, os.R_OK) or not folder.exists()]
     return root
 
 
@@ -140,28 +149,42 @@ def walk(folder: Path, suffixes: Collection[str], _above: frozenset[Path] = froz
     """The relative paths of files with these suffixes, in any case, sorted. Links are followed."""
     if (real := folder.resolve()) in _above:
         return
-    for entry in _entries(folder):
-        if entry.is_dir():
-            yield from (f"{entry.name}/{name}" for name in walk(Path(entry), suffixes, _above | {real}))
-        elif entry.name[entry.name.rfind(".") :].lower() in suffixes:
-            yield entry.name
+    for name, is_folder in _entries(folder):
+        if is_folder:
+            yield from (f"{name}/{inner}" for inner in walk(folder / name, suffixes, _above | {real}))
+        elif name[name.rfind(".") :].lower() in suffixes:
+            yield name
 
 
-def input_files(path: Path | None, suffixes: Collection[str]) -> list[Path]:
+def input_list(path: Path | None, suffixes: Collection[str]) -> FileList:
     """What `--input` names: one file of any suffix, or a folder's files with these suffixes."""
     if path is None:
         raise UserError("--mode=predict needs --input=FILE_OR_FOLDER.")
-    if not path.exists():
+    if not packed.exists(path):
         raise UserError(f"--input: {path} does not exist.")
-    files = [path / name for name in walk(path, suffixes)] if path.is_dir() else [path]
+    if not packed.is_folder(path):
+        return FileList(path.parent, [path.name])
+    files = FileList(path, walk(path, suffixes))
     if not files:
         raise UserError(f"--input: {path} holds no {', '.join(sorted(suffixes))} files.")
     return files
 
 
+def input_files(path: Path | None, suffixes: Collection[str]) -> list[Path]:
+    """`input_list` as a plain list, which takes about ten times the memory."""
+    return list(input_list(path, suffixes))
+
+
 def split_named(name: str) -> str | None:
     """Which of "train", "val" and "test" a name such as "Validation" stands for, if any."""
     return next((split for split, aliases in _SPLIT_NAMES.items() if name.lower() in aliases), None)
+
+
+def split_in_name(name: str) -> str | None:
+    """The one split that a word in a name stands for, as in seg_train, testset or train-0001.tar."""
+    words = (word.removesuffix("set") for word in re.findall(r"[a-z]+", name.lower()))
+    meant = set(filter(None, map(split_named, words)))
+    return meant.pop() if len(meant) == 1 else None
 
 
 def _splits_among(folders: Iterable[str]) -> dict[str, str]:
@@ -171,11 +194,10 @@ def _splits_among(folders: Iterable[str]) -> dict[str, str]:
     """
     exact, loose = {}, {}
     for name in folders:
-        words = (word.removesuffix("set") for word in re.findall(r"[a-z]+", name.lower()))
         if split := split_named(name):
             exact[name] = split
-        elif len(meant := set(filter(None, map(split_named, words)))) == 1:
-            loose[name] = meant.pop()
+        elif split := split_in_name(name):
+            loose[name] = split
     both = {name: split for name, split in loose.items() if split not in exact.values()} | exact
     return both if {"train"} < set(both.values()) else exact
 

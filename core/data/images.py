@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from core.data import packed
 from core.errors import CorruptFile
 from core.limits import check_expansion
 
@@ -29,22 +30,25 @@ _ORIENTATION = 0x0112
 def _opened(file: Path | bytes, name: str) -> Iterator[Any]:
     from PIL import Image
 
-    name = name or str(file)
+    def called() -> str:
+        return name or (packed.origin(file) if isinstance(file, Path) else str(file))
+
     try:
         Image.init()
         formats = [kind for kind in _FORMATS if kind in Image.OPEN]
         # Given a path, Pillow maps the file, and then scrambles a TIFF that lies on its side.
-        stream = io.BytesIO(file) if isinstance(file, bytes) else file.open("rb")
+        stream = io.BytesIO(file) if isinstance(file, bytes) else packed.open_file(file)
         with stream, Image.open(stream, formats=formats) as image:
-            check_expansion(file, 3 * image.width * image.height, "it")
+            stored = stream.getvalue() if isinstance(stream, io.BytesIO) else file
+            check_expansion(stored, 3 * image.width * image.height, "it")
             yield image
     except Image.UnidentifiedImageError as error:
         raise CorruptFile(
-            f"{name} is not an image ({', '.join(formats)}), or its header is damaged. "
+            f"{called()} is not an image ({', '.join(formats)}), or its header is damaged. "
             "Convert any other format, such as HEIC, first."
         ) from error
     except Exception as error:  # A damaged file can lead Pillow to nearly any.
-        raise CorruptFile(f"Cannot read the image {name}: {error}") from error
+        raise CorruptFile(f"Cannot read the image {called()}: {error}") from error
 
 
 def _orientation(image: Any) -> int:

@@ -1,7 +1,7 @@
 """Finds a data set from `data.root`, which may be packed, or lie a little above it."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from ml_collections import ConfigDict
@@ -15,7 +15,12 @@ _log = logging.getLogger(__name__)
 
 
 def open_root(
-    config: ConfigDict, layout: str, fits: Callable[[Path], object] = bool, *, unpack: bool = True
+    config: ConfigDict,
+    layout: str,
+    fits: Callable[[Path], object] = bool,
+    *,
+    unpack: bool = True,
+    in_place: Collection[str] = (),
 ) -> Path:
     """The folder of the data, or else `data.root` itself, so that the caller can say what it lacks.
 
@@ -23,6 +28,8 @@ def open_root(
         layout: What belongs in the folder, for errors.
         fits: Whether a folder is the data set's own. If the root is not, its folders are tried.
         unpack: False leaves archives to a reader that takes them as they are.
+        in_place: The suffixes of examples that need not be unpacked, since the caller lists them with
+            `core.data.folders` and reads them with `core.data.packed` or `core.data.images`.
     """
     given = user_path(config.data.root)
     if not config.data.root or not (given.is_dir() or (unpack and is_archive(given))):
@@ -31,9 +38,9 @@ def open_root(
             f"data.root{problem if config.data.root else ' is not set'}. "
             f"Give --config.data.root=FOLDER, laid out as\n{layout}"
         )
-    top = unpacked(given, config.data.cache_dir) if unpack else given
+    top = unpacked(given, config.data.cache_dir, in_place) if unpack else given
     if (root := descend(top, fits)) == top:
         return root
     if top == given:
         _log.info("Found the data in %s.", root)
-    return unpacked(root, config.data.cache_dir) if unpack else root
+    return unpacked(root, config.data.cache_dir, in_place) if unpack else root

@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import io
 import itertools
 import json
 import math
@@ -10,6 +11,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from core.data.packed import open_file
 from core.errors import UserError
 from core.storage.atomic import read_json
 
@@ -23,7 +25,7 @@ _THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 def encoding_of(path: Path) -> str:
     """UTF-16 if the file starts with its mark, else UTF-8 with or without one."""
     try:
-        with path.open("rb") as file:
+        with open_file(path) as file:
             return "utf-16" if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
@@ -32,7 +34,7 @@ def encoding_of(path: Path) -> str:
 def lines(path: Path) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, stripped, each with its number from 1."""
     try:
-        with path.open(encoding=encoding_of(path), errors="surrogateescape") as file:
+        with io.TextIOWrapper(open_file(path), encoding_of(path), "surrogateescape") as file:
             for number, line in enumerate(file, 1):
                 if not line.isascii() and _UNDECODED.search(line):
                     raise UserError(f"{path}, line {number}: this is not UTF-8 text. Save the file as UTF-8.")

@@ -10,6 +10,7 @@ from core.distributed.group import (
     rank,
     world_size,
 )
+from core.distributed.shards import own_range
 
 __all__ = [
     "all_gather",
@@ -18,6 +19,7 @@ __all__ = [
     "from_main",
     "gather_objects",
     "is_main",
+    "own_range",
     "own_rows",
     "process_group",
     "rank",

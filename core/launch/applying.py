@@ -2,7 +2,7 @@
 
 import torch
 
-from core import distributed
+from core import distributed, tree
 from core.data import Data, Spec
 from core.distributed.group import node_leader_first
 from core.errors import UserError
@@ -16,6 +16,8 @@ from core.storage import Weights
 from core.storage.atomic import write_json
 from core.task import Task
 from core.train import evaluate
+from core.train.initial import own_parts
+from core.train.layout import sharded_cuts
 from core.tree import Params
 
 
@@ -37,7 +39,12 @@ def as_variables(task: Task, tensors: Params, device: torch.device) -> Variables
 
 
 def make_runner(job: Job, task: Task, tensors: Params) -> Runner:
-    """A runner with the job's device, batch size and workers."""
+    """A runner with the job's device, batch size and workers.
+
+    Processes that predict work apart, and so have whole parameters even if the task shards them.
+    """
+    if job.request.mode != "predict":
+        tensors = tree.map_leaves(torch.Tensor.contiguous, own_parts(tensors, sharded_cuts(task)))
     variables = as_variables(task, tensors, job.device)
     return Runner(task.model, variables, job.config.eval.batch_size, job.config.data.workers)
 

@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import math
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from core.errors import UserError
 from core.paths import user_path
-from core.storage import Checkpoint, Workdir, read_checkpoint, tensor_files
-from core.storage.checkpoints import Checkpoints
+from core.storage import Checkpoint, Workdir, tensor_files
+from core.storage.checkpoints import Checkpoints, open_checkpoint
 from core.storage.tensor_files import DamagedFile
 
 
@@ -26,7 +27,7 @@ class Saved(NamedTuple):
 
     @staticmethod
     def of(checkpoint: Checkpoint) -> "Saved":
-        scores = {name: x for name, x in checkpoint.tensors.items() if name.startswith("best/")}
+        scores = {name: checkpoint.tensors[name] for name in checkpoint.tensors if name.startswith("best/")}
         bests = [f"{name.removeprefix('best/')}.safetensors" for name, x in scores.items() if x > -math.inf]
         return Saved(checkpoint.path, checkpoint.header, tuple(bests))
 
@@ -82,10 +83,11 @@ def survey(workdir: Workdir, *, verify: bool = True) -> Holdings:
 
 
 def _trained(workdir: Workdir, held: Holdings) -> Saved | None:
-    # Damage is reported by whoever goes on to use the file.
+    # Damage is reported by whoever goes on to use the file. Rank 0 chooses that, so only it reads them whole.
+    is_first = os.environ.get("RANK", "0") == "0"
     for path in reversed(Checkpoints(workdir.checkpoints).paths().values()):
         with contextlib.suppress(DamagedFile):
-            return Saved.of(read_checkpoint(path))
+            return Saved.of(open_checkpoint(path, verify=is_first))
     for name in sorted(held.weights, key=lambda name: name != workdir.last_file.name):
         with contextlib.suppress(DamagedFile):
             if (header := tensor_files.read(workdir.path / name)[1]) is not None:
@@ -97,7 +99,7 @@ def find_checkpoint(location: str) -> Saved:
     """The checkpoint that --resume_from names: a file, or the newest whole one of a run or a folder."""
     path = user_path(location)
     if path.is_file():
-        checkpoint: Checkpoint | None = read_checkpoint(path)
+        checkpoint: Checkpoint | None = open_checkpoint(path)
     else:
         checkpoint = Checkpoints(Workdir(path).checkpoints).newest() or Checkpoints(path).newest()
     if checkpoint is None:

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from core import distributed
+from core.data.archives import holds_only_archives, is_archive, unpacked
 from core.errors import UserError
 from core.inference import Runner
 from core.launch.applying import make_runner, trained_task
@@ -15,6 +17,13 @@ from core.storage.atomic import replacing, to_json
 from core.task import Task
 
 Row = dict[str, Any]
+
+
+def opened_input(job: Job, path: Path) -> Path:
+    """The input itself or, for an archive or a folder of archives, a folder with what is in them."""
+    if is_archive(path) or holds_only_archives(path):
+        return unpacked(path, job.config.data.cache_dir, job.project.packed_suffixes)
+    return path
 
 
 def predictions(
@@ -57,10 +66,11 @@ def predict_and_print(job: Job) -> None:
     """Prints the task's predictions for --input, a JSON object a line."""
     request, weights = job.request, job.trained_weights()
     task, tensors = trained_task(job, weights, weights.spec)
-    path = user_path(request.input) if request.input else None
+    path = opened_input(job, user_path(request.input)) if request.input else None
     embed = request.embed or bool(request.output)
     rows = predictions(task, make_runner(job, task, tensors), path, request.predict_flags, embed=embed)
-    if request.output:
+    if request.output and distributed.is_main():
         rows = saving_embeddings(rows, user_path(request.output))
     for row in rows:
-        print(to_json(row))
+        if distributed.is_main():
+            print(to_json(row))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from types import ModuleType
 
@@ -31,6 +31,8 @@ class Project:
         inherited_keys: Keys that take the values that `init.weights` were made with, unless a flag sets them.
         takes_images: Whether an array that `Run.predict` is given is a picture, and not a .npy file's.
         writers: The project's own writers, by the names that `log.writers` may then list.
+        packed_suffixes: The files that `Task.predict` can read inside an archive, with `core.data.packed`.
+            Any others in an archive that is given as the input are unpacked into the data cache.
     """
 
     name: str
@@ -44,6 +46,7 @@ class Project:
     inherited_keys: tuple[str, ...] = ()
     takes_images: bool = False
     writers: Mapping[str, Callable[[RunInfo], Writer]] = dataclasses.field(default_factory=dict)
+    packed_suffixes: Collection[str] = ()
 
     def config_names(self) -> list[str]:
         """The packaged configs."""

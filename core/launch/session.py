@@ -12,7 +12,7 @@ from core.launch.job import Job
 from core.launch.project import Project
 from core.reporting import logs
 
-_SHARDED_MODES = ("train", "eval")
+_SHARDED_MODES = ("train", "eval", "predict")
 _SKIP_HINT = "\nMend or remove it, or leave such files out with --config.data.skip_corrupt=true."
 # torch, numpy and Python each have their own words for a size that is too large, under several types.
 _TOO_LARGE = re.compile(
@@ -58,7 +58,7 @@ def carrying_out(job: Job) -> Iterator[None]:
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         if job.request.mode not in _SHARDED_MODES:
             raise UserError(f"--mode={job.request.mode} runs in one process. Start it without torchrun.")
-        if job.workdir is None:
+        if job.workdir is None and job.request.mode != "predict":
             raise UserError("Under torchrun, give a --workdir that all nodes share.")
     try:
         with (

@@ -13,10 +13,12 @@ from core.launch import authorship
 from core.launch.job import Job
 from core.launch.plan import Action, check_code
 from core.state import State
-from core.storage import Checkpoint, Workdir, read_checkpoint
-from core.storage.checkpoints import Checkpoints
+from core.storage import Checkpoint, Workdir
+from core.storage.checkpoints import Checkpoints, open_checkpoint
 from core.task import Task
 from core.train import init_state, scoring
+from core.train.initial import trainable_names
+from core.train.layout import layout_of
 
 _log = logging.getLogger(__name__)
 
@@ -92,9 +94,9 @@ def starting_state(job: Job, task: Task, data: Data, header: Mapping[str, Any]) 
         )
     if action is Action.RESUME:
         check_code(job.held.path, checkpoint.header, header["code"])
-    state = checkpoint.restore(
-        init_state(task, config.seed, device=job.device), branch=action is Action.BRANCH
-    )
+    like = [init_state(task, config.seed, device=job.device)]  # So that no variable here keeps it in memory.
+    cuts = layout_of(task, trainable_names(task)).cuts(like[0])
+    state = checkpoint.restore(like.pop(), branch=action is Action.BRANCH, cuts=cuts)
     if action is Action.BRANCH:
         # The state's place in the data is a count of batches.
         if (size := checkpoint.header["config"]["train"]["batch_size"]) != config.train.batch_size:
@@ -120,9 +122,9 @@ def _checkpoint(job: Job) -> Checkpoint:
     if distributed.is_main():
         source = job.plan.source
         chosen = (
-            read_checkpoint(source.path)
+            open_checkpoint(source.path)
             if source
             else Checkpoints(Workdir(job.held.path).checkpoints).newest()
         )
     path = distributed.gather_objects(chosen.path if chosen else job.held.path)[0]
-    return chosen or read_checkpoint(path)
+    return chosen or open_checkpoint(path, verify=False)

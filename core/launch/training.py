@@ -18,6 +18,7 @@ from core.launch.holdings import survey
 from core.launch.job import Job
 from core.launch.plan import LENGTHS, Action
 from core.launch.recorder import Recorder
+from core.launch.saver import Saver
 from core.reporting import logs
 from core.reporting.markup import Html
 from core.reporting.metrics_log import MetricsLog, read_rows
@@ -28,6 +29,8 @@ from core.storage.atomic import write_json
 from core.storage.checkpoints import Checkpoints
 from core.task import Task
 from core.train import evaluate, fit, scoring
+from core.train.initial import trainable_names
+from core.train.layout import layout_of, sharded_cuts
 from core.train.parts import TrainStep
 from core.writers import chosen
 
@@ -90,7 +93,10 @@ def train(job: Job, step: TrainStep | None = None) -> Workdir:
             if distributed.is_main():
                 _begin(run, first_state[0])
                 recorder = _open_recorder(run, first_state[0], stack)
-            state = _fit(run, first_state, recorder, step)
+            saver: Saver | None = recorder
+            if recorder is None and layout_of(task, trainable_names(task)):
+                saver = Saver(workdir, task, job.config.train, header, first_state[0])
+            state = _fit(run, first_state, saver, step)
             _evaluate(run, state)
             if recorder:
                 tracking.send_results(recorder.writer, workdir)
@@ -176,7 +182,7 @@ def _begin(run: _Training, state: State) -> None:
     workdir.describe(job.project.name, config=run.header["config"], flags=first_flags, **job.plan.description)
 
     sizes = ", ".join(f"{len(source):,} {name}" for name, source in run.data.splits.items())
-    params = sum(param.numel() for param in state["params"].values())
+    params = sum(param.numel() for param in run.task.blueprint.shapes()["params"].values())
     processes = f" × {distributed.world_size()} processes" if distributed.world_size() > 1 else ""
     _log.info("Training in %s on %s%s.", workdir.path, job.device.type, processes)
     _log.info("%s parameters; examples: %s.", f"{params:,}", sizes)
@@ -201,9 +207,7 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
 
 
-def _fit(
-    run: _Training, first_state: list[State], recorder: Recorder | None, step: TrainStep | None
-) -> State:
+def _fit(run: _Training, first_state: list[State], saver: Saver | None, step: TrainStep | None) -> State:
     """Trains, and saves the state that training ends or is stopped in."""
     config, workdir = run.job.config, run.workdir
     try:
@@ -217,17 +221,17 @@ def _fit(
             eval_every_steps=config.eval.every_steps,
             stop_at_step=config.train.stop_at_step,
             scratch=workdir.scratch,
-            observer=recorder,
+            observer=saver,
             step=step,
         )
-        if recorder:
-            recorder.save(state)
+        if saver:
+            saver.save(state)
     except Interrupted:
         _note_interruption(run)
         raise
     finally:
-        if recorder:
-            recorder.close()
+        if saver:
+            saver.close()
     return state
 
 
@@ -242,7 +246,7 @@ def _note_interruption(run: _Training) -> None:
 def _evaluate(run: _Training, state: State) -> None:
     """Scores the saved file, so that --mode=eval gives the same figures, and writes the results."""
     task, data, workdir = run.task, run.data, run.workdir
-    weights = read_weights(distributed.from_main(lambda: str(workdir.weights())))
+    weights = read_weights(distributed.from_main(lambda: str(workdir.weights())), cuts=sharded_cuts(task))
     runner, figures = make_runner(run.job, task, weights.unsaved | weights.tensors), list[Html]()
     try:
         metrics = evaluate(task, runner, data, data.reported, workdir.outputs, figures)

@@ -27,8 +27,10 @@ def lazy_names(module: nn.Module) -> list[str]:
     return [name for name, tensor in tensors_of(module).items() if is_lazy(tensor)]
 
 
-def build(make: Make, key: Tensor, first_pass: FirstPass | None = None) -> nn.Module:
-    """A module in training mode, whose initialisers have drawn from `key`."""
+def build(
+    make: Make, key: Tensor, first_pass: FirstPass | None = None, then: FirstPass | None = None
+) -> nn.Module:
+    """A module in training mode, whose initialisers have drawn from `key`, as `then(module)` may go on to."""
     with rng.seeded(key), rng.seeded_libraries(key):
         module = make()
         if not isinstance(module, nn.Module):
@@ -36,6 +38,8 @@ def build(make: Make, key: Tensor, first_pass: FirstPass | None = None) -> nn.Mo
         module.train()
         if first_pass and lazy_names(module):
             _settle(module, first_pass)
+        if then:
+            then(module)
     return module
 
 

@@ -37,7 +37,8 @@ def copy_on_write(tensor: Tensor) -> Tensor:
         return tensor.clone()
 
 
-def _is_untouched(copy: Tensor, source: Tensor) -> bool:
+def is_untouched(copy: Tensor, source: Tensor) -> bool:
+    """Whether what `copy_on_write` gave has certainly not been written to."""
     if copy is source:
         return True
     # Sharing its source's memory still, it cannot have been written to.
@@ -209,7 +210,7 @@ class Loan:
                 )
         for place, source in self._sources.items():
             pairs = zip(pytree.tree_leaves(self._placed[place]), pytree.tree_leaves(source), strict=True)
-            if not all(_is_untouched(copy, x) or same_values(copy, x) for copy, x in pairs):
+            if not all(is_untouched(copy, x) or same_values(copy, x) for copy, x in pairs):
                 raise UnsupportedModule(f"The model's forward changes {place.name} in place. {REGISTER_IT}")
         self.leftovers = changes
 
@@ -245,7 +246,7 @@ class Loan:
     def _find_written(self) -> None:
         for name, param in self.params.items():
             old = self._variables["params"][name]
-            if self._training and not _is_untouched(param, old):
+            if self._training and not is_untouched(param, old):
                 if param.shape != old.shape:
                     raise UnsupportedModule(f"The model's forward changes the shape of the parameter {name}.")
                 self.written[name] = param.data.to(old.dtype).contiguous()

@@ -54,7 +54,7 @@ class Caller(nn.Module):
         # torch's own tying swaps the tensors of a layer with two names twice, and puts the wrong ones back.
         by_tensor: dict[int, list[str]] = {}
         for path, layer in module.named_modules():
-            for name, tensor in (layer._parameters | layer._buffers).items():
+            for name, tensor in (*layer._parameters.items(), *layer._buffers.items()):
                 if tensor is not None:
                     by_tensor.setdefault(id(tensor), []).append(f"{path}.{name}" if path else name)
         self._places = {names[0]: names for names in by_tensor.values()}

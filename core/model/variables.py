@@ -1,6 +1,6 @@
 """Between a module and its variables: new ones, those under other names, and an ordinary module again."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from core.errors import InvalidArgument, abridge, suggest
 from core.model.attributes import Attributes
 from core.model.blueprint import Blueprint, Variables, same_values
 from core.model.building import Make, build, tensors_of
-from core.model.loan import Loan, copy_on_write
+from core.model.loan import Loan, copy_on_write, is_untouched
 from core.tree import Params
 
 
@@ -25,11 +25,22 @@ def _own_tensors(blueprint: Blueprint, module: nn.Module) -> Params:
     return {name: tensors[name] for name in (*blueprint.params, *blueprint.buffer_names)}
 
 
-def initialize(make: Make | Blueprint, key: Tensor) -> Variables:
-    """The variables of a new module, whose own initialisers draw from `key`."""
+def initialize(
+    make: Make | Blueprint, key: Tensor, parts: Mapping[str, Callable[[Tensor], Tensor]] | None = None
+) -> Variables:
+    """The variables of a new module, whose own initialisers draw from `key`.
+
+    Args:
+        parts: For some variables, what to keep of the module's tensor. They may go on drawing from `key`.
+    """
     blueprint = Blueprint.of(make)
-    shapes = blueprint.shapes()
-    tensors = _own_tensors(blueprint, build(blueprint.make, key, blueprint.first_pass))
+    shapes, tensors = blueprint.shapes(), {}
+
+    def keep(module: nn.Module) -> None:
+        tensors.update(_own_tensors(blueprint, module))
+        tensors.update({name: part(tensors[name].detach()) for name, part in (parts or {}).items()})
+
+    build(blueprint.make, key, blueprint.first_pass, keep)
 
     def copied(names: Params) -> Params:
         # The module's own memory may be the user's, as with `nn.Embedding.from_pretrained`.
@@ -104,7 +115,13 @@ def as_saved(blueprint: Blueprint, variables: Variables) -> tuple[Params, Params
     loan = Loan(blueprint, variables, blueprint.slots(None, None), training=True)
     with loan.filled({}):
         saved = {name: x for name, x in loan.module.state_dict().items() if isinstance(x, Tensor)}
-    saved = {name: x for name, x in saved.items() if x.layout == torch.strided}
+    # The variables themselves where possible: writing a lazy copy to a file would make it a real one.
+    given = variables["params"] | variables["buffers"]
+    saved = {
+        name: given[own] if (own := blueprint.names.get(name)) in given and is_untouched(x, given[own]) else x
+        for name, x in saved.items()
+        if x.layout == torch.strided
+    }
     others = {
         name: tensor
         for name, tensor in (variables["params"] | variables["buffers"]).items()

@@ -28,7 +28,7 @@ def scale_by_lion(b1: float = 0.9, b2: float = 0.99) -> Transform:
         signs = tree.sign(tree.lerp(mean, updates, 1 - hyper["b1"]))
         return signs, updated(state, "lion", mean=tree.lerp(mean, updates, 1 - hyper["b2"]))
 
-    return Transform(init, update, leafwise=True)
+    return Transform(init, update, leafwise=True, elementwise=True)
 
 
 def orthogonalize(matrix: Tensor, steps: int, dtype: torch.dtype) -> Tensor:

@@ -114,8 +114,9 @@ class _Update:
     def _operands(self, names: list[str], grads: Params) -> list[list[Tensor]]:
         """The parameters, gradients and moments. The kernels read memory in order, whatever the strides."""
         written = []
+        dtype = self._params[names[0]].dtype
         for holder in (self._params, *self._moments.values()):
-            tensors = {name: holder[name].contiguous() for name in names}
+            tensors = {name: holder[name].to(dtype).contiguous() for name in names}
             holder.update(tree.clone(tensors) if self._finite is None else tensors)
             written.append([holder[name] for name in names])
         return [written[0], [grads.pop(name).contiguous() for name in names], *written[1:]]

@@ -49,7 +49,10 @@ def partition(groups: Mapping[str, tuple[Rule, Transform]]) -> Transform:
         return results, state | {"groups": changed}
 
     vars(update)["groups"] = {name: transform for name, (_, transform) in groups.items()}
-    return Transform(init, update, all(transform.leafwise for _, transform in groups.values()))
+    transforms = [transform for _, transform in groups.values()]
+    return Transform(
+        init, update, all(x.leafwise for x in transforms), all(x.elementwise for x in transforms)
+    )
 
 
 def _check_members(members: Mapping[str, list[str]], params: Params) -> None:
@@ -71,6 +74,18 @@ def _check_members(members: Mapping[str, list[str]], params: Params) -> None:
 def members(state: Tree) -> dict[str, list[str]]:
     """The parameters of each group of a partition's state."""
     return {name: list(group["mask"]) for name, group in state.get("groups", {}).items()}
+
+
+def elementwise_names(optimizer: Transform, params: Params) -> list[str]:
+    """The parameters that the optimiser could be given any slice of."""
+    if optimizer.elementwise:
+        return list(params)
+    groups = getattr(optimizer.update, "groups", {})
+    found = members(optimizer.init(params)) if groups else {}
+    own = {name: {member: params[member] for member in found[name]} for name in groups}
+    return [
+        member for name, transform in groups.items() for member in elementwise_names(transform, own[name])
+    ]
 
 
 def current_rates(state: Tree, label: str = "lr") -> Params:

@@ -65,6 +65,11 @@ class Clock(NamedTuple):
 Schedule: TypeAlias = Callable[[Tensor, Clock], Tensor]
 
 
+def _time(clock: Clock, unit: Unit) -> Tensor:
+    # torch.compile cannot read a named tuple's property in torch 2.9.
+    return clock.epoch.floor() if unit == "whole_epoch" else getattr(clock, unit)
+
+
 def constant(value: Tensor, clock: Clock) -> Tensor:
     """The base value throughout."""
     return value
@@ -74,7 +79,7 @@ def warmup(length: float, unit: Unit, initial: float = 0.0) -> Schedule:
     """initial + (value − initial) · min(1, t / length)."""
 
     def schedule(value: Tensor, clock: Clock) -> Tensor:
-        return initial + (value - initial) * (getattr(clock, unit) / length).clamp(max=1)
+        return initial + (value - initial) * (_time(clock, unit) / length).clamp(max=1)
 
     return schedule if length > 0 else constant
 
@@ -83,7 +88,7 @@ def cosine(end: float, unit: Unit, *, start: float = 0, floor: float = 0, floor_
     """Half a cosine from the value at t = start down to floor + floor_ratio · value at t = end."""
 
     def schedule(value: Tensor, clock: Clock) -> Tensor:
-        progress = ((getattr(clock, unit) - start) / (end - start)).clamp(0, 1)
+        progress = ((_time(clock, unit) - start) / (end - start)).clamp(0, 1)
         low = floor + floor_ratio * value
         return low + (value - low) * (1 + torch.cos(math.pi * progress)) / 2
 
@@ -95,7 +100,7 @@ def step_decay(milestones: Sequence[float], factor: float, unit: Unit) -> Schedu
 
     def schedule(value: Tensor, clock: Clock) -> Tensor:
         for milestone in milestones:
-            value = torch.where(getattr(clock, unit) >= milestone, value * factor, value)
+            value = torch.where(_time(clock, unit) >= milestone, value * factor, value)
         return value
 
     return schedule
@@ -103,14 +108,14 @@ def step_decay(milestones: Sequence[float], factor: float, unit: Unit) -> Schedu
 
 def staircase(every: float, factor: float, unit: Unit) -> Schedule:
     """value · factor^⌊t / every⌋."""
-    return lambda value, clock: value * factor ** (getattr(clock, unit) // every)
+    return lambda value, clock: value * factor ** (_time(clock, unit) // every)
 
 
 def warm_restarts(cycle: float, rise: float, unit: Unit, *, floor: float = 0, factor: float = 1) -> Schedule:
     """Cycles that climb from `floor` for `rise`, then fall along a cosine. Peak k is value · factor^k."""
 
     def schedule(value: Tensor, clock: Clock) -> Tensor:
-        t = getattr(clock, unit) % cycle
+        t = _time(clock, unit) % cycle
         falling = (1 + torch.cos(math.pi * (t - rise) / (cycle - rise))) / 2
         height = torch.where(t < rise, t / rise, falling) if rise else falling
         return floor + (staircase(cycle, factor, unit)(value, clock) - floor) * height

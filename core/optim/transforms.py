@@ -25,11 +25,13 @@ class Transform(NamedTuple):
             whole chain to the parameters.
         leafwise: Whether `update` may be given some of the gradients at a time. Each call gets the same
             state and whole tensors, and returns the state with its per-parameter dicts cut down to those.
+        elementwise: Whether it treats each value of a parameter alone, and so may be given a slice of one.
     """
 
     init: Callable[[Params], Tree]
     update: Callable[[Params, Tree, Params, Clock], tuple[Params, Tree]]
     leafwise: bool = False
+    elementwise: bool = False
 
 
 class Stage(NamedTuple):
@@ -52,7 +54,7 @@ def stages_of(transform: Transform) -> tuple[Stage, ...] | None:
 def _staged(init: Any, update: Any, stage: Stage) -> Transform:
     # On the function, so that a transform that is given another one is not taken for this.
     update.stages = (stage,)
-    return Transform(init, update, leafwise=True)
+    return Transform(init, update, leafwise=True, elementwise=True)
 
 
 def chain(*transforms: Transform) -> Transform:
@@ -78,7 +80,9 @@ def chain(*transforms: Transform) -> Transform:
     stages = [stages_of(transform) for transform in transforms]
     if all(each is not None for each in stages):
         vars(update)["stages"] = tuple(stage for each in stages for stage in each or ())
-    return Transform(init, update, all(transform.leafwise for transform in transforms))
+    return Transform(
+        init, update, all(x.leafwise for x in transforms), all(x.elementwise for x in transforms)
+    )
 
 
 def hyperparameters(**values: float) -> Params:
@@ -104,9 +108,9 @@ def updated(state: Tree, name: str, **changes: Tree) -> Tree:
     return state | {name: state[name] | changes}
 
 
-def clip_factor(chosen: Params, state: Tree) -> Tensor:
-    """What `clip_by_global_norm` multiplies the chosen gradients by."""
-    return (state["clip"]["hyper"]["max_norm"] / (tree.global_norm(chosen) + 1e-6)).clamp(max=1)
+def clip_factor(norm: Tensor, state: Tree) -> Tensor:
+    """What `clip_by_global_norm` multiplies gradients of this norm by."""
+    return (state["clip"]["hyper"]["max_norm"] / (norm + 1e-6)).clamp(max=1)
 
 
 def clip_by_global_norm(max_norm: float, rule: Rule = everything) -> Transform:
@@ -119,7 +123,7 @@ def clip_by_global_norm(max_norm: float, rule: Rule = everything) -> Transform:
         chosen = {name: updates[name] for name in state["clip"]["mask"] if name in updates}
         if not chosen:
             return updates, state
-        return updates | tree.multiply(chosen, clip_factor(chosen, state)), state
+        return updates | tree.multiply(chosen, clip_factor(tree.global_norm(chosen), state)), state
 
     return Transform(init, update)
 

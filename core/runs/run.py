@@ -20,7 +20,7 @@ from core.data import Spec
 from core.errors import CorruptFile, UserError, suggest
 from core.launch import Project, applying, training
 from core.launch.job import Job, resolve
-from core.launch.predicting import Row, predictions, saving_embeddings
+from core.launch.predicting import Row, opened_input, predictions, saving_embeddings
 from core.launch.request import Request
 from core.launch.session import carrying_out, session
 from core.model import materialize
@@ -122,7 +122,7 @@ class Run:
         items = inputs.as_items(input, images=project.takes_images)
         if input is None or all(map(inputs.is_path, items)):
             for item in items:
-                yield from predict(None if item is None else user_path(item))
+                yield from predict(None if item is None else opened_input(self._job, user_path(item)))
             return
         if any(map(inputs.is_path, items)):
             raise UserError("predict takes either paths or inputs in memory, not both in one list.")

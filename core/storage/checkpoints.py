@@ -3,17 +3,22 @@
 import logging
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from core import tree
+import torch
+from torch import Tensor
+
+from core import distributed, tree
+from core.distributed.shards import Cut
 from core.errors import UserError, abridge
 from core.optim.applying import with_missed
 from core.state import State, moved, replace
 from core.storage import tensor_files
 from core.storage.atomic import PARTIAL_SUFFIX, writing
+from core.storage.stored_state import PARTS_PATTERN, StoredState, parts_folder, write_sharded
 from core.storage.tensor_files import DamagedFile
 from core.tree import Params
 
@@ -27,41 +32,59 @@ class Checkpoint(NamedTuple):
     """A state's tensors by path, and the header: "project", "config", "spec" and "fingerprint"."""
 
     path: Path
-    tensors: Params
+    tensors: Mapping[str, Tensor]
     header: dict[str, Any]
 
-    def restore(self, like: State, *, branch: bool = False) -> State:
-        """The saved state, with the structure and devices of `like`.
+    def restore(self, like: State, *, branch: bool = False, cuts: Mapping[str, Cut] | None = None) -> State:
+        """The saved state, with the structure, layouts and devices of `like`.
 
         Args:
             branch: Starts a new run from it, with `like`'s seed and hyperparameters and no best score.
+            cuts: By path, the tensors of which `like` has this process's part alone.
         """
         missed = [path.partition("/missed/")[2] for path in self.tensors if re.match("opt/.*/missed/", path)]
-        like = replace(like, opt=with_missed(like["opt"], missed))
-        wanted = tree.flatten(like)
-        saved = dict(self.tensors)
-        for name, fresh in wanted.items():
-            is_setting = name == "seed" or name.startswith(("best/", "patience/")) or "/hyper/" in name
-            if (name.startswith(_OPTIONAL) and name not in saved) or (branch and is_setting):
-                saved[name] = fresh
-        misfits = [name for name in wanted if name not in saved or saved[name].shape != wanted[name].shape]
-        misfits += [name for name in saved if name not in wanted and not name.startswith(_OPTIONAL)]
+        like, cuts = replace(like, opt=with_missed(like["opt"], missed)), cuts or {}
+        leaves, structure = tree.flatten(like), tree.map_leaves(lambda _: None, like)
+        del like  # If the caller has let go of it too, each tensor is freed before its successor is made.
+        wanted = [name for name in leaves if not self._stays_new(name, branch)]
+        self._check_shapes(
+            {n: cuts[n].whole_shape(leaves[n]) if n in cuts else leaves[n].shape for n in wanted}, leaves
+        )
+        for name in wanted:
+            device, leaf = leaves[name].device, torch.empty_like(leaves.pop(name), device="cpu")
+            if isinstance(self.tensors, StoredState):
+                self.tensors.read_into(name, leaf, cuts.get(name))
+            else:
+                leaf.copy_(cuts[name].of(self.tensors[name]) if name in cuts else self.tensors[name])
+            leaves[name] = moved(leaf, device)
+        return tree.unflatten(leaves, structure)
+
+    def _stays_new(self, name: str, branch: bool) -> bool:
+        is_setting = name == "seed" or name.startswith(("best/", "patience/")) or "/hyper/" in name
+        return (name.startswith(_OPTIONAL) and name not in self.tensors) or (branch and is_setting)
+
+    def _check_shapes(self, wanted: Mapping[str, torch.Size], known: Collection[str]) -> None:
+        is_stored = isinstance(self.tensors, StoredState)
+        saved = self.tensors.shapes if is_stored else {name: x.shape for name, x in self.tensors.items()}  # type: ignore[attr-defined]
+        misfits = [name for name, shape in wanted.items() if saved.get(name) != shape]
+        misfits += [name for name in saved if name not in known and not name.startswith(_OPTIONAL)]
         if misfits:
             raise UserError(
                 f"{self.path} does not fit this model and optimiser: {abridge(misfits)} differ.\n"
                 "To start from its weights alone, set init.weights instead."
             )
-        return tree.unflatten(
-            {name: moved(saved[name].to(leaf.dtype), leaf.device) for name, leaf in wanted.items()}, like
-        )
+
+
+def open_checkpoint(path: Path, *, verify: bool = True) -> Checkpoint:
+    """A checkpoint whose tensors stay on disk until they are needed."""
+    stored = StoredState(path, verify=verify)
+    return Checkpoint(path, stored, stored.header)
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    """Reads and verifies one file."""
-    tensors, header = tensor_files.read(path)
-    if header is None or header["kind"] != "checkpoint":
-        raise DamagedFile(f"{path} is not a checkpoint. If it holds weights, give it as init.weights.")
-    return Checkpoint(path, tensors, header)
+    """Reads and verifies one checkpoint, with any parts joined."""
+    opened = open_checkpoint(path)
+    return opened._replace(tensors=dict(opened.tensors))
 
 
 class Checkpoints:
@@ -77,11 +100,11 @@ class Checkpoints:
         return dict(sorted((int(match[1]), path) for match, path in matches if match))
 
     def newest(self) -> Checkpoint | None:
-        """The newest whole checkpoint, or None if there are no files. Damaged ones are passed over."""
+        """Opens the newest checkpoint that is not damaged. None if there are no files."""
         paths = self.paths()
         for path in reversed(paths.values()):
             try:
-                return read_checkpoint(path)
+                return open_checkpoint(path)
             except DamagedFile as error:
                 _log.warning("%s Falling back to the checkpoint before it.", error)
         if paths:
@@ -107,14 +130,28 @@ class Checkpoints:
         if pending:
             pending.result()
 
+    def save_sharded(self, state: State, header: Mapping[str, Any], cuts: Mapping[str, Cut]) -> None:
+        """All processes call it together. It copies nothing on a CPU, and returns once all is on disk."""
+        step = int(state["step"])
+        write_sharded(self._path(step), tree.flatten(state), cuts, {"kind": "checkpoint", **header})
+        distributed.from_main(lambda: self._rotate(step))
+
+    def _path(self, step: int) -> Path:
+        return self.folder / f"step-{step:09d}.safetensors"
+
     def _write(self, copies: Params, header: dict[str, Any]) -> None:
         step = int(copies["step"])
-        tensor_files.write_copies(self.folder / f"step-{step:09d}.safetensors", copies, header)
+        tensor_files.write_copies(self._path(step), copies, header)
         copies.clear()
+        self._rotate(step)
+
+    def _rotate(self, step: int) -> None:
         # Later steps can only be damaged files that a resume passed over. They must not displace whole ones.
         paths = self.paths()
         kept = [number for number in paths if number <= step][-self.keep :]
         stale = [path for number, path in paths.items() if number not in kept]
+        if folders := set(self.folder.glob(PARTS_PATTERN)):
+            stale += folders - {parts_folder(paths[number]) for number in kept}
         with writing(self.folder):
             for path in [*stale, *self.folder.glob(f".*{PARTIAL_SUFFIX}")]:
                 if path.is_dir():

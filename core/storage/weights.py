@@ -7,12 +7,14 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from core.distributed.shards import Cut
 from core.errors import UserError, abridge
 from core.model import Variables
 from core.model.blueprint import Blueprint
 from core.model.building import Make
 from core.model.variables import as_saved
 from core.storage import tensor_files
+from core.storage.stored_state import StoredState
 from core.storage.workdir import Workdir
 from core.tree import Params
 
@@ -68,12 +70,16 @@ def save_weights(
 
 
 def read_weights(
-    location: str, which: str = "", importer: Callable[[Path], Weights] | None = None
+    location: str,
+    which: str = "",
+    importer: Callable[[Path], Weights] | None = None,
+    cuts: Mapping[str, Cut] | None = None,
 ) -> Weights:
     """Opens a run's folder, a file of ours, `hf:<repo>`, or a file that `importer` understands.
 
     Args:
         which: "best" or "last", for a folder. By default the best, if there are any.
+        cuts: Of these tensors of a weights file, only this process's part is read.
     """
     path = _from_hub(location.removeprefix(HUB_PREFIX)) if location.startswith(HUB_PREFIX) else Path(location)
     # A folder of someone else's files is the importer's to look into.
@@ -85,17 +91,12 @@ def read_weights(
         )
     origin = location if location.startswith(HUB_PREFIX) else str(path)
     if path.is_file() and tensor_files.is_safetensors(path):
-        tensors, header = tensor_files.read(path)
-        if header and header["kind"] == "checkpoint":
-            tensors, step = _weights_of_state(tensors, header), int(tensors["step"])
-            return Weights(
-                tensors,
-                header["config"],
-                header["spec"],
-                header["project"],
-                step,
-                origin,
-                code=header.get("code", {}),
+        if tensor_files.peek(path).get("kind") == "checkpoint":
+            return _weights_of_state(StoredState(path), origin)
+        tensors, header = tensor_files.read(path, cuts)
+        if header and header["kind"] == "part":
+            raise UserError(
+                f"{path} is one process's part of a checkpoint. Give the step-*.safetensors file."
             )
         if header:
             unsaved = tensor_files.from_text(header["unsaved"]) if "unsaved" in header else {}
@@ -106,9 +107,12 @@ def read_weights(
     return dataclasses.replace(importer(path), origin=origin)
 
 
-def _weights_of_state(tensors: Params, header: dict[str, Any]) -> Params:
+def _weights_of_state(stored: StoredState, origin: str) -> Weights:
+    header = stored.header
     groups = ["params/", "buffers/", *(["ema/params/", "ema/buffers/"] if header["averaged"] else [])]
-    return {name.removeprefix(g): x for g in groups for name, x in tensors.items() if name.startswith(g)}
+    tensors = {name.removeprefix(g): stored[name] for g in groups for name in stored if name.startswith(g)}
+    about = (header["config"], header["spec"], header["project"], int(stored["step"]), origin)
+    return Weights(tensors, *about, code=header.get("code", {}))
 
 
 def _from_hub(repository: str) -> Path:

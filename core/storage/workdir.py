@@ -17,6 +17,7 @@ from core.errors import UserError
 from core.storage import tensor_files
 from core.storage.atomic import read_json, replacing, write_json, writing
 from core.storage.shapes import Number, checked
+from core.storage.stored_state import parts_folder
 from core.storage.tensor_files import FORMAT_VERSION, check_version
 
 _log = logging.getLogger(__name__)
@@ -131,7 +132,18 @@ class Workdir:
         """Copies a branch's source, which its own run may delete before the branch has a checkpoint."""
         if checkpoint != self.source_file:
             with replacing(self.source_file) as draft:
+                if parts := parts_folder(checkpoint):
+                    shutil.copytree(
+                        parts, self.path / parts.name, copy_function=shutil.copyfile, dirs_exist_ok=True
+                    )
                 shutil.copyfile(checkpoint, draft)
+
+    def drop_source(self) -> None:
+        """Removes that copy, once the branch has its own."""
+        parts = parts_folder(self.source_file)
+        self.source_file.unlink(missing_ok=True)
+        if parts:
+            shutil.rmtree(parts, ignore_errors=True)
 
     def check_readable(self) -> None:
         """Refuses a folder that is there but cannot be listed, which would pass for an empty one."""

@@ -25,7 +25,7 @@ def evaluate(
     outputs: Path | None = None,
     figures: list[Html] | None = None,
 ) -> dict[str, float]:
-    """The task's metrics on some splits, with keys like "test/top1".
+    """The task's metrics on some splits, with keys like "test/top1". All processes get rank 0's.
 
     Args:
         outputs: A folder for the evaluator's arrays, as `<split>.npz`, and its files, as `<split>_<name>`.
@@ -41,7 +41,7 @@ def evaluate(
             _save(results, outputs, split)
     if figures is not None and distributed.is_main():
         figures += [figure for draw in drawings.values() for figure in draw()]
-    return metrics
+    return distributed.from_main(lambda: metrics)
 
 
 def _number(name: str, value: Any) -> float | None:

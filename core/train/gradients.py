@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,9 @@ from torch import Tensor
 
 from core import distributed, metrics, tree
 from core.data import Batch
+from core.distributed import shards
 from core.distributed.buckets import GradientBuckets
+from core.distributed.shards import Cut
 from core.metrics import Terms
 from core.model.skeleton import Wrapper
 from core.state import State, device_of, replace
@@ -19,6 +21,7 @@ from core.train import precision
 from core.train.agreement import Agreement
 from core.train.extras import SharedExtras
 from core.train.initial import trainable_names
+from core.train.layout import sharded_cuts
 from core.train.objective import with_defaults
 from core.train.passes import EagerPass, FunctionalPass, Pass, collect_gradients, completed
 from core.tree import Params, Tree
@@ -41,17 +44,19 @@ class Gradients(_Triple):
         written: New values of the parameters that the forward passes themselves wrote to.
         extras: The state's extras, with any new values from the loss.
         batches: How many micro-batches it is of.
+        cuts: How the sharded parameters are cut. `grads` has this process's part of theirs.
     """
 
     unused: tuple[str, ...] = ()
     written: Params = {}  # noqa: RUF012
     extras: Tree = None
     batches: int = 1
+    cuts: Mapping[str, Cut] = {}
 
     @functools.cached_property
     def norm(self) -> Tensor:
-        """The L2 norm of the whole gradient."""
-        return tree.global_norm(self.grads)
+        """The L2 norm of the whole gradient. With sharded parameters, all processes must ask together."""
+        return shards.global_norm(self.grads, self.cuts)
 
 
 def value_and_grad(
@@ -99,7 +104,7 @@ def make_gradient_fn(
     """
     names = trainable_names(task) if names is None else names
     take_pass = FunctionalPass(task, names, wrap) if functional else EagerPass(task, names, wrap)
-    shared_extras = SharedExtras()
+    shared_extras, cuts = SharedExtras(), sharded_cuts(task)
     agree = Agreement(task) if distributed.world_size() > 1 else None
 
     def gradients(state: State, micro_batches: Sequence[Batch]) -> Gradients:
@@ -123,7 +128,7 @@ def make_gradient_fn(
         if latest is None:
             raise ValueError("An update takes at least one batch.")
         terms = metrics.sum_terms_over_ranks(terms)
-        unused = tuple(name for name in names if name not in latest.grads)
+        unused = tuple(name for name in names if name not in latest.grads and name not in cuts)
         grads = completed(latest.grads, {name: params[name] for name in names})
 
         # Every micro-batch was divided by the first one's size, since the whole size is known only now.
@@ -133,10 +138,11 @@ def make_gradient_fn(
             tree.rescale(grads, correction / state["loss_scale"].get("scale", 1))
         buffers = state["buffers"]
         if agree:
-            written, buffers = agree(params, written, buffers)
+            shared, buffers = agree(params, {n: x for n, x in written.items() if n not in cuts}, buffers)
+            written |= shared
             shared_extras.check(old_extras, state["extras"], int(state["step"]))
         result = Gradients(grads, terms, buffers)
-        result.unused = unused
+        result.unused, result.cuts = unused, cuts
         result.written, result.extras, result.batches = written, state["extras"], len(micro_batches)
         return result
 

@@ -1,17 +1,23 @@
 """A task's initial state, and the parts of a state that training and inference use."""
 
+import functools
 import math
+from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 
 import torch
+from torch import Tensor
 
-from core import optim, rng
-from core.errors import UserError
+from core import distributed, optim, rng
+from core.distributed.shards import Cut
+from core.errors import UserError, suggest
 from core.model import Variables, initialize
-from core.model.variables import overwrite
+from core.model.variables import overwrite, under_own_names
 from core.state import State, to_device
 from core.task import Recipe, Task
 from core.train import precision
+from core.train.layout import Layout, layout_of
+from core.train.sampled import by_slices
 from core.tree import Params
 
 
@@ -56,6 +62,28 @@ def clipping(recipe: Recipe) -> optim.Transform:
     return optim.clip_by_global_norm(recipe.clip_norm, recipe.clipped) if recipe.clip_norm else optim.chain()
 
 
+def own_parts(tensors: Params, cuts: Mapping[str, Cut]) -> Params:
+    """The tensors, with a view of this process's part for each that is in `cuts` and is whole."""
+    whole = {
+        n: cut for n, cut in cuts.items() if n in tensors and tensors[n].shape[cut.axis :][:1] == (cut.size,)
+    }
+    return tensors | {name: cut.of(tensors[name]) for name, cut in whole.items()}
+
+
+def _first_parts(task: Task, layout: Layout) -> dict[str, Callable[[Tensor], Tensor]]:
+    """For each sharded parameter: the constructor's tensor → this process's first values."""
+    parts: dict[str, Callable[[Tensor], Tensor]] = {name: cut.of for name, cut in layout.params.items()}
+    for pattern, _, initial in task.sharded:
+        for name, cut in layout.params.items():
+            if initial and fnmatchcase(name, pattern):
+                parts[name] = functools.partial(_drawn, initial, distributed.own_range(cut.size))
+    return parts
+
+
+def _drawn(initial: Callable[[torch.Size, range], Tensor], part: range, whole: Tensor) -> Tensor:
+    return initial(whole.shape, part)
+
+
 def init_state(
     task: Task, seed: int = 0, *, device: torch.device | str = "cpu", weights: Params | None = None
 ) -> State:
@@ -63,13 +91,27 @@ def init_state(
 
     Args:
         weights: Tensors to use in place of the initial parameters and buffers of the same names, such as a
-            module's `state_dict()`. A name that the model lacks, or another shape, is refused.
+            module's `state_dict()`. A name that the model lacks, or another shape, is refused. A sharded
+            one is given whole.
     """
-    made = initialize(task.blueprint, rng.key(seed, "init"))
-    overwrite(task.blueprint, made, weights or {})
-    params, buffers = made["params"], made["buffers"]
-    average, trainable = task.recipe.average, {name: params[name] for name in trainable_names(task)}
+    layout = layout_of(task, trainable_names(task))
+    made = initialize(task.blueprint, rng.key(seed, "init"), _first_parts(task, layout))
+    given = own_parts(under_own_names(task.blueprint, weights or {}), layout.params)
+    overwrite(task.blueprint, made, given)
+    params, buffers, average = made["params"], made["buffers"], task.recipe.average
     averaged = set(average.rule(params | buffers)) if average else set()
+    for each in task.sampled:
+        if each.name not in params:
+            raise UserError(
+                f"Task.sampled names {each.name}, which is no parameter.{suggest(each.name, params)}"
+            )
+        if each.name in averaged:
+            raise UserError(
+                f"{each.name} is sampled, so it cannot be averaged. Leave it out of Average.rule."
+            )
+        params[each.name] = by_slices(params[each.name], each.axis)
+    trainable = {name: params[name] for name in trainable_names(task)}
+    optimizer = optim.chain(clipping(task.recipe), task.optimizer)
 
     def copy_averaged(group: Params) -> Params:
         inexact = {name: x for name, x in group.items() if x.is_floating_point() or x.is_complex()}
@@ -78,7 +120,7 @@ def init_state(
     state: State = {
         "params": params,
         "buffers": buffers,
-        "opt": optim.chain(clipping(task.recipe), task.optimizer).init(trainable),
+        "opt": optimizer.init(own_parts(trainable, layout.moments)),
         "ema": {"params": copy_averaged(trainable), "buffers": copy_averaged(buffers)},
         "loss_scale": precision.init_loss_scale(
             precision.resolve(task.recipe.precision, torch.device(device))

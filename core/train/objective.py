@@ -17,6 +17,8 @@ from core.inference import cast_floats
 from core.state import State, device_of
 from core.task import Context, Task
 
+SAMPLED = "sampled"
+"""The entry that a state has during a step, if the task has `Sampled` parameters."""
 _COMPOSITE = (torch.nn.functional.scaled_dot_product_attention, torch.einsum)
 _NORMS = (torch.nn.functional.layer_norm, torch.nn.functional.group_norm)
 
@@ -57,6 +59,7 @@ def prepare(task: Task, state: State, batch: Batch) -> tuple[Batch, Context]:
         clock=task.recipe.clock(step, count).to(device),
         extras=state["extras"],
         ema=state["ema"],
+        sampled=dict(state).get(SAMPLED, {}),  # type: ignore[arg-type]
     )
     if task.augment:
         batch = task.augment(batch, context)

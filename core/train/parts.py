@@ -9,6 +9,7 @@ from torch import Tensor
 
 from core import tree
 from core.data import Batch
+from core.distributed import shards
 from core.errors import InvalidArgument, suggest
 from core.metrics import Term, Terms
 from core.optim import Clock, apply_gradients, fused
@@ -21,7 +22,8 @@ from core.train import precision
 from core.train.agreement import running_statistics
 from core.train.compiling import CompiledGradients, compiled
 from core.train.gradients import Gradients, make_gradient_fn
-from core.train.initial import trainable_names
+from core.train.initial import own_parts, trainable_names
+from core.train.layout import layout_of
 from core.tree import Params, Tree
 
 TrainStep: TypeAlias = Callable[[State, Any], tuple[State, dict[str, Tensor]]]
@@ -43,6 +45,7 @@ class StepParts:
         backend: The `torch.compile` backend, if the recipe compiles.
 
     Attributes:
+        layout: What each process holds only a part of.
         objectives: For each gradient function so far, the task with its loss, and what it differentiates.
     """
 
@@ -50,6 +53,7 @@ class StepParts:
         self.task = task
         self.objectives: list[tuple[Task, list[str]]] = []
         self._trainable = trainable_names(task)
+        self.layout = layout_of(task, self._trainable)
         self._functional, self._backend = functional, backend
         self._compiles = task.recipe.compile and not functional
 
@@ -140,7 +144,8 @@ class StepParts:
             donate: Updates the old state's tensors in place, where the optimiser has a fused kernel.
         """
         gradients = self.gradient_fn()
-        whole = compiled(self._apply, backend=self._backend, fullgraph=True) if self._compiles else None
+        is_one_graph = self._compiles and not self.layout  # A layout's update stops to communicate.
+        whole = compiled(self._apply, backend=self._backend, fullgraph=True) if is_one_graph else None
 
         def step(state: State, micro_batches: Sequence[Batch]) -> tuple[State, dict[str, Tensor]]:
             found = gradients(state, micro_batches)
@@ -167,7 +172,8 @@ class StepParts:
         clock: Clock,
         in_place: bool,
     ) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        norm, forward_finite = tree.global_norm(grads), _is_forward_finite(terms, passed["buffers"])
+        norm = shards.global_norm(grads, self.layout.params)
+        forward_finite = _is_forward_finite(terms, passed["buffers"])
         finite = forward_finite & (norm < math.inf)
         new = self._optimize(passed, grads, unused, clock, finite if in_place else None)
         if in_place and self._fuses(passed, unused):
@@ -182,7 +188,8 @@ class StepParts:
         """Replaces the dict's gradients by clipped ones."""
         clipped = opt["clip"]["mask"] if self.task.recipe.clip_norm else ()
         if names := [name for name in clipped if name in grads]:
-            tree.rescale(grads, clip_factor({name: grads[name] for name in names}, opt), names)
+            norm = shards.global_norm({name: grads[name] for name in names}, self.layout.params)
+            tree.rescale(grads, clip_factor(norm, opt), names)
 
     def _fuses(self, state: State, unused: tuple[str, ...]) -> bool:
         trainable = {name: state["params"][name] for name in self._trainable}
@@ -193,11 +200,21 @@ class StepParts:
     ) -> State:
         """It uses up `grads`. Given `finite`, it may write to the state's tensors if that holds."""
         self._clip(grads, state["opt"])
-        operands = (self.task.optimizer, grads, state["opt"], state["params"])
-        if self._fuses(state, unused):
+        cuts, fuses = (
+            {n: cut for n, cut in self.layout.moments.items() if n in grads},
+            self._fuses(state, unused),
+        )
+        grads.update(own_parts(grads, cuts))
+        operands = (self.task.optimizer, grads, state["opt"], own_parts(state["params"], cuts))
+        if fuses:
             params, opt = fused.apply(*operands, clock, finite=finite)
         else:
             params, opt = apply_gradients(*operands, clock.to(device_of(state)), unused)
+        if cuts:
+            wholes = {name: state["params"][name] for name in cuts}
+            wholes = wholes if fuses and finite is not None else tree.map_leaves(torch.empty_like, wholes)
+            shards.share_parts({name: params[name] for name in cuts}, wholes, cuts)
+            params |= wholes
         return replace(state, params=params, opt=opt)
 
     def _average(self, state: State, clock: Clock) -> State:

@@ -25,6 +25,7 @@ from core.state import State, device_of
 from core.task import Context, Task
 from core.train import extras, objective
 from core.train.initial import settled_layers
+from core.train.layout import sharded_cuts
 from core.train.objective import Scaled
 from core.tree import Params, Tree
 
@@ -76,7 +77,7 @@ class EagerPass:
 
     def __init__(self, task: Task, names: Sequence[str], wrap: Wrapper = lambda function: function) -> None:
         self._skeleton, self._names = _training_skeleton(task, wrap), names
-        self._trainable = frozenset(self._names)
+        self._trainable, self._sharded = frozenset(self._names), sharded_cuts(task)
         self._prepare, self._loss = wrap(functools.partial(objective.prepare, task)), wrap(task.loss)
         self._has_hooks = task.blueprint.has_gradient_hooks()
         self._trials: collections.Counter[str] = collections.Counter()
@@ -102,9 +103,11 @@ class EagerPass:
             for name, gradient in earlier.grads.items() if earlier else ():
                 leaves[name].grad = gradient
             sharing = remaining == 0 and distributed.world_size() > 1
-            with GradientBuckets(leaves) if sharing else contextlib.nullcontext() as buckets:
+            summed = {name: x for name, x in leaves.items() if sharing and name not in self._sharded}
+            with GradientBuckets(summed) if summed else contextlib.nullcontext() as buckets:
                 _backward(scaled.value)
-                grads = buckets.result() if buckets else collect_gradients(leaves)
+                grads = buckets.result() if buckets else {}
+            grads |= collect_gradients({name: x for name, x in leaves.items() if name not in summed})
             if thawed := [n for n, x in loan.params.items() if n not in leaves and x.grad is not None]:
                 raise UnsupportedModule(
                     f"The model's forward turns on requires_grad for {abridge(thawed)}, which is frozen."

@@ -9,6 +9,7 @@ from core.data import Batch
 from core.state import State, check_same_structure, device_of, replace
 from core.task import Task
 from core.train.parts import StepParts, TrainStep
+from core.train.sampled import with_sampling
 
 
 def make_train_step(task: Task, *, backend: str = "inductor", donate: bool = False) -> TrainStep:
@@ -40,6 +41,8 @@ def step_from(parts: StepParts, *, donate: bool = False) -> TrainStep:
     """The step on micro-batches. The caller seeds torch's generators with `dropout_key`."""
     make_step = parts.task.make_step
     take_step = make_step(parts) if make_step else parts.usual_step(donate=donate)
+    if parts.task.sampled:
+        take_step = with_sampling(parts.task, take_step, parts.layout.params, donate=donate)
     is_checked = make_step is None
 
     def step(state: State, micro_batches: Sequence[Batch]) -> tuple[State, dict[str, Tensor]]:

@@ -32,6 +32,7 @@ from core.data.folders import (
     walk,
 )
 from core.data.images import IMAGE_SUFFIXES, decode_image, image_size
+from core.data.packed import origin
 from core.errors import UserError, abridge
 from projects.classification import configs
 from projects.classification.datasets import DATASETS
@@ -76,7 +77,7 @@ class Images:
         return {"image": images, "label": torch.from_numpy(self.labels[indices].astype(np.int64))}
 
     def name(self, index: int) -> str:
-        return str(self.images[index]) if isinstance(self.images, FileList) else f"example {index}"
+        return origin(self.images[index]) if isinstance(self.images, FileList) else f"example {index}"
 
     def identity(self) -> bytes:
         if isinstance(self.images, FileList):
@@ -141,7 +142,7 @@ def _arrays(config: ConfigDict, spec: Spec | None) -> tuple[Splits, Spec]:
 
 def _split_folders(config: ConfigDict, spec: Spec | None) -> tuple[Path, dict[str, Path]]:
     """The data's root, and the folder of each split's class folders."""
-    root = open_root(config, _FOLDER_LAYOUT, find_splits)
+    root = open_root(config, _FOLDER_LAYOUT, find_splits, in_place=IMAGE_SUFFIXES)
     if not (folders := find_splits(root)):
         while (
             len(names := subfolders(root)) == 1

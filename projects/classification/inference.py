@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from core import classify, rng
 from core.data import Batch, Spec
-from core.data.folders import input_files
+from core.data.folders import input_list
 from core.data.images import IMAGE_SUFFIXES, decode_image
 from core.inference import Runner, inputs_of, predict_files
 from core.nn import channels_last
@@ -48,7 +48,7 @@ def predict(
     return predict_files(
         config,
         runner,
-        input_files(path, IMAGE_SUFFIXES),
+        input_list(path, IMAGE_SUFFIXES),
         lambda file: pipeline.centre(decode_image(file, spec["channels"])),
         describe_and_embed if flags.get("embed") else describe,
     )

@@ -1,5 +1,6 @@
 """Trains and applies image classifiers: `python -m projects.classification.main --help`."""
 
+from core.data.images import IMAGE_SUFFIXES
 from core.launch import Project, launch
 from projects.classification import configs, data, task, weights
 
@@ -12,6 +13,7 @@ PROJECT = Project(
     import_weights=weights.import_weights,
     takes_images=True,
     harmless_keys=("data.download",),
+    packed_suffixes=IMAGE_SUFFIXES,
 )
 
 if __name__ == "__main__":

@@ -39,7 +39,8 @@ def load(config: ConfigDict, spec: Spec | None = None) -> Data:
     """The data for training or, given the spec of some weights, only the pairs that score them."""
     configs.check(config)
     generated = config.data.synthetic_identities and not config.data.root
-    root, screen = synthetic.folder(config) if generated else open_root(config, _LAYOUT), Screen(config)
+    root = synthetic.folder(config) if generated else open_root(config, _LAYOUT, in_place=IMAGE_SUFFIXES)
+    screen = Screen(config)
     splits: dict[str, Source] = {}
     for split in ("val", "test"):
         if lists := _pair_lists(config, root, split, screen):

@@ -13,6 +13,7 @@ from torch import Tensor
 from core.data import Batch, Content, Draw, Source, Subset
 from core.data.folders import FileList
 from core.data.images import decode_image
+from core.data.packed import origin
 from third_party import recordio
 
 
@@ -45,7 +46,7 @@ class Files:
         return self.files[index]
 
     def name(self, index: int) -> str:
-        return str(self.files[index])
+        return origin(self.files[index])
 
     def identity(self) -> bytes:
         return self.files.packed.tobytes()
@@ -105,7 +106,8 @@ class Packed:
 
 def decode_face(store: Store, index: int) -> Tensor:
     """uint8 [3, H, W]."""
-    return decode_image(store.fetch(index), name=store.name(index))
+    encoded = store.fetch(index)
+    return decode_image(encoded, name="" if isinstance(encoded, Path) else store.name(index))
 
 
 def fitted(image: Tensor, size: int) -> Tensor:

@@ -15,6 +15,7 @@ from core import distributed, losses, metrics, tree
 from core.nn import no_autocast
 
 MARGINS = ("arcface", "cosface")
+INITIAL_DEVIATION = 0.01
 
 
 class Scores(NamedTuple):
@@ -23,6 +24,14 @@ class Scores(NamedTuple):
     loss: Tensor
     slope: Tensor
     accuracy: Tensor
+
+
+def scores_against(log_sum: Tensor, mean: Tensor, own: Tensor, correct: Tensor) -> Scores:
+    """The scores from the `own` logit [B], and the other identities' log Σ exp z and mean z."""
+    # The rivals hold sigmoid(log_sum − own) of the softmax, and the slope is its mean logit less `own`.
+    return Scores(
+        softplus(log_sum - own, threshold=50), (log_sum - own).sigmoid() * (mean - own), 100.0 * correct
+    )
 
 
 class Confusions(NamedTuple):
@@ -51,20 +60,24 @@ def find_confusions(cosines: Tensor, labels: Tensor, weight: Tensor) -> Confusio
     eligible = cosines.masked_fill(beyond, -math.inf)
     eligible[torch.arange(batch, device=labels.device), labels] = eligible.new_full((), -math.inf)
     count = distributed.all_reduce(batch * classes - beyond.count_nonzero() - (weight > 0).sum())
-    rank = (count + classes - 2) // (classes - 1)
     # K is at most the global batch size, so no process needs a longer list than that.
-    length = batch * min(distributed.world_size(), classes)
+    return ranked_confusions(eligible, count, classes, batch * min(distributed.world_size(), classes))
+
+
+def ranked_confusions(eligible: Tensor, count: Tensor, classes: int, length: int) -> Confusions:
+    """This process's `length` largest `eligible` cosines, of which all processes have `count` above −∞."""
+    rank = (count + classes - 2) // (classes - 1)
     # The largest entries lie in the columns with the largest maxima, which are far fewer to rank.
-    shortlist = eligible.amax(0).topk(min(length, classes)).indices
+    shortlist = eligible.amax(0).topk(min(length, eligible.shape[1])).indices
     values, places = eligible[:, shortlist].flatten().topk(length)
     ranked = distributed.all_gather(values).sort(descending=True).values
     threshold = ranked.gather(0, (rank - 1).clamp(min=0)[None])[0]
     rows, columns = places // len(shortlist), shortlist[places % len(shortlist)]
-    members = (rows == torch.arange(batch, device=rows.device)[:, None]) & (values > threshold)
+    members = (rows == torch.arange(len(eligible), device=rows.device)[:, None]) & (values > threshold)
     return Confusions(members, rows, columns, rank, threshold)
 
 
-class _Rivals(torch.autograd.Function):
+class Rivals(torch.autograd.Function):
     """All that the loss needs of the C − 1 other identities, with a backward pass of two products.
 
     It gives log Σ_j exp z_ij, the mean of z_ij under their own softmax, the largest z_ij, and some columns
@@ -73,15 +86,26 @@ class _Rivals(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, unit: Tensor, kernel: Tensor, norms: Tensor, cosines: Tensor, columns: Tensor, scale: float
+        ctx: Any,
+        unit: Tensor,
+        kernel: Tensor,
+        norms: Tensor,
+        cosines: Tensor,
+        columns: Tensor,
+        has_own: Tensor,
+        scale: float,
     ) -> tuple[Tensor, ...]:
-        """`cosines` and `norms` are those of `unit` and `kernel`; `columns` starts with the B labels."""
-        own = columns[: len(unit), None]
-        shares = (cosines * scale).scatter_(1, own, -math.inf)
-        top = shares.amax(1)
+        """`cosines` and `norms` are those of `unit` and `kernel`; `columns` starts with the B labels.
+
+        A label counts only where `has_own` [B, 1] holds, since a shard of the kernel has few of them.
+        """
+        own, shares = columns[: len(unit), None], cosines * scale
+        shares.scatter_(1, own, shares.gather(1, own).masked_fill_(has_own, -math.inf))
+        top = shares.amax(1).clamp_(min=-2 * scale)  # A shard may have no other identity.
         # The floor keeps exp from slow subnormal results, which are far below the sum's rounding anyway.
-        shares = shares.sub_(top[:, None]).clamp_(min=-60).exp_().scatter_(1, own, 0)
-        total = shares.sum(1)
+        shares = shares.sub_(top[:, None]).clamp_(min=-60).exp_()
+        shares.scatter_(1, own, shares.gather(1, own).masked_fill_(has_own, 0))
+        total = shares.sum(1).clamp_(min=1e-30)
         mean = scale * torch.linalg.vecdot(shares, cosines) / total
         ctx.save_for_backward(unit, kernel, norms, cosines, columns, shares, total, mean)
         ctx.scale = scale
@@ -100,7 +124,7 @@ class _Rivals(torch.autograd.Function):
         # Normalising a column removes the part of its gradient that lies along it.
         along = torch.linalg.vecdot(by_product, cosines, dim=0) / norms
         by_kernel = (kernel * -along).addmm_(unit.T, by_product).index_add_(1, columns, by_columns)
-        return by_product @ kernel.T, by_kernel, None, None, None, None
+        return by_product @ kernel.T, by_kernel, None, None, None, None, None
 
 
 class MarginHead(nn.Module):
@@ -118,9 +142,13 @@ class MarginHead(nn.Module):
         scale: float,
         margin: float,
         cifp: bool,
+        sharded: bool = False,
     ) -> None:
         super().__init__()
-        self.kernel = nn.Parameter(nn.init.normal_(torch.empty(embedding_size, identities), std=0.01))
+        self.kernel = nn.Parameter(torch.empty(embedding_size, identities))
+        if not (sharded and distributed.world_size() > 1):  # Otherwise each process draws its own part.
+            nn.init.normal_(self.kernel, std=INITIAL_DEVIATION)
+        self.identities, self.sharded = identities, sharded
         self.margin_type, self.scale, self.margin, self.cifp = margin_type, scale, margin, cifp
 
     def with_margin(self, t: Tensor) -> Tensor:
@@ -133,10 +161,17 @@ class MarginHead(nn.Module):
 
     def confusion(self, unit: Tensor, margined: Tensor, rivals: Tensor, found: Confusions) -> Tensor:
         """r [B], from unit embeddings, φ(t) [B], and the unit kernel columns [M, D] of `found`."""
+        total, count = self.confusion_sums(unit, margined, rivals, found)
+        return total / count.clamp(min=1)
+
+    def confusion_sums(
+        self, unit: Tensor, margined: Tensor, rivals: Tensor, found: Confusions
+    ) -> tuple[Tensor, Tensor]:
+        """Each row's sum of c_ij² over its confusions, and their number."""
         live, held = ((unit[found.rows] * x).sum(1).clamp(-1, 1) for x in (rivals, rivals.detach()))
         # A rival that beats the margin is pushed away through the embedding alone.
         squares = torch.where(live < margined[found.rows], live, held).square()
-        return (found.members * squares).sum(1) / found.members.sum(1).clamp(min=1)
+        return (found.members * squares).sum(1), found.members.sum(1)
 
     def _own_logit(self, unit: Tensor, columns: Tensor, found: Confusions | None) -> Tensor:
         """[B], from the kernel columns [D, B + M] of the labels and then of the confusions."""
@@ -175,16 +210,16 @@ class MarginHead(nn.Module):
         """The same scores, from one product and without a normalised copy of the kernel."""
         unit = normalize(embeddings)
         with torch.no_grad():
-            norms = _column_norms(self.kernel).clamp_(min=1e-12)
+            norms = column_norms(self.kernel).clamp_(min=1e-12)
             cosines = (unit @ self.kernel).div_(norms)
         columns, found = self._choose(cosines, labels, weight)
-        log_sum, mean, top, picked = _Rivals.apply(unit, self.kernel, norms, cosines, columns, self.scale)
+        has_own = torch.ones_like(labels[:, None], dtype=torch.bool)
+        log_sum, mean, top, picked = Rivals.apply(
+            unit, self.kernel, norms, cosines, columns, has_own, self.scale
+        )
         own = self._own_logit(unit, picked, found)
         correct = self.scale * cosines.gather(1, labels[:, None])[:, 0] > top
-        # The rivals hold sigmoid(log_sum − own) of the softmax, and the slope is its mean logit less `own`.
-        return Scores(
-            softplus(log_sum - own, threshold=50), (log_sum - own).sigmoid() * (mean - own), 100.0 * correct
-        )
+        return scores_against(log_sum, mean, own, correct)
 
     def forward(self, embeddings: Tensor, labels: Tensor, weight: Tensor) -> Scores:
         """The scores of raw embeddings [B, D]. Rows of `weight` [B] zero take no part in CIFP."""
@@ -194,7 +229,7 @@ class MarginHead(nn.Module):
             )
 
 
-def _column_norms(matrix: Tensor) -> Tensor:
+def column_norms(matrix: Tensor) -> Tensor:
     """On a CPU, in slices that stay in its cache: torch's own norm down the columns is slow there."""
     if not matrix.is_cpu:
         return torch.linalg.vector_norm(matrix, dim=0)

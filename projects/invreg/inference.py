@@ -11,7 +11,7 @@ from torch import Tensor
 
 from core import rng
 from core.data import Batch, Data
-from core.data.folders import input_files
+from core.data.folders import input_list
 from core.data.images import IMAGE_SUFFIXES, decode_image
 from core.inference import Runner, predict_files
 from core.paths import user_path
@@ -20,6 +20,8 @@ from core.task import Export
 from projects.invreg.faces import Faces, PairedFaces, fitted
 from projects.invreg.pairs import open_pairs
 from projects.invreg.verification import Trials, score_groups, squared_distances, unit_embeddings
+
+_PAIRS_AT_ONCE = 2048
 
 
 def normalize(pixels: Tensor) -> Tensor:
@@ -40,12 +42,30 @@ def score(
     views: np.ndarray, groups: Mapping[str, tuple[np.ndarray, np.ndarray]], far: float
 ) -> dict[str, Any]:
     """The metrics of raw embeddings [N, 2, D] of faces and their mirror images, for `PairedFaces.groups`."""
-    unit = unit_embeddings(views)
-    trials = {
-        name: Trials(squared_distances(unit, pairs), same == 1) for name, (pairs, same) in groups.items()
-    }
+    return _score(views.sum(1), np.linalg.norm(views, axis=2).mean(1), groups, far)
+
+
+def _summed(model: Any, batch: Batch) -> dict[str, Tensor]:
+    """All that verification needs of a face's two views: their "sum" [B, D], and their mean "norm" [B]."""
+    views = _views(model, batch)["views"]
+    return {"sum": views.sum(1), "norm": views.norm(dim=2).mean(1)}
+
+
+def _distances(sums: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """A few thousand pairs at a time, so that the embeddings are never all in float64."""
+    distances = []
+    for some in np.array_split(pairs, 1 + len(pairs) // _PAIRS_AT_ONCE):
+        unit = unit_embeddings(sums[some.ravel(), None])
+        distances.append(squared_distances(unit, np.arange(some.size).reshape(-1, 2)))
+    return np.concatenate(distances)
+
+
+def _score(
+    sums: np.ndarray, norms: np.ndarray, groups: Mapping[str, tuple[np.ndarray, np.ndarray]], far: float
+) -> dict[str, Any]:
+    trials = {name: Trials(_distances(sums, pairs), same == 1) for name, (pairs, same) in groups.items()}
     used = np.concatenate([pairs for pairs, _ in groups.values()])
-    norm = float(np.linalg.norm(views, axis=2)[used].mean())
+    norm = float(norms[used].mean())
     return score_groups(trials, far) | {"norm": norm, "roc": lambda: [_roc(trials)]}
 
 
@@ -64,7 +84,10 @@ def evaluate(config: ConfigDict, runner: Runner, data: Data, split: str) -> dict
     """Verifies a split's pairs."""
     source = data.splits[split]
     assert isinstance(source, PairedFaces)
-    return score(runner.collect(_views, source)["views"].numpy(), source.groups, config.eval.far)
+    found = runner.collect(_summed, source, everywhere=False)
+    return (
+        _score(found["sum"].numpy(), found["norm"].numpy(), source.groups, config.eval.far) if found else {}
+    )
 
 
 def predict(
@@ -79,7 +102,7 @@ def predict(
         units = unit_embeddings(_views(model, {"image": images})["views"].cpu().numpy())
         return [{"embedding": unit} for unit in units.round(7).tolist()]
 
-    files, size = input_files(path, IMAGE_SUFFIXES), config.data.image_size
+    files, size = input_list(path, IMAGE_SUFFIXES), config.data.image_size
     yield from predict_files(config, runner, files, lambda file: fitted(decode_image(file), size), describe)
 
 
@@ -87,9 +110,13 @@ def _score_pairs(
     config: ConfigDict, runner: Runner, file: Path, images: Path | None
 ) -> Iterator[dict[str, Any]]:
     store, pairs, same = open_pairs(file, config.data.cache_dir, images)
-    views = runner.collect(_views, Faces(store, np.zeros(len(store)), config.data.image_size))["views"]
+    found = runner.collect(
+        _summed, Faces(store, np.zeros(len(store)), config.data.image_size), everywhere=False
+    )
+    if not found:  # Rank 0 prints them.
+        return
     for (first, second), truth, distance in zip(
-        pairs, same, squared_distances(unit_embeddings(views.numpy()), pairs), strict=True
+        pairs, same, _distances(found["sum"].numpy(), pairs), strict=True
     ):
         names = {"input": str(file), "first": store.name(first), "second": store.name(second)}
         scores = {"score": float(1 - distance / 2), "distance": float(distance)}

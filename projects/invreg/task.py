@@ -10,9 +10,9 @@ from core import metrics, optim, rng
 from core.data import Batch, Spec, augment
 from core.metrics import Terms
 from core.storage import Weights
-from core.task import Best, Context, Recipe, Task
+from core.task import Best, Context, Recipe, Sampled, Sharded, Task
 from core.tree import Params
-from projects.invreg import configs, inference, invariance, recipe
+from projects.invreg import configs, inference, invariance, large_head, recipe
 from projects.invreg.data import default_spec
 from projects.invreg.head import MarginHead
 from projects.invreg.iresnet import IResNet
@@ -25,7 +25,8 @@ class FaceModel(nn.Module):
         super().__init__()
         self.backbone = IResNet(image_size=config.data.image_size, **config.model)
         if identities:
-            self.head = MarginHead(config.model.embedding_size, identities, **config.head)
+            options = {key: value for key, value in config.head.items() if key != "sample_rate"}
+            self.head = MarginHead(config.model.embedding_size, identities, **options)
 
 
 def objective(
@@ -33,11 +34,11 @@ def objective(
 ) -> Terms:
     """mean ℓ + λ · penalty, with its parts."""
     labels, weight = batch["label"], batch["weight"]
-    scores = head(embeddings, labels, weight)
+    scores = large_head.scores(head, embeddings, labels, weight, context)
     values = {"loss": scores.loss, "top1": scores.accuracy}
     if invariance.is_on(config):
         penalty = invariance.penalty(config, scores, labels, weight, context.extras)
-        strength = invariance.penalty_weight(config, context.clock.whole_epoch).to(penalty.dtype)
+        strength = invariance.penalty_weight(config, context.clock.epoch.floor()).to(penalty.dtype)
         values |= {
             "loss": scores.loss + strength * penalty,
             "cross_entropy": scores.loss,
@@ -82,6 +83,10 @@ def build(config: ConfigDict, spec: Spec | None = None) -> Task:
         same = weights.spec.get("roster") in (None, spec.get("roster"))
         return {name: x for name, x in weights.tensors.items() if same or not name.startswith("head.")}
 
+    sharded = Sharded(large_head.KERNEL, 1, large_head.initial_part)
+    sampled = Sampled(
+        large_head.KERNEL, 1, functools.partial(large_head.sample_identities, config, identities)
+    )
     return Task(
         model=functools.partial(FaceModel, config, identities),
         loss=loss,
@@ -102,4 +107,6 @@ def build(config: ConfigDict, spec: Spec | None = None) -> Task:
         export=inference.export(config),
         adapt=adapt,
         fresh=("head.*",),
+        sharded=(sharded,) if identities and config.head.sharded else (),
+        sampled=(sampled,) if identities and config.head.sample_rate < 1 else (),
     )

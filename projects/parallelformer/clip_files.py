@@ -5,11 +5,14 @@ from pathlib import Path
 import numpy as np
 from ml_collections import ConfigDict
 
+from core.data.npy import read_npy
 from core.errors import CorruptFile, UserError
 from projects.parallelformer.skeletons import Layout, layout_of
 from third_party import kinect_sets, ntu
 
 CLIP_SUFFIXES = frozenset((".skeleton", ".json", ".mat", ".npy"))
+PACKED_SUFFIXES = frozenset((".skeleton", ".npy"))
+"""Those that are read inside an archive. The sets that have the others are small."""
 
 
 def arrange(array: np.ndarray, joints: int, bodies: int, name: str) -> np.ndarray:
@@ -51,7 +54,7 @@ def centred(clip: np.ndarray, layout: Layout) -> np.ndarray:
 
 def _read_npy(path: Path) -> np.ndarray:
     try:
-        return np.array(np.load(path, mmap_mode="r"), np.float32)
+        return np.array(read_npy(path), np.float32)
     except Exception as error:  # A damaged header can raise nearly anything.
         raise UserError(f"Cannot read {path} as an array of numbers: {error}.") from error
 

@@ -16,7 +16,7 @@ from core.data.folders import FileList, files_in, label_by_folders, walk
 from core.data.tables import lines
 from core.errors import UserError, abridge
 from projects.parallelformer import configs, synthetic
-from projects.parallelformer.clip_files import arrange, read_clip
+from projects.parallelformer.clip_files import PACKED_SUFFIXES, arrange, read_clip
 from projects.parallelformer.clips import Clips
 from projects.parallelformer.skeletons import layout_of
 from third_party import kinect_sets, ntu
@@ -89,7 +89,10 @@ def _find(config: ConfigDict, known: Sequence[str], screen: Screen) -> Found:
         return _npz(config, root)
     # Single clips are found at any depth.
     root = open_root(
-        config, _LAYOUTS[dataset], lambda x: dataset != "ntu" or files_in(x, "*.npz", "classes.txt")
+        config,
+        _LAYOUTS[dataset],
+        lambda x: dataset != "ntu" or files_in(x, "*.npz", "classes.txt"),
+        in_place=PACKED_SUFFIXES,
     )
     if dataset == "ntu":
         prepared = _choose_npz(root, config.data.split)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from core import classify, rng
 from core.data import Batch, Data, Source, Spec, Subset
-from core.data.folders import input_files
+from core.data.folders import input_list
 from core.inference import Runner, inputs_of, predict_files
 from core.reporting import Tile
 from core.task import Export
@@ -35,12 +35,14 @@ def _collect(config: ConfigDict, runner: Runner, source: Source) -> dict[str, Te
     def apply(model: nn.Module, batch: Batch) -> Batch:
         return {"output": output(config, model, batch["clip"]), "label": batch["label"], "row": batch["row"]}
 
-    return runner.collect(apply, source)
+    return runner.collect(apply, source, everywhere=False)
 
 
 def evaluate_encoder(config: ConfigDict, runner: Runner, data: Data, split: str) -> dict[str, float]:
     """How often the nearest training clip, by the cosine of standardised features, has the right label."""
     known, asked = (_collect(config, runner, data.splits[name]) for name in ("neighbours", split))
+    if not known:  # Rank 0 alone has them.
+        return {}
     variance, mean = torch.var_mean(known["output"], 0, correction=0)
     keys, queries = (
         nn.functional.normalize((x["output"] - mean) / (variance + 1e-6).sqrt()) for x in (known, asked)
@@ -61,6 +63,8 @@ def evaluate_classifier(
     """A classifier's metrics and mistakes, and the arrays that `fuse` reads."""
     source, classes = data.splits[split], spec["classes"]
     found = _collect(config, runner, source)
+    if not found:
+        return {}
     logits, labels = found["output"], found["label"]
     return classify.score_logits(logits, labels, classes) | {
         "id": np.array([_clips_of(source).sample_id(row) for row in found["row"].tolist()]),
@@ -107,7 +111,7 @@ def predict(
         embeddings = features[0].mean((1, 2, 3)).tolist()
         return [row | {"embedding": x} for row, x in zip(rows, embeddings, strict=True)]
 
-    return predict_files(config, runner, input_files(path, CLIP_SUFFIXES), read, describe)
+    return predict_files(config, runner, input_list(path, CLIP_SUFFIXES), read, describe)
 
 
 def export(config: ConfigDict, spec: Spec) -> Export:

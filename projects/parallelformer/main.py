@@ -2,6 +2,7 @@
 
 from core.launch import Project, launch
 from projects.parallelformer import configs, data, task, weights
+from projects.parallelformer.clip_files import PACKED_SUFFIXES
 
 _ARCHITECTURE = ("mode", "width", "heads", "depth", "mlp_ratio", "patch_frames", "patch_joints")
 
@@ -13,6 +14,7 @@ PROJECT = Project(
     build=task.build,
     import_weights=weights.import_weights,
     inherited_keys=tuple(f"model.{key}" for key in _ARCHITECTURE),
+    packed_suffixes=PACKED_SUFFIXES,
 )
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import collections
 import hashlib
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,10 @@ from torch import Tensor
 
 from core import metrics, rng
 from core.data import Batch, Data, Spec, read_each
-from core.data.folders import input_files
+from core.data.folders import input_list
 from core.data.images import IMAGE_SUFFIXES, decode_image, encode_png
 from core.errors import UserError
-from core.inference import Runner, inputs_of
+from core.inference import Runner, inputs_of, shared_out
 from core.metrics import Term
 from core.paths import user_path
 from core.reporting import Tile, gallery
@@ -139,7 +140,7 @@ def predict(
     sentence, folder = flags.get("text", ""), flags.get("pictures", "predictions")
     if not words_of(sentence):
         raise UserError('--mode=predict needs the words to look for, as in --text="the red cup on the left".')
-    files = input_files(path, IMAGE_SUFFIXES)
+    files = input_list(path, IMAGE_SUFFIXES)
     tokenizer = Tokenizer(
         spec.get("vocabulary") or scan_vocabulary(config, spec["words"]), config.text.max_tokens
     )
@@ -153,7 +154,7 @@ def predict(
             found = finish(config, model(canvas, tokens))
         return found, {"embedding": maps[0][0].mean((1, 2)).tolist()}
 
-    for file, image in read_each(config, files, decode_image):
+    def locate(file: Path, image: Tensor) -> dict[str, Any]:
         fit = Letterbox.fitting(image.shape[1], image.shape[2], config.data.image_size)
         found, embedding = runner(apply, fit.image(image)[None].to(runner.device) / 255)
         box, mask = _restored(config, fit, *(part[0] for part in found))
@@ -172,7 +173,9 @@ def predict(
                 draft.write_bytes(
                     encode_png(pictures.captioned(pictures.draw(image, box.tolist(), mask), sentence))
                 )
-        yield result | embedding | ({"unknown_words": unknown} if unknown else {})
+        return result | embedding | ({"unknown_words": unknown} if unknown else {})
+
+    return shared_out(files, 1, lambda own: itertools.starmap(locate, read_each(config, own, decode_image)))
 
 
 def show(spec: Spec, batch: Batch) -> list[Tile]:

@@ -1,5 +1,6 @@
 """Trains and applies SimREC and MCN: `python -m projects.simrec.main --help`."""
 
+from core.data.images import IMAGE_SUFFIXES
 from core.launch import Project, launch
 from projects.simrec import configs, data, task, weights
 
@@ -16,6 +17,7 @@ PROJECT = Project(
         "pictures": "The folder for pictures of the predictions. By default predictions/; empty for none.",
     },
     inherited_keys=("model.transposed_garan", "model.garan_heads", "text.heads"),
+    packed_suffixes=IMAGE_SUFFIXES,
 )
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Reads a cloud or a mesh from a file, as a fixed number of points."""
 
+import io
 import re
 from pathlib import Path
 
@@ -8,6 +9,8 @@ import torch
 from ml_collections import ConfigDict
 
 from core import rng
+from core.data.npy import read_npy
+from core.data.packed import origin, read_bytes
 from core.errors import CorruptFile, UserError
 from projects.vipformer.augment import to_unit_sphere
 
@@ -32,7 +35,7 @@ def _read(path: Path) -> tuple[np.ndarray, np.ndarray]:
     """Vertices [V, 3] and triangles [F, 3], of which a cloud has none."""
     no_faces = np.empty((0, 3), np.int64)
     if path.suffix.lower() == ".npy":
-        array = np.load(path, mmap_mode="r")
+        array = read_npy(path)
         array = array[0] if array.ndim == 3 and len(array) == 1 else array
         array = array.T if array.ndim == 2 and len(array) == 3 and array.shape[1] > 9 else array
         if array.ndim != 2 or array.shape[1] < 3:
@@ -40,8 +43,12 @@ def _read(path: Path) -> tuple[np.ndarray, np.ndarray]:
         return np.array(array[:, :3], np.float64), no_faces
     import trimesh
 
-    _check_length(path.read_bytes())
-    parts = list(trimesh.load_scene(path, process=False, skip_materials=True).geometry.values())
+    content = read_bytes(path)
+    _check_length(content)
+    scene = trimesh.load_scene(
+        io.BytesIO(content), path.suffix[1:].lower(), process=False, skip_materials=True
+    )
+    parts = list(scene.geometry.values())
     starts = np.cumsum([0, *(len(part.vertices) for part in parts)])
     faces = [
         np.reshape(getattr(part, "faces", no_faces), (-1, 3)) + start
@@ -77,7 +84,9 @@ def read_cloud(path: Path, config: ConfigDict) -> np.ndarray:
         if len(faces):
             points = _sample_surface(points[faces], count)
     except Exception as error:  # trimesh raises whatever a damaged file leads to.
-        raise CorruptFile(f"Cannot read the shape {path}: {error or type(error).__name__}.") from error
+        raise CorruptFile(
+            f"Cannot read the shape {origin(path)}: {error or type(error).__name__}."
+        ) from error
     if len(points) > config.eval.points:
         points = points[rng.permutation(rng.key(0, "points"), len(points)).numpy()[:count]]
     if config.data.normalize:

@@ -14,6 +14,7 @@ from ml_collections import ConfigDict
 
 from core.data import Data, Screen, Source, Spec, hold_out, open_root, with_validation
 from core.data.folders import numbered
+from core.data.packed import is_folder
 from core.errors import UserError
 from projects.vipformer import configs, layouts, synthetic
 from projects.vipformer.layouts import Collection
@@ -37,7 +38,9 @@ def load(config: ConfigDict, spec: Spec | None = None) -> Data:
     root = (
         synthetic.folder(config)
         if generated
-        else open_root(config, layout, functools.partial(layouts.fits, config))
+        else open_root(
+            config, layout, functools.partial(layouts.fits, config), in_place=layouts.EXAMPLE_SUFFIXES
+        )
     )
     splits, found = (_finetuning if config.train.stage == "finetune" else _pretraining)(
         config, root, spec, screen
@@ -89,7 +92,7 @@ def _pretraining(
 ) -> tuple[dict[str, Source], Spec]:
     images = config.loss.mode != "imc-only" and (spec or {}).get("images", True)
     # Scoring weights on another set needs the pretraining shapes only for retrieval.
-    absent = config.data.dataset == "shapenet" and not (images and (root / "ShapeNet").is_dir())
+    absent = config.data.dataset == "shapenet" and not (images and is_folder(root / "ShapeNet"))
     own = Collection({}, [])
     if spec is None or not absent:
         own = _with_enough_points(

@@ -82,10 +82,13 @@ def retrieval(clouds: Tensor, images: Tensor) -> dict[str, float]:
 
 
 def _features(runner: Runner, source: Source, points: int) -> Labelled:
+    """On rank 0, which alone fits the probes. The others' are empty."""
     found = runner.collect(
-        lambda model, b: {"h": model.point(b["points"][:, :points]), "y": b["label"]}, source
+        lambda model, b: {"h": model.point(b["points"][:, :points]), "y": b["label"]},
+        source,
+        everywhere=False,
     )
-    return Labelled(found["h"].numpy(), found["y"].numpy())
+    return Labelled(*(found.get(name, torch.empty(0)).numpy() for name in "hy"))
 
 
 def probe_split(config: ConfigDict, runner: Runner, data: Data, split: str) -> dict[str, Any]:
@@ -135,7 +138,9 @@ def evaluate(config: ConfigDict, runner: Runner, data: Data, split: str) -> dict
         }
 
     if split == "test_pairs":
-        found = runner.collect(project, data.splits[split])
+        found = runner.collect(project, data.splits[split], everywhere=False)
+        if not found:
+            return {}
         return retrieval(**found) | {"retrievals": lambda: [pictures.retrievals(data.splits[split], **found)]}
     results = probe_split(config, runner, data, split) | {"count": len(data.splits[split])}
     return results | (

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from core import classify, rng
 from core.data import Batch, Spec
-from core.data.folders import input_files
+from core.data.folders import input_list
 from core.inference import Runner, predict_files
 from core.reporting import Tile, dots
 from core.task import Export
@@ -47,7 +47,7 @@ def predict(
         embeddings = features.double().round(decimals=6).tolist()
         return [label | {"embedding": x} for label, x in zip(labels, embeddings, strict=True)]
 
-    return predict_files(config, runner, input_files(path, SHAPE_SUFFIXES), read, describe)
+    return predict_files(config, runner, input_list(path, SHAPE_SUFFIXES), read, describe)
 
 
 def export(config: ConfigDict, spec: Spec) -> Export:

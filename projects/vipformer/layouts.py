@@ -15,6 +15,7 @@ from core.data import Screen
 from core.data.cache import cached_arrays
 from core.data.folders import FileList, files_in, label_by_folders, numbered, split_named, walk
 from core.data.images import IMAGE_SUFFIXES, decode_image
+from core.data.packed import is_folder
 from core.data.tables import number, records
 from core.errors import UserError
 from projects.vipformer.clouds import SHAPE_SUFFIXES, read_cloud
@@ -22,6 +23,7 @@ from projects.vipformer.shapes import Renderings, Shapes
 from third_party import shape_sets
 
 _log = logging.getLogger(__name__)
+EXAMPLE_SUFFIXES = SHAPE_SUFFIXES | IMAGE_SUFFIXES
 LAYOUTS = {
     "shapenet": """\
   FOLDER/ShapeNet/<category>/<model>.ply
@@ -50,7 +52,7 @@ def fits(config: ConfigDict, folder: Path) -> bool:
         if config.train.stage == "pretrain"
         else {config.data.dataset}
     )
-    if config.data.dataset == "folder" or ("shapenet" in kinds and (folder / "ShapeNet").is_dir()):
+    if config.data.dataset == "folder" or ("shapenet" in kinds and is_folder(folder / "ShapeNet")):
         return True
     return any(
         shape_sets.is_in(folder, layout) for kind, layout in shape_sets.LAYOUTS.items() if kind in kinds
@@ -70,7 +72,7 @@ def read(
 
 def _parsed(config: ConfigDict, folder: Path, screen: Screen, layout: str) -> tuple[list[str], np.ndarray]:
     """The shape files under a folder, and their clouds from the cache."""
-    names = list(walk(folder, SHAPE_SUFFIXES)) if folder.is_dir() else []
+    names = list(walk(folder, SHAPE_SUFFIXES)) if is_folder(folder) else []
     if not names:
         raise UserError(f"{folder} holds no shapes. data.root should be laid out as\n{LAYOUTS[layout]}")
     intact = screen.files("shapes", FileList(folder, names), lambda file: read_cloud(file, config))

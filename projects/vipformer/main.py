@@ -2,6 +2,7 @@
 
 from core.launch import Project, launch
 from projects.vipformer import configs, data, task, weights
+from projects.vipformer.clouds import SHAPE_SUFFIXES
 
 _ARCHITECTURE = ("width", "heads", "layers", "mlp_ratio", "groups", "group_size", "patch_width", "centring")
 
@@ -13,6 +14,7 @@ PROJECT = Project(
     build=task.build,
     import_weights=weights.import_weights,
     inherited_keys=tuple(f"model.{key}" for key in _ARCHITECTURE),
+    packed_suffixes=SHAPE_SUFFIXES,
 )
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from tests.benchmarks import faces, gpu, loops, operators, steps
+from tests.benchmarks import faces, gpu, loops, operators, scale, steps
 
 BENCHMARKS = {
     "floors": steps.floors,
@@ -13,6 +13,11 @@ BENCHMARKS = {
     "launches": gpu.launches,
     "augmentation": loops.augmentation,
     "partition": faces.partition,
+    "sharding": scale.sharding,
+    "sampling": scale.sampling,
+    "sampled_accuracy": scale.sampled_accuracy,
+    "divided_optimizer": scale.divided_optimizer,
+    "shards": scale.shards,
     "shares": loops.shares,
     "scaling": loops.scaling,
     "start_up": loops.start_up,

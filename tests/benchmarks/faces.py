@@ -9,8 +9,7 @@ from core.optim import Clock
 from core.task import Context
 from core.train import init_state, make_train_step
 from projects.invreg import configs, partitions
-from projects.invreg.head import MarginHead
-from projects.invreg.task import objective
+from projects.invreg.task import FaceModel, objective
 from tests.benchmarks.baselines import written_out_objective
 from tests.benchmarks.measuring import Row, growth_mb, in_new_process, in_turns, ratios
 
@@ -19,7 +18,7 @@ IDENTITIES, BATCH, PARTITION_BATCH = 85_742, 128, 2048
 
 def _head():
     config, key = configs.defaults(), rng.key(0)
-    head = MarginHead(config.model.embedding_size, IDENTITIES, **config.head)
+    head = FaceModel(config, IDENTITIES).head
     embeddings = rng.normal(key, (BATCH, config.model.embedding_size)).requires_grad_()
     batch = {"label": rng.randint(key, IDENTITIES, (BATCH,)), "weight": torch.ones(BATCH)}
     extras = {"partitions": rng.normal(key, (3, IDENTITIES, 2)), "active": torch.ones(3, dtype=torch.bool)}

@@ -159,6 +159,18 @@ def test_a_cluttered_read_only_folder_below_the_root_gives_the_same_data(tmp_pat
     assert snapshot(tmp_path) == before
 
 
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_zip_file_gives_the_data_of_its_folder_and_its_examples_stay_packed(tmp_path, name):
+    layout, root = LAYOUTS[name], tmp_path / "my set"
+    layout.fill(root, config_of(layout))
+    archive = shutil.make_archive(tmp_path / "download", "zip", tmp_path, root.name)
+    in_own_cache = layout._replace(settings=f"{layout.settings} data.cache_dir={tmp_path / 'cache'}")
+    expected, found = contents(layout, root), contents(in_own_cache, archive)
+    assert found[0] == expected[0]
+    assert_identical(found[1], expected[1])
+    assert not {".png", ".jpg", ".ply", ".skeleton"} & {x.suffix for x in (tmp_path / "cache").rglob("*")}
+
+
 @pytest.mark.parametrize("name", [name for name, layout in LAYOUTS.items() if layout.victim])
 def test_a_corrupt_file_is_named_and_on_request_skipped_and_counted(cli, tmp_path, name):
     layout = LAYOUTS[name]

@@ -50,6 +50,10 @@ def defaults(**changes: Any) -> ConfigDict:
             "scale": Key(64.0, "Multiplies the cosines into logits."),
             "margin": Key(0.4, "The margin of an example's own class."),
             "cifp": Key(True, "Adds CIFP's penalty on false positives."),
+            "sharded": Key(False, "Divides the identities among the processes."),
+            "sample_rate": Key(
+                1.0, "The share of the identities that a step reads and updates (Partial FC)."
+            ),
         },
         penalty={
             "type": Key("grad", "grad is IRM's gradient penalty; var is the variance of the losses."),
@@ -120,6 +124,7 @@ def check(config: ConfigDict) -> None:
     one_of(config, "optim.milestone_unit", ("step", "epoch"))
     between(config, 0, 1, "augment.flip", "augment.color_jitter", "augment.erase", "eval.far")
     between(config, 0, 1.5, "head.margin")
+    require(config, "head.sample_rate", 0 < config.head.sample_rate <= 1, "above 0, and at most 1")
     between(config, 0, 0.99, "augment.warp", "model.dropout", "optim.momentum")
     between(config, 1, config.data.image_size, "model.shrink")
     at_least(config, 0, "penalty.weight", "penalty.gradient_scale", "partition.penalty_weight")

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,7 +10,8 @@ from ml_collections import ConfigDict
 from core import rng
 from core.data import Data, Screen, Source, Spec, open_root
 from core.data.folders import FileList
-from core.data.images import decode_image, image_size
+from core.data.images import IMAGE_SUFFIXES, decode_image, image_size
+from core.data.packed import is_file
 from core.errors import UserError
 from projects.simrec import configs, text
 from projects.simrec.data import layouts, synthetic
@@ -31,10 +31,15 @@ def _annotations(config: ConfigDict) -> tuple[Path, Splits]:
     if config.data.synthetic_scenes and not config.data.root:
         root = synthetic.folder(config)
     elif config.data.dataset == "table":
-        root = open_root(config, layouts.TABLE_LAYOUT, functools.partial(layouts.tables_in, config))
+        root = open_root(
+            config,
+            layouts.TABLE_LAYOUT,
+            functools.partial(layouts.tables_in, config),
+            in_place=IMAGE_SUFFIXES,
+        )
         return root, layouts.read_table(layouts.find_table(config, root), root)
     else:
-        root = open_root(config, layouts.RELEASE_LAYOUT, layouts.releases_in)
+        root = open_root(config, layouts.RELEASE_LAYOUT, layouts.releases_in, in_place=IMAGE_SUFFIXES)
     return root, layouts.read_release(config, root)
 
 
@@ -43,7 +48,7 @@ def _checked(config: ConfigDict, root: Path, referents: list[Referent], screen: 
     masks, upright = config.model.name == "mcn", config.data.dataset == "table"
     for referent in referents:
         if masks and (
-            referent.mask is None or (isinstance(referent.mask, Path) and not os.path.isfile(referent.mask))
+            referent.mask is None or (isinstance(referent.mask, Path) and not is_file(referent.mask))
         ):
             raise UserError(
                 f"{referent.origin} has no mask, or its file is missing. Only model.name=simrec does without."

@@ -1,7 +1,6 @@
 """An annotated object, whatever layout it came from, and the finding of its image."""
 
 import collections
-import os
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from core.data.folders import composed, walk
 from core.data.images import IMAGE_SUFFIXES, decode_image
+from core.data.packed import is_file
 from core.errors import CorruptFile, UserError
 from third_party import refer
 
@@ -111,7 +111,7 @@ class ImageIndex:
     def find(self, origin: str, *names: str) -> str:
         """The file of the first name that any has. A full path from another machine may lose its start."""
         for name in names:
-            if os.path.isfile(self.root / name):
+            if is_file(self.root / name):
                 return name
             whole = PureWindowsPath(composed(name))
             for start in range(1, len(whole.parts)) if whole.anchor else [0]:

@@ -1,6 +1,7 @@
 import io
 import shutil
 import tarfile
+import types
 import zipfile
 
 import pytest
@@ -24,11 +25,9 @@ def test_an_archive_and_its_neighbours_appear_in_the_cache(tmp_path, kind):
 
 
 @pytest.mark.parametrize("suffix", ["tar", "zip"])
-@pytest.mark.parametrize(
-    ("name", "size", "message"), [("../x", 1, "outside"), ("x", 9000, "Unpack it yourself")]
-)
+@pytest.mark.parametrize(("name", "size", "message"), [("../x", 1, "outside"), ("x", 9000, "larger disk")])
 def test_escaping_and_oversized_entries_are_refused(tmp_path, monkeypatch, suffix, name, size, message):
-    monkeypatch.setattr(archives, "MAX_UNPACKED_BYTES", 8000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=8000))
     (root := tmp_path / "root").mkdir()
     if suffix == "zip":
         with zipfile.ZipFile(root / "set.zip", "w") as file:

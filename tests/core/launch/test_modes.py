@@ -108,8 +108,9 @@ def test_a_run_holds_on_to_no_earlier_state(cli, monkeypatch):
 
     def note(self, state, *args):
         self._checkpoints.wait()
-        alive.append(sum(reference() is not None for reference in seen))
-        seen.append(weakref.ref(state["ema"]["params"]["logits.weight"]))
+        current = state["ema"]["params"]["logits.weight"]  # A donated state may keep the very tensor.
+        alive.append(sum(reference() is not None and reference() is not current for reference in seen))
+        seen.append(weakref.ref(current))
         on_step(self, state, *args)
 
     def first(*args, **kwargs):

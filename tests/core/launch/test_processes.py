@@ -47,7 +47,8 @@ def test_a_signal_to_one_rank_and_its_workers_stops_all_after_a_save(whole, tmp_
         assert ranks.codes() == [128 + number] * 2
         assert "Traceback" not in ranks.output(0) + ranks.output(1)
     summary = read_json(run / "summary.json")
-    assert not summary["finished"] and summary["step"] in (5, 6)
+    # The processes read each vote a step after it was cast, so that none waits for it.
+    assert not summary["finished"] and summary["step"] in (5, 6, 7)
     assert summary["step"] == final_state(run)["step"] == last_step(run)
     assert (run / "last.safetensors").exists()
     run_command(2, *SMOKE, f"--workdir={run}")

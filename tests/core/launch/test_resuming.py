@@ -9,6 +9,7 @@ import threading
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 from safetensors.torch import load_file
 
@@ -75,14 +76,14 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(cli, stopped):
 
 
 def test_a_full_disk_leaves_the_earlier_checkpoints(cli, stopped, whole, monkeypatch):
-    write_bytes, before = Path.write_bytes, snapshot(stopped / "checkpoints")
+    before = snapshot(stopped / "checkpoints")
 
-    def run_out(path, content):
-        if write_bytes(path, content[:20_000]) < len(content):
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    def run_out(tensors, path, metadata):
+        Path(path).write_bytes(safetensors.torch.save(tensors, metadata)[:20_000])
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch:
-        patch.setattr(Path, "write_bytes", run_out)
+        patch.setattr(safetensors.torch, "save_file", run_out)
         message = cli(PROJECT, *SMOKE, code=1).err
     assert "Cannot write run/" in message and "No space left" in message
     assert snapshot(stopped / "checkpoints") == before

@@ -115,7 +115,7 @@ def test_a_cosine_can_start_after_the_warmup():
 @pytest.mark.parametrize("clipped", [False, True])
 @pytest.mark.parametrize("make", [optim.sgd, optim.adam, optim.adamw])
 def test_a_few_parameters_at_a_time_give_the_same_bits(monkeypatch, make, clipped):
-    monkeypatch.setattr("core.optim.applying._GROUP_BYTES", 20)
+    monkeypatch.setattr("core.optim.applying.GROUP_BYTES", 20)
     optimizer = optim.chain(
         *[optim.clip_by_global_norm(0.1)] * clipped,
         make(0.1, weight_decay=0.1, decayed=optim.matching("b*")),
