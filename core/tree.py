@@ -120,6 +120,12 @@ def clone(tensors: Params) -> Params:
     return copies
 
 
+def laid_out_as(param: Tensor, x: Tensor) -> Tensor:
+    """`x` by rows or, if `param` is a matrix stored by columns as a sampled one may be, by columns."""
+    by_columns = not param.is_contiguous() and param.stride() == (1, len(param))
+    return x.T.contiguous().T if by_columns else x.contiguous()
+
+
 def in_runs(tensors: Params, size: int) -> Iterator[list[str]]:
     """The names in order, in runs that have just `size` bytes or more, apart from the last."""
     names, total = [], 0

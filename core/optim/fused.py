@@ -113,13 +113,18 @@ class _Update:
 
     def _operands(self, names: list[str], grads: Params) -> list[list[Tensor]]:
         """The parameters, gradients and moments. The kernels read memory in order, whatever the strides."""
+        params = {name: self._params[name] for name in names}
         written = []
-        dtype = self._params[names[0]].dtype
         for holder in (self._params, *self._moments.values()):
-            tensors = {name: holder[name].to(dtype).contiguous() for name in names}
+            tensors = {name: tree.laid_out_as(x, holder[name].to(x.dtype)) for name, x in params.items()}
             holder.update(tree.clone(tensors) if self._finite is None else tensors)
             written.append([holder[name] for name in names])
-        return [written[0], [grads.pop(name).contiguous() for name in names], *written[1:]]
+        operands = [
+            written[0],
+            [tree.laid_out_as(params[name], grads.pop(name)) for name in names],
+            *written[1:],
+        ]
+        return [[x if x.is_contiguous() else x.T for x in tensors] for tensors in operands]
 
     def _adam(self, count: Tensor) -> Any:
         is_decoupled = list(self._stages)[:2] == ["adam", "weight_decay"]

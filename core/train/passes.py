@@ -64,7 +64,7 @@ def _training_skeleton(task: Task, wrap: Wrapper) -> Skeleton:
 def collect_gradients(leaves: Params) -> Params:
     """The gradients that a backward pass left on `leaves`, dense, and in the state's memory layout."""
     # One layout for the whole state, so that a restored one rounds as a running one does.
-    return {name: x.grad.to_dense().contiguous() for name, x in leaves.items() if x.grad is not None}
+    return {name: tree.laid_out_as(x, x.grad.to_dense()) for name, x in leaves.items() if x.grad is not None}
 
 
 def completed(grads: Params, params: Params) -> Params:

@@ -45,7 +45,7 @@ def with_sampling(task: Task, step: Step, cuts: Mapping[str, Cut], *, donate: bo
 
         def take(name: str, whole: Tensor, _: Tensor) -> Tensor:
             rows = whole.movedim(axes[name], 0).index_select(0, local[name])
-            return rows.movedim(0, axes[name]).contiguous()
+            return rows.movedim(0, axes[name])
 
         def put(name: str, whole: Tensor, slices: Tensor) -> Tensor:
             rows, new = whole.movedim(axes[name], 0), slices.movedim(axes[name], 0)

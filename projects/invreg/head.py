@@ -231,6 +231,6 @@ class MarginHead(nn.Module):
 
 def column_norms(matrix: Tensor) -> Tensor:
     """On a CPU, in slices that stay in its cache: torch's own norm down the columns is slow there."""
-    if not matrix.is_cpu:
+    if not matrix.is_cpu or matrix.stride(0) == 1:
         return torch.linalg.vector_norm(matrix, dim=0)
     return torch.stack([rows.square().sum(0) for rows in matrix.split(16)]).sum(0).sqrt()

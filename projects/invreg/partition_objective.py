@@ -98,9 +98,14 @@ class PartitionObjective:
         return -balance if self.constraint == "balance" else torch.zeros_like(balance)
 
 
+def _slots(labels: Tensor) -> Tensor:
+    """[B]: labels renumbered to below B. As floats they stay distinct, which those past 2²⁴ would not."""
+    return torch.searchsorted(labels.sort().values, labels)
+
+
 def _identity_totals(values: Tensor, labels: Tensor) -> Tensor:
     """For each row of `values` [B, ·], the sum of those that have its label."""
-    slots = torch.searchsorted(labels.sort().values, labels)
+    slots = _slots(labels)
     return torch.zeros_like(values).index_add(0, slots, values).index_select(0, slots)
 
 
@@ -111,7 +116,8 @@ def _pair_sums(x: Tensor, labels: Tensor, real: Tensor, shares: Tensor) -> tuple
     """
     pulled = (x * (_identity_totals(x * real, labels) - x)).sum(1, keepdim=True)
     # Powers of two are quicker, and so is comparing floats. As NaN, padding is nobody's positive.
-    x, names = x * math.log2(math.e) ** 0.5, torch.where(real > 0, labels[:, None].to(x.dtype), math.nan)
+    x = x * math.log2(math.e) ** 0.5
+    names = torch.where(real > 0, _slots(labels)[:, None].to(x.dtype), math.nan)
     size = _TILE if tree.on_host(x) else len(x)
     rows, labelled, parts = x.split(size), names.split(size), shares.T.contiguous().split(size, 1)
     positive, negative = [torch.zeros_like(row[:, 0]) for row in rows], [0 * part for part in parts]

@@ -15,6 +15,7 @@ BENCHMARKS = {
     "partition": faces.partition,
     "sharding": scale.sharding,
     "sampling": scale.sampling,
+    "partition_memory": scale.partition_memory,
     "sampled_accuracy": scale.sampled_accuracy,
     "divided_optimizer": scale.divided_optimizer,
     "shards": scale.shards,

@@ -12,9 +12,12 @@ import numpy as np
 from PIL import Image
 
 from core import distributed, runs, tree
+from core.data import Data
+from core.data.cache import mapped
 from core.launch.applying import load_data
 from core.reporting.machine import peak_mb, reset_peak
-from core.train import init_state, make_train_step
+from core.train import fit, init_state, make_train_step
+from projects.invreg import configs, partitions
 from tests.benchmarks.loops import REAL_DATA
 from tests.benchmarks.measuring import CPU, Row, in_new_process, in_turns, ratios, resolve
 from tests.processes import results
@@ -30,11 +33,6 @@ def head_bytes(identities, processes, rate, batch, width=512):
     if rate == 1:
         return 4 * (3 * width * own + 4 * batch * own)
     return 4 * (2 * width * own + 3 * width * rate * own + 4 * batch * rate * own) + 24 * identities
-
-
-def traffic_bytes(processes, batch, width=512):
-    """What the head makes a process receive in a step, with ring collectives: embeddings, and gradients."""
-    return 3 * 4 * batch * width * (processes - 1) / processes
 
 
 def _task(*settings):
@@ -84,6 +82,29 @@ def sampling(options):
     note = f"{statistics.median(sampled):.2f} s against {statistics.median(whole):.2f}"
     case = "The same head's step with its update, 1 process"
     yield Row(case, "speed-up at rate 0.1", ratios(whole, sampled), at_least=5, note=note)
+
+
+def _partition_memory(images, identities):
+    """MiB of growth over ten steps of each task. The embeddings are a hole in a file."""
+    config = configs.defaults()
+    reset_peak(CPU)
+    before = peak_mb(CPU)
+    labels = np.arange(images) % identities
+    with tempfile.NamedTemporaryFile() as file:
+        file.truncate(4 * 512 * images)
+        sources = [partitions.Partners(mapped(file.name, "f4", (images, x)), labels) for x in (512, 128)]
+        tasks = [
+            partitions.projection_task(config, 512, len(sources[0]), 2048),
+            partitions.partition_task(config, identities, len(sources[1]), 2048),
+        ]
+        for task, source in zip(tasks, sources, strict=True):
+            fit(task, init_state(task), Data({"train": source}), stop_at_step=10)
+    return peak_mb(CPU) - before
+
+
+def partition_memory(options):
+    growth = in_new_process(_partition_memory, 42_000_000, 2_000_000)
+    yield Row("Partition learning, 42 million images of 2 million identities", "MiB of a process", [growth])
 
 
 def _lfw_accuracy(root, rate, seed):

@@ -106,3 +106,10 @@ def test_kills_during_and_after_partition_learning(tmp_path, processes):
 def test_neither_stage_waits_for_the_device():
     testing.check_no_host_sync(partitions.projection_task(configs.defaults(), 8, 40, 16))
     testing.check_no_host_sync(partitions.partition_task(configs.defaults(), 10, 40, 16))
+
+
+def test_identities_past_the_last_whole_number_of_float32_stay_apart():
+    features, small = rng.normal(rng.key(0), (8, 4)), torch.arange(4).repeat(2)
+    logits = torch.tensor([0.3, -0.2]).expand(2**24 + 4, 2)
+    found = [PartitionObjective()(logits, features, small + first, torch.ones(8)) for first in (0, 2**24)]
+    assert torch.equal(found[0].losses, found[1].losses)
