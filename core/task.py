@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from core import rng
 from core.data import Batch, Data, batch_key, example_keys
+from core.features import Features
 from core.inference import Runner, cast_floats
 from core.model import Variables
 from core.model.blueprint import Blueprint
@@ -189,6 +190,7 @@ class Task:
         spare: Patterns of tensors that weights may hold although the model has no use for them.
         make_step: `StepParts` → the task's own step, (state, micro-batches) → (state, metrics).
         sharded, sampled: Parameters that are too large to hold, or to update, whole.
+        features: A frozen part of the model, whose outputs the launcher caches before it trains.
     """
 
     model: Callable[[], nn.Module]
@@ -213,6 +215,7 @@ class Task:
     make_step: "Callable[[StepParts], TrainStep] | None" = None
     sharded: tuple[Sharded, ...] = ()
     sampled: tuple[Sampled, ...] = ()
+    features: Features | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.model, nn.Module):

@@ -104,8 +104,8 @@ def check_matches_torch(
     recipe = dataclasses.replace(
         task.recipe, precision="float32", compile=False, clip_norm=1.0, clipped=optim.everything
     )
-    optimizer = optim.sgd(**settings)  # type: ignore[arg-type]
-    task = dataclasses.replace(task, recipe=recipe, optimizer=optimizer, make_step=None, sampled=())
+    plain_sgd = optim.sgd(**settings)  # type: ignore[arg-type]
+    task = dataclasses.replace(task, recipe=recipe, optimizer=plain_sgd, make_step=None, sampled=())
     start = state = init_state(task)
     step, module = make_train_step(task), materialize(task.blueprint, start).train()
     for name in settled_layers(task):

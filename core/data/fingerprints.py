@@ -34,7 +34,7 @@ def fingerprint(data: Data) -> str:
         digest.update(f"{name}:{len(source)}:{data.generated}:".encode())
         for content in () if data.generated else contents_of(source):
             if id(content) not in known:
-                known[id(content)] = (content, _digest(content))
+                known[id(content)] = (content, digest_of(content))
             digest.update(known[id(content)][1])
     return digest.hexdigest()[:16]
 
@@ -50,7 +50,8 @@ def renamed(earlier: Mapping[str, object], spec: Mapping[str, object]) -> list[s
     return [key for key in _NAMED_IN_SPEC if key in earlier and key in spec and earlier[key] != spec[key]]
 
 
-def _digest(content: Content) -> bytes:
+def digest_of(content: Content) -> bytes:
+    """A hash of an array, or of files without their names."""
     digest = hashlib.sha256()
     if isinstance(content, bytes):
         parts: Iterable[bytes] = [content]

@@ -25,6 +25,7 @@ __all__ = [
     "named",
     "numbered",
     "scan_classes",
+    "split_in_name",
     "split_named",
     "subfolders",
     "walk",

@@ -104,9 +104,9 @@ class Indexer:
         label = self._label_of(sample) if sample.examples else None
         if label is None:
             for name, content in sample.sidecars.items():
-                path = self.tree / prefix_of(name) / name
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(content)
+                file = self.tree / prefix_of(name) / name
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.write_bytes(content)
         elif len(sample.examples) > 1:
             raise UserError(
                 f"The sample {sample.key} in {self._archives[-1]} has one label for "

@@ -15,10 +15,11 @@ from core.data.packed import open_file
 from core.errors import UserError
 from core.storage.atomic import read_json
 
-__all__ = ["encoding_of", "fields", "is_whole", "lines", "number", "records"]
+__all__ = ["column_key", "columns", "encoding_of", "fields", "is_whole", "lines", "number", "records"]
 
 _SPACED_NUMBERS = re.compile(r"(?:[-+]?\w+(?:,\d+)?(?:[eE][-+]\d+)?(?: +|$))++")
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 
 
@@ -62,7 +63,8 @@ def is_whole(cell: str) -> bool:
     return cell.isdecimal() and len(cell) < 19
 
 
-def _column(name: str) -> str:
+def column_key(name: str) -> str:
+    """The form of a column's name that `records` gives: lower case, with "_" for spaces."""
     return name.strip().lower().replace(" ", "_")
 
 
@@ -74,13 +76,24 @@ def records(path: Path, landmarks: Collection[str]) -> Iterator[tuple[str, dict[
     Args:
         landmarks: Column names of which a table's header has at least one. Lines above it are titles.
     """
-    if path.suffix.lower() not in (".json", ".jsonl", ".ndjson"):
+    if path.suffix.lower() not in _JSON_SUFFIXES:
         yield from _delimited(path, landmarks)
         return
     for origin, row in _json_rows(path):
         if not isinstance(row, dict):
             raise UserError(f"{origin}: expected a JSON object.")
-        yield origin, {_column(name): x for name, x in row.items() if x not in (None, "")}
+        yield origin, {column_key(name): x for name, x in row.items() if x not in (None, "")}
+
+
+def columns(path: Path, landmarks: Collection[str]) -> dict[str, str]:
+    """The names of the columns as they are written, by their keys in `records`."""
+    if path.suffix.lower() in _JSON_SUFFIXES:
+        names = [name for _, row in _json_rows(path) if isinstance(row, dict) for name in row]
+    else:
+        line, mark = _header(path, landmarks)
+        header = next(text for number, text in lines(path) if number == line)
+        names = next(csv.reader([header], delimiter=mark, skipinitialspace=True))
+    return {column_key(name): name.strip() for name in names if name.strip()}
 
 
 def _json_rows(path: Path) -> Iterator[tuple[str, Any]]:
@@ -98,7 +111,7 @@ def _json_rows(path: Path) -> Iterator[tuple[str, Any]]:
 def _header(path: Path, landmarks: Collection[str]) -> tuple[int, str]:
     """The header's line, and the mark between its cells."""
     for (line, text), mark in itertools.product(itertools.islice(lines(path), 10), ",;\t|"):
-        names = [_column(cell.strip('" ')) for cell in text.split(mark)]
+        names = [column_key(cell.strip('" ')) for cell in text.split(mark)]
         if len(names) > 1 and set(names) & set(landmarks):
             if twice := [name for name in names if name and names.count(name) > 1]:
                 raise UserError(f"{path}, line {line}: there are two columns named {twice[0]}.")
@@ -113,7 +126,7 @@ def _delimited(path: Path, landmarks: Collection[str]) -> Iterator[tuple[str, di
     with path.open(encoding=encoding_of(path), newline="") as file:
         reader = csv.reader(itertools.islice(file, skipped - 1, None), delimiter=mark, skipinitialspace=True)
         try:
-            names = [_column(cell) for cell in next(reader)]
+            names = [column_key(cell) for cell in next(reader)]
             for cells in reader:
                 line = skipped - 1 + reader.line_num
                 row = dict(zip(names, map(str.strip, cells), strict=False))

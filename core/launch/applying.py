@@ -3,6 +3,7 @@
 import torch
 
 from core import distributed, tree
+from core.backbones.describing import remembering
 from core.data import Data, Spec
 from core.distributed.group import node_leader_first
 from core.errors import UserError
@@ -21,9 +22,13 @@ from core.train.layout import sharded_cuts
 from core.tree import Params
 
 
-def load_data(job: Job, spec: Spec | None) -> Data:
-    """The project's data. Each node's first process builds its caches."""
-    with node_leader_first():
+def load_data(job: Job, spec: Spec | None, saved_spec: Spec | None = None) -> Data:
+    """The project's data. Each node's first process builds its caches.
+
+    Args:
+        saved_spec: Where pretrained backbones are described, if not in the job's checkpoint.
+    """
+    with node_leader_first(), remembering(saved_spec or job.saved_spec):
         return job.project.load_data(job.config, spec)
 
 
@@ -51,7 +56,7 @@ def make_runner(job: Job, task: Task, tensors: Params) -> Runner:
 
 def trained_task(job: Job, weights: Weights, spec: Spec) -> tuple[Task, Params]:
     """The task, and all of its tensors from `weights`."""
-    task = job.project.build(job.config, spec)
+    task = job.build(spec)
     return task, job.fit_weights(task, weights, to_train=False)
 
 

@@ -24,7 +24,7 @@ def audit(job: Job) -> None:
     weights = job.trained_weights()
     task, tensors = trained_task(job, weights, weights.spec)
     per_example, variables = make_per_example_fn(task), as_variables(task, tensors, job.device)
-    data = load_data(job, None)
+    data = load_data(job, None, weights.spec)
     if changed := [
         key for key in weights.spec if key != "examples" and weights.spec[key] != data.spec.get(key)
     ]:

@@ -27,7 +27,7 @@ _TEXTS = {
     "weights": "Which of a run's weights to take: best or last. By default the best, if any.",
     "resume_from": "A checkpoint, or a run's folder, to branch a new workdir from.",
     "input": "The file or folder to predict for.",
-    "output": "A .npy file for the embeddings of --input, a row for each printed line.",
+    "output": "A .csv file for the predictions, or a .npy file for their embeddings.",
     "sweep": 'Values or ranges to try, such as "seed=0,1,2;optim.lr=loguniform(1e-4,1e-1)".',
     "vmap": "Whether a sweep's runs train as one program: on, off, or auto, which times both.",
 }

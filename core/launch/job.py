@@ -14,7 +14,9 @@ import torch
 from ml_collections import ConfigDict
 
 from core import distributed
+from core.backbones.describing import remembering
 from core.config import flatten
+from core.data import Spec
 from core.errors import UserError
 from core.launch import authorship, strays
 from core.launch.bases import Lookups
@@ -69,6 +71,17 @@ class Job:
             return distributed.from_main(lambda: Workdir.new(label))
         self.workdir.create()
         return self.workdir
+
+    @property
+    def saved_spec(self) -> Spec | None:
+        """That of the checkpoint that training goes on from, or of the run that has finished."""
+        saved = self.held.trained or self.plan.source
+        return saved.header["spec"] if saved else None
+
+    def build(self, spec: Spec | None) -> Task:
+        """The project's task. A run that has begun keeps the pretrained architectures that it began with."""
+        with remembering(self.saved_spec):
+            return self.project.build(self.config, spec)
 
     def provenance(self) -> dict[str, Any]:
         """Versions, hardware and the project's commit."""

@@ -16,6 +16,7 @@ from core.config import differences
 from core.errors import Diverged, Interrupted, RunError, UnsupportedModule
 from core.launch.applying import load_data
 from core.launch.job import Job
+from core.launch.profiling import training_example
 from core.launch.training import train
 from core.launch.turns import PausingRun, Wanted
 from core.reporting import logs
@@ -39,7 +40,7 @@ def _alike(first: Job, second: Job) -> bool:
 def _program(job: Job, task: Task) -> object:
     """What the job's step is, or a value that equals no other if that cannot be shown."""
     state = init_state(task, job.config.seed, device=job.device)
-    batch = {name: x.to(job.device) for name, x in task.example_batch().items()}
+    batch = training_example(task, state)
     try:
         return program_of(task, state, batch)
     except (RuntimeError, ValueError, UnsupportedModule) as error:
@@ -57,7 +58,7 @@ def groups(jobs: Sequence[Job]) -> Iterator[list[tuple[Job, Task]]]:
         by_program: dict[object, list[tuple[Job, Task]]] = collections.defaultdict(list)
         stackable = len(alike) > 1 and alike[0].request.vmap != "off"
         for job in alike:
-            task = job.project.build(job.config, load_data(job, None).spec if stackable else None)
+            task = job.build(load_data(job, None).spec if stackable else None)
             program = _program(job, task) if stackable else None
             stackable = program is not None
             by_program[program or id(job)].append((job, task))
@@ -78,7 +79,7 @@ def worth_stacking(job: Job, task: Task, count: int) -> bool:
     if job.request.vmap == "off" or count == 1:
         return False
     state = init_state(task, device=job.device)
-    batch = {name: x.to(job.device) for name, x in task.example_batch().items()}
+    batch = training_example(task, state)
     stacked, alone = StackedStep(task), make_train_step(task)
     states = [state] * count
 

@@ -13,6 +13,7 @@ from core.inference import Runner
 from core.launch.applying import make_runner, trained_task
 from core.launch.job import Job
 from core.paths import user_path
+from core.reporting.spreadsheets import saving_csv
 from core.storage.atomic import replacing, to_json
 from core.task import Task
 
@@ -41,7 +42,7 @@ def predictions(
 def saving_embeddings(rows: Iterable[Row], path: Path) -> Iterator[Row]:
     """Moves each row's embedding into a float32 .npy file [N, D], and numbers the row as "row"."""
     if path.suffix != ".npy":
-        raise UserError(f"--output is the .npy file for the embeddings, but is {path}.")
+        raise UserError(f"--output is a .npy file for embeddings or a .csv file for predictions, not {path}.")
     with replacing(path) as draft, draft.open("wb") as file:
 
         def write_header(count: int, width: int) -> None:
@@ -67,10 +68,11 @@ def predict_and_print(job: Job) -> None:
     request, weights = job.request, job.trained_weights()
     task, tensors = trained_task(job, weights, weights.spec)
     path = opened_input(job, user_path(request.input)) if request.input else None
-    embed = request.embed or bool(request.output)
+    as_table = request.output.lower().endswith(".csv")
+    embed = request.embed or bool(request.output and not as_table)
     rows = predictions(task, make_runner(job, task, tensors), path, request.predict_flags, embed=embed)
     if request.output and distributed.is_main():
-        rows = saving_embeddings(rows, user_path(request.output))
+        rows = (saving_csv if as_table else saving_embeddings)(rows, user_path(request.output))
     for row in rows:
         if distributed.is_main():
             print(to_json(row))

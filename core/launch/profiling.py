@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from core import rng
 from core.data import Batch
+from core.inference import Runner
 from core.launch.job import Job
 from core.reporting.logs import format_table
 from core.reporting.machine import peak_mb, reset_peak
@@ -24,10 +25,16 @@ from core.train.initial import trainable_names
 _WARM_UP_STEPS, _MIN_STEPS, _MAX_STEPS, _SECONDS = 2, 5, 200, 3.0
 
 
+def training_example(task: Task, state: State, seed: int = 0) -> Batch:
+    """A random batch on the state's device, with features in place of images if the task caches them."""
+    batch = {name: value.to(device_of(state)) for name, value in task.example_batch(seed).items()}
+    return task.features.example(Runner(task.blueprint, state), batch) if task.features else batch
+
+
 def measure(task: Task, device: torch.device, seed: int = 0) -> dict[str, Any]:
     """Times full train steps, each of one batch of the recipe's size."""
     state = init_state(task, seed, device=device)
-    batch = {name: value.to(device) for name, value in task.example_batch(seed).items()}
+    batch = training_example(task, state, seed)
     step = make_train_step(task, donate=True)  # As the loop does.
     reset_peak(device)
     baseline = peak_mb(device)
@@ -93,7 +100,7 @@ def _parts(state: State) -> dict[str, int]:
 
 def profile(job: Job) -> None:
     """Prints a summary and writes profile.json. It reads no data."""
-    result = measure(job.project.build(job.config, None), job.device, job.config.seed)
+    result = measure(job.build(None), job.device, job.config.seed)
     path = job.make_workdir().path / "profile.json"
     write_json(path, result | {"provenance": job.provenance()})
     print(f"Parameters\n{format_table(result.pop('parts'))}\n\n{format_table(result)}\nSaved in {path}")

@@ -7,8 +7,10 @@ from typing import Any
 from core import distributed
 from core.data import Data
 from core.data.fingerprints import fingerprint, first_fingerprint, renamed
-from core.distributed.group import patiently
-from core.errors import UserError
+from core.distributed.group import node_leader_first, patiently
+from core.errors import UserError, abridge
+from core.features import with_cached_features
+from core.inference import Runner
 from core.launch import authorship
 from core.launch.job import Job
 from core.launch.plan import Action, check_code
@@ -114,6 +116,23 @@ def starting_state(job: Job, task: Task, data: Data, header: Mapping[str, Any]) 
     else:
         _log.info("Resuming from %s, at step %d.", checkpoint.path, state["step"])
     return state
+
+
+def with_features(job: Job, task: Task, data: Data, state: State) -> Data:
+    """The data to train on: with the task's frozen features in place of its images, if it caches them."""
+    if task.features is None:
+        return data
+    tensors = state["params"] | state["buffers"]
+    frozen = {name: tensors[name] for name in task.features.frozen(tensors)}
+    if trained := [name for name in trainable_names(task) if name in frozen]:
+        tops = dict.fromkeys(name.partition(".")[0] + ".*" * ("." in name) for name in trained)
+        raise UserError(
+            f"train.cache_features needs a frozen backbone, but {abridge(trained)} would train.\n"
+            f"Turn it off, or set --config.train.freeze='{','.join(tops)}'."
+        )
+    runner = Runner(task.blueprint, state)
+    with node_leader_first():
+        return with_cached_features(data, task.features, runner, frozen, job.config.data.cache_dir)
 
 
 def _checkpoint(job: Job) -> Checkpoint:

@@ -101,7 +101,7 @@ def sweep(job: Job) -> None:
 
     members = [member(point, job.workdir) for point in points]
     for each in members:  # A bad value should not wait for its turn.
-        job.project.build(each.config, None)
+        each.build(None)
         if each.plan.action is not Action.SHOW:
             chosen.check(each.config.log.writers, job.project.writers)
     home = job.make_workdir()

@@ -77,11 +77,12 @@ def train(job: Job, step: TrainStep | None = None) -> Workdir:
         if is_run:  # At once, rather than tell a second process only when it has read all its data.
             stack.enter_context(_claimed(job, Workdir(job.held.path)))
         data = load_data(job, None)
-        task = job.project.build(job.config, data.spec)
+        task = job.build(data.spec)
         starting.check_duration(job, task, data)
         header = starting.make_header(job, task, data)
         # `fit` takes the state out of this list, so that no variable here keeps its memory in use.
         first_state = [starting.starting_state(job, task, data, header)]
+        data = starting.with_features(job, task, data, first_state[0])
 
         workdir = job.make_workdir()
         if not is_run:

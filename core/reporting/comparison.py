@@ -1,4 +1,4 @@
-"""Runs side by side: grouped over seeds, and ranked by their validation metric."""
+"""Runs side by side: grouped over seeds and folds, and ranked by their validation metric."""
 
 import math
 import statistics
@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from core.reporting.logs import format_value
+
+_REPEATS = ("seed", "data.fold")
 
 
 class Outcome(NamedTuple):
@@ -21,7 +23,7 @@ def describe(settings: Mapping[str, Any]) -> str:
 
 
 def rank(outcomes: Sequence[Outcome]) -> tuple[list[str], list[list[str]]]:
-    """A header, and a row with mean ± sample deviation for each setting apart from the seed.
+    """A header, and a row with mean ± sample deviation for each setting apart from the seed and fold.
 
     Only validation data ranks them. A setting with unfinished runs goes after those without.
     """
@@ -32,7 +34,7 @@ def rank(outcomes: Sequence[Outcome]) -> tuple[list[str], list[list[str]]]:
     groups: dict[str, list[Outcome]] = {}
     for outcome in outcomes:
         groups.setdefault(
-            describe({k: x for k, x in outcome.settings.items() if k != "seed"}) or "all", []
+            describe({k: x for k, x in outcome.settings.items() if k not in _REPEATS}) or "all", []
         ).append(outcome)
 
     def values(group: list[Outcome], name: str) -> list[float]:

@@ -1,6 +1,8 @@
 """Builds the splits and the spec, from a standard data set or a folder of images."""
 
 import dataclasses
+import functools
+import hashlib
 import logging
 import statistics
 from pathlib import Path
@@ -9,6 +11,7 @@ import numpy as np
 import torch
 from ml_collections import ConfigDict
 
+from core import backbones, classify
 from core.data import (
     ArraySource,
     Batch,
@@ -19,7 +22,6 @@ from core.data import (
     Source,
     Spec,
     open_root,
-    with_validation,
 )
 from core.data.cache import take_rows
 from core.data.folders import (
@@ -36,6 +38,8 @@ from core.data.packed import origin
 from core.errors import UserError, abridge
 from projects.classification import configs
 from projects.classification.datasets import DATASETS
+from projects.classification.label_tables import find_tables
+from projects.classification.listed import Listed, read_listed
 from projects.classification.models import STRIDES
 from projects.classification.preprocessing import Preprocessing, as_channels_first
 
@@ -44,14 +48,16 @@ _FOLDER_LAYOUT = """\
   FOLDER/train/<class>/*.jpg    (or .png, .webp, ...)
   FOLDER/val/<class>/*.jpg      chooses the best epoch
   FOLDER/test/<class>/*.jpg     is only reported
-with val/, test/ or both; or as FOLDER/<class>/*.jpg, of which a tenth is then held out."""
+with val/, test/ or both; or as FOLDER/<class>/*.jpg, of which a tenth is then held out; or as
+  FOLDER/labels.csv             with the columns file and label, and optionally split and group
+  FOLDER/images/*.jpg"""
 
 Splits = dict[str, tuple[FileList | np.ndarray, np.ndarray]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Images:
-    """A source of "image", uint8 [B, C, H, W], and "label" [B], from files or an array."""
+    """A source of "image", uint8 [B, C, H, W], and "label" [B] or [B, classes], from files or an array."""
 
     images: FileList | np.ndarray
     labels: np.ndarray
@@ -74,7 +80,15 @@ class Images:
             images = as_channels_first(take_rows(self.images, indices))
             if draw and not pipeline.crops_in_step:
                 images = pipeline.crop_each(images, draw.keys)
-        return {"image": images, "label": torch.from_numpy(self.labels[indices].astype(np.int64))}
+            elif pipeline.view:
+                images = torch.stack([*map(pipeline.centre, images)])
+        return {"image": images} | self.read_labels(indices, draw)
+
+    def read_labels(self, indices: np.ndarray, draw: Draw | None) -> Batch:
+        return {"label": torch.from_numpy(self.labels[indices].astype(np.int64))}
+
+    def inputs(self) -> FileList | np.ndarray:
+        return self.images
 
     def name(self, index: int) -> str:
         return origin(self.images[index]) if isinstance(self.images, FileList) else f"example {index}"
@@ -107,17 +121,60 @@ def load(config: ConfigDict, spec: Spec | None = None) -> Data:
     """The data for training or, given the spec of some weights, for scoring them."""
     configs.check(config)
     screen = Screen(config)
-    splits, found = (
-        _arrays(config, spec) if config.data.dataset in DATASETS else _folders(config, spec, screen)
-    )
-    found = default_spec(config) | found
+    groups = None
+    if config.data.dataset in DATASETS:
+        splits, found = _arrays(config, spec)
+    else:
+        root = open_root(config, _FOLDER_LAYOUT, functools.partial(_is_root, config), in_place=IMAGE_SUFFIXES)
+        multi_label = spec.get("multi_label", False) if spec else None
+        if listed := read_listed(config, root, (spec or {}).get("classes", ()), multi_label):
+            splits, found, groups = _from_tables(config, listed, spec, screen)
+        else:
+            splits, found = _folders(config, root, spec, screen)
+    found = default_spec(config) | {"multi_label": False} | found | backbone_entry(config, spec)
     pipeline = Preprocessing.from_config(config, found)
     sources: dict[str, Source] = {
         name: Images(images, labels, found["channels"], pipeline) for name, (images, labels) in splits.items()
     }
-    return Data(with_validation(sources, config.data.holdout), found, screen.skipped).limited(
-        config.data.limit
+    labels = splits["train"][1] if "train" in splits else None
+    sources, counts = classify.prepared_splits(config, sources, labels, found["classes"], groups)
+    return Data(sources, found | counts, screen.skipped).limited(config.data.limit)
+
+
+def backbone_entry(config: ConfigDict, spec: Spec | None) -> Spec:
+    """What the spec holds of a pretrained model."""
+    name = config.model.name
+    return (
+        {"backbones": {name: backbones.describe_images(name, spec)}} if backbones.is_pretrained(name) else {}
     )
+
+
+def _is_root(config: ConfigDict, folder: Path) -> bool:
+    return bool(find_splits(folder) or find_tables(config, folder))
+
+
+def _from_tables(
+    config: ConfigDict, listed: Listed, spec: Spec | None, screen: Screen
+) -> tuple[Splits, Spec, np.ndarray | None]:
+    splits: Splits = {}
+    groups = listed.groups
+    found: Spec = {key: spec[key] for key in ("channels", "image_size") if spec and key in spec}
+    for name, (files, labels) in listed.splits.items():
+        intact = screen.files("images", files, decode_image)
+        splits[name] = files.where(intact), labels[intact]
+        if name == "train" and groups is not None:
+            groups = groups[intact]
+        if name == "train" and spec is None:
+            found["image_size"] = _suitable_size(files.where(intact), config.model.name)
+    if spec is None and ("train" not in splits or len(listed.classes) < 2):
+        raise UserError(f"The labels of {config.data.root} have no training split of two or more classes.")
+    if list(splits) == ["train"]:
+        # A table without splits is what a run trained on, unless weights are being scored on another one.
+        found["unsplit"] = hashlib.sha256(listed.splits["train"][0].packed.data).hexdigest()[:16]
+        if spec is not None and spec.get("unsplit") != found["unsplit"]:
+            splits = {"test": splits["train"]}
+    multi_label = any(labels.ndim == 2 for _, labels in splits.values())
+    return splits, found | {"classes": listed.classes, "multi_label": multi_label}, groups
 
 
 def _arrays(config: ConfigDict, spec: Spec | None) -> tuple[Splits, Spec]:
@@ -140,9 +197,8 @@ def _arrays(config: ConfigDict, spec: Spec | None) -> tuple[Splits, Spec]:
     return dict(splits), found
 
 
-def _split_folders(config: ConfigDict, spec: Spec | None) -> tuple[Path, dict[str, Path]]:
+def _split_folders(config: ConfigDict, root: Path, spec: Spec | None) -> tuple[Path, dict[str, Path]]:
     """The data's root, and the folder of each split's class folders."""
-    root = open_root(config, _FOLDER_LAYOUT, find_splits, in_place=IMAGE_SUFFIXES)
     if not (folders := find_splits(root)):
         while (
             len(names := subfolders(root)) == 1
@@ -172,8 +228,8 @@ def _split_folders(config: ConfigDict, spec: Spec | None) -> tuple[Path, dict[st
     return root, folders
 
 
-def _folders(config: ConfigDict, spec: Spec | None, screen: Screen) -> tuple[Splits, Spec]:
-    root, folders = _split_folders(config, spec)
+def _folders(config: ConfigDict, root: Path, spec: Spec | None, screen: Screen) -> tuple[Splits, Spec]:
+    root, folders = _split_folders(config, root, spec)
     known = {key: spec[key] for key in ("classes", "channels", "image_size") if spec and key in spec}
     classes = known.get("classes", [])
     present = sorted(map(composed, subfolders(folders.get("train") or next(iter(folders.values())))))
@@ -209,4 +265,4 @@ def _suitable_size(files: FileList, model: str) -> int:
     """The images' typical shorter side, up to 224, but enough to leave the model a 3×3 feature map."""
     sample = range(0, len(files), max(1, len(files) // 64))
     typical = statistics.median_low(min(image_size(files[index])) for index in sample)
-    return max(3 * STRIDES[model], min(typical, 224))
+    return max(3 * STRIDES.get(model, 1), min(typical, 224))

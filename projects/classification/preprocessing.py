@@ -8,9 +8,11 @@ import torch
 from ml_collections import ConfigDict
 from torch import Tensor
 
-from core import rng
+from core import backbones, rng
+from core.backbones import View
 from core.data import Spec, augment
 from core.data.images import resize
+from core.data.randaugment import rand_augment
 from core.errors import UserError
 from projects.classification.models import input_size
 
@@ -24,6 +26,8 @@ class Preprocessing:
 
     Attributes:
         stored_size: The (height, width) that all images have, or None for a folder.
+        view: A pretrained model's own resizing, in place of `eval_zoom`.
+        eval_flip: The config's `eval.flip`.
     """
 
     size: int
@@ -37,24 +41,40 @@ class Preprocessing:
     pad_ratio: float
     min_area: float
     erase: float
+    rand_ops: int = 0
+    rand_magnitude: float = 9.0
+    view: View | None = None
+    eval_flip: bool = False
 
     @staticmethod
     def from_config(config: ConfigDict, spec: Spec) -> "Preprocessing":
         """The pipeline for a complete spec."""
         channels, options = spec["channels"], config.augment
+        usual = (augment.IMAGENET_MEAN, augment.IMAGENET_STD) if channels == 3 else ((0.5,), (0.5,))
+        view = None
+        if backbones.is_pretrained(config.model.name):
+            view = backbones.describe_images(config.model.name, spec)["view"]
+            size = config.data.image_size or view["size"]
+            view = view | {"size": size, "resize": view["resize"] * size // view["size"]}
+            channels, usual = 3, (tuple(view["mean"]), tuple(view["std"]))
+        else:
+            size = input_size(config.model.name, config.data.image_size or spec["image_size"])
         statistics = []
-        for key, colour in (("data.mean", augment.IMAGENET_MEAN), ("data.std", augment.IMAGENET_STD)):
-            values = config[key] or (colour if channels == 3 else (0.5,))
+        for key, default in zip(("data.mean", "data.std"), usual, strict=True):
+            values = config[key] or default
             if len(values) not in (1, channels):
                 raise UserError(f"{key} has {len(values)} values, but the images have {channels} channels.")
             statistics.append(values * (channels // len(values)))
+        keys = ("flip", "crop", "crop_style", "pad_ratio", "min_area", "erase", "rand_ops", "rand_magnitude")
         return Preprocessing(
-            input_size(config.model.name, config.data.image_size or spec["image_size"]),
+            size,
             spec["stored_size"],
             statistics[0],
             statistics[1],
             config.data.eval_zoom,
-            **{key: options[key] for key in ("flip", "crop", "crop_style", "pad_ratio", "min_area", "erase")},
+            view=view,
+            eval_flip=config.eval.flip,
+            **{key: options[key] for key in keys},
         )
 
     @property
@@ -63,13 +83,17 @@ class Preprocessing:
 
     @property
     def eval_size(self) -> int:
+        if self.view:
+            return self.view["resize"]
         return self.size if self.stored_size else round(self.eval_zoom * self.size)
 
     def _pads(self, shape: Sequence[int]) -> bool:
-        return self.crop_style == "pad" and min(shape) < self.padded
+        return self.crop_style == "pad" and not self.view and min(shape) < self.padded
 
     @property
     def crops_in_step(self) -> bool:
+        if self.view:
+            return False
         return self.stored_size is not None and (self.crop == 0 or self._pads(self.stored_size))
 
     def _cropped(self, keys: Tensor) -> Tensor:
@@ -84,14 +108,22 @@ class Preprocessing:
                 image = augment.pad_and_crop(image[None], keys[row, None], self.padded, self.size)[0]
             elif cropped:
                 image = draws.crop(row, image)
-            crops.append(resize(image, self.size, self.size))
+            if self.view is None:
+                crops.append(resize(image, self.size, self.size))
+            elif cropped:
+                crops.append(backbones.resized(image, self.size, self.size, self.view["interpolation"]))
+            else:
+                crops.append(self.centre(image))
         return torch.stack(crops)
 
     def centre(self, image: Tensor) -> Tensor:
         """The evaluation view [C, S, S] of one uint8 image.
 
-        A folder's image is squashed to a square `eval_zoom` times too large, whose centre is kept.
+        A folder's image is squashed to a square `eval_zoom` times too large, whose centre is kept. A
+        pretrained model has its makers' own rule.
         """
+        if self.view:
+            return backbones.evaluation_view(image, self.view)
         side = self.eval_size
         start = round((side - self.size) / 2)
         return resize(image, side, side)[:, start : start + self.size, start : start + self.size]
@@ -109,6 +141,8 @@ class Preprocessing:
                 resize(images, self.size, self.size),
             )
             images = augment.where_rows(draws.bernoulli("crop", self.crop), shifted, whole)
+        if self.rand_ops:
+            images = rand_augment(images, keys, self.rand_ops, self.rand_magnitude)
         images = self.normalize(images)
         return augment.erase(images, keys, self.erase) if self.erase else images
 

@@ -1,11 +1,13 @@
 """Upstream's optimisation recipe: rate, momentum and accumulation warm up together, counted in batches."""
 
+import dataclasses
 from collections.abc import Callable
 
 from ml_collections import ConfigDict
 from torch import Tensor
 
 from core import optim
+from core.backbones import Description, block_patterns, layer_groups
 from core.optim import Schedule, schedules
 from core.task import Average, Recipe
 
@@ -42,10 +44,14 @@ def weight_decay(config: ConfigDict) -> float:
     return config.optim.weight_decay * (size * max(1, round(nominal / size)) / nominal if nominal else 1)
 
 
-def _layer_multipliers(decay: float) -> Callable[[dict[str, Tensor]], dict[str, float]]:
+def _layer_multipliers(
+    decay: float, backbone: Description | None
+) -> Callable[[dict[str, Tensor]], dict[str, float]]:
     """The stem with the ViT's tokens is the lowest layer, and each entry of `layers` is one more."""
 
     def multipliers(params: dict[str, Tensor]) -> dict[str, float]:
+        if backbone:
+            return optim.layer_decay(layer_groups(backbone, "backbone", params), decay)(params)
         stem = [name for name in params if name.startswith(("stem.", "cls_token", "pos_embed"))]
         stages = dict.fromkeys(name.split(".")[1] for name in params if name.startswith("layers."))
         return optim.layer_decay([stem, *([f"layers.{stage}.*"] for stage in stages)], decay)(params)
@@ -53,7 +59,7 @@ def _layer_multipliers(decay: float) -> Callable[[dict[str, Tensor]], dict[str, 
     return multipliers
 
 
-def optimizer(config: ConfigDict) -> optim.Transform:
+def optimizer(config: ConfigDict, backbone: Description | None = None) -> optim.Transform:
     """Nesterov SGD, Adam or AdamW, with decay on convolution and linear weights only."""
     options, rate, decay = config.optim, rate_schedule(config), weight_decay(config)
     if options.name == "sgd":
@@ -73,11 +79,14 @@ def optimizer(config: ConfigDict) -> optim.Transform:
         )
     if options.layer_decay == 1:
         return chosen
-    return optim.chain(chosen, optim.scale_by_name(_layer_multipliers(options.layer_decay)))
+    return optim.chain(chosen, optim.scale_by_name(_layer_multipliers(options.layer_decay, backbone)))
 
 
-def recipe(config: ConfigDict, examples: int) -> Recipe:
+def recipe(config: ConfigDict, examples: int, backbone: Description | None = None) -> Recipe:
     """The shared settings, with ramped accumulation and a ramped average."""
     train = config.train
     average = Average(train.ema_decay, schedules.saturating(train.ema_ramp)) if train.ema_decay else None
-    return Recipe.from_config(config, examples, accumulate=accumulation(config), average=average)
+    plan = Recipe.from_config(config, examples, accumulate=accumulation(config), average=average)
+    if backbone and plan.recompute is True:
+        return dataclasses.replace(plan, recompute=block_patterns(backbone, "backbone"))
+    return plan

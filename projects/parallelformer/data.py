@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 from ml_collections import ConfigDict
 
-from core.data import Data, Screen, Source, Spec, open_root, with_validation
+from core import classify
+from core.data import Data, Screen, Source, Spec, open_root
 from core.data.cache import cached_arrays
 from core.data.folders import FileList, files_in, label_by_folders, walk
 from core.data.tables import lines
@@ -72,15 +73,18 @@ def load(config: ConfigDict, spec: Spec | None = None) -> Data:
 
     labelled = {name: dataclasses.replace(x, rows=x.rows[x.labels[x.rows] >= 0]) for name, x in found.items()}
     splits: dict[str, Source] = {name: clips for name, clips in labelled.items() if len(clips)}
+    counts: Spec = {}
     if pretraining:
         # Its evaluation looks up each clip's nearest neighbour among the labelled training clips.
         splits = splits | {"neighbours": splits["train"]} if "train" in splits and len(splits) > 1 else {}
         splits |= {name: clips for name, clips in found.items() if name == "train"}
     else:
-        splits = with_validation(splits, config.data.holdout)
+        train = labelled["train"] if "train" in splits else None
+        labels = None if train is None else train.labels[train.rows]
+        splits, counts = classify.prepared_splits(config, splits, labels, classes)
     if spec is None and "train" not in splits:
         raise UserError(f"{config.data.root} has no clips of the training split.")
-    return Data(splits, {"classes": classes}, screen.skipped, generator).limited(config.data.limit)
+    return Data(splits, {"classes": classes} | counts, screen.skipped, generator).limited(config.data.limit)
 
 
 def _find(config: ConfigDict, known: Sequence[str], screen: Screen) -> Found:

@@ -55,7 +55,15 @@ def _print_scores(runs: Sequence[Path], weights: str, split: str) -> None:
         raise UserError(f"--weights has {len(factors)} values for {len(runs)} runs.")
     fused = fuse(runs, factors, split)
     alone = {f"{run} top1": fuse([run], [1.0], split)["top1"] for run in runs}
-    print(format_table(alone | {f"fused {name}": fused[name] for name in ("top1", "top5", "count")}))
+    print(
+        format_table(
+            alone
+            | {
+                f"fused {name}": fused[name]
+                for name in ("top1", "top5", "balanced_top1", "macro_f1", "count")
+            }
+        )
+    )
 
 
 def main(arguments: Sequence[str]) -> int:

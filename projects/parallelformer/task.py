@@ -16,7 +16,7 @@ from core.model import call
 from core.reporting import Html, Tile, gallery
 from core.state import State
 from core.storage import Weights
-from core.task import Average, Best, Context, Recipe, Task
+from core.task import Average, Context, Recipe, Task
 from core.tree import Params
 from projects.parallelformer import configs, inference, masking, pictures, recipe
 from projects.parallelformer.data import default_spec
@@ -111,6 +111,7 @@ def _pretraining(config: ConfigDict, spec: Spec) -> Task:
 
 def _classification(config: ConfigDict, spec: Spec) -> Task:
     options, classes, grid, stage = config.augment, spec["classes"], configs.grid(config), config.train.stage
+    class_weights = classify.class_weights(config, spec)
     mixing = Mixing(
         options.mixup,
         options.cutmix,
@@ -128,7 +129,7 @@ def _classification(config: ConfigDict, spec: Spec) -> Task:
         return batch | {"clip": clips, "target": targets}
 
     def loss(model: Classifier, batch: Batch, context: Context) -> Terms:
-        return classify.training_terms(model(batch["clip"]), batch["target"], batch)
+        return classify.training_terms(model(batch["clip"]), batch["target"], batch, class_weights)
 
     def example_loss(model: Classifier, batch: Batch) -> Tensor:
         return losses.cross_entropy(inference.output(config, model, batch["clip"]), batch["label"])
@@ -148,7 +149,7 @@ def _classification(config: ConfigDict, spec: Spec) -> Task:
         evaluate=functools.partial(inference.evaluate_classifier, config, spec),
         example_loss=example_loss,
         show=functools.partial(inference.show, config, spec),
-        best=(Best("top1"),),
+        best=(classify.best_metric(config),),
         adapt=adapt,
         fresh=("head.*",),
     )

@@ -15,21 +15,23 @@ from core import metrics, rng
 from core.data import Batch, Data, Spec, read_each
 from core.data.folders import input_list
 from core.data.images import IMAGE_SUFFIXES, decode_image, encode_png
+from core.data.packed import origin
 from core.errors import UserError
+from core.features import uncached
 from core.inference import Runner, inputs_of, shared_out
 from core.metrics import Term
 from core.paths import user_path
 from core.reporting import Tile, gallery
 from core.storage import replacing
 from core.task import Export
-from projects.simrec import pictures
+from projects.simrec import pictures, pretrained
 from projects.simrec.boxes import corners, iou
 from projects.simrec.data import scan_vocabulary
 from projects.simrec.data.referents import Referent
 from projects.simrec.data.sources import Scenes
 from projects.simrec.letterbox import Letterbox
 from projects.simrec.models import Outputs
-from projects.simrec.text import Tokenizer, words_of
+from projects.simrec.text import Tokenizer, tokenizer_for, words_of
 
 PRECISIONS = range(50, 100, 5)
 _SAMPLES = 8
@@ -96,18 +98,20 @@ def _means(totals: Mapping[str, float], count: int) -> dict[str, Any]:
 
 def evaluate(config: ConfigDict, runner: Runner, data: Data, split: str) -> dict[str, Any]:
     """Means over sentences in percent, and pictures of the first few. The backbone sees each image once."""
-    source = data.splits[split]
+    source = uncached(data.splits[split])
     assert isinstance(source, Scenes)
+    size = (source.side, source.side)
 
     def apply(model: Any, batch: Batch) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-        maps = [x[batch["owner"]] for x in model.backbone(batch["image"] / 255)]
-        foreign = finish(config, model.ground(maps, batch["foreign"])) if config.eval.shuffled else ()
-        return finish(config, model.ground(maps, batch["tokens"])), foreign
+        maps = pretrained.cached_maps(batch) or model.backbone(batch["image"] / 255)
+        maps = [x[batch["owner"]] for x in maps]
+        foreign = finish(config, model.ground(maps, batch["foreign"], size)) if config.eval.shuffled else ()
+        return finish(config, model.ground(maps, batch["tokens"], size)), foreign
 
     totals: dict[str, float] = collections.defaultdict(float)
     samples: dict[str, Tile] = {}
     count = 0
-    for batch, outputs in runner.map(apply, source):
+    for batch, outputs in runner.map(apply, data.splits[split]):
         for row, owner in enumerate(batch["owner"].tolist()):
             referent = source.referents[int(batch["referent"][row])]
             height, width = batch["size"][owner].tolist()
@@ -141,11 +145,11 @@ def predict(
     if not words_of(sentence):
         raise UserError('--mode=predict needs the words to look for, as in --text="the red cup on the left".')
     files = input_list(path, IMAGE_SUFFIXES)
-    tokenizer = Tokenizer(
-        spec.get("vocabulary") or scan_vocabulary(config, spec["words"]), config.text.max_tokens
-    )
+    if not (config.text.encoder or spec.get("vocabulary")):
+        spec = spec | {"vocabulary": scan_vocabulary(config, spec["words"])}
+    tokenizer = tokenizer_for(config, spec)
     tokens = tokenizer([sentence]).to(runner.device)
-    unknown = [x for x in words_of(sentence) if x not in tokenizer.ids]
+    unknown = tokenizer.unknown_words(sentence)
 
     def apply(model: Any, canvas: Tensor) -> tuple[tuple[Tensor, ...], dict[str, Any]]:
         if not flags.get("embed"):
@@ -159,7 +163,7 @@ def predict(
         found, embedding = runner(apply, fit.image(image)[None].to(runner.device) / 255)
         box, mask = _restored(config, fit, *(part[0] for part in found))
         result = {
-            "input": str(file),
+            "input": origin(file),
             "text": sentence,
             "box": box.double().round(decimals=2).tolist(),
             "score": float(found[0][0, 4]),
@@ -178,11 +182,12 @@ def predict(
     return shared_out(files, 1, lambda own: itertools.starmap(locate, read_each(config, own, decode_image)))
 
 
-def show(spec: Spec, batch: Batch) -> list[Tile]:
+def show(spec: Spec, batch: Batch, tokenizer: Tokenizer | None = None) -> list[Tile]:
     """Each training image with its true box, and its sentence."""
+    tokenizer = tokenizer or Tokenizer(spec["vocabulary"], batch["tokens"].shape[1])
     boxes = corners(batch["box"] * batch["image"].shape[-1]).tolist()
     return [
-        Tile(pictures.draw(image, (), None, box), " ".join(spec["vocabulary"][x] for x in tokens if x))
+        Tile(pictures.draw(image, (), None, box), tokenizer.decode(tokens))
         for image, box, tokens in zip(batch["image"], boxes, batch["tokens"].tolist(), strict=True)
     ]
 
@@ -195,9 +200,11 @@ def export(config: ConfigDict, spec: Spec) -> Export:
         tokens = rng.randint(key, len(vocabulary) or spec["words"], (size, config.text.max_tokens))
         return {"image": rng.uniform(key, (size, 3, side, side)), "tokens": tokens}
 
+    encoder = pretrained.text_network(config, spec)
+    words = {"tokenizer": encoder["tokenizer"]} if encoder else {"vocabulary": vocabulary}
     return Export(
         function=lambda model, images, tokens: finish(config, model(images, tokens)),
         inputs=inputs,
         outputs=["box", "mask"] if config.model.name == "mcn" else ["box"],
-        metadata={"vocabulary": vocabulary, "size": side, "mask_threshold": config.eval.mask_threshold},
+        metadata=words | {"size": side, "mask_threshold": config.eval.mask_threshold},
     )

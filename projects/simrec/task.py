@@ -1,5 +1,6 @@
 """Referring-expression boxes and masks, as a `Task`."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -8,6 +9,7 @@ from ml_collections import ConfigDict
 from torch import Tensor
 
 from core import rng
+from core.backbones import block_patterns
 from core.data import Batch, Spec
 from core.data.augment import color_jitter, where_rows
 from core.errors import UserError
@@ -16,7 +18,7 @@ from core.optim import schedules
 from core.storage import Weights
 from core.task import Average, Best, Context, Recipe, Task
 from core.tree import Params
-from projects.simrec import boxes, configs, inference, losses, recipe, text
+from projects.simrec import boxes, configs, inference, losses, pretrained, recipe, text
 from projects.simrec.data import default_spec
 from projects.simrec.models import Grounder
 
@@ -27,7 +29,8 @@ def mirrored(batch: Batch, chosen: Tensor, tokenizer: text.Tokenizer) -> Batch:
     """Flips the `chosen` [B] examples left to right: image, mask, box and words."""
     flipped: Batch = {name: batch[name].flip(-1) for name in ("image", "mask") if name in batch}
     flipped |= {"box": boxes.mirror(batch["box"]), "tokens": tokenizer.mirror(batch["tokens"])}
-    return batch | {name: where_rows(chosen, x, batch[name]) for name, x in flipped.items()}
+    chosen_rows = {name: where_rows(chosen, x, batch[name]) for name, x in flipped.items()}
+    return batch | chosen_rows | pretrained.mirrored_maps(batch, chosen)
 
 
 def build(config: ConfigDict, spec: Spec | None = None) -> Task:
@@ -35,7 +38,13 @@ def build(config: ConfigDict, spec: Spec | None = None) -> Task:
     configs.check(config)
     spec = default_spec(config) | (spec or {})
     vocabulary, side, masks = spec.get("vocabulary", []), config.data.image_size, config.model.name == "mcn"
-    words, tokenizer = len(vocabulary) or spec["words"], text.Tokenizer(vocabulary, config.text.max_tokens)
+    spec |= pretrained.spec_entries(config, spec)
+    tokenizer = text.tokenizer_for(config, spec)
+    words = spec["words"] = tokenizer.size or spec["words"]
+    networks = {
+        "backbone": pretrained.image_network(config, spec),
+        "text.embedding": pretrained.text_network(config, spec),
+    }
 
     def example(key: Tensor, size: int) -> Batch:
         box = rng.uniform(rng.fold(key, "box"), (size, 4), 0.3, 0.6)
@@ -51,12 +60,17 @@ def build(config: ConfigDict, spec: Spec | None = None) -> Task:
             batch = mirrored(
                 batch, rng.bernoulli(rng.fold(context.keys, "flip"), config.augment.flip), tokenizer
             )
+        if "image" not in batch:  # Its maps are cached.
+            return batch
         strength = config.augment.color_jitter
         images = color_jitter(batch["image"].float(), context.keys, strength) if strength else batch["image"]
         return batch | {"image": images / 255}
 
     def loss(model: Any, batch: Batch, context: Context | None) -> Terms:
-        outputs = model(batch["image"], batch["tokens"])
+        if maps := pretrained.cached_maps(batch):
+            outputs = model.ground(maps, batch["tokens"], (side, side))
+        else:
+            outputs = model(batch["image"], batch["tokens"])
         if not masks:
             return losses.simrec_terms(config.loss, outputs, batch["box"], batch["weight"])
         anchors = model.head.anchor_sizes(outputs.raw)
@@ -84,10 +98,18 @@ def build(config: ConfigDict, spec: Spec | None = None) -> Task:
             return weights.tensors
         return weights.tensors | {_TABLE: text.remap_rows(rows, known, table(), vocabulary)}
 
+    def initial() -> Params:
+        return pretrained.first_weights(config, spec) | ({_TABLE: table()} if config.text.vectors else {})
+
     average = Average(config.train.ema_decay, schedules.ratio_ramp) if config.train.ema_decay else None
     plan = Recipe.from_config(config, spec["examples"], drop_last=True, average=average)
+    if plan.recompute is True and any(networks.values()):
+        blocks = [
+            x for prefix, network in networks.items() if network for x in block_patterns(network, prefix)
+        ]
+        plan = dataclasses.replace(plan, recompute=(*blocks, "fusions.*", "neck", "*_garan"))
     return Task(
-        model=functools.partial(Grounder, config, words),
+        model=functools.partial(Grounder, config, words, *networks.values()),
         loss=loss,
         optimizer=recipe.optimizer(config, plan.total_batches / plan.epochs),
         recipe=plan,
@@ -95,10 +117,11 @@ def build(config: ConfigDict, spec: Spec | None = None) -> Task:
         augment=augment,
         evaluate=functools.partial(inference.evaluate, config),
         example_loss=example_loss,
-        show=functools.partial(inference.show, spec),
+        show=functools.partial(inference.show, spec, tokenizer=tokenizer),
         best=(Best("accuracy"), *[Best("mask_iou", name="best_mask")] * masks),
         predict=functools.partial(inference.predict, config, spec),
         export=inference.export(config, spec),
-        initial=(lambda: {_TABLE: table()}) if config.text.vectors else None,
+        initial=initial if config.text.vectors or any(networks.values()) else None,
+        features=pretrained.features(config, spec) if config.train.cache_features else None,
         adapt=adapt,
     )

@@ -8,7 +8,9 @@ import torch
 from ml_collections import ConfigDict
 from torch import Tensor
 
-from core import rng
+from core import backbones, rng
+from core.data import Spec
+from core.errors import UserError
 from core.paths import user_path
 from third_party import glove
 
@@ -34,6 +36,7 @@ class Tokenizer:
 
     def __init__(self, vocabulary: Sequence[str], length: int) -> None:
         self.ids, self.length = {word: number for number, word in enumerate(vocabulary)}, length
+        self.size = len(vocabulary)
 
     def __call__(self, sentences: Iterable[str]) -> Tensor:
         rows = ([self.ids.get(word, 1) for word in words_of(sentence)] for sentence in sentences)
@@ -46,6 +49,58 @@ class Tokenizer:
             if word in self.ids:
                 mirrored = torch.where(tokens == self.ids[word], self.ids.get(opposite, 1), mirrored)
         return mirrored
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The words of some ids, without padding."""
+        words = list(self.ids)
+        return " ".join(words[number] for number in ids if number)
+
+    def unknown_words(self, sentence: str) -> list[str]:
+        """Those that are not in the vocabulary."""
+        return [word for word in words_of(sentence) if word not in self.ids]
+
+
+class PretrainedTokenizer(Tokenizer):
+    """A `text.encoder`'s own tokenizer, which is given a sentence's `words_of`."""
+
+    def __init__(self, description: backbones.Description, length: int) -> None:
+        super().__init__((), length)
+        self._own = backbones.Tokenizer(description, length)
+        # Some tokenizers have one token for a word at the start, and another for it after a space.
+        pairs = [(self._own.pieces(f"{space}left"), self._own.pieces(f"{space}right")) for space in ("", " ")]
+        self._opposites = {(left[0], right[0]) for left, right in pairs if len(left) == len(right) == 1}
+        self.can_mirror = all(len(left) == len(right) == 1 for left, right in pairs)
+        self.size = len(self._own)
+
+    def __call__(self, sentences: Iterable[str]) -> Tensor:
+        return self._own(" ".join(words_of(sentence)) for sentence in sentences)
+
+    def mirror(self, tokens: Tensor) -> Tensor:
+        mirrored = tokens
+        for left, right in sorted(self._opposites):
+            mirrored = torch.where(tokens == left, right, torch.where(tokens == right, left, mirrored))
+        return mirrored
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._own.decode(ids)
+
+    def unknown_words(self, sentence: str) -> list[str]:
+        return []
+
+
+def tokenizer_for(config: ConfigDict, spec: Spec) -> Tokenizer:
+    """That of `text.encoder`, or else of the spec's "vocabulary"."""
+    if not config.text.encoder:
+        return Tokenizer(spec.get("vocabulary", []), config.text.max_tokens)
+    tokenizer = PretrainedTokenizer(
+        backbones.describe_text(config.text.encoder, spec), config.text.max_tokens
+    )
+    if config.augment.flip and not tokenizer.can_mirror:
+        raise UserError(
+            f'{config.text.encoder} does not have one token each for "left" and "right", so a mirror image '
+            "would contradict its text. Set --config.augment.flip=0."
+        )
+    return tokenizer
 
 
 def word_table(config: ConfigDict, vocabulary: Sequence[str]) -> Tensor:

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 from ml_collections import ConfigDict
 
+from core import classify
 from core.data import Data, Screen, Source, Spec, hold_out, open_root, with_validation
 from core.data.folders import numbered
 from core.data.packed import is_folder
@@ -58,15 +59,13 @@ def _with_enough_points(config: ConfigDict, collection: Collection, *keys: str) 
     return collection
 
 
-def _labelled(config: ConfigDict, collection: Collection) -> dict[str, Source]:
-    """The shapes that have a class, with a "val" split if there is anything to hold it out from."""
+def _labelled(config: ConfigDict, collection: Collection) -> dict[str, Shapes]:
+    """The shapes that have a class."""
     kept = {
         name: x.where(~np.isin(x.labels, (-1, *config.data.ignored_labels)))
         for name, x in collection.splits.items()
     }
-    return with_validation(
-        {name: shapes for name, shapes in kept.items() if len(shapes)}, config.data.holdout
-    )
+    return {name: shapes for name, shapes in kept.items() if len(shapes)}
 
 
 def _finetuning(
@@ -78,7 +77,10 @@ def _finetuning(
         raise UserError(
             f"Fine-tuning needs shapes of two or more classes, and {root} has {len(collection.classes)}."
         )
-    return _labelled(config, collection), {"classes": collection.classes}
+    labelled = _labelled(config, collection)
+    labels = labelled["train"].labels[labelled["train"].rows] if "train" in labelled else None
+    splits, counts = classify.prepared_splits(config, labelled, labels, collection.classes)
+    return splits, {"classes": collection.classes} | counts
 
 
 def _rendered(shapes: Shapes, size: tuple[int, int]) -> Shapes:
@@ -119,7 +121,8 @@ def _pretraining(
     probe = (
         own if config.data.probe in ("own", "none") else layouts.read(config, root, config.data.probe, screen)
     )
-    labelled = _labelled(config, probe) if config.data.probe != "none" and len(probe.classes) > 1 else {}
+    has_probe = config.data.probe != "none" and len(probe.classes) > 1
+    labelled = with_validation(_labelled(config, probe), config.data.holdout) if has_probe else {}
     if "train" in labelled and len(labelled) > 1:
         _with_enough_points(config, probe, "eval.points")
         splits |= {"probe": labelled.pop("train")} | labelled

@@ -53,7 +53,6 @@ def _task(config: ConfigDict, spec: Spec, **fields: Any) -> Task:
         optimizer=recipe.optimizer(config),
         recipe=Recipe.from_config(config, spec["examples"], drop_last=True),
         example=functools.partial(_example, config, spec),
-        best=(Best("top1"),),
         predict=functools.partial(inference.predict, config, spec),
         export=inference.export(config, spec),
         **fields,
@@ -100,6 +99,7 @@ def _pretraining(config: ConfigDict, spec: Spec) -> Task:
         loss=loss,
         augment=augmented,
         evaluate=evaluate,
+        best=(Best("top1"),),
         fresh=("image.*", "point.projection.*", "classifier.*"),
     )
     return task
@@ -107,6 +107,7 @@ def _pretraining(config: ConfigDict, spec: Spec) -> Task:
 
 def _finetuning(config: ConfigDict, spec: Spec) -> Task:
     classes, count = spec["classes"], config.data.points
+    class_weights = classify.class_weights(config, spec)
 
     def augmented(batch: Batch, context: Context) -> Batch:
         points = batch["points"][:, :count]
@@ -117,7 +118,7 @@ def _finetuning(config: ConfigDict, spec: Spec) -> Task:
     def loss(model: Any, batch: Batch, context: Context) -> Terms:
         targets = losses.smoothed_targets(batch["label"], len(classes), config.train.label_smoothing)
         return classify.training_terms(
-            model.classifier(model.point(batch["points"], batch["start"])), targets, batch
+            model.classifier(model.point(batch["points"], batch["start"])), targets, batch, class_weights
         )
 
     logits, show = functools.partial(inference.logits, config), functools.partial(inference.show, spec)
@@ -130,6 +131,7 @@ def _finetuning(config: ConfigDict, spec: Spec) -> Task:
         evaluate=functools.partial(classify.evaluate, logits, classes, show),
         example_loss=lambda model, batch: losses.cross_entropy(logits(model, batch), batch["label"]),
         show=show,
+        best=(classify.best_metric(config),),
         adapt=lambda weights: classify.without_foreign_head(weights, classes, "classifier"),
         fresh=("image.*", "point.projection.*", "classifier.*"),
     )

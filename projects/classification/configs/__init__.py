@@ -3,7 +3,10 @@
 from typing import Any
 
 from ml_collections import ConfigDict
+from ml_collections.config_dict import placeholder
 
+from core import classify
+from core.backbones import is_pretrained
 from core.config import Key, at_least, base_config, between, check_shared, extended, one_of, require
 from core.data.mixing import MIX_MODES
 from projects.classification.datasets import DATASETS
@@ -19,9 +22,23 @@ def defaults(**changes: Any) -> ConfigDict:
             ),
             "download": Key(False, "Fetches a standard set's missing files into data.root."),
             "holdout": Key(0.0, "The share of the training set that becomes val, if there is none."),
-            "image_size": Key(0, "The side of the model's input, in pixels. 0: the data's own."),
+            "table": Key("", "The table of labels under data.root. Empty: the one beside a flat folder."),
+            "file_column": Key("", "Its column of files. Empty: one with a usual name, such as file or id."),
+            "label_columns": Key((), "Its column of labels, or a 0/1 column for each class. Empty: found."),
+            "label_separator": Key(
+                "", "Between a cell's labels: a character, space, comma or none. Empty: found."
+            ),
+            "multi_label": Key(
+                placeholder(bool), "Whether an image may have several labels. Unset: as found."
+            ),
+            "group_column": Key(
+                "", "Its column of groups, which a hold-out keeps whole. Empty: group, if any."
+            ),
+            "image_size": Key(
+                0, "The side of the model's input. 0: a pretrained model's own, or the data's."
+            ),
             "channels": Key(3, "The channels of a folder's images: 1 or 3."),
-            "mean": Key((), "Each channel's mean. Empty: 0.5 for grey images, ImageNet's for colour."),
+            "mean": Key((), "Each channel's mean. Empty: a pretrained model's, ImageNet's, or 0.5 for grey."),
             "std": Key((), "Each channel's standard deviation. Empty: as for data.mean."),
             "eval_zoom": Key(1.143, "A folder's images are resized to this times the size, then cropped."),
         },
@@ -32,13 +49,15 @@ def defaults(**changes: Any) -> ConfigDict:
             "pad_ratio": Key(1.25, "The side of the padded image that is cropped, over the input's."),
             "min_area": Key(0.08, "The least share of an image that an area crop keeps."),
             "erase": Key(0.0, "The probability of erasing a random box."),
+            "rand_ops": Key(0, "RandAugment's operations for each image, usually 2. 0 is off."),
+            "rand_magnitude": Key(9.0, "Their strength, from 0 to 30."),
             "mixup": Key(0.0, "Mixup's α, of Beta(α, α). 0 is off."),
             "cutmix": Key(0.0, "CutMix's α, of Beta(α, α). 0 is off."),
             "mix_probability": Key(1.0, "The probability of mixing at all."),
             "mix_mode": Key("batch", "What gets a draw of its own: batch, pair or elem."),
         },
         model={
-            "name": Key("resnet56", "The architecture, such as resnet50 or vit-small."),
+            "name": Key("resnet56", "Such as resnet50; or hf:<repo>[@revision], timm:<name> or a folder."),
             "hidden_channels": Key(2048, "The width of the MLP's and VGG's hidden layers."),
             "depth_multiplier": Key(1.0, "Scales the widths of MobileNets and the convnet."),
             "dropout": Key(0.0, "The dropout rate of the MLP, convnet, VGG and ViT."),
@@ -49,9 +68,11 @@ def defaults(**changes: Any) -> ConfigDict:
             "epochs": 180,
             "nominal_batch_size": Key(0, "Accumulates up to this size, ramping with the warm-up. 0: off."),
             "label_smoothing": Key(0.0, "The share of a label that is spread over all classes."),
+            "cache_features": Key(False, "Computes a frozen backbone's features once, into the data cache."),
             "ema_decay": Key(0.9999, "The decay of the weights' moving average (EMA). 0: none."),
             "ema_ramp": Key(2000, "The time constant with which that decay rises, in updates."),
         },
+        eval={"flip": Key(False, "Averages the logits of each image and its mirror image.")},
         optim={
             "name": Key("sgd", "sgd (with Nesterov momentum), adam or adamw."),
             "schedule": Key("step", "step or cosine, which change once an epoch, or smooth_cosine."),
@@ -64,14 +85,20 @@ def defaults(**changes: Any) -> ConfigDict:
             "layer_decay": Key(1.0, "Each stage's rate is this many times that of the stage above."),
         },
     )
-    return extended(config, **changes)
+    return extended(extended(config, **classify.options()), **changes)
 
 
 def check(config: ConfigDict) -> None:
     """Refuses values that make no sense."""
     check_shared(config)
     one_of(config, "data.dataset", [*DATASETS, "folder", "imagenet"])
-    one_of(config, "model.name", STRIDES)
+    classify.check_options(config)
+    if is_pretrained(config.model.name):
+        for key in ("model.attention_dropout", "model.drop_path"):
+            require(config, key, config[key] == 0, "0 with a pretrained model, whose own config sets it")
+    else:
+        one_of(config, "model.name", STRIDES)
+    between(config, 0, 30, "augment.rand_magnitude", "augment.rand_ops")
     one_of(config, "augment.crop_style", ("pad", "area"))
     one_of(config, "augment.mix_mode", MIX_MODES)
     one_of(config, "optim.name", ("sgd", "adam", "adamw"))

@@ -11,7 +11,7 @@ from projects.classification.configs import defaults
 
 def get_config() -> ConfigDict:
     return defaults(
-        data={"dataset": "folder", "workers": 2, "eval_zoom": 1.0},
+        data={"dataset": "folder", "workers": 2, "eval_zoom": 1.0, "stratify": True},
         augment={"crop_style": "area", "min_area": 0.8},
         model={"name": "resnet18"},
         train={"epochs": 3, "batch_size": 32, "label_smoothing": 0.1, "ema_decay": 0.0},

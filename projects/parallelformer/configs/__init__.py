@@ -4,6 +4,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from core import classify
 from core.config import (
     Key,
     at_least,
@@ -105,7 +106,7 @@ def defaults(**changes: Any) -> ConfigDict:
             "layer_decay": Key(1.0, "Each block's rate is this many times that of the block above."),
         },
     )
-    return extended(config, **changes)
+    return extended(extended(config, **classify.options()), **changes)
 
 
 def probing(config: ConfigDict, **changes: Any) -> ConfigDict:
@@ -142,6 +143,7 @@ def grid(config: ConfigDict) -> tuple[int, int]:
 def check(config: ConfigDict) -> None:
     """Refuses values that make no sense."""
     check_shared(config)
+    classify.check_options(config)
     one_of(config, "train.stage", ("pretrain", "finetune", "head_only", "probe"))
     one_of(config, "data.dataset", ("ntu", "nw_ucla", "utd_mhad", "folder"))
     one_of(config, "data.split", ntu.SPLITS)

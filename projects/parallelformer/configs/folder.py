@@ -9,7 +9,7 @@ from projects.parallelformer.configs import utd_mhad
 def get_config() -> ConfigDict:
     return extended(
         utd_mhad.get_config(),
-        data={"dataset": "folder"},
+        data={"dataset": "folder", "stratify": True},
         skeleton={"name": "ntu"},
         train={"batch_size": 16},
         eval={"every": 5},

@@ -4,6 +4,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from core.backbones import is_pretrained
 from core.config import (
     Key,
     at_least,
@@ -37,10 +38,12 @@ def defaults(**changes: Any) -> ConfigDict:
             "color_jitter": Key(0.0, "The strength of random changes of colour."),
         },
         text={
+            "encoder": Key("", "A pretrained encoder in place of word vectors: hf:<repo> or a folder."),
+            "encoder_trains": Key(False, "Whether that encoder's weights train."),
             "vectors": Key("", "A GloVe text file, whose vectors stay frozen. Empty: they are learned."),
             "embedding_size": Key(300, "The length of a word's vector."),
             "min_count": Key(0, "Words that are rarer in the training set are unknown."),
-            "max_tokens": Key(15, "Words that are read of an expression."),
+            "max_tokens": Key(15, "Words that are read of an expression, or an encoder's tokens."),
             "width": Key(512, "The width of the text encoder."),
             "heads": Key(8, "Its attention heads."),
             "layers": Key(1, "Its layers of self-attention."),
@@ -48,11 +51,14 @@ def defaults(**changes: Any) -> ConfigDict:
         },
         model={
             "name": Key("simrec", "simrec, or mcn, which adds masks."),
-            "backbone": Key("cspdarknet", "The image network, such as cspdarknet, darknet53 or resnet34."),
+            "backbone": Key(
+                "cspdarknet", "cspdarknet, darknet53, a resnet, hf:<repo>, timm:<name> or a folder."
+            ),
             "backbone_base": Key(32, "A darknet's widths are multiples of this."),
             "backbone_depth": Key(1.0, "Scales a darknet's number of blocks."),
             "trained_stages": Key(2, "How many of the backbone's last stages train. -1: all."),
             "frozen_statistics": Key(False, "The frozen stages' batch norm stops following the data."),
+            "feature_dropout": Key(0.0, "The share of a pretrained network's channels that training drops."),
             "width": Key(512, "The width of the fused features."),
             "garan_heads": Key(2, "The heads of GARAN's attention."),
             "transposed_garan": Key(
@@ -79,6 +85,7 @@ def defaults(**changes: Any) -> ConfigDict:
             "batch_size": 32,
             "clip_norm": 0.15,
             "ema_decay": Key(0.9997, "The decay of the weights' moving average (EMA). 0: none."),
+            "cache_features": Key(False, "Computes a frozen backbone's maps once, into the data cache."),
             "precision": "float32",
         },
         eval={
@@ -105,12 +112,17 @@ def check(config: ConfigDict) -> None:
     """Refuses values that make no sense."""
     check_shared(config)
     one_of(config, "model.name", ("simrec", "mcn"))
-    one_of(config, "model.backbone", BACKBONES)
+    if not is_pretrained(config.model.backbone):
+        one_of(config, "model.backbone", BACKBONES)
+    if config.text.encoder:
+        require(config, "text.encoder", is_pretrained(config.text.encoder), "hf:<repo>, or a folder's path")
+        require(config, "text.vectors", not config.text.vectors, "empty with a text.encoder")
+        at_least(config, 3, "text.max_tokens")
     one_of(config, "loss.box", ("iou", "giou"))
     one_of(config, "eval.asnls", ("off", "adaptive", "hard"))
     one_of(config, "optim.schedule", ("cosine", "step"))
     between(config, 0, 1, "augment.flip", "augment.color_jitter", "train.ema_decay", "eval.mask_threshold")
-    between(config, 0, 0.99, "data.holdout", "text.dropout", "model.dropout")
+    between(config, 0, 0.99, "data.holdout", "text.dropout", "model.dropout", "model.feature_dropout")
     between(config, 0, 0.5, "loss.label_smoothing")
     at_least(config, 0, "text.min_count", "text.layers", "model.backbone_depth", "data.synthetic_scenes")
     at_least(config, 0, "loss.box_weight", "loss.mask_weight", "loss.consistency_weight")

@@ -13,7 +13,7 @@ from core.data.folders import FileList
 from core.data.images import IMAGE_SUFFIXES, decode_image, image_size
 from core.data.packed import is_file
 from core.errors import UserError
-from projects.simrec import configs, text
+from projects.simrec import configs, pretrained, text
 from projects.simrec.data import layouts, synthetic
 from projects.simrec.data.layouts import Splits
 from projects.simrec.data.referents import Referent, read_mask_file
@@ -117,8 +117,11 @@ def load(config: ConfigDict, spec: Spec | None = None) -> Data:
     """The data for training or, given the spec of some weights, for scoring them."""
     configs.check(config)
     root, annotated = _annotations(config)
-    vocabulary = (spec or {}).get("vocabulary") or _vocabulary(config, annotated, (spec or {}).get("words"))
-    tokenizer = text.Tokenizer(vocabulary, config.text.max_tokens)
+    found = pretrained.spec_entries(config, spec)
+    if not config.text.encoder:
+        known = spec or {}
+        found["vocabulary"] = known.get("vocabulary") or _vocabulary(config, annotated, known.get("words"))
+    tokenizer = text.tokenizer_for(config, found)
     splits: dict[str, Source] = {}
     screen = Screen(config)
     for name, referents in _chosen(config, annotated, training=spec is None).items():
@@ -126,6 +129,4 @@ def load(config: ConfigDict, spec: Spec | None = None) -> Data:
         splits[name] = kind(config, root, _checked(config, root, referents, screen), tokenizer)
     sizes = {"examples": len(splits["train"])} if "train" in splits else {}
     generator = root.name if config.data.synthetic_scenes and not config.data.root else ""
-    return Data(
-        splits, {"vocabulary": vocabulary, "words": len(vocabulary)} | sizes, screen.skipped, generator
-    )
+    return Data(splits, found | {"words": tokenizer.size} | sizes, screen.skipped, generator)

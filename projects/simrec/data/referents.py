@@ -1,17 +1,15 @@
 """An annotated object, whatever layout it came from, and the finding of its image."""
 
-import collections
 from collections.abc import Sequence
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from core.data.folders import composed, walk
 from core.data.images import IMAGE_SUFFIXES, decode_image
-from core.data.packed import is_file
+from core.data.lookup import FileIndex
 from core.errors import CorruptFile, UserError
 from third_party import refer
 
@@ -99,26 +97,8 @@ def read_mask_file(path: Path) -> np.ndarray:
     return np.asarray(mask)
 
 
-class ImageIndex:
+class ImageIndex(FileIndex):
     """The images under a root, found by the end of their paths."""
 
     def __init__(self, root: Path) -> None:
-        self.root = root
-        self._by_name = collections.defaultdict(list)
-        for path in walk(root, IMAGE_SUFFIXES):
-            self._by_name[composed(path.rpartition("/")[2])].append(path)
-
-    def find(self, origin: str, *names: str) -> str:
-        """The file of the first name that any has. A full path from another machine may lose its start."""
-        for name in names:
-            if is_file(self.root / name):
-                return name
-            whole = PureWindowsPath(composed(name))
-            for start in range(1, len(whole.parts)) if whole.anchor else [0]:
-                ending = "/" + "/".join(whole.parts[start:])
-                found = [x for x in self._by_name.get(whole.name, ()) if composed(f"/{x}").endswith(ending)]
-                if len({(self.root / path).resolve() for path in found}) > 1:
-                    raise UserError(f"{origin}: {name} could be {found[0]} or {found[1]}.")
-                if found:
-                    return found[0]
-        raise UserError(f"{origin}: there is no image {names[0]} under {self.root}.")
+        super().__init__(root, IMAGE_SUFFIXES, "image")

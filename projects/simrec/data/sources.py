@@ -13,7 +13,7 @@ from torch import Tensor
 from core import rng
 from core.data import Batch, Content, Draw
 from core.data.folders import FileList
-from core.data.images import decode_image
+from core.data.images import decode_image, image_size
 from projects.simrec.data.referents import Referent
 from projects.simrec.letterbox import Letterbox
 from projects.simrec.models.heads import STRIDE
@@ -31,6 +31,14 @@ class _Annotated:
     def picture(self, referent: Referent) -> Tensor:
         """uint8 [3, H, W], the way up that its annotations have it."""
         return decode_image(self.root / referent.image, upright=self._upright)
+
+    def fit(self, referent: Referent, image: Tensor | None) -> Letterbox:
+        """Where its picture lies on the canvas. Without the `image`, only the file's header is read."""
+        if image is None:
+            return Letterbox.fitting(
+                *image_size(self.root / referent.image, upright=self._upright), self.side
+            )
+        return Letterbox.fitting(image.shape[1], image.shape[2], self.side)
 
     def identity(self) -> bytes:
         facts = ((Path(x.image).name, tuple(x.box), x.size, tuple(x.sentences)) for x in self.referents)
@@ -54,12 +62,22 @@ class Objects(_Annotated):
         referent = self.referents[index]
         return f"{referent.image} ({referent.origin.rpartition('/')[2]})"
 
+    def inputs(self) -> FileList:
+        return FileList(self.root, (referent.image for referent in self.referents))
+
+    def read_labels(self, indices: np.ndarray, draw: Draw | None) -> Batch:
+        return self._read(indices, draw, with_images=False)
+
     def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
+        return self._read(indices, draw, with_images=True)
+
+    def _read(self, indices: np.ndarray, draw: Draw | None, with_images: bool) -> Batch:
         chosen, columns = [self.referents[index] for index in indices], collections.defaultdict(list)
         for referent in chosen:
-            image = self.picture(referent)
-            fit = Letterbox.fitting(image.shape[1], image.shape[2], self.side)
-            columns["image"].append(fit.image(image))
+            image = self.picture(referent) if with_images else None
+            fit = self.fit(referent, image)
+            if image is not None:
+                columns["image"].append(fit.image(image))
             columns["box"].append(fit.box(referent.box_in(fit.height, fit.width)))
             if self.masks:
                 columns["mask"].append(fit.mask(referent.read_mask(fit.height, fit.width)))
@@ -69,7 +87,7 @@ class Objects(_Annotated):
         batch["tokens"] = self.tokenizer(
             x.sentences[pick] for x, pick in zip(chosen, picks.tolist(), strict=True)
         )
-        if draw and self._sides:
+        if draw and self._sides and with_images:
             # The batch's key, so that all processes take one size.
             sides = range(self._sides[0], self._sides[-1] + 1, STRIDE)
             side = sides[int(rng.randint(draw.key, len(sides)))]
@@ -103,20 +121,27 @@ class Scenes(_Annotated):
     def __len__(self) -> int:
         return len(self._scenes)
 
+    def inputs(self) -> FileList:
+        return FileList(self.root, (self.referents[scene[0]].image for scene in self._scenes))
+
+    def read_labels(self, indices: np.ndarray, draw: Draw | None) -> Batch:
+        fits = [self.fit(self.referents[self._scenes[index][0]], None) for index in indices]
+        return self._sentences(indices) | {"size": torch.tensor([(fit.height, fit.width) for fit in fits])}
+
     def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
-        scenes = [self._scenes[index] for index in indices]
-        images = [self.picture(self.referents[scene[0]]) for scene in scenes]
+        images = [self.picture(self.referents[self._scenes[index][0]]) for index in indices]
+        canvases = [Letterbox.fitting(x.shape[1], x.shape[2], self.side).image(x) for x in images]
+        sizes = torch.tensor([image.shape[1:] for image in images])
+        return self._sentences(indices) | {"image": torch.stack(canvases), "size": sizes}
+
+    def _sentences(self, indices: np.ndarray) -> Batch:
         rows = [
             (owner, x, i)
-            for owner, scene in enumerate(scenes)
-            for x in scene
+            for owner, index in enumerate(indices)
+            for x in self._scenes[index]
             for i in range(len(self.referents[x].sentences))
         ]
         return dict(zip(("owner", "referent", "sentence"), torch.tensor(rows).T, strict=True)) | {
-            "image": torch.stack(
-                [Letterbox.fitting(x.shape[1], x.shape[2], self.side).image(x) for x in images]
-            ),
-            "size": torch.tensor([image.shape[1:] for image in images]),
             "tokens": self.tokenizer(self.referents[x].sentences[i] for _, x, i in rows),
             "foreign": self.tokenizer(self.referents[self._next[x]].sentences[0] for _, x, _ in rows),
         }

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from ml_collections import ConfigDict
 from torch import Tensor, nn
 
+from core.backbones import Description
 from projects.simrec.models.backbones import Backbone
 from projects.simrec.models.fusion import Garan, Neck, ProductFusion
 from projects.simrec.models.heads import AnchorFreeHead, McnHead, Outputs
+from projects.simrec.models.pretrained import PretrainedBackbone, Pyramid
 from projects.simrec.models.text_encoder import TextEncoder
 
 __all__ = ["Grounder", "Outputs"]
@@ -16,21 +18,32 @@ __all__ = ["Grounder", "Outputs"]
 class Grounder(nn.Module):
     """Images [B, 3, H, W] in 0 … 1, with sides that are multiples of 32, and tokens [B, L] → `Outputs`."""
 
-    def __init__(self, config: ConfigDict, words: int) -> None:
+    def __init__(
+        self,
+        config: ConfigDict,
+        words: int,
+        image_network: Description | None = None,
+        text_network: Description | None = None,
+    ) -> None:
         super().__init__()
         options, sentence, width = config.model, config.text.width, config.model.width
         masks = options.name == "mcn"
-        self.backbone = Backbone(
-            options.backbone,
-            options.backbone_base,
-            options.backbone_depth,
-            options.trained_stages,
-            options.frozen_statistics,
-        )
-        self.text = TextEncoder(config.text, words)
+        freezing = (options.trained_stages, options.frozen_statistics)
+        self.backbone: nn.Module
+        self.pyramid: Pyramid | None = None
+        if image_network:
+            self.backbone = PretrainedBackbone(image_network, *freezing)
+            self.pyramid = Pyramid(image_network["map_widths"], width, options.feature_dropout)
+            widths: Sequence[int] = self.pyramid.widths
+        else:
+            self.backbone = Backbone(
+                options.backbone, options.backbone_base, options.backbone_depth, *freezing
+            )
+            widths = self.backbone.widths
+        self.text = TextEncoder(config.text, words, text_network)
         # MCN fuses the coarsest map alone, and SimREC all three.
-        *plain, coarsest = self.backbone.widths
-        sizes = [(coarsest, 2 * width)] if masks else [(channels, width) for channels in self.backbone.widths]
+        *plain, coarsest = widths
+        sizes = [(coarsest, 2 * width)] if masks else [(channels, width) for channels in widths]
         self.fusions = nn.ModuleList(ProductFusion(inputs, sentence, outputs) for inputs, outputs in sizes)
         self.neck = Neck([*plain, 2 * width] if masks else [width] * 3, width, fine=masks)
         garan = (sentence, width, options.garan_heads, options.dropout, options.transposed_garan)
@@ -42,8 +55,14 @@ class Grounder(nn.Module):
             else AnchorFreeHead(width, width // 2)
         )
 
-    def ground(self, maps: Sequence[Tensor], tokens: Tensor) -> Outputs:
-        """Everything after the backbone, whose `maps` may be shared by several sentences."""
+    def ground(self, maps: Sequence[Tensor], tokens: Tensor, size: Sequence[int] = ()) -> Outputs:
+        """Everything after the backbone, whose `maps` may be shared by several sentences.
+
+        Args:
+            size: The images' (height, width), which a pretrained network's maps do not tell.
+        """
+        if self.pyramid is not None:
+            maps = self.pyramid(maps, size)
         sentence, split = self.text(tokens), len(maps) - len(self.fusions)
         fused = [fusion(x, sentence) for fusion, x in zip(self.fusions, maps[split:], strict=True)]
         top, *bottom = self.neck(*maps[:split], *fused)
@@ -54,4 +73,4 @@ class Grounder(nn.Module):
         return self.head(coarse, fine, coarse_spread, fine_spread)
 
     def forward(self, images: Tensor, tokens: Tensor) -> Outputs:
-        return self.ground(self.backbone(images), tokens)
+        return self.ground(self.backbone(images), tokens, images.shape[2:])

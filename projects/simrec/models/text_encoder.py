@@ -5,6 +5,7 @@ from einops import rearrange
 from ml_collections import ConfigDict
 from torch import Tensor, nn
 
+from core.backbones import Description, TextBackbone
 from core.losses import full_precision
 
 _MASKED = -1e4
@@ -67,14 +68,33 @@ class _Layer(nn.Module):
         return self.norm2(x + self.dropout(self.ffn(x)))
 
 
-class TextEncoder(nn.Module):
-    """Word vectors, a GRU, self-attention, and a weighted sum. Vectors from a file stay frozen."""
+class _FrozenBackbone(TextBackbone):
+    """It takes no gradient, and stays in evaluation mode."""
 
-    def __init__(self, options: ConfigDict, words: int) -> None:
+    def __init__(self, description: Description) -> None:
+        super().__init__(description)
+        self.requires_grad_(False)
+
+    def train(self, mode: bool = True) -> "_FrozenBackbone":
+        return super().train(False)
+
+
+class TextEncoder(nn.Module):
+    """Word vectors, a GRU, self-attention, and a weighted sum. Vectors from a file stay frozen.
+
+    Given a pretrained `network`, its tokens' features take the place of the word vectors.
+    """
+
+    def __init__(self, options: ConfigDict, words: int, network: Description | None = None) -> None:
         super().__init__()
         width = options.width
-        self.embedding = nn.Embedding(words, options.embedding_size).requires_grad_(not options.vectors)
-        self.gru = _Gru(options.embedding_size, width)
+        self.embedding: nn.Module
+        if network:
+            self.embedding = TextBackbone(network) if options.encoder_trains else _FrozenBackbone(network)
+        else:
+            self.embedding = nn.Embedding(words, options.embedding_size).requires_grad_(not options.vectors)
+        self._padding = network["padding"] if network else 0
+        self.gru = _Gru(network["width"] if network else options.embedding_size, width)
         self.layers = nn.ModuleList(
             _Layer(width, options.heads, options.dropout) for _ in range(options.layers)
         )
@@ -82,7 +102,7 @@ class TextEncoder(nn.Module):
         self.merge = nn.Linear(width, width)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        x, padding = self.gru(self.embedding(tokens)), tokens == 0
+        x, padding = self.gru(self.embedding(tokens)), tokens == self._padding
         for layer in self.layers:
             x = layer(x, padding)
         return self.merge((self.score(x).masked_fill(padding[..., None], _MASKED).softmax(1) * x).sum(1))

@@ -4,6 +4,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from core import classify
 from core.config import (
     Key,
     at_least,
@@ -102,7 +103,7 @@ def defaults(**changes: Any) -> ConfigDict:
             "patience": Key(10, "Epochs without a lower loss before plateau drops the rate."),
         },
     )
-    return extended(config, **changes)
+    return extended(extended(config, **classify.options()), **changes)
 
 
 def finetuning(config: ConfigDict, dataset: str, **changes: Any) -> ConfigDict:
@@ -119,6 +120,7 @@ def image_size(config: ConfigDict) -> tuple[int, int]:
 def check(config: ConfigDict) -> None:
     """Refuses values that make no sense."""
     check_shared(config)
+    classify.check_options(config)
     model, options = config.model, config.optim
     one_of(config, "train.stage", ("pretrain", "finetune"))
     one_of(config, "data.dataset", ("shapenet", "modelnet40", "scanobjectnn", "hdf5", "folder"))

@@ -7,4 +7,6 @@ from projects.vipformer.configs import psb_finetune
 
 
 def get_config() -> ConfigDict:
-    return extended(psb_finetune.get_config(), data={"dataset": "folder", "ignored_labels": ()})
+    return extended(
+        psb_finetune.get_config(), data={"dataset": "folder", "ignored_labels": (), "stratify": True}
+    )

@@ -11,6 +11,7 @@ from core.data import training_batches
 from core.launch.recorder import Recorder
 from projects.invreg import configs, partitions
 from projects.invreg.main import PROJECT
+from projects.invreg.partition_objective import PartitionObjective
 from tests.processes import Ranks, command, run_command
 from tests.runs import assert_same_run, final_state, rows
 

@@ -1,0 +1,168 @@
+"""`train.cache_features`: a frozen backbone's outputs are computed once, and kept on disk."""
+
+import dataclasses
+import functools
+import hashlib
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from core.data import ArraySource, Batch, Content, Data, Draw, Source, Subset, Weighted, name_of
+from core.data.cache import cached_arrays
+from core.data.fingerprints import digest_of
+from core.data.folders import FileList
+from core.data.source import contents_of
+from core.errors import InvalidArgument
+from core.inference import Runner
+from core.optim import Rule
+from core.tree import Params
+
+__all__ = ["Cacheable", "Features", "uncached"]
+
+_log = logging.getLogger(__name__)
+_BATCH = 16  # Fixed, since rounding depends on it and a run must resume exactly after its cache is deleted.
+
+
+class Features(NamedTuple):
+    """The part of a task's model whose outputs are cached. Training batches then have those, and no images.
+
+    Attributes:
+        frozen: Picks the parameters and buffers that `compute` depends on. None of them may train.
+        compute: (module in evaluation mode, a batch as read for evaluation) → named tensors [B, ...].
+        settings: Text that covers whatever else those depend on, such as the architecture and preprocessing.
+        disabled: The config's keys of the augmentation that caching turns off, for the log.
+        replaced: The entry of a batch that they take the place of.
+    """
+
+    frozen: Rule
+    compute: Callable[[Any, Batch], Batch]
+    settings: str
+    disabled: tuple[str, ...] = ()
+    replaced: str = "image"
+
+    def example(self, runner: Runner, batch: Batch) -> Batch:
+        """A task's example batch as training would see it. Every row has the first one's features."""
+        first = runner(self.compute, {name: x[:1] for name, x in batch.items()})
+        rows = {name: x.repeat_interleave(len(batch[self.replaced]), 0) for name, x in first.items()}
+        return {name: x for name, x in batch.items() if name != self.replaced} | rows
+
+
+class Cacheable(Source, Protocol):
+    """What a source needs so that its features can be cached."""
+
+    def inputs(self) -> FileList | np.ndarray:
+        """Each example's file, or an array with a row for each."""
+
+    def read_labels(self, indices: np.ndarray, draw: Draw | None) -> Batch:
+        """What `read` gives, without the inputs."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Cached:
+    """A source with `features` in place of its inputs, for the examples `rows`, which are sorted."""
+
+    source: Cacheable
+    rows: np.ndarray
+    features: ArraySource
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
+        return self.source.read_labels(indices, draw) | self.features.read(
+            self.rows.searchsorted(indices), None
+        )
+
+    def name(self, index: int) -> str:
+        return name_of(self.source, index)
+
+    def identity(self) -> bytes:
+        return self.source.identity()
+
+    def contents(self) -> list[Content]:
+        return list(contents_of(self.source))
+
+
+def uncached(source: Source) -> Source:
+    """The source as it was before its features were cached, which still reads its images."""
+    return _with_base(source, lambda base: base.source if isinstance(base, _Cached) else base)
+
+
+def _with_base(source: Source, replace: Callable[[Any], Source]) -> Source:
+    """The same subset and sampling of another source."""
+    if isinstance(source, Subset):
+        return Subset(_with_base(source.source, replace), source.indices)
+    if isinstance(source, Weighted):
+        return Weighted(_with_base(source.source, replace), source.weights)
+    return replace(source)
+
+
+def _base_rows(source: Source) -> tuple[Any, np.ndarray]:
+    """The source under any subsets and sampling, and which of its examples are used."""
+    if not isinstance(source, Subset | Weighted):
+        return source, np.arange(len(source))
+    base, rows = _base_rows(source.source)
+    return base, rows[source.indices] if isinstance(source, Subset) else rows
+
+
+def with_cached_features(
+    data: Data, features: Features, runner: Runner, frozen: Params, cache_dir: str
+) -> Data:
+    """The data, with features that this process has computed or found in the cache.
+
+    Splits of one source share an entry, so another hold-out or fold of it computes nothing.
+
+    Args:
+        frozen: The tensors that `features.frozen` picks.
+    """
+    if features.disabled:
+        _log.info("train.cache_features turns off %s.", ", ".join(features.disabled))
+    used: dict[int, tuple[Any, np.ndarray]] = {}
+    for name, source in data.splits.items():
+        base, rows = _base_rows(source)
+        if not (hasattr(base, "inputs") and hasattr(base, "read_labels")):
+            raise InvalidArgument(f"To cache features, the {name} source needs `inputs` and `read_labels`.")
+        earlier = used[id(base)][1] if id(base) in used else rows
+        used[id(base)] = base, np.union1d(earlier, rows)
+    model = f"{_hash_of(frozen)}:{runner.device.type}:{features.settings}".encode()
+    cached = {}
+    for key, (base, rows) in used.items():
+        inputs = base.inputs()
+        label = hashlib.sha256(
+            model + type(base).__name__.encode() + rows.tobytes() + digest_of(inputs)
+        ).hexdigest()[:16]
+        files = (inputs[row] for row in rows) if isinstance(inputs, FileList) else ()
+        chunks = functools.partial(_compute, base, rows, features, runner)
+        cached[key] = _Cached(
+            base, rows, ArraySource(**cached_arrays(cache_dir, f"features-{label}", files, chunks))
+        )
+    splits = {name: _with_base(x, lambda base: cached[id(base)]) for name, x in data.splits.items()}
+    return dataclasses.replace(data, splits=splits)
+
+
+def _hash_of(tensors: Mapping[str, torch.Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        digest.update(name.encode())
+        digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _compute(
+    source: Source, rows: np.ndarray, features: Features, runner: Runner
+) -> Iterator[dict[str, np.ndarray]]:
+    """The features, a batch at a time, while a thread decodes the next."""
+    _log.info("Computing the features of %s examples, once.", f"{len(rows):,}")
+    batches = np.split(rows, range(_BATCH, len(rows), _BATCH))
+    with ThreadPoolExecutor(1) as reader:
+        upcoming = reader.submit(source.read, batches[0], None)
+        for number in tqdm(range(len(batches)), unit=" batches", disable=None, leave=False):
+            batch = {name: x.to(runner.device) for name, x in upcoming.result().items()}
+            if number + 1 < len(batches):
+                upcoming = reader.submit(source.read, batches[number + 1], None)
+            yield {name: x.cpu().numpy() for name, x in runner(features.compute, batch).items()}

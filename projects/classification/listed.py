@@ -1,0 +1,134 @@
+"""The splits of a folder whose labels are in tables."""
+
+import collections
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from core.data.folders import FileList, split_in_name
+from core.data.images import IMAGE_SUFFIXES
+from core.data.lookup import FileIndex
+from core.errors import UserError, abridge
+from projects.classification.label_tables import Row, Table, find_tables, read_tables
+
+_log = logging.getLogger(__name__)
+
+
+class Listed(NamedTuple):
+    """Each split's files and their labels, [N] or [N, C]; the classes; and each training image's group."""
+
+    splits: dict[str, tuple[FileList, np.ndarray]]
+    classes: list[str]
+    groups: np.ndarray | None
+
+
+def read_listed(
+    config: ConfigDict, root: Path, known: Sequence[str], multi_label: bool | None
+) -> Listed | None:
+    """None if the labels are the folders' names.
+
+    Args:
+        known, multi_label: The classes of the weights that are being scored, and their kind.
+    """
+    paths = find_tables(config, root)
+    if not paths:
+        if config.data.table:
+            raise UserError(f"data.table: {root} has no {config.data.table}.")
+        return None
+    index = FileIndex(root, IMAGE_SUFFIXES, "image")
+    if not config.data.table and _has_class_folders(index.paths):
+        _log.warning(
+            "The folders of %s name the classes. To take them from %s instead, set data.table.",
+            root,
+            paths[0].name,
+        )
+        return None
+    table = read_tables(config, paths)
+    table = table if multi_label is None else table._replace(multi_label=multi_label)
+    rows = _labelled_rows(table, index)
+    classes = (
+        list(known)
+        or table.columns
+        or _in_order({x for row in rows if row.split == "train" for x in row.labels or ()})
+    )
+    splits = {}
+    for split in ("train", "val", "test"):
+        if own := [row for row in rows if row.split == split]:
+            splits[split] = (
+                FileList(root, (row.file for row in own)),
+                _numbers(own, classes, table.multi_label),
+            )
+    return Listed(splits, classes, _groups(rows))
+
+
+def _has_class_folders(paths: Sequence[str]) -> bool:
+    """Whether the images, leaving aside those that are held out, lie in more than one folder."""
+    folders = {path.rpartition("/")[0] for path in paths}
+    return sum(not {"val", "test"} & set(map(split_in_name, folder.split("/"))) for folder in folders) > 1
+
+
+def _labelled_rows(table: Table, index: FileIndex) -> list[Row]:
+    """The rows with their files' paths, sorted by those. A test split may be without any label."""
+    has_labels = {row.split for row in table.rows if row.labels is not None} | {"train"}
+    by_file: dict[str, Row] = {}
+    for row in (row for row in table.rows if row.split in has_labels):
+        if not table.multi_label and len(row.labels or ()) != 1:
+            problem = (
+                "several labels. Set data.multi_label"
+                if row.labels
+                else "no label. Give it one, or remove it"
+            )
+            raise UserError(f"{row.origin} has {problem}.")
+        row = row._replace(file=index.find(row.origin, row.file, split=row.split), labels=row.labels or [])
+        earlier = by_file.setdefault(row.file, row)
+        if (earlier.split, earlier.group) != (row.split, row.group):
+            raise UserError(f"{row.origin}: {row.file} is in another split or group on {earlier.origin}.")
+        if earlier.labels != row.labels:
+            if not table.multi_label:
+                raise UserError(
+                    f"{row.origin}: {row.file} has another label on {earlier.origin}. If an image has a row "
+                    "for each of its labels, set data.multi_label."
+                )
+            by_file[row.file] = row._replace(labels=[*(earlier.labels or ()), *(row.labels or ())])
+    if unlisted := [path for path in index.paths if path not in by_file]:
+        _log.warning(
+            "%d images have no label in a table, and are passed over: %s. --mode=predict can label them.",
+            len(unlisted),
+            abridge(unlisted),
+        )
+    return [by_file[file] for file in sorted(by_file)]
+
+
+def _in_order(names: set[str]) -> list[str]:
+    """Whole numbers by their values, and anything else as text."""
+    return sorted(names, key=int) if all(name.isdecimal() for name in names) else sorted(names)
+
+
+def _numbers(rows: Sequence[Row], classes: Sequence[str], multi_label: bool) -> np.ndarray:
+    numbers = {name: label for label, name in enumerate(classes)}
+    flags = np.zeros((len(rows), len(classes) if multi_label else 0), np.uint8)
+    labels = np.zeros(len(rows), np.int64)
+    for place, row in enumerate(rows):
+        for name in row.labels or ():
+            if name not in numbers:
+                raise UserError(
+                    f"{row.origin}: {name!r} is not among the training classes, {abridge(classes, 10)}."
+                )
+            if multi_label:
+                flags[place, numbers[name]] = 1
+            labels[place] = numbers[name]
+    return flags if multi_label else labels
+
+
+def _groups(rows: Sequence[Row]) -> np.ndarray | None:
+    splits = collections.defaultdict(set)
+    for row in rows:
+        splits[row.group].add(row.split)
+    if divided := [group for group, found in splits.items() if group and "train" in found and len(found) > 1]:
+        _log.warning("%d groups are both trained on and scored: %s.", len(divided), abridge(divided))
+    trained = [row.group for row in rows if row.split == "train"]
+    return np.array(trained) if any(trained) else None

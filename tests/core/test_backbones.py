@@ -1,0 +1,204 @@
+"""Pretrained networks against their own libraries. Nothing is downloaded unless HUB_MODELS is set."""
+
+import http.server
+import json
+import os
+import threading
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+from core import backbones, optim
+from core.data.augment import normalize
+from core.errors import UserError
+from tests import tiny_models
+
+transformers = pytest.importorskip("transformers")
+needs_the_hub = pytest.mark.skipif(not os.environ.get("HUB_MODELS"), reason="HUB_MODELS=1 allows downloads")
+
+
+def pictures():
+    noise = np.random.default_rng(0)
+    small = (noise.integers(256, size=(9, 11, 3), dtype=np.uint8) for _ in range(3))
+    sizes = ((301, 240), (250, 333), (20, 20))
+    return [Image.fromarray(x).resize(size) for x, size in zip(small, sizes, strict=True)]
+
+
+def loaded(description, kind=backbones.ImageBackbone):
+    holder = nn.ModuleDict({"own": kind(json.loads(json.dumps(description)))}).eval()
+    holder.load_state_dict(backbones.pretrained_tensors(description, "own"))
+    return holder.own.requires_grad_(False)
+
+
+def prepared(view):
+    images = (torch.from_numpy(np.array(x)).permute(2, 0, 1) for x in pictures())
+    return normalize(
+        torch.stack([backbones.evaluation_view(x, view) for x in images]), view["mean"], view["std"]
+    )
+
+
+def pooled(outputs, name):
+    return outputs.last_hidden_state[:, 0] if "vit" in name else outputs.pooler_output.flatten(1)
+
+
+@pytest.mark.parametrize("name", tiny_models.IMAGE_MODELS)
+def test_pixels_features_and_maps_are_the_librarys(tmp_path, name):
+    model = tiny_models.write_image_model(tmp_path, name)
+    network = model.vision_model if name == "clip" else model.base_model
+    pixels = transformers.AutoImageProcessor.from_pretrained(tmp_path)(
+        pictures(), return_tensors="pt"
+    ).pixel_values
+    expected = network(pixel_values=pixels, output_hidden_states=True)
+
+    description = backbones.describe_images(str(tmp_path))
+    backbone, images = loaded(description), prepared(description["view"])
+    torch.testing.assert_close(images, pixels, atol=1e-5, rtol=0)
+    torch.testing.assert_close(backbone(images), pooled(expected, name), atol=1e-4, rtol=0)
+    maps = backbone.feature_maps(images)
+    assert [x.shape[1] for x in maps] == description["map_widths"]
+    if name in ("resnet", "convnext"):
+        torch.testing.assert_close(maps, list(expected.hidden_states[2:]), atol=1e-4, rtol=0)
+    else:
+        torch.testing.assert_close(
+            maps[0].flatten(2).mT, expected.last_hidden_state[:, 1:], atol=1e-4, rtol=0
+        )
+        assert backbone.feature_maps(torch.zeros(1, 3, 47, 64))[0].shape[2:] == (6, 8)
+
+
+def test_layer_decay_counts_the_embeddings_and_each_block(tmp_path):
+    tiny_models.write_image_model(tmp_path, "dinov2")
+    description = backbones.describe_images(str(tmp_path))
+    model = nn.ModuleDict({"backbone": backbones.ImageBackbone(description), "head": nn.Linear(2, 2)})
+    params = dict(model.named_parameters())
+    rates = optim.layer_decay(backbones.layer_groups(description, "backbone", params), 0.5)(params)
+    for name in params:
+        words = {"embeddings": 0.125, ".0.": 0.25, ".1.": 0.5, "layernorm": 0.5, "head": 1}
+        assert rates.get(name, 1) == next(rate for word, rate in words.items() if word in name)
+
+
+def test_a_text_encoder_and_its_tokenizer_are_the_librarys(tmp_path):
+    model, tokenizer = tiny_models.write_text_model(tmp_path)
+    sentences = ["the red squares on the left of a small blue circle", "top zebra"]
+    inputs = tokenizer(sentences, padding="max_length", truncation=True, max_length=8, return_tensors="pt")
+    description = backbones.describe_text(str(tmp_path))
+    tokens = backbones.Tokenizer(description, 8)(sentences)
+    assert torch.equal(tokens, inputs.input_ids)
+    expected = model.base_model(**inputs).last_hidden_state
+    torch.testing.assert_close(
+        loaded(description, backbones.TextBackbone)(tokens), expected, atol=1e-4, rtol=0
+    )
+
+
+def test_a_repositorys_own_code_is_never_run(tmp_path):
+    tiny_models.write_image_model(tmp_path, "vit")
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["auto_map"] = {"AutoConfig": "own.Config", "AutoModel": "own.Model"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    loaded(backbones.describe_images(str(tmp_path)))
+    (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": "homemade"}))
+    with pytest.raises(UserError, match="own code, which is never run"):
+        backbones.describe_images(str(tmp_path))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_folder_that_lacks_something_says_what(tmp_path):
+    from safetensors.torch import load_file, save_file
+
+    with pytest.raises(UserError, match=r"no config\.json"):
+        backbones.describe_images(str(tmp_path))
+    tiny_models.write_image_model(tmp_path, "dinov2")
+    description, file = backbones.describe_images(str(tmp_path)), tmp_path / "model.safetensors"
+    save_file({name: x for name, x in load_file(file).items() if "cls_token" not in name}, file)
+    with pytest.raises(UserError, match=r"lack embeddings\.cls_token"):
+        backbones.pretrained_tensors(description, "own")
+    file.write_bytes(file.read_bytes()[:-9])
+    with pytest.raises(UserError, match="Cannot use"):
+        backbones.pretrained_tensors(description, "own")
+    file.unlink()
+    with pytest.raises(UserError, match="has no weights"):
+        backbones.pretrained_tensors(description, "own")
+    (tmp_path / "preprocessor_config.json").unlink()
+    with pytest.raises(UserError, match="size and normalisation are unknown"):
+        backbones.describe_images(str(tmp_path))
+
+
+class Refusals(http.server.BaseHTTPRequestHandler):
+    """Answers as the hub does, with the error code that the repository is named for."""
+
+    def do_GET(self):
+        code = self.path.split("/")[4]
+        self.send_response(403 if code == "GatedRepo" else 404)
+        self.send_header("X-Error-Code", code)
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("GatedRepo", "is gated"),
+        ("RepoNotFound", "has no model"),
+        ("RevisionNotFound@v9", "no revision 'v9'"),
+        ("unreachable", "Cannot fetch hf:own/unreachable"),
+    ],
+)
+def test_the_hubs_refusals_are_explained(tmp_path, monkeypatch, name, message):
+    with http.server.HTTPServer(("127.0.0.1", 0), Refusals) as server:
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", name == "unreachable")
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            with pytest.raises(UserError, match=message):
+                backbones.describe_images(f"hf:own/{name}")
+        finally:
+            server.shutdown()
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_vit"])
+def test_a_folder_that_timm_saved(tmp_path, name):
+    timm = pytest.importorskip("timm")
+    model = timm.create_model(name).eval()
+    timm.models._hub.save_for_hf(model, str(tmp_path), safe_serialization=True)
+    assert_as_timms(timm, model, str(tmp_path))
+
+
+def assert_as_timms(timm, model, name):
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    features = model.forward_features(torch.stack([transform(x) for x in pictures()]))
+    description = backbones.describe_images(name)
+    backbone, images = loaded(description), prepared(description["view"])
+    torch.testing.assert_close(
+        backbone(images), model.forward_head(features, pre_logits=True), atol=1e-4, rtol=0
+    )
+    last = backbone.feature_maps(images)[-1]
+    expected = features if features.ndim == 4 else features[:, 1:].mT.reshape(last.shape)
+    torch.testing.assert_close(last, expected, atol=1e-4, rtol=0)
+
+
+@needs_the_hub
+def test_a_published_model_of_timms():
+    timm = pytest.importorskip("timm")
+    assert_as_timms(
+        timm, timm.create_model("resnet18.a1_in1k", pretrained=True).eval(), "timm:resnet18.a1_in1k"
+    )
+
+
+@needs_the_hub
+@pytest.mark.parametrize(
+    "name", ["facebook/dinov2-small", "google/vit-base-patch16-224", "microsoft/resnet-50"]
+)
+def test_published_models_of_transformers(name):
+    inputs = transformers.AutoImageProcessor.from_pretrained(name)(pictures(), return_tensors="pt")
+    expected = pooled(transformers.AutoModel.from_pretrained(name, use_kernels=False)(**inputs), name)
+    description = backbones.describe_images(f"hf:{name}")
+    torch.testing.assert_close(
+        loaded(description)(prepared(description["view"])), expected, atol=1e-4, rtol=0
+    )

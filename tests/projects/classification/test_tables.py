@@ -1,0 +1,154 @@
+"""Labels from tables, one or several to an image."""
+
+import csv
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+from sklearn import metrics
+
+from core.config import apply_override
+from core.data import evaluation_batches, name_of
+from core.errors import UserError
+from core.launch.recipes import load_config
+from tests.helpers import read_json
+from tests.projects.registry import PROJECTS
+
+PROJECT = PROJECTS["classification"]
+QUICK = (
+    "--config=folder",
+    "--config.model.name=convnet",
+    "--config.data.workers=0",
+    "--config.data.root=data",
+)
+
+
+def write(root, table, name="labels.csv", count=4):
+    (root / "images").mkdir(parents=True, exist_ok=True)
+    for number in range(count):
+        Image.new("RGB", (8, 8), tuple(255 * (number >> bit & 1) for bit in range(3))).save(
+            root / f"images/{number}.png"
+        )
+    (root / name).write_text(table)
+
+
+def load(root, **settings):
+    config = load_config(PROJECT, "folder")
+    for key, value in {"root": str(root), **settings}.items():
+        apply_override(config, f"data.{key}", value)
+    return PROJECT.load_data(config, None)
+
+
+def labels_by_file(data):
+    found, classes = {}, np.array(data.spec["classes"])
+    for source in data.splits.values():
+        for row, label in enumerate(next(evaluation_batches(source, 99))["label"].numpy()):
+            found[name_of(source, row)[-5]] = set(classes[label > 0]) if label.ndim else str(classes[label])
+    return [found[file] for file in sorted(found)]
+
+
+ONE = ["golden retriever", "=cat", "golden retriever", "=cat"]
+SEVERAL = [{"Cat", "Dog"}, {"Cat"}, {"Dog"}, {"Cat"}]
+CASES = {
+    "paths": ("file,label\n" + "".join(f"images/{n}.png,{x}\n" for n, x in enumerate(ONE)), ONE),
+    "ids": ("id;Breed\n" + "".join(f"{n};{x}\n" for n, x in enumerate(ONE)), ONE),
+    "an index column": (
+        ",Image Name,class,age\n" + "".join(f"{n},{n}.png,{x},7\n" for n, x in enumerate(ONE)),
+        ONE,
+    ),
+    "one-hot": ("file,A,B\n0,1,0\n1,0,1\n2,1.0,0.0\n3,0,1\n", ["A", "B", "A", "B"]),
+    "one flag": ("id,has_cactus\n0,1\n1,0\n2,1\n3,0\n", ["1", "0", "1", "0"]),
+    "flags": ("file,Cat,Dog\n0,1,1\n1,1,0\n2,0,1\n3,True,False\n", SEVERAL),
+    "bars": ("file,label\n0,Cat|Dog\n1,Cat\n2,Dog\n3,Cat\n", SEVERAL),
+    "semicolons": ("file,label\n0,Cat; Dog\n1,Cat\n2,Dog\n3,Cat\n", SEVERAL),
+    "spaces": ("image_name,tags\n0,Cat Dog\n1,Cat\n2,Dog\n3,Cat\n", SEVERAL),
+    "commas": ('file,labels\n0,"Cat, Dog"\n1,Cat\n2,Dog\n3,Cat\n', SEVERAL),
+    "lists": ("""file,label\n0,"['Cat', 'Dog']"\n1,['Cat']\n2,"[""Dog""]"\n3,[Cat]\n""", SEVERAL),
+    "none": ("file,label\n0,Cat|Dog\n1,Cat\n2,\n3,Cat\n", [{"Cat", "Dog"}, {"Cat"}, set(), {"Cat"}]),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_labels(tmp_path, case):
+    table, expected = CASES[case]
+    write(tmp_path / "set", table)
+    assert labels_by_file(load(tmp_path)) == expected
+
+
+def test_json_lines_and_a_row_for_each_label(tmp_path):
+    lines = (json.dumps({"file_name": f"{n}.png", "labels": sorted(x)}) for n, x in enumerate(SEVERAL))
+    write(tmp_path / "a", "\n".join(lines), "metadata.jsonl")
+    assert labels_by_file(load(tmp_path / "a")) == SEVERAL
+    write(tmp_path / "b", "file,label\n0,Cat\n0,Dog\n1,Cat\n2,Dog\n3,Cat\n")
+    assert labels_by_file(load(tmp_path / "b", multi_label="true")) == SEVERAL
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ("file,label\n0,a b\n1,a\n2,b\n3,b\n", r"'a b' may be one label or several.*data\.label_separator"),
+        ("file,kind,age\n0,a,7\n1,b,8\n", r"data\.label_columns"),
+        ("file,label\n0,a\n1,\n2,b\n", "line 3 has no label"),
+        ("file,label\n0,a\n0,b\n", r"another label.*data\.multi_label"),
+        ("file,label,split\n0,a,train\n1,b,train\n0,a,test\n", "in another split"),
+        ("file,label,split\n0,a,train\n1,b,train\n2,c,test\n", "'c' is not among the training classes"),
+        ("file,label,split\n0,a,train\n1,b,later\n", "neither train, val nor test"),
+        ("file,label\n0,a\n9,b\n", "line 3: there is no image 9"),
+        ("file,a,b\n0,1,0\n1,,1\n", "line 3: a is '', but must be 0 or 1"),
+    ],
+)
+def test_what_is_unclear_or_wrong_is_refused(tmp_path, table, message):
+    write(tmp_path, table)
+    with pytest.raises(UserError, match=message):
+        load(tmp_path)
+
+
+def test_a_table_for_each_split_with_files_of_one_name(tmp_path):
+    for split, order in (("train", "abab"), ("test", "bbaa")):
+        write(tmp_path / split, "", ".unused")
+        (tmp_path / f"{split}.csv").write_text(
+            "id,label\n" + "".join(f"{n},{x}\n" for n, x in enumerate(order))
+        )
+    (tmp_path / "sample_submission.csv").write_text("id,label\n0,a\n")
+    test = load(tmp_path).splits["test"]
+    assert "test/images/0.png" in name_of(test, 0) and test.labels.tolist() == [1, 1, 0, 0]
+
+
+def test_folds_keep_groups_whole_and_a_sweep_averages_them(cli, tmp_path):
+    table = "file,label,patient\n" + "".join(f"{n},{'ab'[n // 3 % 2]},p{n // 3}\n" for n in range(18))
+    write(tmp_path / "data", table, count=18)
+    held = []
+    for fold in "012":
+        val = load(tmp_path / "data", group_column="Patient", folds="3", fold=fold).splits["val"]
+        held += [int(name_of(val, row).split("/")[-1][:-4]) for row in range(len(val))]
+        assert len({number // 3 for number in held[-6:]}) == 2 and len(val) == 6
+    assert sorted(held) == list(range(18))
+    sweep = ("--mode=sweep", "--sweep=data.fold=0,1,2", "--config.data.folds=3", "--config.train.epochs=1")
+    printed = cli(PROJECT, *QUICK, *sweep, "--workdir=sweep").out
+    scores = [run["metrics"]["val/top1"] for run in read_json(tmp_path / "sweep/sweep.json")["runs"]]
+    assert "3/3" in printed and f"± {np.std(scores, ddof=1):.2g}" in printed
+
+
+def test_a_run_with_several_labels_learns_and_its_csv_agrees_with_scikit_learn(cli, tmp_path):
+    names, truth = (
+        ["=red", "@green", "blue"],
+        np.array([[n >> bit & 1 for bit in range(3)] for n in range(32)]),
+    )
+    lines = [f"{n},{','.join(map(str, x))},{'test' if n < 8 else 'train'}" for n, x in enumerate(truth)]
+    write(tmp_path / "data", "\n".join([f"file,{','.join(names)},split", *lines]), count=32)
+    settings = ("train.epochs=12", "train.batch_size=8", "train.balance=weights", "data.holdout=0.2")
+    cli(PROJECT, *QUICK, *(f"--config.{x}" for x in settings), "--workdir=run")
+    printed = cli(PROJECT, "--workdir=run", "--mode=predict", "--input=data/images", "--output=out.csv").out
+    predicted = {int(x["input"].split("/")[-1][:-4]): x for x in map(json.loads, printed.splitlines())}
+    scores = [list(predicted[n]["probabilities"].values()) for n in range(8)]
+    chosen = [[name in predicted[n]["labels"] for name in names] for n in range(8)]
+    found = read_json(tmp_path / "run/summary.json")["metrics"]
+    assert found["test/map"] == pytest.approx(100 * metrics.average_precision_score(truth[:8], scores))
+    assert found["test/micro_f1"] == pytest.approx(100 * metrics.f1_score(truth[:8], chosen, average="micro"))
+    assert found["test/map"] > 90
+
+    with (tmp_path / "out.csv").open(newline="") as file:
+        table = list(csv.DictReader(file))
+    assert len(table) == 32 and table[1]["labels"] == "'=red"
+    assert float(table[1]["probabilities_blue"]) == predicted[1]["probabilities"]["blue"]
