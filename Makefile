@@ -9,7 +9,7 @@ setup: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[onnx,transformers,wandb,mlflow,dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[heic,onnx,transformers,wandb,mlflow,dev]'
 	touch $@
 
 demo: setup

@@ -16,6 +16,7 @@ from core.data import ArraySource, Batch, Content, Data, Draw, Source, Subset, W
 from core.data.cache import cached_arrays
 from core.data.fingerprints import digest_of
 from core.data.folders import FileList
+from core.data.sampling import base_rows
 from core.data.source import contents_of
 from core.errors import InvalidArgument
 from core.inference import Runner
@@ -102,14 +103,6 @@ def _with_base(source: Source, replace: Callable[[Any], Source]) -> Source:
     return replace(source)
 
 
-def _base_rows(source: Source) -> tuple[Any, np.ndarray]:
-    """The source under any subsets and sampling, and which of its examples are used."""
-    if not isinstance(source, Subset | Weighted):
-        return source, np.arange(len(source))
-    base, rows = _base_rows(source.source)
-    return base, rows[source.indices] if isinstance(source, Subset) else rows
-
-
 def with_cached_features(
     data: Data, features: Features, runner: Runner, frozen: Params, cache_dir: str
 ) -> Data:
@@ -124,7 +117,7 @@ def with_cached_features(
         _log.info("train.cache_features turns off %s.", ", ".join(features.disabled))
     used: dict[int, tuple[Any, np.ndarray]] = {}
     for name, source in data.splits.items():
-        base, rows = _base_rows(source)
+        base, rows = base_rows(source)
         if not (hasattr(base, "inputs") and hasattr(base, "read_labels")):
             raise InvalidArgument(f"To cache features, the {name} source needs `inputs` and `read_labels`.")
         earlier = used[id(base)][1] if id(base) in used else rows

@@ -183,6 +183,7 @@ class Task:
             the flags have "embed", each should have an "embedding", a list of numbers.
         example_loss: (module, batch as read for evaluation) → each example's own loss [B], for an audit.
         show: Such a batch → a picture and caption for each example.
+        show_augmented: The same for a batch that `augment` has made, for --mode=inspect.
         figures: (final state, data) → more figures for the report.
         initial: Reads tensors that a new run starts with, such as word vectors, before `init.weights`.
         adapt: Picks the tensors to start from when training begins with `init.weights`.
@@ -216,6 +217,7 @@ class Task:
     sharded: tuple[Sharded, ...] = ()
     sampled: tuple[Sampled, ...] = ()
     features: Features | None = None
+    show_augmented: Callable[[Batch], list[Tile]] | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.model, nn.Module):

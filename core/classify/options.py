@@ -5,6 +5,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from core.config import Key, at_least, one_of, require
+from core.data import class_folders
 from core.task import Best
 
 _SINGLE_LABEL = ("top1", "balanced_top1", "macro_f1", "top5", "loss")
@@ -14,7 +15,8 @@ _MULTI_LABEL = ("map", "macro_f1", "micro_f1", "loss")
 def options() -> dict[str, Any]:
     """Sections for `core.config.extended`. The project supplies `data.holdout`."""
     return {
-        "data": {
+        "data": class_folders.options()["data"]
+        | {
             "stratify": Key(False, "A hold-out takes its share of each class, and at least one example."),
             "folds": Key(
                 0, "Cuts the training set into so many stratified folds, of which one is val. 0: off."
@@ -33,7 +35,7 @@ def check_options(config: ConfigDict) -> None:
     one_of(config, "train.balance", ("none", "weights", "sampling"))
     if config.eval.best:
         one_of(config, "eval.best", tuple(dict.fromkeys(_SINGLE_LABEL + _MULTI_LABEL)))
-    at_least(config, 0, "data.folds", "data.fold")
+    at_least(config, 0, "data.folds", "data.fold", "data.label_level")
     require(config, "data.folds", config.data.folds != 1, "0, or at least 2")
     require(config, "data.fold", config.data.fold < max(1, config.data.folds), "below data.folds")
 

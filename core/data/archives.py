@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 
 from core.data import packed
 from core.data.cache import cached_folder, stamp
-from core.data.folders import files_in, is_clutter, split_in_name, subfolders
+from core.data.folders import files_in, is_clutter, split_in_name, subfolders, unwrapped
 from core.data.indexing import HasLinks, Indexer
 from core.data.members import Member, members_of
 from core.errors import UserError
@@ -95,10 +95,8 @@ def _contents(root: Path, examples: Collection[str]) -> tuple[dict[Path, str], d
     """The archives, each with the folder that it stands for or ""; and whatever lies beside them, by name."""
     if root.is_file():
         return {root: ""}, {}
+    root = unwrapped(root, lambda inner: not files_in(inner.parent, "*"))[-1]
     names = subfolders(root)
-    if len(names) == 1 and not files_in(root, "*"):
-        root = root / names[0]
-        names = subfolders(root)
     archives: dict[Path, str] = {}
     others = {path.name: path for path in files_in(root, "*")} | {name: root / name for name in names}
     if not names:

@@ -18,6 +18,7 @@ __all__ = [
     "normalize",
     "pad_and_crop",
     "shifted_crop",
+    "to_pixels",
     "warp",
     "where_rows",
 ]
@@ -37,6 +38,14 @@ def normalize(
     table = [[1 / (255 * s) for s in std], [-m / s for m, s in zip(mean, std, strict=True)]]
     scale, shift = torch.tensor(table).to(images.device, non_blocking=True)[:, :, None, None]
     return images * scale + shift
+
+
+def to_pixels(
+    images: Tensor, mean: Sequence[float] = IMAGENET_MEAN, std: Sequence[float] = IMAGENET_STD
+) -> Tensor:
+    """uint8 images from normalised ones, to look at."""
+    scale, shift = torch.tensor([std, mean], device=images.device)[:, :, None, None]
+    return (255 * (images * scale + shift)).round().clamp(0, 255).byte()
 
 
 def flip(images: Tensor, keys: Tensor, probability: float = 0.5) -> Tensor:

@@ -2,6 +2,7 @@
 
 import fnmatch
 import itertools
+import logging
 import os
 import re
 import unicodedata
@@ -19,6 +20,7 @@ __all__ = [
     "descend",
     "files_in",
     "find_splits",
+    "folders_at",
     "input_files",
     "input_list",
     "label_by_folders",
@@ -27,16 +29,20 @@ __all__ = [
     "scan_classes",
     "split_in_name",
     "split_named",
+    "splits_among",
     "subfolders",
+    "unwrapped",
     "walk",
 ]
 
+_log = logging.getLogger(__name__)
 _SPLIT_NAMES = {
     "train": ("train", "training"),
     "val": ("val", "valid", "validation", "dev", "eval"),
     "test": ("test", "testing"),
 }
 _CLUTTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found", "Thumbs.db", "desktop.ini"}
+_NAMES_AT_ONCE = 2**16
 _SEARCH_DEPTH, _SEARCH_WIDTH = 2, 64
 
 
@@ -77,6 +83,16 @@ class FileList:
         """The relative paths from `start` up to `stop`, as the system takes them."""
         first = self._ends[start - 1] + 1 if start else 0
         return self.packed[first : self._ends[min(stop, len(self)) - 1]].tobytes().split(b"\0")
+
+    def take(self, rows: np.ndarray) -> "FileList":
+        """The paths at these places, in that order."""
+        return FileList(self.root, (os.fsdecode(self.encoded(row, row + 1)[0]) for row in rows.tolist()))
+
+    def folders(self) -> set[str]:
+        """The relative paths of the folders that the files are in."""
+        starts = range(0, len(self), _NAMES_AT_ONCE)
+        names = (name for start in starts for name in self.encoded(start, start + _NAMES_AT_ONCE))
+        return set(map(os.fsdecode, {name.rpartition(b"/")[0] for name in names}))
 
     def where(self, kept: np.ndarray) -> "FileList":
         """The paths for which `kept` [n] is true."""
@@ -129,6 +145,28 @@ def files_in(folder: Path, *patterns: str) -> list[Path]:
     return [folder / name for name in fitting if packed.is_file(folder / name)]
 
 
+def folders_at(folder: Path, level: int) -> list[str]:
+    """The sorted relative paths of the folders that are so many levels below `folder`."""
+    found = subfolders(folder)
+    for _ in range(level - 1):
+        found = [f"{outer}/{name}" for outer in found for name in subfolders(folder / outer)]
+    return found
+
+
+def unwrapped(folder: Path, is_wrapper: Callable[[Path], object] = subfolders) -> list[Path]:
+    """`folder`, and then in turn each lone folder inside it for which `is_wrapper` holds.
+
+    By default that is one with folders of its own. A link that leads back up ends the descent.
+    """
+    chain = [folder]
+    while len(names := subfolders(chain[-1])) == 1:
+        inner = chain[-1] / names[0]
+        if any(outer.resolve().is_relative_to(inner.resolve()) for outer in chain) or not is_wrapper(inner):
+            break
+        chain.append(inner)
+    return chain
+
+
 def descend(root: Path, fits: Callable[[Path], object]) -> Path:
     """The one folder that `fits`, at most two levels below `root` or that itself. If none does, `root`."""
     level = [root]
@@ -146,15 +184,28 @@ def descend(root: Path, fits: Callable[[Path], object]) -> Path:
     return root
 
 
-def walk(folder: Path, suffixes: Collection[str], _above: frozenset[Path] = frozenset()) -> Iterator[str]:
-    """The relative paths of files with these suffixes, in any case, sorted. Links are followed."""
-    if (real := folder.resolve()) in _above:
+def walk(folder: Path, suffixes: Collection[str], others: list[str] | None = None) -> Iterator[str]:
+    """The relative paths of files with these suffixes, in any case, sorted. Links are followed.
+
+    Args:
+        others: Takes the full paths of the files with other suffixes.
+    """
+    return _walk(folder, suffixes, others, frozenset())
+
+
+def _walk(
+    folder: Path, suffixes: Collection[str], others: list[str] | None, above: frozenset[Path]
+) -> Iterator[str]:
+    real = folder.resolve()
+    if any(outer.is_relative_to(real) for outer in above):  # A link that leads back up.
         return
     for name, is_folder in _entries(folder):
         if is_folder:
-            yield from (f"{name}/{inner}" for inner in walk(folder / name, suffixes, _above | {real}))
+            yield from (f"{name}/{x}" for x in _walk(folder / name, suffixes, others, above | {real}))
         elif name[name.rfind(".") :].lower() in suffixes:
             yield name
+        elif others is not None:
+            others.append(f"{folder}/{name}")
 
 
 def input_list(path: Path | None, suffixes: Collection[str]) -> FileList:
@@ -165,7 +216,10 @@ def input_list(path: Path | None, suffixes: Collection[str]) -> FileList:
         raise UserError(f"--input: {path} does not exist.")
     if not packed.is_folder(path):
         return FileList(path.parent, [path.name])
-    files = FileList(path, walk(path, suffixes))
+    others: list[str] = []
+    files = FileList(path, walk(path, suffixes, others))
+    if files and others:
+        _log.warning("Passed over %d files of other kinds: %s.", len(others), abridge(others))
     if not files:
         raise UserError(f"--input: {path} holds no {', '.join(sorted(suffixes))} files.")
     return files
@@ -188,7 +242,7 @@ def split_in_name(name: str) -> str | None:
     return meant.pop() if len(meant) == 1 else None
 
 
-def _splits_among(folders: Iterable[str]) -> dict[str, str]:
+def splits_among(folders: Iterable[str]) -> dict[str, str]:
     """The split that each of some names stands for, if any.
 
     Names such as seg_train or testset count only if there is both a training one and another.
@@ -204,19 +258,20 @@ def _splits_among(folders: Iterable[str]) -> dict[str, str]:
 
 
 def label_by_folders(
-    root: Path, names: Sequence[str], classes: Sequence[str] = ()
+    root: Path, names: Sequence[str], classes: Sequence[str] = (), *, level: int = 1
 ) -> tuple[dict[str, np.ndarray], np.ndarray, list[str]]:
     """Reads splits and classes off relative paths: `split/class/x` or `class/split/x`, with either optional.
 
     Args:
         classes: Those of trained weights, which number the folders unless they are mere numbers.
+        level: Which folder below the split is the class, counted from 1.
 
     Returns:
         Each split's rows ("train" by default), each file's label (−1 if it has none), and the classes.
     """
     places = [composed(name).split("/")[:-1] for name in names]
     depths = itertools.zip_longest(*places, fillvalue="")
-    meanings = [_splits_among(set(folders)) for folders in depths]
+    meanings = [splits_among(set(folders)) for folders in depths]
     markers = [next((depth for depth, name in enumerate(x) if name in meanings[depth]), None) for x in places]
     # Beside bus/ and car/, a train/ that is no deeper than they are is a class.
     if None in markers and len(set(map(len, places))) == 1:
@@ -226,6 +281,7 @@ def label_by_folders(
     # A folder around all the files names no class.
     while all(places) and len({place[0] for place in places}) == 1 and places[0][0] not in classes:
         places = [place[1:] for place in places]
+    places = [place[level - 1 :] for place in places]
     present = {place[0] for place in places if place}
     if list(classes) == numbered(len(classes)) and not present <= set(classes):
         classes = sorted(present)
@@ -239,7 +295,7 @@ def label_by_folders(
 def find_splits(root: Path) -> dict[str, Path]:
     """The "train", "val" and "test" folders in `root`, by any of their usual names."""
     names = subfolders(root)
-    marked = _splits_among(names)
+    marked = splits_among(names)
     # Beside bus/ and car/, a train/ without folders of its own is a class.
     if not any(subfolders(root / name) for name in marked) and not all(map(split_named, names)):
         return {}
@@ -250,24 +306,42 @@ def find_splits(root: Path) -> dict[str, Path]:
         if matches:
             folder = root / matches[0]
             # Unpacking train.zip into train/ doubles it.
-            found[split] = folder / folder.name if subfolders(folder) == [folder.name] else folder
+            found[split] = unwrapped(folder, lambda inner: inner.name == inner.parent.name)[-1]
     return found
 
 
 def scan_classes(
-    folder: Path, classes: Sequence[str], suffixes: Collection[str], *, ignore_others: bool = False
+    folder: Path,
+    classes: Sequence[str],
+    suffixes: Collection[str],
+    *,
+    ignore_others: bool = False,
+    level: int = 1,
+    others: list[str] | None = None,
 ) -> tuple[FileList, np.ndarray]:
     """The files under each class's folder, with their positions in `classes` as int64 labels.
 
     A class may be missing. A folder that is not one of `classes` is an error, unless `ignore_others`.
+
+    Args:
+        level: How far below `folder` the classes' folders are. A class is such a one's path or name.
+        others: Takes the full paths of the files with other suffixes, and of those outside the classes.
     """
     numbers = {composed(name): label for label, name in enumerate(classes)}
-    present = [name for name in subfolders(folder) if composed(name) in numbers or not ignore_others]
-    if unknown := [name for name in present if composed(name) not in numbers]:
+    labels = {
+        path: numbers.get(composed(path), numbers.get(composed(path.rpartition("/")[2])))
+        for path in folders_at(folder, level)
+    }
+    unknown = [path for path, label in labels.items() if label is None]
+    if unknown and not ignore_others:
         raise UserError(
             f"{folder} has folders that are not among the training classes: {abridge(unknown)}.\n"
             f"The classes are {abridge(classes, 10)}. Rename or remove those folders."
         )
-    groups = ([f"{name}/{file}" for file in walk(folder / name, suffixes)] for name in present)
+    if others is not None:
+        above = [folder, *(folder / path for depth in range(1, level) for path in folders_at(folder, depth))]
+        others += [str(file) for outer in above for file in files_in(outer, "*")]
+    present = {path: label for path, label in labels.items() if label is not None}
+    groups = ([f"{path}/{file}" for file in walk(folder / path, suffixes, others)] for path in present)
     files, counts = FileList.grouped(folder, groups)
-    return files, np.repeat(np.array([numbers[composed(name)] for name in present], np.int64), counts)
+    return files, np.repeat(np.array(list(present.values()), np.int64), counts)

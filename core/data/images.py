@@ -21,9 +21,20 @@ __all__ = ["IMAGE_SUFFIXES", "decode_image", "encode_png", "image_size", "resize
 IMAGE_SUFFIXES = frozenset(
     f".{x}" for x in "avif bmp gif heic heif jfif jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp".split()
 )
-"""What counts as an image in a folder. HEIC cannot be read, and is here so that it is not passed over."""
-_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
+"""What counts as an image in a folder. HEIC takes the extra `heic`."""
+_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "HEIF")
 _ORIENTATION = 0x0112
+
+
+@functools.cache
+def _register_formats() -> None:
+    from PIL import Image
+
+    Image.init()
+    with contextlib.suppress(ImportError):
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
 
 
 @contextlib.contextmanager
@@ -34,7 +45,7 @@ def _opened(file: Path | bytes, name: str) -> Iterator[Any]:
         return name or (packed.origin(file) if isinstance(file, Path) else str(file))
 
     try:
-        Image.init()
+        _register_formats()
         formats = [kind for kind in _FORMATS if kind in Image.OPEN]
         # Given a path, Pillow maps the file, and then scrambles a TIFF that lies on its side.
         stream = io.BytesIO(file) if isinstance(file, bytes) else packed.open_file(file)
@@ -45,7 +56,11 @@ def _opened(file: Path | bytes, name: str) -> Iterator[Any]:
     except Image.UnidentifiedImageError as error:
         raise CorruptFile(
             f"{called()} is not an image ({', '.join(formats)}), or its header is damaged. "
-            "Convert any other format, such as HEIC, first."
+            + (
+                "Convert any other format first."
+                if "HEIF" in formats
+                else "For HEIC, run: pip install pillow-heif"
+            )
         ) from error
     except Exception as error:  # A damaged file can lead Pillow to nearly any.
         raise CorruptFile(f"Cannot read the image {called()}: {error}") from error

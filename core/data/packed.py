@@ -142,16 +142,16 @@ def size_of(path: Path | str) -> int:
     return entry.place.size if entry and entry.archive else os.stat(path).st_size  # noqa: PTH116
 
 
-def open_file(path: Path) -> IO[bytes]:
+def open_file(path: Path | str) -> IO[bytes]:
     """Opens a file for reading bytes. Raises OSError if it cannot be read."""
     entry = _entry(path)
     if entry is None or entry.archive is None:
-        return path.open("rb")
+        return Path(path).open("rb")
     holder = Path(entry.cache, SPILLED) if entry.place.encoding == Encoding.SPILLED else entry.archive
     return io.BytesIO(read_place(holder, entry.place))
 
 
-def read_bytes(path: Path) -> bytes:
+def read_bytes(path: Path | str) -> bytes:
     """A file's content. Raises OSError if it cannot be read."""
     with open_file(path) as file:
         return file.read()

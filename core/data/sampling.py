@@ -1,6 +1,7 @@
 """Epochs that draw some examples more often than others."""
 
 import hashlib
+from typing import Any
 
 import numpy as np
 import torch
@@ -55,6 +56,14 @@ def weights_of(source: Source) -> np.ndarray | None:
         whole = weights_of(source.source)
         return None if whole is None else whole[source.indices]
     return source.weights if isinstance(source, Weighted) else None
+
+
+def base_rows(source: Source) -> tuple[Any, np.ndarray]:
+    """The source under any subsets and sampling, and each example's index in that."""
+    if not isinstance(source, Subset | Weighted):
+        return source, np.arange(len(source))
+    base, rows = base_rows(source.source)
+    return base, rows[source.indices] if isinstance(source, Subset) else rows
 
 
 def epoch_order(source: Source, seed: int, epoch: int) -> np.ndarray:

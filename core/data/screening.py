@@ -1,8 +1,8 @@
-"""`data.skip_corrupt`: leaving out the files that cannot be read."""
+"""Keeps account of what a reader leaves out: corrupt files under `data.skip_corrupt`, and anything else."""
 
 import json
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
@@ -12,7 +12,8 @@ from ml_collections import ConfigDict
 
 from core.data.cache import cached_folder, stamp
 from core.data.folders import FileList
-from core.errors import CorruptFile
+from core.data.source import Data, Source, Spec
+from core.errors import CorruptFile, abridge
 
 _log = logging.getLogger(__name__)
 _AT_ONCE = 4096
@@ -26,11 +27,31 @@ class Screen:
 
     Attributes:
         skipped: What was wrong with each example that has been left out.
+        passed_over: What `pass_over` was given.
+        layout: For the reader to say, in a few words, how the data is laid out.
     """
 
     def __init__(self, config: ConfigDict) -> None:
         self._options = config.data
         self.skipped: list[str] = []
+        self.passed_over: dict[str, list[str]] = {}
+        self.layout = ""
+
+    def pass_over(self, what: str, names: Iterable[str], advice: str = "") -> None:
+        """Notes and logs what is not used.
+
+        Args:
+            what: Words that follow their number, such as "files that are no images".
+            advice: A sentence that names the key which would keep them, if there is one.
+        """
+        known = set(self.passed_over.get(what, ()))
+        if new := [name for name in dict.fromkeys(names) if name not in known]:
+            self.passed_over.setdefault(what, []).extend(new)
+            _log.warning("Passed over %s", f"{len(new):,} {what}: {abridge(new)}. {advice}".rstrip())
+
+    def data(self, splits: Mapping[str, Source], spec: Spec, generated: str = "") -> Data:
+        """The splits and the spec, with what has been noted here."""
+        return Data(splits, spec, self.skipped, generated, self.passed_over, self.layout)
 
     def files(
         self, kind: str, files: Sequence[Path] | FileList, read: Callable[[Path], object]

@@ -36,6 +36,8 @@ class Source(Protocol):
 
     It may also have `name(index)`, which says what to call an example, and `contents()`, which lists the
     arrays and files that it reads. A run's fingerprint then covers what is in those, as well as their names.
+    With `class_labels()`, an array, its classes are counted before training; with `inputs()`, each example's
+    file or row, its examples are looked for in the other splits.
     """
 
     def __len__(self) -> int: ...
@@ -140,12 +142,16 @@ class Data:
         skipped: What was wrong with each file that a `Screen` left out.
         generated: For synthetic data, a name that covers its generator's version and settings. It stands for
             the content, whose last bits depend on the processor.
+        passed_over: The names of whatever else was left out, by what it is: see `Screen.pass_over`.
+        layout: How the data was found to be laid out, in a few words.
     """
 
     splits: Mapping[str, Source]
     spec: Spec = dataclasses.field(default_factory=dict)
     skipped: Sequence[str] = ()
     generated: str = ""
+    passed_over: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+    layout: str = ""
 
     def __post_init__(self) -> None:
         for name, source in self.splits.items():
@@ -158,7 +164,7 @@ class Data:
         """With at most `size` examples in each split (0 keeps all), and the spec's "examples" filled in."""
         splits = {name: limit(source, size) for name, source in self.splits.items()}
         sizes = {"examples": len(splits["train"])} if "train" in splits else {}
-        return Data(splits, self.spec | sizes, self.skipped, self.generated)
+        return dataclasses.replace(self, splits=splits, spec=self.spec | sizes)
 
     @property
     def reported(self) -> list[str]:

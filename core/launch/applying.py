@@ -1,5 +1,7 @@
 """--mode=eval, and what all the modes that apply trained weights share."""
 
+from typing import Any
+
 import torch
 
 from core import distributed, tree
@@ -21,6 +23,8 @@ from core.train.initial import own_parts
 from core.train.layout import sharded_cuts
 from core.tree import Params
 
+_NAMED = 100
+
 
 def load_data(job: Job, spec: Spec | None, saved_spec: Spec | None = None) -> Data:
     """The project's data. Each node's first process builds its caches.
@@ -30,6 +34,12 @@ def load_data(job: Job, spec: Spec | None, saved_spec: Spec | None = None) -> Da
     """
     with node_leader_first(), remembering(saved_spec or job.saved_spec):
         return job.project.load_data(job.config, spec)
+
+
+def left_out(data: Data) -> dict[str, Any]:
+    """The entries of summary.json and eval.json that count what was not read, and name the first of it."""
+    passed = {what: {"count": len(x), "names": list(x[:_NAMED])} for what, x in data.passed_over.items()}
+    return {"skipped_files": len(data.skipped), "passed_over": passed}
 
 
 def as_variables(task: Task, tensors: Params, device: torch.device) -> Variables:
@@ -78,6 +88,6 @@ def evaluate_and_print(job: Job) -> None:
     provenance = {"data_fingerprint": shared_fingerprint(data)}
     if distributed.is_main():
         result = {"step": weights.step, "finished": True, "weights": weights.origin, "metrics": metrics}
-        about = {"skipped_files": len(data.skipped), "provenance": job.provenance() | provenance}
+        about = left_out(data) | {"provenance": job.provenance() | provenance}
         write_json(workdir.path / "eval.json", result | about)
         print(f"{format_table(metrics)}\nSaved in {workdir.path / 'eval.json'}")

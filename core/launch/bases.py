@@ -84,7 +84,7 @@ def base_of(
         config.train.stop_at_step = 0
         return Base(config, "branch", flatten(config))
     location = str(held.path) if own_weights else absolute(request.overrides.get("init.weights") or "")
-    if location and request.mode not in ("train", "sweep"):
+    if location and request.mode not in ("train", "sweep", "inspect"):
         weights = lookups.weights(location)
         if not weights.project:
             raise UserError(f"{weights.origin} carries no config. Add the --config that fits these weights.")

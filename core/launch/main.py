@@ -17,6 +17,7 @@ from core.launch.allocator import keep_freed_memory
 from core.launch.applying import evaluate_and_print
 from core.launch.auditing import audit
 from core.launch.exporting import export
+from core.launch.inspecting import inspect
 from core.launch.job import Job, resolve
 from core.launch.predicting import predict_and_print
 from core.launch.profiling import profile
@@ -32,6 +33,7 @@ _MODES = {
     "eval": evaluate_and_print,
     "predict": predict_and_print,
     "export": export,
+    "inspect": inspect,
     "profile": profile,
     "sweep": sweep,
     "audit": audit,

@@ -13,6 +13,7 @@ MODES = {
     "eval": "Scores the run's weights, or init.weights, and writes eval.json.",
     "predict": "Prints one JSON object for each file of --input.",
     "export": "Writes model.onnx, and checks it against torch.",
+    "inspect": "Says what was read of the data, and draws examples of it in inspect.html.",
     "profile": "Times the train step on random batches, and writes profile.json.",
     "sweep": "Trains a run for each point of --sweep, and ranks them.",
     "audit": "Ranks the training examples by loss and gradient norm, in audit.jsonl.",

@@ -11,9 +11,12 @@ from core import distributed, signals
 from core.config import flatten
 from core.config.base import HARMLESS_KEYS
 from core.data import Data
-from core.errors import Interrupted, RunError, UserError, abridge
+from core.data.overlaps import warn_of_overlaps
+from core.data.overview import overview
+from core.distributed.group import patiently
+from core.errors import Interrupted, RunError, UserError
 from core.launch import kernels, starting, tracking
-from core.launch.applying import load_data, make_runner
+from core.launch.applying import left_out, load_data, make_runner
 from core.launch.holdings import survey
 from core.launch.job import Job
 from core.launch.plan import LENGTHS, Action
@@ -78,6 +81,7 @@ def train(job: Job, step: TrainStep | None = None) -> Workdir:
             stack.enter_context(_claimed(job, Workdir(job.held.path)))
         data = load_data(job, None)
         task = job.build(data.spec)
+        _describe_data(job, data)
         starting.check_duration(job, task, data)
         header = starting.make_header(job, task, data)
         # `fit` takes the state out of this list, so that no variable here keeps its memory in use.
@@ -102,6 +106,15 @@ def train(job: Job, step: TrainStep | None = None) -> Workdir:
             if recorder:
                 tracking.send_results(recorder.writer, workdir)
     return workdir
+
+
+def _describe_data(job: Job, data: Data) -> None:
+    with patiently():
+        if distributed.is_main():
+            for heading, text in overview(data).items():
+                _log.info("%s: %s.", heading, text)
+            if job.plan.action is not Action.RESUME:
+                warn_of_overlaps(data)
 
 
 def _show(job: Job) -> Workdir:
@@ -182,19 +195,17 @@ def _begin(run: _Training, state: State) -> None:
         _summarize(run, int(state["step"]), finished=False)
     workdir.describe(job.project.name, config=run.header["config"], flags=first_flags, **job.plan.description)
 
-    sizes = ", ".join(f"{len(source):,} {name}" for name, source in run.data.splits.items())
     params = sum(param.numel() for param in run.task.blueprint.shapes()["params"].values())
     processes = f" × {distributed.world_size()} processes" if distributed.world_size() > 1 else ""
-    _log.info("Training in %s on %s%s.", workdir.path, job.device.type, processes)
-    _log.info("%s parameters; examples: %s.", f"{params:,}", sizes)
+    _log.info(
+        "Training in %s on %s%s: %s parameters.", workdir.path, job.device.type, processes, f"{params:,}"
+    )
     if (
         job.device.type == "cpu"
         and job.config.train.precision in ("auto", "float32")
         and kernels.cpu_has_bfloat16()
     ):
         _log.info("This CPU has bfloat16 instructions, so train.precision=bfloat16 is faster.")
-    if classes := run.data.spec.get("classes"):
-        _log.info("Classes: %s.", abridge([str(name) for name in classes], 10))
 
 
 def _is_another_run(job: Job) -> bool:
@@ -278,7 +289,7 @@ def _summarize(run: _Training, step: int, finished: bool, **results: Any) -> Non
         **{name: run.job.config.train[name] for name in LENGTHS},
         "metrics": {},
         **results,
-        "skipped_files": len(run.data.skipped),
+        **left_out(run.data),
         "goal": next(goals, None),
         "provenance": run.job.provenance() | {"data_fingerprint": run.header["fingerprint"]},
     }

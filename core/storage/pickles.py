@@ -1,6 +1,8 @@
 """Opens other people's pickles through an allow-list, so that a file cannot run code."""
 
+import collections
 import functools
+import logging
 import pickle
 import re
 import struct
@@ -14,11 +16,12 @@ from typing import IO, Any, ClassVar
 import numpy as np
 import torch
 
-from core.errors import UserError
+from core.errors import UserError, abridge
 from core.limits import check_expansion
 from core.storage import tensor_files
 from core.tree import Params
 
+_log = logging.getLogger(__name__)
 _PLAIN = {
     "argparse.Namespace",
     "collections.Counter",
@@ -38,10 +41,34 @@ _PLAIN = {
 }
 
 
+# What trainers keep beside the weights: their settings, and the containers and types that those name.
+_TRAINERS_OWN = (
+    *(
+        "pytorch_lightning.",
+        "lightning.",
+        "lightning_fabric.",
+        "omegaconf.",
+        "pathlib.",
+        "easydict.",
+        "typing.",
+    ),
+    "collections.defaultdict",
+    *(f"builtins.{name}" for name in ("bool", "dict", "float", "int", "list", "long", "str", "tuple")),
+)
+_WRAPPERS = ("state_dict", "model_state_dict", "model", "net")
+_PREFIXES = re.compile(r"^(module\.|_orig_mod\.)+")
+
+
 class StandIn:
-    """Takes the place of a pickled class, keeping its attributes and none of its code."""
+    """Takes the place of a pickled class, keeping its attributes and none of its code or its items."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        pass
+
+    def append(self, value: Any) -> None:
         pass
 
 
@@ -102,12 +129,13 @@ def load_pickle(file: IO[bytes], name: str, encoding: str = "latin1") -> Any:
 def load_torch(path: Path, stand_ins: tuple[str, ...] = ()) -> Any:
     """The content of a `torch.save` or safetensors file, on the CPU.
 
-    Classes whose full names start with one of `stand_ins` become inert `StandIn`s.
+    Classes whose full names start with one of `stand_ins` become inert `StandIn`s, as do those of
+    Lightning's and OmegaConf's settings.
     """
     if tensor_files.is_safetensors(path):
         return tensor_files.read(path)[0]
     restricted: Any = types.ModuleType("restricted_pickle")
-    restricted.Unpickler = _unpickler(stand_ins)
+    restricted.Unpickler = _unpickler((*stand_ins, *_TRAINERS_OWN))
     restricted.load = lambda file, **options: restricted.Unpickler(file, **options).load()
     try:
         if zipfile.is_zipfile(path):
@@ -121,14 +149,42 @@ def load_torch(path: Path, stand_ins: tuple[str, ...] = ()) -> Any:
         raise UserError(f"Cannot read {path} as a PyTorch checkpoint: {_reason(error)}.") from error
 
 
+def _is_state_dict(content: Any) -> bool:
+    if not (isinstance(content, Mapping) and content):
+        return False
+    return all(isinstance(name, str) and torch.is_tensor(x) for name, x in content.items())
+
+
 def as_state_dict(content: Any, path: Path) -> Params:
-    """Checks that what a file held is a state dict, and drops the prefixes of DDP and `torch.compile`."""
-    if not (
-        isinstance(content, Mapping)
-        and content
-        and all(isinstance(k, str) and torch.is_tensor(x) for k, x in content.items())
-    ):
+    """The state dict that a file held, by itself or as a trainer's "state_dict" or "model".
+
+    It drops the prefixes of DDP and `torch.compile`, and the name that a Lightning module has it under.
+    """
+    is_lightning = path.suffix == ".ckpt"
+    if isinstance(content, Mapping) and not _is_state_dict(content):
+        is_lightning |= "pytorch-lightning_version" in content
+        held = [key for key, x in content.items() if _is_state_dict(x)]
+        if wrapper := next((key for key in _WRAPPERS if key in held), None):
+            if len(held) > 1:
+                _log.info("%s has the tensors %s. Taking %s.", path, abridge([*map(str, held)]), wrapper)
+            content = content[wrapper]
+    if not _is_state_dict(content):
         raise UserError(f"{path} holds no state dict in any form that this project imports.")
-    return {
-        re.sub(r"^(module\.|_orig_mod\.)+", "", name): tensor.detach() for name, tensor in content.items()
+    tensors = {_PREFIXES.sub("", name): tensor.detach() for name, tensor in content.items()}
+    return _without_holder(tensors, path, is_lightning)
+
+
+def _without_holder(tensors: Params, path: Path, is_lightning: bool) -> Params:
+    """Drops a first name, such as "model", under which the whole network lies. A loss's tensors go too."""
+    holder, count = collections.Counter(name.partition(".")[0] for name in tensors).most_common(1)[0]
+    inner = {
+        name.removeprefix(f"{holder}."): x for name, x in tensors.items() if name.startswith(f"{holder}.")
     }
+    is_usual, is_all = holder in ("model", "net", "network"), count == len(tensors)
+    holds_network = (is_usual or is_all) if is_lightning else (is_usual and is_all)
+    # A list of layers named "model" is part of the network itself, as in Darknet's ports.
+    if not holds_network or not inner or all(name[:1].isdigit() for name in inner):
+        return tensors
+    if others := [name for name in tensors if not name.startswith(f"{holder}.")]:
+        _log.info("%s also has %s, outside its %s.", path, abridge(others), holder)
+    return {_PREFIXES.sub("", name): x for name, x in inner.items()}

@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
-import logging
 import statistics
 from pathlib import Path
 
@@ -26,31 +24,21 @@ from core.data import (
 from core.data.cache import take_rows
 from core.data.folders import (
     FileList,
-    composed,
     find_splits,
     numbered,
-    scan_classes,
     subfolders,
-    walk,
 )
 from core.data.images import IMAGE_SUFFIXES, decode_image, image_size
 from core.data.packed import origin
-from core.errors import UserError, abridge
+from core.errors import UserError
+from core.paths import user_path
 from projects.classification import configs
 from projects.classification.datasets import DATASETS
+from projects.classification.folders import LAYOUT, read_folders
 from projects.classification.label_tables import find_tables
-from projects.classification.listed import Listed, read_listed
+from projects.classification.listed import read_listed
 from projects.classification.models import STRIDES
 from projects.classification.preprocessing import Preprocessing, as_channels_first
-
-_log = logging.getLogger(__name__)
-_FOLDER_LAYOUT = """\
-  FOLDER/train/<class>/*.jpg    (or .png, .webp, ...)
-  FOLDER/val/<class>/*.jpg      chooses the best epoch
-  FOLDER/test/<class>/*.jpg     is only reported
-with val/, test/ or both; or as FOLDER/<class>/*.jpg, of which a tenth is then held out; or as
-  FOLDER/labels.csv             with the columns file and label, and optionally split and group
-  FOLDER/images/*.jpg"""
 
 Splits = dict[str, tuple[FileList | np.ndarray, np.ndarray]]
 
@@ -86,6 +74,9 @@ class Images:
 
     def read_labels(self, indices: np.ndarray, draw: Draw | None) -> Batch:
         return {"label": torch.from_numpy(self.labels[indices].astype(np.int64))}
+
+    def class_labels(self) -> np.ndarray:
+        return self.labels
 
     def inputs(self) -> FileList | np.ndarray:
         return self.images
@@ -124,13 +115,9 @@ def load(config: ConfigDict, spec: Spec | None = None) -> Data:
     groups = None
     if config.data.dataset in DATASETS:
         splits, found = _arrays(config, spec)
+        screen.layout = f"the standard set {config.data.dataset}"
     else:
-        root = open_root(config, _FOLDER_LAYOUT, functools.partial(_is_root, config), in_place=IMAGE_SUFFIXES)
-        multi_label = spec.get("multi_label", False) if spec else None
-        if listed := read_listed(config, root, (spec or {}).get("classes", ()), multi_label):
-            splits, found, groups = _from_tables(config, listed, spec, screen)
-        else:
-            splits, found = _folders(config, root, spec, screen)
+        splits, found, groups = _files(config, spec, screen)
     found = default_spec(config) | {"multi_label": False} | found | backbone_entry(config, spec)
     pipeline = Preprocessing.from_config(config, found)
     sources: dict[str, Source] = {
@@ -138,7 +125,7 @@ def load(config: ConfigDict, spec: Spec | None = None) -> Data:
     }
     labels = splits["train"][1] if "train" in splits else None
     sources, counts = classify.prepared_splits(config, sources, labels, found["classes"], groups)
-    return Data(sources, found | counts, screen.skipped).limited(config.data.limit)
+    return screen.data(sources, found | counts).limited(config.data.limit)
 
 
 def backbone_entry(config: ConfigDict, spec: Spec | None) -> Spec:
@@ -150,15 +137,18 @@ def backbone_entry(config: ConfigDict, spec: Spec | None) -> Spec:
 
 
 def _is_root(config: ConfigDict, folder: Path) -> bool:
-    return bool(find_splits(folder) or find_tables(config, folder))
+    """A table marks the root only in a lone folder, since each class folder may have one of its own."""
+    is_alone = folder == user_path(config.data.root) or subfolders(folder.parent) == [folder.name]
+    return bool(find_splits(folder) or (is_alone and find_tables(config, folder)))
 
 
-def _from_tables(
-    config: ConfigDict, listed: Listed, spec: Spec | None, screen: Screen
-) -> tuple[Splits, Spec, np.ndarray | None]:
+def _files(config: ConfigDict, spec: Spec | None, screen: Screen) -> tuple[Splits, Spec, np.ndarray | None]:
+    """The splits of image files, what they add to the spec, and the training images' groups."""
+    root = open_root(config, LAYOUT, functools.partial(_is_root, config), in_place=IMAGE_SUFFIXES)
+    listed, found = read_listed(config, root, spec, screen) or read_folders(config, root, spec, screen)
+    found |= {key: spec[key] for key in ("channels", "image_size") if spec and key in spec}
     splits: Splits = {}
     groups = listed.groups
-    found: Spec = {key: spec[key] for key in ("channels", "image_size") if spec and key in spec}
     for name, (files, labels) in listed.splits.items():
         intact = screen.files("images", files, decode_image)
         splits[name] = files.where(intact), labels[intact]
@@ -167,12 +157,7 @@ def _from_tables(
         if name == "train" and spec is None:
             found["image_size"] = _suitable_size(files.where(intact), config.model.name)
     if spec is None and ("train" not in splits or len(listed.classes) < 2):
-        raise UserError(f"The labels of {config.data.root} have no training split of two or more classes.")
-    if list(splits) == ["train"]:
-        # A table without splits is what a run trained on, unless weights are being scored on another one.
-        found["unsplit"] = hashlib.sha256(listed.splits["train"][0].packed.data).hexdigest()[:16]
-        if spec is not None and spec.get("unsplit") != found["unsplit"]:
-            splits = {"test": splits["train"]}
+        raise UserError(f"{root} has no training split of two or more classes. Lay it out as\n{LAYOUT}")
     multi_label = any(labels.ndim == 2 for _, labels in splits.values())
     return splits, found | {"classes": listed.classes, "multi_label": multi_label}, groups
 
@@ -188,6 +173,8 @@ def _arrays(config: ConfigDict, spec: Spec | None) -> tuple[Splits, Spec]:
             raise UserError(
                 f"{place} has {len(classes)} classes, but record {wrong[0]} has the label {labels[wrong[0]]}."
             )
+    if len({images.shape[1:] for images, _ in splits.values()}) > 1:
+        raise UserError(f"The splits of {name} in {config.data.root} have images of different shapes.")
     stored = list(splits["train"][0].shape[-2:])
     found = {
         "classes": classes,
@@ -195,70 +182,6 @@ def _arrays(config: ConfigDict, spec: Spec | None) -> tuple[Splits, Spec]:
         "image_size": (spec or {}).get("image_size", max(stored)),
     }
     return dict(splits), found
-
-
-def _split_folders(config: ConfigDict, root: Path, spec: Spec | None) -> tuple[Path, dict[str, Path]]:
-    """The data's root, and the folder of each split's class folders."""
-    if not (folders := find_splits(root)):
-        while (
-            len(names := subfolders(root)) == 1
-            and subfolders(root / names[0])
-            and (root / names[0]).resolve() != root.resolve()
-        ):
-            root = root / names[0]
-        # Class folders alone are what a run trained on, unless weights are being scored on other ones.
-        return root, {"train" if spec is None or spec.get("unsplit") == _class_sizes(root) else "test": root}
-    used = {folder.relative_to(root).parts[0] for folder in folders.values()}
-    if others := [name for name in subfolders(root) if name not in used and subfolders(root / name)]:
-        _log.warning("Only train/, val/ and test/ are read in %s, and not %s.", root, abridge(others))
-    if config.data.dataset == "imagenet" and "val" in folders:
-        # Everyone reports on ImageNet's val/, so it must not choose the weights. Its test/ has no labels.
-        folders["test"] = folders.pop("val")
-    elif (
-        "train" in folders
-        and (test := folders.get("test"))
-        and not subfolders(test)
-        and any(walk(test, IMAGE_SUFFIXES))
-    ):
-        _log.warning(
-            "%s has no class folders, so it is not scored. --mode=predict can label it.", folders.pop("test")
-        )
-    if "train" not in folders and spec is None:
-        raise UserError(f"{root} has no train/ folder. data.root should be laid out as\n{_FOLDER_LAYOUT}")
-    return root, folders
-
-
-def _folders(config: ConfigDict, root: Path, spec: Spec | None, screen: Screen) -> tuple[Splits, Spec]:
-    root, folders = _split_folders(config, root, spec)
-    known = {key: spec[key] for key in ("classes", "channels", "image_size") if spec and key in spec}
-    classes = known.get("classes", [])
-    present = sorted(map(composed, subfolders(folders.get("train") or next(iter(folders.values())))))
-    # Weights that only number their classes follow the folders' sorted order.
-    if not classes or (classes == numbered(len(present)) and set(present) != set(classes)):
-        known["classes"] = classes = present
-    if len(classes) < 2:
-        raise UserError(f"{root} does not have two or more class folders. Lay it out as\n{_FOLDER_LAYOUT}")
-
-    splits: Splits = {}
-    for name, folder in folders.items():
-        files, labels = scan_classes(folder, classes, IMAGE_SUFFIXES)
-        if len(files) == 0:
-            raise UserError(
-                f"{folder} has no images in class folders. Lay data.root out as\n{_FOLDER_LAYOUT}"
-            )
-        intact = screen.files("images", files, decode_image)
-        splits[name] = files, labels = files.where(intact), labels[intact]
-        if spec is None and name == "train":
-            if len(empty := np.setdiff1d(np.arange(len(classes)), labels)):
-                raise UserError(
-                    f"The class folder {folder / classes[empty[0]]} has no images. Fill or remove it."
-                )
-            known["image_size"] = _suitable_size(files, config.model.name)
-    return splits, known | ({"unsplit": _class_sizes(root)} if folders == {"train": root} else {})
-
-
-def _class_sizes(root: Path) -> list[int]:
-    return np.bincount(scan_classes(root, subfolders(root), IMAGE_SUFFIXES)[1]).tolist()
 
 
 def _suitable_size(files: FileList, model: str) -> int:

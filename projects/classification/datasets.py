@@ -92,6 +92,7 @@ def _idx_set(folder: str, classes: list[str]) -> Callable[[ConfigDict], Loaded]:
 
     def read(config: ConfigDict) -> Loaded:
         images, labels, test_images, test_labels = (read_file(config, name) for name in _IDX_FILES)
+        idx.check_set(config.data.dataset, labels, config.data.root)
         return {"train": (images, labels), "test": (test_images, test_labels)}, classes
 
     return read

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from torch import Tensor, nn
 
 from core import classify, rng
-from core.data import Batch, Spec
+from core.data import Batch, Spec, augment
 from core.data.folders import input_list
 from core.data.images import IMAGE_SUFFIXES, decode_image
 from core.inference import Runner, inputs_of, predict_files
@@ -41,6 +41,11 @@ def show(spec: Spec, batch: Batch) -> list[Tile]:
         return ", ".join(spec["classes"][number] for number in numbers)
 
     return [Tile(thumbnail(x), caption(y)) for x, y in zip(batch["image"], batch["label"], strict=True)]
+
+
+def show_augmented(spec: Spec, pipeline: Preprocessing, batch: Batch) -> list[Tile]:
+    """The same for the model's own input."""
+    return show(spec, batch | {"image": augment.to_pixels(batch["image"], pipeline.mean, pipeline.std)})
 
 
 def predict(

@@ -1,6 +1,7 @@
 """The splits of a folder whose labels are in tables."""
 
 import collections
+import hashlib
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,11 +10,13 @@ from typing import NamedTuple
 import numpy as np
 from ml_collections import ConfigDict
 
+from core.data import Screen, Spec
 from core.data.folders import FileList, split_in_name
 from core.data.images import IMAGE_SUFFIXES
 from core.data.lookup import FileIndex
 from core.errors import UserError, abridge
 from projects.classification.label_tables import Row, Table, find_tables, read_tables
+from third_party import imagenet
 
 _log = logging.getLogger(__name__)
 
@@ -27,13 +30,9 @@ class Listed(NamedTuple):
 
 
 def read_listed(
-    config: ConfigDict, root: Path, known: Sequence[str], multi_label: bool | None
-) -> Listed | None:
-    """None if the labels are the folders' names.
-
-    Args:
-        known, multi_label: The classes of the weights that are being scored, and their kind.
-    """
+    config: ConfigDict, root: Path, spec: Spec | None, screen: Screen
+) -> tuple[Listed, Spec] | None:
+    """The splits and what they add to the spec, or None if the labels are the folders' names."""
     paths = find_tables(config, root)
     if not paths:
         if config.data.table:
@@ -41,20 +40,18 @@ def read_listed(
         return None
     index = FileIndex(root, IMAGE_SUFFIXES, "image")
     if not config.data.table and _has_class_folders(index.paths):
-        _log.warning(
-            "The folders of %s name the classes. To take them from %s instead, set data.table.",
-            root,
-            paths[0].name,
-        )
+        if unused := [path.name for path in paths if split_in_name(path.stem) in (None, "train")]:
+            _log.warning(
+                "The folders of %s name the classes. To use %s instead, set data.table.", root, unused[0]
+            )
         return None
+    screen.layout = f"images in {root}, labelled by {' and '.join(path.name for path in paths)}"
     table = read_tables(config, paths)
-    table = table if multi_label is None else table._replace(multi_label=multi_label)
-    rows = _labelled_rows(table, index)
-    classes = (
-        list(known)
-        or table.columns
-        or _in_order({x for row in rows if row.split == "train" for x in row.labels or ()})
-    )
+    if spec:
+        table = table._replace(multi_label=spec.get("multi_label", False))
+    rows = _labelled_rows(table, index, screen)
+    named = {name for row in rows if row.split == "train" for name in row.labels or ()}
+    classes = list((spec or {}).get("classes", ())) or table.columns or _in_order(named)
     splits = {}
     for split in ("train", "val", "test"):
         if own := [row for row in rows if row.split == split]:
@@ -62,7 +59,31 @@ def read_listed(
                 FileList(root, (row.file for row in own)),
                 _numbers(own, classes, table.multi_label),
             )
-    return Listed(splits, classes, _groups(rows))
+    if list(splits) != ["train"]:
+        return Listed(splits, classes, _groups(rows)), {}
+    # A table without splits is what a run trained on, unless weights are being scored on another one.
+    names = hashlib.sha256(splits["train"][0].packed.data).hexdigest()[:16]
+    if spec is None or spec.get("unsplit") == names:
+        return Listed(splits, classes, _groups(rows)), {"unsplit": names}
+    return Listed({"test": splits["train"]}, classes, None), {}
+
+
+def read_flat_split(
+    config: ConfigDict, root: Path, folder: Path, classes: Sequence[str], screen: Screen
+) -> tuple[FileList, np.ndarray] | None:
+    """A flat val/ or test/ beside class folders, if a table labels it: ImageNet's, or one named for it."""
+    split = split_in_name(folder.relative_to(root).parts[0])
+    if split == "val" and (path := imagenet.find_validation_table(folder)):
+        rows = [Row(origin, file, [label], split, "") for origin, file, label in imagenet.read_labels(path)]
+        table = Table(rows, False, [])
+    elif paths := [path for path in find_tables(config, root) if split_in_name(path.stem) == split]:
+        table = read_tables(config, paths)._replace(multi_label=False)
+    else:
+        return None
+    if all(row.labels is None for row in table.rows):
+        return None
+    rows = _labelled_rows(table, FileIndex(folder, IMAGE_SUFFIXES, "image"), screen)
+    return FileList(folder, (row.file for row in rows)), _numbers(rows, classes, multi_label=False)
 
 
 def _has_class_folders(paths: Sequence[str]) -> bool:
@@ -71,7 +92,7 @@ def _has_class_folders(paths: Sequence[str]) -> bool:
     return sum(not {"val", "test"} & set(map(split_in_name, folder.split("/"))) for folder in folders) > 1
 
 
-def _labelled_rows(table: Table, index: FileIndex) -> list[Row]:
+def _labelled_rows(table: Table, index: FileIndex, screen: Screen) -> list[Row]:
     """The rows with their files' paths, sorted by those. A test split may be without any label."""
     has_labels = {row.split for row in table.rows if row.labels is not None} | {"train"}
     by_file: dict[str, Row] = {}
@@ -94,12 +115,8 @@ def _labelled_rows(table: Table, index: FileIndex) -> list[Row]:
                     "for each of its labels, set data.multi_label."
                 )
             by_file[row.file] = row._replace(labels=[*(earlier.labels or ()), *(row.labels or ())])
-    if unlisted := [path for path in index.paths if path not in by_file]:
-        _log.warning(
-            "%d images have no label in a table, and are passed over: %s. --mode=predict can label them.",
-            len(unlisted),
-            abridge(unlisted),
-        )
+    unlisted = (f"{index.root}/{path}" for path in index.paths if path not in by_file)
+    screen.pass_over("images without a label in a table", unlisted, "--mode=predict can label them.")
     return [by_file[file] for file in sorted(by_file)]
 
 

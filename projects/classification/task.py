@@ -77,6 +77,7 @@ def build(config: ConfigDict, spec: Spec | None = None) -> Task:
         evaluate=functools.partial(classify.evaluate, logits, classes, show),
         example_loss=lambda model, batch: classify.example_loss(logits(model, batch), batch["label"]),
         show=show,
+        show_augmented=functools.partial(inference.show_augmented, spec, pipeline),
         best=(classify.best_metric(config, spec.get("multi_label")),),
         predict=functools.partial(inference.predict, config, spec),
         export=inference.export(spec, pipeline),

@@ -51,6 +51,7 @@ def load(config: ConfigDict, spec: Spec | None = None) -> Data:
     are_digits = digits.ndim == 1 and np.isin(digits, range(10)).all()
     if images.shape != (len(digits), 28, 28) or images.dtype != np.uint8 or not are_digits:
         raise UserError(f"{root} should hold uint8 images [N, 28, 28], and a digit for each.")
+    idx.check_set("mnist", digits, root)
 
     size, trained = len(digits), len(digits) - len(digits) // 6
     key = rng.key(config.seed, "colored")
@@ -63,4 +64,4 @@ def load(config: ConfigDict, spec: Spec | None = None) -> Data:
     columns = {"image": images[:, None, ::2, ::2] * channels, "label": label, "environment": environment}
     rows = {"train": slice(trained), "test": slice(trained, size)}
     splits = {split: ArraySource(**{name: x[rows[split]] for name, x in columns.items()}) for split in rows}
-    return Data(splits, generated=generated).limited(config.data.limit)
+    return Data(splits, generated=generated, layout=f"MNIST in {root}").limited(config.data.limit)

@@ -141,6 +141,12 @@ class Faces:
     def name(self, index: int) -> str:
         return self.store.name(index)
 
+    def class_labels(self) -> np.ndarray:
+        return self.labels
+
+    def inputs(self) -> FileList | None:
+        return self.store.files if isinstance(self.store, Files) else None
+
     def identity(self) -> bytes:
         return hashlib.sha256(self.store.identity() + self.labels.tobytes()).digest()
 
@@ -186,6 +192,15 @@ class PairedFaces:
     def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
         faces = (decode_face(self._stores[store], index) for store, index in self._places[indices])
         return {"image": torch.stack([fitted(face, self._size) for face in faces])}
+
+    def name(self, index: int) -> str:
+        store, place = self._places[index]
+        return self._stores[store].name(place)
+
+    def inputs(self) -> FileList | None:
+        if not all(isinstance(store, Files) for store in self._stores):
+            return None
+        return FileList(Path(), (str(self._stores[store].fetch(place)) for store, place in self._places))
 
     def identity(self) -> bytes:
         arrays = (array.tobytes() for group in self.groups.values() for array in group)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from core.data.cache import cached_arrays
-from core.data.folders import FileList, descend, files_in, find_splits, subfolders
+from core.data.folders import FileList, descend, files_in, find_splits, subfolders, unwrapped
 from core.errors import UserError, suggest
 from core.paths import user_path
 from projects.invreg.faces import Files, Packed, PairList
@@ -27,14 +27,34 @@ def _wrappers(folder: Path) -> list[Path]:
 
 def descent(root: Path) -> list[Path]:
     """`root`, then each folder that only wraps the faces: train/, images/, or the data set's own."""
-    if (root / "train.rec").is_file():
-        return [root]
-    inner = next(iter(_wrappers(root)), None) or descend(
-        root, lambda folder: folder != root and (files_in(folder, "train.rec", "*.bin") or _wrappers(folder))
-    )
-    if inner == root and len(names := subfolders(root)) == 1 and subfolders(root / names[0]):
-        inner = root / names[0]
-    return [root] if root.resolve().is_relative_to(inner.resolve()) else [root, *descent(inner)]
+    chain = [root]
+    while not (chain[-1] / "train.rec").is_file():
+        inner = _next_folder(chain[-1])
+        if any(outer.resolve().is_relative_to(inner.resolve()) for outer in chain):
+            break
+        chain.append(inner)
+    return chain
+
+
+def _next_folder(outer: Path) -> Path:
+    def holds_the_set(folder: Path) -> object:
+        return folder != outer and (files_in(folder, "train.rec", "*.bin") or _wrappers(folder))
+
+    inner = next(iter(_wrappers(outer)), None) or descend(outer, holds_the_set)
+    return inner if inner != outer else unwrapped(outer)[:2][-1]
+
+
+def find_pairs(name: str, root: Path, key: str) -> tuple[str, Path]:
+    """A group's name in the results, and its file. RFW's own lists answer to names such as rfw_asian too."""
+    try:
+        path = find_pair_file(name, root, key)
+    except UserError:
+        groups = {group.lower(): path for group, path in lfw.rfw_lists(descent(root)).items()}
+        wanted = name.lower().removeprefix("rfw_").removesuffix(".txt").removesuffix("_pairs")
+        if wanted not in groups:
+            raise
+        return name.removesuffix(".txt"), groups[wanted]
+    return path.stem, path
 
 
 def find_pair_file(name: str, root: Path, key: str) -> Path:
@@ -70,7 +90,8 @@ def open_pairs(path: Path, cache_dir: str, images: Path | None = None, folds: Se
         folder for top in tops for split, folder in reversed(find_splits(top).items()) if split != "train"
     ]
     folders = [path.with_suffix(""), *held, *tops]
-    files = lfw.locate(pairs, path, [tops[-1] if images is None else descent(images)[-1], *folders])
+    likeliest = tops[-1] if images is None else descent(images)[-1]
+    files = lfw.locate(pairs, path, [*lfw.own_folders(path, tops), likeliest, *folders])
     common = Path(os.path.commonpath([file.absolute().parent for file in files]))
     names, numbers = np.unique(
         [str(file.absolute().relative_to(common)) for file in files], return_inverse=True

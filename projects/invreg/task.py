@@ -25,8 +25,8 @@ class FaceModel(nn.Module):
         super().__init__()
         self.backbone = IResNet(image_size=config.data.image_size, **config.model)
         if identities:
-            options = {key: value for key, value in config.head.items() if key != "sample_rate"}
-            self.head = MarginHead(config.model.embedding_size, identities, **options)
+            margin = {key: value for key, value in config.head.items() if key != "sample_rate"}
+            self.head = MarginHead(config.model.embedding_size, identities, **margin)
 
 
 def objective(
@@ -34,7 +34,10 @@ def objective(
 ) -> Terms:
     """mean ℓ + λ · penalty, with its parts."""
     labels, weight = batch["label"], batch["weight"]
-    scores = large_head.scores(head, embeddings, labels, weight, context)
+    if config.head.sharded or config.head.sample_rate < 1:
+        scores = large_head.scores(head, embeddings, labels, weight, context)
+    else:
+        scores = head(embeddings, labels, weight)
     values = {"loss": scores.loss, "top1": scores.accuracy}
     if invariance.is_on(config):
         penalty = invariance.penalty(config, scores, labels, weight, context.extras)
@@ -101,6 +104,9 @@ def build(config: ConfigDict, spec: Spec | None = None) -> Task:
         evaluate=functools.partial(inference.evaluate, config),
         example_loss=example_loss,
         show=inference.show,
+        show_augmented=lambda batch: inference.show(
+            batch | {"image": augment.to_pixels(batch["image"], [0.5], [0.5])}
+        ),
         figures=invariance.partition_sizes if regularized else None,
         best=(Best("accuracy"),),
         predict=functools.partial(inference.predict, config),

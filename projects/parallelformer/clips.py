@@ -13,15 +13,21 @@ from core import rng
 from core.data import Batch, Content, Draw
 from core.data.cache import take_rows
 from core.data.folders import FileList
+from core.data.packed import origin
 
 
 class Cropping(NamedTuple):
-    """Training keeps a share U(`least_share`, 1), of at least `least_frames`; evaluation the middle."""
+    """Training keeps a share U(`least_share`, 1), of at least `least_frames`; evaluation the middle.
+
+    Attributes:
+        confidences: The last channel is one, and 0 marks a joint that was not seen.
+    """
 
     frames: int
     least_share: float
     least_frames: int
     eval_share: float
+    confidences: bool = False
 
     def random_lengths(self, lengths: np.ndarray, shares: np.ndarray) -> np.ndarray:
         """min(max(⌊n · p⌋, least_frames), n)."""
@@ -45,7 +51,11 @@ class Cropping(NamedTuple):
         times = ((torch.arange(self.frames).double() + 0.5) * lengths / self.frames - 0.5).clamp(min=0)
         before, offsets = times.long(), lengths.cumsum(0) - lengths
         first, second = joined[offsets + before], joined[offsets + torch.minimum(before + 1, lengths - 1)]
-        between = first + times.frac().float()[..., None, None, None] * (second - first)
+        share = times.frac().float()[..., None, None, None]
+        between = first + share * (second - first)
+        if self.confidences:  # A joint does not glide to or from the origin as it comes and goes.
+            both_seen = (first[..., 2:] > 0) & (second[..., 2:] > 0)
+            between = torch.where(both_seen, between, torch.where(share < 0.5, first, second))
         return between.transpose(1, 2).contiguous()
 
 
@@ -78,7 +88,7 @@ class Clips:
 
     def name(self, index: int) -> str:
         row = self.rows[index]
-        return self.sample_id(row) if isinstance(self.names, str) else str(self.names[row])
+        return self.sample_id(row) if isinstance(self.names, str) else origin(self.names[row])
 
     def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
         rows = self.rows[indices]
@@ -92,6 +102,15 @@ class Clips:
             "row": torch.from_numpy(rows),
         }
 
+    def class_labels(self) -> np.ndarray:
+        return self.labels[self.rows]
+
+    def inputs(self) -> FileList | np.ndarray:
+        if not isinstance(self.names, str):
+            return self.names.take(self.rows)
+        first, last = self.bounds[self.rows], self.bounds[self.rows + 1] - 1
+        return np.stack([take_rows(self.frames, x) for x in (first, (first + last) // 2, last)], 1)
+
     def identity(self) -> bytes:
         samples = take_rows(self.frames, np.arange(0, len(self.frames), 1 + len(self.frames) // 64))
         return hashlib.sha256(
@@ -100,4 +119,4 @@ class Clips:
 
     def contents(self) -> list[Content]:
         clips: list[Content] = [self.frames] if isinstance(self.names, str) else [self.names]
-        return [self.bounds, self.labels, self.rows, *clips]
+        return [self.identity(), *clips]

@@ -1,6 +1,7 @@
 """What evaluation, prediction and export make of a trained encoder or classifier."""
 
 import functools
+import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,13 @@ from core.inference import Runner, inputs_of, predict_files
 from core.reporting import Tile
 from core.task import Export
 from projects.parallelformer import configs, pictures
-from projects.parallelformer.clip_files import CLIP_SUFFIXES, read_clip
+from projects.parallelformer.clip_files import CLIP_SUFFIXES, parse_clip
 from projects.parallelformer.clips import Clips
 from projects.parallelformer.model import Pretrainer
 from projects.parallelformer.skeletons import layout_of
 from projects.parallelformer.transforms import model_input
+
+_log = logging.getLogger(__name__)
 
 
 def output(config: ConfigDict, model: nn.Module, clips: Tensor) -> Tensor:
@@ -83,8 +86,10 @@ def evaluate_classifier(
 
 def show(config: ConfigDict, spec: Spec, batch: Batch) -> list[Tile]:
     """Four frames of each clip, with its class."""
-    strips = (pictures.strip(clip, layout_of(config), 4) for clip in batch["clip"])
-    return [Tile(strip, spec["classes"][label]) for strip, label in zip(strips, batch["label"], strict=True)]
+    flat = config.data.channels == "xyc"
+    strips = (pictures.strip(clip, layout_of(config), 4, confidences=flat) for clip in batch["clip"])
+    captions = (spec["classes"][label] if label >= 0 else "" for label in batch["label"])
+    return list(map(Tile, strips, captions))
 
 
 def predict(
@@ -97,7 +102,11 @@ def predict(
     cropping = configs.cropping(config)
 
     def read(file: Path) -> Tensor:
-        clip = read_clip(file, config)
+        # An .npz file's clips are used where they are, and so are arrays like them.
+        as_stored = spec.get("off_centre") and file.suffix.lower() == ".npy"
+        clip, dropped = parse_clip(file, config, centre=not as_stored)
+        if dropped:
+            _log.warning("Passed over %d bodies of %s, beyond skeleton.bodies.", dropped, file)
         [first], [last] = cropping.windows(np.array([len(clip)]), None)
         return cropping.resize([clip[first:last]])[0]
 
@@ -117,7 +126,12 @@ def predict(
 def export(config: ConfigDict, spec: Spec) -> Export:
     """Centred joints → `output`."""
     layout, frames, classifies = layout_of(config), config.data.frames, config.train.stage != "pretrain"
-    metadata = {"frames": frames, "centre_joint": layout.centre, "eval_share": config.data.eval_share}
+    metadata = {
+        "frames": frames,
+        "centre_joint": layout.centre,
+        "eval_share": config.data.eval_share,
+        "channels": config.data.channels or "xyz",
+    }
     return Export(
         function=functools.partial(output, config),
         inputs=lambda key, size: {

@@ -1,5 +1,6 @@
 """Pretrains, fine-tunes and applies ParallelFormer: `python -m projects.parallelformer.main --help`."""
 
+from core.data import class_folders
 from core.launch import Project, launch
 from projects.parallelformer import configs, data, task, weights
 from projects.parallelformer.clip_files import PACKED_SUFFIXES
@@ -14,6 +15,7 @@ PROJECT = Project(
     build=task.build,
     import_weights=weights.import_weights,
     inherited_keys=tuple(f"model.{key}" for key in _ARCHITECTURE),
+    harmless_keys=("data.axes", *class_folders.HARMLESS_KEYS),  # The fingerprint covers what the axes give.
     packed_suffixes=PACKED_SUFFIXES,
 )
 

@@ -44,7 +44,21 @@ LAYOUTS = {
     "utd_mhad": Layout(
         (2, 2, 2, 3, 2, 5, 6, 7, 2, 9, 10, 11, 4, 13, 14, 15, 4, 17, 18, 19), _LEFT, _RIGHT, centre=3
     ),
+    "coco17": Layout(
+        (1, 1, 1, 2, 3, 1, 1, 6, 7, 8, 9, 6, 7, 12, 13, 14, 15),
+        tuple(range(2, 17, 2)),
+        tuple(range(3, 18, 2)),
+        centre=12,
+    ),
+    "openpose18": Layout(
+        (2, 2, 2, 3, 4, 2, 6, 7, 3, 9, 10, 6, 12, 13, 1, 1, 15, 16),
+        (6, 7, 8, 12, 13, 14, 16, 18),
+        (3, 4, 5, 9, 10, 11, 15, 17),
+        centre=2,
+    ),
 }
+FLAT_LAYOUTS = ("coco17", "openpose18")
+"""Those of 2-D pose estimators."""
 
 
 def layout_of(config: ConfigDict) -> Layout:

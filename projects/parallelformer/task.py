@@ -43,6 +43,8 @@ def _task(config: ConfigDict, spec: Spec, **fields: Any) -> Task:
         example=example,
         predict=functools.partial(inference.predict, config, spec),
         export=inference.export(config, spec),
+        show=functools.partial(inference.show, config, spec),
+        show_augmented=functools.partial(inference.show, config, spec),
         spare=tuple(f"{network}.*.gate.*" for network in gated),
         **fields,
     )
@@ -90,7 +92,13 @@ def _pretraining(config: ConfigDict, spec: Spec) -> Task:
                 choose_visible(model_input(config, clips), rng.key(row)[None]), grid[0]
             )
             hidden = hidden.repeat_interleave(patch[0], 1).repeat_interleave(patch[1], 2)
-            strip = pictures.strip(clips[0], layout_of(config), min(10, grid[0]), hidden)
+            strip = pictures.strip(
+                clips[0],
+                layout_of(config),
+                min(10, grid[0]),
+                hidden,
+                confidences=config.data.channels == "xyc",
+            )
             tiles.append(Tile(strip, name_of(source, row)))
         return [gallery("Training clips, with the masked joints in orange", tiles)]
 
@@ -148,7 +156,6 @@ def _classification(config: ConfigDict, spec: Spec) -> Task:
         augment=augment,
         evaluate=functools.partial(inference.evaluate_classifier, config, spec),
         example_loss=example_loss,
-        show=functools.partial(inference.show, config, spec),
         best=(classify.best_metric(config),),
         adapt=adapt,
         fresh=("head.*",),
@@ -158,5 +165,6 @@ def _classification(config: ConfigDict, spec: Spec) -> Task:
 def build(config: ConfigDict, spec: Spec | None = None) -> Task:
     """The task of `train.stage`. The spec has "examples" and "classes"."""
     configs.check(config)
+    config = configs.with_channels(config, spec)
     spec = default_spec(config) | (spec or {})
     return _pretraining(config, spec) if config.train.stage == "pretrain" else _classification(config, spec)

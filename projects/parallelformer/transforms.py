@@ -77,9 +77,43 @@ def augment(clips: Tensor, keys: Tensor, layout: Layout, options: ConfigDict) ->
 
 def model_input(config: ConfigDict, clips: Tensor, keys: Tensor | None = None) -> Tensor:
     """The config's stream, from joints as the source read them; augmented if there are keys."""
+    if config.data.channels == "xyc":
+        return _flat_input(config, clips, keys)
     if keys is not None:
         clips = augment(clips, keys, layout_of(config), config.augment)
     return to_input(clips, layout_of(config), config.data.stream, config.data.unit_variance)
+
+
+def _flat_input(config: ConfigDict, clips: Tensor, keys: Tensor | None) -> Tensor:
+    """For x, y and a confidence. Joints turn only in the picture's plane, and unseen ones stay zero."""
+    layout, options, stream = layout_of(config), config.augment, config.data.stream
+    if keys is not None:
+        # Neither of these mixes the third channel into the others.
+        clips = augment(
+            clips, keys, layout, ConfigDict(options.to_dict() | {"rotate": 0.0, "turn_degrees": 0.0})
+        )
+        angle = rng.uniform(
+            rng.fold(keys, "angles"), (1, 1, 1), -options.rotate_radians, options.rotate_radians
+        )
+        clips = where_rows(
+            rng.bernoulli(rng.fold(keys, "rotate"), options.rotate), _turn(clips, angle, 2), clips
+        )
+    points, confidence = clips[..., :2], clips[..., 2:]
+    if "bone" in stream:
+        parents = [parent - 1 for parent in layout.parents]
+        points, confidence = (
+            points - _joints(points, parents),
+            confidence.minimum(_joints(confidence, parents)),
+        )
+    if "velocity" in stream:
+        following = torch.cat([confidence[:, :, 1:], confidence[:, :, -1:]], 2)
+        points, confidence = motion(points), confidence.minimum(following)
+    seen = confidence > 0
+    points = points * seen
+    if config.data.unit_variance:
+        power = points.flatten(1).square().sum(1) / (2 * seen.flatten(1).sum(1).clamp(min=1))
+        points = points * torch.rsqrt(power + 1e-12).view(-1, 1, 1, 1, 1)
+    return torch.cat([points, confidence], 4)
 
 
 def to_input(clips: Tensor, layout: Layout, stream: str, unit_variance: bool = False) -> Tensor:

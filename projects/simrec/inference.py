@@ -3,6 +3,7 @@
 import collections
 import hashlib
 import itertools
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from torch import Tensor
 from core import metrics, rng
 from core.data import Batch, Data, Spec, read_each
 from core.data.folders import input_list
-from core.data.images import IMAGE_SUFFIXES, decode_image, encode_png
+from core.data.images import IMAGE_SUFFIXES, decode_image, encode_png, image_size
 from core.data.packed import origin
 from core.errors import UserError
 from core.features import uncached
@@ -33,6 +34,7 @@ from projects.simrec.letterbox import Letterbox
 from projects.simrec.models import Outputs
 from projects.simrec.text import Tokenizer, tokenizer_for, words_of
 
+_log = logging.getLogger(__name__)
 PRECISIONS = range(50, 100, 5)
 _SAMPLES = 8
 
@@ -158,6 +160,13 @@ def predict(
             found = finish(config, model(canvas, tokens))
         return found, {"embedding": maps[0][0].mean((1, 2)).tolist()}
 
+    def read(file: Path) -> Tensor:
+        if config.data.dataset == "table":
+            return decode_image(file)
+        if image_size(file) != image_size(file, upright=False):
+            _log.warning("%s lies on its side. It is read as it is stored, as COCO's images are.", file)
+        return decode_image(file, upright=False)
+
     def locate(file: Path, image: Tensor) -> dict[str, Any]:
         fit = Letterbox.fitting(image.shape[1], image.shape[2], config.data.image_size)
         found, embedding = runner(apply, fit.image(image)[None].to(runner.device) / 255)
@@ -179,16 +188,18 @@ def predict(
                 )
         return result | embedding | ({"unknown_words": unknown} if unknown else {})
 
-    return shared_out(files, 1, lambda own: itertools.starmap(locate, read_each(config, own, decode_image)))
+    return shared_out(files, 1, lambda own: itertools.starmap(locate, read_each(config, own, read)))
 
 
 def show(spec: Spec, batch: Batch, tokenizer: Tokenizer | None = None) -> list[Tile]:
     """Each training image with its true box, and its sentence."""
     tokenizer = tokenizer or Tokenizer(spec["vocabulary"], batch["tokens"].shape[1])
     boxes = corners(batch["box"] * batch["image"].shape[-1]).tolist()
+    images = (255 * batch["image"]).round().byte() if batch["image"].is_floating_point() else batch["image"]
+    masks = batch["mask"] > 0.5 if "mask" in batch else [None] * len(images)
     return [
-        Tile(pictures.draw(image, (), None, box), tokenizer.decode(tokens))
-        for image, box, tokens in zip(batch["image"], boxes, batch["tokens"].tolist(), strict=True)
+        Tile(pictures.draw(image, (), mask, box), tokenizer.decode(tokens))
+        for image, mask, box, tokens in zip(images, masks, boxes, batch["tokens"].tolist(), strict=True)
     ]
 
 

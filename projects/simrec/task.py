@@ -118,6 +118,7 @@ def build(config: ConfigDict, spec: Spec | None = None) -> Task:
         evaluate=functools.partial(inference.evaluate, config),
         example_loss=example_loss,
         show=functools.partial(inference.show, spec, tokenizer=tokenizer),
+        show_augmented=functools.partial(inference.show, spec, tokenizer=tokenizer),
         best=(Best("accuracy"), *[Best("mask_iou", name="best_mask")] * masks),
         predict=functools.partial(inference.predict, config, spec),
         export=inference.export(config, spec),

@@ -1,6 +1,5 @@
 """Imports upstream's checkpoints and pretrained backbones."""
 
-from collections.abc import Mapping
 from pathlib import Path
 
 from core.model import Skeleton
@@ -24,10 +23,7 @@ def import_weights(path: Path) -> Weights:
             if x.ndim == 4
         }
         return _backbone("darknet53", darknet.read_units(path, kernels))
-    content = load_torch(path)
-    tensors = as_state_dict(
-        content.get("state_dict", content) if isinstance(content, Mapping) else content, path
-    )
+    tensors = as_state_dict(load_torch(path), path)
     if timm.is_resnet(tensors):
         resnet = timm.from_resnet(tensors)
         return _backbone(

@@ -1,94 +1,143 @@
 """Reads a cloud or a mesh from a file, as a fixed number of points."""
 
-import io
-import re
+import logging
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from ml_collections import ConfigDict
 
 from core import rng
-from core.data.npy import read_npy
-from core.data.packed import origin, read_bytes
+from core.data import Spec
+from core.data.packed import origin
 from core.errors import CorruptFile, UserError
 from projects.vipformer.augment import to_unit_sphere
+from projects.vipformer.shape_files import SHAPE_SUFFIXES, Shape, read_shape
 
-SHAPE_SUFFIXES = frozenset((".ply", ".off", ".obj", ".npy"))
+__all__ = [
+    "SHAPE_SUFFIXES",
+    "Cloud",
+    "in_unit_sphere",
+    "normalized",
+    "parse_cloud",
+    "read_cloud",
+    "read_like_test_data",
+]
 
-
-def _check_length(content: bytes) -> None:
-    """trimesh reads as much of a text file as there is, so one that was cut short would go unnoticed."""
-    header, _, body = content.partition(b"end_header")
-    if content.startswith(b"ply") and b"format ascii" in header:
-        counts = re.findall(rb"element\s+\w+\s+(\d+)", header)
-    elif match := re.match(rb"\w*OFF\s*(\d+)\s+(\d+)\s+\d+", content):
-        counts, body = list(match.groups()), content[match.end() :]
-    else:
-        return
-    promised, found = sum(map(int, counts)), sum(bool(line.strip()) for line in body.splitlines())
-    if found < promised:
-        raise ValueError(f"its header promises {promised} lines, but {found} follow")
+_log = logging.getLogger(__name__)
+_SLACK = 0.1
 
 
-def _read(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    """Vertices [V, 3] and triangles [F, 3], of which a cloud has none."""
-    no_faces = np.empty((0, 3), np.int64)
-    if path.suffix.lower() == ".npy":
-        array = read_npy(path)
-        array = array[0] if array.ndim == 3 and len(array) == 1 else array
-        array = array.T if array.ndim == 2 and len(array) == 3 and array.shape[1] > 9 else array
-        if array.ndim != 2 or array.shape[1] < 3:
-            raise ValueError(f"its shape is {array.shape}, not [N, 3]")
-        return np.array(array[:, :3], np.float64), no_faces
-    import trimesh
+class Cloud(NamedTuple):
+    """float32 [N, data.channels], and how many channels and unmeasured points of the file were left out."""
 
-    content = read_bytes(path)
-    _check_length(content)
-    scene = trimesh.load_scene(
-        io.BytesIO(content), path.suffix[1:].lower(), process=False, skip_materials=True
-    )
-    parts = list(scene.geometry.values())
-    starts = np.cumsum([0, *(len(part.vertices) for part in parts)])
-    faces = [
-        np.reshape(getattr(part, "faces", no_faces), (-1, 3)) + start
-        for part, start in zip(parts, starts, strict=False)
-    ]
-    vertices = np.concatenate([np.empty((0, 3)), *(part.vertices for part in parts)])
-    return vertices, np.concatenate([no_faces, *faces]).astype(np.int64)
+    points: np.ndarray
+    unused_channels: int
+    missing_points: int
 
 
 def _sample_surface(corners: np.ndarray, count: int) -> np.ndarray:
-    """Points spread uniformly by area over triangles [F, 3, 3]."""
+    """Points spread uniformly by area over triangles [F, 3, 3], each with its triangle's unit normal."""
     edges = corners[:, 1:] - corners[:, :1]
-    areas = np.linalg.norm(np.cross(edges[:, 0], edges[:, 1]), axis=1).cumsum()
+    normals = np.cross(edges[:, 0], edges[:, 1])
+    sizes = np.linalg.norm(normals, axis=1)
+    areas = sizes.cumsum()
     draws = rng.uniform(rng.key(0, "surface"), (count, 3)).double().numpy()
     chosen, steps = np.searchsorted(areas, draws[:, 0] * areas[-1]), draws[:, 1:, None]
     # A point in the far half of the parallelogram is reflected into the triangle.
     steps = np.where(steps.sum(1, keepdims=True) > 1, 1 - steps, steps)
-    return corners[chosen, 0] + (steps * edges[chosen]).sum(1)
+    points = corners[chosen, 0] + (steps * edges[chosen]).sum(1)
+    return np.hstack([points, normals[chosen] / np.maximum(sizes[chosen, None], 1e-300)])
+
+
+def _measured(path: Path, shape: Shape, config: ConfigDict) -> Cloud:
+    points, channels = shape.vertices, config.data.channels
+    # A depth camera's .pcd has a row of NaN for each pixel that it could not measure.
+    is_missing = np.isnan(points[:, :3]).all(1) & (path.suffix.lower() == ".pcd")
+    points = points[~is_missing]
+    if len(points) == 0 or not np.isfinite(points[:, :channels]).all():
+        raise ValueError("it has no points" if len(points) == 0 else "some coordinates are not finite")
+    unused = max(0, points.shape[1] - channels)
+    if len(shape.faces):
+        points = _sample_surface(points[shape.faces], config.data.stored_points)
+    if points.shape[1] < channels:
+        raise ValueError(f"it has {points.shape[1]} channels, and data.channels is {channels}")
+    return Cloud(points[:, :channels], unused, int(is_missing.sum()))
+
+
+def _parse(path: Path, config: ConfigDict) -> Cloud:
+    if path.suffix.lower() not in SHAPE_SUFFIXES:
+        raise UserError(f"{path} is not a {', '.join(sorted(SHAPE_SUFFIXES))} file.")
+    try:
+        return _measured(path, read_shape(path), config)
+    except Exception as error:  # trimesh raises whatever a damaged file leads to.
+        reason = str(error).rstrip(".") or type(error).__name__
+        raise CorruptFile(f"Cannot read the shape {origin(path)}: {reason}.") from error
+
+
+def normalized(points: np.ndarray) -> np.ndarray:
+    """Clouds [..., N, C] with their coordinates in the unit sphere."""
+    return np.concatenate([to_unit_sphere(torch.from_numpy(points[..., :3])).numpy(), points[..., 3:]], -1)
+
+
+def in_unit_sphere(points: np.ndarray) -> bool:
+    """Whether clouds [..., N, C] are all about centred, and reach about 1."""
+    xyz = points[..., :3]
+    radii = np.linalg.norm(xyz, axis=-1).max(-1)
+    return bool((np.abs(radii - 1) < _SLACK).all() and (np.abs(xyz.mean(-2)) < 2 * _SLACK).all())
+
+
+def _resampled(points: np.ndarray, config: ConfigDict, *, normalize: bool) -> np.ndarray:
+    count = config.data.stored_points
+    if len(points) > config.eval.points:
+        points = points[rng.permutation(rng.key(0, "points"), len(points)).numpy()[:count]]
+    if normalize:
+        points = normalized(points)
+    return points[np.arange(count) % len(points)].astype(np.float32)
+
+
+def parse_cloud(path: Path, config: ConfigDict) -> Cloud:
+    """`read_cloud`, with what it has left out."""
+    cloud = _parse(path, config)
+    return cloud._replace(points=_resampled(cloud.points, config, normalize=config.data.normalize))
 
 
 def read_cloud(path: Path, config: ConfigDict) -> np.ndarray:
-    """float32 [data.stored_points, 3], the same each time, of which any first few are a fair sample.
+    """float32 [data.stored_points, data.channels], always the same, whose first few are a fair sample.
 
-    A mesh is sampled by area. A cloud with too few points repeats them.
+    A mesh is sampled by area, and its further channels are normals. A cloud with too few points repeats them.
     """
-    if path.suffix.lower() not in SHAPE_SUFFIXES:
-        raise UserError(f"{path} is not a {', '.join(sorted(SHAPE_SUFFIXES))} file.")
-    count = config.data.stored_points
-    try:
-        points, faces = _read(path)
-        if len(points) == 0 or not np.isfinite(points).all():
-            raise ValueError("it has no points" if len(points) == 0 else "some coordinates are not finite")
-        if len(faces):
-            points = _sample_surface(points[faces], count)
-    except Exception as error:  # trimesh raises whatever a damaged file leads to.
-        raise CorruptFile(
-            f"Cannot read the shape {origin(path)}: {error or type(error).__name__}."
-        ) from error
-    if len(points) > config.eval.points:
-        points = points[rng.permutation(rng.key(0, "points"), len(points)).numpy()[:count]]
-    if config.data.normalize:
-        points = to_unit_sphere(torch.from_numpy(points)).numpy()
-    return points[np.arange(count) % len(points)].astype(np.float32)
+    return parse_cloud(path, config).points
+
+
+def read_like_test_data(path: Path, config: ConfigDict, spec: Spec) -> np.ndarray:
+    """float32 [eval.points, data.channels], treated as the clouds that the run was scored on.
+
+    Those of HDF5 files keep their order and their units. If they lay in the unit sphere, so must this one.
+    """
+    stored = spec.get("stored_clouds") or _assumed_for_earlier_runs(config, spec)
+    cloud = _parse(path, config)
+    if cloud.unused_channels:
+        _log.warning("Passed over %d channels of %s.", cloud.unused_channels, origin(path))
+    points = cloud.points
+    if not stored:
+        return _resampled(points, config, normalize=config.data.normalize)[: config.eval.points]
+    normalize = stored["normalized"] or (stored["in_unit_sphere"] and not in_unit_sphere(points))
+    if len(points) != stored["points"]:
+        return _resampled(points, config, normalize=normalize)[: config.eval.points]
+    points = points.astype(np.float32)
+    return (normalized(points) if normalize else points)[: config.eval.points]
+
+
+def _assumed_for_earlier_runs(config: ConfigDict, spec: Spec) -> Spec:
+    """A spec without "stored_clouds" leaves only the layout's name to go by."""
+    is_probed = config.train.stage == "pretrain" and config.data.probe not in ("own", "none")
+    layout = config.data.probe if is_probed else config.data.dataset
+    if "stored_clouds" in spec or layout in ("folder", "shapenet"):
+        return {}
+    return {
+        "points": config.data.stored_points,
+        "normalized": False,
+        "in_unit_sphere": layout == "modelnet40",
+    }

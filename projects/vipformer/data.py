@@ -48,7 +48,7 @@ def load(config: ConfigDict, spec: Spec | None = None) -> Data:
     )
     if spec is None and "train" not in splits:
         raise UserError(f"{root} has no training shapes. Lay it out as\n{layout}")
-    return Data(splits, found, screen.skipped, root.name if generated else "").limited(config.data.limit)
+    return screen.data(splits, found, root.name if generated else "").limited(config.data.limit)
 
 
 def _with_enough_points(config: ConfigDict, collection: Collection, *keys: str) -> Collection:
@@ -59,8 +59,11 @@ def _with_enough_points(config: ConfigDict, collection: Collection, *keys: str) 
     return collection
 
 
-def _labelled(config: ConfigDict, collection: Collection) -> dict[str, Shapes]:
-    """The shapes that have a class."""
+def _labelled(config: ConfigDict, collection: Collection, screen: Screen | None = None) -> dict[str, Shapes]:
+    """The shapes that have a class. The `screen` is told of the others."""
+    for shapes in collection.splits.values() if screen else ():
+        rows = np.flatnonzero(np.isin(shapes.class_labels(), (-1, *config.data.ignored_labels)))
+        screen.pass_over("shapes without a class, or in data.ignored_labels", map(shapes.name, rows))  # type: ignore[union-attr]
     kept = {
         name: x.where(~np.isin(x.labels, (-1, *config.data.ignored_labels)))
         for name, x in collection.splits.items()
@@ -77,10 +80,10 @@ def _finetuning(
         raise UserError(
             f"Fine-tuning needs shapes of two or more classes, and {root} has {len(collection.classes)}."
         )
-    labelled = _labelled(config, collection)
-    labels = labelled["train"].labels[labelled["train"].rows] if "train" in labelled else None
+    labelled = _labelled(config, collection, screen)
+    labels = labelled["train"].class_labels() if "train" in labelled else None
     splits, counts = classify.prepared_splits(config, labelled, labels, collection.classes)
-    return splits, {"classes": collection.classes} | counts
+    return splits, {"classes": collection.classes, "stored_clouds": collection.stored} | counts
 
 
 def _rendered(shapes: Shapes, size: tuple[int, int]) -> Shapes:
@@ -110,8 +113,8 @@ def _pretraining(
                 f"No shape in {root} has an image. Set --config.loss.mode=imc-only, or lay it out as\n"
                 + layouts.LAYOUTS[config.data.dataset]
             )
-        if missing := len(splits["train"]) - len(rendered["train"]):
-            _log.warning("%d shapes have no image, and are left out of pretraining.", missing)
+        bare = np.flatnonzero(~np.isin(own.splits["train"].rows, rendered["train"].rows))
+        screen.pass_over("shapes that have no image to pretrain with", map(own.splits["train"].name, bare))
         splits = {"train": rendered["train"]} if len(rendered["train"]) else {}
         if len(rendered.get("test", ())):
             splits["pairs"] = rendered["test"]
@@ -129,4 +132,4 @@ def _pretraining(
     if "pairs" in splits:
         _with_enough_points(config, own, "eval.points")
         splits["test_pairs"] = splits.pop("pairs")
-    return splits, {"images": images, "probe_classes": probe.classes}
+    return splits, {"images": images, "probe_classes": probe.classes, "stored_clouds": probe.stored}

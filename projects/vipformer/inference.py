@@ -1,21 +1,29 @@
 """What prediction and export make of a trained encoder, and evaluation of a classifier."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from ml_collections import ConfigDict
 from torch import Tensor
 
 from core import classify, rng
-from core.data import Batch, Spec
-from core.data.folders import input_list
+from core.data import Batch, Spec, augment
+from core.data.folders import FileList, input_list
+from core.data.images import resize
+from core.errors import abridge
 from core.inference import Runner, predict_files
 from core.reporting import Tile, dots
 from core.task import Export
-from projects.vipformer.clouds import SHAPE_SUFFIXES, read_cloud
+from projects.vipformer.clouds import SHAPE_SUFFIXES, read_like_test_data
 from projects.vipformer.model import Classifier
+from projects.vipformer.shape_files import is_cloud_text
+
+_log = logging.getLogger(__name__)
+_SIDE = 128
 
 
 def _outputs(model: Any, points: Tensor) -> tuple[Tensor, ...]:
@@ -30,7 +38,35 @@ def logits(config: ConfigDict, model: Classifier, batch: Batch) -> Tensor:
 
 def show(spec: Spec, batch: Batch) -> list[Tile]:
     """Each cloud, with its class."""
-    return [Tile(dots(x), spec["classes"][y]) for x, y in zip(batch["points"], batch["label"], strict=True)]
+    clouds = zip(batch["points"], batch["label"], strict=True)
+    return [Tile(dots(x[:, :3]), spec["classes"][y]) for x, y in clouds]
+
+
+def show_pairs(batch: Batch) -> list[Tile]:
+    """For pretraining: each cloud or its two views, beside any rendering."""
+    tiles = []
+    for row, points in enumerate(batch["points"]):
+        views = points if points.ndim == 3 else [points]
+        parts = [dots(view[:, :3], _SIDE)[:, :, None].repeat(3, 2) for view in views]
+        if "image" in batch:
+            image = batch["image"][row]
+            image = augment.to_pixels(image) if image.is_floating_point() else image
+            parts.append(resize(image, _SIDE, _SIDE).permute(1, 2, 0).numpy())
+        tiles.append(Tile(np.hstack(parts)))
+    return tiles
+
+
+def _inputs(path: Path | None) -> FileList:
+    """Among a folder's files, a .txt counts only if it has coordinates."""
+    files = input_list(path, SHAPE_SUFFIXES)
+    if len(files) == 1:
+        return files
+    is_shape = np.array([file.suffix.lower() != ".txt" or is_cloud_text(file) for file in files])
+    if not is_shape.all():
+        _log.warning(
+            "Passed over text files without coordinates: %s.", abridge([*map(str, files.where(~is_shape))])
+        )
+    return files.where(is_shape)
 
 
 def predict(
@@ -39,7 +75,7 @@ def predict(
     """Each shape's "embedding" and, from a classifier, its "label", "probability" and "top5"."""
 
     def read(file: Path) -> Tensor:
-        return torch.from_numpy(read_cloud(file, config)[: config.eval.points])
+        return torch.from_numpy(read_like_test_data(file, config, spec))
 
     def describe(model: Any, points: Tensor) -> list[dict[str, Any]]:
         features, *scores = _outputs(model, points)
@@ -47,13 +83,15 @@ def predict(
         embeddings = features.double().round(decimals=6).tolist()
         return [label | {"embedding": x} for label, x in zip(labels, embeddings, strict=True)]
 
-    return predict_files(config, runner, input_list(path, SHAPE_SUFFIXES), read, describe)
+    return predict_files(config, runner, _inputs(path), read, describe)
 
 
 def export(config: ConfigDict, spec: Spec) -> Export:
     """Clouds → features and, from a classifier, logits."""
     classifies = config.train.stage == "finetune"
-    metadata = {"points": config.eval.points, "unit_sphere": config.data.normalize}
+    stored = spec.get("stored_clouds")
+    unit_sphere = stored["in_unit_sphere"] if stored else config.data.normalize
+    metadata = {"points": config.eval.points, "unit_sphere": unit_sphere}
     return Export(
         function=_outputs,
         inputs=lambda key, size: {"points": rng.uniform(key, (size, config.eval.points, 3), -1, 1)},

@@ -11,38 +11,53 @@ from typing import NamedTuple
 import numpy as np
 from ml_collections import ConfigDict
 
-from core.data import Screen
+from core.data import Screen, Spec, class_folders
 from core.data.cache import cached_arrays
-from core.data.folders import FileList, files_in, label_by_folders, numbered, split_named, walk
+from core.data.folders import FileList, files_in, numbered, split_named, walk
 from core.data.images import IMAGE_SUFFIXES, decode_image
-from core.data.packed import is_folder
+from core.data.packed import is_file, is_folder
 from core.data.tables import number, records
 from core.errors import UserError
-from projects.vipformer.clouds import SHAPE_SUFFIXES, read_cloud
+from projects.vipformer import listing
+from projects.vipformer.clouds import SHAPE_SUFFIXES, in_unit_sphere, normalized, parse_cloud
 from projects.vipformer.shapes import Renderings, Shapes
 from third_party import shape_sets
 
 _log = logging.getLogger(__name__)
 EXAMPLE_SUFFIXES = SHAPE_SUFFIXES | IMAGE_SUFFIXES
+_SAMPLED_CLOUDS = 256
+_FURTHER_CHANNELS = "files' further channels, such as normals or colours"
 LAYOUTS = {
     "shapenet": """\
   FOLDER/ShapeNet/<category>/<model>.ply
   FOLDER/ShapeNetRendering/<category>/<model>/rendering/*.png
   FOLDER/modelnet40_ply_hdf5_2048/ or FOLDER/ScanObjectNN/, as data.probe says""",
-    "modelnet40": "  FOLDER/modelnet40_ply_hdf5_2048/ply_data_{train,test}*.h5",
+    "modelnet40": "  FOLDER/modelnet40_ply_hdf5_2048/ply_data_{train,test}*.h5\n"
+    "  or FOLDER/modelnet40_normal_resampled/",
     "scanobjectnn": "  FOLDER/ScanObjectNN/main_split/{train,test}.h5, or the official h5_files/",
     "hdf5": "  FOLDER/train*.h5 and FOLDER/test*.h5; for images also index.csv, with split, row and model",
     "folder": """\
-  FOLDER/[train/ val/ test/][<class>/]<name>.ply (or .off, .obj, .npy)
+  FOLDER/[train/ val/ test/][<class>/]<name>.ply (or .off, .obj, .stl, .glb, .pcd, .npy, .txt, ...)
 with any images beside a shape, as <name>.png, <name>_*.png or <name>/*.png.""",
 }
 
 
 class Collection(NamedTuple):
-    """Shapes by split, and the names of their labels, which is empty if they have none."""
+    """Shapes by split, and the names of their labels, which is empty if they have none.
+
+    Attributes:
+        stored: For HDF5 files, the spec's "stored_clouds": their number of "points", whether they lay
+            "in_unit_sphere", and whether they were "normalized" here.
+    """
 
     splits: dict[str, Shapes]
     classes: list[str]
+    stored: Spec | None = None
+
+
+def _resampled_modelnet(root: Path) -> Path | None:
+    homes = (root, root / "modelnet40_normal_resampled")
+    return next((home for home in homes if is_file(home / "modelnet40_train.txt")), None)
 
 
 def fits(config: ConfigDict, folder: Path) -> bool:
@@ -54,6 +69,8 @@ def fits(config: ConfigDict, folder: Path) -> bool:
     )
     if config.data.dataset == "folder" or ("shapenet" in kinds and is_folder(folder / "ShapeNet")):
         return True
+    if "modelnet40" in kinds and _resampled_modelnet(folder):
+        return True
     return any(
         shape_sets.is_in(folder, layout) for kind, layout in shape_sets.LAYOUTS.items() if kind in kinds
     )
@@ -63,8 +80,12 @@ def read(
     config: ConfigDict, root: Path, layout: str, screen: Screen, classes: Sequence[str] = ()
 ) -> Collection:
     """The collection under `root`. Class folders are numbered as in `classes`, if that is given."""
+    screen.layout = "; ".join(filter(None, [screen.layout, f"{layout} in {root}"]))
     if layout == "shapenet":
         return _shapenet(config, root, screen)
+    has_hdf5 = layout == "modelnet40" and shape_sets.is_in(root, shape_sets.LAYOUTS[layout])
+    if layout == "modelnet40" and not has_hdf5 and (home := _resampled_modelnet(root)):
+        return _folder(config, home, screen, classes)
     return (
         _folder(config, root, screen, classes) if layout == "folder" else _hdf5(config, root, screen, layout)
     )
@@ -72,18 +93,27 @@ def read(
 
 def _parsed(config: ConfigDict, folder: Path, screen: Screen, layout: str) -> tuple[list[str], np.ndarray]:
     """The shape files under a folder, and their clouds from the cache."""
-    names = list(walk(folder, SHAPE_SUFFIXES)) if is_folder(folder) else []
+    names = listing.shape_files(folder, screen)
     if not names:
         raise UserError(f"{folder} holds no shapes. data.root should be laid out as\n{LAYOUTS[layout]}")
-    intact = screen.files("shapes", FileList(folder, names), lambda file: read_cloud(file, config))
-    files = FileList(folder, names := list(itertools.compress(names, intact)))
+    kind = f"shapes-{config.data.channels}"
+    intact = screen.files(kind, FileList(folder, names), lambda file: parse_cloud(file, config))
+    names = list(itertools.compress(names, intact))
+    files = FileList(folder, names)
 
     def chunks() -> Iterator[dict[str, np.ndarray]]:
         _log.info("Parsing %s shapes, once.", f"{len(files):,}")
-        return ({"points": read_cloud(file, config)[None]} for file in files)
+        for file in files:
+            yield {name: np.asarray(x)[None] for name, x in parse_cloud(file, config)._asdict().items()}
 
-    label = f"clouds-{config.data.stored_points}-{config.eval.points}-{config.data.normalize}"
-    return names, cached_arrays(config.data.cache_dir, label, files, chunks)["points"]
+    sizes = f"{config.data.stored_points}x{config.data.channels}-{config.eval.points}"
+    arrays = cached_arrays(config.data.cache_dir, f"clouds-{sizes}-{config.data.normalize}", files, chunks)
+    with_channels, with_gaps = (
+        files.where(arrays[name] > 0) for name in ("unused_channels", "missing_points")
+    )
+    screen.pass_over(_FURTHER_CHANNELS, map(str, with_channels), "data.channels says how many are read.")
+    screen.pass_over("files' points that were not measured", map(str, with_gaps))
+    return names, arrays["points"]
 
 
 def _renderings(
@@ -128,7 +158,13 @@ def _images_by_owner(
 
 def _folder(config: ConfigDict, root: Path, screen: Screen, known: Sequence[str]) -> Collection:
     names, points = _parsed(config, root, screen, "folder")
-    splits, labels, classes = label_by_folders(root, names, known)
+    splits, labels, classes = class_folders.labelled(config, root, names, known)
+    if lists := listing.split_lists(config, root):
+        if list(splits) == ["train"]:
+            screen.layout += f", split by {' and '.join(path.name for path in lists.values())}"
+            splits = listing.listed_rows(lists, names, screen)
+        else:
+            screen.pass_over("split lists beside split folders", map(str, lists.values()))
     stems = [str(PurePosixPath(name).with_suffix("")) for name in names]
     renderings = _renderings(config, root, screen, _images_by_owner(walk(root, IMAGE_SUFFIXES), stems))
     shapes = functools.partial(Shapes, points, labels, renderings=renderings, files=FileList(root, names))
@@ -154,9 +190,12 @@ def _hdf5(config: ConfigDict, root: Path, screen: Screen, name: str) -> Collecti
     models = _models(folder / "index.csv") if (folder / "index.csv").exists() else None
     splits = {}
     for split, paths in files.items():
+        label = f"hdf5-{config.data.channels}-{config.data.normalize_hdf5}"
         arrays = cached_arrays(
-            config.data.cache_dir, "hdf5", paths, functools.partial(shape_sets.read_chunks, paths)
+            config.data.cache_dir, label, paths, functools.partial(_hdf5_chunks, config, paths)
         )
+        if arrays["unused_channels"].any():
+            screen.pass_over(_FURTHER_CHANNELS, map(str, paths), "data.channels says how many are read.")
         labels, renderings = np.array(arrays["label"]), None
         if len(wrong := np.flatnonzero((labels < 0) | (labels >= (len(classes) or 2**16)))):
             raise UserError(
@@ -169,4 +208,22 @@ def _hdf5(config: ConfigDict, root: Path, screen: Screen, name: str) -> Collecti
             renderings = _renderings(config, folder, screen, by_shape)
         splits[split] = Shapes(arrays["points"], labels, np.arange(len(labels)), renderings)
     count = 1 + max(int(shapes.labels.max()) for shapes in splits.values())
-    return Collection(splits, classes or numbered(count))
+    if name == "modelnet40" and config.data.root and len(classes or range(count)) != 40:
+        _log.warning(
+            "%s has %d classes, so it is not ModelNet40. See data.dataset.", folder, len(classes) or count
+        )
+    sample = np.array(splits["test"].points[:_SAMPLED_CLOUDS])
+    is_unit = in_unit_sphere(sample)
+    if name == "hdf5" and not is_unit and config.data.normalize:
+        _log.warning(
+            "The clouds of %s do not lie in the unit sphere, and are used as they are, in prediction too. "
+            "data.normalize_hdf5 moves them there.",
+            folder,
+        )
+    stored = {"points": sample.shape[1], "in_unit_sphere": is_unit, "normalized": config.data.normalize_hdf5}
+    return Collection(splits, classes or numbered(count), stored)
+
+
+def _hdf5_chunks(config: ConfigDict, paths: Sequence[Path]) -> Iterator[dict[str, np.ndarray]]:
+    for chunk in shape_sets.read_chunks(paths, config.data.channels):
+        yield chunk | {"points": normalized(chunk["points"])} if config.data.normalize_hdf5 else chunk

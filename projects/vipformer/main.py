@@ -1,5 +1,6 @@
 """Pretrains, fine-tunes and applies ViPFormer: `python -m projects.vipformer.main --help`."""
 
+from core.data import class_folders
 from core.launch import Project, launch
 from projects.vipformer import configs, data, task, weights
 from projects.vipformer.clouds import SHAPE_SUFFIXES
@@ -14,6 +15,7 @@ PROJECT = Project(
     build=task.build,
     import_weights=weights.import_weights,
     inherited_keys=tuple(f"model.{key}" for key in _ARCHITECTURE),
+    harmless_keys=class_folders.HARMLESS_KEYS,
     packed_suffixes=SHAPE_SUFFIXES,
 )
 

@@ -11,6 +11,9 @@ from core import rng
 from core.data import ArraySource, Batch, Content, Draw
 from core.data.folders import FileList
 from core.data.images import decode_image
+from core.data.packed import origin
+
+_TELLING_POINTS = 64
 
 
 class Renderings:
@@ -66,7 +69,13 @@ class Shapes:
         return batch
 
     def name(self, index: int) -> str:
-        return str(self.files[self.rows[index]]) if self.files else f"row {self.rows[index]}"
+        return origin(self.files[self.rows[index]]) if self.files else f"row {self.rows[index]}"
+
+    def class_labels(self) -> np.ndarray:
+        return self.labels[self.rows]
+
+    def inputs(self) -> FileList | np.ndarray:
+        return self.files.take(self.rows) if self.files else self.points[self.rows, :_TELLING_POINTS]
 
     def identity(self) -> bytes:
         images = self.renderings.files.packed.tobytes() if self.renderings and self.image_size else b""

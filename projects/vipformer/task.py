@@ -99,6 +99,8 @@ def _pretraining(config: ConfigDict, spec: Spec) -> Task:
         loss=loss,
         augment=augmented,
         evaluate=evaluate,
+        show=inference.show_pairs,
+        show_augmented=inference.show_pairs,
         best=(Best("top1"),),
         fresh=("image.*", "point.projection.*", "classifier.*"),
     )
@@ -131,6 +133,7 @@ def _finetuning(config: ConfigDict, spec: Spec) -> Task:
         evaluate=functools.partial(classify.evaluate, logits, classes, show),
         example_loss=lambda model, batch: losses.cross_entropy(logits(model, batch), batch["label"]),
         show=show,
+        show_augmented=show,
         best=(classify.best_metric(config),),
         adapt=lambda weights: classify.without_foreign_head(weights, classes, "classifier"),
         fresh=("image.*", "point.projection.*", "classifier.*"),

@@ -19,11 +19,16 @@ from tests.runs import last_step, rows
 UPDATES = {"even": [6], "uneven": [7], "an empty rank": [4], "accumulated": [7, 4, 1]}
 
 
+def gently(name, config):
+    """At a smoke config's own rate, a difference in rounding can triple with each step."""
+    return name, f"--config={config}", f"--config.optim.lr={load_config(PROJECTS[name], config).optim.lr / 4}"
+
+
 @pytest.fixture(scope="module", params=SMOKES, ids="-".join)
 def alone(request, tmp_path_factory):
     """A run on one process: (project, config, workdir). Its last state has every loss term on."""
     workdir = tmp_path_factory.mktemp("alone")
-    run_command(1, request.param[0], f"--config={request.param[1]}", f"--workdir={workdir}")
+    run_command(1, *gently(*request.param), f"--workdir={workdir}")
     return *request.param, workdir
 
 
@@ -66,7 +71,7 @@ def test_gradients_and_metrics(alone):
 def test_a_run_moves_from_two_processes_to_three_and_is_scored_on_one(alone, tmp_path):
     name, config, expected = alone
     stop = f"--config.train.stop_at_step={last_step(expected) // 2 + 1}"
-    run_command(2, name, f"--config={config}", f"--workdir={tmp_path}", stop)
+    run_command(2, *gently(name, config), f"--workdir={tmp_path}", stop)
     run_command(3, name, f"--workdir={tmp_path}")
     losses = [[row["train/loss"] for row in rows(path)] for path in (tmp_path, expected)]
     assert losses[0] == pytest.approx(losses[1], rel=0.02)

@@ -5,6 +5,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from core.config import Key, at_least, base_config, between, check_shared, extended, one_of, require
+from core.data import class_folders
 from projects.invreg.head import MARGINS
 from projects.invreg.iresnet import IRESNETS
 from projects.invreg.partition_objective import CONSTRAINTS
@@ -25,6 +26,9 @@ def defaults(**changes: Any) -> ConfigDict:
             "test_folds": Key((), "The same for data.test_pairs."),
             "train_folds": Key(
                 (), "Trains only on the people in these folds of test_pairs. Empty: everyone."
+            ),
+            "holdout": Key(
+                0.0, "Without pair files: the share of the identity folders that makes test pairs."
             ),
             "min_images": Key(1, "Identity folders with fewer images are left out."),
             "synthetic_identities": Key(
@@ -108,7 +112,7 @@ def defaults(**changes: Any) -> ConfigDict:
             "weight_decay": Key(5e-4, "The L2 decay of every parameter."),
         },
     )
-    return extended(config, **changes)
+    return extended(extended(config, **class_folders.options()), **changes)
 
 
 def check(config: ConfigDict) -> None:
@@ -125,10 +129,10 @@ def check(config: ConfigDict) -> None:
     between(config, 0, 1, "augment.flip", "augment.color_jitter", "augment.erase", "eval.far")
     between(config, 0, 1.5, "head.margin")
     require(config, "head.sample_rate", 0 < config.head.sample_rate <= 1, "above 0, and at most 1")
-    between(config, 0, 0.99, "augment.warp", "model.dropout", "optim.momentum")
+    between(config, 0, 0.99, "data.holdout", "augment.warp", "model.dropout", "optim.momentum")
     between(config, 1, config.data.image_size, "model.shrink")
     at_least(config, 0, "penalty.weight", "penalty.gradient_scale", "partition.penalty_weight")
-    at_least(config, 0, "optim.milestones", "optim.warmup_steps", "optim.weight_decay")
+    at_least(config, 0, "data.label_level", "optim.milestones", "optim.warmup_steps", "optim.weight_decay")
     at_least(
         config, 0.03, "penalty.growth", "partition.temperature", "partition.penalty_temperature", "head.scale"
     )

@@ -8,5 +8,6 @@ from projects.invreg.configs import lfw_small
 
 def get_config() -> ConfigDict:
     return extended(
-        lfw_small.get_config(), data={"test_pairs": (), "train_folds": (), "test_folds": (), "min_images": 1}
+        lfw_small.get_config(),
+        data={"test_pairs": (), "train_folds": (), "test_folds": (), "min_images": 1, "holdout": 0.1},
     )

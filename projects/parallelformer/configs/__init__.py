@@ -16,7 +16,9 @@ from core.config import (
     one_of,
     require,
 )
+from core.data import Spec
 from core.data.mixing import MIX_MODES
+from projects.parallelformer.axes import CHANNELS
 from projects.parallelformer.clips import Cropping
 from projects.parallelformer.masking import visible_steps
 from projects.parallelformer.model import MODES
@@ -31,6 +33,11 @@ def defaults(**changes: Any) -> ConfigDict:
         data={
             "dataset": Key("ntu", "ntu, nw_ucla, utd_mhad or folder."),
             "split": Key("60_xsub", "NTU's benchmark: 60_xsub, 60_xview, 120_xsub or 120_xset."),
+            "parts": Key((), "Which lists of a .pkl are read, such as train1,test1. Empty: data.split's."),
+            "axes": Key(
+                "", "The order of frames T, bodies M, joints V, channels C, such as MTVC. Empty: found."
+            ),
+            "channels": Key("", "xyz, or xyc for 2-D joints with a confidence. Empty: found."),
             "frames": Key(120, "Every clip is resized to this many frames."),
             "stream": Key("joint", "joint, bone, velocity or bone_velocity."),
             "unit_variance": Key(False, "Scales each clip to a mean square of 1."),
@@ -39,7 +46,7 @@ def defaults(**changes: Any) -> ConfigDict:
             "synthetic_clips": Key(0, "Without a data.root, generates this many clips."),
         },
         skeleton={
-            "name": Key("ntu", "ntu, nw_ucla, utd_mhad; or custom, from the keys below."),
+            "name": Key("ntu", "ntu, nw_ucla, utd_mhad, coco17, openpose18; or custom, from the keys below."),
             "bodies": Key(2, "The most people in a clip."),
             "parents": Key((), "For custom: each joint's parent, counted from 1."),
             "left": Key((), "For custom: the joints that a flip swaps with skeleton.right."),
@@ -130,8 +137,19 @@ def probing(config: ConfigDict, **changes: Any) -> ConfigDict:
 def cropping(config: ConfigDict) -> Cropping:
     """How clips are brought to `data.frames`."""
     return Cropping(
-        config.data.frames, config.augment.least_share, config.augment.least_frames, config.data.eval_share
+        config.data.frames,
+        config.augment.least_share,
+        config.augment.least_frames,
+        config.data.eval_share,
+        config.data.channels == "xyc",
     )
+
+
+def with_channels(config: ConfigDict, spec: Spec | None) -> ConfigDict:
+    """A copy in which an empty `data.channels` is what was found in the data, if the spec has that."""
+    settled = config.copy_and_resolve_references()
+    settled.data.channels = config.data.channels or (spec or {}).get("channels", "")
+    return settled
 
 
 def grid(config: ConfigDict) -> tuple[int, int]:
@@ -147,6 +165,9 @@ def check(config: ConfigDict) -> None:
     one_of(config, "train.stage", ("pretrain", "finetune", "head_only", "probe"))
     one_of(config, "data.dataset", ("ntu", "nw_ucla", "utd_mhad", "folder"))
     one_of(config, "data.split", ntu.SPLITS)
+    one_of(config, "data.channels", ("", *CHANNELS))
+    is_order = sorted(config.data.axes) in ([], sorted("TVC"), sorted("TMVC"))
+    require(config, "data.axes", is_order, "the letters T, V, C and maybe M, in the arrays' order")
     one_of(config, "data.stream", STREAMS)
     one_of(config, "skeleton.name", [*LAYOUTS, "custom"])
     one_of(config, "augment.mix_mode", MIX_MODES)

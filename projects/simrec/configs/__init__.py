@@ -28,6 +28,10 @@ def defaults(**changes: Any) -> ConfigDict:
             "scheme": Key("", "The release's refs(<scheme>).p. Empty: the usual one."),
             "splits": Key((), "The splits to evaluate. Empty: all."),
             "table": Key("", "The table's file under data.root, if there are several."),
+            "box_format": Key(
+                "", "A table's four numbers: xywh, xyxy or cxcywh. Empty: by the columns' names."
+            ),
+            "box_unit": Key("pixels", "Their unit: pixels, or shares of the image's sides."),
             "holdout": Key(0.0, "The share of the training images that becomes val, if there is none."),
             "image_size": Key(416, "The side of the square that an image is fitted into, in pixels."),
             "synthetic_scenes": Key(0, "Without a data.root, generates this many scenes."),
@@ -118,6 +122,8 @@ def check(config: ConfigDict) -> None:
         require(config, "text.encoder", is_pretrained(config.text.encoder), "hf:<repo>, or a folder's path")
         require(config, "text.vectors", not config.text.vectors, "empty with a text.encoder")
         at_least(config, 3, "text.max_tokens")
+    one_of(config, "data.box_format", ("", "xywh", "xyxy", "cxcywh"))
+    one_of(config, "data.box_unit", ("pixels", "shares"))
     one_of(config, "loss.box", ("iou", "giou"))
     one_of(config, "eval.asnls", ("off", "adaptive", "hard"))
     one_of(config, "optim.schedule", ("cosine", "step"))

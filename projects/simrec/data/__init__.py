@@ -37,9 +37,10 @@ def _annotations(config: ConfigDict) -> tuple[Path, Splits]:
             functools.partial(layouts.tables_in, config),
             in_place=IMAGE_SUFFIXES,
         )
-        return root, layouts.read_table(layouts.find_table(config, root), root)
+        return root, layouts.read_table(layouts.find_table(config, root), root, config.data.box_format)
     else:
         root = open_root(config, layouts.RELEASE_LAYOUT, layouts.releases_in, in_place=IMAGE_SUFFIXES)
+    layouts.refuse_generalized(config, root)
     return root, layouts.read_release(config, root)
 
 
@@ -56,11 +57,15 @@ def _checked(config: ConfigDict, root: Path, referents: list[Referent], screen: 
     images = list(dict.fromkeys(referent.image for referent in referents))
     intact = dict(zip(images, screen.files("images", FileList(root, images), decode_image), strict=True))
     size_of = functools.cache(lambda image: image_size(root / image, upright=upright))
-    sized = [
-        (x if any(x.size) else x._replace(size=size_of(x.image))).checked()
-        for x in referents
-        if intact[x.image]
-    ]
+    sized = [x if any(x.size) else x._replace(size=size_of(x.image)) for x in referents if intact[x.image]]
+    sized = [(x.from_shares() if config.data.box_unit == "shares" else x).checked() for x in sized]
+    if not config.text.encoder:
+        cut = (
+            x.origin
+            for x in sized
+            if any(len(text.words_of(s)) > config.text.max_tokens for s in x.sentences)
+        )
+        screen.pass_over("expressions' last words", cut, "text.max_tokens says how many are read.")
     files = [x.mask for x in sized if masks and isinstance(x.mask, Path)]
     corrupt = set(itertools.compress(files, ~screen.files("masks", files, read_mask_file)))
     return [x for x in sized if not (isinstance(x.mask, Path) and x.mask in corrupt)]
@@ -124,9 +129,14 @@ def load(config: ConfigDict, spec: Spec | None = None) -> Data:
     tokenizer = text.tokenizer_for(config, found)
     splits: dict[str, Source] = {}
     screen = Screen(config)
+    screen.layout = f"{config.data.dataset} in {root}"
+    unscored = [name for name in annotated if name not in ("train", "val") and not name.startswith("test")]
+    screen.pass_over(
+        "objects of splits with other names", (x.origin for name in unscored for x in annotated[name])
+    )
     for name, referents in _chosen(config, annotated, training=spec is None).items():
         kind = Objects if name == "train" else Scenes
         splits[name] = kind(config, root, _checked(config, root, referents, screen), tokenizer)
     sizes = {"examples": len(splits["train"])} if "train" in splits else {}
     generator = root.name if config.data.synthetic_scenes and not config.data.root else ""
-    return Data(splits, found | {"words": tokenizer.size} | sizes, screen.skipped, generator)
+    return screen.data(splits, found | {"words": tokenizer.size} | sizes, generator)

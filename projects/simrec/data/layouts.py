@@ -2,7 +2,9 @@
 
 import collections
 import json
+import logging
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,16 @@ RELEASE_LAYOUT = """\
   FOLDER/<data.dataset>/refs(<scheme>).p and instances.json; or, as upstream prepares them,
   FOLDER/anns/<data.dataset>.json and FOLDER/masks/<data.dataset>/*.npy
   FOLDER/**/COCO_train2014_*.jpg"""
+_log = logging.getLogger(__name__)
+_CORNERS = (
+    ("x1", "y1", "x2", "y2"),
+    ("x0", "y0", "x1", "y1"),
+    ("xmin", "ymin", "xmax", "ymax"),
+    ("x_min", "y_min", "x_max", "y_max"),
+    ("left", "top", "right", "bottom"),
+)
+_CENTRES = (("cx", "cy"), ("xc", "yc"), ("x_center", "y_center"), ("center_x", "center_y"))
+_FEWEST_TO_JUDGE = 8
 _COLUMNS = {
     "image": ("image", "file_name", "filename", "file", "path", "image_path"),
     "expression": ("expression", "text", "sentence", "caption", "phrase"),
@@ -33,7 +45,20 @@ _COLUMNS = {
 
 
 def _coco_names(number: Any) -> tuple[str, ...]:
-    return (f"COCO_train2014_{int(number):012d}.jpg", f"{number}.jpg") if str(number).isdecimal() else ()
+    """COCO 2014's name for a photograph, the bare number, and COCO 2017's."""
+    if not str(number).isdecimal():
+        return ()
+    return f"COCO_train2014_{int(number):012d}.jpg", f"{number}.jpg", f"{int(number):012d}.jpg"
+
+
+def refuse_generalized(config: ConfigDict, root: Path) -> None:
+    """gRefCOCO has the layout of the releases, but is another task."""
+    files = [path for place in ("", "*/") for path in root.glob(f"{place}grefs(*")]
+    if config.data.dataset == "grefcoco" or (files and not releases_in(root)):
+        raise UserError(
+            "gRefCOCO has expressions with no target or several, which are not supported: these models give "
+            "one box for each expression."
+        )
 
 
 def releases_in(root: Path) -> list[str]:
@@ -51,6 +76,10 @@ def read_release(config: ConfigDict, root: Path) -> Splits:
     name = config.data.dataset
     for folder in (root / name, root / "refer" / name, root / "data" / name, root):
         if schemes := {path.name[len("refs(") : -len(").p")]: path for path in files_in(folder, "refs(*).p")}:
+            if folder == root and root.name.lower() in SCHEMES.keys() - {name} and name in SCHEMES:
+                raise UserError(
+                    f"{root} is named for another set than {name}. Set data.dataset={root.name.lower()}."
+                )
             scheme = config.data.scheme or SCHEMES.get(name, next(iter(schemes)))
             if scheme not in schemes:
                 raise UserError(f"{folder} has no refs({scheme}).p. data.scheme may be {', '.join(schemes)}.")
@@ -83,7 +112,8 @@ def _raw(path: Path, images: ImageIndex) -> Splits:
 def _prepared(path: Path, images: ImageIndex) -> Splits:
     def referent(origin: str, record: dict[str, Any]) -> Referent:
         name, source = str(record["iid"]), record.get("data_source")
-        coco = _coco_names(Path(name).stem)[:: -1 if path.stem == "referit" else 1]
+        coco = _coco_names(Path(name).stem)
+        coco = coco[1::-1] if path.stem == "referit" else coco
         image = images.find(origin, *([f"{source}/{name}"] if source and source != "coco" else coco), name)
         mask = images.root / "masks" / path.stem / f"{record.get('mask_id')}.npy"
         box, sentences = [*map(tables.number, record["bbox"])], [*map(str, record["refs"])]
@@ -120,19 +150,54 @@ def find_table(config: ConfigDict, root: Path) -> Path:
     return found[0]
 
 
-def _box(row: dict[str, Any]) -> list[float]:
+def _stored_box(row: dict[str, Any]) -> tuple[list[float], str]:
+    """A row's four numbers, and the format that their columns' names give; "" for a list in one cell."""
     if listed := row.get("bbox") or row.get("box"):
         cells = tables.fields(listed.strip("[]() ")) if isinstance(listed, str) else listed
-        return [tables.number(cell) for cell in cells]
-    for names in (("x1", "y1", "x2", "y2"), ("xmin", "ymin", "xmax", "ymax")):
-        if names[0] in row:
-            left, top, right, bottom = (tables.number(row[name]) for name in names)
-            return [left, top, right - left, bottom - top]
+        return [tables.number(cell) for cell in cells], ""
+    for names in _CORNERS:
+        if names[2] in row:
+            return [tables.number(row[name]) for name in names], "xyxy"
     sides = ("width", "height") if "width" in row and "w" not in row else ("w", "h")
-    return [tables.number(row[name]) for name in ("x", "y", *sides)]
+    for names in _CENTRES:
+        if names[0] in row:
+            return [tables.number(row[name]) for name in (*names, *sides)], "cxcywh"
+    return [tables.number(row[name]) for name in ("x", "y", *sides)], "xywh"
 
 
-def _referent(origin: str, row: dict[str, Any], images: ImageIndex) -> Referent:
+def _box(row: dict[str, Any], box_format: str) -> list[float]:
+    """(x, y, w, h)."""
+    numbers, named_format = _stored_box(row)
+    if len(numbers) != 4:
+        return numbers
+    a, b, c, d = numbers
+    readings = {"xyxy": [a, b, c - a, d - b], "cxcywh": [a - c / 2, b - d / 2, c, d]}
+    return readings.get(box_format or named_format, numbers)
+
+
+def _warn_of_another_reading(path: Path, boxes: Sequence[tuple[list[float], str]]) -> None:
+    """Corners always rise, and centres are half a side from the edge.
+
+    Of many (x, y, w, h), some do neither.
+    """
+    lists = [numbers for numbers, named in boxes if not named and len(numbers) == 4]
+    unclear = [numbers for numbers, named in boxes if named in ("", "xywh") and len(numbers) == 4]
+    if lists and all(a < c and b < d for a, b, c, d in lists):
+        other = "corners (data.box_format=xyxy)"
+    elif len(unclear) >= _FEWEST_TO_JUDGE and all(a >= c / 2 and b >= d / 2 for a, b, c, d in unclear):
+        other = "a centre and a size (data.box_format=cxcywh)"
+    else:
+        return
+    _log.warning(
+        "The boxes of %s are read as a top left corner and a size (data.box_format=xywh), "
+        "but every one could "
+        "be %s. Set that key; --mode=inspect draws them.",
+        path,
+        other,
+    )
+
+
+def _referent(origin: str, row: dict[str, Any], images: ImageIndex, box_format: str) -> Referent:
     cells = {
         name: row[alias] for name, aliases in _COLUMNS.items() for alias in reversed(aliases) if alias in row
     }
@@ -142,7 +207,7 @@ def _referent(origin: str, row: dict[str, Any], images: ImageIndex) -> Referent:
     if isinstance(mask, str):
         mask = json.loads(mask) if mask[0] in "[{" else named(images.root, mask)
     sentences = [str(sentence) for sentence in (said if isinstance(said, list) else [said])]
-    return Referent(image, _box(row), (height, width), sentences, mask, origin)
+    return Referent(image, _box(row, box_format), (height, width), sentences, mask, origin)
 
 
 def _split(origin: str, name: str) -> str:
@@ -151,16 +216,21 @@ def _split(origin: str, name: str) -> str:
     raise UserError(f"{origin}: the split {name!r} is neither train, val, nor a name that starts with test.")
 
 
-def read_table(path: Path, root: Path) -> Splits:
+def read_table(path: Path, root: Path, box_format: str = "") -> Splits:
     """A user's own table. Rows without a split are for training, and each row is an example."""
     images, splits = ImageIndex(root), collections.defaultdict(list)
+    boxes = []
     for origin, row in tables.records(path, _COLUMNS["expression"]):
         try:
-            splits[_split(origin, str(row.get("split", "train")))].append(_referent(origin, row, images))
+            split = _split(origin, str(row.get("split", "train")))
+            splits[split].append(_referent(origin, row, images, box_format))
+            boxes.append(_stored_box(row))
         except KeyError as error:
             raise UserError(
                 f"{origin} has no {error}. A row needs image, expression, and x, y, w, h."
             ) from error
         except (ValueError, TypeError, RecursionError) as error:
             raise UserError(f"{origin}: {error}.") from error
+    if not box_format:
+        _warn_of_another_reading(path, boxes)
     return dict(splits)

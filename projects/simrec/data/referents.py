@@ -51,11 +51,20 @@ class Referent(NamedTuple):
         if not all(within):
             raise UserError(
                 f"{self.origin}: the box (x, y, w, h) = {tuple(self.box)} is empty or lies outside its "
-                f"{width}×{height} image. If that was resized since, give orig_width and orig_height."
+                f"{width}×{height} image. If that was resized since, give orig_width and orig_height. "
+                "If a table's boxes are corners or centres, set data.box_format."
             )
         if max(x + w, y + h) <= 1 < min(self.size):
-            raise UserError(f"{self.origin}: the box {tuple(self.box)} should be in pixels, not shares.")
+            raise UserError(
+                f"{self.origin}: the box {tuple(self.box)} should be in pixels, not shares; "
+                "or set data.box_unit=shares."
+            )
         return self
+
+    def from_shares(self) -> "Referent":
+        """With a box that was given as shares of its image's sides in pixels."""
+        sides = (self.size[1], self.size[0]) * 2
+        return self._replace(box=[share * side for share, side in zip(self.box, sides, strict=False)])
 
     def box_in(self, height: int, width: int) -> list[float]:
         """The box on the same picture at another size."""

@@ -121,6 +121,9 @@ class Scenes(_Annotated):
     def __len__(self) -> int:
         return len(self._scenes)
 
+    def name(self, index: int) -> str:
+        return self.referents[self._scenes[index][0]].image
+
     def inputs(self) -> FileList:
         return FileList(self.root, (self.referents[scene[0]].image for scene in self._scenes))
 

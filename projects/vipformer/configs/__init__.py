@@ -28,6 +28,9 @@ def defaults(**changes: Any) -> ConfigDict:
             "points": Key(2048, "Points in a training cloud."),
             "stored_points": Key(2048, "Points taken from each shape file. HDF5 files are used as they are."),
             "normalize": Key(True, "Moves the clouds of shape files into the unit sphere."),
+            "normalize_hdf5": Key(False, "Does the same to the clouds of HDF5 files."),
+            "channels": Key(3, "Values of each point: x, y, z, and any after them, such as a normal."),
+            "split_lists": Key("", "Which <name>_train.txt and <name>_test.txt split a folder; or none."),
             "image_size": Key((144,), "A rendering's side, or its height and width, in pixels."),
             "holdout": Key(0.1, "The share of the labelled training shapes that becomes val, if none is."),
             "retrieval_holdout": Key(
@@ -143,6 +146,7 @@ def check(config: ConfigDict) -> None:
         config, 1, "model.heads", "model.mlp_ratio", "model.groups", "model.group_size", "model.image_patch"
     )
     at_least(config, 1, "data.image_size", "eval.shots", "eval.queries", "optim.step_epochs")
+    between(config, 3, 12, "data.channels")
     at_least(config, 2, "model.width", "model.patch_width", "eval.ways")
     at_least(config, model.group_size, "data.points", "eval.points", "eval.few_shot_points")
     at_least(config, config.eval.points, "data.stored_points")

@@ -1,0 +1,77 @@
+"""--mode=inspect: what was read of the data, and pictures of it as the model will see it."""
+
+import numpy as np
+import torch
+
+from core import rng
+from core.data import Data, name_of
+from core.data.overlaps import warn_of_overlaps
+from core.data.overview import counts_by_split, overview, training_read
+from core.errors import abridge
+from core.launch.applying import load_data
+from core.launch.job import Job
+from core.reporting import logs
+from core.reporting.figures import Tile, gallery, titled
+from core.reporting.markup import Html, page, table
+from core.storage.atomic import replacing
+from core.task import Context, Task
+
+_SHOWN, _LISTED = 16, 200
+
+
+def inspect(job: Job) -> None:
+    """Prints an overview, and writes inspect.html. It builds no model."""
+    with logs.remembered() as records:
+        data = load_data(job, None)
+        facts = overview(data)
+        warn_of_overlaps(data)
+    warnings = [[record.getMessage()] for record in records if record.levelname == "WARNING"]
+    passed = [[what, len(names), abridge(names, _LISTED)] for what, names in data.passed_over.items()]
+    # Data that is too small for one batch can still be looked at.
+    task = job.build(data.spec | {"examples": max(data.spec.get("examples", 0), job.config.train.batch_size)})
+    sections = {
+        "What was read": [table([], facts.items())],
+        "Warnings": [table([], warnings)] if warnings else [],
+        "Examples": _galleries(task, data),
+        "Classes": _class_table(data),
+        "Passed over": [table(["what", "count", "which"], passed)] if passed else [],
+    }
+    path = job.make_workdir().path / "inspect.html"
+    with replacing(path) as draft:
+        draft.write_bytes(page(f"{job.project.name}: {job.config.data.root or 'its own data'}", sections))
+    print("\n".join(f"{heading}: {text}." for heading, text in facts.items()))
+    print(f"Saved {path}")
+
+
+def _class_table(data: Data) -> list[Html]:
+    counts = counts_by_split(data)
+    if not counts:
+        return []
+    sizes = np.stack(list(counts.values()), 1)
+    names = data.spec.get("classes") or range(len(sizes))
+    rows = ([name, *row] for name, row in zip(names[: 5 * _LISTED], sizes.tolist(), strict=False))
+    title = "Examples of each" if len(sizes) <= 5 * _LISTED else f"Examples of the first {5 * _LISTED:,}"
+    return [titled(title, table(["class", *counts], rows))]
+
+
+def _galleries(task: Task, data: Data) -> list[Html]:
+    if task.show is None or "train" not in data.splits:
+        return []
+    source = data.splits["train"]
+    indices = np.unique(np.linspace(0, len(source) - 1, _SHOWN).astype(np.int64))
+    shown = zip(task.show(source.read(indices, None)), indices, strict=True)
+    tiles = [Tile(x.pixels, f"{x.caption}\n{_last_parts(name_of(source, index))}") for x, index in shown]
+    figures = [gallery("Training examples, before augmentation", tiles)]
+    if task.show_augmented:
+        batch, key = training_read(source, indices), rng.key(0, "inspect")
+        extras = task.extras(key) if task.extras else {}
+        clock = task.recipe.clock(0, 0)
+        context = Context(key, rng.fold(key, batch["index"]), clock, extras, {"params": {}, "buffers": {}})
+        with torch.no_grad():
+            augmented = task.augment(batch, context) if task.augment else batch
+        figures.append(gallery("The same, as a training step sees them", task.show_augmented(augmented)))
+    return figures
+
+
+def _last_parts(name: str) -> str:
+    return "/".join(name.split("/")[-2:])
