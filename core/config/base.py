@@ -15,6 +15,7 @@ HARMLESS_KEYS = (
     "eval.batch_size",
     "eval.every",
     "eval.every_steps",
+    "eval.keep_outputs",
     "log.wait_seconds",
     "log.writers",
     "train.checkpoint_every",
@@ -77,6 +78,7 @@ def base_config(**sections: Any) -> ConfigDict:
         "eval": {
             "batch_size": Key(256, "Examples in a batch of evaluation or prediction."),
             "every": Key(1, "Epochs between evaluations. 0: only after training."),
+            "keep_outputs": Key(False, "Saves each evaluation's pictures and tables, in outputs/step-<N>/."),
             "every_steps": Key(0, "Steps between further evaluations. 0: off."),
         },
         "optim": {"lr": Key(0.1, "The learning rate, before its schedule.")},

@@ -23,7 +23,7 @@ WHOLE_BYTES, WHOLE_FILES = 2**28, 20_000
 _SAMPLES, _SAMPLE_BYTES = 1024, 2**16
 _THREADS, _AT_ONCE = 8, 4096
 # Each lists what labels or tokens mean. The rest of a spec follows from the data or from the config.
-_NAMED_IN_SPEC = ("classes", "probe_classes", "roster", "vocabulary")
+_NAMED_IN_SPEC = ("classes", "probe_classes", "roster", "vocabulary", "parts", "given_partitions")
 
 
 def fingerprint(data: Data) -> str:

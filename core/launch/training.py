@@ -234,6 +234,7 @@ def _fit(run: _Training, first_state: list[State], saver: Saver | None, step: Tr
             stop_at_step=config.train.stop_at_step,
             scratch=workdir.scratch,
             observer=saver,
+            outputs=workdir.outputs if config.eval.keep_outputs else None,
             step=step,
         )
         if saver:

@@ -32,9 +32,18 @@ def _attend_with_dropout(q: Tensor, k: Tensor, v: Tensor, rate: float) -> Tensor
     return _MaskedProduct.apply(shares, keep_mask(shares, rate), v.to(shares.dtype)) / (1 - rate)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, dropout: float = 0.0) -> Tensor:
-    """softmax(q kᵀ / √d) v on torch's fused kernel. Each head takes d = D / heads consecutive channels."""
+def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, dropout: float = 0.0, scale: float = 0.0) -> Tensor:
+    """Multi-head attention (Vaswani et al., 2017): softmax(scale · q kᵀ) v for each head, as [B, N, D].
+
+    Args:
+        q: Queries [B, N, D]. Each head takes d = D / heads consecutive channels.
+        k, v: Keys and values [B, M, D].
+        dropout: The rate at which attention weights are dropped.
+        scale: 0 stands for 1 / √d.
+    """
     q, k, v = (rearrange(x, "b n (h d) -> b h n d", h=heads) for x in (q, k, v))
+    if scale:
+        q = q * (scale * q.shape[3] ** 0.5)
     if dropout and tree.on_host(q):  # The CPU's fused kernel has no dropout, and its fallback is slow.
         dropping = functools.partial(_attend_with_dropout, rate=dropout)
         mixed = in_slices(dropping, q, k, v, values_each=heads * q.shape[2] * k.shape[2])
@@ -44,17 +53,19 @@ def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, dropout: float = 0.0) ->
 
 
 class SelfAttention(nn.Module):
-    """Multi-head attention of tokens to each other, then a projection."""
+    """`attend` of tokens [B, N, D] to each other, then a projection. `bias` is that of q, k and v."""
 
-    def __init__(self, width: int, heads: int, dropout: float = 0.0, *, bias: bool = True) -> None:
+    def __init__(
+        self, width: int, heads: int, dropout: float = 0.0, *, bias: bool = True, scale: float = 0.0
+    ) -> None:
         super().__init__()
-        self.heads, self.dropout = heads, dropout
+        self.heads, self.dropout, self.scale = heads, dropout, scale
         self.qkv = nn.Linear(width, 3 * width, bias=bias)
         self.proj = nn.Linear(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(x).chunk(3, dim=-1)
-        return self.proj(attend(q, k, v, self.heads, self.dropout if self.training else 0.0))
+        return self.proj(attend(q, k, v, self.heads, self.dropout if self.training else 0.0, self.scale))
 
 
 class Mlp(nn.Module):

@@ -15,6 +15,8 @@ from core.data.images import encode_png, resize
 from core.reporting.markup import Html, tag
 
 _COLOURS = "#0072b2 #d55e00 #009e73 #cc79a7 #e69f00 #56b4e9 #5d3a9b #333 #8c564b #9a0 #e0f #999".split()
+_LABEL_COLOURS = np.array([list(bytes.fromhex(colour[1:])) for colour in _COLOURS[:7]], np.uint8)
+_FROM_A_CORNER = ((0.8, -0.24, 0.55), (0, 0.92, 0.4), (-0.6, -0.32, 0.73))
 _LEFT, _RIGHT, _TOP, _BOTTOM = 48, 344, 8, 208
 _MOST_POINTS = 400
 
@@ -113,15 +115,20 @@ def thumbnail(image: Tensor) -> np.ndarray:
     return small.permute(1, 2, 0).squeeze(2).numpy()
 
 
-def dots(points: Tensor, side: int = 128) -> np.ndarray:
-    """A tile's pixels from a cloud [N, 3] with y up, seen from above one corner. Nearer points are darker."""
-    turned = points.cpu().double().numpy() @ np.array(
-        [[0.8, -0.24, 0.55], [0, 0.92, 0.4], [-0.6, -0.32, 0.73]]
-    )
+def dots(points: Tensor, side: int = 128, labels: Tensor | None = None) -> np.ndarray:
+    """A tile's pixels from a cloud [N, 3] with y up, seen from above one corner.
+
+    Nearer points are darker. Given `labels` [N], the picture is RGB, with a colour for each label.
+    """
+    turned = points.cpu().double().numpy() @ np.array(_FROM_A_CORNER)
     turned -= (turned.max(0) + turned.min(0)) / 2
     x, y, depth = (turned / max(np.abs(turned).max(), 1e-12) + 1).T / 2
-    pixels = np.full((side, side), 255, np.uint8)
-    for down, across in np.ndindex(2, 2):
-        places = (((1 - y) * (side - 2)).astype(int) + down, (x * (side - 2)).astype(int) + across)
-        np.minimum.at(pixels, places, (190 * (1 - depth)).astype(np.uint8))
+    values = (190 * (1 - depth)).astype(np.uint8)
+    size = 2
+    if labels is not None:
+        values, size = _LABEL_COLOURS[labels.cpu().numpy() % len(_LABEL_COLOURS)], max(3, side // 96)
+    pixels = np.full((side, side, *values.shape[1:]), 255, np.uint8)
+    rows, columns = ((1 - y) * (side - size)).astype(int), (x * (side - size)).astype(int)
+    for point in depth.argsort():  # Nearer points cover farther ones.
+        pixels[rows[point] : rows[point] + size, columns[point] : columns[point] + size] = values[point]
     return pixels

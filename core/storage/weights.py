@@ -1,5 +1,6 @@
 """Weights files, which carry what prediction needs, and loading weights from anywhere."""
 
+import contextlib
 import dataclasses
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -117,15 +118,20 @@ def _weights_of_state(stored: StoredState, origin: str) -> Weights:
 
 def _from_hub(repository: str) -> Path:
     import huggingface_hub
+    from huggingface_hub.errors import EntryNotFoundError
 
     try:
-        return Path(huggingface_hub.hf_hub_download(repository, "model.safetensors"))
+        path = Path(huggingface_hub.hf_hub_download(repository, "model.safetensors"))
     except Exception as error:  # The hub's client raises those of whichever HTTP library it uses.
         reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
         raise UserError(
             f"Cannot fetch model.safetensors of {HUB_PREFIX}{repository}: {reason}\n"
             "Check the name and the connection, or download the file and give its path."
         ) from error
+    # An importer finds the model's preprocessing in that file, which not every repository has.
+    with contextlib.suppress(EntryNotFoundError):
+        huggingface_hub.hf_hub_download(repository, "config.json")
+    return path
 
 
 def fit_weights(

@@ -72,6 +72,7 @@ def fit(
     observer: Observer | None = None,
     step: TrainStep | None = None,
     eval_every_steps: int = 0,
+    outputs: Path | None = None,
 ) -> State:
     """Trains from wherever `state` stands to the recipe's end, and returns the final state.
 
@@ -85,6 +86,7 @@ def fit(
         step: Takes the steps, in place of `make_train_step(task)`.
         eval_every_steps: Steps between further evaluations. If an epoch is one step, they are the only ones.
             The last step is always evaluated, unless this and `eval_every` are both 0.
+        outputs: A folder for each evaluation's arrays and files, under step-<N>/.
 
     Raises:
         Diverged: After ten steps in a row with a non-finite loss or gradient.
@@ -101,6 +103,7 @@ def fit(
         eval_every = 0
     runner = functools.partial(Runner, task.blueprint, batch_size=eval_batch_size, workers=workers)
     loop = _Loop(task, data, observer or Observer(), runner, eval_every, eval_every_steps, scratch, state)
+    loop.outputs = outputs
     del state  # Or its memory would stay in use to the end.
     loop.donates = step is None and not (observer and getattr(observer, "keeps_states", True))
     step, last_step = step or _seeded_step(task, donate=loop.donates), stop_at_step or math.inf
@@ -166,6 +169,7 @@ class _Loop:
     eval_every_steps: int
     scratch: Path | None
     state: State
+    outputs: Path | None = None
     donates: bool = False
     _owns_state: bool = False
 
@@ -206,7 +210,8 @@ class _Loop:
 
     def _evaluate(self) -> dict[str, float]:
         runner = self.runner(inference_variables(self.task, self.state))
-        return evaluate(self.task, runner, self.data, self.data.monitored)
+        folder = self.outputs / f"step-{int(self.state['step']):09d}" if self.outputs else None
+        return evaluate(self.task, runner, self.data, self.data.monitored, folder)
 
     def _end_epoch(self) -> None:
         epoch, loss = int(self.state["epoch"]), self.state["epoch_loss"]

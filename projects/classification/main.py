@@ -14,6 +14,7 @@ PROJECT = Project(
     import_weights=weights.import_weights,
     takes_images=True,
     harmless_keys=("data.download", *class_folders.HARMLESS_KEYS),
+    inherited_keys=("data.eval_zoom", "data.keep_aspect", "data.interpolation"),
     packed_suffixes=IMAGE_SUFFIXES,
 )
 

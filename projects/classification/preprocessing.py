@@ -26,7 +26,7 @@ class Preprocessing:
 
     Attributes:
         stored_size: The (height, width) that all images have, or None for a folder.
-        view: A pretrained model's own resizing, in place of `eval_zoom`.
+        view: Resizing with Pillow, as pretrained models have it, in place of `eval_zoom`.
         eval_flip: The config's `eval.flip`.
     """
 
@@ -65,13 +65,29 @@ class Preprocessing:
             if len(values) not in (1, channels):
                 raise UserError(f"{key} has {len(values)} values, but the images have {channels} channels.")
             statistics.append(values * (channels // len(values)))
-        keys = ("flip", "crop", "crop_style", "pad_ratio", "min_area", "erase", "rand_ops", "rand_magnitude")
+        if (
+            view is None
+            and not spec["stored_size"]
+            and (config.data.keep_aspect or config.data.interpolation)
+        ):
+            view = {
+                "size": size,
+                "resize": round(config.data.eval_zoom * size),
+                "keep_aspect": config.data.keep_aspect,
+                "interpolation": config.data.interpolation or "bilinear",
+                "round_crop": True,
+                "mean": list(statistics[0]),
+                "std": list(statistics[1]),
+            }
+        keys = ("flip", "crop", "pad_ratio", "min_area", "erase", "rand_ops", "rand_magnitude")
         return Preprocessing(
             size,
             spec["stored_size"],
             statistics[0],
             statistics[1],
             config.data.eval_zoom,
+            # Padding would leave a small image small, where a pretrained model expects it to fill the input.
+            crop_style="area" if backbones.is_pretrained(config.model.name) else options.crop_style,
             view=view,
             eval_flip=config.eval.flip,
             **{key: options[key] for key in keys},
@@ -88,7 +104,7 @@ class Preprocessing:
         return self.size if self.stored_size else round(self.eval_zoom * self.size)
 
     def _pads(self, shape: Sequence[int]) -> bool:
-        return self.crop_style == "pad" and not self.view and min(shape) < self.padded
+        return self.crop_style == "pad" and min(shape) < self.padded
 
     @property
     def crops_in_step(self) -> bool:

@@ -11,10 +11,10 @@ from ml_collections import ConfigDict
 
 from core.data import Data, Screen, Source, Spec, limit, open_root
 from core.data.cache import cached_arrays
-from core.data.folders import composed
+from core.data.folders import composed, numbered
 from core.data.images import IMAGE_SUFFIXES
 from core.errors import UserError, abridge
-from projects.invreg import configs, identities, synthetic
+from projects.invreg import configs, groups, identities, synthetic
 from projects.invreg.faces import Faces, Files, PairedFaces, PairList, Records, decode_face
 from projects.invreg.identities import People
 from projects.invreg.pairs import descent, find_pairs, open_pairs
@@ -49,8 +49,10 @@ def load(config: ConfigDict, spec: Spec | None = None) -> Data:
     if spec is None or makes_pairs:
         if records:
             faces, roster = _from_records(config, records[0], screen)
+            names = numbered(int(faces.labels.max(initial=-1)) + 1)
         else:
-            faces, roster, made = _from_folders(config, root, screen, spec, makes_pairs)
+            faces, names, made = _from_folders(config, root, screen, spec, makes_pairs)
+            roster = repr(names).encode()
             lists = lists | made
     splits: dict[str, Source] = {
         x: PairedFaces(own, config.data.image_size) for x, own in lists.items() if own
@@ -63,6 +65,7 @@ def load(config: ConfigDict, spec: Spec | None = None) -> Data:
         raise UserError(f"{root} has faces of fewer than two people. Lay it out as\n{_LAYOUT}")
     train = limit(faces, config.data.limit)
     found = {"identities": count, "examples": len(train), "roster": _short_hash(roster)}
+    found |= groups.spec_entries(config, names[:count], bool(generated))
     return screen.data({"train": train} | splits, found, generator)
 
 
@@ -147,7 +150,7 @@ def _people(config: ConfigDict, root: Path, split: str, folds: tuple[int, ...]) 
 
 def _from_folders(
     config: ConfigDict, root: Path, screen: Screen, spec: Spec | None, makes_pairs: bool
-) -> tuple[Faces, bytes, dict[str, dict[str, PairList]]]:
+) -> tuple[Faces, list[str], dict[str, dict[str, PairList]]]:
     """The training faces, who they are, and by split any pairs that are made from other identities."""
     folder = descent(root)[-1]
     screen.layout = f"<identity>/ in {folder}"
@@ -170,7 +173,7 @@ def _from_folders(
         people, held = _held_out(config, root, people, screen, spec)
     made = {split: identities.make_pairs(own) for split, own in held.items()}
     faces = Faces(Files(people.files), people.labels, config.data.image_size)
-    return faces, repr(people.names).encode(), {split: {"held_out": x} for split, x in made.items() if x}
+    return faces, people.names, {split: {"held_out": x} for split, x in made.items() if x}
 
 
 def _held_out(

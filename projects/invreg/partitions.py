@@ -128,8 +128,11 @@ def projection_task(config: ConfigDict, width: int, pairs: int, rows: int) -> Ta
     )
 
 
-def partition_task(config: ConfigDict, identities: int, pairs: int, rows: int) -> Task:
-    """Learns the logits [identities, E] of a partition from projected `Partners`."""
+def partition_task(config: ConfigDict, identities: int, pairs: int, rows: int, environments: int = 0) -> Task:
+    """Learns the logits [identities, E] of a partition from projected `Partners`.
+
+    E is by default the config's.
+    """
     settings = config.partition
     objective = PartitionObjective(
         **{f.name: settings[f.name] for f in dataclasses.fields(PartitionObjective)}
@@ -141,7 +144,7 @@ def partition_task(config: ConfigDict, identities: int, pairs: int, rows: int) -
 
     return _stage(
         settings,
-        lambda: _Partition(identities, settings.environments),
+        lambda: _Partition(identities, environments or settings.environments),
         loss,
         config.projection.size,
         pairs,
@@ -170,6 +173,7 @@ def learn_partition(
     key: Tensor,
     scratch: Path,
     device: torch.device,
+    environments: int = 0,
 ) -> Tensor:
     """Logits [identities, E] from `embeddings` [N, D] and `labels` [N]. All processes call it together."""
     rows = batch_size(config, len(labels))
@@ -192,5 +196,5 @@ def learn_partition(
     projected = projector.store(
         lambda model, batch: model(batch["x"]), ArraySource(x=embeddings), scratch / "projected"
     )
-    second = partition_task(config, identities, len(source), rows)
+    second = partition_task(config, identities, len(source), rows, environments)
     return train("Partition", second, Partners(projected, labels))["params"]["logits"]

@@ -9,7 +9,7 @@ from core.optim import schedules
 def rate_schedule(config: ConfigDict) -> optim.Schedule:
     """Tenfold drops at the milestones, or a cosine, behind an optional warm-up."""
     options = config.optim
-    if options.schedule == "cosine":
+    if options.schedule != "step":
         decay = schedules.cosine(config.train.epochs, "epoch")
     else:
         decay = schedules.step_decay(options.milestones, 0.1, options.milestone_unit)

@@ -7,6 +7,7 @@ and is far easier to see. In the minority it changes between pictures, so a mode
 import pickle
 from pathlib import Path
 
+import numpy as np
 import torch
 from ml_collections import ConfigDict
 from torch import Tensor
@@ -84,3 +85,8 @@ def folder(config: ConfigDict) -> Path:
     return cached_folder(
         config.data.cache_dir, f"synthetic-faces-v1-{people}-{size}", lambda path: _write(path, people, size)
     )
+
+
+def groups(people: int) -> np.ndarray:
+    """[people]: 0 for the majority, and 1 for the minority."""
+    return (np.arange(people) >= people - round(MINORITY_SHARE * people)).astype(np.int64)

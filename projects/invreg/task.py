@@ -12,7 +12,7 @@ from core.metrics import Terms
 from core.storage import Weights
 from core.task import Best, Context, Recipe, Sampled, Sharded, Task
 from core.tree import Params
-from projects.invreg import configs, inference, invariance, large_head, recipe
+from projects.invreg import configs, groups, inference, invariance, large_head, recipe
 from projects.invreg.data import default_spec
 from projects.invreg.head import MarginHead
 from projects.invreg.iresnet import IResNet
@@ -56,6 +56,7 @@ def build(config: ConfigDict, spec: Spec | None = None) -> Task:
     configs.check(config)
     spec = default_spec(config) | (spec or {})
     identities, size, options = spec["identities"], config.data.image_size, config.augment
+    given = [groups.decoded(text) for text in spec.get("given_partitions", ())]
     regularized = invariance.is_on(config)
 
     def example(key: Tensor, count: int) -> Batch:
@@ -99,7 +100,7 @@ def build(config: ConfigDict, spec: Spec | None = None) -> Task:
         ),
         example=example,
         augment=augmented,
-        extras=(lambda key: invariance.no_partitions(config, identities)) if regularized else None,
+        extras=(lambda key: invariance.no_partitions(config, identities, given)) if regularized else None,
         after_epoch=invariance.make_hook(config, inference.embed) if regularized else None,
         evaluate=functools.partial(inference.evaluate, config),
         example_loss=example_loss,

@@ -5,7 +5,17 @@ from core.launch import Project, launch
 from projects.parallelformer import configs, data, task, weights
 from projects.parallelformer.clip_files import PACKED_SUFFIXES
 
-_ARCHITECTURE = ("mode", "width", "heads", "depth", "mlp_ratio", "patch_frames", "patch_joints")
+_ARCHITECTURE = (
+    "mode",
+    "width",
+    "heads",
+    "depth",
+    "mlp_ratio",
+    "patch_frames",
+    "patch_joints",
+    "qk_scale",
+    "qkv_bias",
+)
 
 PROJECT = Project(
     name="parallelformer",

@@ -30,8 +30,10 @@ def at_times(grid: Tensor, times: Tensor) -> Tensor:
 class ParallelAttention(SelfAttention):
     """Attends across joints and across time with the same q, k and v, and mixes the two by a learned gate."""
 
-    def __init__(self, width: int, heads: int, dropout: float, joints: int) -> None:
-        super().__init__(width, heads, dropout)
+    def __init__(
+        self, width: int, heads: int, dropout: float, joints: int, *, bias: bool = True, scale: float = 0.0
+    ) -> None:
+        super().__init__(width, heads, dropout, bias=bias, scale=scale)
         self.joints = joints
         self.gate = nn.Linear(2 * width, 2 * width)
 
@@ -40,7 +42,9 @@ class ParallelAttention(SelfAttention):
 
         def along_rows(grid: Tensor) -> Tensor:
             q, k, v = grid.flatten(0, 1).chunk(3, dim=-1)
-            return attend(q, k, v, self.heads).unflatten(0, (-1, grid.shape[1]))
+            return attend(q, k, v, self.heads, self.dropout if self.training else 0.0, self.scale).unflatten(
+                0, (-1, grid.shape[1])
+            )
 
         spatial, temporal = along_rows(qkv), along_rows(qkv.transpose(1, 2)).transpose(1, 2)
         gate = self.gate(torch.cat([spatial.mean(2), temporal.mean(2)], 2))[:, :, None]
@@ -73,7 +77,13 @@ class _Transformer(nn.Module):
     ) -> None:
         super().__init__()
         block = functools.partial(
-            TransformerBlock, options.width, options.heads, mlp_ratio=options.mlp_ratio, attention=attention
+            TransformerBlock,
+            options.width,
+            options.heads,
+            mlp_ratio=options.mlp_ratio,
+            dropout=options.dropout,
+            attention_dropout=options.attention_dropout,
+            attention=functools.partial(attention, bias=options.qkv_bias, scale=options.qk_scale),
         )
         self.places = _Places(grid, options.width)
         self.blocks = nn.Sequential(
@@ -85,7 +95,8 @@ class _Transformer(nn.Module):
         for layer in self.modules():
             if isinstance(layer, nn.Linear):
                 nn.init.xavier_uniform_(layer.weight)
-                nn.init.zeros_(layer.bias)
+                if layer.bias is not None:
+                    nn.init.zeros_(layer.bias)
 
     def _transform(self, tokens: Tensor) -> Tensor:
         return self.norm(self.blocks(tokens.flatten(1, 2))).unflatten(1, tokens.shape[1:3])
@@ -101,13 +112,14 @@ class Encoder(_Transformer):
         )
         self.patch = (options.patch_frames, options.patch_joints)
         self.embed = nn.Conv2d(3, options.width, self.patch, self.patch)
+        self.dropout = Dropout(options.dropout)
         self._initialize()
 
     def forward(self, clips: Tensor, visible: Tensor | None = None) -> Tensor:
         # The convolution as a matrix product, which gives tokens with channels last.
         matrix = rearrange(self.embed.weight, "d c p q -> d (p q c)")
         tokens = self.places(nn.functional.linear(to_patches(clips, *self.patch), matrix, self.embed.bias))
-        return self._transform(tokens if visible is None else at_times(tokens, visible))
+        return self._transform(self.dropout(tokens if visible is None else at_times(tokens, visible)))
 
 
 class Predictor(_Transformer):
@@ -166,7 +178,7 @@ class _ProbeHead(nn.Module):
 
 
 class Classifier(nn.Module):
-    """Clips → logits [N, classes]. A probe's encoder has no drop-path, and so acts as in evaluation."""
+    """Clips → logits [N, classes]. A probe's encoder stays in evaluation mode."""
 
     def __init__(self, options: ConfigDict, grid: tuple[int, int], classes: int, *, probe: bool) -> None:
         super().__init__()
@@ -175,6 +187,12 @@ class Classifier(nn.Module):
         for layer in self.head.children():
             if options.head_init and isinstance(layer, nn.Linear):
                 nn.init.normal_(layer.weight, std=options.head_init)
+        self._is_probe = probe
+
+    def train(self, mode: bool = True) -> "Classifier":
+        super().train(mode)
+        self.encoder.train(mode and not self._is_probe)
+        return self
 
     def forward(self, clips: Tensor) -> Tensor:
         return self.head(self.encoder(clips).unflatten(0, (-1, clips.shape[1])))

@@ -16,13 +16,19 @@ _log = logging.getLogger(__name__)
 
 
 def import_weights(path: Path) -> Weights:
-    """Reads a pretrained or fine-tuned checkpoint, or a bare state dict."""
+    """Reads a pretrained or fine-tuned checkpoint of upstream's or MAMP's, or a bare state dict."""
     tensors, arguments = parallelformer.read_checkpoint(path)
     model: dict[str, Any] = {
         ours: arguments[theirs]
         for theirs, ours in (("mode", "mode"), ("num_heads", "heads"))
         if theirs in arguments
     }
+    if arguments:
+        model["qk_scale"] = float(arguments.get("qk_scale") or 0)
+    if "encoder.blocks.0.attn.qkv.weight" in tensors:
+        model["qkv_bias"] = "encoder.blocks.0.attn.qkv.bias" in tensors
+        if "encoder.blocks.0.attn.gate.weight" not in tensors:  # MAMP's own, which has only this mode.
+            model["mode"] = "coupling"
     if {"encoder.embed.weight", "encoder.blocks.0.mlp.fc1.bias"} <= tensors.keys():
         width, _, frames, joints = tensors["encoder.embed.weight"].shape
         model |= {

@@ -58,8 +58,16 @@ def features(config: ConfigDict, spec: Spec) -> Features:
         return {f"{_MAP}{level}": torch.stack(maps, 1) for level, maps in enumerate(by_level)}
 
     own = [config.model[key] for key in ("backbone", "backbone_base", "backbone_depth")]
-    view = [config.data.image_size, config.data.dataset == "table", bool(config.augment.flip)]
-    disabled = [key for key in ("augment.multi_scale", "augment.color_jitter") if config[key]]
+    view = [
+        config.data.mean,
+        config.data.std,
+        config.data.image_size,
+        config.data.dataset == "table",
+        bool(config.augment.flip),
+    ]
+    disabled = [
+        key for key in ("augment.multi_scale", "augment.scales", "augment.color_jitter") if config[key]
+    ]
     settings = json.dumps([image_network(config, spec) or own, view], sort_keys=True)
     return Features(optim.matching("backbone.*"), compute, settings, tuple(disabled))
 

@@ -1,5 +1,7 @@
 """The schedule and the optimiser."""
 
+from typing import Any
+
 from ml_collections import ConfigDict
 
 from core import optim
@@ -10,7 +12,7 @@ def rate_schedule(config: ConfigDict, batches_per_epoch: float) -> optim.Schedul
     """A linear warm-up, then a cosine to optim.min_lr or drops at the milestones."""
     options = config.optim
     warmup, total = options.warmup_epochs * batches_per_epoch, config.train.epochs * batches_per_epoch
-    if options.schedule == "cosine":
+    if options.schedule != "step":
         decay = schedules.cosine(total, "batch", start=warmup, floor=min(options.min_lr, options.lr))
         return schedules.compose(decay, schedules.warmup(warmup, "batch", min(options.warmup_lr, options.lr)))
     drops = schedules.step_decay(options.milestones, options.factor, "whole_epoch")
@@ -18,6 +20,10 @@ def rate_schedule(config: ConfigDict, batches_per_epoch: float) -> optim.Schedul
 
 
 def optimizer(config: ConfigDict, batches_per_epoch: float) -> optim.Transform:
-    """AdamW with upstream's β and ε, and any decay on convolution and linear weights only."""
-    rate, decay = (config.optim.lr, rate_schedule(config, batches_per_epoch)), config.optim.weight_decay
-    return optim.adamw(*rate, betas=(0.9, 0.98), eps=1e-9, weight_decay=decay, decayed=optim.kernels)
+    """AdamW, Adam or SGD, with any decay on convolution and linear weights only."""
+    options, schedule = config.optim, rate_schedule(config, batches_per_epoch)
+    decay: dict[str, Any] = {"weight_decay": options.weight_decay, "decayed": optim.kernels}
+    if options.name == "sgd":
+        return optim.sgd(options.lr, schedule, momentum=options.betas[0], **decay)
+    adam = optim.adamw if options.name == "adamw" else optim.adam
+    return adam(options.lr, schedule, betas=tuple(options.betas), eps=options.eps, **decay)

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
+import logging
 from typing import Any
 
 import torch
 from ml_collections import ConfigDict
 from torch import Tensor
 
-from core import rng
+from core import optim, rng
 from core.backbones import block_patterns
 from core.data import Batch, Spec
 from core.data.augment import color_jitter, where_rows
@@ -22,6 +23,7 @@ from projects.simrec import boxes, configs, inference, losses, pretrained, recip
 from projects.simrec.data import default_spec
 from projects.simrec.models import Grounder
 
+_log = logging.getLogger(__name__)
 _TABLE = "text.embedding.weight"
 
 
@@ -31,6 +33,10 @@ def mirrored(batch: Batch, chosen: Tensor, tokenizer: text.Tokenizer) -> Batch:
     flipped |= {"box": boxes.mirror(batch["box"]), "tokens": tokenizer.mirror(batch["tokens"])}
     chosen_rows = {name: where_rows(chosen, x, batch[name]) for name, x in flipped.items()}
     return batch | chosen_rows | pretrained.mirrored_maps(batch, chosen)
+
+
+def _without_statistics(tensors: Params) -> list[str]:
+    return [name for name in tensors if not name.endswith((".running_mean", ".running_var"))]
 
 
 def build(config: ConfigDict, spec: Spec | None = None) -> Task:
@@ -98,10 +104,18 @@ def build(config: ConfigDict, spec: Spec | None = None) -> Task:
             return weights.tensors
         return weights.tensors | {_TABLE: text.remap_rows(rows, known, table(), vocabulary)}
 
+    if config.text.freeze_embedding and not (
+        config.text.vectors or config.text.encoder or config.init.weights
+    ):
+        _log.warning("text.freeze_embedding keeps random word vectors. Give text.vectors or init.weights.")
+
     def initial() -> Params:
         return pretrained.first_weights(config, spec) | ({_TABLE: table()} if config.text.vectors else {})
 
-    average = Average(config.train.ema_decay, schedules.ratio_ramp) if config.train.ema_decay else None
+    averaged = optim.everything if config.train.ema_buffers else _without_statistics
+    average = (
+        Average(config.train.ema_decay, schedules.ratio_ramp, averaged) if config.train.ema_decay else None
+    )
     plan = Recipe.from_config(config, spec["examples"], drop_last=True, average=average)
     if plan.recompute is True and any(networks.values()):
         blocks = [

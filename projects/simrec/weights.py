@@ -1,5 +1,7 @@
 """Imports upstream's checkpoints and pretrained backbones."""
 
+import dataclasses
+import logging
 from pathlib import Path
 
 from core.model import Skeleton
@@ -8,21 +10,34 @@ from core.tree import Params
 from projects.simrec.models.backbones import Backbone
 from third_party import darknet, simrec, timm
 
+_log = logging.getLogger(__name__)
+
 
 def _backbone(name: str, tensors: Params) -> Weights:
     return Weights(tensors, {"model": {"backbone": name}}, covers="backbone.*")
 
 
+def _from_darknet(path: Path) -> Weights:
+    """YOLOv3's weights have the backbone's 58 convolutions, and an ImageNet classifier's the first 52."""
+    shapes = Skeleton(lambda: Backbone("darknet53"), training=False).shapes()["params"]
+    kernels = {
+        f"backbone.{name.removesuffix('.conv.weight')}": x.shape for name, x in shapes.items() if x.ndim == 4
+    }
+    count = darknet.darknet53_convolutions(path, list(kernels.values()))
+    weights = _backbone("darknet53", darknet.read_units(path, dict(list(kernels.items())[:count])))
+    if count == len(kernels):
+        return weights
+    _log.info(
+        "%s has stages 0 to 10. The last three stay as initialised, so train them: model.trained_stages=3.",
+        path,
+    )
+    return dataclasses.replace(weights, covers="backbone.stages.?[.0]*")
+
+
 def import_weights(path: Path) -> Weights:
     """Reads a whole model, a CSPDarknet or ResNet state dict, or DarkNet53 in Darknet's own format."""
     if path.suffix == ".weights" or ".conv." in path.name:
-        shapes = Skeleton(lambda: Backbone("darknet53"), training=False).shapes()["params"]
-        kernels = {
-            f"backbone.{name.removesuffix('.conv.weight')}": x.shape
-            for name, x in shapes.items()
-            if x.ndim == 4
-        }
-        return _backbone("darknet53", darknet.read_units(path, kernels))
+        return _from_darknet(path)
     tensors = as_state_dict(load_torch(path), path)
     if timm.is_resnet(tensors):
         resnet = timm.from_resnet(tensors)

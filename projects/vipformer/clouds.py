@@ -15,16 +15,6 @@ from core.errors import CorruptFile, UserError
 from projects.vipformer.augment import to_unit_sphere
 from projects.vipformer.shape_files import SHAPE_SUFFIXES, Shape, read_shape
 
-__all__ = [
-    "SHAPE_SUFFIXES",
-    "Cloud",
-    "in_unit_sphere",
-    "normalized",
-    "parse_cloud",
-    "read_cloud",
-    "read_like_test_data",
-]
-
 _log = logging.getLogger(__name__)
 _SLACK = 0.1
 
@@ -35,6 +25,13 @@ class Cloud(NamedTuple):
     points: np.ndarray
     unused_channels: int
     missing_points: int
+
+
+class Placed(NamedTuple):
+    """A model's input [eval.points, C], and all of the file's points [V, 3] in the same coordinates."""
+
+    cloud: np.ndarray
+    vertices: np.ndarray
 
 
 def _sample_surface(corners: np.ndarray, count: int) -> np.ndarray:
@@ -66,11 +63,13 @@ def _measured(path: Path, shape: Shape, config: ConfigDict) -> Cloud:
     return Cloud(points[:, :channels], unused, int(is_missing.sum()))
 
 
-def _parse(path: Path, config: ConfigDict) -> Cloud:
+def _parse(path: Path, config: ConfigDict) -> tuple[np.ndarray, Cloud]:
+    """The file's own points or vertices [V, 3], and its cloud."""
     if path.suffix.lower() not in SHAPE_SUFFIXES:
         raise UserError(f"{path} is not a {', '.join(sorted(SHAPE_SUFFIXES))} file.")
     try:
-        return _measured(path, read_shape(path), config)
+        shape = read_shape(path)
+        return shape.vertices[:, :3], _measured(path, shape, config)
     except Exception as error:  # trimesh raises whatever a damaged file leads to.
         reason = str(error).rstrip(".") or type(error).__name__
         raise CorruptFile(f"Cannot read the shape {origin(path)}: {reason}.") from error
@@ -88,19 +87,23 @@ def in_unit_sphere(points: np.ndarray) -> bool:
     return bool((np.abs(radii - 1) < _SLACK).all() and (np.abs(xyz.mean(-2)) < 2 * _SLACK).all())
 
 
-def _resampled(points: np.ndarray, config: ConfigDict, *, normalize: bool) -> np.ndarray:
-    count = config.data.stored_points
-    if len(points) > config.eval.points:
-        points = points[rng.permutation(rng.key(0, "points"), len(points)).numpy()[:count]]
-    if normalize:
-        points = normalized(points)
+def _drawn(points: np.ndarray, config: ConfigDict) -> np.ndarray:
+    """At most `data.stored_points`, shuffled unless they are all evaluated."""
+    if len(points) <= config.eval.points:
+        return points
+    return points[rng.permutation(rng.key(0, "points"), len(points)).numpy()[: config.data.stored_points]]
+
+
+def _repeated(points: np.ndarray, count: int) -> np.ndarray:
     return points[np.arange(count) % len(points)].astype(np.float32)
 
 
 def parse_cloud(path: Path, config: ConfigDict) -> Cloud:
     """`read_cloud`, with what it has left out."""
-    cloud = _parse(path, config)
-    return cloud._replace(points=_resampled(cloud.points, config, normalize=config.data.normalize))
+    _, cloud = _parse(path, config)
+    points = _drawn(cloud.points, config)
+    points = normalized(points) if config.data.normalize else points
+    return cloud._replace(points=_repeated(points, config.data.stored_points))
 
 
 def read_cloud(path: Path, config: ConfigDict) -> np.ndarray:
@@ -112,22 +115,28 @@ def read_cloud(path: Path, config: ConfigDict) -> np.ndarray:
 
 
 def read_like_test_data(path: Path, config: ConfigDict, spec: Spec) -> np.ndarray:
-    """float32 [eval.points, data.channels], treated as the clouds that the run was scored on.
+    """float32 [eval.points, data.channels], treated as the clouds that the run was scored on."""
+    return place_like_test_data(path, config, spec).cloud
 
-    Those of HDF5 files keep their order and their units. If they lay in the unit sphere, so must this one.
+
+def place_like_test_data(path: Path, config: ConfigDict, spec: Spec) -> Placed:
+    """Clouds of HDF5 files keep their order and their units.
+
+    If they lay in the unit sphere, so must this one.
     """
     stored = spec.get("stored_clouds") or _assumed_for_earlier_runs(config, spec)
-    cloud = _parse(path, config)
+    vertices, cloud = _parse(path, config)
     if cloud.unused_channels:
         _log.warning("Passed over %d channels of %s.", cloud.unused_channels, origin(path))
-    points = cloud.points
-    if not stored:
-        return _resampled(points, config, normalize=config.data.normalize)[: config.eval.points]
-    normalize = stored["normalized"] or (stored["in_unit_sphere"] and not in_unit_sphere(points))
-    if len(points) != stored["points"]:
-        return _resampled(points, config, normalize=normalize)[: config.eval.points]
-    points = points.astype(np.float32)
-    return (normalized(points) if normalize else points)[: config.eval.points]
+    points, normalize = cloud.points, config.data.normalize
+    if stored:
+        normalize = stored["normalized"] or (stored["in_unit_sphere"] and not in_unit_sphere(points))
+    points = points.astype(np.float32) if len(points) == stored.get("points") else _drawn(points, config)
+    if normalize:
+        centre = points[:, :3].mean(0)
+        vertices = (vertices - centre) / max(np.linalg.norm(points[:, :3] - centre, axis=1).max(), 1e-12)
+        points = normalized(points)
+    return Placed(_repeated(points, config.eval.points), np.nan_to_num(vertices).astype(np.float32))
 
 
 def _assumed_for_earlier_runs(config: ConfigDict, spec: Spec) -> Spec:

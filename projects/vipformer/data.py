@@ -19,6 +19,7 @@ from core.data.packed import is_folder
 from core.errors import UserError
 from projects.vipformer import configs, layouts, synthetic
 from projects.vipformer.layouts import Collection
+from projects.vipformer.parts import data as parts_data
 from projects.vipformer.shapes import Shapes
 
 _log = logging.getLogger(__name__)
@@ -26,6 +27,8 @@ _log = logging.getLogger(__name__)
 
 def default_spec(config: ConfigDict) -> Spec:
     """What can be said of the data without reading it. Classes are numbered."""
+    if config.train.stage == "segment":
+        return parts_data.default_spec()
     sizes = {"shapenet": (43_783, 40), "scanobjectnn": (2_309, 15)}
     examples, classes = sizes.get(config.data.dataset, (9_840, 40))
     return {"examples": examples, "classes": numbered(classes), "images": True}
@@ -34,6 +37,8 @@ def default_spec(config: ConfigDict) -> Spec:
 def load(config: ConfigDict, spec: Spec | None = None) -> Data:
     """The data for training or, given the spec of some weights, for scoring them."""
     configs.check(config)
+    if config.train.stage == "segment":
+        return parts_data.load(config, spec)
     layout, screen = layouts.LAYOUTS[config.data.dataset], Screen(config)
     generated = config.data.synthetic_shapes and not config.data.root
     root = (

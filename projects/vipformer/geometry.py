@@ -10,8 +10,9 @@ CENTRINGS = ("all", "first3")
 
 
 def take(points: Tensor, indices: Tensor) -> Tensor:
-    """Each cloud's points at `indices` [B, ...], as [B, ..., 3]."""
-    return points.gather(1, indices.flatten(1)[..., None].expand(-1, -1, 3)).unflatten(1, indices.shape[1:])
+    """Each cloud's points at `indices` [B, ...], as [B, ..., C]."""
+    rows = indices.flatten(1)[..., None].expand(-1, -1, points.shape[2])
+    return points.gather(1, rows).unflatten(1, indices.shape[1:])
 
 
 def farthest_points(points: Tensor, count: int, start: Tensor | None = None) -> Tensor:
@@ -48,11 +49,13 @@ def nearest_points(points: Tensor, centres: Tensor, count: int, *, scan_order: b
 def group(
     points: Tensor, groups: int, size: int, centring: str, start: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Centres [B, G, 3], and patches [B, G, K, 3] relative to them.
+    """Centres [B, G, 3], and patches [B, G, K, C] whose first three channels are relative to them.
 
     "first3" centres only the first three points of a patch in scan order, as upstream's weights expect.
     """
-    centres = take(points, farthest_points(points, groups, start))
-    patches = take(points, nearest_points(points, centres, size, scan_order=centring == "first3"))
+    places = points[..., :3]
+    centres = take(places, farthest_points(places, groups, start))
+    patches = take(points, nearest_points(places, centres, size, scan_order=centring == "first3"))
     centred = torch.arange(size, device=points.device) < (3 if centring == "first3" else size)
-    return centres, patches - centres[:, :, None] * centred[:, None]
+    offsets = torch.nn.functional.pad(centres, (0, points.shape[2] - 3))
+    return centres, patches - offsets[:, :, None] * centred[:, None]

@@ -18,9 +18,9 @@ from core.errors import abridge
 from core.inference import Runner, predict_files
 from core.reporting import Tile, dots
 from core.task import Export
-from projects.vipformer.clouds import SHAPE_SUFFIXES, read_like_test_data
+from projects.vipformer.clouds import read_like_test_data
 from projects.vipformer.model import Classifier
-from projects.vipformer.shape_files import is_cloud_text
+from projects.vipformer.shape_files import SHAPE_SUFFIXES, is_cloud_text
 
 _log = logging.getLogger(__name__)
 _SIDE = 128
@@ -56,7 +56,7 @@ def show_pairs(batch: Batch) -> list[Tile]:
     return tiles
 
 
-def _inputs(path: Path | None) -> FileList:
+def shape_inputs(path: Path | None) -> FileList:
     """Among a folder's files, a .txt counts only if it has coordinates."""
     files = input_list(path, SHAPE_SUFFIXES)
     if len(files) == 1:
@@ -83,7 +83,7 @@ def predict(
         embeddings = features.double().round(decimals=6).tolist()
         return [label | {"embedding": x} for label, x in zip(labels, embeddings, strict=True)]
 
-    return predict_files(config, runner, _inputs(path), read, describe)
+    return predict_files(config, runner, shape_inputs(path), read, describe)
 
 
 def export(config: ConfigDict, spec: Spec) -> Export:
@@ -94,7 +94,9 @@ def export(config: ConfigDict, spec: Spec) -> Export:
     metadata = {"points": config.eval.points, "unit_sphere": unit_sphere}
     return Export(
         function=_outputs,
-        inputs=lambda key, size: {"points": rng.uniform(key, (size, config.eval.points, 3), -1, 1)},
+        inputs=lambda key, size: {
+            "points": rng.uniform(key, (size, config.eval.points, config.data.channels), -1, 1)
+        },
         outputs=["embedding", "logits"] if classifies else ["embedding"],
         metadata=metadata | ({"classes": spec["classes"]} if classifies else {}),
     )

@@ -5,7 +5,18 @@ from core.launch import Project, launch
 from projects.vipformer import configs, data, task, weights
 from projects.vipformer.clouds import SHAPE_SUFFIXES
 
-_ARCHITECTURE = ("width", "heads", "layers", "mlp_ratio", "groups", "group_size", "patch_width", "centring")
+_ARCHITECTURE = (
+    "width",
+    "heads",
+    "layers",
+    "mlp_ratio",
+    "groups",
+    "group_size",
+    "patch_width",
+    "centring",
+    "cross_layers",
+    "cross_heads",
+)
 
 PROJECT = Project(
     name="vipformer",
@@ -14,7 +25,11 @@ PROJECT = Project(
     load_data=data.load,
     build=task.build,
     import_weights=weights.import_weights,
-    inherited_keys=tuple(f"model.{key}" for key in _ARCHITECTURE),
+    inherited_keys=(*(f"model.{key}" for key in _ARCHITECTURE), "data.channels"),
+    predict_flags={
+        "category": "Part segmentation: the shapes' category. By default the name of each one's folder.",
+        "pictures": "Part segmentation: the pictures' folder. By default predictions/; none if empty.",
+    },
     harmless_keys=class_folders.HARMLESS_KEYS,
     packed_suffixes=SHAPE_SUFFIXES,
 )

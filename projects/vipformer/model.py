@@ -60,7 +60,7 @@ class _CrossLayer(Block):
         super().__init__()
         width = options.width
         self.norm1, self.context_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.attn = _CrossAttention(width, options.heads, options.attention_dropout)
+        self.attn = _CrossAttention(width, options.cross_heads or options.heads, options.attention_dropout)
         self.drop1 = Dropout(options.attention_dropout)
         self.norm2 = nn.LayerNorm(width)
         self.mlp = Mlp(width, options.mlp_ratio * width)
@@ -74,7 +74,10 @@ class _CrossLayer(Block):
 
 
 class Trunk(nn.Module):
-    """One cross-attention layer and some self-attention layers, then [max; mean] over the tokens."""
+    """One cross-attention layer and some self-attention layers, then [max; mean] over the tokens.
+
+    With n > 1 `cross_layers`, one more cross layer runs before each of the first n − 1 of the others.
+    """
 
     def __init__(self, options: ConfigDict) -> None:
         super().__init__()
@@ -92,14 +95,27 @@ class Trunk(nn.Module):
             )
             for depth in range(options.layers)
         )
+        self._later_crosses = options.cross_layers - 1
+        if self._later_crosses:
+            self.later_cross = _CrossLayer(options)
+
+    def at_each_depth(
+        self, tokens: Tensor, positions: Tensor, context: Tensor, lift: Tensor | None, depth: int
+    ) -> list[Tensor]:
+        """The tokens after the first cross layer, and after each of the first `depth` other layers."""
+        outputs = [self.cross(tokens + positions, context, lift)]
+        for number, layer in enumerate(list(self.layers)[:depth]):
+            x = outputs[-1]
+            if number < self._later_crosses:
+                x = self.later_cross(x + positions, context, lift)
+            outputs.append(layer(x + positions))
+        return outputs
 
     def forward(
         self, tokens: Tensor, positions: Tensor, context: Tensor, lift: Tensor | None = None
     ) -> Tensor:
         """With `lift`, the context is given before its last linear layer, whose [weight, bias] that is."""
-        x = self.cross(tokens + positions, context, lift)
-        for layer in self.layers:
-            x = layer(x + positions)
+        x = self.at_each_depth(tokens, positions, context, lift, len(self.layers))[-1]
         return torch.cat([x.amax(1), x.mean(1)], 1)
 
 
@@ -114,10 +130,10 @@ def head(*widths: int, bias: bool) -> nn.Sequential:
 class _PatchEmbedding(Block):
     """A two-stage PointNet from patches [B, G, K, 3] to tokens."""
 
-    def __init__(self, hidden: int, width: int) -> None:
+    def __init__(self, hidden: int, width: int, channels: int = 3) -> None:
         super().__init__()
         self.first = nn.Sequential(
-            nn.Linear(3, hidden // 2),
+            nn.Linear(channels, hidden // 2),
             nn.BatchNorm1d(hidden // 2),
             nn.ReLU(inplace=True),
             nn.Linear(hidden // 2, hidden),
@@ -141,25 +157,35 @@ class _PatchEmbedding(Block):
 
 
 class PointEncoder(nn.Module):
-    """Encodes clouds [B, N, 3]. Patch tokens attend to every point, then to each other."""
+    """Encodes clouds [B, N, channels]. Patch tokens attend to every point, then to each other."""
 
-    def __init__(self, options: ConfigDict, projected: bool = True) -> None:
+    def __init__(self, options: ConfigDict, projected: bool = True, channels: int = 3) -> None:
         super().__init__()
         width = options.width
         self.grouping = (options.groups, options.group_size, options.centring)
-        self.patches = _PatchEmbedding(options.patch_width, width)
+        self.patches = _PatchEmbedding(options.patch_width, width, channels)
         self.positions = nn.Sequential(nn.Linear(3, 128), nn.GELU(), nn.Linear(128, width))
-        self.context = nn.Sequential(nn.Linear(3, 64), nn.LayerNorm(64), nn.ReLU(), nn.Linear(64, width))
+        self.context = nn.Sequential(
+            nn.Linear(channels, 64), nn.LayerNorm(64), nn.ReLU(), nn.Linear(64, width)
+        )
         self.trunk = Trunk(options)
         if projected:
             self.projection = head(2 * width, width, width, bias=False)
 
     def forward(self, points: Tensor, start: Tensor | None = None) -> Tensor:
         """`start` [B] is where farthest-point sampling begins; by default at point 0."""
+        return self.trunk(*self._embed(points, start)[1:])
+
+    def at_each_depth(self, points: Tensor, start: Tensor | None, depth: int) -> tuple[Tensor, list[Tensor]]:
+        """The patches' centres [B, G, 3], and `Trunk.at_each_depth`."""
+        centres, tokens, positions, context, lift = self._embed(points, start)
+        return centres, self.trunk.at_each_depth(tokens, positions, context, lift, depth)
+
+    def _embed(self, points: Tensor, start: Tensor | None) -> tuple[Tensor, ...]:
         centres, patches = geometry.group(points, *self.grouping, start)
         first, norm, relu, last = _layers(self.context)
         context, lift = relu(norm(first(points))), torch.column_stack([last.weight, last.bias])
-        return self.trunk(self.patches(patches), self.positions(centres), context, lift)
+        return centres, self.patches(patches), self.positions(centres), context, lift
 
 
 class ImageEncoder(nn.Module):
@@ -185,9 +211,9 @@ class ImageEncoder(nn.Module):
 class Pretrainer(nn.Module):
     """The `point` encoder and, given an image size, the `image` encoder."""
 
-    def __init__(self, options: ConfigDict, image_size: tuple[int, int] | None) -> None:
+    def __init__(self, options: ConfigDict, image_size: tuple[int, int] | None, channels: int = 3) -> None:
         super().__init__()
-        self.point = PointEncoder(options)
+        self.point = PointEncoder(options, channels=channels)
         if image_size:
             self.image = ImageEncoder(options, image_size)
 
@@ -195,7 +221,7 @@ class Pretrainer(nn.Module):
 class Classifier(nn.Module):
     """The `point` encoder, and a `classifier` from its feature to logits."""
 
-    def __init__(self, options: ConfigDict, classes: int) -> None:
+    def __init__(self, options: ConfigDict, classes: int, channels: int = 3) -> None:
         super().__init__()
-        self.point = PointEncoder(options, projected=False)
+        self.point = PointEncoder(options, projected=False, channels=channels)
         self.classifier = head(2 * options.width, options.width, options.width // 2, classes, bias=True)

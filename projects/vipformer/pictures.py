@@ -33,6 +33,6 @@ def retrievals(source: Source, clouds: Tensor, images: Tensor) -> Html:
         order = (normalize(images) @ clouds[row]).argsort(descending=True).numpy()
         batch = source.read(np.array([row, *order[:_MATCHES]]), None)
         matches = resize(batch["image"][1:], _SIDE, _SIDE).permute(0, 2, 3, 1).numpy()
-        strip = np.hstack([dots(batch["points"][0], _SIDE)[:, :, None].repeat(3, 2), *matches])
+        strip = np.hstack([dots(batch["points"][0, :, :3], _SIDE)[:, :, None].repeat(3, 2), *matches])
         tiles.append(Tile(strip, f"Its own rendering ranks {order.tolist().index(row) + 1} of {len(order)}."))
     return gallery("Clouds, and their nearest renderings", tiles)

@@ -23,6 +23,7 @@ _PARTS = {
     "lamp": [(0, 0.6, 0, 0.4, 0.3, 0.4), (0, -0.2, 0, 0.05, 0.7, 0.05), (0, -0.9, 0, 0.3, 0.05, 0.3)],
 }
 """Each class's boxes, as centre and half-size."""
+CLASSES = list(_PARTS)
 _VIEWS = 3
 
 
@@ -35,7 +36,11 @@ def _turned(points: Tensor, angle: Tensor, axes: list[int]) -> Tensor:
 
 
 def _cloud(key: Tensor, label: int, count: int) -> Tensor:
-    """Points on the boxes of a class, with its parts and proportions varied, facing any way."""
+    return cloud_and_boxes(key, label, count)[0]
+
+
+def cloud_and_boxes(key: Tensor, label: int, count: int) -> tuple[Tensor, Tensor]:
+    """Points on the boxes of a class, with its proportions varied, facing any way; and each one's box."""
     boxes = torch.tensor([*_PARTS.values()][label])
     sizes = boxes[:, 3:] * rng.uniform(rng.fold(key, "parts"), (len(boxes), 3), 0.7, 1.4)
     areas = (sizes.prod(1, keepdim=True) / sizes).flatten().cumsum(0)
@@ -45,7 +50,8 @@ def _cloud(key: Tensor, label: int, count: int) -> Tensor:
     points = (boxes[face // 3, :3] + sizes[face // 3] * on_face) * rng.uniform(
         rng.fold(key, "stretch"), (3,), 0.5, 1.5
     )
-    return to_unit_sphere(_turned(points, rng.uniform(rng.fold(key, "facing"), (), 0, 2 * math.pi), [0, 2]))
+    facing = rng.uniform(rng.fold(key, "facing"), (), 0, 2 * math.pi)
+    return to_unit_sphere(_turned(points, facing, [0, 2])), face // 3
 
 
 def _render(points: Tensor, angle: Tensor, side: int) -> np.ndarray:

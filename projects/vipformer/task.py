@@ -12,10 +12,11 @@ from core.data import Batch, Data, Spec
 from core.inference import Runner
 from core.metrics import Term, Terms
 from core.task import Best, Context, Recipe, Task
-from core.train import Plateau, init_state
+from core.train import init_state
 from projects.vipformer import augment, configs, evaluators, inference, recipe
 from projects.vipformer.data import default_spec
 from projects.vipformer.model import Classifier, Pretrainer
+from projects.vipformer.parts import task as parts_task
 
 
 def contrastive_terms(
@@ -35,7 +36,9 @@ def contrastive_terms(
 
 def _example(config: ConfigDict, spec: Spec, key: Tensor, size: int) -> Batch:
     batch = {
-        "points": rng.uniform(rng.fold(key, "points"), (size, config.data.points, 3), -1, 1),
+        "points": rng.uniform(
+            rng.fold(key, "points"), (size, config.data.points, config.data.channels), -1, 1
+        ),
         "label": rng.randint(rng.fold(key, "label"), len(spec["classes"]), (size,)),
     }
     if config.train.stage == "pretrain" and config.loss.mode != "imc-only":
@@ -46,15 +49,14 @@ def _example(config: ConfigDict, spec: Spec, key: Tensor, size: int) -> Batch:
 
 def _task(config: ConfigDict, spec: Spec, **fields: Any) -> Task:
     """What both stages share."""
-    if config.optim.schedule == "plateau":
-        plateau = Plateau(config.optim.factor, config.optim.patience)
-        fields |= {"extras": plateau.extras, "after_epoch": plateau.after_epoch}
     return Task(
         optimizer=recipe.optimizer(config),
-        recipe=Recipe.from_config(config, spec["examples"], drop_last=True),
+        recipe=Recipe.from_config(config, spec["examples"]),
         example=functools.partial(_example, config, spec),
         predict=functools.partial(inference.predict, config, spec),
         export=inference.export(config, spec),
+        spare=recipe.SPARE,
+        **recipe.plateau_fields(config),
         **fields,
     )
 
@@ -65,7 +67,13 @@ def _pretraining(config: ConfigDict, spec: Spec) -> Task:
     def augmented(batch: Batch, context: Context) -> Batch:
         keys = rng.fold(context.keys[:, None], "view", torch.arange(2, device=context.keys.device))
         views = [
-            augment.view(batch["points"], view_keys, config.data.points, config.augment)
+            augment.view(
+                batch["points"],
+                view_keys,
+                config.data.points,
+                config.augment,
+                has_normals=augment.has_normals(config),
+            )
             for view_keys in keys.T
         ]
         changed = {
@@ -95,14 +103,16 @@ def _pretraining(config: ConfigDict, spec: Spec) -> Task:
     task = _task(
         config,
         spec,
-        model=functools.partial(Pretrainer, config.model, configs.image_size(config) if images else None),
+        model=functools.partial(
+            Pretrainer, config.model, configs.image_size(config) if images else None, config.data.channels
+        ),
         loss=loss,
         augment=augmented,
         evaluate=evaluate,
         show=inference.show_pairs,
         show_augmented=inference.show_pairs,
         best=(Best("top1"),),
-        fresh=("image.*", "point.projection.*", "classifier.*"),
+        fresh=("image.*", "point.projection.*", "classifier.*", "parts.*"),
     )
     return task
 
@@ -114,7 +124,9 @@ def _finetuning(config: ConfigDict, spec: Spec) -> Task:
     def augmented(batch: Batch, context: Context) -> Batch:
         points = batch["points"][:, :count]
         if config.augment.in_finetuning:
-            points = augment.view(batch["points"], context.keys, count, config.augment)
+            points = augment.view(
+                batch["points"], context.keys, count, config.augment, has_normals=augment.has_normals(config)
+            )
         return batch | {"points": points, "start": rng.randint(rng.fold(context.keys, "start"), count)}
 
     def loss(model: Any, batch: Batch, context: Context) -> Terms:
@@ -127,7 +139,7 @@ def _finetuning(config: ConfigDict, spec: Spec) -> Task:
     return _task(
         config,
         spec,
-        model=functools.partial(Classifier, config.model, len(classes)),
+        model=functools.partial(Classifier, config.model, len(classes), config.data.channels),
         loss=loss,
         augment=augmented,
         evaluate=functools.partial(classify.evaluate, logits, classes, show),
@@ -136,7 +148,7 @@ def _finetuning(config: ConfigDict, spec: Spec) -> Task:
         show_augmented=show,
         best=(classify.best_metric(config),),
         adapt=lambda weights: classify.without_foreign_head(weights, classes, "classifier"),
-        fresh=("image.*", "point.projection.*", "classifier.*"),
+        fresh=("image.*", "point.projection.*", "classifier.*", "parts.*"),
     )
 
 
@@ -144,4 +156,6 @@ def build(config: ConfigDict, spec: Spec | None = None) -> Task:
     """The task of `train.stage`. The spec has "examples", "classes", and "images": whether to encode them."""
     configs.check(config)
     spec = default_spec(config) | (spec or {})
+    if config.train.stage == "segment":
+        return parts_task.build(config, spec)
     return _pretraining(config, spec) if config.train.stage == "pretrain" else _finetuning(config, spec)

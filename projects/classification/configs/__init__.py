@@ -41,6 +41,10 @@ def defaults(**changes: Any) -> ConfigDict:
             "mean": Key((), "Each channel's mean. Empty: a pretrained model's, ImageNet's, or 0.5 for grey."),
             "std": Key((), "Each channel's standard deviation. Empty: as for data.mean."),
             "eval_zoom": Key(1.143, "A folder's images are resized to this times the size, then cropped."),
+            "keep_aspect": Key(
+                False, "That is the shorter side's size. Otherwise they are squashed to a square."
+            ),
+            "interpolation": Key("", "Pillow's bilinear or bicubic for that. Empty: as OpenCV, or bilinear."),
         },
         augment={
             "flip": Key(0.5, "The probability of a mirror image."),
@@ -99,10 +103,11 @@ def check(config: ConfigDict) -> None:
     else:
         one_of(config, "model.name", STRIDES)
     between(config, 0, 30, "augment.rand_magnitude", "augment.rand_ops")
+    one_of(config, "data.interpolation", ("", "bilinear", "bicubic", "lanczos", "nearest"))
     one_of(config, "augment.crop_style", ("pad", "area"))
     one_of(config, "augment.mix_mode", MIX_MODES)
     one_of(config, "optim.name", ("sgd", "adam", "adamw"))
-    one_of(config, "optim.schedule", ("step", "cosine", "smooth_cosine"))
+    one_of(config, "optim.schedule", ("step", "cosine", "cos", "smooth_cosine"))
     between(config, 0, 1, "augment.flip", "augment.crop", "augment.min_area", "augment.erase")
     between(config, 0, 1, "augment.mix_probability", "train.label_smoothing", "train.ema_decay")
     between(config, 0, 1, "optim.final_lr_ratio", "optim.layer_decay", "data.mean")

@@ -30,6 +30,9 @@ def defaults(**changes: Any) -> ConfigDict:
             "holdout": Key(
                 0.0, "Without pair files: the share of the identity folders that makes test pairs."
             ),
+            "groups": Key(
+                "", "Known groups: a table of identity and group, or folders for <group>/<identity>/."
+            ),
             "min_images": Key(1, "Identity folders with fewer images are left out."),
             "synthetic_identities": Key(
                 0, "Without a data.root, generates cartoon faces of this many people."
@@ -77,6 +80,9 @@ def defaults(**changes: Any) -> ConfigDict:
                 (1, 11, 17), "A partition is learned before each of these epochs, counted from 0."
             ),
             "environments": Key(2, "How many environments a partition has."),
+            "environments_each": Key((), "That number for each of partition.at_epochs, if they differ."),
+            "initial": Key((), "Partitions to start with: .npy files, such as upstream's, or runs' folders."),
+            "use_groups": Key(False, "Starts with data.groups as a partition."),
             "batch_size": Key(0, "Images, over all processes. 0: 2048, or a tenth of a smaller data set."),
             "epochs": Key(15, "Epochs that learn one partition."),
             "lr": Key(0.5, "The partition's learning rate."),
@@ -124,7 +130,7 @@ def check(config: ConfigDict) -> None:
     one_of(config, "partition.loss_mode", ("v1", "v2"))
     one_of(config, "partition.penalty_mode", ("v1", "v2"))
     one_of(config, "partition.constraint", CONSTRAINTS)
-    one_of(config, "optim.schedule", ("step", "cosine"))
+    one_of(config, "optim.schedule", ("step", "cosine", "cos"))
     one_of(config, "optim.milestone_unit", ("step", "epoch"))
     between(config, 0, 1, "augment.flip", "augment.color_jitter", "augment.erase", "eval.far")
     between(config, 0, 1.5, "head.margin")
@@ -140,7 +146,9 @@ def check(config: ConfigDict) -> None:
     at_least(
         config, 1, "data.min_images", "model.embedding_size", "projection.size", "train.scale_growth_interval"
     )
-    at_least(config, 2, "partition.environments")
+    at_least(config, 2, "partition.environments", "partition.environments_each")
+    fits = len(config.partition.environments_each) in (0, len(config.partition.at_epochs))
+    require(config, "partition.environments_each", fits, "empty, or as long as partition.at_epochs")
     for stage in ("projection", "partition"):
         at_least(config, 0, f"{stage}.lr", f"{stage}.milestones", f"{stage}.lr_factor")
         at_least(config, 1, f"{stage}.epochs")

@@ -76,6 +76,10 @@ def defaults(**changes: Any) -> ConfigDict:
             "mlp_ratio": Key(4, "A block's hidden width, over the token's."),
             "patch_frames": Key(4, "Frames in a token."),
             "patch_joints": Key(1, "Joints in a token."),
+            "qk_scale": Key(0.0, "Multiplies attention's scores. 0: one over the root of a head's width."),
+            "qkv_bias": Key(True, "Whether queries, keys and values have biases."),
+            "dropout": Key(0.0, "The dropout rate of tokens, after the embedding and in every block."),
+            "attention_dropout": Key(0.0, "The dropout rate of attention weights."),
             "drop_path": Key(0.0, "The rate of stochastic depth."),
             "predictor_depth": Key(5, "Blocks that predict the teacher's features."),
             "decoder_depth": Key(5, "Blocks that predict the joints' motion."),
@@ -177,6 +181,8 @@ def check(config: ConfigDict) -> None:
     between(config, 0, 1, "augment.mix_probability", "augment.switch_probability", "augment.cutmix_range")
     between(config, 0, 1, "train.label_smoothing", "pretrain.teacher_decay", "optim.layer_decay")
     between(config, 0, 0.9999, "data.holdout", "model.drop_path", "model.head_dropout", "optim.beta2")
+    between(config, 0, 0.99, "model.dropout", "model.attention_dropout")
+    at_least(config, 0, "model.qk_scale")
     between(config, 0.01, 1, "data.eval_share")
     between(config, 0, 17_982, "data.synthetic_clips")
     at_least(config, 0, "augment.rotate_radians", "augment.turn_degrees", "augment.mixup", "augment.cutmix")

@@ -8,7 +8,7 @@ from projects.parallelformer.configs import defaults
 def get_config() -> ConfigDict:
     return defaults(
         data={"workers": 4},
-        augment={"rotate": 0.5},
+        augment={"rotate": 1.0},
         model={"drop_path": 0.3},
         train={"stage": "finetune", "epochs": 100, "batch_size": 48, "label_smoothing": 0.1},
         eval={"every": 5},

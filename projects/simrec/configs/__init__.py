@@ -3,6 +3,7 @@
 from typing import Any
 
 from ml_collections import ConfigDict
+from ml_collections.config_dict import placeholder
 
 from core.backbones import is_pretrained
 from core.config import (
@@ -34,10 +35,13 @@ def defaults(**changes: Any) -> ConfigDict:
             "box_unit": Key("pixels", "Their unit: pixels, or shares of the image's sides."),
             "holdout": Key(0.0, "The share of the training images that becomes val, if there is none."),
             "image_size": Key(416, "The side of the square that an image is fitted into, in pixels."),
+            "mean": Key((), "Each channel's mean, of pixels in 0 … 1. Empty: the backbone's own, or none."),
+            "std": Key((), "Each channel's standard deviation. It goes with data.mean."),
             "synthetic_scenes": Key(0, "Without a data.root, generates this many scenes."),
         },
         augment={
             "multi_scale": Key((224, 608), "The least and greatest side in training. Empty: off."),
+            "scales": Key((), "The sides to draw from instead of that range."),
             "flip": Key(0.0, "The probability of a mirror image, with left and right swapped in the text."),
             "color_jitter": Key(0.0, "The strength of random changes of colour."),
         },
@@ -45,6 +49,9 @@ def defaults(**changes: Any) -> ConfigDict:
             "encoder": Key("", "A pretrained encoder in place of word vectors: hf:<repo> or a folder."),
             "encoder_trains": Key(False, "Whether that encoder's weights train."),
             "vectors": Key("", "A GloVe text file, whose vectors stay frozen. Empty: they are learned."),
+            "freeze_embedding": Key(
+                placeholder(bool), "Whether word vectors stay as they are. Unset: a file's do."
+            ),
             "embedding_size": Key(300, "The length of a word's vector."),
             "min_count": Key(0, "Words that are rarer in the training set are unknown."),
             "max_tokens": Key(15, "Words that are read of an expression, or an encoder's tokens."),
@@ -89,6 +96,7 @@ def defaults(**changes: Any) -> ConfigDict:
             "batch_size": 32,
             "clip_norm": 0.15,
             "ema_decay": Key(0.9997, "The decay of the weights' moving average (EMA). 0: none."),
+            "ema_buffers": Key(True, "Whether that average covers batch norm's statistics too."),
             "cache_features": Key(False, "Computes a frozen backbone's maps once, into the data cache."),
             "precision": "float32",
         },
@@ -99,6 +107,9 @@ def defaults(**changes: Any) -> ConfigDict:
             "shuffled": Key(False, "Also scores each object with another's sentence."),
         },
         optim={
+            "name": Key("adamw", "adamw, which without decay is upstream's Adam; adam; or sgd."),
+            "betas": Key((0.9, 0.98), "Adam's β₁ and β₂. The first is SGD's momentum."),
+            "eps": Key(1e-9, "Adam's ε."),
             "lr": 1e-4,
             "schedule": Key("cosine", "cosine, or step, with drops at the milestones."),
             "warmup_epochs": Key(3.0, "Epochs over which the rate rises."),
@@ -124,9 +135,18 @@ def check(config: ConfigDict) -> None:
         at_least(config, 3, "text.max_tokens")
     one_of(config, "data.box_format", ("", "xywh", "xyxy", "cxcywh"))
     one_of(config, "data.box_unit", ("pixels", "shares"))
+    one_of(config, "optim.name", ("adamw", "adam", "sgd"))
+    require(config, "optim.betas", len(config.optim.betas) == 2, "two numbers")
+    between(config, 0, 0.999999, "optim.betas")
+    at_least(config, 0, "optim.eps")
+    at_least(config, 1e-6, "data.std")
+    require(config, "data.mean", len(config.data.mean) in (0, 3), "empty, or three numbers")
+    require(config, "data.std", len(config.data.std) == len(config.data.mean), "as long as data.mean")
+    is_whole = all(side >= STRIDE and side % STRIDE == 0 for side in config.augment.scales)
+    require(config, "augment.scales", is_whole, f"multiples of {STRIDE}")
     one_of(config, "loss.box", ("iou", "giou"))
     one_of(config, "eval.asnls", ("off", "adaptive", "hard"))
-    one_of(config, "optim.schedule", ("cosine", "step"))
+    one_of(config, "optim.schedule", ("cosine", "cos", "step"))
     between(config, 0, 1, "augment.flip", "augment.color_jitter", "train.ema_decay", "eval.mask_threshold")
     between(config, 0, 0.99, "data.holdout", "text.dropout", "model.dropout", "model.feature_dropout")
     between(config, 0, 0.5, "loss.label_smoothing")

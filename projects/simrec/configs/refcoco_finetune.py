@@ -6,4 +6,4 @@ from projects.simrec.configs import defaults
 
 
 def get_config() -> ConfigDict:
-    return defaults(data={"workers": 8})
+    return defaults(data={"workers": 8}, text={"freeze_embedding": True}, train={"batch_size": 4})

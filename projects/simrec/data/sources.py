@@ -26,7 +26,9 @@ class _Annotated:
     ) -> None:
         self.root, self.referents, self.tokenizer = root, referents, tokenizer
         self.side, self.masks = config.data.image_size, config.model.name == "mcn"
-        self._upright, self._sides = config.data.dataset == "table", config.augment.multi_scale
+        self._upright = config.data.dataset == "table"
+        ends = config.augment.multi_scale
+        self._sides = list(config.augment.scales or (range(ends[0], ends[-1] + 1, STRIDE) if ends else ()))
 
     def picture(self, referent: Referent) -> Tensor:
         """uint8 [3, H, W], the way up that its annotations have it."""
@@ -89,8 +91,7 @@ class Objects(_Annotated):
         )
         if draw and self._sides and with_images:
             # The batch's key, so that all processes take one size.
-            sides = range(self._sides[0], self._sides[-1] + 1, STRIDE)
-            side = sides[int(rng.randint(draw.key, len(sides)))]
+            side = self._sides[int(rng.randint(draw.key, len(self._sides)))]
             nearest = torch.arange(side) * self.side // side
             batch |= {
                 name: batch[name][..., nearest[:, None], nearest]

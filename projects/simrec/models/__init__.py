@@ -29,15 +29,16 @@ class Grounder(nn.Module):
         options, sentence, width = config.model, config.text.width, config.model.width
         masks = options.name == "mcn"
         freezing = (options.trained_stages, options.frozen_statistics)
+        statistics = (config.data.mean, config.data.std) if config.data.mean else ()
         self.backbone: nn.Module
         self.pyramid: Pyramid | None = None
         if image_network:
-            self.backbone = PretrainedBackbone(image_network, *freezing)
+            self.backbone = PretrainedBackbone(image_network, *freezing, statistics)
             self.pyramid = Pyramid(image_network["map_widths"], width, options.feature_dropout)
             widths: Sequence[int] = self.pyramid.widths
         else:
             self.backbone = Backbone(
-                options.backbone, options.backbone_base, options.backbone_depth, *freezing
+                options.backbone, options.backbone_base, options.backbone_depth, *freezing, statistics
             )
             widths = self.backbone.widths
         self.text = TextEncoder(config.text, words, text_network)

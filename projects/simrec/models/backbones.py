@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -89,6 +89,8 @@ class Backbone(nn.Module):
         depth: Scales their numbers of residual branches.
         trained_stages: How many of the last stages train; negative for all.
         frozen_statistics: The other stages' batch norm keeps its running statistics in training too.
+        statistics: The pixels' mean and standard deviation. Without them, only a ResNet's input is
+            normalised.
     """
 
     def __init__(
@@ -98,9 +100,10 @@ class Backbone(nn.Module):
         depth: float = 1.0,
         trained_stages: int = -1,
         frozen_statistics: bool = False,
+        statistics: Sequence[Sequence[float]] = (),
     ) -> None:
         super().__init__()
-        self.standardizes = name.startswith("resnet")
+        self.standardizes, self._statistics = name.startswith("resnet"), statistics
         if self.standardizes:
             resnet = ResNet(name)
             stages, self.taps, self.widths = [resnet.stem, *resnet.layers], (2, 3, 4), resnet.widths[1:]
@@ -132,8 +135,8 @@ class Backbone(nn.Module):
         return self
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        if self.standardizes:
-            images = normalize(255 * images)
+        if self.standardizes or self._statistics:
+            images = normalize(255 * images, *self._statistics)
         x, maps = channels_last(images), []
         for number, stage in enumerate(self.stages):
             x = stage(x)

@@ -19,13 +19,20 @@ class PretrainedBackbone(ImageBackbone):
     Args:
         trained_stages: How many of its last layers or stages train; negative for all of the network.
         frozen_statistics: The others stay in evaluation mode, without dropout or new batch statistics.
+        statistics: The pixels' mean and standard deviation, in place of the network's own.
     """
 
-    def __init__(self, description: Description, trained_stages: int, frozen_statistics: bool) -> None:
+    def __init__(
+        self,
+        description: Description,
+        trained_stages: int,
+        frozen_statistics: bool,
+        statistics: Sequence[Sequence[float]] = (),
+    ) -> None:
         super().__init__(description)
         if not description["map_widths"]:
             raise UserError(f"{description['location']} gives no feature maps, which grounding needs.")
-        self._mean, self._std = description["view"]["mean"], description["view"]["std"]
+        self._mean, self._std = statistics or (description["view"]["mean"], description["view"]["std"])
         params = dict(self.named_parameters("backbone"))
         groups = layer_groups(description, "backbone", params)
         frozen = max(0, len(groups) - trained_stages) if trained_stages >= 0 else 0

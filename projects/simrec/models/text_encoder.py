@@ -92,7 +92,10 @@ class TextEncoder(nn.Module):
         if network:
             self.embedding = TextBackbone(network) if options.encoder_trains else _FrozenBackbone(network)
         else:
-            self.embedding = nn.Embedding(words, options.embedding_size).requires_grad_(not options.vectors)
+            is_frozen = (
+                bool(options.vectors) if options.freeze_embedding is None else options.freeze_embedding
+            )
+            self.embedding = nn.Embedding(words, options.embedding_size).requires_grad_(not is_frozen)
         self._padding = network["padding"] if network else 0
         self.gru = _Gru(network["width"] if network else options.embedding_size, width)
         self.layers = nn.ModuleList(

@@ -23,13 +23,17 @@ def defaults(**changes: Any) -> ConfigDict:
     """Upstream's pretraining of E1CL8SL-H4D256-L128-MR2 on ShapeNetRender, with changes to its sections."""
     config = base_config(
         data={
-            "dataset": Key("shapenet", "shapenet, modelnet40, scanobjectnn, hdf5 or folder."),
+            "dataset": Key("shapenet", "shapenet, modelnet40, scanobjectnn, shapenetpart, hdf5 or folder."),
             "probe": Key("modelnet40", "What scores pretraining: modelnet40, scanobjectnn, own or none."),
             "points": Key(2048, "Points in a training cloud."),
             "stored_points": Key(2048, "Points taken from each shape file. HDF5 files are used as they are."),
             "normalize": Key(True, "Moves the clouds of shape files into the unit sphere."),
             "normalize_hdf5": Key(False, "Does the same to the clouds of HDF5 files."),
             "channels": Key(3, "Values of each point: x, y, z, and any after them, such as a normal."),
+            "normals": Key(
+                True, "The three channels after x, y, z are a normal, which turns with the cloud."
+            ),
+            "train_on_val": Key(False, "Part segmentation trains on the val files too."),
             "split_lists": Key("", "Which <name>_train.txt and <name>_test.txt split a folder; or none."),
             "image_size": Key((144,), "A rendering's side, or its height and width, in pixels."),
             "holdout": Key(0.1, "The share of the labelled training shapes that becomes val, if none is."),
@@ -53,6 +57,10 @@ def defaults(**changes: Any) -> ConfigDict:
             "width": Key(256, "The width of a token."),
             "heads": Key(4, "Attention heads."),
             "layers": Key(8, "Layers of self-attention, after the one of cross-attention."),
+            "cross_layers": Key(
+                1, "Above 1, a second cross layer runs before each of the first n − 1 others."
+            ),
+            "cross_heads": Key(0, "The heads of cross-attention. 0: as model.heads."),
             "mlp_ratio": Key(2, "A layer's hidden width, over the token's."),
             "groups": Key(128, "Groups of points in a cloud, a token each."),
             "group_size": Key(32, "Points in a group."),
@@ -64,6 +72,9 @@ def defaults(**changes: Any) -> ConfigDict:
             "attention_dropout": Key(0.1, "The dropout rate of attention weights."),
             "dropout": Key(0.5, "The dropout rate elsewhere."),
             "drop_path": Key(0.0, "The rate of stochastic depth."),
+            "taps": Key((), "The layers that part segmentation reads, from 1. Empty: three, evenly spaced."),
+            "part_widths": Key((1024, 512, 256), "The widths of the segmentation head's last three layers."),
+            "part_dropout": Key(0.5, "That head's dropout rate."),
         },
         loss={
             "mode": Key("both", "both; imc-only for two views of a cloud; cmc-only for it and its image."),
@@ -72,9 +83,10 @@ def defaults(**changes: Any) -> ConfigDict:
             "gather": Key(True, "False takes negatives from a process's own shard, as upstream does."),
         },
         train={
-            "stage": Key("pretrain", "pretrain or finetune."),
+            "stage": Key("pretrain", "pretrain; finetune, which classifies; or segment, for parts."),
             "epochs": 300,
             "batch_size": 330,
+            "drop_last": Key(True, "Leaves out an epoch's last batch if it is short."),
             "label_smoothing": Key(
                 0.2, "In fine-tuning, the share of a label that is spread over the classes."
             ),
@@ -95,6 +107,7 @@ def defaults(**changes: Any) -> ConfigDict:
         optim={
             "name": Key("adamw", "sgd, adam or adamw."),
             "lr": 1e-3,
+            "momentum": Key(0.9, "SGD's momentum."),
             "weight_decay": Key(-1.0, "Negative: 0 for sgd, 1e-6 for adam, 0.01 for adamw."),
             "schedule": Key("coswarm", "coswarm (cosine cycles with warm-ups), cos, step or plateau."),
             "cycle_epochs": Key(100, "Epochs in a cycle of coswarm. 0: one cycle."),
@@ -107,6 +120,12 @@ def defaults(**changes: Any) -> ConfigDict:
         },
     )
     return extended(extended(config, **classify.options()), **changes)
+
+
+def published(**changes: Any) -> ConfigDict:
+    """As upstream trains: on every shape, with the last batch, and with C = 1 in the probe."""
+    config = defaults(data={"holdout": 0.0}, train={"drop_last": False}, eval={"svm_c": (1.0,)})
+    return extended(config, **changes)
 
 
 def finetuning(config: ConfigDict, dataset: str, **changes: Any) -> ConfigDict:
@@ -125,13 +144,25 @@ def check(config: ConfigDict) -> None:
     check_shared(config)
     classify.check_options(config)
     model, options = config.model, config.optim
-    one_of(config, "train.stage", ("pretrain", "finetune"))
-    one_of(config, "data.dataset", ("shapenet", "modelnet40", "scanobjectnn", "hdf5", "folder"))
+    one_of(config, "train.stage", ("pretrain", "finetune", "segment"))
+    if config.train.stage == "segment":
+        one_of(config, "data.dataset", ("shapenetpart", "hdf5"))
+        at_least(config, 1, "model.layers", "model.part_widths")
+        between(config, 1, model.layers, "model.taps")
+        require(config, "model.taps", list(model.taps) == sorted(set(model.taps)), "in rising order")
+        require(config, "model.part_widths", len(model.part_widths) == 3, "three widths")
+    else:
+        one_of(config, "data.dataset", ("shapenet", "modelnet40", "scanobjectnn", "hdf5", "folder"))
+    between(config, 1, model.layers + 1, "model.cross_layers")
+    between(config, 0, 0.9999, "optim.momentum", "model.part_dropout")
+    at_least(config, 0, "model.cross_heads")
+    if model.cross_heads:
+        multiple_of(config, "model.width", "model.cross_heads")
     one_of(config, "data.probe", ("modelnet40", "scanobjectnn", "own", "none"))
     one_of(config, "model.centring", CENTRINGS)
     one_of(config, "loss.mode", ("both", "imc-only", "cmc-only"))
     one_of(config, "optim.name", ("sgd", "adam", "adamw"))
-    one_of(config, "optim.schedule", ("coswarm", "cos", "step", "plateau"))
+    one_of(config, "optim.schedule", ("coswarm", "cos", "cosine", "step", "plateau"))
     between(config, 0, 1, "augment.rotation", "augment.thinning", "augment.color_jitter", "augment.flip")
     between(config, 0, 1, "train.label_smoothing", "optim.factor")
     between(config, 0, 0.99, "model.dropout", "model.attention_dropout", "model.drop_path")

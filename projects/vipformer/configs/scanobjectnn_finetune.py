@@ -2,8 +2,8 @@
 
 from ml_collections import ConfigDict
 
-from projects.vipformer.configs import defaults, finetuning
+from projects.vipformer.configs import finetuning, published
 
 
 def get_config() -> ConfigDict:
-    return finetuning(defaults(), "scanobjectnn", data={"normalize": False}, train={"batch_size": 1080})
+    return finetuning(published(), "scanobjectnn", data={"normalize": False}, train={"batch_size": 1080})

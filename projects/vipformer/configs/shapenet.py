@@ -2,8 +2,8 @@
 
 from ml_collections import ConfigDict
 
-from projects.vipformer.configs import defaults
+from projects.vipformer.configs import published
 
 
 def get_config() -> ConfigDict:
-    return defaults(data={"workers": 8})
+    return published(data={"workers": 8})

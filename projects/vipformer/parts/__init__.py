@@ -1,0 +1,1 @@
+"""Part segmentation: a label for each point of a shape whose category is known."""
