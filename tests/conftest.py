@@ -3,6 +3,7 @@ import json
 import os
 from pathlib import Path
 
+import hypothesis
 import pytest
 import torch
 
@@ -15,6 +16,15 @@ torch.set_num_threads(1)
 for name in [name for name in os.environ if name.startswith(("WANDB_", "MLFLOW_"))]:
     del os.environ[name]
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true")
+# Property tests draw the same examples in every run, and are never timed.
+hypothesis.settings.register_profile(
+    "repeatable",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("repeatable")
 ROOT = Path(__file__).parents[1]
 
 

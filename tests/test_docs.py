@@ -25,7 +25,7 @@ from tests.projects.registry import PROJECTS
 from tests.runs import rows
 
 ROOT = Path(__file__).parents[1]
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("projects/*/README.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("projects/*/README.md")]
 WORKSPACE = (ROOT / "WORKSPACE.md").read_text()
 
 
