@@ -22,10 +22,13 @@ import torch
 from PIL import Image
 
 from core.data.archives import unpacked
-from core.data.images import decode_image
+from core.data.folders import walk
+from core.data.images import IMAGE_SUFFIXES, decode_image, encode_png
 from core.errors import UserError
 from core.launch.recipes import load_config
 from core.storage import load_pickle, load_torch, read_weights, save_weights
+from projects.classification import configs as image_configs
+from projects.classification import data as image_data
 from projects.parallelformer import configs as skeleton_configs
 from projects.parallelformer.clip_files import read_clip
 from projects.simrec import configs as scene_configs
@@ -39,6 +42,7 @@ from tests.test_text_files import FORMATS
 from third_party import cifar, darknet, idx, insightface, ntu, recordio, shape_sets, svhn
 
 NOISE = np.random.default_rng(0).integers(1, 256, (9, 8, 3), dtype=np.uint8)
+PNG = encode_png(NOISE[:2, :2])
 CLIP = np.random.default_rng(0).normal(size=(2, 25, 3)).round(1)
 ODD_TOKENS = [b"", b"-1", b"0", b"1e999", b"NaN", b"9" * 30, b"null", b"[]", b"{}", b'"x"', b"\0", b"x" * 300]
 
@@ -86,6 +90,30 @@ def unpack(path):
     return unpacked(path, tempfile.mkdtemp(dir=path.parent))
 
 
+def in_place(path):
+    folder = unpacked(path, tempfile.mkdtemp(dir=path.parent), IMAGE_SUFFIXES)
+    return [decode_image(folder / name) for name in walk(folder, IMAGE_SUFFIXES)]
+
+
+def tarred(members):
+    blocks = (tar_header(name, len(x)) + x + bytes(-len(x) % 512) for name, x in members.items())
+    return b"".join(blocks) + bytes(512)
+
+
+def labelled_images(*names):
+    """Reads a tiny set with these images, whose labels are in the file under test."""
+
+    def read(path):
+        for name in names:
+            if not (path.parent / name).exists():
+                (path.parent / name).parent.mkdir(parents=True, exist_ok=True)
+                (path.parent / name).write_bytes(PNG)
+        config = image_configs.defaults(data={"dataset": "folder", "root": str(path.parent)})
+        return [x.read_labels(np.arange(len(x)), None) for x in image_data.load(config, {}).splits.values()]
+
+    return read
+
+
 def clip(path):
     return read_clip(path, skeleton_configs.defaults())
 
@@ -120,6 +148,8 @@ def scenes(dataset, model="simrec"):
 
 
 ROW = {"image": "a.png", "expression": "a cup", "bbox": [1, 1, 4, 5], "split": "val", "mask": MASKS}
+FLAT = labelled_images("images/1.png", "images/2.png")
+FLAT_VAL = labelled_images("train/n1/1.png", "train/n2/2.png", "val/v1.png", "val/v2.png")
 PROPERTIES = b"property float x\nproperty float y\nproperty float z\n"
 IDX = struct.pack(">HBBII6h", 0, 0x0B, 2, 3, 2, *range(6))
 # By file name: a sound file (or a function that makes one in a folder), and its reader.
@@ -171,6 +201,17 @@ READERS = {
         gzip.compress(tar_header("a", 6) + b"packed".ljust(1536, b"\0"), mtime=0),
         unpack,
     ),
+    "images.zip": (zipped(**{"a/1.png": PNG, "b/2.png": PNG}), in_place),
+    "shard.tar": (tarred({"1.png": PNG, "1.json": b'{"label": 1}', "2.png": PNG, "2.cls": b"0"}), in_place),
+    "images.tar.gz": (gzip.compress(tarred({"a/1.png": PNG}), mtime=0), in_place),
+    "labels.csv": (b'file,label,split,group\n1.png,"cat",val,7\n2,dog,train,8\n', FLAT),
+    "flags.csv": (b"id,cat,dog,is_valid\n1,1,1,0\n2,0,1,1\n", FLAT),
+    "labels.jsonl": (
+        b'{"file": "1.png", "labels": ["a", "b"], "split": "val"}\n{"file": 2, "labels": ["b", "a"]}\n',
+        FLAT,
+    ),
+    "val_annotations.txt": (b"v1.png\tn1\t0\t0\t1\t1\nv2.png\tn2\t0\t0\t1\t1\n", FLAT_VAL),
+    "LOC_val_solution.csv": (b"ImageId,PredictionString\nv1,n1 0 0 1 1\nv2,n2 0 0 1 1\n", FLAT_VAL),
     "config.json": (
         b'{"seed": 1, "model": {"anchors": [1.5, 2]}}',
         lambda path: load_config(PROJECT, str(path)),

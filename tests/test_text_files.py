@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from core.errors import UserError
-from third_party import glove, lfw, ntu, recordio
+from third_party import glove, imagenet, lfw, ntu, recordio
 
 JOINTS = "".join(f"0.{joint} -1.5 3.25 0 0\n" for joint in range(25))
 FORMATS = {
@@ -52,6 +52,13 @@ def test_the_clean_files_result(tmp_path, name, way):
     path.write_bytes(WAYS[way](text))
     assert len(expected) > 0
     np.testing.assert_equal(read(path), expected)
+
+
+@pytest.mark.parametrize("way", [way for way in WAYS if "title" not in way])
+def test_tiny_imagenets_annotations(tmp_path, way):
+    path = tmp_path / "val_annotations.txt"
+    path.write_bytes(WAYS[way]("val_a.JPEG n01 0 32 44 62\nval_b.JPEG n02 52 55 57 59\n"))
+    assert [row[1:] for row in imagenet.read_labels(path)] == [("val_a.JPEG", "n01"), ("val_b.JPEG", "n02")]
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,13 @@
 """Lets a data set be used as it was downloaded: as an archive, or as a folder of archives or shards."""
 
+import collections
 import contextlib
 import errno
 import functools
 import hashlib
 import logging
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
 from core.data import packed
@@ -63,16 +64,17 @@ def unpacked(root: Path, cache_dir: str, in_place: Collection[str] = ()) -> Path
             for archive, prefix in archives.items():
                 with _reading(archive):
                     members = _checked(archive, folder, in_place)
-                    indexer.add(archive, members, functools.partial(_prefix, archive, prefix))
+                    indexer.add(archive, members, _prefixes(archive, prefix, folder, in_place))
         link_others(indexer.tree)
 
     def unpack(folder: Path) -> None:
         _log.info("Unpacking %s into the data cache, once.", _described(archives))
         for archive, prefix in archives.items():
+            prefix_of = _prefixes(archive, prefix, folder, ())
             with _reading(archive):
                 for member in _checked(archive, folder, ()):
                     name = PurePosixPath(member.name).as_posix() + "/" * member.is_folder
-                    member.extract(folder / _prefix(archive, prefix, name))
+                    member.extract(folder / prefix_of(name))
         link_others(folder)
 
     if in_place:
@@ -112,15 +114,36 @@ def _contents(root: Path, examples: Collection[str]) -> tuple[dict[Path, str], d
     return archives, {name: path for name, path in others.items() if path not in archives}
 
 
-def _prefix(archive: Path, prefix: str, member: str) -> str:
-    """The folder that a member goes under, so that each archive keeps its split.
+def _prefixes(archive: Path, prefix: str, folder: Path, in_place: Collection[str]) -> Callable[[str], str]:
+    """A member's name → the folder that it goes under, so that each archive keeps its split.
 
     There is none for a member that names the split itself, as train/cat/1.jpg or train.csv does in train.zip.
     """
-    *folders, file = member.split("/")
-    is_lone_file = not folders and file.partition(".")[0] == archive.name.partition(".")[0]
-    names_split = is_lone_file or any(split_in_name(name) == split_in_name(prefix) for name in folders)
-    return "" if names_split and archive.parent.name != prefix else prefix
+    # This reads the archive once more, so only when a folder is named like the split.
+    classes = functools.cache(lambda: _class_folders(_checked(archive, folder, in_place)))
+
+    def prefix_of(member: str) -> str:
+        if not prefix or archive.parent.name == prefix:
+            return prefix
+        *folders, file = member.split("/")
+        if not folders:
+            return "" if file.partition(".")[0] == archive.name.partition(".")[0] else prefix
+        depths = (depth for depth, name in enumerate(folders, 1) if split_in_name(name) == prefix)
+        names_split = any("/".join(folders[:depth]) not in classes() for depth in depths)
+        return "" if names_split else prefix
+
+    return prefix_of
+
+
+def _class_folders(members: Iterable[Member]) -> set[str]:
+    """The folders with files of one kind that lie side by side, as bus/ and train/ do, and are not splits."""
+    neighbours = collections.defaultdict(set)
+    for member in members:
+        path = PurePosixPath(member.name)
+        if not member.is_folder and len(path.parts) > 1 and not any(map(is_clutter, path.parts)):
+            neighbours[path.parent.parent, path.suffix.lower()].add(path.parent)
+    classes = (found for found in neighbours.values() if not all(split_in_name(x.name) for x in found))
+    return {folder.as_posix() for found in classes for folder in found}
 
 
 @contextlib.contextmanager

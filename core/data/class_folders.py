@@ -2,6 +2,7 @@
 
 import collections
 import logging
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from core.config import Key
-from core.data.folders import label_by_folders, split_named, splits_among
+from core.data.folders import label_by_folders, split_in_name, split_named, splits_among
 from core.errors import UserError, abridge
 
 __all__ = ["HARMLESS_KEYS", "check_names", "labelled", "options", "warn_of_deeper_level"]
@@ -33,20 +34,32 @@ def options() -> dict[str, Any]:
 
 
 def check_names(config: ConfigDict, root: Path, names: Iterable[str], kind: str = "classes") -> None:
-    """Refuses splits that would be taken for classes. A lone "train" may be the vehicle, and only warns."""
-    marked = splits_among({part for name in names for part in name.split("/")})
+    """Refuses splits that would be taken for classes.
+
+    It only warns of a lone "train", which may be the vehicle, and of unlike names such as "bullet train" and
+    "test tube" among other classes.
+    """
+    parts = {part for name in names for part in name.split("/")}
+    marked = splits_among(parts)
     if not marked or config.data.any_class_name:
         return
     listed = abridge(sorted(marked))
-    if list(map(split_named, marked)) == ["train"]:
+    exact = [split for split in map(split_named, marked) if split]
+    are_unlike = len(set(map(_other_words, marked))) == len(marked) < len(parts)
+    if exact in ([], ["train"]) and (len(marked) == 1 or are_unlike):
         _log.warning(
-            "%s in %s is taken for one of the %s. If so, set data.any_class_name.", listed, root, kind
+            "The %s in %s include %s. If that is right, set data.any_class_name.", kind, root, listed
         )
         return
     raise UserError(
         f"{root} has {listed} in place of {kind}. Those name splits, so the labels are missing.\n"
         f"Give each split a folder for each of its {kind}. If these are {kind}, set data.any_class_name."
     )
+
+
+def _other_words(name: str) -> tuple[str, ...]:
+    """Those that name no split, such as "images" in train_images."""
+    return tuple(word for word in re.findall(r"[a-z]+", name.lower()) if not split_in_name(word))
 
 
 def warn_of_deeper_level(

@@ -132,8 +132,17 @@ def _entries(folder: Path) -> list[tuple[str, bool]]:
 
 
 def subfolders(folder: Path) -> list[str]:
-    """The sorted names of the visible folders in `folder`."""
-    return [name for name, is_folder in _entries(folder) if is_folder]
+    """The sorted names of the visible folders in `folder`, without links that lead back up."""
+    return [name for name, is_folder in _entries(folder) if is_folder and not _leads_back(folder / name)]
+
+
+def _leads_back(path: Path) -> bool:
+    if not os.path.islink(path):  # noqa: PTH114
+        return False
+    target = path.resolve()
+    # Without "..", whose folders the path only passes through.
+    above = Path(os.path.normpath(path.absolute())).parents
+    return any(outer.resolve().is_relative_to(target) for outer in (path.parent, *above))
 
 
 def files_in(folder: Path, *patterns: str) -> list[Path]:
@@ -159,11 +168,8 @@ def unwrapped(folder: Path, is_wrapper: Callable[[Path], object] = subfolders) -
     By default that is one with folders of its own. A link that leads back up ends the descent.
     """
     chain = [folder]
-    while len(names := subfolders(chain[-1])) == 1:
-        inner = chain[-1] / names[0]
-        if any(outer.resolve().is_relative_to(inner.resolve()) for outer in chain) or not is_wrapper(inner):
-            break
-        chain.append(inner)
+    while len(names := subfolders(chain[-1])) == 1 and is_wrapper(chain[-1] / names[0]):
+        chain.append(chain[-1] / names[0])
     return chain
 
 
@@ -190,18 +196,10 @@ def walk(folder: Path, suffixes: Collection[str], others: list[str] | None = Non
     Args:
         others: Takes the full paths of the files with other suffixes.
     """
-    return _walk(folder, suffixes, others, frozenset())
-
-
-def _walk(
-    folder: Path, suffixes: Collection[str], others: list[str] | None, above: frozenset[Path]
-) -> Iterator[str]:
-    real = folder.resolve()
-    if any(outer.is_relative_to(real) for outer in above):  # A link that leads back up.
-        return
     for name, is_folder in _entries(folder):
         if is_folder:
-            yield from (f"{name}/{x}" for x in _walk(folder / name, suffixes, others, above | {real}))
+            if not _leads_back(folder / name):
+                yield from (f"{name}/{x}" for x in walk(folder / name, suffixes, others))
         elif name[name.rfind(".") :].lower() in suffixes:
             yield name
         elif others is not None:

@@ -15,7 +15,7 @@ import numpy as np
 
 from core.data import packed
 from core.data.cache import take_rows
-from core.data.folders import FileList
+from core.data.folders import FileList, split_in_name
 from core.data.sampling import base_rows
 from core.data.source import Data, name_of
 from core.errors import abridge
@@ -82,9 +82,12 @@ def _shared_rows(train: _Split, scored: _Split) -> list[int]:
 
 
 def _name(file: str) -> Hashable:
-    """A file's folder and stem, or None for a mere number, which each split often counts anew."""
+    """A file's folder, other than its split's, and its stem. None for a number, which splits count anew."""
     path = PurePath(file)
-    return (path.parent.name, path.stem) if any(map(str.isalpha, path.stem)) else None
+    if not any(map(str.isalpha, path.stem)):
+        return None
+    folder = path.parent.parent if split_in_name(path.parent.name) else path.parent
+    return folder.name, path.stem
 
 
 def _size(file: str) -> int:

@@ -43,17 +43,16 @@ _PLAIN = {
 
 # What trainers keep beside the weights: their settings, and the containers and types that those name.
 _TRAINERS_OWN = (
-    *(
-        "pytorch_lightning.",
-        "lightning.",
-        "lightning_fabric.",
-        "omegaconf.",
-        "pathlib.",
-        "easydict.",
-        "typing.",
-    ),
     "collections.defaultdict",
-    *(f"builtins.{name}" for name in ("bool", "dict", "float", "int", "list", "long", "str", "tuple")),
+    "easydict.",
+    "lightning.",
+    "lightning_fabric.",
+    "omegaconf.",
+    "pathlib.",
+    "pytorch_lightning.",
+    "typing.",
+    # Protocol 2, which torch writes, has Python 2's names for int and str.
+    *(f"builtins.{name}" for name in "bool dict float int list long str tuple unicode".split()),
 )
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "net")
 _PREFIXES = re.compile(r"^(module\.|_orig_mod\.)+")

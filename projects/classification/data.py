@@ -34,11 +34,12 @@ from core.errors import UserError
 from core.paths import user_path
 from projects.classification import configs
 from projects.classification.datasets import DATASETS
-from projects.classification.folders import LAYOUT, read_folders
+from projects.classification.folders import LAYOUT, has_inner_splits, read_folders
 from projects.classification.label_tables import find_tables
 from projects.classification.listed import read_listed
 from projects.classification.models import STRIDES
 from projects.classification.preprocessing import Preprocessing, as_channels_first
+from third_party import imagenet
 
 Splits = dict[str, tuple[FileList | np.ndarray, np.ndarray]]
 
@@ -139,14 +140,18 @@ def backbone_entry(config: ConfigDict, spec: Spec | None) -> Spec:
 def _is_root(config: ConfigDict, folder: Path) -> bool:
     """A table marks the root only in a lone folder, since each class folder may have one of its own."""
     is_alone = folder == user_path(config.data.root) or subfolders(folder.parent) == [folder.name]
-    return bool(find_splits(folder) or (is_alone and find_tables(config, folder)))
+    if find_splits(folder) or imagenet.images_folder(folder) != folder:
+        return True
+    return is_alone and bool(find_tables(config, folder) or has_inner_splits(config, folder))
 
 
 def _files(config: ConfigDict, spec: Spec | None, screen: Screen) -> tuple[Splits, Spec, np.ndarray | None]:
     """The splits of image files, what they add to the spec, and the training images' groups."""
     root = open_root(config, LAYOUT, functools.partial(_is_root, config), in_place=IMAGE_SUFFIXES)
+    root = imagenet.images_folder(root)
     listed, found = read_listed(config, root, spec, screen) or read_folders(config, root, spec, screen)
-    found |= {key: spec[key] for key in ("channels", "image_size") if spec and key in spec}
+    # Trained weights see these images as their predictions would.
+    found |= {key: spec[key] for key in ("channels", "image_size", "stored_size") if spec and key in spec}
     splits: Splits = {}
     groups = listed.groups
     for name, (files, labels) in listed.splits.items():

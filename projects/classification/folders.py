@@ -11,10 +11,12 @@ from core.data import Screen, Spec, class_folders
 from core.data.folders import (
     FileList,
     composed,
+    files_in,
     find_splits,
     folders_at,
     numbered,
     scan_classes,
+    split_in_name,
     splits_among,
     subfolders,
     unwrapped,
@@ -22,7 +24,9 @@ from core.data.folders import (
 )
 from core.data.images import IMAGE_SUFFIXES
 from core.errors import UserError
+from projects.classification.label_tables import find_tables
 from projects.classification.listed import Listed, read_flat_split
+from third_party import imagenet
 
 LAYOUT = """\
   FOLDER/train/<class>/*.jpg    (or .png, .webp, ...)
@@ -42,7 +46,8 @@ def read_folders(config: ConfigDict, root: Path, spec: Spec | None, screen: Scre
             raise UserError(f"{root} has no train/ folder. data.root should be laid out as\n{LAYOUT}")
         screen.layout = f"<split>/<class>/ in {root}"
         return _scan(config, root, folders, (spec or {}).get("classes", []), screen), {}
-    root = unwrapped(root)[-1]
+    *wrappers, root = unwrapped(root)
+    _pass_over_images_in(wrappers, screen)
     inner = {path.partition("/")[2] for path in folders_at(root, 2)}
     if len(set(splits_among(inner).values())) > 1 or (inner and set(splits_among(inner)) == inner):
         return _with_inner_splits(config, root, (spec or {}).get("classes", []), screen), {}
@@ -54,6 +59,22 @@ def read_folders(config: ConfigDict, root: Path, spec: Spec | None, screen: Scre
     if spec is None or spec.get("unsplit") == sizes:
         return found, {"unsplit": sizes}
     return found._replace(splits={"test": found.splits["train"]}), {}
+
+
+def has_inner_splits(config: ConfigDict, root: Path) -> bool:
+    """Whether several folders are classes with splits inside, and not data sets of their own."""
+    found = 0
+    for name in subfolders(root):
+        splits = [root / name / split for split in splits_among(subfolders(root / name))]
+        holds_classes = config.data.label_level < 2 and any(map(subfolders, splits))
+        if splits and not holds_classes and not find_tables(config, root / name):
+            found += 1
+    return found > 1
+
+
+def _pass_over_images_in(folders: Sequence[Path], screen: Screen) -> None:
+    patterns = [f"*{suffix}" for suffix in IMAGE_SUFFIXES]
+    screen.pass_over(_NOT_IMAGES, (str(file) for folder in folders for file in files_in(folder, *patterns)))
 
 
 def _split_folders(config: ConfigDict, root: Path, screen: Screen) -> dict[str, Path]:
@@ -71,12 +92,17 @@ def _split_folders(config: ConfigDict, root: Path, screen: Screen) -> dict[str, 
     # An archive of each split may wrap its classes in the same folder, such as data/.
     if len(unwrapped(folders.get("train", root))) > 1 and "train" in folders:
         folders = {name: unwrapped(folder)[-1] for name, folder in folders.items()}
+    around = {outer for folder in folders.values() for outer in folder.parents if outer.is_relative_to(root)}
+    _pass_over_images_in(sorted(around), screen)
     return folders
 
 
 def _class_names(config: ConfigDict, folder: Path, known: Sequence[str]) -> list[str]:
     paths = folders_at(folder, max(1, config.data.label_level))
     present = sorted({composed(path.rpartition("/")[2]) for path in paths})
+    is_flat_val = set(present) <= {"images"} and split_in_name(folder.name) == "val"
+    if is_flat_val and (table := imagenet.find_validation_table(folder)):
+        present = sorted({label for _, _, label in imagenet.read_labels(table)})
     # Weights that only number their classes follow the folders' sorted order.
     is_renamed = list(known) == numbered(len(present)) and set(present) != set(known)
     return list(known) if known and not is_renamed else present
@@ -110,20 +136,21 @@ def _scan(
             )
         else:
             splits[name] = scan_classes(folder, classes, IMAGE_SUFFIXES, level=level, others=others)
-            _check_split(config, folder, splits[name][0])
+            _check_split(config, name, folder, splits[name][0])
     screen.pass_over(_NOT_IMAGES, others)
     if "train" in splits and not known:
-        for label in np.setdiff1d(np.arange(len(classes)), splits["train"][1]).tolist():
-            raise UserError(f"The class folder {first / classes[label]} has no images. Fill or remove it.")
+        empty = np.setdiff1d(np.arange(len(classes)), splits["train"][1]).tolist()
+        if empty:
+            raise UserError(f"The class folder {first / classes[empty[0]]} has no images. Fill or remove it.")
     return Listed(splits, classes, None)
 
 
-def _check_split(config: ConfigDict, folder: Path, files: FileList) -> None:
+def _check_split(config: ConfigDict, split: str, folder: Path, files: FileList) -> None:
     if len(files) == 0:
         raise UserError(f"{folder} has no images in class folders. Lay data.root out as\n{LAYOUT}")
     paths = files.folders()
     inner = splits_among({part for path in paths for part in path.split("/")[1:]})
-    if len(set(inner.values())) > 1:
+    if set(inner.values()) - {split, split_in_name(folder.name)}:
         class_folders.check_names(config, folder, inner)
     class_folders.warn_of_deeper_level(config, folder, paths)
 

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 from ml_collections import ConfigDict
 
 from core.data import tables
-from core.data.folders import composed, files_in, split_in_name, split_named
+from core.data.folders import composed, files_in, split_in_name, split_named, splits_among, subfolders
 from core.errors import UserError, abridge, suggest
+from third_party import imagenet
 
 _log = logging.getLogger(__name__)
 _FILE_COLUMNS = (
@@ -21,13 +22,15 @@ _FILE_COLUMNS = (
 )
 _LABEL_COLUMNS = ("label", "labels", "class", "classes", "class_name", "category", "tags", "target")
 _LIST_COLUMNS = ("labels", "classes", "tags")
-_SPLIT_COLUMNS, _GROUP_COLUMNS = ("split", "set", "subset"), ("group", "group_id")
+_SPLIT_COLUMNS = ("split", "set", "subset")
+_SPLIT_FLAGS = {"is_valid": "val", "is_val": "val", "is_test": "test"}
+_GROUP_COLUMNS = ("group", "group_id")
 _TRUTH = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 _SEPARATORS = {"space": " ", "comma": ",", "none": None}
 
 
 class Row(NamedTuple):
-    """An image of a table. `labels` is None if it has no label at all, and `origin` is its line."""
+    """An image of a table, whose line is `origin`. Where that is silent, `labels` is None and `split` ""."""
 
     origin: str
     file: str
@@ -37,19 +40,38 @@ class Row(NamedTuple):
 
 
 class Table(NamedTuple):
-    """The rows; whether an image may have several labels; and the classes, if columns name them."""
+    """The rows, and whether an image may have several labels.
+
+    Attributes:
+        columns: The classes, if columns name them.
+        sources: The keys of the columns that the labels came from.
+    """
 
     rows: list[Row]
     multi_label: bool
     columns: list[str]
+    sources: Sequence[str] = ()
 
 
 def find_tables(config: ConfigDict, root: Path) -> list[Path]:
-    """`data.table`, or else the root's tables that have a column of files."""
+    """`data.table`, or else the tables with a column of files: the root's, or else its split folders'."""
     if config.data.table:
         return [path for path in [root / config.data.table] if path.is_file()]
-    found = files_in(root, "*.csv", "*.tsv", "*.jsonl", "*.ndjson")
-    return [path for path in found if "submission" not in path.name.lower() and _names_files(config, path)]
+    if found := _tables_in(config, root):
+        return found
+    return [path for name in splits_among(subfolders(root)) for path in _tables_in(config, root / name)]
+
+
+def _tables_in(config: ConfigDict, folder: Path) -> list[Path]:
+    found = files_in(folder, "*.csv", "*.tsv", "*.jsonl", "*.ndjson")
+    found = [x for x in found if "submission" not in x.name.lower() and x.name not in imagenet.TABLES]
+    return [path for path in found if _names_files(config, path)]
+
+
+def split_of(root: Path, table: Path) -> str:
+    """The split that a table or its folder is named for, or ""."""
+    folder = table.parent.name if table.parent != root else ""
+    return split_in_name(table.stem) or split_in_name(folder) or ""
 
 
 def _landmarks(config: ConfigDict) -> Sequence[str]:
@@ -63,13 +85,20 @@ def _names_files(config: ConfigDict, path: Path) -> bool:
         return False
 
 
-def read_tables(config: ConfigDict, paths: Sequence[Path]) -> Table:
+def read_tables(config: ConfigDict, root: Path, paths: Sequence[Path]) -> Table:
     """One table, or one for each split."""
-    splits = [split_in_name(path.stem) for path in paths]
-    if len(paths) > 1 and (None in splits or len(set(splits)) < len(splits)):
-        names = " and ".join(path.name for path in paths)
-        raise UserError(f"{paths[0].parent} has {names}. Choose one with data.table.")
-    read = [_read(config, path, split or "train") for path, split in zip(paths, splits, strict=True)]
+    by_split = {split_of(root, path): path for path in paths}
+    if len(paths) > 1 and ("" in by_split or len(by_split) < len(paths)):
+        names = " and ".join(str(path.relative_to(root)) for path in paths)
+        raise UserError(f"{root} has {names}. Choose one with data.table.")
+    training = by_split.get("train")
+    known = tables.columns(training, _landmarks(config)) if training else {}
+    read = [_read(config, by_split.pop("train"), "train")] if training else []
+    for split, path in by_split.items():
+        # A competition's test.csv has the columns of its train.csv, less the labels.
+        own = tables.columns(path, _landmarks(config))
+        shared = [key for key in read[0].sources if key in own] if training else None
+        read.append(_read(config, path, split, shared if own.keys() <= known.keys() or shared else None))
     rows = [row for table in read for row in table.rows]
     columns = list(dict.fromkeys(name for table in read for name in table.columns))
     multi_label = any(table.multi_label for table in read)
@@ -78,7 +107,8 @@ def read_tables(config: ConfigDict, paths: Sequence[Path]) -> Table:
     return Table(rows, multi_label, columns)
 
 
-def _read(config: ConfigDict, path: Path, default_split: str) -> Table:
+def _read(config: ConfigDict, path: Path, default_split: str, chosen: list[str] | None = None) -> Table:
+    """One table. `chosen` are the keys of its label columns, if they are known."""
     names = tables.columns(path, _landmarks(config))
     # A column without a name is the row number that pandas writes.
     records = [
@@ -87,13 +117,11 @@ def _read(config: ConfigDict, path: Path, default_split: str) -> Table:
     ]
     file = _column(path, names, config.data.file_column, _FILE_COLUMNS)
     group = _column(path, names, config.data.group_column, _GROUP_COLUMNS)
-    split = _column(path, names, "", _SPLIT_COLUMNS)
+    split = _split_column(config, names, records)
     others = [key for key in names if key not in (file, group, split) and not key.startswith("unnamed")]
-    chosen = (
-        []
-        if default_split != "train" and not others
-        else _label_columns(config, path, names, others, records)
-    )
+    if chosen is None:
+        is_unlabelled = default_split in ("val", "test") and not others
+        chosen = [] if is_unlabelled else _label_columns(config, path, names, others, records)
     if len(chosen) > 1:
         labels: list[Any] = [_from_flags(origin, record, chosen, names) for origin, record in records]
         multi_label = any(found is not None and len(found) != 1 for found in labels)
@@ -107,13 +135,34 @@ def _read(config: ConfigDict, path: Path, default_split: str) -> Table:
     for (origin, record), found in zip(records, labels, strict=True):
         if file not in record or (group and group not in record):
             raise UserError(f"{origin} has no {names[group if file in record else file]}.")
-        part = split_named(str(record[split])) if split in record else default_split
+        part = _split_in_cell(split, record[split]) if split in record else default_split
         if part is None:
             raise UserError(f"{origin}: the split {record[split]!r} is neither train, val nor test.")
         rows.append(Row(origin, str(record[file]), found, part, str(record.get(group, ""))))
     used = abridge([names[key] for key in chosen], 8) or "nowhere"
     _log.info("%s: files from the column %s, labels from %s.", path, names[file], used)
-    return Table(rows, multi_label, [composed(names[key]) for key in chosen] if len(chosen) > 1 else [])
+    classes = [composed(names[key]) for key in chosen] if len(chosen) > 1 else []
+    return Table(rows, multi_label, classes, chosen)
+
+
+def _split_column(
+    config: ConfigDict, names: Mapping[str, str], records: Sequence[tuple[str, Mapping[str, Any]]]
+) -> str:
+    """The key of a column with a usual name, or else of one whose cells all name splits, or ""."""
+    if usual := [key for key in (*_SPLIT_COLUMNS, *_SPLIT_FLAGS) if key in names]:
+        return usual[0]
+    labels = (*_LABEL_COLUMNS, *(tables.column_key(str(name)) for name in config.data.label_columns))
+    for key in names:
+        if key not in labels and records and all(split_named(str(row.get(key))) for _, row in records):
+            return key
+    return ""
+
+
+def _split_in_cell(column: str, cell: Any) -> str | None:
+    text = str(cell).lower()
+    if column in _SPLIT_FLAGS and text in _TRUTH:
+        return _SPLIT_FLAGS[column] if _TRUTH[text] else "train"
+    return split_named(text)
 
 
 def _column(path: Path, names: Mapping[str, str], given: str, usual: Sequence[str]) -> str:

@@ -11,14 +11,15 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from core.data import Screen, Spec
-from core.data.folders import FileList, split_in_name
+from core.data.folders import FileList, split_in_name, splits_among
 from core.data.images import IMAGE_SUFFIXES
 from core.data.lookup import FileIndex
 from core.errors import UserError, abridge
-from projects.classification.label_tables import Row, Table, find_tables, read_tables
+from projects.classification.label_tables import Row, Table, find_tables, read_tables, split_of
 from third_party import imagenet
 
 _log = logging.getLogger(__name__)
+_MISSING = ("-1", "?", "n/a", "na", "nan", "null")
 
 
 class Listed(NamedTuple):
@@ -40,18 +41,19 @@ def read_listed(
         return None
     index = FileIndex(root, IMAGE_SUFFIXES, "image")
     if not config.data.table and _has_class_folders(index.paths):
-        if unused := [path.name for path in paths if split_in_name(path.stem) in (None, "train")]:
+        if unused := [x.relative_to(root) for x in paths if split_of(root, x) in ("", "train")]:
             _log.warning(
                 "The folders of %s name the classes. To use %s instead, set data.table.", root, unused[0]
             )
         return None
     screen.layout = f"images in {root}, labelled by {' and '.join(path.name for path in paths)}"
-    table = read_tables(config, paths)
+    table = read_tables(config, root, paths)
     if spec:
         table = table._replace(multi_label=spec.get("multi_label", False))
     rows = _labelled_rows(table, index, screen)
     named = {name for row in rows if row.split == "train" for name in row.labels or ()}
     classes = list((spec or {}).get("classes", ())) or table.columns or _in_order(named)
+    _warn_of_odd_labels(classes)
     splits = {}
     for split in ("train", "val", "test"):
         if own := [row for row in rows if row.split == split]:
@@ -76,8 +78,8 @@ def read_flat_split(
     if split == "val" and (path := imagenet.find_validation_table(folder)):
         rows = [Row(origin, file, [label], split, "") for origin, file, label in imagenet.read_labels(path)]
         table = Table(rows, False, [])
-    elif paths := [path for path in find_tables(config, root) if split_in_name(path.stem) == split]:
-        table = read_tables(config, paths)._replace(multi_label=False)
+    elif paths := [path for path in find_tables(config, root) if split_of(root, path) == split]:
+        table = read_tables(config, root, paths)._replace(multi_label=False)
     else:
         return None
     if all(row.labels is None for row in table.rows):
@@ -94,9 +96,10 @@ def _has_class_folders(paths: Sequence[str]) -> bool:
 
 def _labelled_rows(table: Table, index: FileIndex, screen: Screen) -> list[Row]:
     """The rows with their files' paths, sorted by those. A test split may be without any label."""
-    has_labels = {row.split for row in table.rows if row.labels is not None} | {"train"}
+    rows = _with_splits(table.rows, index)
+    has_labels = {row.split for row in rows if row.labels is not None} | {"train"}
     by_file: dict[str, Row] = {}
-    for row in (row for row in table.rows if row.split in has_labels):
+    for row in (row for row in rows if row.split in has_labels):
         if not table.multi_label and len(row.labels or ()) != 1:
             problem = (
                 "several labels. Set data.multi_label"
@@ -118,6 +121,27 @@ def _labelled_rows(table: Table, index: FileIndex, screen: Screen) -> list[Row]:
     unlisted = (f"{index.root}/{path}" for path in index.paths if path not in by_file)
     screen.pass_over("images without a label in a table", unlisted, "--mode=predict can label them.")
     return [by_file[file] for file in sorted(by_file)]
+
+
+def _with_splits(rows: Sequence[Row], index: FileIndex) -> list[Row]:
+    """Where a table gives no split, a folder such as test/ around the image does. Otherwise it is train."""
+    splits = splits_among({folder for path in index.paths for folder in path.split("/")[:-1]})
+
+    def split_by_folder(row: Row) -> str:
+        folders = index.find(row.origin, row.file, split="train").split("/")[:-1]
+        return next((splits[folder] for folder in folders if folder in splits), "train")
+
+    return [row if row.split else row._replace(split=split_by_folder(row)) for row in rows]
+
+
+def _warn_of_odd_labels(classes: Sequence[str]) -> None:
+    if missing := [name for name in classes if name.lower() in _MISSING]:
+        _log.warning("The classes include %s. If that means no label, remove its rows.", abridge(missing))
+    spellings = collections.defaultdict(list)
+    for name in classes:
+        spellings[name.casefold().removesuffix(".0")].append(name)
+    if alike := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
+        _log.warning("These are taken for different classes: %s.", abridge(alike))
 
 
 def _in_order(names: set[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """Imports weights that were trained elsewhere."""
 
 import dataclasses
+import math
 from pathlib import Path
 
 from core.nn import RESNETS
@@ -15,15 +16,15 @@ def import_weights(path: Path) -> Weights:
         return _with_upstreams_view(hlld_classification.from_checkpoint(content))
     state_dict = as_state_dict(content, path)
     if timm.is_resnet(state_dict):
-        weights = timm.from_resnet(state_dict)
-        return dataclasses.replace(weights, config=weights.config | {"data": timm.evaluation_view(path)})
+        return timm.with_preprocessing(timm.from_resnet(state_dict), path)
     return _with_upstreams_view(Weights(hlld_classification.rename(state_dict)))
 
 
 def _with_upstreams_view(weights: Weights) -> Weights:
     """Upstream squashes a folder's image to a square 1.143 times too large.
 
-    Its CIFAR ResNets take 32 pixels.
+    Its files do not hold the input's size. CIFAR ResNets are taken to have 32 pixels, and a ViT's positions
+    tell its own.
     """
     data = {"eval_zoom": 1.143, "keep_aspect": False, "interpolation": ""}
     layout = RESNETS.get(weights.config.get("model", {}).get("name"))
@@ -31,4 +32,7 @@ def _with_upstreams_view(weights: Weights) -> Weights:
     stem = weights.tensors.get("stem.conv.weight", weights.tensors.get("stem.0.conv.weight"))
     if stem is not None and stem.shape[1] == 1:
         spec["channels"] = 1
+    if stem is not None and "pos_embed" in weights.tensors:
+        patches = weights.tensors["pos_embed"].shape[1] - 1
+        spec["image_size"] = stem.shape[-1] * math.isqrt(patches)
     return dataclasses.replace(weights, config=weights.config | {"data": data}, spec=spec | weights.spec)

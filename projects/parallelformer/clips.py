@@ -68,6 +68,7 @@ class Clips:
         bounds: [n + 1], where each starts.
         labels: [n], with −1 for none.
         names: Each clip's file or, if they share one, what to call them before their number.
+        titles: The names that such a file gives them.
     """
 
     frames: np.ndarray
@@ -76,9 +77,14 @@ class Clips:
     names: FileList | str
     rows: np.ndarray
     cropping: Cropping
+    titles: Sequence[str] = ()
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def only(self, rows: np.ndarray) -> "Clips":
+        """These rows of the collection."""
+        return dataclasses.replace(self, rows=rows)
 
     def sample_id(self, row: int) -> str:
         """A name that is the same in every run on this data, wherever it lies."""
@@ -88,7 +94,9 @@ class Clips:
 
     def name(self, index: int) -> str:
         row = self.rows[index]
-        return self.sample_id(row) if isinstance(self.names, str) else origin(self.names[row])
+        if not isinstance(self.names, str):
+            return origin(self.names[row])
+        return f"{self.names}/{self.titles[row] if self.titles else row}"
 
     def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
         rows = self.rows[indices]

@@ -1,6 +1,5 @@
 """Builds the splits and the spec."""
 
-import dataclasses
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,13 +9,15 @@ from ml_collections import ConfigDict
 
 from core import classify
 from core.data import Data, Screen, Source, Spec, class_folders, open_root
-from core.data.folders import files_in, walk
+from core.data.folders import FileList, files_in, walk
 from core.errors import UserError
 from core.paths import user_path
 from projects.parallelformer import configs, storing, synthetic
 from projects.parallelformer.clip_files import PACKED_SUFFIXES
 from projects.parallelformer.clips import Clips
-from projects.parallelformer.packed_sets import Found, has_packed_set, read_packed
+from projects.parallelformer.packed_files import SET_SUFFIXES
+from projects.parallelformer.packed_sets import read_packed
+from projects.parallelformer.storing import Found
 from third_party import kinect_sets, ntu
 
 _log = logging.getLogger(__name__)
@@ -49,24 +50,28 @@ def load(config: ConfigDict, spec: Spec | None = None) -> Data:
     screen, generator = Screen(config), ""
     if config.data.synthetic_clips and not config.data.root:
         folder = synthetic.folder(config)
-        found, classes, off_centre = _recordings(config, folder, screen)
+        found, classes, off_centre, axes = _recordings(config, folder, screen)
         generator = folder.name
     else:
-        found, classes, off_centre = _find(config, known, screen)
+        found, classes, off_centre, axes = _find(config, known, screen)
     if len(classes) < len(known):  # Some of a data set may lack its last classes.
         classes = known
     if len(classes) < 2 and not pretraining:
         layout = _LAYOUTS[config.data.dataset]
         raise UserError(f"Classifying needs two or more classes. Lay data.root out as\n{layout}")
 
-    labelled = {name: dataclasses.replace(x, rows=x.rows[x.labels[x.rows] >= 0]) for name, x in found.items()}
+    labelled = {name: x.only(x.rows[x.class_labels() >= 0]) for name, x in found.items()}
     for name, clips in found.items():
         if not (pretraining and name == "train"):
-            screen.pass_over(
-                "clips without a class", map(clips.name, np.flatnonzero(clips.class_labels() < 0))
-            )
+            unlabelled = np.flatnonzero(clips.class_labels() < 0).tolist()
+            screen.pass_over("clips without a class", map(clips.name, unlabelled))
     splits: dict[str, Source] = {name: clips for name, clips in labelled.items() if len(clips)}
-    facts: Spec = {"classes": classes, "channels": config.data.channels, "off_centre": off_centre}
+    facts: Spec = {
+        "classes": classes,
+        "channels": config.data.channels,
+        "off_centre": off_centre,
+        "axes": axes,
+    }
     if pretraining:
         # Its evaluation looks up each clip's nearest neighbour among the labelled training clips.
         splits = splits | {"neighbours": splits["train"]} if "train" in splits and len(splits) > 1 else {}
@@ -86,12 +91,10 @@ def _find(config: ConfigDict, known: Sequence[str], screen: Screen) -> Found:
     dataset, root = config.data.dataset, user_path(config.data.root)
 
     def is_root(folder: Path) -> bool:
-        """Single clips are found at any depth, so only the other layouts are looked for further down."""
-        if dataset == "ntu":
-            return bool(has_packed_set(folder) or files_in(folder, "classes.txt"))
-        return has_packed_set(folder) or any(walk(folder, {".npy", ".skeleton", ".json", ".mat"}))
+        """Single clips are found at any depth."""
+        return dataset != "ntu" or bool(files_in(folder, "*.npz", "classes.txt"))
 
-    if not (root.suffix.lower() in (".npz", ".pkl", ".pickle") and root.is_file()):
+    if not (root.suffix.lower() in SET_SUFFIXES and root.is_file()):
         root = open_root(config, _LAYOUTS[dataset], is_root, in_place=PACKED_SUFFIXES)
     if (root.is_file() or dataset in ("ntu", "folder")) and (packed := read_packed(config, root, screen)):
         return packed
@@ -99,9 +102,12 @@ def _find(config: ConfigDict, known: Sequence[str], screen: Screen) -> Found:
         return _recordings(config, root, screen)
     if dataset == "folder":
         screen.layout = f"clips in class folders under {root}"
-        names = _readable(config, root, _files(root, {".npy", ".skeleton"}, screen), screen)
+        names = _files(root, {".npy", ".skeleton"}, screen)
+        usual = storing.settle(config, storing.sample_arrays(root, names), root)
+        names = _readable(config, root, names, screen, usual)
         splits, labels, classes = class_folders.labelled(config, root, names, known)
-        return Found(storing.from_files(config, root, names, labels, splits, screen), classes)
+        sources = storing.from_files(config, FileList(root, names), labels, splits, screen, usual)
+        return Found(sources, classes, axes=usual)
     entry = kinect_sets.ucla_entry if dataset == "nw_ucla" else kinect_sets.utd_entry
     return Found(_by_name(config, root, {".json", ".mat"}, entry, screen), default_spec(config)["classes"])
 
@@ -115,11 +121,11 @@ def _files(root: Path, suffixes: set[str], screen: Screen) -> list[str]:
     return names
 
 
-def _readable(config: ConfigDict, root: Path, names: list[str], screen: Screen) -> list[str]:
+def _readable(config: ConfigDict, root: Path, names: list[str], screen: Screen, usual: str = "") -> list[str]:
     if not names:
         dataset = config.data.dataset
         raise UserError(f"{root} has no {dataset} clips. Lay it out as\n{_LAYOUTS[dataset]}")
-    return storing.readable(config, root, names, screen)
+    return storing.readable(config, root, names, screen, usual)
 
 
 def _recordings(config: ConfigDict, root: Path, screen: Screen) -> Found:
@@ -146,10 +152,11 @@ def _by_name(
 ) -> dict[str, Clips]:
     """The files to which `entry` gives a split and a label."""
     screen.layout = f"{config.data.dataset}'s recordings under {root}, labelled by their names"
+    config.data.channels = config.data.channels or "xyz"
     entries = {name: entry(name.rpartition("/")[2]) for name in _files(root, suffixes, screen)}
     outside = (name for name, found in entries.items() if found is None)
     screen.pass_over("files that the benchmark does not have, or lists as incomplete", outside)
     names = _readable(config, root, [name for name, found in entries.items() if found], screen)
     parts, labels = map(np.array, zip(*filter(None, map(entries.get, names)), strict=True))
     splits = {part: np.flatnonzero(parts == part) for part in ("train", "test") if part in parts}
-    return storing.from_files(config, root, names, labels, splits, screen)
+    return storing.from_files(config, FileList(root, names), labels, splits, screen)

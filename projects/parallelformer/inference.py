@@ -1,7 +1,7 @@
 """What evaluation, prediction and export make of a trained encoder or classifier."""
 
 import functools
-import logging
+import itertools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,19 +12,19 @@ from ml_collections import ConfigDict
 from torch import Tensor, nn
 
 from core import classify, rng
-from core.data import Batch, Data, Source, Spec, Subset
+from core.data import Batch, Data, Screen, Source, Spec, Subset
 from core.data.folders import input_list
-from core.inference import Runner, inputs_of, predict_files
+from core.data.packed import origin
+from core.inference import Runner, inputs_of, predict_files, shared_out
 from core.reporting import Tile
 from core.task import Export
-from projects.parallelformer import configs, pictures
-from projects.parallelformer.clip_files import CLIP_SUFFIXES, parse_clip
+from projects.parallelformer import configs, packed_files, pictures, storing
+from projects.parallelformer.clip_files import CLIP_SUFFIXES, Converted, parse_clip
 from projects.parallelformer.clips import Clips
 from projects.parallelformer.model import Pretrainer
 from projects.parallelformer.skeletons import layout_of
 from projects.parallelformer.transforms import model_input
-
-_log = logging.getLogger(__name__)
+from third_party.skeleton_sets import Clip
 
 
 def output(config: ConfigDict, model: nn.Module, clips: Tensor) -> Tensor:
@@ -97,18 +97,35 @@ def predict(
 ) -> Iterator[dict[str, Any]]:
     """Each clip's "label", "probability" and "top5" or, from a pretrained model, its "embedding".
 
-    That is the encoder's mean feature, which a classifier adds if asked to.
+    That is the encoder's mean feature, which a classifier adds if asked to. A file of many clips gives a row
+    for each, with its name as "clip".
     """
     cropping = configs.cropping(config)
+    screen = Screen(config)
+    usual = spec.get("axes", "")
+
+    def cropped(clip: Converted, name: str) -> Tensor:
+        storing.note_omissions(config, np.array([clip.omitted]), lambda _: name, screen)
+        [first], [last] = cropping.windows(np.array([len(clip.frames)]), None)
+        return cropping.resize([clip.frames[first:last]])[0]
 
     def read(file: Path) -> Tensor:
         # An .npz file's clips are used where they are, and so are arrays like them.
         as_stored = spec.get("off_centre") and file.suffix.lower() == ".npy"
-        clip, dropped = parse_clip(file, config, centre=not as_stored)
-        if dropped:
-            _log.warning("Passed over %d bodies of %s, beyond skeleton.bodies.", dropped, file)
-        [first], [last] = cropping.windows(np.array([len(clip)]), None)
-        return cropping.resize([clip[first:last]])[0]
+        return cropped(parse_clip(file, config, usual, centre=not as_stored), origin(file))
+
+    def predict_packed(file: Path, clips: list[Clip]) -> list[dict[str, Any]]:
+        names, tensors = [], []
+        for clip in clips:
+            converted = packed_files.converted(config, file, clip, usual)
+            place = f"{origin(file)}, {clip.name}"
+            if len(converted.frames):
+                names.append(clip.name)
+                tensors.append(cropped(converted, place))
+            else:
+                screen.pass_over("clips with nobody in them", [place])
+        rows = runner(describe, torch.stack(tensors).to(runner.device)) if tensors else []
+        return [{"input": origin(file), "clip": name, **row} for name, row in zip(names, rows, strict=True)]
 
     def describe(model: nn.Module, clips: Tensor) -> list[dict[str, Any]]:
         if isinstance(model, Pretrainer):
@@ -120,7 +137,13 @@ def predict(
         embeddings = features[0].mean((1, 2, 3)).tolist()
         return [row | {"embedding": x} for row, x in zip(rows, embeddings, strict=True)]
 
-    return predict_files(config, runner, input_list(path, CLIP_SUFFIXES), read, describe)
+    sets = packed_files.sets_at(path, CLIP_SUFFIXES) if path else []
+    if not sets:
+        return predict_files(config, runner, input_list(path, CLIP_SUFFIXES), read, describe)
+    return itertools.chain.from_iterable(
+        shared_out(packed_files.clips_in(file), runner.batch_size, functools.partial(predict_packed, file))
+        for file in sets
+    )
 
 
 def export(config: ConfigDict, spec: Spec) -> Export:

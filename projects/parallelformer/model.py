@@ -42,9 +42,8 @@ class ParallelAttention(SelfAttention):
 
         def along_rows(grid: Tensor) -> Tensor:
             q, k, v = grid.flatten(0, 1).chunk(3, dim=-1)
-            return attend(q, k, v, self.heads, self.dropout if self.training else 0.0, self.scale).unflatten(
-                0, (-1, grid.shape[1])
-            )
+            mixed = attend(q, k, v, self.heads, self.dropout if self.training else 0.0, self.scale)
+            return mixed.unflatten(0, (-1, grid.shape[1]))
 
         spatial, temporal = along_rows(qkv), along_rows(qkv.transpose(1, 2)).transpose(1, 2)
         gate = self.gate(torch.cat([spatial.mean(2), temporal.mean(2)], 2))[:, :, None]
@@ -112,14 +111,13 @@ class Encoder(_Transformer):
         )
         self.patch = (options.patch_frames, options.patch_joints)
         self.embed = nn.Conv2d(3, options.width, self.patch, self.patch)
-        self.dropout = Dropout(options.dropout)
         self._initialize()
 
     def forward(self, clips: Tensor, visible: Tensor | None = None) -> Tensor:
         # The convolution as a matrix product, which gives tokens with channels last.
         matrix = rearrange(self.embed.weight, "d c p q -> d (p q c)")
         tokens = self.places(nn.functional.linear(to_patches(clips, *self.patch), matrix, self.embed.bias))
-        return self._transform(self.dropout(tokens if visible is None else at_times(tokens, visible)))
+        return self._transform(tokens if visible is None else at_times(tokens, visible))
 
 
 class Predictor(_Transformer):

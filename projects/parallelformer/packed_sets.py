@@ -1,11 +1,12 @@
-"""Sets whose clips are all in one or two files: NTU's .npz, ST-GCN's arrays and PYSKL's pickles."""
+"""The splits of sets whose clips are all in one or two files."""
 
 import functools
+import hashlib
 import itertools
 import json
 import logging
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,15 +15,15 @@ from ml_collections import ConfigDict
 
 from core.data import Screen
 from core.data.cache import cached_folder, stamp, take_rows
-from core.data.folders import files_in, numbered, split_in_name, walk
+from core.data.folders import descend, files_in, numbered, split_in_name, walk
+from core.data.packed import origin
 from core.errors import UserError, abridge
-from projects.parallelformer import configs, storing
-from projects.parallelformer.axes import in_order
-from projects.parallelformer.clip_files import convert
+from projects.parallelformer import configs, packed_files, storing
 from projects.parallelformer.clips import Clips
 from projects.parallelformer.skeletons import layout_of
+from projects.parallelformer.storing import SAMPLED_CLIPS, Found
 from third_party import ntu, skeleton_sets
-from third_party.skeleton_sets import Clip
+from third_party.skeleton_sets import Annotations, Clip
 
 _log = logging.getLogger(__name__)
 _NPZ_NAMES = {
@@ -31,35 +32,97 @@ _NPZ_NAMES = {
     "120_xsub": r"120.?(xsub|csub)",
     "120_xset": r"120.?(xset|cset)",
 }
+_BENCHMARK = re.compile("xsub|xview|xset")
 
 
-class Found(NamedTuple):
-    """The splits and the classes; and whether clips that are not centred are used as they are."""
+class _Part(NamedTuple):
+    """A list of clips: its name, the files that it is in with the joints' first, and its reader."""
 
-    splits: dict[str, Clips]
-    classes: list[str]
-    off_centre: bool = False
-
-
-def has_packed_set(folder: Path) -> bool:
-    """Whether the folder has any such file."""
-    return bool(
-        files_in(folder, "*.npz") or skeleton_sets.find_stgcn(folder) or skeleton_sets.find_pickles(folder)
-    )
+    name: str
+    files: Sequence[Path]
+    read: Callable[[], Iterable[Clip]]
 
 
 def read_packed(config: ConfigDict, root: Path, screen: Screen) -> Found | None:
     """The set that `root` is or holds. None if its clips are files of their own."""
     if root.is_file():
         return _npz(config, root, screen) if root.suffix.lower() == ".npz" else _pyskl(config, [root], screen)
-    if config.data.dataset == "ntu" and (prepared := _choose_npz(root, config.data.split)):
+    is_ntu = config.data.dataset == "ntu"
+    has_clip_files = packed_files.has_clip_files(root, {".skeleton"} if is_ntu else {".npy", ".skeleton"})
+    if not has_clip_files:
+        root = descend(root, packed_files.set_files)
+    if (is_ntu or not has_clip_files) and (prepared := _choose_npz(root, config.data.split)):
+        _note_other_files(root, [prepared], screen)
         return _npz(config, prepared, screen)
+    if has_clip_files:
+        return None
     if pairs := skeleton_sets.find_stgcn(root):
         return _stgcn(config, root, pairs, screen)
-    pickles = skeleton_sets.find_pickles(root)
-    if pickles and not any(walk(root, {".npy", ".skeleton"})):
+    if pickles := skeleton_sets.find_pickles(root):
+        _note_other_files(root, pickles, screen)
         return _pyskl(config, pickles, screen)
     return None
+
+
+def _note_other_files(root: Path, used: Sequence[Path], screen: Screen) -> None:
+    others = (path for path in files_in(root, "*") if path not in used and path.name != "classes.txt")
+    screen.pass_over("files beside the set", map(origin, others))
+
+
+def _sources(config: ConfigDict, parts: dict[str, _Part], usual: str, screen: Screen) -> dict[str, Clips]:
+    """By split, the clips that have somebody in them."""
+    sources = {}
+    for split, part in parts.items():
+        label = "packed-" + hashlib.sha256(repr(part.name).encode()).hexdigest()[:8]
+        arrays = storing.stored(
+            config, label, usual, part.files, functools.partial(_chunks, config, part, usual)
+        )
+        if "label" not in arrays:
+            _log.warning("%s has no clips in %s.", origin(part.files[0]), part.name)
+            continue
+        labels = np.array(arrays["label"])
+        titles = [json.loads(line) for line in arrays["title"].tobytes().splitlines()]
+        rows = np.arange(len(labels))
+        every = Clips(
+            arrays["frames"], arrays["bounds"], labels, split, rows, configs.cropping(config), titles
+        )
+        storing.note_omissions(config, arrays["omitted"], every.name, screen)
+        is_empty = arrays["length"] == 0
+        screen.pass_over("clips with nobody in them", map(every.name, rows[is_empty].tolist()))
+        if not is_empty.all():
+            sources[split] = every.only(rows[~is_empty])
+    if not sources:
+        raise UserError(f"{config.data.root} has no clips with anybody in them.")
+    _warn_of_namesakes(sources)
+    return sources
+
+
+def _chunks(config: ConfigDict, part: _Part, usual: str) -> Iterator[storing.Chunk]:
+    _log.info("Converting %s of %s, once.", part.name, origin(part.files[0]))
+    for clip in part.read():
+        title = np.frombuffer(f"{json.dumps(clip.name)}\n".encode(), np.uint8)
+        chunk = storing.as_chunk(packed_files.converted(config, part.files[0], clip, usual))
+        yield chunk | {"label": np.array([clip.label]), "title": title}
+
+
+def _warn_of_namesakes(sources: dict[str, Clips]) -> None:
+    trained = set(sources["train"].titles) if "train" in sources else set()
+    for split in sorted(sources.keys() - {"train"}):
+        # Each split may count its clips anew.
+        shared = [title for title in sources[split].titles if title in trained and not title.isdecimal()]
+        if shared:
+            _log.warning("%d %s clips have a training clip's name: %s.", len(shared), split, abridge(shared))
+
+
+def _classes(config: ConfigDict, folder: Path, sources: dict[str, Clips]) -> list[str]:
+    count = 1 + max(int(clips.labels.max()) for clips in sources.values())
+    return storing.class_names(
+        folder, count, storing.action_codes if config.data.dataset == "ntu" else numbered
+    )
+
+
+def _sample(clips: Iterable[Clip]) -> list[np.ndarray]:
+    return [clip.joints for clip in itertools.islice(clips, SAMPLED_CLIPS)]
 
 
 def _benchmarks(path: Path) -> list[str]:
@@ -69,9 +132,8 @@ def _benchmarks(path: Path) -> list[str]:
 def _choose_npz(root: Path, split: str) -> Path | None:
     """The prepared file that is named for the split, or else the only one that is named for none."""
     files = files_in(root, "*.npz")
-    fitting = [path for path in files if split in _benchmarks(path)] or [
-        x for x in files if not _benchmarks(x)
-    ]
+    unnamed = [path for path in files if not _benchmarks(path)]
+    fitting = [path for path in files if split in _benchmarks(path)] or unnamed
     if len(fitting) > 1 or (files and not fitting and not any(walk(root, {".skeleton"}))):
         raise UserError(
             f"{root} has {abridge([path.name for path in files])}, and no single one is for "
@@ -80,40 +142,30 @@ def _choose_npz(root: Path, split: str) -> Path | None:
     return fitting[0] if fitting else None
 
 
-def _source(config: ConfigDict, split: str, arrays: storing.Chunk, screen: Screen) -> Clips:
-    storing.note_dropped_bodies(config, arrays, lambda row: f"{split}/{row}", screen)
-    labels = np.array(arrays["label"])
-    return Clips(
-        arrays["frames"], arrays["bounds"], labels, split, np.arange(len(labels)), configs.cropping(config)
+def _warn_of_benchmark(config: ConfigDict, path: Path, named: str) -> None:
+    _log.warning(
+        "%s is named for %s, and so are its results. data.split is %s.", path, named, config.data.split
     )
 
 
 def _npz(config: ConfigDict, path: Path, screen: Screen) -> Found:
     screen.layout = f"the arrays x_train, y_train, x_test and y_test of {path}"
     if (named := _benchmarks(path)) and config.data.split not in named:
-        _log.warning(
-            "%s is named for %s, and so are its results. data.split is %s.", path, named[0], config.data.split
-        )
-    config.data.channels = config.data.channels or "xyz"
-
-    def chunks(split: str) -> Iterator[storing.Chunk]:
-        _log.info("Converting the %s clips of %s, once.", split, path)
-        for row, (clip, label, classes) in enumerate(ntu.read_npz(path, split)):
-            name = f"{path}, x_{split}[{row}]"
-            joints = in_order(clip, layout_of(config).joints, name, config.data.axes)
-            # Those who prepare these files have centred them.
-            chunk = storing.as_chunk(convert(joints, config, name, centre=False))
-            yield chunk | {"label": np.array([label]), "classes": np.array([classes])}
-
-    found = {
-        x: storing.stored(config, f"npz-{x}", [path], functools.partial(chunks, x)) for x in ("train", "test")
+        _warn_of_benchmark(config, path, named[0])
+    usual = storing.settle(config, _sample(packed_files.clips_in(path)), path)
+    parts = {
+        split: _Part(f"x_{split}", [path], functools.partial(packed_files.npz_clips, path, split))
+        for split in ("train", "test")
     }
-    found = {split: arrays for split, arrays in found.items() if "label" in arrays}
-    splits = {split: _source(config, split, arrays, screen) for split, arrays in found.items()}
-    count = max((int(arrays["classes"].max()) for arrays in found.values()), default=0)
-    starts = [take_rows(x.frames, x.bounds[:-1][: storing.SAMPLED_CLIPS]) for x in splits.values()]
-    off_centre = any(x[:, 0, layout_of(config).centre - 1].any() for x in starts)
-    return Found(splits, storing.class_names(path.parent, count), off_centre)
+    sources = _sources(config, parts, usual, screen)
+    # One-hot labels tell of classes that no clip has.
+    counts = [next(ntu.read_npz(path, split))[2] for split in sources]
+    counts += [1 + int(clips.labels.max()) for clips in sources.values()]
+    starts = np.concatenate([take_rows(x.frames, x.bounds[x.rows[:SAMPLED_CLIPS]]) for x in sources.values()])
+    off_centre = bool(starts[:, 0, layout_of(config).centre - 1, :2].any())
+    if off_centre:
+        _log.info("The clips of %s are not centred. They are used as they are.", path)
+    return Found(sources, storing.class_names(path.parent, max(counts)), off_centre, usual)
 
 
 def _as_splits(parts: Iterable[str], where: Path) -> dict[str, str]:
@@ -132,101 +184,87 @@ def _as_splits(parts: Iterable[str], where: Path) -> dict[str, str]:
         splits[split] = part
     if "val" in splits and "test" not in splits:
         splits["test"] = splits.pop("val")
-    return splits
+    return {split: splits[split] for split in ("train", "val", "test") if split in splits}
 
 
-def _converted(
-    config: ConfigDict,
-    folder: Path,
-    readers: dict[str, tuple[list[Path], str, Callable[[], Iterable[Clip]]]],
-    screen: Screen,
-) -> Found:
-    """From each split's files, its name in those, and a function that reads its clips."""
-
-    def chunks(part: str, read: Callable[[], Iterable[Clip]]) -> Iterator[storing.Chunk]:
-        _log.info("Converting the clips of %s, once.", part)
-        for clip in read():
-            chunk = storing.as_chunk(convert(clip.joints, config, f"{clip.name} of {part}"))
-            yield chunk | {"label": np.array([clip.label])}
-
-    splits = {}
-    for split, (files, part, read) in readers.items():
-        label = "packed-" + re.sub(r"\W", "_", part)[-40:]
-        arrays = storing.stored(config, label, files, functools.partial(chunks, part, read))
-        if "label" in arrays:
-            splits[split] = _source(config, split, arrays, screen)
-    if not splits:
-        raise UserError(f"The files in {folder} have no clips.")
-    count = 1 + max(int(clips.labels.max()) for clips in splits.values())
-    names = storing.action_codes if config.data.dataset == "ntu" else numbered
-    return Found(splits, storing.class_names(folder, count, names))
+def _chosen_parts(config: ConfigDict, path: Path, parts: list[str]) -> dict[str, str]:
+    """`_as_splits` of `data.parts`, or else of the parts of the benchmark in `data.split`, or else of all."""
+    if unknown := [part for part in config.data.parts if part not in parts]:
+        raise UserError(f"data.parts: {path} has no {unknown[0]}. It has {abridge(parts, 12)}.")
+    if config.data.parts or not any(map(_BENCHMARK.search, parts)):
+        return _as_splits(config.data.parts or parts, path)
+    size, _, benchmark = config.data.split.partition("_")
+    own = []
+    for part in parts:
+        named = re.search(r"ntu.?(60|120)", f"{part} {path.name}".lower())
+        if benchmark in part and (not named or named[1] == size):
+            own.append(part)
+    if not own:
+        raise UserError(
+            f"{path} has {abridge(parts, 6)}, and is not the set of data.split={config.data.split}."
+        )
+    return _as_splits(own, path)
 
 
 def _stgcn(config: ConfigDict, root: Path, pairs: dict[str, tuple[Path, Path]], screen: Screen) -> Found:
     screen.layout = f"ST-GCN's arrays and labels in {root}"
-    parts = _as_splits(config.data.parts or pairs, root)
-    if unknown := [part for part in parts.values() if part not in pairs]:
-        raise UserError(
-            f"data.parts: {root} has no {unknown[0]}data.npy. Its names start with {abridge(list(pairs))}."
-        )
-    first = itertools.islice(
-        skeleton_sets.read_stgcn(*pairs[next(iter(parts.values()))]), storing.SAMPLED_CLIPS
-    )
-    storing.settle_channels(config, (clip.joints for clip in first))
-    readers = {
-        split: (list(pairs[x]), str(pairs[x][0]), functools.partial(skeleton_sets.read_stgcn, *pairs[x]))
-        for split, x in parts.items()
+    if (named := _BENCHMARK.search(root.name.lower())) and named[0] not in config.data.split:
+        _warn_of_benchmark(config, root, named[0])
+    parts = {
+        split: _Part(name, pairs[name], functools.partial(skeleton_sets.read_stgcn, *pairs[name]))
+        for split, name in _chosen_parts(config, root, list(pairs)).items()
     }
-    return _converted(config, root, readers, screen)  # type: ignore[arg-type]
+    _note_other_files(root, [file for part in parts.values() for file in part.files], screen)
+    first = next(iter(parts.values()))
+    usual = storing.settle(config, _sample(first.read()), root, documented="CTVM")
+    sources = _sources(config, parts, usual, screen)
+    return Found(sources, _classes(config, root, sources), axes=usual)
 
 
 def _pyskl(config: ConfigDict, files: list[Path], screen: Screen) -> Found:
     screen.layout = f"the annotations of {abridge([str(path) for path in files])}"
+    read = functools.cache(skeleton_sets.read_pyskl)
 
-    @functools.cache
-    def parts() -> dict[str, list[Clip]]:
-        """The lists that the one file has, or else a list for each file."""
-        read = {path.stem: skeleton_sets.read_pyskl(path) for path in files}
-        if len(files) == 1 and len(lists := read[files[0].stem]) > 1:
-            return lists
-        if any(len(lists) > 1 for lists in read.values()):
-            raise UserError(
-                f"{files[0].parent} has {abridge([x.name for x in files])}. Give one as data.root."
-            )
-        return {stem: lists[""] for stem, lists in read.items()}
+    def listed(path: Path, name: str) -> list[Clip]:
+        return read(path).in_split(name) if read(path).splits else read(path).clips
 
-    def write_contents(folder: Path) -> None:
-        sample = next(clips for clips in [*parts().values(), [None]] if clips)[: storing.SAMPLED_CLIPS]
-        joints = {str(place): clip.joints for place, clip in enumerate(sample) if clip}
-        np.savez(folder / "sample.npz", **joints)  # type: ignore[arg-type]
-        names = {part: [clip.name for clip in clips] for part, clips in parts().items()}
-        scored = any(clip and clip.has_confidence for clip in sample)
-        (folder / "contents.json").write_text(json.dumps([names, scored]))
+    folders = {path: _summarised(config, path, read) for path in files}
+    summaries = {path: json.loads((folder / "summary.json").read_text()) for path, folder in folders.items()}
+    if len(files) > 1 and any(summary["splits"] for summary in summaries.values()):
+        raise UserError(f"{files[0].parent} has {abridge([x.name for x in files])}. Give one as data.root.")
+    # A file without splits is one list, which has the file's name.
+    homes = {name: path for path in files for name in summaries[path]["splits"] or [path.stem]}
+    chosen = _chosen_parts(config, files[0] if len(files) == 1 else files[0].parent, list(homes))
+    for path, summary in summaries.items():
+        lists = summary["splits"] or {path.stem: summary["clips"]}
+        wanted = [clip for name in chosen.values() if homes[name] == path for clip in lists[name]]
+        unused = sorted(set(summary["clips"]) - set(wanted))
+        screen.pass_over("clips outside the chosen splits", unused, "See data.parts.")
+        screen.pass_over("names in the splits that no clip has", sorted(set(wanted) - set(summary["clips"])))
 
-    # So that a large pickle is opened only to convert it.
-    cached = cached_folder(config.data.cache_dir, f"contents-{stamp(files)}", write_contents)
-    names, has_confidence = json.loads((cached / "contents.json").read_text())
-    config.data.channels = config.data.channels or ("xyc" if has_confidence else "")
-    with np.load(cached / "sample.npz") as sample:
-        storing.settle_channels(config, sample.values())
-    chosen = _as_splits(_chosen_parts(config, files[0], [part for part in names if part]), files[0])
-    used = {name for part in chosen.values() for name in names[part]}
-    unused = (name for listed in names.values() for name in listed if name not in used)
-    screen.pass_over("clips outside the chosen splits", unused, "See data.parts.")
-    readers = {split: (files, part, lambda part=part: parts()[part]) for split, part in chosen.items()}
-    return _converted(config, files[0].parent, readers, screen)  # type: ignore[arg-type]
+    first = homes[next(iter(chosen.values()))]
+    with np.load(folders[first] / "sample.npz") as sample:
+        storing.settle_channels(config, sample.values(), is_scored=summaries[first]["is_scored"])
+    parts = {
+        split: _Part(name, [homes[name]], functools.partial(listed, homes[name], name))
+        for split, name in chosen.items()
+    }
+    sources = _sources(config, parts, "", screen)
+    return Found(sources, _classes(config, files[0].parent, sources), axes="MTVC")
 
 
-def _chosen_parts(config: ConfigDict, path: Path, parts: list[str]) -> list[str]:
-    """Those of `data.parts`, or else those of the benchmark in `data.split`, or else all."""
-    if unknown := [part for part in config.data.parts if part not in parts]:
-        raise UserError(f"data.parts: {path} has no {unknown[0]}. It has {abridge(parts, 12)}.")
-    size, _, benchmark = config.data.split.partition("_")
-    own = [part for part in parts if benchmark in part]
-    is_ntu = any(re.search("xsub|xview|xset", part) for part in parts)
-    named = re.search(r"ntu.?(60|120)", path.name.lower())
-    if not config.data.parts and is_ntu and (not own or (named and named[1] != size)):
-        raise UserError(
-            f"{path} has {abridge(parts, 6)}, and is not the set of data.split={config.data.split}."
-        )
-    return list(config.data.parts) or own or parts
+def _summarised(config: ConfigDict, path: Path, read: Callable[[Path], Annotations]) -> Path:
+    """A cached folder with a pickle's names and a few of its clips, so that it is opened only to convert it."""
+
+    def write(folder: Path) -> None:
+        clips, splits = read(path)
+        sample = clips[:: max(1, len(clips) // SAMPLED_CLIPS)]
+        np.savez(folder / "sample.npz", *(clip.joints.swapaxes(0, 1) for clip in sample))
+        summary = {
+            "clips": [clip.name for clip in clips],
+            "splits": splits,
+            "is_scored": any(clip.has_confidence for clip in sample),
+        }
+        (folder / "summary.json").write_text(json.dumps(summary))
+
+    return cached_folder(config.data.cache_dir, f"annotations-{stamp([path])}", write)

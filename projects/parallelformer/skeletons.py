@@ -56,8 +56,14 @@ LAYOUTS = {
         (3, 4, 5, 9, 10, 11, 15, 17),
         centre=2,
     ),
+    "openpose25": Layout(
+        (2, 2, 2, 3, 4, 2, 6, 7, 2, 9, 10, 11, 9, 13, 14, 1, 1, 16, 17, 15, 20, 15, 12, 23, 12),
+        (6, 7, 8, 13, 14, 15, 17, 19, 20, 21, 22),
+        (3, 4, 5, 10, 11, 12, 16, 18, 23, 24, 25),
+        centre=9,
+    ),
 }
-FLAT_LAYOUTS = ("coco17", "openpose18")
+FLAT_LAYOUTS = ("coco17", "openpose18", "openpose25")
 """Those of 2-D pose estimators."""
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from core.data.folders import numbered
+from core.errors import UserError
 from core.storage import Weights
 from core.tree import Params
 from third_party import parallelformer
@@ -24,11 +25,13 @@ def import_weights(path: Path) -> Weights:
         if theirs in arguments
     }
     if arguments:
-        model["qk_scale"] = float(arguments.get("qk_scale") or 0)
+        model["qk_scale"] = _scale(arguments.get("qk_scale"), path)
     if "encoder.blocks.0.attn.qkv.weight" in tensors:
         model["qkv_bias"] = "encoder.blocks.0.attn.qkv.bias" in tensors
-        if "encoder.blocks.0.attn.gate.weight" not in tensors:  # MAMP's own, which has only this mode.
+        if "encoder.blocks.0.attn.gate.weight" not in tensors:  # Parallel attention needs it.
             model["mode"] = "coupling"
+        if unknown := [f"model.{key}" for key in ("mode", "heads", "qk_scale") if key not in model]:
+            _log.warning("%s does not tell its %s, so the config's must be right.", path, ", ".join(unknown))
     if {"encoder.embed.weight", "encoder.blocks.0.mlp.fc1.bias"} <= tensors.keys():
         width, _, frames, joints = tensors["encoder.embed.weight"].shape
         model |= {
@@ -40,6 +43,14 @@ def import_weights(path: Path) -> Weights:
         }
     classes = len(tensors.get("head.fc2.bias", tensors.get("head.fc.bias", ())))
     return Weights(tensors, {"model": model}, {"classes": numbered(classes)} if classes else {})
+
+
+def _scale(value: Any, path: Path) -> float:
+    """A checkpoint's qk_scale as `model.qk_scale`. YAML leaves None, and 1e-1, as text."""
+    try:
+        return 0.0 if value in (None, "None") else float(value)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{path} has the qk_scale {value!r}, which is not a number.") from error
 
 
 def resize_time(table: Tensor, steps: int) -> Tensor:

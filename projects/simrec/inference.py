@@ -27,6 +27,7 @@ from core.storage import replacing
 from core.task import Export
 from projects.simrec import pictures, pretrained
 from projects.simrec.boxes import corners, iou
+from projects.simrec.configs import is_upright
 from projects.simrec.data import scan_vocabulary
 from projects.simrec.data.referents import Referent
 from projects.simrec.data.sources import Scenes
@@ -152,6 +153,10 @@ def predict(
     tokenizer = tokenizer_for(config, spec)
     tokens = tokenizer([sentence]).to(runner.device)
     unknown = tokenizer.unknown_words(sentence)
+    if tokenizer.cuts(sentence):
+        _log.warning(
+            "Only this much of --text fits text.max_tokens: %s", tokenizer.decode(tokens[0].tolist())
+        )
 
     def apply(model: Any, canvas: Tensor) -> tuple[tuple[Tensor, ...], dict[str, Any]]:
         if not flags.get("embed"):
@@ -161,10 +166,12 @@ def predict(
         return found, {"embedding": maps[0][0].mean((1, 2)).tolist()}
 
     def read(file: Path) -> Tensor:
-        if config.data.dataset == "table":
+        if is_upright(config):
             return decode_image(file)
         if image_size(file) != image_size(file, upright=False):
-            _log.warning("%s lies on its side. It is read as it is stored, as COCO's images are.", file)
+            _log.warning(
+                "%s lies on its side. It is read as it is stored, since data.upright is not true.", file
+            )
         return decode_image(file, upright=False)
 
     def locate(file: Path, image: Tensor) -> dict[str, Any]:

@@ -16,7 +16,7 @@ PROJECT = Project(
         "text": "The expression to look for in each image of --input.",
         "pictures": "The folder for pictures of the predictions. By default predictions/; empty for none.",
     },
-    inherited_keys=("model.transposed_garan", "model.garan_heads", "text.heads"),
+    inherited_keys=("model.transposed_garan", "model.garan_heads", "text.heads", "data.mean", "data.std"),
     packed_suffixes=IMAGE_SUFFIXES,
 )
 

@@ -13,6 +13,7 @@ from core.data import Batch, Spec
 from core.data.augment import where_rows
 from core.features import Features
 from core.tree import Params
+from projects.simrec.configs import is_upright
 
 _MAP = "map_"
 
@@ -62,7 +63,7 @@ def features(config: ConfigDict, spec: Spec) -> Features:
         config.data.mean,
         config.data.std,
         config.data.image_size,
-        config.data.dataset == "table",
+        is_upright(config),
         bool(config.augment.flip),
     ]
     disabled = [

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 from typing import Any
 
 import torch
@@ -13,18 +12,13 @@ from core import optim, rng
 from core.backbones import block_patterns
 from core.data import Batch, Spec
 from core.data.augment import color_jitter, where_rows
-from core.errors import UserError
 from core.metrics import Terms
 from core.optim import schedules
-from core.storage import Weights
 from core.task import Average, Best, Context, Recipe, Task
 from core.tree import Params
-from projects.simrec import boxes, configs, inference, losses, pretrained, recipe, text
+from projects.simrec import boxes, configs, first_weights, inference, losses, pretrained, recipe, text
 from projects.simrec.data import default_spec
 from projects.simrec.models import Grounder
-
-_log = logging.getLogger(__name__)
-_TABLE = "text.embedding.weight"
 
 
 def mirrored(batch: Batch, chosen: Tensor, tokenizer: text.Tokenizer) -> Batch:
@@ -93,24 +87,12 @@ def build(config: ConfigDict, spec: Spec | None = None) -> Task:
 
     table = functools.cache(lambda: text.word_table(config, vocabulary))
 
-    def adapt(weights: Weights) -> Params:
-        rows, known = weights.tensors.get(_TABLE), weights.spec.get("vocabulary")
-        if rows is not None and not known and len(rows) != words:
-            raise UserError(
-                f"{weights.origin} has {len(rows)} word vectors but no words, and this data has {words}.\n"
-                "Load it with its own data first (train.stop_at_step=1, optim.lr=0), and use that run."
-            )
-        if rows is None or not known or rows.shape[1] != config.text.embedding_size:
-            return weights.tensors
-        return weights.tensors | {_TABLE: text.remap_rows(rows, known, table(), vocabulary)}
-
-    if config.text.freeze_embedding and not (
-        config.text.vectors or config.text.encoder or config.init.weights
-    ):
-        _log.warning("text.freeze_embedding keeps random word vectors. Give text.vectors or init.weights.")
+    if not config.init.weights:
+        first_weights.warn_of_random_vectors(config)
 
     def initial() -> Params:
-        return pretrained.first_weights(config, spec) | ({_TABLE: table()} if config.text.vectors else {})
+        vectors = {first_weights.TABLE: table()} if config.text.vectors else {}
+        return pretrained.first_weights(config, spec) | vectors
 
     averaged = optim.everything if config.train.ema_buffers else _without_statistics
     average = (
@@ -138,5 +120,5 @@ def build(config: ConfigDict, spec: Spec | None = None) -> Task:
         export=inference.export(config, spec),
         initial=initial if config.text.vectors or any(networks.values()) else None,
         features=pretrained.features(config, spec) if config.train.cache_features else None,
-        adapt=adapt,
+        adapt=functools.partial(first_weights.adapt, config, vocabulary, words, table),
     )

@@ -59,6 +59,10 @@ class Tokenizer:
         """Those that are not in the vocabulary."""
         return [word for word in words_of(sentence) if word not in self.ids]
 
+    def cuts(self, sentence: str) -> bool:
+        """Whether the sentence is too long to be read to its end."""
+        return len(words_of(sentence)) > self.length
+
 
 class PretrainedTokenizer(Tokenizer):
     """A `text.encoder`'s own tokenizer, which is given a sentence's `words_of`."""
@@ -66,6 +70,7 @@ class PretrainedTokenizer(Tokenizer):
     def __init__(self, description: backbones.Description, length: int) -> None:
         super().__init__((), length)
         self._own = backbones.Tokenizer(description, length)
+        self._longer = backbones.Tokenizer(description, length + 1)
         # Some tokenizers have one token for a word at the start, and another for it after a space.
         pairs = [(self._own.pieces(f"{space}left"), self._own.pieces(f"{space}right")) for space in ("", " ")]
         self._opposites = {(left[0], right[0]) for left, right in pairs if len(left) == len(right) == 1}
@@ -86,6 +91,10 @@ class PretrainedTokenizer(Tokenizer):
 
     def unknown_words(self, sentence: str) -> list[str]:
         return []
+
+    def cuts(self, sentence: str) -> bool:
+        [ids] = self._longer([" ".join(words_of(sentence))])
+        return int(ids[-1]) != self._longer.padding
 
 
 def tokenizer_for(config: ConfigDict, spec: Spec) -> Tokenizer:

@@ -1,16 +1,14 @@
 """Imports upstream's checkpoints and pretrained backbones."""
 
 import dataclasses
-import logging
 from pathlib import Path
 
+from core.errors import UserError, abridge
 from core.model import Skeleton
 from core.storage import Weights, as_state_dict, load_torch
 from core.tree import Params
 from projects.simrec.models.backbones import Backbone
 from third_party import darknet, simrec, timm
-
-_log = logging.getLogger(__name__)
 
 
 def _backbone(name: str, tensors: Params) -> Weights:
@@ -27,15 +25,15 @@ def _from_darknet(path: Path) -> Weights:
     weights = _backbone("darknet53", darknet.read_units(path, dict(list(kernels.items())[:count])))
     if count == len(kernels):
         return weights
-    _log.info(
-        "%s has stages 0 to 10. The last three stay as initialised, so train them: model.trained_stages=3.",
-        path,
-    )
+    # The pattern picks stages 0 to 10.
     return dataclasses.replace(weights, covers="backbone.stages.?[.0]*")
 
 
 def import_weights(path: Path) -> Weights:
     """Reads a whole model, a CSPDarknet or ResNet state dict, or DarkNet53 in Darknet's own format."""
+    if path.is_dir():
+        files = abridge(sorted(file.name for file in path.glob("*.pth")))
+        raise UserError(f"{path} is no run of ours. Give one of its files as init.weights: {files}.")
     if path.suffix == ".weights" or ".conv." in path.name:
         return _from_darknet(path)
     tensors = as_state_dict(load_torch(path), path)

@@ -13,7 +13,8 @@ from core.data import Spec
 from core.data.packed import origin
 from core.errors import CorruptFile, UserError
 from projects.vipformer.augment import to_unit_sphere
-from projects.vipformer.shape_files import SHAPE_SUFFIXES, Shape, read_shape
+from projects.vipformer.formats.shape import Shape
+from projects.vipformer.shape_files import SHAPE_SUFFIXES, read_shape
 
 _log = logging.getLogger(__name__)
 _SLACK = 0.1
@@ -28,7 +29,10 @@ class Cloud(NamedTuple):
 
 
 class Placed(NamedTuple):
-    """A model's input [eval.points, C], and all of the file's points [V, 3] in the same coordinates."""
+    """A model's input [eval.points, C], and all of the file's points [V, 3] in the same coordinates.
+
+    Those that were not measured are NaN.
+    """
 
     cloud: np.ndarray
     vertices: np.ndarray
@@ -40,6 +44,8 @@ def _sample_surface(corners: np.ndarray, count: int) -> np.ndarray:
     normals = np.cross(edges[:, 0], edges[:, 1])
     sizes = np.linalg.norm(normals, axis=1)
     areas = sizes.cumsum()
+    if not 0 < areas[-1] < np.inf:
+        raise ValueError("its faces have no area, or one that is not finite")
     draws = rng.uniform(rng.key(0, "surface"), (count, 3)).double().numpy()
     chosen, steps = np.searchsorted(areas, draws[:, 0] * areas[-1]), draws[:, 1:, None]
     # A point in the far half of the parallelogram is reflected into the triangle.
@@ -56,8 +62,8 @@ def _measured(path: Path, shape: Shape, config: ConfigDict) -> Cloud:
     if len(points) == 0 or not np.isfinite(points[:, :channels]).all():
         raise ValueError("it has no points" if len(points) == 0 else "some coordinates are not finite")
     unused = max(0, points.shape[1] - channels)
-    if len(shape.faces):
-        points = _sample_surface(points[shape.faces], config.data.stored_points)
+    if len(shape.triangles):
+        points = _sample_surface(shape.triangles, config.data.stored_points)
     if points.shape[1] < channels:
         raise ValueError(f"it has {points.shape[1]} channels, and data.channels is {channels}")
     return Cloud(points[:, :channels], unused, int(is_missing.sum()))
@@ -120,33 +126,44 @@ def read_like_test_data(path: Path, config: ConfigDict, spec: Spec) -> np.ndarra
 
 
 def place_like_test_data(path: Path, config: ConfigDict, spec: Spec) -> Placed:
-    """Clouds of HDF5 files keep their order and their units.
+    """That cloud, with the file's own points.
 
-    If they lay in the unit sphere, so must this one.
+    After a run on HDF5 files, a cloud keeps its units and, if it has as many points as theirs, its order.
+    But if theirs all lay in the unit sphere, one that does not is moved there.
     """
-    stored = spec.get("stored_clouds") or _assumed_for_earlier_runs(config, spec)
     vertices, cloud = _parse(path, config)
     if cloud.unused_channels:
         _log.warning("Passed over %d channels of %s.", cloud.unused_channels, origin(path))
-    points, normalize = cloud.points, config.data.normalize
+    points = cloud.points
+    stored = spec["stored_clouds"] if "stored_clouds" in spec else _assumed_storage(config, path, points)
+    normalize = config.data.normalize
     if stored:
-        normalize = stored["normalized"] or (stored["in_unit_sphere"] and not in_unit_sphere(points))
-    points = points.astype(np.float32) if len(points) == stored.get("points") else _drawn(points, config)
+        is_astray = stored["in_unit_sphere"] and not in_unit_sphere(points)
+        normalize = stored["normalized"] or (normalize and is_astray)
+    if not stored or len(points) != stored["points"]:
+        points = _drawn(points, config)
     if normalize:
         centre = points[:, :3].mean(0)
-        vertices = (vertices - centre) / max(np.linalg.norm(points[:, :3] - centre, axis=1).max(), 1e-12)
+        radius = np.linalg.norm(points[:, :3] - centre, axis=1).max()
+        vertices = (vertices - centre) / max(radius, 1e-12)
         points = normalized(points)
-    return Placed(_repeated(points, config.eval.points), np.nan_to_num(vertices).astype(np.float32))
+    return Placed(_repeated(points, config.eval.points), vertices.astype(np.float32))
 
 
-def _assumed_for_earlier_runs(config: ConfigDict, spec: Spec) -> Spec:
-    """A spec without "stored_clouds" leaves only the layout's name to go by."""
+def _assumed_storage(config: ConfigDict, path: Path, points: np.ndarray) -> Spec | None:
+    """Weights that do not record "stored_clouds", such as upstream's, leave only the layout's name to go by."""
     is_probed = config.train.stage == "pretrain" and config.data.probe not in ("own", "none")
     layout = config.data.probe if is_probed else config.data.dataset
-    if "stored_clouds" in spec or layout in ("folder", "shapenet"):
-        return {}
+    if layout in ("folder", "shapenet"):
+        return None
+    if layout == "hdf5" and not config.data.normalize_hdf5 and not in_unit_sphere(points):
+        _log.warning(
+            "%s is taken in its own units, and the weights do not record those of their clouds. If these lay "
+            "in the unit sphere, set data.normalize_hdf5.",
+            origin(path),
+        )
     return {
         "points": config.data.stored_points,
-        "normalized": False,
-        "in_unit_sphere": layout == "modelnet40",
+        "normalized": config.data.normalize_hdf5,
+        "in_unit_sphere": layout in ("modelnet40", "shapenetpart"),
     }

@@ -66,13 +66,12 @@ def _with_enough_points(config: ConfigDict, collection: Collection, *keys: str) 
 
 def _labelled(config: ConfigDict, collection: Collection, screen: Screen | None = None) -> dict[str, Shapes]:
     """The shapes that have a class. The `screen` is told of the others."""
-    for shapes in collection.splits.values() if screen else ():
-        rows = np.flatnonzero(np.isin(shapes.class_labels(), (-1, *config.data.ignored_labels)))
-        screen.pass_over("shapes without a class, or in data.ignored_labels", map(shapes.name, rows))  # type: ignore[union-attr]
-    kept = {
-        name: x.where(~np.isin(x.labels, (-1, *config.data.ignored_labels)))
-        for name, x in collection.splits.items()
-    }
+    unused = (-1, *config.data.ignored_labels)
+    if screen:
+        for shapes in collection.splits.values():
+            rows = np.flatnonzero(np.isin(shapes.class_labels(), unused))
+            screen.pass_over("shapes without a class, or in data.ignored_labels", map(shapes.name, rows))
+    kept = {name: x.where(~np.isin(x.labels, unused)) for name, x in collection.splits.items()}
     return {name: shapes for name, shapes in kept.items() if len(shapes)}
 
 

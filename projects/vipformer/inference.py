@@ -14,13 +14,14 @@ from core import classify, rng
 from core.data import Batch, Spec, augment
 from core.data.folders import FileList, input_list
 from core.data.images import resize
-from core.errors import abridge
+from core.errors import UserError, abridge
 from core.inference import Runner, predict_files
 from core.reporting import Tile, dots
 from core.task import Export
 from projects.vipformer.clouds import read_like_test_data
+from projects.vipformer.formats.text import is_cloud_text
 from projects.vipformer.model import Classifier
-from projects.vipformer.shape_files import SHAPE_SUFFIXES, is_cloud_text
+from projects.vipformer.shape_files import SHAPE_SUFFIXES
 
 _log = logging.getLogger(__name__)
 _SIDE = 128
@@ -62,6 +63,8 @@ def shape_inputs(path: Path | None) -> FileList:
     if len(files) == 1:
         return files
     is_shape = np.array([file.suffix.lower() != ".txt" or is_cloud_text(file) for file in files])
+    if not is_shape.any():
+        raise UserError(f"--input: {path} holds no shapes, only text files without coordinates.")
     if not is_shape.all():
         _log.warning(
             "Passed over text files without coordinates: %s.", abridge([*map(str, files.where(~is_shape))])
@@ -86,12 +89,17 @@ def predict(
     return predict_files(config, runner, shape_inputs(path), read, describe)
 
 
+def input_metadata(config: ConfigDict, spec: Spec) -> dict[str, Any]:
+    """For whoever feeds an exported graph: how many points it takes, and whether in the unit sphere."""
+    stored = spec.get("stored_clouds")
+    unit_sphere = stored["in_unit_sphere"] if stored else config.data.normalize
+    return {"points": config.eval.points, "unit_sphere": unit_sphere}
+
+
 def export(config: ConfigDict, spec: Spec) -> Export:
     """Clouds → features and, from a classifier, logits."""
     classifies = config.train.stage == "finetune"
-    stored = spec.get("stored_clouds")
-    unit_sphere = stored["in_unit_sphere"] if stored else config.data.normalize
-    metadata = {"points": config.eval.points, "unit_sphere": unit_sphere}
+    metadata = input_metadata(config, spec)
     return Export(
         function=_outputs,
         inputs=lambda key, size: {

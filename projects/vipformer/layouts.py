@@ -18,15 +18,13 @@ from core.data.images import IMAGE_SUFFIXES, decode_image
 from core.data.packed import is_file, is_folder
 from core.data.tables import number, records
 from core.errors import UserError
-from projects.vipformer import listing
-from projects.vipformer.clouds import SHAPE_SUFFIXES, in_unit_sphere, normalized, parse_cloud
+from projects.vipformer import listing, stored
+from projects.vipformer.clouds import SHAPE_SUFFIXES, parse_cloud
 from projects.vipformer.shapes import Renderings, Shapes
 from third_party import shape_sets
 
 _log = logging.getLogger(__name__)
 EXAMPLE_SUFFIXES = SHAPE_SUFFIXES | IMAGE_SUFFIXES
-_SAMPLED_CLOUDS = 256
-_FURTHER_CHANNELS = "files' further channels, such as normals or colours"
 LAYOUTS = {
     "shapenet": """\
   FOLDER/ShapeNet/<category>/<model>.ply
@@ -46,8 +44,7 @@ class Collection(NamedTuple):
     """Shapes by split, and the names of their labels, which is empty if they have none.
 
     Attributes:
-        stored: For HDF5 files, the spec's "stored_clouds": their number of "points", whether they lay
-            "in_unit_sphere", and whether they were "normalized" here.
+        stored: For HDF5 files, what `stored.describe` says of them.
     """
 
     splits: dict[str, Shapes]
@@ -83,12 +80,18 @@ def read(
     screen.layout = "; ".join(filter(None, [screen.layout, f"{layout} in {root}"]))
     if layout == "shapenet":
         return _shapenet(config, root, screen)
-    has_hdf5 = layout == "modelnet40" and shape_sets.is_in(root, shape_sets.LAYOUTS[layout])
+    if layout == "folder":
+        return _folder(config, root, screen, classes)
+    has_hdf5 = shape_sets.is_in(root, shape_sets.LAYOUTS[layout])
     if layout == "modelnet40" and not has_hdf5 and (home := _resampled_modelnet(root)):
-        return _folder(config, home, screen, classes)
-    return (
-        _folder(config, root, screen, classes) if layout == "folder" else _hdf5(config, root, screen, layout)
-    )
+        found = _folder(config, home, screen, classes)
+    else:
+        found = _hdf5(config, root, screen, layout)
+    if layout == "modelnet40" and config.data.root and len(found.classes) != 40:
+        _log.warning(
+            "%s has %d classes, so it is not ModelNet40. See data.dataset.", root, len(found.classes)
+        )
+    return found
 
 
 def _parsed(config: ConfigDict, folder: Path, screen: Screen, layout: str) -> tuple[list[str], np.ndarray]:
@@ -111,7 +114,8 @@ def _parsed(config: ConfigDict, folder: Path, screen: Screen, layout: str) -> tu
     with_channels, with_gaps = (
         files.where(arrays[name] > 0) for name in ("unused_channels", "missing_points")
     )
-    screen.pass_over(_FURTHER_CHANNELS, map(str, with_channels), "data.channels says how many are read.")
+    stored.pass_over_channels(screen, list(with_channels))
+    stored.check_normals(config, arrays["points"], folder)
     screen.pass_over("files' points that were not measured", map(str, with_gaps))
     return names, arrays["points"]
 
@@ -158,13 +162,17 @@ def _images_by_owner(
 
 def _folder(config: ConfigDict, root: Path, screen: Screen, known: Sequence[str]) -> Collection:
     names, points = _parsed(config, root, screen, "folder")
-    splits, labels, classes = class_folders.labelled(config, root, names, known)
-    if lists := listing.split_lists(config, root):
-        if list(splits) == ["train"]:
-            screen.layout += f", split by {' and '.join(path.name for path in lists.values())}"
-            splits = listing.listed_rows(lists, names, screen)
-        else:
-            screen.pass_over("split lists beside split folders", map(str, lists.values()))
+    lists = listing.split_lists(config, root)
+    if lists and not any(split_named(part) for name in names for part in name.split("/")[:-1]):
+        screen.layout += f", split by {' and '.join(path.name for path in lists.values())}"
+        splits = listing.listed_rows(lists, names, screen)
+        # Only listed shapes make classes: ModelNet10's lists lie among ModelNet40's folders.
+        listed = np.unique(np.concatenate(list(splits.values())))
+        labels = np.full(len(names), -1)
+        _, labels[listed], classes = class_folders.labelled(config, root, [names[x] for x in listed], known)
+    else:
+        splits, labels, classes = class_folders.labelled(config, root, names, known)
+        screen.pass_over("split lists beside split folders", map(str, lists.values()))
     stems = [str(PurePosixPath(name).with_suffix("")) for name in names]
     renderings = _renderings(config, root, screen, _images_by_owner(walk(root, IMAGE_SUFFIXES), stems))
     shapes = functools.partial(Shapes, points, labels, renderings=renderings, files=FileList(root, names))
@@ -190,12 +198,7 @@ def _hdf5(config: ConfigDict, root: Path, screen: Screen, name: str) -> Collecti
     models = _models(folder / "index.csv") if (folder / "index.csv").exists() else None
     splits = {}
     for split, paths in files.items():
-        label = f"hdf5-{config.data.channels}-{config.data.normalize_hdf5}"
-        arrays = cached_arrays(
-            config.data.cache_dir, label, paths, functools.partial(_hdf5_chunks, config, paths)
-        )
-        if arrays["unused_channels"].any():
-            screen.pass_over(_FURTHER_CHANNELS, map(str, paths), "data.channels says how many are read.")
+        arrays = stored.read_hdf5(config, paths, screen)
         labels, renderings = np.array(arrays["label"]), None
         if len(wrong := np.flatnonzero((labels < 0) | (labels >= (len(classes) or 2**16)))):
             raise UserError(
@@ -208,22 +211,5 @@ def _hdf5(config: ConfigDict, root: Path, screen: Screen, name: str) -> Collecti
             renderings = _renderings(config, folder, screen, by_shape)
         splits[split] = Shapes(arrays["points"], labels, np.arange(len(labels)), renderings)
     count = 1 + max(int(shapes.labels.max()) for shapes in splits.values())
-    if name == "modelnet40" and config.data.root and len(classes or range(count)) != 40:
-        _log.warning(
-            "%s has %d classes, so it is not ModelNet40. See data.dataset.", folder, len(classes) or count
-        )
-    sample = np.array(splits["test"].points[:_SAMPLED_CLOUDS])
-    is_unit = in_unit_sphere(sample)
-    if name == "hdf5" and not is_unit and config.data.normalize:
-        _log.warning(
-            "The clouds of %s do not lie in the unit sphere, and are used as they are, in prediction too. "
-            "data.normalize_hdf5 moves them there.",
-            folder,
-        )
-    stored = {"points": sample.shape[1], "in_unit_sphere": is_unit, "normalized": config.data.normalize_hdf5}
-    return Collection(splits, classes or numbered(count), stored)
-
-
-def _hdf5_chunks(config: ConfigDict, paths: Sequence[Path]) -> Iterator[dict[str, np.ndarray]]:
-    for chunk in shape_sets.read_chunks(paths, config.data.channels):
-        yield chunk | {"points": normalized(chunk["points"])} if config.data.normalize_hdf5 else chunk
+    storage = stored.describe(config, splits["test"].points, folder, published=name != "hdf5")
+    return Collection(splits, classes or numbered(count), storage)

@@ -13,7 +13,8 @@ from core.data.images import IMAGE_SUFFIXES
 from core.data.packed import is_folder
 from core.data.tables import lines
 from core.errors import UserError, abridge
-from projects.vipformer.shape_files import SHAPE_SUFFIXES, is_cloud_text
+from projects.vipformer.formats.text import is_cloud_text
+from projects.vipformer.shape_files import SHAPE_SUFFIXES
 
 _LIST = re.compile(r"(.*?)[_-]?(train|val|test)\.txt", re.IGNORECASE)
 _PREFERRED = (".ply", ".off", ".obj", ".npy")
@@ -74,6 +75,7 @@ def listed_rows(lists: dict[str, Path], names: Sequence[str], screen: Screen) ->
     rows = {}
     for split, path in lists.items():
         found = []
+        absent = []
         for number, line in lines(path):
             name = PurePosixPath(line.replace("\\", "/"))
             matches = places.get(
@@ -84,11 +86,14 @@ def listed_rows(lists: dict[str, Path], names: Sequence[str], screen: Screen) ->
                     f"{path}, line {number}: {line} could be {names[matches[0]]} or {names[matches[1]]}."
                 )
             if not matches:
-                screen.pass_over("listed shapes that have no file", [f"{path}: {line}"])
+                absent.append(f"{path}: {line}")
             found += matches
+        if not found:
+            raise UserError(f"{path} names none of the shape files. data.split_lists=none ignores it.")
+        screen.pass_over("listed shapes that have no file", absent)
         rows[split] = np.unique(np.array(found, np.int64))
     unlisted = np.setdiff1d(np.arange(len(names)), np.concatenate(list(rows.values())))
     screen.pass_over(
         "shapes that no split list names", (names[row] for row in unlisted), "See data.split_lists."
     )
-    return {split: own for split, own in rows.items() if len(own)}
+    return rows

@@ -8,8 +8,10 @@ from core import optim
 from core.optim import schedules
 from core.train import Plateau
 
-SPARE = ("*.trunk.later_cross.*",)
-"""Upstream stores a second cross layer, whether or not a model uses it."""
+
+def spare_tensors(config: ConfigDict) -> tuple[str, ...]:
+    """Upstream stores a second cross layer, whether or not a model uses it."""
+    return ("*.trunk.later_cross.*",) if config.model.cross_layers == 1 else ()
 
 
 def rate_schedule(config: ConfigDict) -> optim.Schedule:

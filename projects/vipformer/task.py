@@ -55,7 +55,7 @@ def _task(config: ConfigDict, spec: Spec, **fields: Any) -> Task:
         example=functools.partial(_example, config, spec),
         predict=functools.partial(inference.predict, config, spec),
         export=inference.export(config, spec),
-        spare=recipe.SPARE,
+        spare=recipe.spare_tensors(config),
         **recipe.plateau_fields(config),
         **fields,
     )

@@ -8,10 +8,11 @@ from core.data.folders import files_in, numbered
 from core.errors import UserError
 from core.storage import Weights, as_state_dict, load_torch
 from core.tree import Params
-from third_party import vipformer
+from third_party import shape_sets, vipformer
 
 _log = logging.getLogger(__name__)
 _HEADS = ("classifier.", "parts.")
+_PART_LAYERS = ("spread2", "fc1", "fc2")
 _PUBLISHED_HEADS = {256: 4, 384: 6}
 
 
@@ -27,6 +28,8 @@ def import_weights(path: Path) -> Weights:
     later_cross = vipformer.has_later_cross(point)
     if later_cross:
         _log.warning("%s has a second cross layer. Set model.cross_layers as it was in training.", path)
+    if "conv3.weight" in point:
+        _log.warning("%s does not record which layers its head reads. Check model.taps.", path)
     return convert(point, image, later_cross=later_cross)
 
 
@@ -62,9 +65,10 @@ def convert(point: Params, image: Params, *, later_cross: bool = False) -> Weigh
         layers = sum(name.startswith("point.") and name.endswith("qkv.weight") for name in tensors)
         model |= {"width": width, "mlp_ratio": hidden // width, "layers": layers}
         model |= {"heads": _PUBLISHED_HEADS[width]} if width in _PUBLISHED_HEADS else {}
-    data = (
-        {"channels": tensors["point.context.0.weight"].shape[1]}
-        if "point.context.0.weight" in tensors
-        else {}
-    )
+    if all(f"parts.{layer}.bias" in tensors for layer in _PART_LAYERS):
+        model["part_widths"] = tuple(len(tensors[f"parts.{layer}.bias"]) for layer in _PART_LAYERS)
+        spec |= {"classes": list(shape_sets.PART_COUNTS), "parts": shape_sets.shapenet_parts()}
+    data = {}
+    if "point.context.0.weight" in tensors:
+        data["channels"] = tensors["point.context.0.weight"].shape[1]
     return Weights(tensors, {"model": model, "data": data}, spec)

@@ -46,7 +46,7 @@ def defaults(**changes: Any) -> ConfigDict:
             "synthetic_clips": Key(0, "Without a data.root, generates this many clips."),
         },
         skeleton={
-            "name": Key("ntu", "ntu, nw_ucla, utd_mhad, coco17, openpose18; or custom, from the keys below."),
+            "name": Key("ntu", "ntu, nw_ucla, utd_mhad, coco17, openpose18, openpose25; or custom."),
             "bodies": Key(2, "The most people in a clip."),
             "parents": Key((), "For custom: each joint's parent, counted from 1."),
             "left": Key((), "For custom: the joints that a flip swaps with skeleton.right."),
@@ -78,7 +78,9 @@ def defaults(**changes: Any) -> ConfigDict:
             "patch_joints": Key(1, "Joints in a token."),
             "qk_scale": Key(0.0, "Multiplies attention's scores. 0: one over the root of a head's width."),
             "qkv_bias": Key(True, "Whether queries, keys and values have biases."),
-            "dropout": Key(0.0, "The dropout rate of tokens, after the embedding and in every block."),
+            "dropout": Key(
+                0.0, "The dropout rate after attention, and in and after the MLP, of every block."
+            ),
             "attention_dropout": Key(0.0, "The dropout rate of attention weights."),
             "drop_path": Key(0.0, "The rate of stochastic depth."),
             "predictor_depth": Key(5, "Blocks that predict the teacher's features."),
@@ -150,9 +152,13 @@ def cropping(config: ConfigDict) -> Cropping:
 
 
 def with_channels(config: ConfigDict, spec: Spec | None) -> ConfigDict:
-    """A copy in which an empty `data.channels` is what was found in the data, if the spec has that."""
+    """A copy in which an empty `data.channels` is that of the spec, if there is one.
+
+    Weights whose spec does not say, as upstream's do not, were trained on xyz.
+    """
     settled = config.copy_and_resolve_references()
-    settled.data.channels = config.data.channels or (spec or {}).get("channels", "")
+    if spec is not None:
+        settled.data.channels = config.data.channels or spec.get("channels", "xyz")
     return settled
 
 

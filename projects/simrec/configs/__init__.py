@@ -28,11 +28,14 @@ def defaults(**changes: Any) -> ConfigDict:
             "dataset": Key("refcoco", "table, or a release: refcoco, refcoco+, refcocog or refclef."),
             "scheme": Key("", "The release's refs(<scheme>).p. Empty: the usual one."),
             "splits": Key((), "The splits to evaluate. Empty: all."),
-            "table": Key("", "The table's file under data.root, if there are several."),
+            "table": Key("", "The table's file under data.root. Empty: the only one, or one for each split."),
             "box_format": Key(
                 "", "A table's four numbers: xywh, xyxy or cxcywh. Empty: by the columns' names."
             ),
-            "box_unit": Key("pixels", "Their unit: pixels, or shares of the image's sides."),
+            "box_unit": Key("", "pixels; or shares, percent or thousandths of the sides. Empty: pixels."),
+            "upright": Key(
+                placeholder(bool), "Whether boxes refer to images as EXIF turns them. Unset: a table's do."
+            ),
             "holdout": Key(0.0, "The share of the training images that becomes val, if there is none."),
             "image_size": Key(416, "The side of the square that an image is fitted into, in pixels."),
             "mean": Key((), "Each channel's mean, of pixels in 0 … 1. Empty: the backbone's own, or none."),
@@ -123,6 +126,11 @@ def defaults(**changes: Any) -> ConfigDict:
     return extended(config, **changes)
 
 
+def is_upright(config: ConfigDict) -> bool:
+    """Whether images are turned as their EXIF says. COCO's boxes refer to the stored pixels."""
+    return config.data.dataset == "table" if config.data.upright is None else config.data.upright
+
+
 def check(config: ConfigDict) -> None:
     """Refuses values that make no sense."""
     check_shared(config)
@@ -134,7 +142,7 @@ def check(config: ConfigDict) -> None:
         require(config, "text.vectors", not config.text.vectors, "empty with a text.encoder")
         at_least(config, 3, "text.max_tokens")
     one_of(config, "data.box_format", ("", "xywh", "xyxy", "cxcywh"))
-    one_of(config, "data.box_unit", ("pixels", "shares"))
+    one_of(config, "data.box_unit", ("", "pixels", "shares", "percent", "thousandths"))
     one_of(config, "optim.name", ("adamw", "adam", "sgd"))
     require(config, "optim.betas", len(config.optim.betas) == 2, "two numbers")
     between(config, 0, 0.999999, "optim.betas")

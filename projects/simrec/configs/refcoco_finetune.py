@@ -1,4 +1,4 @@
-"""Fine-tunes a merged_pretrain run, given as init.weights, on RefCOCO with the default recipe."""
+"""Fine-tunes a merged_pretrain run, given as init.weights, on RefCOCO: upstream's recipe."""
 
 from ml_collections import ConfigDict
 

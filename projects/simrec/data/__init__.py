@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,12 +15,13 @@ from core.data.images import IMAGE_SUFFIXES, decode_image, image_size
 from core.data.packed import is_file
 from core.errors import UserError
 from projects.simrec import configs, pretrained, text
-from projects.simrec.data import layouts, synthetic
-from projects.simrec.data.layouts import Splits
-from projects.simrec.data.referents import Referent, read_mask_file
+from projects.simrec.data import doubts, layouts, synthetic, table
+from projects.simrec.data.referents import Referent, Splits, read_mask_file
 from projects.simrec.data.sources import Objects, Scenes
 
 __all__ = ["default_spec", "load", "scan_vocabulary"]
+
+_log = logging.getLogger(__name__)
 
 
 def default_spec(config: ConfigDict) -> Spec:
@@ -27,26 +29,22 @@ def default_spec(config: ConfigDict) -> Spec:
     return {"examples": 42_404, "words": 10_000}
 
 
-def _annotations(config: ConfigDict) -> tuple[Path, Splits]:
+def _annotations(config: ConfigDict, screen: Screen) -> tuple[Path, Splits]:
     if config.data.synthetic_scenes and not config.data.root:
         root = synthetic.folder(config)
     elif config.data.dataset == "table":
-        root = open_root(
-            config,
-            layouts.TABLE_LAYOUT,
-            functools.partial(layouts.tables_in, config),
-            in_place=IMAGE_SUFFIXES,
-        )
-        return root, layouts.read_table(layouts.find_table(config, root), root, config.data.box_format)
+        has_table = functools.partial(table.tables_in, config)
+        root = open_root(config, table.LAYOUT, has_table, in_place=IMAGE_SUFFIXES)
+        return root, table.read_table(config, root, screen)
     else:
         root = open_root(config, layouts.RELEASE_LAYOUT, layouts.releases_in, in_place=IMAGE_SUFFIXES)
     layouts.refuse_generalized(config, root)
-    return root, layouts.read_release(config, root)
+    return root, layouts.read_release(config, root, screen)
 
 
 def _checked(config: ConfigDict, root: Path, referents: list[Referent], screen: Screen) -> list[Referent]:
     """The referents whose files can be read, each with its image's size and a box inside that."""
-    masks, upright = config.model.name == "mcn", config.data.dataset == "table"
+    masks, upright = config.model.name == "mcn", configs.is_upright(config)
     for referent in referents:
         if masks and (
             referent.mask is None or (isinstance(referent.mask, Path) and not is_file(referent.mask))
@@ -58,17 +56,20 @@ def _checked(config: ConfigDict, root: Path, referents: list[Referent], screen: 
     intact = dict(zip(images, screen.files("images", FileList(root, images), decode_image), strict=True))
     size_of = functools.cache(lambda image: image_size(root / image, upright=upright))
     sized = [x if any(x.size) else x._replace(size=size_of(x.image)) for x in referents if intact[x.image]]
-    sized = [(x.from_shares() if config.data.box_unit == "shares" else x).checked() for x in sized]
-    if not config.text.encoder:
-        cut = (
-            x.origin
-            for x in sized
-            if any(len(text.words_of(s)) > config.text.max_tokens for s in x.sentences)
-        )
-        screen.pass_over("expressions' last words", cut, "text.max_tokens says how many are read.")
+    sized = [x.in_pixels(config.data.box_unit).checked() for x in sized]
     files = [x.mask for x in sized if masks and isinstance(x.mask, Path)]
     corrupt = set(itertools.compress(files, ~screen.files("masks", files, read_mask_file)))
     return [x for x in sized if not (isinstance(x.mask, Path) and x.mask in corrupt)]
+
+
+def _warn_of_other_readings(config: ConfigDict, root: Path, referents: Sequence[Referent]) -> None:
+    """A release's format is fixed, but a table's boxes and masks may follow any tool's conventions."""
+    if not config.data.box_unit:
+        doubts.warn_of_box_unit(referents)
+    if config.data.upright is None:
+        doubts.warn_of_turned_images(root, referents)
+    if config.model.name == "mcn":
+        doubts.warn_of_masks_beside_boxes(referents)
 
 
 def _vocabulary(config: ConfigDict, splits: Splits, words: int | None) -> list[str]:
@@ -89,7 +90,7 @@ def scan_vocabulary(config: ConfigDict, words: int) -> list[str]:
         raise UserError(
             "These weights have no vocabulary. Set data.root to the data that they were trained on."
         )
-    return _vocabulary(config, _annotations(config)[1], words)
+    return _vocabulary(config, _annotations(config, Screen(config))[1], words)
 
 
 def _by_image(referents: Sequence[Referent], count: int) -> tuple[list[Referent], list[Referent]]:
@@ -113,6 +114,13 @@ def _chosen(config: ConfigDict, splits: Splits, training: bool) -> Splits:
     if "train" in chosen and "val" not in chosen and (fraction := config.data.holdout or 0.1 * (not valid)):
         images = len({referent.image for referent in chosen["train"]})
         chosen["val"], chosen["train"] = _by_image(chosen["train"], max(1, round(fraction * images)))
+        if not (training or valid):
+            _log.warning(
+                "Nothing in the data is marked val or test, so only %d of its %d objects are scored: those "
+                "that training holds out. To score all of a table, give it a split column that says test.",
+                len(chosen["val"]),
+                len(splits["train"]),
+            )
     if limit := config.data.limit:
         chosen = {name: _by_image(referents, limit)[0][:limit] for name, referents in chosen.items()}
     return {name: referents for name, referents in chosen.items() if training or name != "train"}
@@ -121,22 +129,28 @@ def _chosen(config: ConfigDict, splits: Splits, training: bool) -> Splits:
 def load(config: ConfigDict, spec: Spec | None = None) -> Data:
     """The data for training or, given the spec of some weights, for scoring them."""
     configs.check(config)
-    root, annotated = _annotations(config)
+    screen = Screen(config)
+    root, annotated = _annotations(config, screen)
     found = pretrained.spec_entries(config, spec)
     if not config.text.encoder:
         known = spec or {}
         found["vocabulary"] = known.get("vocabulary") or _vocabulary(config, annotated, known.get("words"))
     tokenizer = text.tokenizer_for(config, found)
     splits: dict[str, Source] = {}
-    screen = Screen(config)
-    screen.layout = f"{config.data.dataset} in {root}"
+    used: list[Referent] = []
     unscored = [name for name in annotated if name not in ("train", "val") and not name.startswith("test")]
     screen.pass_over(
         "objects of splits with other names", (x.origin for name in unscored for x in annotated[name])
     )
     for name, referents in _chosen(config, annotated, training=spec is None).items():
         kind = Objects if name == "train" else Scenes
-        splits[name] = kind(config, root, _checked(config, root, referents, screen), tokenizer)
+        checked = _checked(config, root, referents, screen)
+        splits[name] = kind(config, root, checked, tokenizer)
+        used += checked
+    if config.data.dataset == "table":
+        _warn_of_other_readings(config, root, used)
+    too_long = (x.origin for x in used if any(map(tokenizer.cuts, x.sentences)))
+    screen.pass_over("expressions' last words", too_long, "text.max_tokens says how many are read.")
     sizes = {"examples": len(splits["train"])} if "train" in splits else {}
     generator = root.name if config.data.synthetic_scenes and not config.data.root else ""
     return screen.data(splits, found | {"words": tokenizer.size} | sizes, generator)

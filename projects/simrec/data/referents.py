@@ -16,6 +16,8 @@ from third_party import refer
 _SLACK = 0.05
 """The share of an image's side by which a box may stick out."""
 _LONGEST_SIDE = 2**14
+BOX_UNITS = {"shares": 1, "percent": 100, "thousandths": 1000}
+"""The units besides pixels, each with the length of an image's side in it."""
 
 
 class Referent(NamedTuple):
@@ -52,19 +54,22 @@ class Referent(NamedTuple):
             raise UserError(
                 f"{self.origin}: the box (x, y, w, h) = {tuple(self.box)} is empty or lies outside its "
                 f"{width}×{height} image. If that was resized since, give orig_width and orig_height. "
-                "If a table's boxes are corners or centres, set data.box_format."
+                "For a table, see also data.box_format, data.box_unit and data.upright."
             )
-        if max(x + w, y + h) <= 1 < min(self.size):
+        if max(self.box) <= 1 < min(self.size):
             raise UserError(
                 f"{self.origin}: the box {tuple(self.box)} should be in pixels, not shares; "
                 "or set data.box_unit=shares."
             )
         return self
 
-    def from_shares(self) -> "Referent":
-        """With a box that was given as shares of its image's sides in pixels."""
+    def in_pixels(self, unit: str) -> "Referent":
+        """With its box in pixels, if that was given in one of `BOX_UNITS`."""
+        if unit not in BOX_UNITS:
+            return self
         sides = (self.size[1], self.size[0]) * 2
-        return self._replace(box=[share * side for share, side in zip(self.box, sides, strict=False)])
+        box = [value * side / BOX_UNITS[unit] for value, side in zip(self.box, sides, strict=False)]
+        return self._replace(box=box)
 
     def box_in(self, height: int, width: int) -> list[float]:
         """The box on the same picture at another size."""
@@ -88,8 +93,16 @@ class Referent(NamedTuple):
             )
         except (ValueError, LookupError, TypeError, OverflowError) as error:
             raise UserError(f"{self.origin}: cannot read its mask: {error}.") from error
+        if mask.shape[::-1] == self.size != mask.shape:
+            raise UserError(
+                f"{self.origin}: its mask has {mask.shape[0]} rows of {mask.shape[1]}, and its image "
+                f"{self.size[0]} rows of {self.size[1]}. Save masks as [height, width], the same way up."
+            )
         pixels = torch.from_numpy(mask)[None, None].byte()
         return torch.nn.functional.interpolate(pixels, (height, width), mode="nearest-exact")[0, 0] > 0
+
+
+Splits = dict[str, list[Referent]]
 
 
 def read_mask_file(path: Path) -> np.ndarray:

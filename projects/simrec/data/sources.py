@@ -14,6 +14,7 @@ from core import rng
 from core.data import Batch, Content, Draw
 from core.data.folders import FileList
 from core.data.images import decode_image, image_size
+from projects.simrec.configs import is_upright
 from projects.simrec.data.referents import Referent
 from projects.simrec.letterbox import Letterbox
 from projects.simrec.models.heads import STRIDE
@@ -26,7 +27,7 @@ class _Annotated:
     ) -> None:
         self.root, self.referents, self.tokenizer = root, referents, tokenizer
         self.side, self.masks = config.data.image_size, config.model.name == "mcn"
-        self._upright = config.data.dataset == "table"
+        self._upright = is_upright(config)
         ends = config.augment.multi_scale
         self._sides = list(config.augment.scales or (range(ends[0], ends[-1] + 1, STRIDE) if ends else ()))
 

@@ -124,7 +124,9 @@ def defaults(**changes: Any) -> ConfigDict:
 
 def published(**changes: Any) -> ConfigDict:
     """As upstream trains: on every shape, with the last batch, and with C = 1 in the probe."""
-    config = defaults(data={"holdout": 0.0}, train={"drop_last": False}, eval={"svm_c": (1.0,)})
+    config = defaults(
+        data={"holdout": 0.0, "retrieval_holdout": 0.0}, train={"drop_last": False}, eval={"svm_c": (1.0,)}
+    )
     return extended(config, **changes)
 
 

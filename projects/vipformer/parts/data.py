@@ -1,26 +1,25 @@
 """Shapes with a part label for each point, in ShapeNetPart's HDF5 layout."""
 
-import dataclasses
 import functools
-from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from core import classify
-from core.data import ArraySource, Data, Screen, Source, Spec, open_root
-from core.data.cache import cached_arrays
+from core.data import ArraySource, Data, Screen, Spec, open_root
 from core.data.folders import numbered
 from core.errors import UserError
-from projects.vipformer.clouds import in_unit_sphere, normalized
+from projects.vipformer import stored
 from projects.vipformer.parts import synthetic
+from projects.vipformer.parts.model import taps_of
 from third_party import shape_sets
 
 _LAYOUT = (
     "  FOLDER/[shapenet_part_seg_hdf5_data/]*train*.h5, *val*.h5 and *test*.h5, with data, label and pid"
 )
-_SAMPLED_CLOUDS = 256
+_TELLING_POINTS, _MOST_LABELS = 64, 4096
 
 
 class PartShapes(ArraySource):
@@ -30,7 +29,7 @@ class PartShapes(ArraySource):
         return self.columns["label"]
 
     def inputs(self) -> np.ndarray:
-        return self.columns["points"]
+        return self.columns["points"][:, :_TELLING_POINTS]
 
 
 def default_spec() -> Spec:
@@ -50,45 +49,41 @@ def load(config: ConfigDict, spec: Spec | None) -> Data:
     folder = files["train"][0].parent
     screen.layout = f"part labels in the HDF5 files of {folder}"
     sources = {split: _read(config, paths, screen) for split, paths in files.items()}
-    clouds = sources["test"].columns["points"]
+    fewest = min(source.columns["points"].shape[1] for source in sources.values())
     for key in ("data.points", "eval.points"):
-        if config[key] > clouds.shape[1]:
-            raise UserError(f"{key} is {config[key]}, but the data's clouds have {clouds.shape[1]} points.")
+        if config[key] > fewest:
+            raise UserError(f"{key} is {config[key]}, but the data's clouds have {fewest} points.")
 
     facts = _categories(config, folder, sources["train"], spec)
     for split, source in sources.items():
         _check_labels(source, facts, f"the {split} split in {folder}")
-    is_unit = in_unit_sphere(np.array(clouds[:_SAMPLED_CLOUDS]))
-    stored = {"points": clouds.shape[1], "in_unit_sphere": is_unit, "normalized": config.data.normalize_hdf5}
-    splits: dict[str, Source] = dict(sources)
-    splits, counts = classify.prepared_splits(
-        config, splits, sources["train"].class_labels(), facts["classes"]
+    published = config.data.dataset == "shapenetpart"
+    facts["stored_clouds"] = stored.describe(
+        config, sources["test"].columns["points"], folder, published=published
     )
-    data = screen.data(splits, facts | counts | {"stored_clouds": stored})
-    return dataclasses.replace(data, generated=root.name if generated else "").limited(config.data.limit)
+    facts["taps"] = list(taps_of(config.model))
+    splits, counts = classify.prepared_splits(
+        config, sources, sources["train"].class_labels(), facts["classes"]
+    )
+    return screen.data(splits, facts | counts, root.name if generated else "").limited(config.data.limit)
 
 
 def _read(config: ConfigDict, paths: list[Path], screen: Screen) -> PartShapes:
-    def chunks() -> Iterator[dict[str, np.ndarray]]:
-        for chunk in shape_sets.read_chunks(paths, config.data.channels, with_parts=True):
-            yield chunk | {"points": normalized(chunk["points"])} if config.data.normalize_hdf5 else chunk
-
-    label = f"parts-{config.data.channels}-{config.data.normalize_hdf5}"
-    arrays = cached_arrays(config.data.cache_dir, label, paths, chunks)
-    if arrays["unused_channels"].any():
-        screen.pass_over("files' further channels", map(str, paths), "data.channels says how many are read.")
+    arrays = stored.read_hdf5(config, paths, screen, with_parts=True)
     return PartShapes(points=arrays["points"], parts=arrays["parts"], label=np.array(arrays["label"]))
 
 
-def _categories(config: ConfigDict, folder: Path, train: PartShapes, spec: Spec | None) -> Spec:
+def _categories(config: ConfigDict, folder: Path, train: PartShapes, spec: Spec | None) -> dict[str, Any]:
     """The weights' categories and parts; or ShapeNetPart's; or those that the training split has."""
     if spec and "parts" in spec:
         return {key: spec[key] for key in ("classes", "parts")}
     if config.data.dataset == "shapenetpart":
         return {key: default_spec()[key] for key in ("classes", "parts")}
     labels, parts = train.class_labels(), train.columns["parts"]
-    if not (min(labels.min(), parts.min()) >= 0 and max(labels.max(), parts.max()) < 2**12):
-        raise UserError(f"The labels and part labels in {folder} should be numbered from 0, and below 4096.")
+    if not (min(labels.min(), parts.min()) >= 0 and max(labels.max(), parts.max()) < _MOST_LABELS):
+        raise UserError(
+            f"The labels and part labels in {folder} should be numbered from 0, and below {_MOST_LABELS}."
+        )
     names = shape_sets.class_names(folder, shape_sets.LAYOUTS["shapenetpart"]) or numbered(
         int(labels.max()) + 1
     )

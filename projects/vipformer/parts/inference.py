@@ -21,7 +21,7 @@ from core.reporting import dots
 from core.storage import replacing
 from core.task import Export
 from projects.vipformer.clouds import Placed, place_like_test_data
-from projects.vipformer.inference import shape_inputs
+from projects.vipformer.inference import input_metadata, shape_inputs
 from projects.vipformer.parts.scoring import choose_parts, part_table
 
 _QUERIES_AT_ONCE, _PICTURE_SIDE = 2**15, 384
@@ -46,8 +46,12 @@ def _category(file: Path, given: str, classes: Sequence[str]) -> int:
 def predict(
     config: ConfigDict, spec: Spec, runner: Runner, path: Path | None, flags: Mapping[str, str]
 ) -> Iterator[dict[str, Any]]:
-    """Each shape's "category", "parts" with a label for each point of its file, and a "picture"."""
-    owned, folder = part_table(spec["parts"]).to(runner.device), flags.get("pictures", "predictions")
+    """Each shape's "category", "parts" with a label for each point of its file, and a "picture".
+
+    A point that was not measured has the label −1.
+    """
+    owned = part_table(spec["parts"]).to(runner.device)
+    folder = flags.get("pictures", "predictions")
 
     def label_points(model: Any, cloud: Tensor, category: Tensor, queries: Tensor) -> Tensor:
         runs = (model(cloud, category, None, run) for run in queries.split(_QUERIES_AT_ONCE, 1))
@@ -55,10 +59,16 @@ def predict(
 
     def segment(file: Path, placed: Placed) -> dict[str, Any]:
         label = _category(file, flags.get("category", ""), spec["classes"])
-        cloud, queries = (torch.from_numpy(x)[None].to(runner.device) for x in placed)
+        if not spec["parts"][label]:
+            raise UserError(f"{file}: no training shape was a {spec['classes'][label]}, so it has no parts.")
+        vertices = torch.from_numpy(placed.vertices)
+        is_measured = vertices.isfinite().all(1)
+        queries = vertices[is_measured][None].to(runner.device)
+        cloud = torch.from_numpy(placed.cloud)[None].to(runner.device)
         category = torch.tensor([label], device=runner.device)
         parts = runner(label_points, cloud, category, queries).cpu()
-        result = {"input": origin(file), "category": spec["classes"][label], "parts": parts.tolist()}
+        of_each = torch.full((len(vertices),), -1).masked_scatter(is_measured, parts)
+        result = {"input": origin(file), "category": spec["classes"][label], "parts": of_each.tolist()}
         if flags.get("embed"):
             result["embedding"] = runner(lambda model: model.point(cloud))[0].tolist()
         if folder:
@@ -84,5 +94,5 @@ def export(config: ConfigDict, spec: Spec) -> Export:
         points = rng.uniform(key, (size, config.eval.points, config.data.channels), -1, 1)
         return {"points": points, "category": rng.randint(key, len(spec["classes"]), (size,))}
 
-    metadata = {"points": config.eval.points, "classes": spec["classes"], "parts": spec["parts"]}
+    metadata = input_metadata(config, spec) | {"classes": spec["classes"], "parts": spec["parts"]}
     return Export(lambda model, points, category: model(points, category), inputs, ["logits"], metadata)

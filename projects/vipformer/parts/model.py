@@ -66,8 +66,7 @@ class PartHead(nn.Module):
         Each of `taps` is [B, G, D], `centres` [B, G, 3], `points` [B, N, 3] and `category` [B].
         """
         tokens = torch.cat([self.norm(tap) for tap in taps], 2)
-        # A linear map commutes with interpolation, so it is applied to the few tokens and not the many
-        # points.
+        # A linear map commutes with interpolation, so it is applied to the few tokens, before that.
         for_points, for_tokens = self.spread1.weight.tensor_split([3], 1)
         mapped = tokens @ for_tokens.T
         x = (

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from core import losses, metrics, rng
 from core.data import Batch, Spec
+from core.errors import UserError
 from core.metrics import Terms
 from core.storage import Weights
 from core.task import Best, Context, Recipe, Task
@@ -14,16 +15,18 @@ from core.tree import Params
 from projects.vipformer import augment, recipe
 from projects.vipformer.geometry import take
 from projects.vipformer.parts import inference, scoring
-from projects.vipformer.parts.model import Segmenter
+from projects.vipformer.parts.model import Segmenter, taps_of
 
 
 def build(config: ConfigDict, spec: Spec) -> Task:
     """The task for a spec with "examples", the "classes", and the "parts" of each."""
-    owned, count, smoothing = (
-        scoring.part_table(spec["parts"]),
-        config.data.points,
-        config.train.label_smoothing,
-    )
+    taps = list(taps_of(config.model))
+    if spec.get("taps", taps) != taps:
+        wanted = ",".join(map(str, spec["taps"]))
+        raise UserError(f"These weights read other layers than {taps}. Set --config.model.taps={wanted}.")
+    owned = scoring.part_table(spec["parts"])
+    count = config.data.points
+    smoothing = config.train.label_smoothing
     categories, parts = owned.shape
 
     def example(key: Tensor, size: int) -> Batch:
@@ -46,7 +49,7 @@ def build(config: ConfigDict, spec: Spec) -> Task:
         return batch | {"points": points, "parts": batch["parts"].gather(1, order)}
 
     def point_losses(logits: Tensor, labels: Tensor) -> Tensor:
-        """[B, N]: the cross-entropy with 1 − ε on the true part, and ε spread over all other parts."""
+        """[B, N]: the cross-entropy with 1 − ε on the true part, and ε spread over all the parts."""
         log_probabilities = losses.full_precision(logits).log_softmax(2)
         own = log_probabilities.gather(2, labels[..., None])[..., 0]
         return -(1 - smoothing) * own - smoothing * log_probabilities.mean(2)
@@ -62,7 +65,9 @@ def build(config: ConfigDict, spec: Spec) -> Task:
         return point_losses(logits, batch["parts"][:, : config.eval.points]).mean(1)
 
     def adapt(weights: Weights) -> Params:
-        same = all(weights.spec.get(key, spec[key]) == spec[key] for key in ("classes", "parts"))
+        """Keeps a head only if its outputs and inputs mean the same here."""
+        ours = {"classes": spec["classes"], "parts": spec["parts"], "taps": taps}
+        same = all(weights.spec.get(key, value) == value for key, value in ours.items())
         return {name: x for name, x in weights.tensors.items() if same or not name.startswith("parts.")}
 
     return Task(
@@ -81,6 +86,6 @@ def build(config: ConfigDict, spec: Spec) -> Task:
         show_augmented=functools.partial(scoring.show, spec),
         adapt=adapt,
         fresh=("image.*", "point.projection.*", "classifier.*", "parts.*"),
-        spare=recipe.SPARE,
+        spare=recipe.spare_tensors(config),
         **recipe.plateau_fields(config),
     )

@@ -2,7 +2,15 @@ import unicodedata
 
 import pytest
 
-from core.data.folders import descend, find_splits, label_by_folders, scan_classes, walk
+from core.data.folders import (
+    descend,
+    find_splits,
+    label_by_folders,
+    scan_classes,
+    subfolders,
+    unwrapped,
+    walk,
+)
 from core.data.images import IMAGE_SUFFIXES
 from core.errors import UserError
 
@@ -27,6 +35,16 @@ def test_walk_is_sorted_follows_links_and_skips_clutter(tmp_path):
     (tmp_path / "in/link").symlink_to(tmp_path / "out")
     (tmp_path / "in/b/loop").symlink_to(tmp_path / "in")
     assert list(walk(tmp_path / "in", IMAGE_SUFFIXES)) == ["a.png", "b/é 1.JPG", "link/z.tif"]
+
+
+def test_links_that_lead_in_a_circle_end_every_descent(tmp_path):
+    touch(tmp_path, "a/1.png", "b/2.png")
+    (tmp_path / "a/to b").symlink_to("../b")
+    (tmp_path / "b/to a").symlink_to("../a")
+    (tmp_path / "here").symlink_to(".")
+    assert subfolders(tmp_path) == ["a", "b"]
+    assert list(walk(tmp_path / "a", IMAGE_SUFFIXES)) == ["1.png", "to b/2.png"]
+    assert unwrapped(tmp_path / "a", bool) == [tmp_path / "a", tmp_path / "a/to b"]
 
 
 def test_splits_by_their_usual_names_even_one_level_down(tmp_path):

@@ -14,13 +14,18 @@ import urllib.request
 import numpy as np
 import pytest
 import scipy.io
+import torch
+from PIL import Image
+from torch.nn.functional import cross_entropy
 
 from core.data.download import _NoDowngrade
 from core.errors import UserError
+from core.storage import read_weights
 from projects.classification import data, datasets
 from projects.classification.configs import defaults
 from projects.classification.main import PROJECT
 from tests.helpers import read_json
+from third_party import idx
 
 GENERATOR = np.random.default_rng(0)
 GREY = GENERATOR.integers(0, 256, (12, 28, 28), dtype=np.uint8)
@@ -60,6 +65,47 @@ def test_bad_labels_are_caught_before_training(tmp_path, labels, message):
     write_idx(tmp_path, False, labels)
     with pytest.raises(UserError, match=message):
         read("mnist", tmp_path)
+
+
+def test_another_set_under_the_same_file_names_is_noticed(tmp_path, caplog):
+    write_idx(tmp_path / "fashion", False, [9, 0, 0, 3, 0, 2, 7, 2, 5, 5, 0, 9, 5, 5, 7, 9])
+    with pytest.raises(UserError, match=r"holds fashion_mnist.*not mnist"):
+        read("mnist", tmp_path / "fashion")
+    write_idx(tmp_path / "other", False)
+    read("mnist", tmp_path / "other")
+    assert "not those of the official mnist" in caplog.text
+
+
+def test_the_official_mnist_gets_no_warning(real_data, caplog):
+    [labels] = idx.read_chunks(next(real_data("mnist").rglob("train-labels*")))
+    idx.check_set("mnist", labels, "here")
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("dataset", ["mnist", "cifar100", "svhn"])
+def test_predictions_on_the_test_images_as_files_reproduce_the_evaluation(cli, tmp_path, dataset):
+    write_idx(tmp_path, False)
+    rows = COLOUR.transpose(0, 3, 1, 2).reshape(10, 3072)
+    (tmp_path / "meta").write_bytes(pickle.dumps({"fine_label_names": list("abcdefghij")}))
+    for split in ("train", "test"):
+        (tmp_path / split).write_bytes(pickle.dumps({"data": rows, "fine_labels": list(range(10))}))
+        content = {"X": COLOUR.transpose(1, 2, 3, 0), "y": np.arange(1, 11, dtype=np.uint8)[:, None]}
+        scipy.io.savemat(tmp_path / f"{split}_32x32.mat", content)
+    settings = (f"data.dataset={dataset}", "data.root=.", "data.holdout=0", "train.epochs=1")
+    cli(PROJECT, "--config=smoke", *(f"--config.{x}" for x in settings), "--workdir=run")
+    images, labels, classes = read(dataset, tmp_path, "test")
+    for number, (image, label) in enumerate(zip(images, labels, strict=True)):
+        (folder := tmp_path / "files" / classes[label]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image.squeeze()).save(folder / f"{number}.png")
+
+    trained = read_json(tmp_path / "run/summary.json")["metrics"]
+    lines = cli(PROJECT, "--workdir=run", "--mode=predict", "--input=files", "--embed").lines
+    head = read_weights("run").tensors
+    logits = torch.tensor([x["embedding"] for x in lines]) @ head["logits.weight"].T + head["logits.bias"]
+    truth = torch.tensor([classes.index(line["input"].split("/")[1]) for line in lines])
+    assert float(cross_entropy(logits, truth)) == pytest.approx(trained["test/loss"], rel=1e-6)
+    cli(PROJECT, "--workdir=run", "--mode=eval", "--config.data.dataset=folder", "--config.data.root=files")
+    assert read_json(tmp_path / "run/eval.json")["metrics"] == pytest.approx(trained, rel=1e-6)
 
 
 @pytest.mark.parametrize("packed", [False, True])

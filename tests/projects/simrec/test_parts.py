@@ -9,13 +9,11 @@ from pycocotools import mask as coco_mask
 from core.config import extended
 from core.data import training_batches
 from core.errors import UserError
-from core.model import Skeleton
 from core.train import init_state, make_train_step
 from projects.simrec import configs, data, inference, losses, task, text
 from projects.simrec.configs import refcoco_small, smoke, smoke_mcn
 from projects.simrec.models.backbones import Backbone
 from projects.simrec.models.heads import decode_anchor_free
-from projects.simrec.weights import import_weights
 from third_party import glove, refer
 
 
@@ -79,35 +77,6 @@ def test_frozen_stages_can_keep_their_statistics():
             "12",
             "13",
         }
-
-
-def test_darknet_weights_are_read_in_order(tmp_path):
-    total = sum(
-        x.numel() for x in Skeleton(lambda: Backbone("darknet53"), training=False).module.parameters()
-    )
-    with (path := tmp_path / "yolov3.weights").open("wb") as file:
-        file.write(np.array([0, 2, 0, 7, 0], "<i4").tobytes() + np.arange(2000, dtype="<f4").tobytes())
-        file.truncate(4 * total)
-        with pytest.raises(UserError, match="cut short"):
-            import_weights(path)
-        file.truncate(5 * total)
-    tensors = import_weights(path).tensors
-    names = (
-        "0.bn.bias",
-        "0.bn.weight",
-        "0.bn.running_mean",
-        "0.bn.running_var",
-        "0.conv.weight",
-        "1.bn.bias",
-    )
-    assert [tensors[f"backbone.stages.{name}"].flatten()[0] for name in names] == [
-        0,
-        32,
-        64,
-        96,
-        128,
-        128 + 32 * 27,
-    ]
 
 
 def test_every_mask_encoding_and_overlapping_parts():

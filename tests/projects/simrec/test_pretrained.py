@@ -91,3 +91,9 @@ def test_maps_are_resized_as_torch_does(size):
     x = torch.randn(2, 3, 16, 12, generator=torch.Generator().manual_seed(0))
     expected = torch.nn.functional.interpolate(x, size, mode="bilinear", antialias=True)
     torch.testing.assert_close(_resized(x, *size), expected)
+
+
+def test_a_sentence_is_cut_when_its_tokens_and_the_special_ones_do_not_fit(tmp_path):
+    tiny_models.write_text_model(tmp_path)
+    tokenizer = PretrainedTokenizer(backbones.describe_text(str(tmp_path)), 5)
+    assert [tokenizer.cuts(x) for x in ("the red circle", "the red circles")] == [False, True]
