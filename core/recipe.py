@@ -14,7 +14,7 @@ from core.optim import Clock, Rule, Schedule, everything, schedules
 
 
 @dataclasses.dataclass(frozen=True)
-class Average:
+class EMA:
     """An exponential moving average of the model: e ← d·e + (1 − d)·θ after each update.
 
     Attributes:
@@ -27,6 +27,10 @@ class Average:
     schedule: Schedule = schedules.constant
     rule: Rule = everything
     for_inference: bool = True
+
+
+Average = EMA
+"""Another name for `EMA`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +63,7 @@ class Recipe:
     clip_norm: float = 0.0
     clipped: Rule = everything
     freeze: tuple[str, ...] = ()
-    average: Average | None = None
+    average: EMA | None = None
     precision: str = "float32"
     scale_growth_interval: int = 2000
     sync_bn: bool = False

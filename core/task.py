@@ -17,7 +17,7 @@ from core.inference import Runner, cast_floats
 from core.model import Variables
 from core.model.blueprint import Blueprint
 from core.optim import Clock, Transform
-from core.recipe import Average, Recipe
+from core.recipe import EMA, Average, Recipe
 from core.reporting.figures import Tile
 from core.reporting.markup import Html
 from core.state import State
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from core.train.parts import StepParts, TrainStep
 
 __all__ = [
+    "EMA",
     "Average",
     "Best",
     "Context",

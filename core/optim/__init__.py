@@ -4,8 +4,9 @@ from core.optim import schedules
 from core.optim.applying import apply_gradients
 from core.optim.directions import scale_by_lion, scale_by_muon
 from core.optim.groups import partition
+from core.optim.named import Warmup, named_optimizer, named_schedule
 from core.optim.optimizers import adam, adamw, lion, muon, sgd
-from core.optim.rules import Rule, everything, kernels, layer_decay, matching, other_than
+from core.optim.rules import Multipliers, Rule, everything, kernels, layer_decay, matching, other_than
 from core.optim.schedules import Clock, Schedule
 from core.optim.transforms import (
     Transform,
@@ -20,9 +21,11 @@ from core.optim.transforms import (
 
 __all__ = [
     "Clock",
+    "Multipliers",
     "Rule",
     "Schedule",
     "Transform",
+    "Warmup",
     "adam",
     "adamw",
     "add_weight_decay",
@@ -35,6 +38,8 @@ __all__ = [
     "lion",
     "matching",
     "muon",
+    "named_optimizer",
+    "named_schedule",
     "other_than",
     "partition",
     "scale_by_adam",
