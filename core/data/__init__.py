@@ -12,13 +12,13 @@ from core.data.source import (
     Data,
     Draw,
     Source,
-    Spec,
     Subset,
     hold_out,
     limit,
     name_of,
     with_validation,
 )
+from core.spec import Spec
 
 __all__ = [
     "ArraySource",

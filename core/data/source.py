@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import torch
@@ -14,11 +14,10 @@ from core import rng
 from core.data.cache import take_rows
 from core.data.folders import FileList, split_named
 from core.errors import UserError
+from core.spec import Spec
 
 Batch: TypeAlias = dict[str, Tensor]
 """Tensors with the examples on axis 0. The loader adds "index" and "weight", which is 0 for padding."""
-Spec: TypeAlias = dict[str, Any]
-"""The JSON facts about a data set that a task is built from: class names, vocabulary, sizes."""
 Content: TypeAlias = bytes | np.ndarray | Path | FileList
 """Something that a source reads: bytes, an array, one large file, or many small ones."""
 
@@ -147,7 +146,7 @@ class Data:
     """
 
     splits: Mapping[str, Source]
-    spec: Spec = dataclasses.field(default_factory=dict)
+    spec: Spec = dataclasses.field(default_factory=Spec)
     skipped: Sequence[str] = ()
     generated: str = ""
     passed_over: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
@@ -163,7 +162,7 @@ class Data:
     def limited(self, size: int) -> "Data":
         """With at most `size` examples in each split (0 keeps all), and the spec's "examples" filled in."""
         splits = {name: limit(source, size) for name, source in self.splits.items()}
-        sizes = {"examples": len(splits["train"])} if "train" in splits else {}
+        sizes: Spec = {"examples": len(splits["train"])} if "train" in splits else {}
         return dataclasses.replace(self, splits=splits, spec=self.spec | sizes)
 
     @property

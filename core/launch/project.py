@@ -5,17 +5,21 @@ import pkgutil
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from types import ModuleType
+from typing import Generic, TypeVar
 
 from ml_collections import ConfigDict
 
-from core.data import Data, Spec
+from core.data import Data
 from core.storage import Weights
 from core.task import Task
 from core.writers import RunInfo, Writer
 
+ProjectSpec = TypeVar("ProjectSpec")
+"""A project's subclass of `core.data.Spec`, or a plain dict."""
+
 
 @dataclasses.dataclass(frozen=True)
-class Project:
+class Project(Generic[ProjectSpec]):
     """A project, in this repository or any other package.
 
     Attributes:
@@ -38,8 +42,8 @@ class Project:
     name: str
     configs: ModuleType
     defaults: Callable[[], ConfigDict]
-    load_data: Callable[[ConfigDict, Spec | None], Data]
-    build: Callable[[ConfigDict, Spec | None], Task]
+    load_data: Callable[[ConfigDict, ProjectSpec | None], Data]
+    build: Callable[[ConfigDict, ProjectSpec | None], Task]
     import_weights: Callable[[Path], Weights] | None = None
     predict_flags: Mapping[str, str] = dataclasses.field(default_factory=dict)
     harmless_keys: tuple[str, ...] = ()

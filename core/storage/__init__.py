@@ -2,12 +2,14 @@
 
 from core.storage.atomic import read_json, replacing
 from core.storage.checkpoints import Checkpoint, read_checkpoint
+from core.storage.header import Header
 from core.storage.pickles import as_state_dict, load_pickle, load_torch
 from core.storage.weights import Weights, read_weights, save_weights
 from core.storage.workdir import Workdir
 
 __all__ = [
     "Checkpoint",
+    "Header",
     "Weights",
     "Workdir",
     "as_state_dict",

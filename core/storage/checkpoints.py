@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from core.optim.applying import with_missed
 from core.state import State, moved, replace
 from core.storage import tensor_files
 from core.storage.atomic import PARTIAL_SUFFIX, writing
+from core.storage.header import Header
 from core.storage.stored_state import PARTS_PATTERN, StoredState, parts_folder, write_sharded
 from core.storage.tensor_files import DamagedFile
 from core.tree import Params
@@ -33,7 +34,7 @@ class Checkpoint(NamedTuple):
 
     path: Path
     tensors: Mapping[str, Tensor]
-    header: dict[str, Any]
+    header: Header
 
     def restore(self, like: State, *, branch: bool = False, cuts: Mapping[str, Cut] | None = None) -> State:
         """The saved state, with the structure, layouts and devices of `like`.
@@ -111,7 +112,7 @@ class Checkpoints:
             raise UserError(f"Every checkpoint in {self.folder} is damaged. Start again in a new workdir.")
         return None
 
-    def save(self, state: State, header: Mapping[str, Any]) -> None:
+    def save(self, state: State, header: Header) -> None:
         """Starts writing a copy of `state`, after any earlier write. The next step may reuse its memory."""
         self.wait()
         copies = tensor_files.copies_on_host(tree.flatten(state))
@@ -130,7 +131,7 @@ class Checkpoints:
         if pending:
             pending.result()
 
-    def save_sharded(self, state: State, header: Mapping[str, Any], cuts: Mapping[str, Cut]) -> None:
+    def save_sharded(self, state: State, header: Header, cuts: Mapping[str, Cut]) -> None:
         """All processes call it together. It copies nothing on a CPU, and returns once all is on disk."""
         step = int(state["step"])
         write_sharded(self._path(step), tree.flatten(state), cuts, {"kind": "checkpoint", **header})
@@ -139,7 +140,7 @@ class Checkpoints:
     def _path(self, step: int) -> Path:
         return self.folder / f"step-{step:09d}.safetensors"
 
-    def _write(self, copies: Params, header: dict[str, Any]) -> None:
+    def _write(self, copies: Params, header: Header) -> None:
         step = int(copies["step"])
         tensor_files.write_copies(self._path(step), copies, header)
         copies.clear()

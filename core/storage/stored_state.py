@@ -4,7 +4,6 @@ import itertools
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,20 +11,21 @@ from torch import Tensor
 from core import distributed
 from core.distributed.shards import Cut
 from core.storage import tensor_files
+from core.storage.header import Header, Parts
 from core.storage.tensor_files import DamagedFile, TensorFile
 from core.tree import Params
 
 PARTS_PATTERN = "parts-*"
 
 
-def write_sharded(path: Path, tensors: Params, cuts: Mapping[str, Cut], header: Mapping[str, Any]) -> None:
+def write_sharded(path: Path, tensors: Params, cuts: Mapping[str, Cut], header: Header) -> None:
     """Each process writes its parts, and then rank 0 the file that names them, which makes the checkpoint."""
     folder = distributed.from_main(lambda: f"parts-{int(tensors['step']):09d}-{uuid.uuid4().hex[:8]}")
     own = path.parent / folder / f"rank-{distributed.rank():05d}.safetensors"
     checksum = tensor_files.write(own, {name: tensors[name] for name in cuts}, {"kind": "part"})
     checksums = distributed.gather_objects(checksum)
     if distributed.is_main():
-        parts = {
+        parts: Parts = {
             "folder": folder,
             "sha256": checksums,
             "axes": {name: cut.axis for name, cut in cuts.items()},
@@ -56,7 +56,7 @@ class StoredState(Mapping[str, Tensor]):
         if self._main.header is None or self._main.header.get("kind") != "checkpoint":
             raise DamagedFile(f"{path} is not a checkpoint. If it holds weights, give it as init.weights.")
         self.header, self.shapes = self._main.header, dict(self._main.shapes)
-        listed = self.header.get("parts", {"sha256": [], "axes": {}})
+        listed = self.header.get("parts", Parts(folder="", sha256=[], axes={}))
         self._axes: dict[str, int] = listed["axes"]
         self._parts: list[TensorFile] = []
         for rank, checksum in enumerate(listed["sha256"]):

@@ -8,7 +8,7 @@ import json
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import safetensors
 import safetensors.torch
@@ -18,6 +18,7 @@ from torch import Tensor
 from core.distributed.shards import Cut, own_range
 from core.errors import UserError
 from core.storage.atomic import PARTIAL_SUFFIX, replacing
+from core.storage.header import Header
 from core.tree import Params
 
 FORMAT_VERSION, SHARDED_VERSION = 1, 2
@@ -40,7 +41,7 @@ def check_version(version: int, path: Path) -> None:
 
 
 def _checksum(
-    shapes: Mapping[str, torch.Size], pieces: Callable[[str], Iterable[Tensor]], header: dict[str, Any]
+    shapes: Mapping[str, torch.Size], pieces: Callable[[str], Iterable[Tensor]], header: Header
 ) -> str:
     covered = {key: value for key, value in header.items() if key != "sha256"}
     digest = hashlib.sha256(json.dumps(covered, sort_keys=True).encode())
@@ -70,7 +71,7 @@ def from_text(text: str) -> Params:
     return safetensors.torch.load(base64.b64decode(text))
 
 
-def write(path: Path, tensors: Params, header: dict[str, Any]) -> str:
+def write(path: Path, tensors: Params, header: Header) -> str:
     """Atomically writes tensors from any device, with a JSON header, and returns the checksum."""
     users = collections.Counter(x.untyped_storage()._cdata for x in tensors.values())
     fit = {
@@ -83,7 +84,7 @@ def write(path: Path, tensors: Params, header: dict[str, Any]) -> str:
     )
 
 
-def write_copies(path: Path, tensors: Params, header: dict[str, Any]) -> str:
+def write_copies(path: Path, tensors: Params, header: Header) -> str:
     """`write`, for what `copies_on_host` gave. It makes no further copy."""
     header = json.loads(json.dumps({"format_version": FORMAT_VERSION, **header}))
     checksum = _checksum({name: x.shape for name, x in tensors.items()}, lambda name: [tensors[name]], header)
@@ -113,14 +114,14 @@ def is_safetensors(path: Path) -> bool:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def peek(path: Path) -> dict[str, Any]:
+def peek(path: Path) -> Header:
     """The header alone, unverified. It is empty for a file that is damaged or not ours."""
     with (
         contextlib.suppress(OSError, ValueError, safetensors.SafetensorError),
         safetensors.safe_open(path, "pt") as file,
     ):
         header = json.loads((file.metadata() or {}).get(_METADATA_KEY, "{}"))
-        return header if isinstance(header, dict) else {}
+        return cast(Header, header) if isinstance(header, dict) else {}
     return {}
 
 
@@ -139,7 +140,7 @@ class TensorFile:
             names = self._file.keys()
             self.shapes = {name: torch.Size(self._file.get_slice(name).get_shape()) for name in names}
             text = self._metadata.get(_METADATA_KEY)
-            self.header: dict[str, Any] | None = None if text is None else json.loads(text)
+            self.header: Header | None = None if text is None else json.loads(text)
             if not (text is None or isinstance(self.header, dict)):
                 raise ValueError("its header is no JSON object")
 
@@ -203,7 +204,7 @@ class TensorFile:
         return out
 
 
-def read(path: Path, cuts: Mapping[str, Cut] | None = None) -> tuple[Params, dict[str, Any] | None]:
+def read(path: Path, cuts: Mapping[str, Cut] | None = None) -> tuple[Params, Header | None]:
     """The tensors, and the verified header, which is None in a file that is not ours.
 
     Args:

@@ -14,7 +14,9 @@ from core.model import Variables
 from core.model.blueprint import Blueprint
 from core.model.building import Make
 from core.model.variables import as_saved
+from core.spec import Spec
 from core.storage import tensor_files
+from core.storage.header import Header
 from core.storage.stored_state import StoredState
 from core.storage.workdir import Workdir
 from core.tree import Params
@@ -41,7 +43,7 @@ class Weights:
 
     tensors: Params
     config: dict[str, Any] = dataclasses.field(default_factory=dict)
-    spec: dict[str, Any] = dataclasses.field(default_factory=dict)
+    spec: Spec = dataclasses.field(default_factory=Spec)
     project: str = ""
     step: int | None = None
     origin: str = "the weights"
@@ -51,7 +53,7 @@ class Weights:
 
 
 def save_weights(
-    path: Path, variables: Variables, header: Mapping[str, Any], model: Make | Blueprint | None = None
+    path: Path, variables: Variables, header: Header, model: Make | Blueprint | None = None
 ) -> None:
     """Writes variables. The header has "project", "config", "spec", "step".
 

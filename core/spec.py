@@ -1,0 +1,26 @@
+"""The data spec: the facts about a data set that a task is built from."""
+
+from typing import Any, TypedDict
+
+
+class Spec(TypedDict, total=False):
+    """What training scans from the data and saves with the weights, so that prediction needs no data.
+
+    These are the keys that the core reads or writes. A project declares its own in a subclass, also with
+    `total=False`. At run time a spec is a plain dict of JSON values, and any other key is kept as well.
+
+    Attributes:
+        examples: The size of the training split. `Data.limited` fills it in.
+        classes: The class names, in the order of the labels.
+        multi_label: Whether an example may have several classes.
+        class_counts: The number of training examples of each class.
+        labelled: The number of examples that `class_counts` was counted over.
+        backbones: The description of each pretrained network, by its name. See `core.backbones`.
+    """
+
+    examples: int
+    classes: list[str]
+    multi_label: bool
+    class_counts: list[int]
+    labelled: int
+    backbones: dict[str, Any]
