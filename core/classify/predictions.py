@@ -1,29 +1,38 @@
-"""What --mode=predict says of a classifier's logits [B, C]."""
+"""Turns a classifier's logits into the records that --mode=predict prints."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-
-def _top_five(logits: Tensor, probabilities: Tensor, classes: Sequence[str]) -> list[list[dict[str, Any]]]:
-    ranked = logits.argsort(dim=1, descending=True, stable=True)[:, :5]
-    rows = zip(ranked.tolist(), probabilities.gather(1, ranked).tolist(), strict=True)
-    return [[{"label": classes[c], "probability": p} for c, p in zip(*row, strict=True)] for row in rows]
+_TOP_K = 5
 
 
 def describe(logits: Tensor, classes: Sequence[str]) -> list[dict[str, Any]]:
-    """Each row's "label" and softmax "probability", and the same for its "top5"."""
-    return [top[0] | {"top5": top} for top in _top_five(logits, logits.softmax(1), classes)]
+    """A JSON object for each row of logits [B, C].
+
+    It has the likeliest class's "label" and softmax "probability", and a list of the same for the "top5".
+    """
+    top_indices = logits.argsort(dim=1, descending=True, stable=True)[:, :_TOP_K]
+    top_probabilities = logits.softmax(1).gather(1, top_indices)
+    records = []
+    for indices, probabilities in zip(top_indices.tolist(), top_probabilities.tolist(), strict=True):
+        top = [
+            {"label": classes[index], "probability": probability}
+            for index, probability in zip(indices, probabilities, strict=True)
+        ]
+        records.append(top[0] | {"top5": top})
+    return records
 
 
 def describe_labels(logits: Tensor, classes: Sequence[str]) -> list[dict[str, Any]]:
-    """For several labels: each row's "labels" over ½, the likeliest first, and all "probabilities"."""
-    rows = []
-    for row, probabilities in zip(logits.tolist(), logits.sigmoid().tolist(), strict=True):
-        chosen = sorted(
-            (label for label, logit in enumerate(row) if logit > 0), key=row.__getitem__, reverse=True
-        )
-        by_class = dict(zip(classes, probabilities, strict=True))
-        rows.append({"labels": [classes[label] for label in chosen], "probabilities": by_class})
-    return rows
+    """A JSON object for each row of a multi-label classifier's logits [B, C].
+
+    It has the "labels" with a sigmoid probability over ½, the likeliest first, and all "probabilities".
+    """
+    records = []
+    for row, probabilities in zip(logits, logits.sigmoid().tolist(), strict=True):
+        ranked = row.argsort(descending=True, stable=True)
+        labels = [classes[index] for index in ranked[row[ranked] > 0].tolist()]
+        records.append({"labels": labels, "probabilities": dict(zip(classes, probabilities, strict=True))})
+    return records

@@ -106,6 +106,7 @@ def default_spec(config: ConfigDict) -> Spec:
         "image_size": size,
         "stored_size": [size, size] if dataset else None,
         "examples": examples,
+        "multi_label": None,  # Only the data can tell.
     }
 
 

@@ -7,11 +7,10 @@ import torch
 from ml_collections import ConfigDict
 from torch import Tensor, nn
 
-from core import classify, losses, rng
+from core import classify, rng
 from core.backbones import pretrained_tensors
 from core.data import Batch, Spec
 from core.data.mixing import Mixing
-from core.metrics import Terms
 from core.nn import channels_last
 from core.task import Context, Task
 from projects.classification import configs, features, inference, recipe
@@ -28,11 +27,19 @@ def build(config: ConfigDict, spec: Spec | None = None) -> Task:
     classes, channels, multi_label = spec["classes"], spec["channels"], spec.get("multi_label", False)
     backbone = spec.get("backbones", {}).get(config.model.name)
     pipeline = Preprocessing.from_config(config, spec)
-    options, smoothing, head = config.augment, config.train.label_smoothing, output_layer(config.model.name)
+    options, head = config.augment, output_layer(config.model.name)
     logits = functools.partial(inference.logits, pipeline, head=head)
     show = functools.partial(inference.show, spec)
     mixing = Mixing(options.mixup, options.cutmix, options.mix_probability, mode=options.mix_mode)
-    class_weights = classify.class_weights(config, spec)
+
+    def train_logits(model: nn.Module, batch: Batch) -> Tensor:
+        if "features" in batch:
+            return model.get_submodule(head)(batch["features"]).flatten(1)
+        return model(channels_last(batch["image"]))
+
+    classification = classify.Classification.from_config(
+        config, spec, train_logits=train_logits, eval_logits=logits, show=show, head=head
+    )
 
     def example(key: Tensor, size: int) -> Batch:
         sides = spec["stored_size"] if pipeline.crops_in_step else (pipeline.size, pipeline.size)
@@ -43,23 +50,13 @@ def build(config: ConfigDict, spec: Spec | None = None) -> Task:
         }
 
     def augment(batch: Batch, context: Context) -> Batch:
-        if multi_label:
-            targets = batch["label"] * (1.0 - smoothing) + smoothing / 2
-        else:
-            targets = losses.smoothed_targets(batch["label"], len(classes), smoothing)
+        targets = classification.targets(batch["label"])
         if "features" in batch:
             chosen = features.training_view(batch["features"], context.keys, options.flip)
             return batch | {"features": chosen, "target": targets}
         images = pipeline.augment(batch["image"], context.keys)
         images, targets = mixing(images, targets, batch["weight"], context.key)
         return batch | {"image": images, "target": targets}
-
-    def loss(model: nn.Module, batch: Batch, context: Context) -> Terms:
-        if "features" in batch:
-            scores = model.get_submodule(head)(batch["features"]).flatten(1)
-        else:
-            scores = model(channels_last(batch["image"]))
-        return classify.training_terms(scores, batch["target"], batch, class_weights)
 
     model: Callable[[], nn.Module]
     if backbone:
@@ -69,20 +66,15 @@ def build(config: ConfigDict, spec: Spec | None = None) -> Task:
         model = functools.partial(build_model, **sizes, **config.model)
     return Task(
         model=model,
-        loss=loss,
+        **classification.task_fields(),
         optimizer=recipe.optimizer(config, backbone),
         recipe=recipe.recipe(config, spec["examples"], backbone),
         example=example,
         augment=augment,
-        evaluate=functools.partial(classify.evaluate, logits, classes, show),
-        example_loss=lambda model, batch: classify.example_loss(logits(model, batch), batch["label"]),
-        show=show,
         show_augmented=functools.partial(inference.show_augmented, spec, pipeline),
-        best=(classify.best_metric(config, spec.get("multi_label")),),
         predict=functools.partial(inference.predict, config, spec),
         export=inference.export(spec, pipeline),
         initial=functools.partial(pretrained_tensors, backbone, "backbone") if backbone else None,
-        adapt=lambda weights: classify.without_foreign_head(weights, classes, head),
         fresh=(f"{head}.*",),
         features=features.cached_features(config, spec, pipeline, head)
         if config.train.cache_features

@@ -57,7 +57,7 @@ def test_always_answering_cat():
 
 def test_a_stratified_hold_out_has_every_class_on_both_sides_and_imbalance_is_named(monkeypatch):
     warnings = []
-    monkeypatch.setattr(classify.balance._log, "warning", lambda text, *args: warnings.append(text % args))
+    monkeypatch.setattr(classify.splits._log, "warning", lambda text, *args: warnings.append(text % args))
     _, splits, spec = prepared(data={"stratify": True})
     assert np.bincount(SKEWED[splits["val"].indices]).tolist() == [20, 1, 1]
     assert spec["class_counts"] == [180, 7, 7]
