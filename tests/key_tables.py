@@ -12,7 +12,8 @@ INTRODUCTION = """# Config keys
 
 
 def table(config, keys):
-    values, described = flatten(config), meanings(config)
+    values = flatten(config)
+    described = meanings(config)
     rows = [f"| `{key}` | `{values[key]!r}` | {described[key]} |" for key in keys]
     escaped = [row.replace("<", "\\<").replace("*", "\\*") for row in rows]
     return "\n".join(["| Key | Default | Meaning |", "|---|---|---|", *escaped])

@@ -26,18 +26,32 @@ from tests.runs import rows
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("projects/*/README.md")]
-WORKSPACE = (ROOT / "WORKSPACE.md").read_text()
 
 
-def test_the_step_example():
+def test_the_readmes_unit_test_of_a_step():
     names = {}
-    exec(re.search(r"```python\n(.*?)```", WORKSPACE, re.DOTALL)[1], names)
-    assert names["new_state"]["step"] == 1
+    exec(blocks("../README.md")[0], names)
+    names["test_step"]()
+
+
+def test_every_link_within_the_manual_leads_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+    broken = []
+    for page in [*PAGES, *ROOT.glob("third_party/*/README.md")]:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append((page.name, path, anchor))
+    assert broken == []
 
 
 def test_the_worked_project_outside_the_repository(tmp_path):
+    page = (ROOT / "WORKSPACE.md").read_text()
     for name, code in re.findall(
-        r"^`(spiral/\S+\.py)`.*?```python\n(.*?)```", WORKSPACE, re.DOTALL | re.MULTILINE
+        r"^`(spiral/\S+\.py)`.*?```python\n(.*?)```", page, re.DOTALL | re.MULTILINE
     ):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(code)
@@ -69,12 +83,18 @@ def test_every_documented_command_names_real_flags_configs_and_keys():
 
 def test_every_documented_key_exists():
     for page in PAGES:
-        owners = [PROJECTS[page.parent.name]] if page.parent.name in PROJECTS else PROJECTS.values()
+        text = page.read_text()
+        if page.parent.name == "originals":
+            # A table's first column has the original's keys.
+            text = re.sub(r"^\|[^|]*", "", text, flags=re.MULTILINE)
+            owners = [PROJECTS[page.stem]]
+        elif page.parent.name in PROJECTS:
+            owners = [PROJECTS[page.parent.name]]
+        else:
+            owners = PROJECTS.values()
         keys = {key for project in owners for key in flatten(project.defaults())}
         sections = "|".join({key.partition(".")[0] for key in keys} - {"seed"})
-        mentioned = set(
-            re.findall(rf"`((?:{sections})\.(?!json|onnx|rec|idx|py|txt)\w+)[`=]", page.read_text())
-        )
+        mentioned = set(re.findall(rf"`((?:{sections})\.(?!json|onnx|rec|idx|py|txt)\w+)[`=]", text))
         assert mentioned <= keys | {f"optim.{name}" for name in optim.__all__}, page
 
 
@@ -97,13 +117,15 @@ def test_the_page_on_configs(cli, tmp_path):
 
 
 def test_the_writer_of_the_page_on_trackers(cli, tmp_path):
-    exec(blocks("trackers.md")[0], names := {"__name__": "mine"})
+    names = {"__name__": "mine"}
+    exec(blocks("trackers.md")[0], names)
     cli(names["PROJECT"], "--config=smoke", "--config.log.writers=tensorboard,results", "--workdir=run")
     assert read_json(tmp_path / "run/results.json")["test/top1"] == runs.load("run").metrics["test/top1"]
 
 
 def test_the_example_of_data_on_disk(tmp_path):
-    exec(re.findall(r"```python\n(.*?)```", WORKSPACE, re.DOTALL)[-1], names := {"torch": torch})
+    names = {"torch": torch}
+    exec(blocks("../WORKSPACE.md")[-1], names)
     write_image_folder(tmp_path, ["photos"], count=4)
     (tmp_path / "cut.png").touch()
     config = base_config(data={"root": str(tmp_path), "skip_corrupt": True})
@@ -123,7 +145,8 @@ def test_the_page_on_python(tmp_path, monkeypatch):
     training, using, extension = re.findall(
         r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL
     )
-    exec(training + using, names := {})
+    names = {}
+    exec(training + using, names)
     assert names["run"].metrics["test/top1"] > 50 and len(names["features"]) == 2
 
     (tmp_path / "mine.py").write_text(extension)
@@ -151,6 +174,10 @@ def test_the_slurm_script_requeues_after_the_save_and_only_when_out_of_time(tmp_
     environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
     with subprocess.Popen(["bash", "-c", script], cwd=tmp_path, env=environment) as shell:
         wait_for(lambda: (tmp_path / "step").exists() and (tmp_path / "step").read_text())
-        shell.send_signal(signal.SIGUSR1) if out_of_time else (tmp_path / "done").touch()
+        if out_of_time:
+            shell.send_signal(signal.SIGUSR1)
+        else:
+            (tmp_path / "done").touch()
     assert shell.returncode == 0
-    assert (tmp_path / "calls").read_text().split() == ["show", *["saved", "requeue"] * out_of_time]
+    expected = ["show", "saved", "requeue"] if out_of_time else ["show"]
+    assert (tmp_path / "calls").read_text().split() == expected

@@ -36,7 +36,8 @@ def core_names_used(tree):
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "core":
             for alias in node.names:
-                if (whole := f"{node.module}.{alias.name}") in PUBLIC:
+                whole = f"{node.module}.{alias.name}"
+                if whole in PUBLIC:
                     modules[alias.name] = whole
                 else:
                     yield node.module, alias.name

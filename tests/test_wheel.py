@@ -30,6 +30,7 @@ def test_the_wheel_has_every_file_and_trains_away_from_the_checkout(tmp_path):
     subprocess.run([sys.executable, "-c", build], cwd=source, check=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
-        wheel.extractall(site := tmp_path / "site")
+        site = tmp_path / "site"
+        wheel.extractall(site)
     environment = os.environ | {"PYTHONPATH": str(site)}
     subprocess.run([sys.executable, "-c", PROGRAM, site], cwd=tmp_path, env=environment, check=True)

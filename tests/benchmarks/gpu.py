@@ -42,8 +42,14 @@ def _ours(task, *, from_loader=True):
     device = torch.device("cuda", 0)
     send = mirror.send if from_loader else torch.Tensor.to
     batch = {name: send(x, device) for name, x in task.example_batch().items()}
-    held, step = [init_state(task, device=device)], make_train_step(task, donate=True)
-    return lambda: held.append(step(held.pop(), batch)[0])
+    state = init_state(task, device=device)
+    step = make_train_step(task, donate=True)
+
+    def advance():
+        nonlocal state
+        state, _ = step(state, batch)
+
+    return advance
 
 
 def _modules(task):
@@ -69,7 +75,8 @@ def _count():
     for config, (project, *settings) in COUNTED.items():
         spec = {"identities": 100} if project == "invreg" else None
         task = _task(project, config, ["train.batch_size=2", *settings], spec)
-        (ours, our_bytes), (theirs, their_bytes) = cost(_ours(task)), cost(_modules(task))
+        (ours, our_bytes) = cost(_ours(task))
+        (theirs, their_bytes) = cost(_modules(task))
         by_hand = cost(_ours(task, from_loader=False))[0]
         note = f"{ours} against {theirs}"
         print(Row(f"`{config}` on the stand-in GPU", "operators / module's", [ours / theirs], 1.4, note=note))

@@ -102,7 +102,8 @@ def _timed_run(project, arguments):
         step = make_train_step(job.project.build(job.config, load_data(job, None).spec))
         run = PausingRun(functools.partial(train, job))
         state, batches = run.advance()
-        while (epoch := int(state["epoch"])) <= EPOCHS:
+        while state["epoch"] <= EPOCHS:
+            epoch = int(state["epoch"])
             began = time.perf_counter()
             answer = step(state, batches)
             stepped = time.perf_counter()
@@ -126,10 +127,12 @@ def _alone(project, arguments):
 
 def _side_by_side(project, small, large):
     """The two runs' epoch times. They take turns, one step and ten, to get the same share of any noise."""
-    runs, steps = [_timed_run(project, arguments) for arguments in (small, large)], ([], [])
-    while any(
-        taken := [list(itertools.islice(run, count)) for run, count in zip(runs, (1, 10), strict=True)]
-    ):
+    runs = [_timed_run(project, arguments) for arguments in (small, large)]
+    steps = ([], [])
+    while True:
+        taken = [list(itertools.islice(run, count)) for run, count in zip(runs, (1, 10), strict=True)]
+        if not any(taken):
+            break
         for own, new in zip(steps, taken, strict=True):
             own.extend(new)
     return [_by_epoch(own)[0] for own in steps]
@@ -167,7 +170,8 @@ def _sized(project, factor, folder):
     if key:
         settings = [f"{key}={factor * size}", "train.checkpoint_every=1000", "train.log_every=20"]
     else:
-        _write_idx(root := folder / f"idx{factor}", factor * size)
+        root = folder / f"idx{factor}"
+        _write_idx(root, factor * size)
         settings = [f"data.root={root}"]
     return _flags(config, [*settings, *more.split(), f"data.cache_dir={folder}"])
 
@@ -176,9 +180,8 @@ def scaling(options):
     for project in options.projects:
         with tempfile.TemporaryDirectory() as folder:
             both = [_sized(project, factor, Path(folder)) for factor in (1, 10)]
-            few, many = (
-                in_new_process(_examples, project, arguments) for arguments in both
-            )  # Fills the cache.
+            # Counting the examples also fills the cache.
+            few, many = (in_new_process(_examples, project, arguments) for arguments in both)
             small, large = in_new_process(_side_by_side, project, *both)
             low, high = (in_new_process(_alone, project, arguments)[2] for arguments in both)
         yield Row(

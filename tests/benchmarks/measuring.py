@@ -30,14 +30,21 @@ class Row(NamedTuple):
     note: str = ""
 
     def __str__(self):
-        median, low, high = statistics.median(self.samples), min(self.samples), max(self.samples)
+        median = statistics.median(self.samples)
+        low = min(self.samples)
+        high = max(self.samples)
         digits = ".0f" if high >= 100 else ".2f"
         spread = f" ({low:{digits}} to {high:{digits}})" if len(self.samples) > 1 else ""
         target = ""
+        missed = False
         if self.at_most is not None:
-            target = f"≤ {self.at_most:g}" + ", **missed**" * (median > self.at_most)
+            target = f"≤ {self.at_most:g}"
+            missed = median > self.at_most
         if self.at_least is not None:
-            target = f"≥ {self.at_least:g}" + ", **missed**" * (median < self.at_least)
+            target = f"≥ {self.at_least:g}"
+            missed = median < self.at_least
+        if missed:
+            target += ", **missed**"
         return f"| {self.case} | {self.figure} | {median:{digits}}{spread} | {target} | {self.note} |"
 
 

@@ -38,7 +38,9 @@ def _timed(project, rounds):
 
 
 def operators(options):
-    cases = [x for x in options.projects if x in steps.FLOORS] + ["mlp"] * loops.FASHION.exists()
+    cases = [x for x in options.projects if x in steps.FLOORS]
+    if loops.FASHION.exists():
+        cases.append("mlp")
     for case in cases:
         runs = in_new_process(_timed, case, {"mlp": 100, "classification": 15}.get(case, 5))
         for place, (kind, _) in enumerate(runs[0].most_common()):

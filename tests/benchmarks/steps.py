@@ -53,15 +53,15 @@ def _profile(project, overrides):
 
 
 def floors(options):
-    overrides = ["--config.train.compile"] * options.compile
-    for project in filter(FLOORS.__contains__, options.projects):
+    overrides = ["--config.train.compile"] if options.compile else []
+    for project in options.projects:
+        if project not in FLOORS:
+            continue
         gflop, slowest, largest = FLOORS[project]
         before = in_new_process(matmul_rate)
         runs = [in_new_process(_profile, project, overrides) for _ in range(options.runs)]
-        (rate, library), times = (
-            max(before, in_new_process(matmul_rate)),
-            [run["step_seconds"] for run in runs],
-        )
+        (rate, library) = max(before, in_new_process(matmul_rate))
+        times = [run["step_seconds"] for run in runs]
         note = f"{statistics.median(times):.2f} s; {gflop} GFLOP at {library}'s {rate / 1e9:.0f} GFLOP/s"
         yield Row(
             _case(project), "time / floor", [x * rate / (1e9 * gflop) for x in times], slowest, note=note
@@ -70,7 +70,9 @@ def floors(options):
 
 
 def pure_step(task):
-    step, state, batch = make_train_step(task, donate=True), init_state(task), task.example_batch()
+    step = make_train_step(task, donate=True)
+    state = init_state(task)
+    batch = task.example_batch()
 
     def advance():
         nonlocal state
@@ -80,7 +82,8 @@ def pure_step(task):
 
 
 def module_step(task):
-    trainer, batch = ModuleTrainer(task), task.example_batch()
+    trainer = ModuleTrainer(task)
+    batch = task.example_batch()
     return lambda: trainer.step(batch)
 
 
@@ -98,10 +101,11 @@ def bfloat16(options):
     if not cpu_has_bfloat16():
         print("Left out bfloat16: this CPU has no instructions for it.", file=sys.stderr)
         return
-    for project in {"vipformer", "parallelformer"} & set(options.projects):
-        yield Row(
-            _case(project), "bfloat16's speed-up", ratios(*in_new_process(_precisions, project)), at_least=1.7
-        )
+    for project in ("vipformer", "parallelformer"):
+        if project in options.projects:
+            full, half = in_new_process(_precisions, project)
+            note = f"{statistics.median(half):.2f} s against {statistics.median(full):.2f}"
+            yield Row(_case(project), "bfloat16's speed-up", ratios(full, half), at_least=1.7, note=note)
 
 
 def _memory(project, make):
@@ -116,12 +120,9 @@ def modules(options):
         note = f"{statistics.median(pure):.2f} s against {statistics.median(module):.2f}"
         yield Row(_case(project), "time / module's", ratios(pure, module), 1.03, note=note)
         with concurrent.futures.ThreadPoolExecutor(2) as pool:  # Memory does not mind company.
-            found = list(
-                pool.map(
-                    functools.partial(in_new_process, _memory, project),
-                    [pure_step, module_step] * options.runs,
-                )
-            )
-        pure, module = found[::2], found[1::2]
+            measure_memory = functools.partial(in_new_process, _memory, project)
+            found = list(pool.map(measure_memory, [pure_step, module_step] * options.runs))
+        pure = found[::2]
+        module = found[1::2]
         note = f"{statistics.median(pure):.0f} MiB against {statistics.median(module):.0f}"
         yield Row("", "memory / module's", ratios(pure, module), 1.05, note=note)

@@ -16,7 +16,8 @@ from tests.projects.registry import PROJECTS, SMOKES
 
 @pytest.mark.parametrize("name", PROJECTS)
 def test_each_config_is_listed_and_can_be_given_as_flags(cli, name):
-    project, usage = PROJECTS[name], cli(PROJECTS[name], "--help").out
+    project = PROJECTS[name]
+    usage = cli(PROJECTS[name], "--help").out
     assert all(f"  {mode} " in usage for mode in MODES)
     described = meanings(project.defaults())
     assert described.keys() == flatten(project.defaults()).keys()
@@ -32,9 +33,14 @@ def test_each_config_is_listed_and_can_be_given_as_flags(cli, name):
 
 
 def another(value):
+    """A different value of the same type."""
     if isinstance(value, tuple):
-        return (*value, *value[:1]) or (3,)
-    return not value if isinstance(value, bool | None) else value + ("é x" if isinstance(value, str) else 1)
+        return (*value, value[0]) if value else (3,)
+    if isinstance(value, bool | None):
+        return not value
+    if isinstance(value, str):
+        return value + "é x"
+    return value + 1
 
 
 @pytest.mark.parametrize("name", PROJECTS)

@@ -112,15 +112,14 @@ def contents(layout, root):
     }
 
 
-def clutter(root, elsewhere, shout):
+def clutter(root, elsewhere, capitalised):
     """What macOS, Windows and notebooks do to a folder. One subfolder moves away, and leaves a link."""
     for path in sorted(root.rglob("*"), reverse=True):
         name = unicodedata.normalize("NFD", {"val": "Validation"}.get(path.name, path.name))
-        path.rename(
-            path.with_name(name).with_suffix(path.suffix.upper())
-            if shout and path.suffix in shout
-            else path.with_name(name)
-        )
+        renamed = path.with_name(name)
+        if path.suffix in capitalised:
+            renamed = renamed.with_suffix(path.suffix.upper())
+        path.rename(renamed)
     for folder in [root, *(path for path in root.rglob("*") if path.is_dir())]:
         files = [path.name for path in folder.iterdir() if path.is_file()][:1]
         junk = [
@@ -131,13 +130,16 @@ def clutter(root, elsewhere, shout):
         for name in junk:
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(b"junk")
-    if moved := next((x for x in sorted(root.iterdir()) if x.is_dir() and x.name[0].isalpha()), None):
-        moved.symlink_to(moved.rename(elsewhere))
+    subfolders = [x for x in sorted(root.iterdir()) if x.is_dir() and x.name[0].isalpha()]
+    if subfolders:
+        subfolders[0].rename(elsewhere)
+        subfolders[0].symlink_to(elsewhere)
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_a_cluttered_read_only_folder_below_the_root_gives_the_same_data(tmp_path, name):
-    layout, root = LAYOUTS[name], tmp_path / "downloads/my set"
+    layout = LAYOUTS[name]
+    root = tmp_path / "downloads/my set"
     layout.fill(root, config_of(layout))
     classes, expected = contents(layout, root)
     # A table names its files, so only there do the suffixes keep their case.
@@ -161,11 +163,13 @@ def test_a_cluttered_read_only_folder_below_the_root_gives_the_same_data(tmp_pat
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_a_zip_file_gives_the_data_of_its_folder_and_its_examples_stay_packed(tmp_path, name):
-    layout, root = LAYOUTS[name], tmp_path / "my set"
+    layout = LAYOUTS[name]
+    root = tmp_path / "my set"
     layout.fill(root, config_of(layout))
     archive = shutil.make_archive(tmp_path / "download", "zip", tmp_path, root.name)
     in_own_cache = layout._replace(settings=f"{layout.settings} data.cache_dir={tmp_path / 'cache'}")
-    expected, found = contents(layout, root), contents(in_own_cache, archive)
+    expected = contents(layout, root)
+    found = contents(in_own_cache, archive)
     assert found[0] == expected[0]
     assert_identical(found[1], expected[1])
     assert not {".png", ".jpg", ".ply", ".skeleton"} & {x.suffix for x in (tmp_path / "cache").rglob("*")}
@@ -177,7 +181,8 @@ def test_a_corrupt_file_is_named_and_on_request_skipped_and_counted(cli, tmp_pat
     layout.fill(tmp_path / "data", config_of(layout))
     first = sorted((tmp_path / "data").glob(layout.victim))[0]
     # Any of a shape's renderings may be drawn.
-    for victim in (victims := sorted(first.parent.glob("*")) if name == "renderings" else [first]):
+    victims = sorted(first.parent.glob("*")) if name == "renderings" else [first]
+    for victim in victims:
         victim.write_bytes(victim.read_bytes()[:150])
     settings = [*layout.settings.split(), "data.root=data", "data.workers=1", "train.epochs=2"]
     command = [PROJECTS[layout.project], f"--config={layout.config}", *(f"--config.{x}" for x in settings)]

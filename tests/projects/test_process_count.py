@@ -58,7 +58,8 @@ def test_gradients_and_metrics(alone):
             assert vector(reference["grads"]).norm() > 0
             for part in ("grads", "buffers"):
                 if reference[part]:
-                    ours, theirs = vector(found[part]), vector(reference[part])
+                    ours = vector(found[part])
+                    theirs = vector(reference[part])
                     assert (ours - theirs).norm() <= 1e-8 * theirs.norm(), (size, label, part)
                 for other, _ in ranks[1:]:
                     assert_identical(other[label][part], found[part], "The ranks differ")

@@ -28,7 +28,8 @@ def whole(request, tmp_path_factory):
         f"--config={config}",
         *(f"--config.{k}=0.1" for k in keys if k.endswith(("dropout", "drop_path"))),
     ]
-    flags += [] if keys.get("train.nominal_batch_size") else ["--config.train.accumulate=2"]
+    if not keys.get("train.nominal_batch_size"):
+        flags.append("--config.train.accumulate=2")
     workdir = tmp_path_factory.mktemp("whole")
     run_command(1, name, *flags, f"--workdir={workdir}")
     return name, flags, workdir
@@ -49,7 +50,9 @@ def die():
 
 def doomed(step, calls, name, *arguments):
     """Runs until `step`, then for that many function calls or, if None, half way into the next save."""
-    on_step, save_file, counter = Recorder.on_step, safetensors.torch.save_file, itertools.count()
+    on_step = Recorder.on_step
+    save_file = safetensors.torch.save_file
+    counter = itertools.count()
 
     def write_half(tensors, path, metadata):
         save_file(tensors, path, metadata)
@@ -57,11 +60,15 @@ def doomed(step, calls, name, *arguments):
             os.truncate(path, path.stat().st_size // 2)
             die()
 
+    def count_down(*_):
+        if next(counter) >= calls:
+            die()
+
     def arm(self, state, *args):
         if state["step"] >= step and calls is None:
             safetensors.torch.save_file = write_half
         elif state["step"] >= step:
-            sys.setprofile(lambda *_: next(counter) >= calls and die())
+            sys.setprofile(count_down)
         on_step(self, state, *args)
 
     Recorder.on_step = arm

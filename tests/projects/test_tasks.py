@@ -37,12 +37,11 @@ def test_a_step_compiles_without_breaks(name, config):
 
     task = smoke_task(name, config)
     compiled = dataclasses.replace(task, recipe=dataclasses.replace(task.recipe, compile=True))
-    state, batch = init_state(task), task.example_batch()
+    state = init_state(task)
+    batch = task.example_batch()
     torch.compiler.reset()
-    found, expected = (
-        make_train_step(compiled, backend=backend)(state, batch)[1],
-        make_train_step(task)(state, batch)[1],
-    )
+    found = make_train_step(compiled, backend=backend)(state, batch)[1]
+    expected = make_train_step(task)(state, batch)[1]
     assert len(graphs) == 2  # The gradient, and the update.
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-5)
 

@@ -28,7 +28,8 @@ def test_per_example_gradients_match_a_loop(name, config):
         with pytest.raises(UserError, match="supervised"):
             make_per_example_fn(task)
         return
-    state, batch = init_state(task), task.example_batch(size=3)
+    state = init_state(task)
+    batch = task.example_batch(size=3)
     chunks = list(make_per_example_fn(task, chunk_size=2)(state, batch))
     assert [len(losses) for losses, _ in chunks] == [2, 1]
     model = materialize(task.model, state)
@@ -45,7 +46,8 @@ def test_per_example_gradients_match_a_loop(name, config):
 
 @pytest.mark.parametrize(("name", "config"), SMOKES)
 def test_a_vmapped_sweep_its_reports_and_an_audit(cli, tmp_path, name, config):
-    project, flags = PROJECTS[name], (f"--config={config}", "--config.train.epochs=2")
+    project = PROJECTS[name]
+    flags = (f"--config={config}", "--config.train.epochs=2")
     assert (
         "2 runs were vmapped"
         in cli(project, *flags, "--mode=sweep", "--sweep=seed=0,1", "--vmap=on", "--workdir=.").out
