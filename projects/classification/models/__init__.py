@@ -44,7 +44,15 @@ def build_model(
     attention_dropout: float = 0.0,
     drop_path: float = 0.0,
 ) -> nn.Module:
-    """An initialised model of one of the types in `STRIDES`, for images of side `input_size(name, size)`."""
+    """An initialised model, for images [B, channels, S, S] with S = `input_size(name, size)`.
+
+    Args:
+        name: One of the types in `STRIDES`. Each ignores the options that are for the others.
+        hidden_channels: The width of the MLP's and VGG's hidden layer.
+        depth_multiplier: Scales the widths of MobileNets and the convnet.
+        dropout: For the MLP, convnet, VGG and ViT.
+        attention_dropout, drop_path: For the ViT.
+    """
     size = input_size(name, size)
     model: nn.Module
     if name == "mlp":
@@ -63,9 +71,10 @@ def build_model(
 
 
 def _initialize(layer: nn.Module) -> None:
-    """Convolutions are N(0, 2 / (k² · outputs)), linear layers N(0, 0.01²), and biases 0."""
+    """He initialisation by fan-out for convolutions, N(0, 0.01²) for linear layers, and zero biases."""
     if isinstance(layer, nn.Conv2d):
-        nn.init.normal_(layer.weight, std=(2 / (layer.kernel_size[0] ** 2 * layer.out_channels)) ** 0.5)
+        fan_out = layer.kernel_size[0] ** 2 * layer.out_channels
+        nn.init.normal_(layer.weight, std=(2 / fan_out) ** 0.5)
     elif isinstance(layer, nn.Linear):
         nn.init.normal_(layer.weight, std=0.01)
     else:

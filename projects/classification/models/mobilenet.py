@@ -14,119 +14,174 @@ from core.nn import Block, ConvUnit, global_average
 
 Activation = Callable[[Tensor], Tensor]
 
+_ONE_SIXTH = 0.16667
 
-class _Row(NamedTuple):
+
+class _Stage(NamedTuple):
+    """A row of a paper's table: `repeats` blocks, of which only the first is strided.
+
+    Attributes:
+        width: The output channels.
+        expansion: The depthwise convolution's channels, over the block's input channels.
+    """
+
     width: int
     expansion: float
     kernel: int
     stride: int
     activation: Activation
-    excite: bool
+    squeeze_excite: bool = False
+    repeats: int = 1
 
 
-def _rows(activation: Activation, excite: bool, *rows: tuple[int, float, int, int]) -> list[_Row]:
-    return [_Row(*row, activation, excite) for row in rows]
+class _Architecture(NamedTuple):
+    """A MobileNet at a width multiplier of 1.
 
+    Attributes:
+        final_width: The channels of the 1×1 convolution after the last block. V1 has none.
+        head_width: The channels of the classifier's hidden layer. Only V3 has one.
+    """
 
-class _Layout(NamedTuple):
-    stem: int
+    stem_width: int
     stem_activation: Activation
-    rows: list[_Row]
-    final: int = 0
-    hidden: int = 0
+    stages: list[_Stage]
+    final_width: int = 0
+    head_width: int = 0
 
 
-# fmt: off
-_V1 = [(64, 1), (128, 2), (128, 1), (256, 2), (256, 1), (512, 2), *[(512, 1)] * 5, (1024, 2), (1024, 1)]
-_V2 = [
-    (16, 1, 1, 1), (24, 6, 2, 2), (32, 6, 2, 3), (64, 6, 2, 4), (96, 6, 1, 3), (160, 6, 2, 3), (320, 6, 1, 1),
+_V1_STAGES = [
+    _Stage(64, 1, 3, 1, relu),
+    _Stage(128, 1, 3, 2, relu, repeats=2),
+    _Stage(256, 1, 3, 2, relu, repeats=2),
+    _Stage(512, 1, 3, 2, relu, repeats=6),
+    _Stage(1024, 1, 3, 2, relu, repeats=2),
+]
+_V2_STAGES = [
+    _Stage(16, 1, 3, 1, relu6),
+    _Stage(24, 6, 3, 2, relu6, repeats=2),
+    _Stage(32, 6, 3, 2, relu6, repeats=3),
+    _Stage(64, 6, 3, 2, relu6, repeats=4),
+    _Stage(96, 6, 3, 1, relu6, repeats=3),
+    _Stage(160, 6, 3, 2, relu6, repeats=3),
+    _Stage(320, 6, 3, 1, relu6),
+]
+_V3_SMALL_STAGES = [
+    _Stage(16, 1, 3, 2, relu, squeeze_excite=True),
+    _Stage(24, 3, 3, 2, relu),
+    _Stage(24, 88 / 24, 3, 1, relu),
+    _Stage(40, 2.4, 5, 2, hardswish, squeeze_excite=True),
+    _Stage(40, 6, 5, 1, hardswish, squeeze_excite=True, repeats=2),
+    _Stage(48, 2.5, 5, 1, hardswish, squeeze_excite=True),
+    _Stage(48, 3, 5, 1, hardswish, squeeze_excite=True),
+    _Stage(96, 3, 5, 2, hardswish, squeeze_excite=True),
+    _Stage(96, 6, 5, 1, hardswish, squeeze_excite=True, repeats=2),
+]
+_V3_LARGE_STAGES = [
+    _Stage(16, 1, 3, 1, relu),
+    _Stage(24, 64 / 24, 3, 2, relu),
+    _Stage(24, 3, 3, 1, relu),
+    _Stage(40, 1.8, 5, 2, relu, squeeze_excite=True),
+    _Stage(40, 3, 5, 1, relu, squeeze_excite=True, repeats=2),
+    _Stage(80, 3, 3, 2, hardswish),
+    _Stage(80, 2.5, 3, 1, hardswish),
+    _Stage(80, 2.3, 3, 1, hardswish, repeats=2),
+    _Stage(112, 480 / 112, 3, 1, hardswish, squeeze_excite=True),
+    _Stage(112, 6, 3, 1, hardswish, squeeze_excite=True),
+    _Stage(160, 4.2, 5, 2, hardswish, squeeze_excite=True),
+    _Stage(160, 6, 5, 1, hardswish, squeeze_excite=True, repeats=2),
 ]
 MOBILENETS = {
-    "mobilenetv1": _Layout(32, relu, [_Row(width, 1, 3, stride, relu, False) for width, stride in _V1]),
-    "mobilenetv2": _Layout(32, relu6, final=1280, rows=[
-        _Row(width, expansion, 3, 1 if repeat else stride, relu6, False)
-        for width, expansion, stride, repeats in _V2
-        for repeat in range(repeats)
-    ]),
-    "mobilenetv3-small": _Layout(16, relu, final=576, hidden=1280, rows=[
-        *_rows(relu, True, (16, 1, 3, 2)),
-        *_rows(relu, False, (24, 3, 3, 2), (24, 88 / 24, 3, 1)),
-        *_rows(hardswish, True, (40, 2.4, 5, 2), (40, 6, 5, 1), (40, 6, 5, 1), (48, 2.5, 5, 1)),
-        *_rows(hardswish, True, (48, 3, 5, 1), (96, 3, 5, 2), (96, 6, 5, 1), (96, 6, 5, 1)),
-    ]),
-    "mobilenetv3-large": _Layout(16, relu, final=960, hidden=1280, rows=[
-        *_rows(relu, False, (16, 1, 3, 1), (24, 64 / 24, 3, 2), (24, 3, 3, 1)),
-        *_rows(relu, True, (40, 1.8, 5, 2), (40, 3, 5, 1), (40, 3, 5, 1)),
-        *_rows(hardswish, False, (80, 3, 3, 2), (80, 2.5, 3, 1), (80, 2.3, 3, 1), (80, 2.3, 3, 1)),
-        *_rows(hardswish, True, (112, 480 / 112, 3, 1), (112, 6, 3, 1)),
-        *_rows(hardswish, True, (160, 4.2, 5, 2), (160, 6, 5, 1), (160, 6, 5, 1)),
-    ]),
+    "mobilenetv1": _Architecture(32, relu, _V1_STAGES),
+    "mobilenetv2": _Architecture(32, relu6, _V2_STAGES, final_width=1280),
+    "mobilenetv3-small": _Architecture(16, relu, _V3_SMALL_STAGES, final_width=576, head_width=1280),
+    "mobilenetv3-large": _Architecture(16, relu, _V3_LARGE_STAGES, final_width=960, head_width=1280),
 }
-# fmt: on
+
+
+def _nearest_multiple_of_8(width: float) -> int:
+    """At least 8, and never more than a tenth below `width`."""
+    rounded = max(8, int(width + 4) // 8 * 8)
+    return rounded + 8 if rounded < 0.9 * width else rounded
 
 
 class _SqueezeExcite(nn.Module):
+    """Scales each channel by a hard-sigmoid gate, computed from the channels' means (Hu et al., 2018)."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
-        squeezed = max(8, int(width / 4 + 4) // 8 * 8)
-        squeezed += 8 * (squeezed < 0.9 * width / 4)
+        squeezed = _nearest_multiple_of_8(width / 4)
         self.m = nn.Sequential(
             nn.AdaptiveAvgPool2d(1), nn.Conv2d(width, squeezed, 1), nn.ReLU(), nn.Conv2d(squeezed, width, 1)
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        return x * (0.16667 * relu6(self.m(x) + 3))
+        return x * (_ONE_SIXTH * relu6(self.m(x) + 3))
 
 
-class _Separable(Block):
-    """Expand, filter each channel, excite, project. V1's blocks end in an activation and have no skip."""
+class _SeparableBlock(Block):
+    """A 1×1 expansion, a depthwise convolution, squeeze-and-excitation, and a 1×1 projection.
 
-    def __init__(self, inputs: int, outputs: int, row: _Row, inverted: bool) -> None:
+    An `inverted` residual block (V2, V3) projects linearly and has a skip connection where the shapes allow.
+    """
+
+    def __init__(self, inputs: int, outputs: int, stride: int, stage: _Stage, inverted: bool) -> None:
         super().__init__()
-        hidden = int(inputs * row.expansion)
+        hidden = int(inputs * stage.expansion)
+        activation = stage.activation
         self.m = nn.Sequential()
         if hidden != inputs:
-            self.m.append(ConvUnit(inputs, hidden, 1, activation=row.activation))
-        self.m.append(
-            ConvUnit(hidden, hidden, row.kernel, row.stride, groups=hidden, activation=row.activation)
-        )
-        if row.excite:
+            self.m.append(ConvUnit(inputs, hidden, 1, activation=activation))
+        self.m.append(ConvUnit(hidden, hidden, stage.kernel, stride, groups=hidden, activation=activation))
+        if stage.squeeze_excite:
             self.m.append(_SqueezeExcite(hidden))
-        self.m.append(ConvUnit(hidden, outputs, 1, activation=None if inverted else row.activation))
-        self.skip = inverted and row.stride == 1 and inputs == outputs
+        self.m.append(ConvUnit(hidden, outputs, 1, activation=None if inverted else activation))
+        self.skip = inverted and stride == 1 and inputs == outputs
 
     def forward(self, x: Tensor) -> Tensor:
         return x + self.m(x) if self.skip else self.m(x)
 
 
 class MobileNet(nn.Module):
-    """One of `MOBILENETS`, with every width w cut to ⌊multiplier · w⌋."""
+    """Images [B, channels, H, W] → logits [B, classes].
+
+    Args:
+        name: One of `MOBILENETS`.
+        multiplier: The width multiplier α. Every width w becomes ⌊α · w⌋.
+    """
 
     def __init__(self, name: str, channels: int, classes: int, multiplier: float) -> None:
         super().__init__()
-        layout = MOBILENETS[name]
-        self.inverted = layout.final > 0
+        architecture = MOBILENETS[name]
+        self.inverted = architecture.final_width > 0
 
         def scaled(width: int) -> int:
             return max(1, int(multiplier * width))
 
-        width = scaled(layout.stem)
-        self.stem = ConvUnit(channels, width, 3, 2, activation=layout.stem_activation)
+        width = scaled(architecture.stem_width)
+        self.stem = ConvUnit(channels, width, 3, 2, activation=architecture.stem_activation)
         self.layers = nn.Sequential()
-        for row in layout.rows:
-            self.layers.append(_Separable(width, width := scaled(row.width), row, self.inverted))
+        for stage in architecture.stages:
+            for repeat in range(stage.repeats):
+                stride = stage.stride if repeat == 0 else 1
+                self.layers.append(_SeparableBlock(width, scaled(stage.width), stride, stage, self.inverted))
+                width = scaled(stage.width)
+
         self.logits: nn.Module
         if not self.inverted:
             self.logits = nn.Linear(width, classes)
             return
-        self.layers.append(
-            ConvUnit(width, width := scaled(layout.final), 1, activation=layout.rows[-1].activation)
-        )
-        hidden = (
-            [nn.Conv2d(width, width := scaled(layout.hidden), 1), nn.Hardswish()] if layout.hidden else []
-        )
-        self.logits = nn.Sequential(*hidden, nn.Conv2d(width, classes, 1))
+        final_width = scaled(architecture.final_width)
+        self.layers.append(ConvUnit(width, final_width, 1, activation=architecture.stages[-1].activation))
+        if architecture.head_width:
+            head_width = scaled(architecture.head_width)
+            self.logits = nn.Sequential(
+                nn.Conv2d(final_width, head_width, 1), nn.Hardswish(), nn.Conv2d(head_width, classes, 1)
+            )
+        else:
+            self.logits = nn.Sequential(nn.Conv2d(final_width, classes, 1))
 
     def forward(self, images: Tensor) -> Tensor:
         pooled = global_average(self.layers(self.stem(images)))
-        return self.logits(pooled[:, :, None, None] if self.inverted else pooled).flatten(1)
+        if self.inverted:  # The head is made of 1×1 convolutions.
+            pooled = pooled[:, :, None, None]
+        return self.logits(pooled).flatten(1)

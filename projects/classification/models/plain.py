@@ -8,6 +8,11 @@ from torch import Tensor, nn
 from core.nn import Block, ConvUnit, global_average
 
 VGGS = {"vgg16": (2, 2, 3, 3, 3), "vgg19": (2, 2, 4, 4, 4)}
+"""The number of convolutions in each stage."""
+
+_VGG_WIDTHS = (64, 128, 256, 512, 512)
+_CONVNET_STRIDE = 4
+_CONVNET_GRID = 4
 
 
 def _two_layers(inputs: int, hidden: int, classes: int, dropout: float) -> nn.Sequential:
@@ -17,22 +22,25 @@ def _two_layers(inputs: int, hidden: int, classes: int, dropout: float) -> nn.Se
 
 
 class _Stage(nn.Sequential, Block):
-    """3×3 units, and perhaps a pooling layer."""
+    """3×3 convolutions with batch norm and ReLU, and perhaps a pooling layer."""
 
 
 def _stages(channels: int, widths: Sequence[int], depths: Sequence[int]) -> nn.Sequential:
     """Stages with 2×2 max-pooling between them."""
     stages = nn.Sequential()
     for width, depth in zip(widths, depths, strict=True):
-        stages.append(_Stage(*(ConvUnit(width if i else channels, width, 3) for i in range(depth))))
-        channels = width
-    for stage in list(stages)[:-1]:
-        stage.add_module("pool", nn.MaxPool2d(2))
+        stage = _Stage()
+        for _ in range(depth):
+            stage.append(ConvUnit(channels, width, 3))
+            channels = width
+        stages.append(stage)
+    for index in range(len(stages) - 1):
+        stages[index].add_module("pool", nn.MaxPool2d(2))
     return stages
 
 
 class Mlp(nn.Module):
-    """One hidden layer on the flattened pixels."""
+    """Images of `inputs` values each → one hidden layer → logits [B, classes]."""
 
     def __init__(self, inputs: int, hidden: int, classes: int, dropout: float) -> None:
         super().__init__()
@@ -43,20 +51,24 @@ class Mlp(nn.Module):
 
 
 class ConvNet(nn.Module):
-    """Five 3×3 units of width 32, 64 and 128, then a hidden layer over a 4×4 grid: small enough for a CPU.
+    """Images [B, channels, size, size] → logits [B, classes], with a network small enough for a CPU.
 
-    The grid keeps where things are, which makes it learn centred objects in fewer epochs than a global mean.
+    Five 3×3 convolutions of widths 32, 64 and 128, times `multiplier`, are pooled to a 4×4 grid under a
+    hidden layer. The grid keeps where things are, so centred objects take fewer epochs than under a mean.
     """
 
     def __init__(self, channels: int, size: int, classes: int, multiplier: float, dropout: float) -> None:
         super().__init__()
-        *widths, hidden = (max(1, int(multiplier * width)) for width in (32, 64, 128, 256))
-        cell = math.ceil(size // 4 / 4)
-        self.layers = _stages(channels, widths, (1, 2, 2))
+        widths = [max(1, int(multiplier * width)) for width in (32, 64, 128)]
+        hidden = max(1, int(multiplier * 256))
+        map_side = size // _CONVNET_STRIDE
+        cell_side = math.ceil(map_side / _CONVNET_GRID)
+        grid_side = math.ceil(map_side / cell_side)
+        self.layers = _stages(channels, widths, depths=(1, 2, 2))
         self.hidden = nn.Sequential(
-            nn.MaxPool2d(cell, ceil_mode=True),
+            nn.MaxPool2d(cell_side, ceil_mode=True),
             nn.Flatten(),
-            nn.Linear(widths[-1] * math.ceil(size // 4 / cell) ** 2, hidden, bias=False),
+            nn.Linear(widths[-1] * grid_side**2, hidden, bias=False),
             nn.BatchNorm1d(hidden),
             nn.ReLU(),
             nn.Dropout(dropout),
@@ -68,12 +80,12 @@ class ConvNet(nn.Module):
 
 
 class Vgg(nn.Module):
-    """VGG with batch norm, average pooling and a two-layer head."""
+    """Images [B, channels, H, W] → logits [B, classes]: VGG with batch norm and global average pooling."""
 
     def __init__(self, name: str, channels: int, hidden: int, classes: int, dropout: float) -> None:
         super().__init__()
-        self.layers = _stages(channels, (64, 128, 256, 512, 512), VGGS[name])
-        self.logits = _two_layers(512, hidden, classes, dropout)
+        self.layers = _stages(channels, _VGG_WIDTHS, VGGS[name])
+        self.logits = _two_layers(_VGG_WIDTHS[-1], hidden, classes, dropout)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.logits(global_average(self.layers(images)))

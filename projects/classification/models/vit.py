@@ -1,6 +1,7 @@
 """The Vision Transformer (Dosovitskiy et al., 2021)."""
 
 import collections
+from typing import NamedTuple
 
 import torch
 from einops import rearrange
@@ -8,18 +9,29 @@ from torch import Tensor, nn
 
 from core.nn import TransformerBlock
 
+
+class _Variant(NamedTuple):
+    width: int
+    depth: int
+    heads: int
+
+
 VITS = {
-    # width, depth, heads
-    "vit-tiny": (192, 12, 3),
-    "vit-small": (384, 12, 6),
-    "vit-base": (768, 12, 12),
-    "vit-large": (1024, 24, 16),
+    "vit-tiny": _Variant(width=192, depth=12, heads=3),
+    "vit-small": _Variant(width=384, depth=12, heads=6),
+    "vit-base": _Variant(width=768, depth=12, heads=12),
+    "vit-large": _Variant(width=1024, depth=24, heads=16),
 }
 _PATCH = 16
 
 
 class VisionTransformer(nn.Module):
-    """Classifies from a class token. Drop-path rises linearly from 0 in the first block."""
+    """Images [B, channels, size, size] → logits [B, classes], from a class token over 16×16 patches.
+
+    Args:
+        name: One of `VITS`.
+        drop_path: The last block's rate of stochastic depth. It rises linearly from 0 in the first.
+    """
 
     def __init__(
         self,
@@ -33,10 +45,9 @@ class VisionTransformer(nn.Module):
     ) -> None:
         super().__init__()
         width, depth, heads = VITS[name]
+        patches = (size // _PATCH) ** 2
         self.cls_token = nn.Parameter(nn.init.normal_(torch.empty(1, 1, width), std=0.02))
-        self.pos_embed = nn.Parameter(
-            nn.init.normal_(torch.empty(1, 1 + (size // _PATCH) ** 2, width), std=0.02)
-        )
+        self.pos_embed = nn.Parameter(nn.init.normal_(torch.empty(1, 1 + patches, width), std=0.02))
         self.stem = nn.Sequential(collections.OrderedDict(conv=nn.Conv2d(channels, width, _PATCH, _PATCH)))
         self.dropout = nn.Dropout(dropout)
         self.layers = nn.Sequential()
@@ -52,5 +63,7 @@ class VisionTransformer(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         patches = rearrange(self.stem(images), "b d h w -> b (h w) d")
-        tokens = torch.cat([self.cls_token.expand(patches.shape[0], -1, -1), patches], 1) + self.pos_embed
-        return self.logits(self.norm(self.layers(self.dropout(tokens))[:, 0]))
+        class_token = self.cls_token.expand(patches.shape[0], -1, -1)
+        tokens = torch.cat([class_token, patches], 1) + self.pos_embed
+        tokens = self.layers(self.dropout(tokens))
+        return self.logits(self.norm(tokens[:, 0]))
