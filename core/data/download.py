@@ -1,10 +1,8 @@
-"""Checksummed downloads."""
+"""Checksummed downloads, through pooch."""
 
-import hashlib
-import http.client
 import logging
-import os
-import urllib.request
+import tempfile
+import urllib.parse
 from pathlib import Path
 from typing import Any
 
@@ -13,37 +11,42 @@ from core.errors import UserError
 __all__ = ["download"]
 
 _log = logging.getLogger(__name__)
-
-
-class _NoDowngrade(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, request: urllib.request.Request, *args: Any) -> Any:
-        target = args[-1]
-        if request.type == "https" and not target.lower().startswith("https:"):
-            raise OSError(f"it redirects to the insecure address {target}")
-        return super().redirect_request(request, *args)
+_TIMEOUT_SECONDS = 60
+_CHUNK_BYTES = 2**20
+_READ_AND_WRITE_BITS = 0o666
 
 
 def download(url: str, path: Path, md5: str) -> None:
-    """Fetches `url` as `path`, which appears only once the file is whole and has the right sum."""
+    """Fetches an http(s) `url` as `path`, which appears only once it is whole and has the MD5 sum `md5`."""
+    import pooch
+
     _log.info("Downloading %s", url)
-    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    digest = hashlib.md5(usedforsecurity=False)
+    pooch.get_logger().setLevel(logging.WARNING)  # It would say the same again.
+    downloader = pooch.HTTPDownloader(
+        chunk_size=_CHUNK_BYTES,
+        timeout=_TIMEOUT_SECONDS,
+        headers={"Accept-Encoding": "identity"},
+        hooks={"response": _refuse_insecure_redirect},
+    )
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with (
-            urllib.request.build_opener(_NoDowngrade).open(url, timeout=60) as reply,
-            draft.open("wb") as file,
-        ):
-            while chunk := reply.read(2**20):
-                digest.update(chunk)
-                file.write(chunk)
-        if digest.hexdigest() != md5:
-            raise OSError(f"its MD5 checksum is {digest.hexdigest()} and should be {md5}")
-        draft.replace(path)
-    except (OSError, ValueError, http.client.HTTPException) as error:
+        # In a hidden folder, so that no reader takes what a killed download leaves for data.
+        with tempfile.TemporaryDirectory(prefix=".download-", dir=path.parent) as folder:
+            fetched = Path(pooch.retrieve(url, f"md5:{md5}", path.name, folder, downloader=downloader))
+            # pooch lets only the owner read, and data folders are often shared.
+            fetched.chmod(path.parent.stat().st_mode & _READ_AND_WRITE_BITS)
+            fetched.replace(path)
+    except (OSError, ValueError) as error:
+        reason = str(error).rstrip(".")
         raise UserError(
-            f"Could not download {url}: {error}.\nTry again, or fetch it yourself and save it as {path}."
+            f"Could not download {url}: {reason}.\nTry again, or fetch it yourself and save it as {path}."
         ) from error
-    finally:
-        if draft.exists():
-            draft.unlink()
+
+
+def _refuse_insecure_redirect(response: Any, **_: object) -> None:
+    """A hook of `requests`, which sees each response before its redirect is followed."""
+    if not response.is_redirect:
+        return
+    target = urllib.parse.urljoin(response.url, response.headers["location"])
+    if response.url.startswith("https:") and not target.lower().startswith("https:"):
+        raise OSError(f"it redirects to the insecure address {target}")

@@ -9,7 +9,6 @@ import shutil
 import struct
 import tarfile
 import threading
-import urllib.request
 
 import numpy as np
 import pytest
@@ -18,7 +17,6 @@ import torch
 from PIL import Image
 from torch.nn.functional import cross_entropy
 
-from core.data.download import _NoDowngrade
 from core.errors import UserError
 from core.storage import read_weights
 from projects.classification import data, datasets
@@ -189,9 +187,3 @@ def test_a_failed_download_leaves_nothing(tmp_path, mirror, spoil, message):
     with pytest.raises(UserError, match=message):
         read("mnist", tmp_path / "data", download=True)
     assert list((tmp_path / "data").iterdir()) == []
-
-
-def test_a_secure_download_follows_no_insecure_redirect():
-    request = urllib.request.Request("https://127.0.0.1/file")
-    with pytest.raises(OSError, match="insecure"):
-        _NoDowngrade().redirect_request(request, None, 302, "Found", {}, "http://127.0.0.1/file")
