@@ -1,5 +1,10 @@
-import pytest
+import codecs
 
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from core.data import tables
 from core.data.tables import number, records
 from core.errors import UserError
 
@@ -33,6 +38,8 @@ def test_tables_as_people_save_them(tmp_path, name):
         ("a.csv", b"text,x\n\nred, left,1\n", "line 3: 3 cells under 2 columns"),
         ("a.csv", b"a,b\n1,2\n", "no header"),
         ("a.csv", "text,x\ncafé,1\n".encode("latin1"), "line 2: this is not UTF-8"),
+        ("a.csv", "text,x\n1,2\n“a”,1\n".encode("cp1252"), "line 3: this is not UTF-8"),
+        ("a.csv", "text,x\na,1\n".encode("utf-16")[:-1], "UTF-16 text, but is damaged"),
         ("a.tsv", b'text\tx\n"big cup\t1\nthe 12" pizza\t2\n', "quote before 'big cup"),
         ("a.jsonl", b'{"text": "a"}\n[1]\n', "line 2"),
         ("a.csv", b"text,x,x\na,1,2\n", "two columns named x"),
@@ -44,3 +51,26 @@ def test_what_is_ambiguous_is_named(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=message):
         list(records(tmp_path / name, ["text"]))
+
+
+BYTE_ORDER_MARKS = [
+    ("utf-8", b""),
+    ("utf-8", codecs.BOM_UTF8),
+    ("utf-16-le", codecs.BOM_UTF16_LE),
+    ("utf-16-be", codecs.BOM_UTF16_BE),
+]
+
+
+@settings(max_examples=100)
+@given(st.text("a é猫🐈\r\n\x0c\u2028"), st.sampled_from(BYTE_ORDER_MARKS), st.integers(1, 9))
+def test_text_is_what_python_reads_wherever_the_chunks_end(tmp_path_factory, text, saved_as, chunk_bytes):
+    encoding, mark = saved_as
+    path = tmp_path_factory.getbasetemp() / "text.txt"
+    path.write_bytes(mark + text.encode(encoding))
+    assert tables.decode(path.read_bytes()) == text
+    with path.open(encoding=tables.encoding_of(path), newline="") as file:
+        expected = file.readlines()
+    assert "".join(expected) == text
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tables, "_CHUNK_BYTES", chunk_bytes)
+        assert list(tables.raw_lines(path)) == expected
