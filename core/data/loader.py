@@ -2,21 +2,20 @@
 
 import contextlib
 import dataclasses
-import multiprocessing.util
-import signal
-import sys
-import warnings
-from collections.abc import Callable, Generator, Iterator
-from typing import Any, NamedTuple
+import functools
+import math
+from collections.abc import Callable, Generator
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
-from core import distributed, mirror, rng, signals
+from core import distributed, mirror, rng
 from core.data.sampling import DRAW, epoch_order, weights_of
 from core.data.source import Batch, Draw, Source
+from core.data.workers import read_ahead
 from core.errors import RunError
 
 Batches = Generator[Batch, None, None]
@@ -24,37 +23,61 @@ _CPU = torch.device("cpu")
 
 
 def batch_key(seed: int | Tensor, number: int | Tensor) -> Tensor:
-    """The key of the training batch with this number, counted across epochs."""
+    """The RNG key of the training batch with this number, counted across epochs."""
     return rng.key(seed, "batch", number)
 
 
 def epoch_key(seed: int | Tensor, epoch: int | Tensor) -> Tensor:
-    """The key that an epoch's `example_keys` are folded from."""
+    """The RNG key that an epoch's `example_keys` are folded from."""
     return rng.key(seed, "example", epoch)
 
 
 def example_keys(seed: int | Tensor, epoch: int | Tensor, indices: Tensor) -> Tensor:
-    """The keys of these examples in this epoch."""
+    """The RNG keys [B] of the examples at `indices` [B] in this epoch."""
     return rng.fold(epoch_key(seed, epoch), indices)
 
 
-class _Epoch(NamedTuple):
-    """An epoch's number, its examples in order, and the keys that those of its reads follow from."""
+def training_batches(
+    source: Source,
+    batch_size: int,
+    *,
+    seed: int,
+    epoch: int,
+    numbers: range,
+    batches_per_epoch: int,
+    workers: int = 0,
+    device: torch.device = _CPU,
+) -> Batches:
+    """This process's shards of some training batches. Closing the generator ends its workers.
 
-    number: int
-    order: np.ndarray
-    batches_key: Tensor
-    examples_key: Tensor
-    read_key: Tensor
+    Args:
+        source: The training split.
+        batch_size: The number of examples in a batch, over all processes.
+        seed: The run's seed. With the epoch, it decides the order and each example's RNG key.
+        epoch: The epoch in which the first batch lies.
+        numbers: The batches to read, counted across epochs.
+        batches_per_epoch: After so many batches, the next epoch's order begins.
+        workers: The number of processes that read ahead. It does not change the batches.
+        device: Where the batches are delivered.
 
-    @staticmethod
-    def of(source: Source, seed: int, number: int) -> "_Epoch":
-        keys = (
-            rng.key(seed, "batch"),
-            epoch_key(seed, number),
-            rng.key(seed, "epoch", number, "read"),
-        )
-        return _Epoch(number, epoch_order(source, seed, number), *keys)
+    Yields:
+        What the source reads, with each example's "index" [B] and "weight" [B], which is 0 for padding.
+    """
+    shards = _TrainingShards(source, batch_size, numbers, seed, epoch, batches_per_epoch)
+    return _read(shards, workers, device)
+
+
+def evaluation_batches(
+    source: Source, batch_size: int, *, workers: int = 0, device: torch.device = _CPU
+) -> Batches:
+    """This process's shards of the whole source, in order, in the form that `training_batches` gives.
+
+    `batch_size` is rounded up to a multiple of the number of processes, so only the last batch has padding.
+    """
+    processes = distributed.world_size()
+    batch_size = math.ceil(batch_size / processes) * processes
+    count = math.ceil(len(source) / batch_size)
+    return _read(_Shards(source, batch_size, range(count)), workers, device)
 
 
 @dataclasses.dataclass
@@ -75,152 +98,115 @@ class _Shards(Dataset):
             batch, added = self._read(self.numbers[item])
         except RunError as error:
             return error  # Raised in a worker, its message would be replaced by a traceback.
-        if taken := batch.keys() & added.keys():
-            raise ValueError(f"The loader adds {taken.pop()!r} to every batch. Rename the source's own.")
+        clashes = batch.keys() & added.keys()
+        if clashes:
+            raise ValueError(f"The loader adds {clashes.pop()!r} to every batch. Rename the source's own.")
         return batch | added
 
-    def _places(self, position: int) -> tuple[np.ndarray, Tensor]:
-        """Where this process's rows of a batch lie in the epoch, and their weights.
+    def _positions(self, batch_in_epoch: int) -> tuple[np.ndarray, Tensor]:
+        """The positions [B] in the epoch of this process's rows of a batch, and their weights [B].
 
-        Shards are equal and contiguous. Rows past the batch's end repeat its start, with weight zero.
+        Shards are equal and contiguous. Rows past the batch's end are padding: they repeat its start.
         """
-        start = position * self.batch_size
+        start = batch_in_epoch * self.batch_size
         count = min(self.batch_size, len(self.source) - start)
-        size = -(-count // self.processes)
-        rows = np.arange(size) + self.rank * size
-        return start + rows % count, torch.from_numpy(rows < count).float()
+        shard_size = math.ceil(count / self.processes)
+        rows = np.arange(shard_size) + self.rank * shard_size
+        weight = torch.from_numpy(rows < count).float()
+        return start + rows % count, weight
 
     def _read(self, number: int) -> tuple[Batch, Batch]:
         """What the source gives, and what the loader adds."""
-        indices, weight = self._places(number)
+        indices, weight = self._positions(number)
         return self.source.read(indices, None), {"index": torch.from_numpy(indices), "weight": weight}
+
+
+class _Epoch(NamedTuple):
+    """An epoch's number, its examples in order, and the keys that each read's `Draw` is folded from."""
+
+    number: int
+    order: np.ndarray
+    batches_key: Tensor
+    examples_key: Tensor
+    read_key: Tensor
 
 
 @dataclasses.dataclass
 class _TrainingShards(_Shards):
-    """Shards in each epoch's own order, read with keys. The first of `numbers` lies in `epoch`."""
+    """Shards in each epoch's own order, read with RNG keys."""
 
     seed: int
-    epoch: int
+    first_epoch: int
     batches_per_epoch: int
 
     def __post_init__(self) -> None:
         self._is_sampled = weights_of(self.source) is not None
-        self._latest = _Epoch.of(
-            self.source, self.seed, self.epoch
-        )  # Before any workers fork, for all of them.
+        self._epoch = self._plan_epoch(self.first_epoch)  # Before any workers fork, so that they share it.
+
+    def _plan_epoch(self, number: int) -> _Epoch:
+        return _Epoch(
+            number=number,
+            order=epoch_order(self.source, self.seed, number),
+            batches_key=rng.key(self.seed, "batch"),
+            examples_key=epoch_key(self.seed, number),
+            read_key=rng.key(self.seed, "epoch", number, "read"),
+        )
+
+    def _epoch_of(self, number: int) -> _Epoch:
+        epochs_passed = number // self.batches_per_epoch - self.numbers.start // self.batches_per_epoch
+        epoch_number = self.first_epoch + epochs_passed
+        if self._epoch.number != epoch_number:
+            self._epoch = self._plan_epoch(epoch_number)
+        return self._epoch
 
     def _read(self, number: int) -> tuple[Batch, Batch]:
-        later = number // self.batches_per_epoch - self.numbers.start // self.batches_per_epoch
-        if self._latest.number != self.epoch + later:
-            self._latest = _Epoch.of(self.source, self.seed, self.epoch + later)
-        epoch = self._latest
-        places, weight = self._places(number % self.batches_per_epoch)
-        indices = epoch.order[places]
+        epoch = self._epoch_of(number)
+        positions, weight = self._positions(number % self.batches_per_epoch)
+        indices = epoch.order[positions]
         added = {"index": torch.from_numpy(indices), "weight": weight}
+        keyed_by = added["index"]
         if self._is_sampled:
-            added[DRAW] = torch.from_numpy(places)
-        keys = rng.fold(epoch.examples_key, added.get(DRAW, added["index"]), "read")
-        draw = Draw(rng.fold(epoch.batches_key, number, "read"), keys, epoch.read_key)
+            # An example that is drawn twice gets two keys, and so two augmentations.
+            keyed_by = torch.from_numpy(positions)
+            added[DRAW] = keyed_by
+        draw = Draw(
+            key=rng.fold(epoch.batches_key, number, "read"),
+            keys=rng.fold(epoch.examples_key, keyed_by, "read"),
+            epoch_key=epoch.read_key,
+        )
         return self.source.read(indices, draw), added
 
 
-def training_batches(
-    source: Source,
-    batch_size: int,
-    *,
-    seed: int,
-    epoch: int,
-    numbers: range,
-    batches_per_epoch: int,
-    workers: int = 0,
-    device: torch.device = _CPU,
-) -> Batches:
-    """This process's shards of some batches. `numbers` counts them across epochs, and starts in `epoch`."""
-    return _read(
-        _TrainingShards(source, batch_size, numbers, seed, epoch, batches_per_epoch), workers, device
-    )
-
-
-def evaluation_batches(
-    source: Source, batch_size: int, *, workers: int = 0, device: torch.device = _CPU
-) -> Batches:
-    """This process's shards of the whole source, in order. Only the last can hold padding."""
-    batch_size += -batch_size % distributed.world_size()
-    count = -(-len(source) // batch_size)
-    return _read(_Shards(source, batch_size, range(count)), workers, device)
-
-
 def _read(shards: _Shards, workers: int, device: torch.device) -> Batches:
-    with _reader(shards, min(workers, len(shards)), pinned=device.type == "cuda") as reader:
-        move = _mover(device)
-        for batch in reader:
+    workers = min(workers, len(shards))
+    is_cuda = device.type == "cuda"
+    if workers or is_cuda:
+        batches = read_ahead(shards, workers, pinned=is_cuda)
+    else:
+        batches = (shards[item] for item in range(len(shards)))
+    move = _mover(device)
+    with contextlib.closing(batches):
+        for batch in batches:
             if isinstance(batch, RunError):
                 raise batch
             yield move(batch)
 
 
 def _mover(device: torch.device) -> Callable[[Batch], Batch]:
-    """To a GPU, pinned batches travel on a stream of their own, while the steps before them still run."""
-    if device.type != "cuda":
-        return lambda batch: {name: value.to(device) for name, value in batch.items()}
-    copying = torch.cuda.Stream(device)
-
-    def move(batch: Batch) -> Batch:
-        with torch.cuda.stream(copying):
-            moved = {name: value.to(device, non_blocking=True) for name, value in batch.items()}
-        (computing := torch.cuda.current_stream(device)).wait_stream(copying)
-        for value in moved.values():
-            value.record_stream(computing)  # Or the next copy might reuse its memory too early.
-        for name in moved.keys() & {"index", "weight", DRAW}:  # The keys and the padding follow from these.
-            mirror.remember(moved[name], batch[name])
-        return moved
-
-    return move
+    if device.type == "cuda":
+        return functools.partial(_copy_to_gpu, device=device, copy_stream=torch.cuda.Stream(device))
+    return lambda batch: {name: value.to(device) for name, value in batch.items()}
 
 
-@contextlib.contextmanager
-def _reader(shards: _Shards, workers: int, pinned: bool) -> Iterator[Any]:
-    if not workers and not pinned:
-        yield (shards[item] for item in range(len(shards)))
-        return
-    with warnings.catch_warnings(), _signals_blocked():
-        warnings.filterwarnings("ignore", "This DataLoader will create")
-        reader: Any = iter(
-            DataLoader(
-                shards,
-                batch_size=None,
-                num_workers=workers,
-                pin_memory=pinned,
-                generator=torch.Generator(),  # Or it would draw from the global one.
-                multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
-            )
-        )
-    if not workers:
-        yield reader
-        return
-    # An exception may keep a half-read generator alive until the process exits. Python would then send its
-    # workers a SIGTERM, which they block, and wait for them for ever.
-    at_exit = multiprocessing.util.Finalize(None, _dismiss, (reader,), exitpriority=20)
-    try:
-        yield reader
-    finally:
-        at_exit.cancel()
-        reader._shutdown_workers()
-
-
-def _dismiss(reader: Any) -> None:
-    """Tells the workers to end. The reader's own shutdown does nothing once the process is exiting."""
-    reader._workers_done_event.set()
-    for queue in reader._index_queues:
-        queue.put(None)
-
-
-@contextlib.contextmanager
-def _signals_blocked() -> Iterator[None]:
-    """Workers started here inherit the mask, and so outlive a signal sent to the whole job."""
-    previous = signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOPPING)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+def _copy_to_gpu(batch: Batch, device: torch.device, copy_stream: torch.cuda.Stream) -> Batch:
+    """Copies a pinned batch on a stream of its own, while the steps before it still run."""
+    with torch.cuda.stream(copy_stream):
+        moved = {name: value.to(device, non_blocking=True) for name, value in batch.items()}
+    compute_stream = torch.cuda.current_stream(device)
+    compute_stream.wait_stream(copy_stream)
+    for value in moved.values():
+        value.record_stream(compute_stream)  # Or the next copy might reuse its memory too early.
+    # The step derives RNG keys and padding from these on the host, without waiting for the device.
+    for name in moved.keys() & {"index", "weight", DRAW}:
+        mirror.remember(moved[name], batch[name])
+    return moved

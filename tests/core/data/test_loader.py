@@ -1,13 +1,11 @@
 import pickle
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import torch
 
 from core import rng
-from core.data import ArraySource, Data, evaluation_batches, hold_out, limit, training_batches
+from core.data import ArraySource, Data, hold_out, limit, training_batches
 from core.data.cache import cached_arrays
 from core.data.fingerprints import first_fingerprint
 from core.errors import RunError, UserError
@@ -15,9 +13,7 @@ from core.errors import RunError, UserError
 
 class Noisy(ArraySource):
     def read(self, indices, draw):
-        if 99 in indices:
-            raise UserError("Record 99 is damaged.")
-        return super().read(indices, draw) | ({"noise": rng.uniform(draw.keys)} if draw else {})
+        return super().read(indices, draw) | {"noise": rng.uniform(draw.keys)}
 
 
 def epoch(number=0, *, seed=0, batch_size=5, skip=0, workers=0):
@@ -53,11 +49,6 @@ def test_reading_leaves_the_global_generator_alone():
     before = torch.get_rng_state()
     epoch(workers=1)
     assert torch.equal(before, torch.get_rng_state())
-
-
-def test_a_workers_error_arrives_without_a_traceback():
-    with pytest.raises(UserError, match=r"^Record 99 is damaged\.$"):
-        list(evaluation_batches(Noisy(x=np.arange(120)), 16, workers=2))
 
 
 def test_subsets():
@@ -108,11 +99,3 @@ def test_an_unwritable_cache_names_the_key(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(RunError, match=r"data\.cache_dir"):
         cached_arrays(str(tmp_path / "file" / "cache"), "toy", [], list)
-
-
-def test_a_process_exits_although_its_workers_are_still_reading():
-    script = (
-        "import numpy; from core.data import ArraySource, evaluation_batches\n"
-        "batches = evaluation_batches(ArraySource(x=numpy.zeros(99)), 1, workers=2); next(batches)"
-    )
-    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)

@@ -37,11 +37,11 @@ def files(root, contents):
         ("train/cat/0001.jpg", "test/cat/0001.jpg", "else", 0, False),
     ],
 )
-def test_files_by_content_and_by_name(tmp_path, caplog, trained, scored, content, copies, namesakes):
+def test_files_by_content_and_by_name(tmp_path, warned, trained, scored, content, copies, namesakes):
     splits = {"train": files(tmp_path, {trained: "same"}), "test": files(tmp_path, {scored: content})}
     assert warn_of_overlaps(Data(splits)) == {"test": copies}
-    assert ("also in the training split" in caplog.text) == bool(copies)
-    assert ("may be copies" in caplog.text) == namesakes
+    assert ("also in the training split" in warned.getvalue()) == bool(copies)
+    assert ("may be copies" in warned.getvalue()) == namesakes
 
 
 def test_a_large_set_is_compared_by_name_first(tmp_path, monkeypatch):
@@ -51,7 +51,7 @@ def test_a_large_set_is_compared_by_name_first(tmp_path, monkeypatch):
     assert warn_of_overlaps(Data({"train": train, "test": test})) == {"test": 1}
 
 
-def test_rows_of_arrays_and_of_a_hold_out(caplog):
+def test_rows_of_arrays_and_of_a_hold_out(warned):
     whole = Inputs(np.array([[0, 1], [2, 3], [4, 5], [0, 1], [6, 7]]))
     splits = {
         "train": Subset(whole, np.array([0, 1, 2])),
@@ -59,14 +59,14 @@ def test_rows_of_arrays_and_of_a_hold_out(caplog):
         "test": Inputs(np.array([[6, 7], [4, 5], [2, 3]])),
     }
     assert warn_of_overlaps(Data(splits)) == {"val": 1, "test": 2}
-    assert "2 of the 3 test examples" in caplog.text and "example 1, example 2" in caplog.text
+    assert "2 of the 3 test examples" in warned.getvalue() and "example 1, example 2" in warned.getvalue()
 
 
-def test_a_copy_is_found_inside_archives(tmp_path, caplog):
+def test_a_copy_is_found_inside_archives(tmp_path, warned):
     source = write_image_folder(tmp_path / "source", count=2)
     shutil.copy(source / "train/red/1.png", source / "test/blue/copy.png")
     for split in ("train", "test"):
         shutil.make_archive(tmp_path / "root" / split, "zip", source / split)
     loaded = data.load(configs.defaults(data={"dataset": "folder", "root": str(tmp_path / "root")}))
     assert warn_of_overlaps(loaded) == {"test": 1}
-    assert "test.zip/blue/copy.png" in caplog.text
+    assert "test.zip/blue/copy.png" in warned.getvalue()
