@@ -42,6 +42,12 @@ class Runner:
 
     Its methods take a `function(module, batch)`. Every process must call them together, and each
     example counts once, however many processes there are.
+
+    Args:
+        model: Builds the module.
+        variables: Its parameters and buffers, on the device to compute on. A whole state will do.
+        batch_size: Examples in a batch.
+        workers: Processes that read data; 0 reads in this one.
     """
 
     def __init__(
@@ -49,13 +55,15 @@ class Runner:
     ) -> None:
         self._skeleton = Skeleton(model, training=False)
         self._variables = variables
-        self.batch_size, self.workers = batch_size, workers
+        self.batch_size = batch_size
+        self.workers = workers
         self.device = next(iter(variables["params"].values())).device
 
     def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
         """`function(module, *args)`, on this process alone and without gradients."""
         with torch.no_grad():
-            return self._skeleton.apply(self._variables, function, *args)[0]
+            result, _ = self._skeleton.apply(self._variables, function, *args)
+        return result
 
     def map(self, function: Callable[[Any, Batch], Any], source: Source) -> Iterator[tuple[Batch, Any]]:
         """This process's batches, each with its result. Rows of weight zero are padding."""
@@ -69,8 +77,8 @@ class Runner:
         """The mean of each term over the source, and the number of examples as "count"."""
         running: Terms = {}
         for batch, terms in self.map(function, source):
-            seen = metrics.weighted(batch["weight"], batch["weight"])
-            running = metrics.add_terms(running, terms | {"count": seen})
+            counter = metrics.weighted(batch["weight"], batch["weight"])  # Only its size is used.
+            running = metrics.add_terms(running, terms | {"count": counter})
         running = metrics.sum_terms_over_ranks(running)
         count = int(running.pop("count").size)
         return {name: float(term.mean()) for name, term in running.items()} | {"count": count}
@@ -86,13 +94,18 @@ class Runner:
         """
         joined: dict[str, Tensor] = {}
         filled: dict[str, int] = {}
+        keeps_outputs = everywhere or distributed.is_main()
         for part in self._gathered(function, source):
-            for name, rows in part.items() if everywhere or distributed.is_main() else ():
+            if not keeps_outputs:
+                continue  # It must still take part in every collective.
+            for name, rows in part.items():
                 if name not in joined:
-                    joined[name], filled[name] = rows.new_empty((len(source), *rows.shape[1:])), 0
-                rows = rows[: len(source) - filled[name]]  # Only the last batch has padding, at its end.
-                joined[name][filled[name] : filled[name] + len(rows)] = rows
-                filled[name] += len(rows)
+                    joined[name] = rows.new_empty((len(source), *rows.shape[1:]))
+                    filled[name] = 0
+                start = filled[name]
+                rows = rows[: len(source) - start]  # Only the last batch has padding, at its end.
+                joined[name][start : start + len(rows)] = rows
+                filled[name] = start + len(rows)
         return {name: rows[: filled[name]] for name, rows in joined.items()}
 
     def _gathered(self, function: Callable[[Any, Batch], Params], source: Source) -> Iterator[Params]:
@@ -104,7 +117,8 @@ class Runner:
             size += sum(value.untyped_storage().nbytes() for value in waiting[-1].values())
             if size >= _BYTES_AT_ONCE or self.device.type == "cpu":
                 yield _joined_on_host(waiting)
-                waiting, size = [], 0
+                waiting = []
+                size = 0
         if waiting:
             yield _joined_on_host(waiting)
 
@@ -113,10 +127,15 @@ class Runner:
 
         Rank 0 alone writes it, since network file systems do not merge several writers' pages.
         """
-        for number, part in enumerate(self._gathered(lambda *args: {"rows": function(*args)}, source)):
+
+        def as_dict(module: Any, batch: Batch) -> Params:
+            return {"rows": function(module, batch)}
+
+        for number, part in enumerate(self._gathered(as_dict, source)):
             rows = part["rows"].numpy()
             if distributed.is_main():
-                with writing(path), path.open("ab" if number else "wb") as file:
+                mode = "wb" if number == 0 else "ab"
+                with writing(path), path.open(mode) as file:
                     file.write(rows.tobytes())
         distributed.barrier()
         return mapped(path, rows.dtype, (len(source), *rows.shape[1:]))
@@ -131,9 +150,13 @@ def inputs_of(model: nn.Module, layer: str) -> Iterator[list[Tensor]]:
     """Collects the first input of each call of a named layer: the features under a classifier's head, say."""
     if layer not in dict(model.named_modules()):
         raise UserError(f"The embedding is the input of the layer {layer!r}, which this model does not have.")
-    found: list[Tensor] = []
-    with model.get_submodule(layer).register_forward_pre_hook(lambda _, args: found.append(args[0])):
-        yield found
+    inputs: list[Tensor] = []
+
+    def keep_input(module: nn.Module, args: tuple[Tensor, ...]) -> None:
+        inputs.append(args[0])
+
+    with model.get_submodule(layer).register_forward_pre_hook(keep_input):
+        yield inputs
 
 
 def predict_files(
@@ -143,10 +166,12 @@ def predict_files(
     read: Callable[[Path], Tensor],
     describe: Callable[[Any, Tensor], Sequence[Mapping[str, Any]]],
 ) -> Iterator[dict[str, Any]]:
-    """A prediction for each file: its name as "input", and its row of `describe(module, batch)`.
+    """A JSON object for each file, in order: its name as "input", and what `describe` says of it.
 
     Args:
+        config: For `core.data.read_each`, which decides what becomes of a file that cannot be read.
         read: Gives a file's tensor, of one shape for all files.
+        describe: (module, those tensors stacked [B, ...]) → B JSON objects.
     """
 
     def predict(chunk: list[Path]) -> list[dict[str, Any]]:
@@ -161,9 +186,14 @@ def predict_files(
 
 
 def shared_out(items: Iterable[T], size: int, work: Callable[[list[T]], Iterable[U]]) -> Iterator[U]:
-    """The results of `work` for each run of `size` items, in order. The processes take the runs in turn."""
+    """Splits `items` into chunks of `size`, which the processes take in turn, and calls `work` on each.
+
+    Every process gets all the results, in the items' order. All must iterate together.
+    """
     remaining = iter(items)
-    while chunk := list(itertools.islice(remaining, size * distributed.world_size())):
-        own = chunk[size * distributed.rank() :][:size]
-        for results in distributed.gather_objects(list(work(own)) if own else []):
+    start = size * distributed.rank()
+    while round_of_items := list(itertools.islice(remaining, size * distributed.world_size())):
+        own_items = round_of_items[start : start + size]
+        own_results = list(work(own_items)) if own_items else []
+        for results in distributed.gather_objects(own_results):
             yield from results

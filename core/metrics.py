@@ -12,7 +12,12 @@ __all__ = ["Term", "Terms", "accuracy", "add_terms", "sum_terms_over_ranks", "we
 
 
 class Term(NamedTuple):
-    """A scalar sum over some items, and how many there were."""
+    """A mean that has not been divided yet, so that it adds up exactly over batches and processes.
+
+    Attributes:
+        total: The scalar sum of some items' values.
+        size: How many items there were, or the sum of their weights.
+    """
 
     total: Tensor
     size: Tensor
@@ -26,9 +31,11 @@ Terms: TypeAlias = dict[str, Term]
 
 
 def weighted(values: Tensor, weight: Tensor) -> Term:
-    """The term of per-example `values` [B]. Rows of `weight` [B] zero are padding, whatever they hold.
+    """The weighted mean of per-example values, as the `Term` (Σ weight · value, Σ weight).
 
-    A scalar counts as every example's value.
+    Args:
+        values: [B]. A scalar counts as every example's value.
+        weight: [B]. An example of weight 0 is padding, and is left out even if its value is NaN.
     """
     if values.ndim > weight.ndim:
         raise ValueError(f"A term takes one value for each example, [B], and not {list(values.shape)}.")
@@ -36,23 +43,26 @@ def weighted(values: Tensor, weight: Tensor) -> Term:
 
 
 def accuracy(logits: Tensor, labels: Tensor, k: int = 1) -> Tensor:
-    """[B]: 100 where the label [B] is among the k largest of `logits` [B, C], else 0.
+    """Top-k accuracy [B], in percent: 100 where `labels` [B] is among the k largest `logits` [B, C], or 0.
 
     Ties go to the lower class, as in `argmax`, and a row with a NaN is a miss.
     """
-    own = logits.gather(1, labels[:, None])
-    lower = torch.arange(logits.shape[1], device=logits.device) < labels[:, None]
-    ahead = ((logits > own) | ((logits == own) & lower)).sum(1)
-    return 100.0 * ((ahead < k) & ~logits.isnan().any(1))
+    label_logit = logits.gather(1, labels[:, None])
+    is_lower_class = torch.arange(logits.shape[1], device=logits.device) < labels[:, None]
+    beats_label = (logits > label_logit) | ((logits == label_logit) & is_lower_class)
+    is_hit = (beats_label.sum(1) < k) & ~logits.isnan().any(1)
+    return 100.0 * is_hit
 
 
 def add_terms(running: Mapping[str, Term], new: Mapping[str, Term]) -> Terms:
     """Adds terms by name, in float64 and without gradients. `running` may be empty."""
     added = {}
     for name, term in new.items():
-        total, size = term.total.detach().double(), term.size.detach().double()
+        total = term.total.detach().double()
+        size = term.size.detach().double()
         if name in running:
-            total, size = total + running[name].total, size + running[name].size
+            total = total + running[name].total
+            size = size + running[name].size
         added[name] = Term(total, size)
     return added
 
@@ -61,5 +71,6 @@ def sum_terms_over_ranks(terms: Terms) -> Terms:
     """Adds every process's terms, in one collective."""
     if distributed.world_size() == 1:
         return terms
-    table = distributed.all_reduce(torch.stack([torch.stack(tuple(term)) for term in terms.values()]))
+    rows = [torch.stack([term.total, term.size]) for term in terms.values()]
+    table = distributed.all_reduce(torch.stack(rows))
     return {name: Term(row[0], row[1]) for name, row in zip(terms, table, strict=True)}

@@ -1,13 +1,12 @@
 """The host's copies of small constants that are on a device, so that reading one does not wait for it."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from core.tree import is_traced
 
+# For a device tensor: its version, which any write to it changes, and its copy on the host.
 _copies = WeakIdKeyDictionary()
 
 
@@ -18,7 +17,7 @@ def remember(on_device: Tensor, on_host: Tensor) -> Tensor:
     return on_device
 
 
-def known(tensor: Tensor) -> Any:
+def known(tensor: Tensor) -> Tensor | None:
     """The tensor's values on the host, or None if only the device has them."""
     if is_traced():
         return None
@@ -32,7 +31,8 @@ def read(tensor: Tensor) -> Tensor:
     """The tensor's values on the host. It waits for the device the first time, unless they are `known`."""
     copy = known(tensor)
     if copy is None:
-        remember(tensor, copy := tensor.cpu())
+        copy = tensor.cpu()
+        remember(tensor, copy)
     return copy
 
 
@@ -44,4 +44,7 @@ def send(values: Tensor, device: torch.device) -> Tensor:
 def unbind(tensor: Tensor) -> tuple[Tensor, ...]:
     """The tensor's rows, each of which the host knows if it knows the whole."""
     copy = known(tensor)
-    return tensor.unbind() if copy is None else tuple(map(remember, tensor.unbind(), copy.unbind()))
+    if copy is None:
+        return tensor.unbind()
+    pairs = zip(tensor.unbind(), copy.unbind(), strict=True)
+    return tuple(remember(row, host_row) for row, host_row in pairs)

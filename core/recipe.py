@@ -15,7 +15,7 @@ from core.optim import Clock, Rule, Schedule, everything, schedules
 
 @dataclasses.dataclass(frozen=True)
 class EMA:
-    """An exponential moving average of the model: e ← d·e + (1 − d)·θ after each update.
+    """An exponential moving average of the weights (Polyak averaging): e ← d·e + (1 − d)·θ after each update.
 
     Attributes:
         decay: d, before the schedule. The schedule's `clock.step` counts updates that were applied.
@@ -39,18 +39,23 @@ class Recipe:
 
     Attributes:
         examples: The size of the training set.
+        epochs: Passes over it.
         batch_size: Examples in a micro-batch, over all processes.
         drop_last: Whether an epoch leaves out its last, short batch.
-        accumulate: Micro-batches in an update, or a function of the 0-based micro-batch count.
+        accumulate: Gradient accumulation: the micro-batches in an update, or a function that gives that from
+            the 0-based micro-batch count. An update never spans two epochs.
         clip_norm: The largest L2 norm of the gradients that `clipped` picks; 0 is no limit.
         freeze: Patterns of parameters that get no gradient and no optimiser state.
+        average: The EMA of the weights, if any.
         precision: float32, bfloat16, float16, or auto: float32 on a CPU, else the GPU's best half type.
         scale_growth_interval: Steps without overflow after which float16's loss scale doubles.
-        recompute: Whether each `core.nn.Block` recomputes its activations, or patterns of layers that do.
+        sync_bn: Whether batch norm takes its statistics over all processes.
+        recompute: Activation checkpointing: True for each `core.nn.Block`, or patterns of layers.
+        compile: Whether the step uses `torch.compile`.
         freeze_statistics: Whether the norm layers that `freeze` covers stay in evaluation mode.
         steps: The run's length in updates, in place of `epochs`; 0 is off. See `clock`.
-        patience: Ends the run after so many evaluations in a row without a better score on the first of the
-            task's `best`; 0 is off.
+        patience: Early stopping: ends the run after so many evaluations in a row without a better score on
+            the first of the task's `best`; 0 is off.
         shard_optimizer: Divides the optimiser's state and its update among the processes.
         total_batches: The run's length in micro-batches, which follows from the rest.
     """
@@ -90,12 +95,15 @@ class Recipe:
         values = {name: config.train[name] for name in names}
         if config.train.get("recompute_blocks"):
             values["recompute"] = tuple(config.train.recompute_blocks)
-        return cls(examples=examples, **values | changes)
+        values |= changes
+        return cls(examples=examples, **values)
 
     @property
     def batches_per_epoch(self) -> int:
-        whole, rest = divmod(self.examples, self.batch_size)
-        return whole + (rest > 0 and not self.drop_last)
+        """Micro-batches in one pass over the training set."""
+        if self.drop_last:
+            return self.examples // self.batch_size
+        return math.ceil(self.examples / self.batch_size)
 
     @property
     def is_full_batch(self) -> bool:
@@ -117,12 +125,14 @@ class Recipe:
         if not self.steps:
             return self.epochs * per_epoch
         if not callable(self.accumulate):
-            epochs, rest = divmod(self.steps, math.ceil(per_epoch / self.accumulate))
-            return epochs * per_epoch + rest * self.accumulate
-        epochs_sizes = (
-            self.update_sizes(start, start + per_epoch) for start in itertools.count(0, per_epoch)
-        )
-        return sum(itertools.islice(itertools.chain.from_iterable(epochs_sizes), self.steps))
+            steps_per_epoch = math.ceil(per_epoch / self.accumulate)
+            whole_epochs, further_steps = divmod(self.steps, steps_per_epoch)
+            return whole_epochs * per_epoch + further_steps * self.accumulate
+        return sum(itertools.islice(self._endless_update_sizes(), self.steps))
+
+    def _endless_update_sizes(self) -> Iterator[int]:
+        for start in itertools.count(0, self.batches_per_epoch):
+            yield from self.update_sizes(start, start + self.batches_per_epoch)
 
     def clock(self, step: int | Tensor, batch: int | Tensor) -> Clock:
         """The clock of the schedules after so many updates and micro-batches.
@@ -133,4 +143,6 @@ class Recipe:
         clock = Clock.at(step, self.batches_per_epoch, batch)
         if not self.steps:
             return clock
-        return Clock(clock.step, clock.batch, Clock.at(step, self.total_batches, batch * self.epochs).epoch)
+        # epochs · batch / total_batches, with `Clock.at`'s exact count of whole epochs.
+        epoch = Clock.at(step, self.total_batches, batch * self.epochs).epoch
+        return Clock(clock.step, clock.batch, epoch)

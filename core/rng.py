@@ -40,14 +40,21 @@ __all__ = [
 
 
 def _signed(value: int) -> int:
+    """The int64 with the same lowest 64 bits."""
     return (value + 2**63) % 2**64 - 2**63
 
 
 # The constants of SplitMix64 (Steele, Lea and Flood, 2014).
 _INCREMENT = _signed(0x9E3779B97F4A7C15)
-_FIRST = _signed(0xBF58476D1CE4E5B9)
-_SECOND = _signed(0x94D049BB133111EB)
-_MOST_ON_HOST = 2**14
+_MULTIPLIER_1 = _signed(0xBF58476D1CE4E5B9)
+_MULTIPLIER_2 = _signed(0x94D049BB133111EB)
+# Those of the FNV-1a hash.
+_FNV_OFFSET = 0xCBF29CE484222325
+_FNV_PRIME = 0x100000001B3
+
+_MAX_VALUES_ON_HOST = 2**14
+_FLOAT32_BITS = 24  # The precision of a float32, and so the random bits in a uniform value.
+_GAMMA_TRIES = 8  # Each is accepted over 95% of the time. A fixed number keeps shapes static.
 
 
 def _shift(bits: Tensor, places: int) -> Tensor:
@@ -57,18 +64,19 @@ def _shift(bits: Tensor, places: int) -> Tensor:
 
 def _splitmix(bits: Tensor) -> Tensor:
     bits = bits + _INCREMENT
-    bits = (bits ^ _shift(bits, 30)) * _FIRST
-    bits = (bits ^ _shift(bits, 27)) * _SECOND
+    bits = (bits ^ _shift(bits, 30)) * _MULTIPLIER_1
+    bits = (bits ^ _shift(bits, 27)) * _MULTIPLIER_2
     return bits ^ _shift(bits, 31)
 
 
 def _splitmix_on_host(tensor: Tensor) -> Tensor:
     """The same in numpy, whose calls are several times cheaper. Most tensors of keys are small."""
     bits = tensor.numpy().reshape(-1).view(np.uint64) + _INCREMENT % 2**64
-    for places, factor in ((30, _FIRST), (27, _SECOND)):
+    for places, factor in ((30, _MULTIPLIER_1), (27, _MULTIPLIER_2)):
         bits ^= bits >> places
         bits *= factor % 2**64
-    return torch.from_numpy((bits ^ (bits >> 31)).view(np.int64).reshape(tensor.shape))
+    bits ^= bits >> 31
+    return torch.from_numpy(bits.view(np.int64).reshape(tensor.shape))
 
 
 # In a traced graph the hash is one opaque operator. Inlining its chains takes the compiler minutes, and it
@@ -78,7 +86,14 @@ _library.define("splitmix(Tensor bits) -> Tensor")
 _library.impl("splitmix", lambda bits: _splitmix(bits.contiguous()), "CompositeExplicitAutograd")
 _library.impl("splitmix", _splitmix_on_host, "CPU")
 _library.impl("splitmix", lambda bits: bits.new_empty(bits.shape), "Meta")
-torch.library.register_vmap("purestep::splitmix", lambda _, axes, bits: (_mix(bits), axes[0]), lib=_library)
+
+
+def _splitmix_under_vmap(info: Any, batch_axes: tuple[int], bits: Tensor) -> tuple[Tensor, int]:
+    """The hash is elementwise, so the batch axis stays where it is."""
+    return _mix(bits), batch_axes[0]
+
+
+torch.library.register_vmap("purestep::splitmix", _splitmix_under_vmap, lib=_library)
 
 
 def _mix(bits: Tensor) -> Tensor:
@@ -86,65 +101,83 @@ def _mix(bits: Tensor) -> Tensor:
 
 
 def _name_to_int(name: str) -> int:
-    """FNV-1a. Python's `hash` differs between processes."""
-    value = 0xCBF29CE484222325
+    """The name's FNV-1a hash. Python's `hash` differs between processes."""
+    value = _FNV_OFFSET
     for character in name:
-        value = (value ^ ord(character)) * 0x100000001B3 % 2**64
+        value = (value ^ ord(character)) * _FNV_PRIME % 2**64
     return _signed(value)
 
 
 def key(seed: int | Tensor, *parts: str | int | Tensor) -> Tensor:
-    """The key of a seed, folded with `parts`."""
+    """The key of a seed, folded with `parts`, as in `key(seed, "dropout", step)`."""
     return fold(_mix(torch.as_tensor(seed, dtype=torch.int64)), *parts)
 
 
 def fold(keys: Tensor, *parts: str | int | Tensor) -> Tensor:
-    """New keys from a purpose, a counter or an integer tensor that broadcasts against `keys`."""
-    if (on_the_host := _on_the_host(keys, *parts)) is not None:
-        return mirror.send(fold(*on_the_host), keys.device)
+    """New keys that are independent of the old, as `jax.random.fold_in` gives.
+
+    Args:
+        parts: Folded in one by one. Each is a purpose, a counter, or an integer tensor that broadcasts
+            against `keys`.
+    """
+    host_arguments = _host_copies(keys, *parts)
+    if host_arguments is not None:
+        return mirror.send(fold(*host_arguments), keys.device)
     for part in parts:
-        keys = _mix(keys ^ (_name_to_int(part) if isinstance(part, str) else part))
+        number = _name_to_int(part) if isinstance(part, str) else part
+        keys = _mix(keys ^ number)
     return keys
 
 
 def fold_each(keys: Tensor, purposes: Sequence[str]) -> Tensor:
-    """[P, ...]: `fold(keys, purpose)` for each of P purposes, in the kernels of one."""
-    if (on_the_host := _on_the_host(keys)) is not None:
-        return mirror.send(fold_each(on_the_host[0], purposes), keys.device)
-    parts = torch.tensor([_name_to_int(purpose) for purpose in purposes]).to(keys.device, non_blocking=True)
-    return fold(keys, parts.view(-1, *[1] * keys.ndim))
+    """`fold(keys, purpose)` for each of P purposes, as [P, *K] for keys [*K], in the kernels of one fold."""
+    host_arguments = _host_copies(keys)
+    if host_arguments is not None:
+        return mirror.send(fold_each(host_arguments[0], purposes), keys.device)
+    numbers = torch.tensor([_name_to_int(purpose) for purpose in purposes]).to(keys.device, non_blocking=True)
+    key_axes = [1] * keys.ndim
+    return fold(keys, numbers.view([-1, *key_axes]))
 
 
-def _on_the_host(keys: Tensor, *parts: str | int | Tensor, values_each: int = 1) -> list[Any] | None:
-    """The arguments as the host knows them, if it does and they are few: a GPU would take a dozen kernels."""
-    if is_traced() or keys.is_cpu or keys.numel() * values_each > _MOST_ON_HOST:
+def _host_copies(keys: Tensor, *parts: str | int | Tensor, values_each: int = 1) -> list[Any] | None:
+    """The host's copies of arguments that are on a GPU, if it has them all and the work is small; else None.
+
+    Hashing a few keys on the host and sending the result is cheaper than a dozen kernels.
+    """
+    if is_traced() or keys.is_cpu or keys.numel() * values_each > _MAX_VALUES_ON_HOST:
         return None
-    known = [mirror.known(x) if isinstance(x, Tensor) else x for x in (keys, *parts)]
-    return None if any(x is None for x in known) else known
+    copies = [mirror.known(x) if isinstance(x, Tensor) else x for x in (keys, *parts)]
+    return None if any(x is None for x in copies) else copies
 
 
 def _bits(keys: Tensor, shape: tuple[int, ...]) -> Tensor:
-    if (on_the_host := _on_the_host(keys, values_each=math.prod(shape))) is not None:
-        return mirror.send(_bits(on_the_host[0], shape), keys.device)
-    if math.prod(shape) == 1:  # Its one counter is 0.
-        return _mix(fold(keys, "draw")).reshape((*keys.shape, *shape))
-    counters = torch.arange(math.prod(shape), device=keys.device)
-    return fold(fold(keys, "draw")[..., None], counters).reshape((*keys.shape, *shape))
+    """Random int64 values [*K, *shape] for keys [*K]: each key's hash with the counters 0, 1, 2 and so on."""
+    count = math.prod(shape)
+    host_arguments = _host_copies(keys, values_each=count)
+    if host_arguments is not None:
+        return mirror.send(_bits(host_arguments[0], shape), keys.device)
+    if count == 1:  # Its one counter is 0.
+        bits = _mix(fold(keys, "draw"))
+    else:
+        counters = torch.arange(count, device=keys.device)
+        bits = fold(fold(keys, "draw")[..., None], counters)
+    return bits.reshape((*keys.shape, *shape))
 
 
 def uniform(keys: Tensor, shape: tuple[int, ...] = (), low: float = 0.0, high: float = 1.0) -> Tensor:
-    """float32 values, uniform on [low, high)."""
-    values = _shift(_bits(keys, shape), 40).float() * (2.0**-24 * (high - low))
+    """float32 values [*K, *shape] for keys [*K], uniform on [low, high)."""
+    top_bits = _shift(_bits(keys, shape), 64 - _FLOAT32_BITS)
+    values = top_bits.float() * (2.0**-_FLOAT32_BITS * (high - low))
     return values + low if low else values
 
 
 def bernoulli(keys: Tensor, probability: float, shape: tuple[int, ...] = ()) -> Tensor:
-    """Booleans that are true with the given probability."""
+    """Booleans [*K, *shape] for keys [*K], which are true with the given probability."""
     return uniform(keys, shape) < probability
 
 
 def randint(keys: Tensor, high: int | Tensor, shape: tuple[int, ...] = ()) -> Tensor:
-    """int64 values, uniform on 0 … high − 1. A tensor `high` broadcasts against the result."""
+    """int64 values [*K, *shape] for keys [*K], uniform on 0 … high − 1. A tensor `high` broadcasts."""
     return _shift(_bits(keys, shape), 1) % high
 
 
@@ -155,13 +188,14 @@ class Draws:
     """
 
     def __init__(self, keys: Tensor, purposes: Sequence[str]) -> None:
-        integers = _shift(_bits(fold_each(keys, purposes), ()), 1)
+        integers = _shift(_bits(fold_each(keys, purposes), ()), 1)  # 63 bits, so never negative.
         self._integers = dict(zip(purposes, integers.unbind(), strict=True))
 
     def bernoulli(self, purpose: str, probability: float) -> Tensor:
         """Booleans that are true with the given probability."""
         # `uniform` is the top 24 bits over 2²⁴. A float32 holds them exactly, and rounds the bound as there.
-        return self._integers[purpose] >> 39 < probability * 2.0**24
+        top_bits = self._integers[purpose] >> (63 - _FLOAT32_BITS)
+        return top_bits < probability * 2.0**_FLOAT32_BITS
 
     def randint(self, purpose: str, high: int) -> Tensor:
         """int64 values, uniform on 0 … high − 1."""
@@ -169,30 +203,37 @@ class Draws:
 
 
 def normal(keys: Tensor, shape: tuple[int, ...] = ()) -> Tensor:
-    """Standard normal float32 values, by the Box-Muller transform."""
+    """Standard normal float32 values [*K, *shape] for keys [*K], by the Box-Muller transform."""
     u, v = uniform(keys, (*shape, 2)).unbind(-1)
-    return torch.sqrt(-2 * torch.log1p(-u)) * torch.cos(2 * math.pi * v)
+    radius = torch.sqrt(-2 * torch.log1p(-u))
+    return radius * torch.cos(2 * math.pi * v)
 
 
 def permutation(keys: Tensor, size: int) -> Tensor:
-    """A uniform permutation of 0 … size − 1 for each key."""
+    """A uniform permutation of 0 … size − 1 for each of the keys [*K], as [*K, size]."""
     return _bits(keys, (size,)).argsort(dim=-1, stable=True)
 
 
 def _log_gamma_variate(keys: Tensor, alpha: float) -> Tensor:
-    """log Gamma(alpha), as Gamma(alpha + 1) · U^(1/alpha) by Marsaglia and Tsang's method."""
-    tries = 8  # Each succeeds over 95% of the time; a fixed number keeps shapes static.
+    """The log of a Gamma(alpha) value for each key, drawn as Gamma(alpha + 1) · U^(1/alpha).
+
+    The first factor comes from rejection sampling (Marsaglia and Tsang, 2000), whose d, x and v these are.
+    """
     d = alpha + 2 / 3
-    x = normal(fold(keys, "proposal"), (tries,))
+    x = normal(fold(keys, "proposal"), (_GAMMA_TRIES,))
     v = ((1 + x / math.sqrt(9 * d)) ** 3).clamp(min=1e-30)
-    accepted = uniform(fold(keys, "test"), (tries,)).log() < x * x / 2 + d * (1 - v + v.log())
-    first = v.gather(-1, accepted.int().argmax(-1, keepdim=True)).squeeze(-1)
-    return torch.log(d * first) + torch.log1p(-uniform(fold(keys, "boost"))) / alpha
+    log_u = uniform(fold(keys, "test"), (_GAMMA_TRIES,)).log()
+    accepted = log_u < x * x / 2 + d * (1 - v + v.log())
+    first_accepted = accepted.int().argmax(-1, keepdim=True)
+    log_gamma = torch.log(d * v.gather(-1, first_accepted).squeeze(-1))
+    return log_gamma + torch.log1p(-uniform(fold(keys, "boost"))) / alpha
 
 
 def beta(keys: Tensor, a: float, b: float) -> Tensor:
-    """One Beta(a, b) value for each key."""
-    return torch.sigmoid(_log_gamma_variate(fold(keys, "a"), a) - _log_gamma_variate(fold(keys, "b"), b))
+    """One float32 Beta(a, b) value for each key: X / (X + Y), with X ~ Gamma(a) and Y ~ Gamma(b)."""
+    log_x = _log_gamma_variate(fold(keys, "a"), a)
+    log_y = _log_gamma_variate(fold(keys, "b"), b)
+    return torch.sigmoid(log_x - log_y)
 
 
 @contextlib.contextmanager
@@ -214,7 +255,8 @@ def seeded(host_key: Tensor, device: torch.device | None = None) -> Iterator[Non
 @contextlib.contextmanager
 def seeded_libraries(host_key: Tensor) -> Iterator[None]:
     """Like `seeded`, for the global generators of numpy and of Python's `random`."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     try:
         random.seed(int(host_key))
         np.random.seed(int(host_key) % 2**32)

@@ -10,8 +10,8 @@ from core.distributed.group import largest, poll
 from core.errors import Interrupted
 
 STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
-_received: list[int] = []
-_deferring: list[bool] = []
+_received: list[int] = []  # The signals that have been put off.
+_deferring: list[bool] = []  # An item for each `deferred` that is open.
 
 
 class _Stop(BaseException):
@@ -22,9 +22,19 @@ class _Stop(BaseException):
 
 
 def _on_signal(number: int, frame: Any) -> None:
-    if not _deferring or (number == signal.SIGINT and number in _received):
+    is_second_ctrl_c = number == signal.SIGINT and number in _received
+    if not _deferring or is_second_ctrl_c:
         raise _Stop(number)
     _received.append(number)
+
+
+def _first_received() -> int:
+    """The first signal that has been put off, or 0."""
+    return _received[0] if _received else 0
+
+
+def _in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 @contextlib.contextmanager
@@ -33,8 +43,7 @@ def handled() -> Iterator[None]:
 
     Only the main thread can have signals, and one that is ignored, as under nohup, stays ignored.
     """
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    if not in_main_thread:
+    if not _in_main_thread():
         yield
         return
     # None is a handler that C code has set, which Python could not put back.
@@ -54,8 +63,8 @@ def handled() -> Iterator[None]:
 
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
-    """Notes the signals until `check`, or the end. A second Ctrl-C acts at once."""
-    if threading.current_thread() is not threading.main_thread():
+    """Puts the signals off until `check`, or the end. A second Ctrl-C acts at once."""
+    if not _in_main_thread():
         yield
         return
     with handled():
@@ -66,7 +75,8 @@ def deferred() -> Iterator[None]:
             _deferring.pop()
         if not _deferring:
             poll.finish()
-            if number := largest(_received[0] if _received else 0):
+            number = largest(_first_received())
+            if number:
                 raise Interrupted(number)
 
 
@@ -75,5 +85,6 @@ def check() -> None:
 
     Several processes hear of one at the next call, so that none has to wait for the others.
     """
-    if number := poll.exchange(_received[0] if _received else 0):
+    number = poll.exchange(_first_received())
+    if number:
         raise Interrupted(number)

@@ -21,15 +21,15 @@ class State(TypedDict):
         params: All parameters, frozen ones included.
         buffers: Batch norm statistics and the like.
         opt: The optimiser's state and hyperparameters.
-        ema: The averaged variables; both dicts are empty without averaging.
+        ema: The exponential moving average of the variables; both dicts are empty without one.
         loss_scale: float16's "scale" and "good_steps"; empty at other precisions.
-        extras: The project's own.
+        extras: The project's own tensors, from `Task.extras`.
         seed: The root of every key.
         step: Steps taken, skipped ones included.
         batches: Micro-batches consumed, which is the position in the data.
         epoch: Epochs that are over, with their evaluation and hook.
-        skipped: Steps whose update was withheld.
-        bad_steps: How many of the latest steps in a row had a non-finite loss or gradient.
+        skipped: Steps whose update was skipped, for a non-finite loss or gradient.
+        bad_steps: How many of the latest steps in a row were skipped, apart from float16's routine overflows.
         epoch_loss: "total" and "size" of the loss so far in this epoch.
         best: The best score so far for each of the task's `Best`, signed so that higher is better.
         patience: The "step" of the last evaluation, and how many in a row had not improved by then, as
@@ -71,7 +71,10 @@ def to_device(state: State, device: torch.device | str) -> State:
 
 def moved(leaf: Tensor, device: torch.device | str) -> Tensor:
     """A tensor of the state on a device. The host remembers scalars, for the hyperparameters among them."""
-    return leaf.to(device) if leaf.ndim else mirror.remember(leaf.to(device), leaf)
+    on_device = leaf.to(device)
+    if leaf.ndim == 0:
+        mirror.remember(on_device, leaf)
+    return on_device
 
 
 def check_same_structure(old: State, new: State, culprit: str) -> None:
@@ -81,5 +84,6 @@ def check_same_structure(old: State, new: State, culprit: str) -> None:
         # A count of missed updates appears when it is first needed, and checkpoints allow for that.
         return {(path, x.shape, x.dtype) for path, x in tree.flatten(state).items() if "/missed/" not in path}
 
-    if changed := sorted({path for path, _, _ in structure(old) ^ structure(new)}):
+    changed = sorted({path for path, _, _ in structure(old) ^ structure(new)})
+    if changed:
         raise ValueError(f"{culprit} changed the state's structure at {changed}. Preallocate in Task.extras.")

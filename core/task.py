@@ -18,13 +18,12 @@ from core.model import Variables
 from core.model.blueprint import Blueprint
 from core.optim import Clock, Transform
 from core.recipe import EMA, Average, Recipe
-from core.reporting.figures import Tile
-from core.reporting.markup import Html
 from core.state import State
 from core.storage import Weights
 from core.tree import Params, Tree
 
 if TYPE_CHECKING:
+    from core.reporting import Html, Tile
     from core.train.parts import StepParts, TrainStep
 
 __all__ = [
@@ -48,8 +47,9 @@ class Context(NamedTuple):
     Attributes:
         key: This micro-batch's key, the same on every process.
         keys: [B] each example's key, from (seed, epoch, index).
+        clock: How far training has come, for a loss weight that has a schedule.
         extras: The project's own part of the state.
-        ema: The averaged variables, if any. They carry no gradient.
+        ema: The EMA of the variables, if the recipe keeps one. It carries no gradient.
         sampled: For each `Sampled` parameter, the indices [S] of the slices that the module has in this step.
     """
 
@@ -71,7 +71,8 @@ class EpochEnd(NamedTuple):
     Attributes:
         epoch: The 0-based epoch that has just ended.
         metrics: "train/epoch_loss", and the evaluation's results if there was one.
-        runner: Applies the current (never the averaged) weights in evaluation mode.
+        data: The run's splits.
+        runner: Applies the current weights (never their EMA) in evaluation mode.
         scratch: A folder that all processes share, emptied before and after the hook.
         clock: What the schedules' clock shows now. With `Recipe.steps`, its epoch is not `epoch + 1`.
     """
@@ -98,7 +99,7 @@ class Evaluation:
     metrics: Mapping[str, float | Tensor]
     arrays: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
     files: Mapping[str, str | bytes] = dataclasses.field(default_factory=dict)
-    figures: Mapping[str, Callable[[], list[Html]]] = dataclasses.field(default_factory=dict)
+    figures: Mapping[str, Callable[[], list["Html"]]] = dataclasses.field(default_factory=dict)
 
     @staticmethod
     def of(results: "Evaluation | Mapping[str, Any]") -> "Evaluation":
@@ -109,9 +110,8 @@ class Evaluation:
         files = {name: x for name, x in results.items() if isinstance(x, str | bytes)}
         figures = {name: x for name, x in results.items() if callable(x)}
         others = arrays.keys() | files.keys() | figures.keys()
-        return Evaluation(
-            {name: x for name, x in results.items() if name not in others}, arrays, files, figures
-        )
+        metrics = {name: x for name, x in results.items() if name not in others}
+        return Evaluation(metrics, arrays, files, figures)
 
 
 class Best(NamedTuple):
@@ -123,13 +123,15 @@ class Best(NamedTuple):
 
 
 class Sharded(NamedTuple):
-    """Parameters that are divided among the processes along `axis`, as `distributed.own_range` has it.
+    """Parameters that are sharded across the processes along `axis`, as `distributed.own_range` has it.
 
-    The constructor makes them whole. Afterwards each process's module holds its own part, and can tell so by
-    the shape. A part's gradient is not summed, so the loss must take every process's examples to it.
+    The constructor makes them whole. Afterwards each process's module holds its own shard, and can tell so by
+    the shape. A shard's gradient is not summed over processes, so the loss must apply it to the examples of
+    all processes.
 
     Attributes:
-        initial: (whole shape, this process's range) → its first values, from torch's generator as the
+        pattern: Matches the parameters' names.
+        initial: (whole shape, this process's range) → the shard's values, from torch's generator as the
             constructor left it. With it, a constructor on several processes may leave the tensor `empty`.
     """
 
@@ -143,7 +145,7 @@ class Sampled(NamedTuple):
 
     Attributes:
         choose: (key, the update's micro-batches) → distinct rising indices [S] along `axis`, the same on all
-            processes. The module holds those slices alone or, if it is sharded, this process's share.
+            processes. The module holds those slices alone or, if sharded, those in this process's shard.
     """
 
     name: str
@@ -156,6 +158,7 @@ class Export(NamedTuple):
 
     Attributes:
         inputs: (key, batch size) → sample inputs by name.
+        outputs: The names of the results.
         metadata: Stored in the file as JSON values, for whoever has to feed it.
     """
 
@@ -169,30 +172,39 @@ class Export(NamedTuple):
 class Task:
     """A training problem, as a bundle of functions. Building one reads no data.
 
+    The first five fields are all that training needs. "Patterns" are shell globs over tensor names.
+
     Attributes:
         model: Builds the module, with its initial weights.
-        loss: (module, batch, context) → named terms. The mean of "loss" is minimised; others are logged.
-            It may return (terms, new values for some of the extras) instead.
+        loss: (module, batch, context) → named `metrics.Term`s. The mean of "loss" is minimised, and the
+            others are logged. It may return (terms, new values for some of the extras) instead.
+        optimizer: Such as `optim.adamw(...)`, with its learning-rate schedule.
+        recipe: The length of training, the batch size, the precision and the like.
         example: (key, batch size) → a random batch, as the training source would read it.
-        augment: (batch, context) → batch. It runs inside the step, in full precision and without
-            gradients.
-        extras: key → the initial value of `state["extras"]`. Its structure must never change.
-        evaluate: (runner, data, split name) → an `Evaluation`, or a mapping for `Evaluation.of`.
-        best: Which validation metrics to keep weights for.
-        after_epoch: (state, what the epoch ended with) → state.
-        predict: (runner, input path or None, the project's own flags) → one JSON object per input. If
-            the flags have "embed", each should have an "embedding", a list of numbers.
-        example_loss: (module, batch as read for evaluation) → each example's own loss [B], for an audit.
-        show: Such a batch → a picture and caption for each example.
-        show_augmented: The same for a batch that `augment` has made, for --mode=inspect.
-        figures: (final state, data) → more figures for the report.
-        initial: Reads tensors that a new run starts with, such as word vectors, before `init.weights`.
-        adapt: Picks the tensors to start from when training begins with `init.weights`.
-        fresh: Patterns of the tensors that such weights need not supply, typically the head's.
-        spare: Patterns of tensors that weights may hold although the model has no use for them.
+
+        augment: (batch, context) → batch. It runs inside the step, in full precision and without gradients.
+        extras: key → the initial value of `state["extras"]`, the method's own state. Its structure and
+            shapes must never change.
+        after_epoch: A hook between epochs: (state, `EpochEnd`) → state.
         make_step: `StepParts` → the task's own step, (state, micro-batches) → (state, metrics).
         sharded, sampled: Parameters that are too large to hold, or to update, whole.
         features: A frozen part of the model, whose outputs the launcher caches before it trains.
+
+        evaluate: (runner, data, split name) → an `Evaluation`, or a mapping for `Evaluation.of`.
+        best: Which validation metrics to keep the best weights for.
+        predict: (runner, input path or None, the project's own flags) → one JSON object per input. If
+            the flags have "embed", each should have an "embedding", a list of numbers.
+        export: The graph for --mode=export.
+        example_loss: (module, batch as read for evaluation) → each example's own loss [B], for an audit.
+        show: A batch as read for evaluation → a picture and caption for each example.
+        show_augmented: The same for a batch that `augment` has made, for --mode=inspect.
+        figures: (final state, data) → more figures for the report.
+
+        initial: Reads tensors that a new run starts with, such as word vectors, before `init.weights`.
+        adapt: The file of `init.weights` → the tensors to load from it, under the model's names.
+        fresh: Patterns of the missing keys that such weights may have: tensors of the model that keep their
+            initial values if the file lacks them, typically the head's.
+        spare: Patterns of the unexpected keys that weights may have: tensors that the model has no use for.
     """
 
     model: Callable[[], nn.Module]
@@ -208,8 +220,8 @@ class Task:
     predict: Callable[[Runner, Path | None, Mapping[str, str]], Iterator[dict[str, Any]]] | None = None
     export: Export | None = None
     example_loss: Callable[[Any, Batch], Tensor] | None = None
-    show: Callable[[Batch], list[Tile]] | None = None
-    figures: Callable[[State, Data], list[Html]] | None = None
+    show: Callable[[Batch], list["Tile"]] | None = None
+    figures: Callable[[State, Data], list["Html"]] | None = None
     initial: Callable[[], Params] | None = None
     adapt: Callable[[Weights], Params] | None = None
     fresh: tuple[str, ...] = ()
@@ -218,7 +230,7 @@ class Task:
     sharded: tuple[Sharded, ...] = ()
     sampled: tuple[Sampled, ...] = ()
     features: Features | None = None
-    show_augmented: Callable[[Batch], list[Tile]] | None = None
+    show_augmented: Callable[[Batch], list["Tile"]] | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.model, nn.Module):
@@ -229,17 +241,20 @@ class Task:
     @functools.cached_property
     def blueprint(self) -> Blueprint:
         """The core's one instance of the model, which all of this task's steps and runners share."""
-        return Blueprint(self.model, functools.partial(_first_pass, dataclasses.replace(self)))
+        # With a copy of the task there is no reference cycle, so the blueprint is freed with the task.
+        first_pass = functools.partial(_first_pass, dataclasses.replace(self))
+        return Blueprint(self.model, first_pass)
 
     def with_loss(self, loss: Loss) -> "Task":
         """The same task and model instance, with another loss."""
         other = dataclasses.replace(self, loss=loss)
-        vars(other)["blueprint"] = self.blueprint
+        vars(other)["blueprint"] = self.blueprint  # Fills the cached property.
         return other
 
     def example_batch(self, seed: int = 0, size: int | None = None) -> Batch:
         """A random batch for the train step, of the recipe's batch size unless `size` is given."""
-        size = size or self.recipe.batch_size
+        if not size:
+            size = self.recipe.batch_size
         batch = self.example(rng.key(seed, "example batch"), size)
         return {"index": torch.arange(size), "weight": torch.ones(size)} | batch
 

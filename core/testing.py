@@ -1,12 +1,11 @@
 """Checks to point at any `Task`. Each raises an AssertionError that says what is wrong.
 
-def test_my_task():
-    core.testing.check_task(build(smoke.get_config()))
+A test is one line: `core.testing.check_task(build(smoke.get_config()))`. Every check uses the task's
+`example_batch` unless it is given a `batch`.
 """
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +19,7 @@ from core.state import State, replace, to_device
 from core.task import Task
 from core.train import init_state, make_gradient_fn, make_train_step
 from core.train.extras import split_result
-from core.train.initial import settled_layers, trainable_names
+from core.train.initial import frozen_norm_layers, trainable_names
 from core.train.objective import prepare, with_defaults
 from core.train.step import dropout_key
 from core.tree import Tree
@@ -36,6 +35,11 @@ __all__ = [
     "check_task",
 ]
 
+# The SGD of `check_matches_torch`.
+_LR = 0.01
+_MOMENTUM = 0.9
+_WEIGHT_DECAY = 0.1
+
 
 def _require(condition: object, message: str) -> None:
     if not condition:  # Not `assert`, which `python -O` removes.
@@ -44,33 +48,31 @@ def _require(condition: object, message: str) -> None:
 
 def assert_identical(actual: Tree, expected: Tree, what: str = "The trees differ") -> None:
     """Two nested dicts of tensors have the same paths, dtypes, shapes and bits."""
-
-    def bits(nested: Tree) -> dict[str, Any]:
-        return {
-            path: (
-                x.dtype,
-                x.shape,
-                x.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().tobytes(),
-            )
-            for path, x in tree.flatten(nested).items()
-        }
-
-    ours, theirs = bits(actual), bits(expected)
+    ours = {path: _exact_form(x) for path, x in tree.flatten(actual).items()}
+    theirs = {path: _exact_form(x) for path, x in tree.flatten(expected).items()}
     differing = [path for path in ours | theirs if ours.get(path) != theirs.get(path)]
     _require(not differing, f"{what} at {abridge(differing)}.")
 
 
-def _generators() -> dict[str, Any]:
+def _exact_form(x: Tensor) -> tuple[torch.dtype, torch.Size, bytes]:
+    raw = x.detach().cpu().reshape(-1).contiguous().view(torch.uint8)
+    return x.dtype, x.shape, raw.numpy().tobytes()
+
+
+def _generator_states() -> dict[str, object]:
     return {"torch": torch.get_rng_state().tolist()} | rng.library_states()
 
 
 def check_purity(task: Task, batch: Batch | None = None) -> None:
     """A step changes neither its state, nor its batch, nor any global generator."""
-    arguments = {"state": init_state(task), "batch": batch or task.example_batch()}
-    copies, generators = tree.map_leaves(torch.clone, arguments), _generators()
-    make_train_step(task)(arguments["state"], arguments["batch"])  # type: ignore[arg-type]
+    state = init_state(task)
+    batch = batch or task.example_batch()
+    arguments = {"state": state, "batch": batch}
+    copies = tree.map_leaves(torch.clone, arguments)
+    generators = _generator_states()
+    make_train_step(task)(state, batch)
     assert_identical(arguments, copies, "The step changed its arguments")
-    for name, now in _generators().items():
+    for name, now in _generator_states().items():
         _require(
             now == generators[name], f"The step drew from {name}'s global generator. Use the context's keys."
         )
@@ -78,11 +80,13 @@ def check_purity(task: Task, batch: Batch | None = None) -> None:
 
 def check_determinism(task: Task, batch: Batch | None = None, steps: int = 2) -> None:
     """Equal seeds and batches give equal states and metrics, whatever has run before."""
-    batch, step = batch or task.example_batch(), make_train_step(task)
+    batch = batch or task.example_batch()
+    step = make_train_step(task)
     runs = []
     for attempt in range(2):
-        with rng.seeded(rng.key(attempt)):
-            state, history = init_state(task), {}
+        with rng.seeded(rng.key(attempt)):  # Torch's generator differs, and must not matter.
+            state = init_state(task)
+            history = {}
             for number in range(steps):
                 state, history[f"step {number}"] = step(state, batch)
         runs.append({"state": state, "metrics": history})
@@ -100,34 +104,44 @@ def check_matches_torch(
     Args:
         tolerance: How far a tensor may be from torch's, relative to how far torch has moved it.
     """
-    settings = {"lr": 0.01, "momentum": 0.9, "weight_decay": 0.1}
     recipe = dataclasses.replace(
         task.recipe, precision="float32", compile=False, clip_norm=1.0, clipped=optim.everything
     )
-    plain_sgd = optim.sgd(**settings)  # type: ignore[arg-type]
+    plain_sgd = optim.sgd(_LR, momentum=_MOMENTUM, weight_decay=_WEIGHT_DECAY)
     task = dataclasses.replace(task, recipe=recipe, optimizer=plain_sgd, make_step=None, sampled=())
-    start = state = init_state(task)
-    step, module = make_train_step(task), materialize(task.blueprint, start).train()
-    for name in settled_layers(task):
+    start = init_state(task)
+    step = make_train_step(task)
+    module = _plain_module(task, start)
+    trainable = [param for param in module.parameters() if param.requires_grad]
+    optimizer = torch.optim.SGD(trainable, _LR, momentum=_MOMENTUM, weight_decay=_WEIGHT_DECAY)
+
+    state = start
+    for number in range(steps):
+        given = with_defaults(batch or task.example_batch(number))
+        key = dropout_key(state)
+        with rng.seeded(key), rng.seeded_libraries(key):
+            _plain_step(task, module, optimizer, state, given)
+        with rng.seeded_libraries(key):
+            state, _ = step(state, given)
+
+    first = start["params"] | start["buffers"]
+    ours = state["params"] | state["buffers"]
+    theirs = {name: x.detach() for name, x in tensors_of(module).items()}
+    # A cache that the module has regrown has another shape, and shows in the parameters if it matters.
+    shared = [name for name in ours if name in theirs and theirs[name].shape == ours[name].shape]
+    differing = [name for name in shared if not _is_near(ours[name], theirs[name], first[name], tolerance)]
+    _require(not differing, f"After {steps} steps, {abridge(differing)} differ from plain torch's.")
+
+
+def _plain_module(task: Task, state: State) -> nn.Module:
+    """An ordinary module in training mode with the state's weights, frozen as the recipe has it."""
+    module = materialize(task.blueprint, state).train()
+    for name in frozen_norm_layers(task):
         module.get_submodule(name).eval()
     trainable = set(trainable_names(task))
     for name, param in module.named_parameters():
         param.requires_grad_(name in trainable)
-    optimizer = torch.optim.SGD([x for x in module.parameters() if x.requires_grad], **settings)  # type: ignore[arg-type]
-
-    for number in range(steps):
-        given = with_defaults(batch or task.example_batch(number))
-        with rng.seeded(dropout_key(state)), rng.seeded_libraries(dropout_key(state)):
-            _plain_step(task, module, optimizer, state, given)
-        with rng.seeded_libraries(dropout_key(state)):
-            state, _ = step(state, given)
-
-    theirs = {name: x.detach() for name, x in tensors_of(module).items()}
-    first, ours = start["params"] | start["buffers"], state["params"] | state["buffers"]
-    # A cache that the module has regrown has another shape, and shows in the parameters if it matters.
-    comparable = [name for name in ours if name in theirs and theirs[name].shape == ours[name].shape]
-    differing = [name for name in comparable if not _near(ours[name], theirs[name], first[name], tolerance)]
-    _require(not differing, f"After {steps} steps, {abridge(differing)} differ from plain torch's.")
+    return module
 
 
 def _plain_step(
@@ -135,10 +149,12 @@ def _plain_step(
 ) -> None:
     """An update in place. The state supplies the loss's context alone."""
     batch, context = prepare(task, state, batch)
-    for name, slot in task.blueprint.slots(rng.fold(context.keys, "model"), batch["weight"]).items():
+    slots = task.blueprint.slots(rng.fold(context.keys, "model"), batch["weight"])
+    for name, slot in slots.items():
         module.get_buffer(name).data = slot
     optimizer.zero_grad()
-    split_result(task.loss(module, batch, context), context.extras)[0]["loss"].mean().backward()
+    terms, _ = split_result(task.loss(module, batch, context), context.extras)
+    terms["loss"].mean().backward()
     for param in module.parameters():
         if param.grad is not None:
             param.grad = param.grad.to_dense()  # torch neither clips nor decays a sparse gradient.
@@ -146,14 +162,17 @@ def _plain_step(
     optimizer.step()
 
 
-def _near(ours: Tensor, theirs: Tensor, first: Tensor, tolerance: float) -> bool:
+def _is_near(ours: Tensor, theirs: Tensor, first: Tensor, tolerance: float) -> bool:
     if not (theirs.is_floating_point() or theirs.is_complex()):
         return torch.equal(ours, theirs)
     finite = theirs.isfinite()  # A mask may hold −∞.
-    ours, theirs, first = ours[finite], theirs[finite], first[finite].nan_to_num(0, 0, 0)
+    ours = ours[finite]
+    theirs = theirs[finite]
+    first = first[finite].nan_to_num(0, 0, 0)
     # A value that is truly zero, such as the mean of a centred input, is rounding noise in each element.
     rounding = 1e-6 * theirs.norm() + 1e-7 * theirs.numel() ** 0.5
-    return bool((ours - theirs).norm() <= tolerance * (theirs - first).norm() + rounding)
+    distance_moved = (theirs - first).norm()
+    return bool((ours - theirs).norm() <= tolerance * distance_moved + rounding)
 
 
 def check_gradients(task: Task, batch: Batch | None = None, may_be_zero: Sequence[str] = ()) -> None:
@@ -181,8 +200,10 @@ def check_overfits(
     used, because its warm-up may outlast the check.
     """
     task = dataclasses.replace(task, optimizer=optim.adam(lr), make_step=None)
-    batch, step = batch or task.example_batch(size=min(8, task.recipe.batch_size)), make_train_step(task)
-    state, losses = init_state(task), []
+    batch = batch or task.example_batch(size=min(8, task.recipe.batch_size))
+    step = make_train_step(task)
+    state = init_state(task)
+    losses: list[float] = []
     for _ in range(steps):
         new_state, metrics = step(state, batch)
         state = replace(new_state, step=state["step"], batches=state["batches"])
@@ -199,10 +220,10 @@ def check_no_host_sync(task: Task, batch: Batch | None = None) -> None:
 
     It runs on the meta device, where tensors have no values, so it needs no GPU.
     """
-    task = dataclasses.replace(
-        task, recipe=dataclasses.replace(task.recipe, precision="float32", compile=False)
-    )
-    on_meta = {name: value.to("meta") for name, value in (batch or task.example_batch()).items()}
+    recipe = dataclasses.replace(task.recipe, precision="float32", compile=False)
+    task = dataclasses.replace(task, recipe=recipe)
+    batch = batch or task.example_batch()
+    on_meta = {name: value.to("meta") for name, value in batch.items()}
     try:
         make_train_step(task)(to_device(init_state(task), "meta"), on_meta)
     except RuntimeError as error:

@@ -1,6 +1,6 @@
 """Nested dicts of tensors, and the arithmetic that optimisers do on flat ones.
 
-Only `lerp_in_place` changes a tensor. Arithmetic covers the keys of its first argument, through
+Only `lerp_in_place` writes to a tensor. Arithmetic covers the keys of its first argument, through
 `torch._foreach_*`, or leaf by leaf under `torch.func.vmap`, which has no rules for those.
 """
 
@@ -33,7 +33,10 @@ Tree: TypeAlias = Any
 """A tensor, or a dict of trees."""
 Params: TypeAlias = dict[str, Tensor]
 """A flat tree, keyed as a module's state dict is."""
-_SMALL_BYTES, _FEW, _PARTS = 2**16, 3, 8
+
+_SMALL_LEAF_BYTES = 2**16
+_MAX_SEPARATE_SELECTS = 3
+_RESCALE_CHUNKS = 8
 
 
 def map_leaves(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
@@ -43,11 +46,19 @@ def map_leaves(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     return function(tree, *others)
 
 
+def stack(trees: Sequence[Tree]) -> Tree:
+    """One tree from several of one structure, whose leaves are stacked along a new first axis."""
+    return map_leaves(lambda *leaves: torch.stack(leaves), *trees)
+
+
 def flatten(tree: Tree, prefix: str = "") -> Params:
     """The leaves by path: `{"a": {"b": x}}` gives `{"a/b": x}`."""
     flat: Params = {}
     for key, value in tree.items():
-        flat.update(flatten(value, f"{prefix}{key}/") if isinstance(value, dict) else {prefix + key: value})
+        if isinstance(value, dict):
+            flat.update(flatten(value, f"{prefix}{key}/"))
+        else:
+            flat[prefix + key] = value
     return flat
 
 
@@ -77,30 +88,34 @@ def select(condition: Tensor, new: Tree, old: Tree) -> Tree:
         return map_leaves(lambda a, b: a if chosen else b, new, old)
     if is_traced():
         return map_leaves(lambda a, b: a if a is b else torch.where(condition, a, b), new, old)
+    return _select_on_device(condition, new, old)
 
-    # A kernel for each leaf would cost more than the arithmetic, so small leaves of one type go together.
+
+def _select_on_device(condition: Tensor, new: Tree, old: Tree) -> Tree:
+    """A kernel for each leaf would cost more than the arithmetic, so small leaves of one dtype go together."""
+    # The (new, old, output) of each small leaf. The outputs are filled in at the end.
     small: dict[torch.dtype, list[tuple[Tensor, Tensor, Tensor]]] = {}
 
     def choose(a: Tensor, b: Tensor) -> Tensor:
         if a is b:
             return a
-        if a.nbytes > _SMALL_BYTES or a.dtype != b.dtype:
+        if a.nbytes > _SMALL_LEAF_BYTES or a.dtype != b.dtype:
             return torch.where(condition, a, b)
-        small.setdefault(a.dtype, []).append(
-            (a, b, torch.empty_like(a, memory_format=torch.contiguous_format))
-        )
-        return small[a.dtype][-1][2]
+        output = torch.empty_like(a, memory_format=torch.contiguous_format)
+        small.setdefault(a.dtype, []).append((a, b, output))
+        return output
 
     result = map_leaves(choose, new, old)
     for group in small.values():
-        _select_into(condition, *zip(*group, strict=True))
+        new_leaves, old_leaves, outputs = zip(*group, strict=True)
+        _select_into(condition, new_leaves, old_leaves, outputs)
     return result
 
 
 def _select_into(
     condition: Tensor, new: Sequence[Tensor], old: Sequence[Tensor], out: Sequence[Tensor]
 ) -> None:
-    if len(out) <= _FEW:
+    if len(out) <= _MAX_SEPARATE_SELECTS:
         for a, b, target in zip(new, old, out, strict=True):
             torch.where(condition, a, b, out=target)
         return
@@ -110,7 +125,7 @@ def _select_into(
 
 
 def clone(tensors: Params) -> Params:
-    """Copies, in a kernel for a few dozen tensors."""
+    """Copies of the tensors. On a GPU, one kernel copies a few dozen."""
     if is_traced() or any(x.requires_grad for x in tensors.values()):
         return map_leaves(torch.clone, tensors)
     copies = map_leaves(torch.empty_like, tensors)
@@ -121,117 +136,127 @@ def clone(tensors: Params) -> Params:
 
 
 def laid_out_as(param: Tensor, x: Tensor) -> Tensor:
-    """`x` by rows or, if `param` is a matrix stored by columns as a sampled one may be, by columns."""
-    by_columns = not param.is_contiguous() and param.stride() == (1, len(param))
-    return x.T.contiguous().T if by_columns else x.contiguous()
+    """`x` in row-major order, or column-major if `param` is, as a `Sampled` matrix may be."""
+    is_column_major = not param.is_contiguous() and param.stride() == (1, len(param))
+    return x.T.contiguous().T if is_column_major else x.contiguous()
 
 
-def in_runs(tensors: Params, size: int) -> Iterator[list[str]]:
-    """The names in order, in runs that have just `size` bytes or more, apart from the last."""
-    names, total = [], 0
-    for name in list(tensors):
+def chunks_by_size(tensors: Params, size: int) -> Iterator[list[str]]:
+    """The names in order, in chunks. A chunk ends with the tensor that brings it to `size` bytes."""
+    names: list[str] = []
+    total = 0
+    for name in list(tensors):  # The caller may remove each chunk from the dict.
         names.append(name)
         total += tensors[name].nbytes
         if total >= size:
             yield names
-            names, total = [], 0
+            names = []
+            total = 0
     if names:
         yield names
 
 
 def rescale(tensors: Params, factor: Tensor, names: Sequence[str] | None = None) -> None:
-    """Replaces the dict's tensors, or the named ones, by their multiples, a part at a time to save memory."""
-    chosen = {name: tensors[name] for name in (tensors if names is None else names)}
-    runs = (
-        [list(chosen)]
-        if is_traced()
-        else list(in_runs(chosen, sum(x.nbytes for x in chosen.values()) // _PARTS))
-    )
-    del chosen
-    for run in runs:
-        tensors.update(multiply({name: tensors[name] for name in run}, factor))
+    """Replaces the dict's tensors, or the named ones, by their products with the scalar `factor`.
+
+    It takes a chunk at a time, so that most old tensors are freed before their successors are allocated.
+    """
+    names = list(tensors if names is None else names)
+    if is_traced():
+        chunks = [names]
+    else:
+        chunk_bytes = sum(tensors[name].nbytes for name in names) // _RESCALE_CHUNKS
+        chunks = list(chunks_by_size({name: tensors[name] for name in names}, chunk_bytes))
+    for chunk in chunks:
+        tensors.update(multiply({name: tensors[name] for name in chunk}, factor))
 
 
-def _each(operation: str, first: Params, *others: Params | Tensor, **options: float) -> Params:
+def _foreach(operation: str, first: Params, *others: Params | Tensor, **options: float) -> Params:
+    """`torch.<operation>` of each leaf of `first`, with the same key's leaf, or the scalar, of each other."""
     if not first:
         return {}
     leaves = list(first.values())
     dtypes = {leaf.dtype for leaf in leaves}
     if len(dtypes) > 1:  # A scalar takes the leaves' dtype, so each dtype goes by itself.
-        parts: Params = {}
+        merged: Params = {}
         for dtype in dtypes:
-            parts |= _each(
-                operation, {k: x for k, x in first.items() if x.dtype == dtype}, *others, **options
-            )
-        return {key: parts[key] for key in first}
-    operands = [
-        [other[key] for key in first] if isinstance(other, dict) else other.to(leaves[0].dtype)
-        for other in others
-    ]
+            of_dtype = {key: x for key, x in first.items() if x.dtype == dtype}
+            merged |= _foreach(operation, of_dtype, *others, **options)
+        return {key: merged[key] for key in first}
+
+    operands: list[list[Tensor] | Tensor] = []
+    for other in others:
+        if isinstance(other, dict):
+            operands.append([other[key] for key in first])
+        else:
+            operands.append(other.to(leaves[0].dtype))
     if torch._C._are_functorch_transforms_active():
-        results = [
-            getattr(torch, operation)(leaf, *[x[i] if isinstance(x, list) else x for x in operands])
-            for i, leaf in enumerate(leaves)
-        ]
+        results = []
+        for index, leaf in enumerate(leaves):
+            arguments = [x[index] if isinstance(x, list) else x for x in operands]
+            results.append(getattr(torch, operation)(leaf, *arguments))
     else:
         results = getattr(torch, f"_foreach_{operation}")(leaves, *operands, **options)
     return dict(zip(first, results, strict=True))
 
 
 def add(a: Params, b: Params | Tensor) -> Params:
-    """a + b."""
+    """a + b for each key of `a`. `b` may be one scalar."""
     # Without `alpha`, torch takes a scalar tensor for a number, and reads it on the host.
-    return _each("add", a, b, alpha=1)
+    return _foreach("add", a, b, alpha=1)
 
 
 def multiply(a: Params, b: Params | Tensor) -> Params:
-    """a · b."""
-    return _each("mul", a, b)
+    """a · b for each key of `a`. `b` may be one scalar."""
+    return _foreach("mul", a, b)
 
 
 def divide(a: Params, b: Params | Tensor) -> Params:
-    """a / b."""
-    return _each("div", a, b)
+    """a / b for each key of `a`. `b` may be one scalar."""
+    return _foreach("div", a, b)
 
 
 def sqrt(a: Params) -> Params:
-    """√a."""
-    return _each("sqrt", a)
+    """The square root of each leaf."""
+    return _foreach("sqrt", a)
 
 
 def sign(a: Params) -> Params:
-    """−1, 0 or 1."""
-    return _each("sign", a)
+    """The sign of each leaf: −1, 0 or 1."""
+    return _foreach("sign", a)
 
 
 def add_scaled(a: Params, b: Params, scale: Tensor) -> Params:
-    """a + scale · b."""
+    """a + scale · b for each key of `a`, with a scalar `scale`."""
     # The one-pass kernels take the scale as a number, which only the host can read without waiting.
     if on_host(scale):
-        return _each("add", a, b, alpha=float(scale))
+        return _foreach("add", a, b, alpha=float(scale))
     return add(a, multiply({key: b[key] for key in a}, scale))
 
 
 def lerp(a: Params, b: Params, weight: Tensor) -> Params:
-    """a + weight · (b − a)."""
+    """Linear interpolation, a + weight · (b − a), for each key of `a`, with a scalar `weight`."""
     if on_host(weight):
-        return _each("lerp", a, b, weight=float(weight))
-    return add_scaled(a, _each("sub", {key: b[key] for key in a}, a), weight)
+        return _foreach("lerp", a, b, weight=float(weight))
+    differences = _foreach("sub", {key: b[key] for key in a}, a)
+    return add_scaled(a, differences, weight)
 
 
 def lerp_in_place(a: Params, b: Params, weight: Tensor) -> None:
     """Writes `lerp(a, b, weight)`, with the same rounding, into the tensors of `a`."""
     for dtype in {x.dtype for x in a.values()}:
         names = [name for name, x in a.items() if x.dtype == dtype]
-        starts, ends = [a[name] for name in names], [b[name] for name in names]
+        starts = [a[name] for name in names]
+        ends = [b[name] for name in names]
         if on_host(weight):
             torch._foreach_lerp_(starts, ends, float(weight))
         else:
-            moves = torch._foreach_sub(ends, starts)
-            torch._foreach_mul_(moves, weight.to(dtype))
-            torch._foreach_add_(starts, moves)
+            differences = torch._foreach_sub(ends, starts)
+            torch._foreach_mul_(differences, weight.to(dtype))
+            torch._foreach_add_(starts, differences)
 
 
 def global_norm(tree: Params) -> Tensor:
     """The L2 norm of all leaves taken as one vector."""
-    return torch.linalg.vector_norm(torch.stack(list(_each("norm", tree).values())))
+    leaf_norms = list(_foreach("norm", tree).values())
+    return torch.linalg.vector_norm(torch.stack(leaf_norms))

@@ -1,4 +1,4 @@
-"""Sums gradients over processes while the backward pass is still running."""
+"""Sums gradients over processes while the backward pass is still running, as DistributedDataParallel does."""
 
 import functools
 from typing import Any
@@ -14,12 +14,13 @@ from core.tree import Params
 BUCKET_BYTES = 25 * 2**20
 
 
-def _plan(leaves: Params, limit: int) -> list[list[str]]:
+def _plan_buckets(leaves: Params, limit: int) -> list[list[str]]:
     """Groups names in reverse order of definition, which is roughly the order their gradients arrive."""
     buckets: list[list[str]] = []
     size = 0
     for name, leaf in reversed(leaves.items()):
-        if not buckets or size >= limit or leaf.dtype != leaves[buckets[-1][0]].dtype:
+        fits_last_bucket = bool(buckets) and size < limit and leaf.dtype == leaves[buckets[-1][0]].dtype
+        if not fits_last_bucket:
             buckets.append([])
             size = 0
         buckets[-1].append(name)
@@ -37,22 +38,23 @@ class GradientBuckets:
 
     def __init__(self, leaves: Params) -> None:
         self._leaves = leaves
-        self._buckets = _plan(leaves, BUCKET_BYTES)
+        self._buckets = _plan_buckets(leaves, BUCKET_BYTES)
         self._arrived: set[str] = set()
-        self._used: dict[str, bool] = {}
-        self._sent: list[tuple[Tensor, Any]] = []
+        self._used: dict[str, bool] = {}  # For each leaf that has been sent, whether it had a gradient.
+        self._sent: list[tuple[Tensor, Any]] = []  # Each bucket so far, with its pending all-reduce.
         self._hooks: list[Any] = []
 
     def __enter__(self) -> "GradientBuckets":
         for name, leaf in self._leaves.items():
-            self._hooks.append(leaf.register_post_accumulate_grad_hook(functools.partial(self._arrive, name)))
+            hook = functools.partial(self._on_gradient, name)
+            self._hooks.append(leaf.register_post_accumulate_grad_hook(hook))
         return self
 
     def __exit__(self, *error: object) -> None:
         for hook in self._hooks:
             hook.remove()
 
-    def _arrive(self, name: str, leaf: Tensor) -> None:
+    def _on_gradient(self, name: str, leaf: Tensor) -> None:
         if name in self._used:
             raise UnsupportedModule(
                 f"The gradient of {name} came in two parts, and the first has gone to the other processes.\n"
@@ -71,12 +73,15 @@ class GradientBuckets:
         for name in names:
             leaf = self._leaves[name]
             self._used[name] = leaf.grad is not None
-            parts.append((torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.to_dense()).reshape(-1))
+            gradient = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.to_dense()
+            parts.append(gradient.reshape(-1))
             leaf.grad = None
         if len(self._sent) == len(self._buckets) - 1:
             # The last bucket also counts the processes that used each leaf.
             used = [self._used[name] for name in self._leaves]
-            parts.append(parts[0].new_ones(len(used)) if all(used) else parts[0].new_tensor(used))
+            # `new_ones` needs no copy from the host.
+            flags = parts[0].new_ones(len(used)) if all(used) else parts[0].new_tensor(used)
+            parts.append(flags)
         flat = torch.cat(parts)
         with communicating():
             self._sent.append((flat, dist.all_reduce(flat, async_op=True)))
@@ -90,10 +95,12 @@ class GradientBuckets:
             with communicating():
                 work.wait()
             sizes = [self._leaves[name].numel() for name in names]
-            *parts, users = flat.split([*sizes, len(flat) - sum(sizes)])
-            summed |= {
-                name: part.view_as(self._leaves[name]) for name, part in zip(names, parts, strict=True)
-            }
+            # What follows the gradients is empty, except in the last bucket.
+            *parts, use_counts = flat.split([*sizes, len(flat) - sum(sizes)])
+            for name, part in zip(names, parts, strict=True):
+                summed[name] = part.view_as(self._leaves[name])
         # Reading the counts waits for a GPU, so a process that has used every leaf does without.
-        used = [True] * len(users) if all(self._used.values()) else (users != 0).tolist()
+        if all(self._used.values()):
+            return {name: summed[name] for name in self._leaves}
+        used = (use_counts != 0).tolist()
         return {name: summed[name] for name, is_used in zip(self._leaves, used, strict=True) if is_used}

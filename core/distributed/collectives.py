@@ -48,7 +48,7 @@ class _AllGather(torch.autograd.Function):
 
 
 def all_reduce(x: Tensor) -> Tensor:
-    """The sum of `x` over all processes."""
+    """The sum of `x` over all processes. It is differentiable."""
     return x if world_size() == 1 else _AllReduce.apply(x)
 
 
@@ -61,7 +61,7 @@ def all_reduce_in_place(x: Tensor) -> Tensor:
 
 
 def all_gather(x: Tensor) -> Tensor:
-    """Every process's `x` [B, ...] joined in rank order, [processes · B, ...].
+    """Every process's `x` [B, ...] joined in rank order, [processes · B, ...]. It is differentiable.
 
     Shards of a batch have one size. Gather the batch's `weight` too, to tell which rows are padding.
     """
@@ -79,5 +79,5 @@ def broadcast(x: Tensor) -> Tensor:
 
 
 def own_rows(size: int, device: torch.device) -> Tensor:
-    """Where this process's `size` rows lie in the result of `all_gather`."""
+    """The indices [size] of this process's `size` rows in the result of `all_gather`."""
     return torch.arange(size, device=device) + rank() * size

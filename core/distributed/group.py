@@ -18,7 +18,10 @@ from core.errors import RunError
 
 T = TypeVar("T")
 _SECONDS_BETWEEN_ROUNDS = 0.05
-_LOST = re.compile(r"(?i)connection|timed? ?out|timeout|peer|remote|broken pipe|aborted|not all processes")
+_SECONDS_BETWEEN_ANSWERS = 0.02
+_CONNECTION_ERROR = re.compile(
+    r"(?i)connection|timed? ?out|timeout|peer|remote|broken pipe|aborted|not all processes"
+)
 # `patiently` has connections of its own, so that its messages cannot be paired with the main thread's.
 _waiting_group: list[Any] = []
 
@@ -29,7 +32,7 @@ def world_size() -> int:
 
 
 def rank() -> int:
-    """This process's number among all of them."""
+    """This process's 0-based number among all of them."""
     return dist.get_rank() if world_size() > 1 else 0
 
 
@@ -50,10 +53,10 @@ def process_group(device: torch.device, timeout_minutes: float) -> Iterator[None
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     timeout = datetime.timedelta(minutes=timeout_minutes)
     with communicating():
-        store, own, size = next(dist.rendezvous("env://", timeout=timeout))
+        store, own_rank, size = next(dist.rendezvous("env://", timeout=timeout))
         store.set_timeout(timeout)
-        store = dist.PrefixStore(_attempt(store, own, size, timeout), store)
-        dist.init_process_group(backend, store=store, rank=own, world_size=size, timeout=timeout)
+        store = dist.PrefixStore(_agree_on_prefix(store, own_rank, size, timeout), store)
+        dist.init_process_group(backend, store=store, rank=own_rank, world_size=size, timeout=timeout)
         _waiting_group[:] = [dist.new_group(backend="gloo", timeout=timeout)]
     yield
     # Only on success: after a failure the others may never arrive.
@@ -63,27 +66,29 @@ def process_group(device: torch.device, timeout_minutes: float) -> Iterator[None
     dist.destroy_process_group()
 
 
-def _attempt(store: dist.Store, own: int, size: int, timeout: datetime.timedelta) -> str:
-    """A new name that all processes agree on.
+def _agree_on_prefix(store: dist.Store, own_rank: int, size: int, timeout: datetime.timedelta) -> str:
+    """A new prefix for the keys of the rendezvous store, which rank 0 chooses and tells the others.
 
     When torchrun restarts a job it keeps the store, in which the dead processes' addresses would be found
     again. Its restart count is no help, since that differs between nodes.
     """
-    name = uuid.uuid4().hex
-    if own > 0:
-        store.set(f"purestep/asking/{own}", name)
-        name = store.get(f"purestep/answer/{name}").decode()
-        store.add(f"purestep/joined/{name}", 1)
-        return name
+    if own_rank > 0:
+        question = uuid.uuid4().hex
+        store.set(f"purestep/asking/{own_rank}", question)
+        prefix = store.get(f"purestep/answer/{question}").decode()
+        store.add(f"purestep/joined/{prefix}", 1)
+        return prefix
+    prefix = uuid.uuid4().hex
     deadline = time.monotonic() + timeout.total_seconds()
-    while store.add(f"purestep/joined/{name}", 0) < size - 1:
+    while store.add(f"purestep/joined/{prefix}", 0) < size - 1:
         if time.monotonic() > deadline:
             raise RuntimeError("Not all processes have started.")
         # A question may be left from an earlier attempt, so this goes on until all have joined.
         for other in range(1, size):
-            store.set(f"purestep/answer/{store.get(f'purestep/asking/{other}').decode()}", name)
-        time.sleep(0.02)
-    return name
+            question = store.get(f"purestep/asking/{other}").decode()
+            store.set(f"purestep/answer/{question}", prefix)
+        time.sleep(_SECONDS_BETWEEN_ANSWERS)
+    return prefix
 
 
 @contextlib.contextmanager
@@ -98,7 +103,7 @@ def communicating() -> Iterator[None]:
             raise RunError(
                 f"The device ran out of memory while the processes communicated.\n{cause}"
             ) from error
-        if _LOST.search(cause):
+        if _CONNECTION_ERROR.search(cause):
             raise RunError(
                 "Lost contact with another process. If it failed, its own message gives the cause; "
                 f"if it was only slow, raise train.timeout_minutes.\n{cause}"
@@ -116,20 +121,21 @@ class _Poll:
         """The result of the round before. If that is 0, this begins another with `value`."""
         if world_size() == 1:
             return value
-        if earlier := self.finish():
-            return earlier
+        previous = self.finish()
+        if previous:
+            return previous
+        tensor = torch.tensor(value)
         with communicating():
-            self._round = (
-                tensor := torch.tensor(value),
-                dist.all_reduce(tensor, dist.ReduceOp.MAX, async_op=True),
-            )
+            work = dist.all_reduce(tensor, dist.ReduceOp.MAX, async_op=True)
+        self._round = (tensor, work)
         return 0
 
     def finish(self) -> int:
         """The result of the round that is under way, or 0."""
         if self._round is None:
             return 0
-        (tensor, work), self._round = self._round, None
+        (tensor, work) = self._round
+        self._round = None
         with communicating():
             work.wait()
         return int(tensor)
@@ -165,22 +171,28 @@ def gather_objects(value: T) -> list[T]:
 
 def from_main(function: Callable[[], T]) -> T:
     """Runs `function` on rank 0 alone, and gives its picklable result to all."""
-    return gather_objects(function() if is_main() else None)[0]  # type: ignore[return-value]
+    result: Any = function() if is_main() else None
+    return gather_objects(result)[0]
 
 
 @contextlib.contextmanager
 def patiently() -> Iterator[None]:
-    """Waits at the end for every process's body, for as long as that process is alive.
+    """Ends in a barrier that does not time out, for a body that may take one process much longer.
 
     A thread of each process keeps asking whether any is still busy, so no single wait nears the timeout.
     """
     if world_size() == 1:
         yield
         return
-    done, failed = threading.Event(), threading.Event()
+    done = threading.Event()
+    failed = threading.Event()
 
     def keep_asking() -> None:
-        while not failed.is_set() and largest(int(not done.is_set()), *_waiting_group):
+        group = _waiting_group[0] if _waiting_group else None
+        while not failed.is_set():
+            is_busy = not done.is_set()
+            if not largest(int(is_busy), group):
+                return
             time.sleep(_SECONDS_BETWEEN_ROUNDS)
 
     pool = ThreadPoolExecutor(1, "waiting")
@@ -197,12 +209,12 @@ def patiently() -> Iterator[None]:
 @contextlib.contextmanager
 def node_leader_first() -> Iterator[None]:
     """Lets each node's first process run the body (and fill the node's caches) before the others do."""
-    leads = int(os.environ.get("LOCAL_RANK", "0")) == 0
-    if not leads:
+    is_leader = int(os.environ.get("LOCAL_RANK", "0")) == 0
+    if not is_leader:
         _wait_patiently()
     with patiently():
         yield
-    if leads:
+    if is_leader:
         _wait_patiently()
 
 

@@ -1,4 +1,4 @@
-"""Tensors that are divided among the processes along an axis."""
+"""Tensors that are sharded across the processes along an axis."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -16,67 +16,89 @@ _BYTES_AT_ONCE = 2**26
 
 
 def own_range(size: int, process: int | None = None) -> range:
-    """This process's part of an axis of `size`. The first size % processes parts are one longer."""
-    process = rank() if process is None else process
-    least, longer = divmod(size, world_size())
-    start = process * least + min(process, longer)
-    return range(start, start + least + (process < longer))
+    """A process's shard of an axis of `size`; by default this one's.
+
+    The shards are consecutive, in rank order. The first size % processes of them are one longer.
+    """
+    if process is None:
+        process = rank()
+    base_length, longer_shards = divmod(size, world_size())
+    start = process * base_length + min(process, longer_shards)
+    length = base_length + 1 if process < longer_shards else base_length
+    return range(start, start + length)
 
 
 class Cut(NamedTuple):
-    """How a tensor is divided: along `axis`, whose whole length is `size`."""
+    """How a tensor is sharded: along `axis`, whose whole length is `size`."""
 
     axis: int
     size: int
 
     def of(self, whole: Tensor, process: int | None = None) -> Tensor:
-        """A view of a process's part; by default this one's."""
-        part = own_range(self.size, process)
-        return whole.narrow(self.axis, part.start, len(part))
+        """A view of a process's shard; by default this one's."""
+        shard = own_range(self.size, process)
+        return whole.narrow(self.axis, shard.start, len(shard))
+
+    def is_whole(self, x: Tensor) -> bool:
+        """Whether `x` has the whole length along the axis."""
+        return x.ndim > self.axis and x.shape[self.axis] == self.size
 
     def whole_shape(self, part: Tensor) -> torch.Size:
-        """The shape of the tensor that `part` is a part of."""
-        return torch.Size([*part.shape[: self.axis], self.size, *part.shape[self.axis + 1 :]])
+        """The shape of the tensor that `part` is a shard of."""
+        shape = list(part.shape)
+        shape[self.axis] = self.size
+        return torch.Size(shape)
 
 
 def global_norm(tensors: Params, cuts: Mapping[str, Cut]) -> Tensor:
-    """The L2 norm of all tensors as one vector, with every process's part of those that are in `cuts`."""
-    parts = {name: x for name, x in tensors.items() if name in cuts}
-    if not parts:
+    """The L2 norm of all tensors as one vector, with every process's shard of those that are in `cuts`."""
+    sharded = {name: x for name, x in tensors.items() if name in cuts}
+    if not sharded:
         return tree.global_norm(tensors)
-    squares = all_reduce(tree.global_norm(parts).square())
-    others = {name: x for name, x in tensors.items() if name not in cuts}
-    return (squares + tree.global_norm(others).square() if others else squares).sqrt()
+    squared_norm = all_reduce(tree.global_norm(sharded).square())
+    replicated = {name: x for name, x in tensors.items() if name not in cuts}
+    if replicated:
+        squared_norm = squared_norm + tree.global_norm(replicated).square()
+    return squared_norm.sqrt()
 
 
 def gather_on_main(part: Tensor, cut: Cut) -> Tensor:
-    """The whole tensor on rank 0's CPU, sent a piece at a time. The others get their own part back."""
-    whole = torch.empty(cut.whole_shape(part), dtype=part.dtype) if is_main() else part
-    step = max(1, _BYTES_AT_ONCE * part.shape[cut.axis] // part.nbytes)
-    for process in range(world_size()) if is_main() else [rank()]:
-        for piece in (cut.of(whole, process) if is_main() else part).split(step, cut.axis):
+    """The whole tensor on rank 0's CPU, sent a piece at a time. The others get their own shard back."""
+    piece_length = max(1, _BYTES_AT_ONCE * part.shape[cut.axis] // part.nbytes)
+    if not is_main():
+        for piece in part.split(piece_length, cut.axis):
             with communicating():
-                if not is_main():
-                    dist.send(piece.cpu().contiguous(), 0)
-                elif process > 0:
-                    dist.recv(received := torch.empty(piece.shape, dtype=piece.dtype), process)
-                    piece.copy_(received)
-    if is_main():
-        cut.of(whole).copy_(part)
+                dist.send(piece.cpu().contiguous(), 0)
+        return part
+    whole = torch.empty(cut.whole_shape(part), dtype=part.dtype)
+    for process in range(1, world_size()):
+        for piece in cut.of(whole, process).split(piece_length, cut.axis):
+            received = torch.empty(piece.shape, dtype=piece.dtype)  # `piece` may not be contiguous.
+            with communicating():
+                dist.recv(received, process)
+            piece.copy_(received)
+    cut.of(whole).copy_(part)
     return whole
 
 
-def share_parts(parts: Params, wholes: Params, cuts: Mapping[str, Cut]) -> None:
-    """Writes every process's `parts` into the tensors of `wholes`, with a collective for many at once."""
-    processes = range(world_size())
+def all_gather_into(parts: Params, wholes: Params, cuts: Mapping[str, Cut]) -> None:
+    """Writes every process's shards, `parts`, into the tensors of `wholes`, with one collective for many."""
     for dtype in sorted({x.dtype for x in parts.values()}, key=str):
-        for names in tree.in_runs(
-            {n: wholes[n] for n, x in parts.items() if x.dtype == dtype}, _BYTES_AT_ONCE
-        ):
-            places = [[cuts[name].of(wholes[name], process) for name in names] for process in processes]
-            lengths = [[place.numel() for place in each] for each in places]
-            own = torch.cat([parts[name].flatten() for name in names])
-            rows = all_gather(torch.nn.functional.pad(own, (0, sum(lengths[0]) - len(own)))[None])
-            for row, targets, sizes in zip(rows, places, lengths, strict=True):
-                pieces = row[: sum(sizes)].split(sizes)
-                torch._foreach_copy_(targets, [x.view_as(y) for x, y in zip(pieces, targets, strict=True)])
+        of_dtype = {name: wholes[name] for name, x in parts.items() if x.dtype == dtype}
+        for names in tree.chunks_by_size(of_dtype, _BYTES_AT_ONCE):
+            _all_gather_chunk(names, parts, wholes, cuts)
+
+
+def _all_gather_chunk(names: list[str], parts: Params, wholes: Params, cuts: Mapping[str, Cut]) -> None:
+    targets_by_rank = []
+    for process in range(world_size()):
+        targets_by_rank.append([cuts[name].of(wholes[name], process) for name in names])
+    # A collective needs one length from all, and rank 0's shards are the longest.
+    padded_length = sum(target.numel() for target in targets_by_rank[0])
+    own = torch.cat([parts[name].flatten() for name in names])
+    padded = torch.nn.functional.pad(own, (0, padded_length - len(own)))
+    for row, targets in zip(all_gather(padded[None]), targets_by_rank, strict=True):
+        sizes = [target.numel() for target in targets]
+        pieces = row[: sum(sizes)].split(sizes)
+        sources = [piece.view_as(target) for piece, target in zip(pieces, targets, strict=True)]
+        torch._foreach_copy_(targets, sources)

@@ -10,14 +10,17 @@ from core.losses.classification import full_precision
 from core.metrics import Term
 from core.nn import no_autocast
 
+# Not −∞, which would give a NaN gradient to a row whose columns are all masked.
+_MASKED_LOGIT = -1e9
+
 
 class Comparison(NamedTuple):
-    """This process's B rows against the global batch's N.
+    """The similarities of this process's B examples (rows) to the global batch's N (columns).
 
     Attributes:
-        cosines: [B, N].
-        others: [B, N], true where the column is a real example other than the row's own.
-        positives: [B, N], those of `others` that have the row's label.
+        cosines: [B, N] cosine similarities.
+        others: [B, N] boolean mask of each row's positives and negatives: all but itself and padding.
+        positives: [B, N] boolean mask of those of `others` that have the row's label.
     """
 
     cosines: Tensor
@@ -26,43 +29,76 @@ class Comparison(NamedTuple):
 
 
 def compare(features: Tensor, labels: Tensor, weight: Tensor, *, gather: bool = True) -> Comparison:
-    """Compares `features` [B, D] with `labels` [B]. Rows of `weight` [B] zero are nobody's column.
+    """The pairwise cosine similarities and masks that a contrastive loss needs, in full precision.
 
     Args:
-        gather: False keeps to this process's own rows.
+        features: [B, D]. They need not be normalised.
+        labels: [B] integers. Examples with equal labels are positives of each other.
+        weight: [B]. An example of weight 0 is padding, and is neither a positive nor a negative of any other.
+        gather: Whether the columns are all processes' examples. Otherwise they are this one's, and N is B.
     """
-    everyone = distributed.all_gather if gather else lambda x: x
-    unit = nn.functional.normalize(full_precision(features), dim=1)
-    with no_autocast(unit):
-        cosines = unit @ everyone(unit).T
-    columns = torch.arange(cosines.shape[1], device=unit.device)
-    own = distributed.own_rows(len(unit), unit.device) if gather else columns
-    others = (own[:, None] != columns) & (everyone(weight) > 0)
-    return Comparison(cosines, others, others & (labels[:, None] == everyone(labels)))
+
+    def as_columns(x: Tensor) -> Tensor:
+        return distributed.all_gather(x) if gather else x
+
+    normalized = nn.functional.normalize(full_precision(features), dim=1)
+    with no_autocast(normalized):
+        cosines = normalized @ as_columns(normalized).T
+    columns = torch.arange(cosines.shape[1], device=normalized.device)
+    own_columns = distributed.own_rows(len(normalized), normalized.device) if gather else columns
+    others = (own_columns[:, None] != columns) & (as_columns(weight) > 0)
+    same_label = labels[:, None] == as_columns(labels)
+    return Comparison(cosines, others, others & same_label)
 
 
 def contrast(logits: Tensor, others: Tensor, positives: Tensor) -> Tensor:
-    """log Σ_{j ∈ others} exp(a_ij) − mean_{j ∈ positives} a_ij, [..., B], for logits a [..., B, N]."""
-    # Not −∞, which would give a row without others a NaN gradient.
-    pushed = torch.where(others, logits, -1e9).logsumexp(-1)
-    return pushed - torch.where(positives, logits, 0).sum(-1) / positives.sum(-1).clamp(min=1)
+    """The InfoNCE loss (van den Oord et al., 2018) of each row, averaged over its positives.
+
+        ℓ_i = log Σ_{j ∈ others(i)} exp(a_ij) − mean_{j ∈ positives(i)} a_ij
+
+    Args:
+        logits: a, [..., B, N], such as cosines over a temperature.
+        others, positives: Boolean masks that broadcast against the logits. See `Comparison`.
+
+    Returns:
+        [..., B], in nats. The value of a row without positives is not a loss, and needs the weight 0.
+    """
+    log_normalizer = torch.where(others, logits, _MASKED_LOGIT).logsumexp(-1)
+    mean_positive = torch.where(positives, logits, 0).sum(-1) / positives.sum(-1).clamp(min=1)
+    return log_normalizer - mean_positive
 
 
 def supervised_contrastive(
     features: Tensor, labels: Tensor, weight: Tensor, temperature: float, *, gather: bool = True
 ) -> Term:
-    """The mean `contrast` of cosine / temperature (Khosla et al., 2020), in nats. See `compare`.
+    """The supervised contrastive loss (Khosla et al., 2020): `contrast` of cosine / temperature.
 
-    It is taken over anchors: the rows that have a positive. The rest serve as negatives only.
+    Args:
+        features, labels, weight, gather: [B, D], [B] and [B], as for `compare`.
+
+    Returns:
+        The loss in nats, summed over anchors, and their count. An anchor is an example that has a positive;
+        the rest serve as negatives only.
     """
     cosines, others, positives = compare(features, labels, weight, gather=gather)
-    return metrics.weighted(contrast(cosines / temperature, others, positives), weight * positives.any(1))
+    values = contrast(cosines / temperature, others, positives)
+    is_anchor = positives.any(1)
+    return metrics.weighted(values, weight * is_anchor)
 
 
 def nt_xent(a: Tensor, b: Tensor, weight: Tensor, temperature: float, *, gather: bool = True) -> Term:
-    """SimCLR's loss (Chen et al., 2020) between two views [B, D] of the same examples, over all 2B rows.
+    """SimCLR's normalised temperature-scaled cross-entropy (Chen et al., 2020).
 
     A row's positive is its other view, and every other row of either view is a negative.
+
+    Args:
+        a, b: [B, D] features of two views of the same examples.
+        weight: [B], 0 for padding.
+        gather: Whether all processes' examples are negatives, or only this one's.
+
+    Returns:
+        The loss in nats, summed over the 2B rows, and their count.
     """
-    examples = distributed.own_rows(len(a), a.device).repeat(2)
-    return supervised_contrastive(torch.cat([a, b]), examples, weight.repeat(2), temperature, gather=gather)
+    example_ids = distributed.own_rows(len(a), a.device).repeat(2)
+    features = torch.cat([a, b])
+    return supervised_contrastive(features, example_ids, weight.repeat(2), temperature, gather=gather)

@@ -17,20 +17,36 @@ from core.losses.classification import full_precision
 
 
 def environment_means(values: Tensor, environments: Tensor) -> tuple[Tensor, Tensor]:
-    """The weighted means [..., E] of `values` [B], and which environments have any weight."""
-    values, environments = full_precision(values)[:, None], full_precision(environments)
+    """Each environment's weighted mean of per-example values, over all processes.
+
+    Args:
+        values: [B].
+        environments: [..., B, E] weights: how much each example belongs to each environment.
+
+    Returns:
+        The means [..., E], 0 for an empty environment, and a boolean mask [..., E] of those that are not empty.
+    """
+    values = full_precision(values)[:, None]
+    environments = full_precision(environments)
     sums = torch.where(environments > 0, environments * values, 0).sum(-2)
-    sums, sizes = distributed.all_reduce(torch.stack([sums, environments.sum(-2).to(sums.dtype)])).unbind()
+    sizes = environments.sum(-2).to(sums.dtype)
+    sums, sizes = distributed.all_reduce(torch.stack([sums, sizes])).unbind()
     return sums / torch.where(sizes > 0, sizes, 1), sizes > 0
 
 
 def loss_slopes(loss: Callable[..., Tensor], outputs: Tensor, *args: Any) -> Tensor:
-    """∂ℓ_i(w · outputs_i)/∂w at w = 1, [B], differentiable in `outputs` [B, ...].
+    """Each example's derivative by IRMv1's dummy classifier: ∂ℓ_i(w · outputs_i)/∂w at w = 1.
 
     Args:
         loss: (outputs, *args) → one value for each example, which depends on that example alone.
+        outputs: [B, ...], such as logits.
+
+    Returns:
+        [B], differentiable in `outputs`.
     """
-    ones = outputs.new_ones(len(outputs), *[1] * (outputs.ndim - 1))
+    # A scale for each example, so that one gradient of the summed loss gives every slope.
+    trailing_axes = [1] * (outputs.ndim - 1)
+    ones = outputs.new_ones([len(outputs), *trailing_axes])
 
     def total(scales: Tensor) -> Tensor:
         values = loss(scales * outputs, *args)
@@ -46,13 +62,25 @@ def loss_slopes(loss: Callable[..., Tensor], outputs: Tensor, *args: Any) -> Ten
 
 
 def slope_penalty(slopes: Tensor, environments: Tensor) -> Tensor:
-    """mean_e g_e², where g_e is environment e's mean of `slopes` [B]."""
+    """mean_e g_e², where g_e is environment e's mean slope: the IRMv1 penalty, given `loss_slopes`.
+
+    Args:
+        slopes: [B].
+        environments: [..., B, E] weights. The result is [...].
+    """
     means, present = environment_means(slopes, environments)
     return means.square().sum(-1) / present.sum(-1).clamp(min=1)
 
 
 def irm_penalty(loss: Callable[..., Tensor], outputs: Tensor, *args: Any, environments: Tensor) -> Tensor:
-    """The IRMv1 penalty (Arjovsky et al., 2019) of any per-example loss: `slope_penalty` of `loss_slopes`.
+    """The IRMv1 penalty (Arjovsky et al., 2019) of any per-example loss.
+
+    It is mean_e (∂R_e(w · outputs)/∂w at w = 1)², where R_e is environment e's mean loss.
+
+    Args:
+        loss: (outputs, *args) → each example's loss [B].
+        outputs: [B, ...], such as logits.
+        environments: [..., B, E] weights. The result is [...].
 
     >>> outputs, targets = torch.tensor([1.0, 2.0]), torch.tensor([0.0, 1.0])
     >>> float(irm_penalty(lambda x, y: (x - y) ** 2, outputs, targets, environments=torch.eye(2)))
@@ -62,8 +90,14 @@ def irm_penalty(loss: Callable[..., Tensor], outputs: Tensor, *args: Any, enviro
 
 
 def variance_penalty(losses: Tensor, environments: Tensor) -> Tensor:
-    """The unbiased variance of the environments' mean `losses` [B] (Krueger et al., 2021); 0 for just one."""
+    """The V-REx penalty (Krueger et al., 2021): the unbiased variance of the environments' mean losses.
+
+    Args:
+        losses: [B].
+        environments: [..., B, E] weights. The result is [...], and 0 where fewer than two are present.
+    """
     means, present = environment_means(losses, environments)
     count = present.sum(-1, keepdim=True)
-    deviations = (means - means.sum(-1, keepdim=True) / count.clamp(min=1)) * present
+    overall_mean = means.sum(-1, keepdim=True) / count.clamp(min=1)
+    deviations = (means - overall_mean) * present
     return (deviations.square() / (count - 1).clamp(min=1)).sum(-1)

@@ -1,4 +1,11 @@
-"""The boundary between the core and a user's `nn.Module`, whose tensors live in the state."""
+"""The boundary between the core and a user's `nn.Module`, whose tensors live in the state.
+
+This is `torch.func.functional_call`, extended to any module that trains in plain torch:
+
+- a `Blueprint` is the one instance of the module, without its weights, and a map of where they belong;
+- a `Loan` puts the state's tensors into that instance for one call, and undoes the call's side effects;
+- a `Skeleton` is the interface to both: `apply(variables, function)`, in training or evaluation mode.
+"""
 
 from core.model.blueprint import Variables
 from core.model.skeleton import Skeleton

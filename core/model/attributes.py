@@ -13,7 +13,8 @@ from torch import nn
 ABSENT = object()
 """The value at a place that its container does not have."""
 
-_TABLES = ("_parameters", "_buffers", "_modules")
+# A module's registries. Their keys are attribute names, so they add nothing to a dotted path.
+_REGISTRIES = ("_parameters", "_buffers", "_modules")
 _SEQUENCES = (list, collections.deque)
 
 
@@ -23,6 +24,7 @@ class Place(NamedTuple):
     Attributes:
         name: The dotted path from the root module.
         container: The index of the dict or list in `Attributes`.
+        key: The key or position in that container.
     """
 
     name: str
@@ -39,7 +41,7 @@ def _package(value: object) -> str:
 
 
 class Attributes:
-    """A record of a module's attributes, at every depth, which it can be compared with and returned to.
+    """A snapshot of a module's attributes, at every depth, which it can be compared with and returned to.
 
     It covers the layers, the lists and dicts that they hold, and helper objects from a layer's own package.
     Other libraries' objects, such as loggers, are left alone.
@@ -53,18 +55,20 @@ class Attributes:
         for path, layer in module.named_modules():
             self._add(vars(layer), f"{path}." if path else "", _package(layer))
         self._recorded = [_items(container) for container in self._containers]
+        # Live views of the containers, and their contents at this moment, for a quick comparison.
         self._views = [x.values() if isinstance(x, dict) else x for x in self._containers]
         self._sizes = list(map(len, self._views))
         self._values = list(itertools.chain.from_iterable(self._views))
 
     def _add(self, container: Any, prefix: str, package: str) -> None:
+        """Records a dict or list, and recursively those inside it. `package` is that of its layer's class."""
         if id(container) in self._indices:
             return
         self._indices[id(container)] = len(self._containers)
         self._containers.append(container)
         self._prefixes.append(prefix)
         for key, value in _items(container).items():
-            inner = prefix if key in _TABLES else f"{prefix}{key}."
+            inner = prefix if key in _REGISTRIES else f"{prefix}{key}."
             if isinstance(value, (dict, *_SEQUENCES)):
                 self._add(value, inner, package)
             elif isinstance(value, torch.Generator):
@@ -82,7 +86,7 @@ class Attributes:
         return Place(f"{self._prefixes[container]}{key}", container, key)
 
     def recorded(self) -> Iterator[tuple[Place, Any]]:
-        """Every place, with its value when the record was made."""
+        """Every place, with its value when the snapshot was taken."""
         for container, items in enumerate(self._recorded):
             for key, value in items.items():
                 yield self._place(container, key), value
@@ -121,17 +125,19 @@ class Attributes:
                 container[place.key] = value
 
     def undo(self, changes: Mapping[Place, Any]) -> None:
-        """Returns the module to the record, given its `changes`."""
-        self.assign({place: self.original(place) for place in changes if self._in_dict(place)})
-        for index in {place.container for place in changes if not self._in_dict(place)}:
+        """Returns the module to the snapshot, given its `changes`."""
+        changed_sequences = set()
+        for place in changes:
+            if isinstance(self._containers[place.container], dict):
+                self.assign({place: self.original(place)})
+            else:
+                changed_sequences.add(place.container)
+        for index in changed_sequences:  # Positions shift, so a sequence is refilled whole.
             self._containers[index].clear()
             self._containers[index].extend(self._recorded[index].values())
 
-    def _in_dict(self, place: Place) -> bool:
-        return isinstance(self._containers[place.container], dict)
-
     def rewind_generators(self) -> list[str]:
-        """Returns the module's own random generators to the record, and names those that had moved."""
+        """Returns the module's own random generators to the snapshot, and names those that had moved."""
         moved = []
         for name, (generator, state) in self._generators.items():
             if not torch.equal(generator.get_state(), state):

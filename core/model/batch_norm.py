@@ -1,6 +1,6 @@
 """Gives a user's batch norm layers the core's behaviour in training, without touching the layers.
 
-Every such layer, of whatever class, ends in a call of `batch_norm`. A torch function mode takes that call.
+Every such layer, of whatever class, ends in a call of `batch_norm`. A torch function mode intercepts it.
 """
 
 import dataclasses
@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from core import tree
 from core.nn.synchronized import NormArguments, synchronized_batch_norm
 
+# The positional arguments of `torch.batch_norm`, whose order is not that of `nn.functional.batch_norm`.
 _TORCH_ORDER = ("input", "weight", "bias", "running_mean", "running_var", "training", "momentum", "eps")
 
 
@@ -33,37 +34,49 @@ def _arguments(func: Any, args: Any, kwargs: dict[str, Any]) -> NormArguments:
 
 
 def _is_vmapped() -> bool:
-    """`vmap`'s rule for batch norm cannot mix a half-precision input with float32 statistics."""
     return not torch.compiler.is_compiling() and tree.is_traced()
 
 
 class TrainingBatchNorm(TorchFunctionMode):
-    """Synchronises batch statistics if given the examples' weights [B]. Otherwise it only steps in for a
-    batch with one value per channel, such as an epoch's last example, which torch would refuse.
+    """Intercepts `batch_norm` in three cases, and leaves every other call to torch.
+
+    - Given example weights, it takes the batch statistics over all processes.
+    - A batch with one value per channel, such as an epoch's last example, uses the running statistics. Torch
+      would refuse it.
+    - Under `vmap`, a half-precision input is normalised in float32, since `vmap`'s rule cannot mix the two.
+
+    Args:
+        layers: The module's `norm_layers`.
+        example_weight: [B], 0 for padding. None turns synchronisation off.
     """
 
     def __init__(self, layers: list[nn.Module], example_weight: Tensor | None) -> None:
         super().__init__()
-        self._layers, self._example_weight = layers, example_weight
+        self._layers = layers
+        self._example_weight = example_weight
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is nn.functional.batch_norm or func is torch.batch_norm:
-            call = _arguments(func, args, kwargs or {})
-            if call.training and self._example_weight is not None and self._is_over_examples(call):
-                return self._synchronized(call, self._example_weight)
-            if call.training and call.running_mean is not None and call.input.numel() == call.input.shape[1]:
-                self._uncount(call, 1)
-                statistics = (call.running_mean, call.running_var)
-                return nn.functional.batch_norm(call.input, *statistics, call.weight, call.bias, eps=call.eps)
-            if call.input.dtype in (torch.float16, torch.bfloat16) and _is_vmapped():
-                wider = dataclasses.replace(call, input=call.input.float())
-                return nn.functional.batch_norm(**vars(wider)).to(call.input.dtype)
-        return func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if func is not nn.functional.batch_norm and func is not torch.batch_norm:
+            return func(*args, **kwargs)
+        call = _arguments(func, args, kwargs)
+        if call.training and self._example_weight is not None and self._is_over_examples(call):
+            return self._synchronized(call, self._example_weight)
+        if call.training and call.running_mean is not None and call.input.numel() == call.input.shape[1]:
+            self._undo_count(call, 1)
+            return nn.functional.batch_norm(
+                call.input, call.running_mean, call.running_var, call.weight, call.bias, eps=call.eps
+            )
+        if call.input.dtype in (torch.float16, torch.bfloat16) and _is_vmapped():
+            in_float32 = dataclasses.replace(call, input=call.input.float())
+            return nn.functional.batch_norm(**vars(in_float32)).to(call.input.dtype)
+        return func(*args, **kwargs)
 
     def _is_over_examples(self, call: NormArguments) -> bool:
         """Weight standardisation and instance norm use the same function, on one row and no statistics."""
         if call.running_mean is not None or call.input.shape[0] != 1:
             return True
+        # It could still be a batch of one, in a layer with track_running_stats=False.
         return any(
             getattr(layer, "num_features", 0) == call.input.shape[1] and layer.running_mean is None
             for layer in self._layers
@@ -71,16 +84,17 @@ class TrainingBatchNorm(TorchFunctionMode):
 
     @torch.compiler.disable
     def _synchronized(self, call: NormArguments, example_weight: Tensor) -> Tensor:
-        output, counted = synchronized_batch_norm(call, example_weight)
-        if call.running_mean is not None and isinstance(counted, Tensor):
-            self._uncount(call, (~counted).long())
+        output, has_updated = synchronized_batch_norm(call, example_weight)
+        if call.running_mean is not None and isinstance(has_updated, Tensor):
+            self._undo_count(call, (~has_updated).long())
         return output
 
-    def _uncount(self, call: NormArguments, batches: int | Tensor) -> None:
+    def _undo_count(self, call: NormArguments, batches: int | Tensor) -> None:
         """The layer has already counted a batch that turns out to leave its statistics alone."""
         for layer in self._layers:
             buffers = layer._buffers
             if "num_batches_tracked" in buffers and buffers["running_mean"] is call.running_mean:
-                if (counter := buffers["num_batches_tracked"]) is not None:
+                counter = buffers["num_batches_tracked"]
+                if counter is not None:
                     counter.sub_(batches)
                 return

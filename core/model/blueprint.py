@@ -20,6 +20,7 @@ from core.tree import Params
 
 _KEY = rng.key(0, "init")
 _OTHER_KEY = rng.key(1, "init")
+# The latest blueprint of each model function, by the function's id.
 _latest: "weakref.WeakValueDictionary[int, Blueprint]" = weakref.WeakValueDictionary()
 
 
@@ -37,32 +38,40 @@ def is_tensor_like(value: Any) -> bool:
 
 def same_values(a: Tensor, b: Tensor) -> bool:
     """Whether two dense tensors are equal, counting NaN as equal to itself."""
-    return a.shape == b.shape and a.dtype == b.dtype and bool(((a == b) | ((a != a) & (b != b))).all())
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return False
+    both_nan = a.isnan() & b.isnan()
+    return bool(((a == b) | both_nan).all())
 
 
 def _plain_tensors(module: nn.Module) -> Params:
     """The dense tensors that are neither parameters nor buffers, and are not computed from parameters."""
     registered = tensors_of(module)
-    identities = set(map(id, registered.values()))
-    plain = {
-        place.name: value
-        for place, value in Attributes(module).recorded()
-        if isinstance(value, Tensor) and id(value) not in identities
-        if value.layout == torch.strided and value.grad_fn is None
-    }
-    views = {name for pair in overlapping(registered | plain) if registered.keys() & pair for name in pair}
+    registered_ids = set(map(id, registered.values()))
+    plain = {}
+    for place, value in Attributes(module).recorded():
+        is_unregistered = isinstance(value, Tensor) and id(value) not in registered_ids
+        if is_unregistered and value.layout == torch.strided and value.grad_fn is None:
+            plain[place.name] = value
+    views: set[str] = set()
+    for pair in overlapping(registered | plain):
+        if registered.keys() & pair:
+            views.update(pair)
     return {name: tensor for name, tensor in plain.items() if name not in views}
 
 
-def _unsaved_buffers(module: nn.Module) -> Params:
+def _non_persistent_buffers(module: nn.Module) -> Params:
     saved = module.state_dict(keep_vars=True)
     return {name: x for name, x in module.named_buffers() if name not in saved and not is_lazy(x)}
 
 
-def _slots(module: nn.Module, kind: type[nn.Module], name: str) -> list[str]:
-    layers = module.named_modules()
-    paths = [path for path, layer in layers if isinstance(layer, kind) and name in layer._buffers]
-    return [f"{path}.{name}" if path else name for path in paths]
+def _slot_names(module: nn.Module, layer_class: type[nn.Module], buffer: str) -> list[str]:
+    """The full name of this buffer in each layer of the class that has it."""
+    names = []
+    for path, layer in module.named_modules():
+        if isinstance(layer, layer_class) and buffer in layer._buffers:
+            names.append(f"{path}.{buffer}" if path else buffer)
+    return names
 
 
 class Blueprint:
@@ -70,57 +79,73 @@ class Blueprint:
 
     Its tensors are sorted into:
 
-    - variables, which the state holds: the parameters, the buffers, and any plain tensor attribute that the
-      constructor draws at random (`drawn`), which must follow the seed and be saved;
-    - `constants`, the other plain tensors, which stay in the module;
-    - `derived` attributes, which were computed from variables or are views of them, and so are out of date;
-    - slots, through which a step gives the core's own layers the examples' keys and weights.
+    - variables, which the state holds: the parameters, the buffers, and the `drawn` tensors;
+    - `constants`, the other plain tensor attributes, which stay in the module;
+    - `derived` attributes, which were computed from variables or are views of them, and so go out of date;
+    - slots: buffers of the core's own layers, through which a step passes the examples' keys and weights.
 
     Attributes:
         module: In training mode. Its variables have their shapes, and read as NaN.
-        params: The module's own objects by name, as are `buffers`.
-        places: Every place that holds each of those, so a tied tensor has several.
-        names: The variable's name for each of its names, in the module or in `state_dict()`.
-        unsaved: The first values of the buffers that `state_dict()` leaves out.
+        params, buffers: The module's own tensor objects, by name.
+        trainable: The names of the parameters that require gradients.
+        drawn: The plain tensor attributes that the constructor draws at random. They count as buffers, since
+            they must follow the seed and be saved.
+        buffer_names: The names in a state's "buffers".
+        attributes: A snapshot of the module's Python attributes.
+        places: Every place that holds each variable or slot, so a tied tensor has several.
+        names: A variable's own name for each of its aliases, in the module or in `state_dict()`.
+        saved_names: The variables that are in `state_dict()`.
+        extra_keys: The keys of `state_dict()` that are not variables, such as extra state.
+        unsaved: The initial values of the buffers that `state_dict()` leaves out.
+        key_slots, weight_slots: The names of the slots.
         lazy_layers: The layers, with their classes, that no first pass has sized.
-        borrowed: Whether `make` returns layers that outlive the call. Those keep their values.
+        borrowed: Whether `make` returns layers that it did not build, such as a backbone that was loaded
+            once. Those keep their values.
     """
 
     def __init__(self, make: Make, first_pass: FirstPass | None = None) -> None:
-        self.make, self.first_pass = make, first_pass
-        earlier = build(make, _OTHER_KEY, first_pass)
-        survivors = [weakref.ref(tensor) for tensor in tensors_of(earlier).values()]
-        other_draws = _plain_tensors(earlier) | _unsaved_buffers(earlier)
-        del earlier
+        self.make = make
+        self.first_pass = first_pass
+
+        # A throwaway instance from another seed shows which tensors are random, and which outlive it.
+        other = build(make, _OTHER_KEY, first_pass)
+        other_refs = [weakref.ref(tensor) for tensor in tensors_of(other).values()]
+        other_values = _plain_tensors(other) | _non_persistent_buffers(other)
+        del other
 
         self.module = build(make, _KEY, first_pass)
-        tensors = tensors_of(self.module)
-        self._kept = {id(survivor()) for survivor in survivors} & set(map(id, tensors.values()))
-        self.borrowed = bool(self._kept)
-        self.key_slots = _slots(self.module, DropPath, "example_keys")
-        self.weight_slots = _slots(self.module, BatchNorm, "example_weight")
+        surviving_ids = {id(ref()) for ref in other_refs}
+        self._borrowed_ids = surviving_ids & set(map(id, tensors_of(self.module).values()))
+        self.borrowed = bool(self._borrowed_ids)
+        self.key_slots = _slot_names(self.module, DropPath, "example_keys")
+        self.weight_slots = _slot_names(self.module, BatchNorm, "example_weight")
         self.params: Params = dict(self.module.named_parameters())
         self.trainable = [name for name, param in self.params.items() if param.requires_grad]
         self._dtype = next((param.dtype for param in self.params.values()), None)
         # Sparse buffers, such as a graph's adjacency, cannot be saved. They count as constants.
         self.buffers = {name: x for name, x in self.module.named_buffers() if x.layout == torch.strided}
-        self._check()
-        lazy = (layer for layer in self.module.modules() if isinstance(layer, LazyModuleMixin))
-        self.lazy_layers = {layer: type(layer) for layer in lazy if layer.has_uninitialized_params()}
+        self._check_tensors()
+        self.lazy_layers = {
+            layer: type(layer)
+            for layer in self.module.modules()
+            if isinstance(layer, LazyModuleMixin) and layer.has_uninitialized_params()
+        }
 
         plain = _plain_tensors(self.module)
         self.drawn = {
-            name: tensor
-            for name, tensor in plain.items()
-            if name in other_draws and not same_values(tensor, other_draws[name])
+            name: x
+            for name, x in plain.items()
+            if name in other_values and not same_values(x, other_values[name])
         }
-        self._record(plain)
-        self._name()
-        self._fixed = {
-            n for n, x in self.unsaved.items() if n in other_draws and same_values(x, other_draws[n])
+        self._locate_tensors(plain)
+        self._name_variables()
+        self._independent_of_seed = {
+            name
+            for name, x in self.unsaved.items()
+            if name in other_values and same_values(x, other_values[name])
         }
-        self._release(self.module)
-        self._converted: dict[tuple[torch.device, torch.dtype], dict[Place, Any]] = {}
+        self._free_weights(self.module)
+        self._converted_constants: dict[tuple[torch.device, torch.dtype], dict[Place, Any]] = {}
         _latest[id(make)] = self
 
     @staticmethod
@@ -130,7 +155,7 @@ class Blueprint:
             return make
         return _latest.get(id(make)) or Blueprint(make)
 
-    def _check(self) -> None:
+    def _check_tensors(self) -> None:
         for name, tensor in (self.params | self.buffers).items():
             if tensor.is_meta:
                 raise UnsupportedModule(f"The model's {name} is on the meta device. Build it with values.")
@@ -142,26 +167,27 @@ class Blueprint:
                 "To tie them, assign the one object to both, as in `a.weight = b.weight`. Otherwise clone it."
             )
 
-    def _record(self, plain: Params) -> None:
+    def _locate_tensors(self, plain: Params) -> None:
+        """Sorts the places that hold tensors into `places`, `derived` and `constants`."""
         self.attributes = Attributes(self.module)
-        owned = {id(tensor): name for name, tensor in (self.params | self.buffers | self.drawn).items()}
-        self.places: dict[str, list[Place]] = {name: [] for name in owned.values()}
+        name_by_id = {id(tensor): name for name, tensor in (self.params | self.buffers | self.drawn).items()}
+        self.places: dict[str, list[Place]] = {name: [] for name in name_by_id.values()}
         self.constants: dict[Place, Any] = {}
         self.derived: list[Place] = []
         for place, value in self.attributes.recorded():
-            if id(value) in owned:
-                self.places[owned[id(value)]].append(place)
+            if id(value) in name_by_id:
+                self.places[name_by_id[id(value)]].append(place)
             elif isinstance(value, Tensor) and value.layout == torch.strided and place.name not in plain:
                 self.derived.append(place)
-            elif is_tensor_like(value) and not any(id(x) in owned for x in pytree.tree_leaves(value)):
+            elif is_tensor_like(value) and not any(id(x) in name_by_id for x in pytree.tree_leaves(value)):
                 self.constants[place] = value
 
-    def _name(self) -> None:
+    def _name_variables(self) -> None:
+        """Relates the variables' names to their aliases, and to the keys of `state_dict()`."""
         slots = {*self.key_slots, *self.weight_slots}
-        variables = {
-            name: x for name, x in (self.params | self.buffers | self.drawn).items() if name not in slots
-        }
-        by_identity = {id(tensor): name for name, tensor in variables.items()}
+        tensors = self.params | self.buffers | self.drawn
+        variables = {name: x for name, x in tensors.items() if name not in slots}
+        name_by_id = {id(tensor): name for name, tensor in variables.items()}
         saved = self.module.state_dict(keep_vars=True)
         aliases = {
             **dict(self.module.named_parameters(remove_duplicate=False)),
@@ -169,8 +195,8 @@ class Blueprint:
             **self.drawn,
             **saved,
         }
-        self.names = {alias: by_identity[id(x)] for alias, x in aliases.items() if id(x) in by_identity}
-        self.extra_keys = [key for key, value in saved.items() if id(value) not in by_identity]
+        self.names = {alias: name_by_id[id(x)] for alias, x in aliases.items() if id(x) in name_by_id}
+        self.extra_keys = [key for key, value in saved.items() if id(value) not in name_by_id]
         self.saved_names = {self.names[key] for key in saved if key in self.names}
         self.buffer_names = [name for name in variables if name not in self.params]
         self.unsaved = {
@@ -179,9 +205,13 @@ class Blueprint:
             if name not in self.saved_names and not is_lazy(variables[name])
         }
 
-    def _release(self, module: nn.Module) -> None:
+    def _free_weights(self, module: nn.Module) -> None:
         for tensor in tensors_of(module).values():
-            if id(tensor) not in self._kept and not is_lazy(tensor) and tensor.layout == torch.strided:
+            if (
+                id(tensor) not in self._borrowed_ids
+                and not is_lazy(tensor)
+                and tensor.layout == torch.strided
+            ):
                 # Any use of a tensor that was not lent shows as NaN, rather than as an old value.
                 filler = math.nan if tensor.is_floating_point() else 0
                 tensor.data = torch.full((), filler, dtype=tensor.dtype).expand(tensor.shape)
@@ -201,12 +231,13 @@ class Blueprint:
     def new_weightless_module(self) -> nn.Module:
         """Another instance in training mode, whose variables take no memory."""
         module = self.new_module()
-        self._release(module)
+        self._free_weights(module)
         return module
 
     def shapes(self) -> Variables:
         """The variables as meta tensors."""
-        if unsized := lazy_names(self.module):
+        unsized = lazy_names(self.module)
+        if unsized:
             raise UnsupportedModule(
                 f"The model's {unsized[0]} is lazy, and takes its size from a task's example batch. "
                 "Use init_state(task), or give the layer its input size."
@@ -219,33 +250,38 @@ class Blueprint:
 
     def slots(self, keys: Tensor | None, weight: Tensor | None) -> Params:
         """The slots' tensors, from the examples' keys [B] and weights [B]. Without those they are empty."""
-        no_keys, no_weight = torch.empty(0, dtype=torch.int64), torch.empty(0)
+        no_keys = torch.empty(0, dtype=torch.int64)
+        no_weight = torch.empty(0)
         slots = dict.fromkeys(self.key_slots, no_keys)
         if keys is not None and self.key_slots:
-            slots = dict(zip(self.key_slots, mirror.unbind(rng.fold_each(keys, self.key_slots)), strict=True))
+            keys_by_layer = mirror.unbind(rng.fold_each(keys, self.key_slots))
+            slots = dict(zip(self.key_slots, keys_by_layer, strict=True))
         return slots | dict.fromkeys(self.weight_slots, no_weight if weight is None else weight)
 
     def rebuilds(self, name: str, tensor: Tensor) -> bool:
         """Whether every new instance has this value for a buffer that `state_dict()` leaves out."""
-        return name in self._fixed and same_values(tensor.cpu(), self.unsaved[name].to(tensor.dtype))
+        return name in self._independent_of_seed and same_values(
+            tensor.cpu(), self.unsaved[name].to(tensor.dtype)
+        )
 
     def constants_for(self, like: Tensor) -> dict[Place, Any]:
         """The constants on the device of a parameter, and in its dtype if that is not the constructor's."""
-        if (like.device, like.dtype) not in self._converted:
 
-            def convert(tensor: Tensor) -> Tensor:
-                follows = (
-                    tensor.is_floating_point() and like.is_floating_point() and tensor.dtype == self._dtype
-                )
-                return tensor.detach().to(like.device, like.dtype if follows else None)
+        def convert(tensor: Tensor) -> Tensor:
+            are_floats = tensor.is_floating_point() and like.is_floating_point()
+            dtype = like.dtype if are_floats and tensor.dtype == self._dtype else None
+            return tensor.detach().to(like.device, dtype)
 
-            self._converted[like.device, like.dtype] = pytree.tree_map_only(Tensor, convert, self.constants)
-        return self._converted[like.device, like.dtype]
+        target = (like.device, like.dtype)
+        if target not in self._converted_constants:
+            self._converted_constants[target] = pytree.tree_map_only(Tensor, convert, self.constants)
+        return self._converted_constants[target]
 
     def has_gradient_hooks(self) -> bool:
-        """Whether the constructor asked to be called during the backward pass."""
+        """Whether the constructor registered a backward hook on any parameter or layer."""
         on_params = any(x._backward_hooks or x._post_accumulate_grad_hooks for x in self.params.values())
-        return on_params or any(x._backward_hooks or x._backward_pre_hooks for x in self.module.modules())
+        on_layers = any(x._backward_hooks or x._backward_pre_hooks for x in self.module.modules())
+        return on_params or on_layers
 
 
 def _on_meta(tensor: Tensor) -> Tensor:

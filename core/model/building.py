@@ -13,6 +13,8 @@ from core.errors import UnsupportedModule, abridge
 from core.tree import Params
 
 Make: TypeAlias = Callable[[], nn.Module]
+"""Builds a module, with its initial weights."""
+
 FirstPass: TypeAlias = Callable[[nn.Module], object]
 """Runs a module on some input, from which its lazy layers take their sizes."""
 
@@ -30,38 +32,45 @@ def lazy_names(module: nn.Module) -> list[str]:
 def build(
     make: Make, key: Tensor, first_pass: FirstPass | None = None, then: FirstPass | None = None
 ) -> nn.Module:
-    """A module in training mode, whose initialisers have drawn from `key`, as `then(module)` may go on to."""
+    """A module in training mode, built with every global generator seeded from `key`.
+
+    Args:
+        first_pass: Run only if the module has lazy layers.
+        then: Called with the module, while the generators are still seeded.
+    """
     with rng.seeded(key), rng.seeded_libraries(key):
         module = make()
         if not isinstance(module, nn.Module):
             raise TypeError(f"The model's function must return an nn.Module, not {type(module).__name__}.")
         module.train()
         if first_pass and lazy_names(module):
-            _settle(module, first_pass)
+            _initialize_lazy_layers(module, first_pass)
         if then:
             then(module)
     return module
 
 
-def _settle(module: nn.Module, first_pass: FirstPass) -> None:
-    """Initialises the lazy layers, and takes back whatever else the pass did to a tensor."""
+def _initialize_lazy_layers(module: nn.Module, first_pass: FirstPass) -> None:
+    """Runs the pass, and undoes whatever it did to a tensor other than initialising it."""
     initial: dict[Tensor, Tensor] = {}
 
-    def note(layer: nn.Module, inputs: object = None) -> None:
+    def save_initial_values(layer: nn.Module, inputs: object = None) -> None:
         for tensor in tensors_of(layer).values():
             if not is_lazy(tensor) and tensor not in initial:
                 initial[tensor] = tensor.detach().clone()
 
-    note(module)
+    save_initial_values(module)
     buffers = [(layer, dict(layer._buffers)) for layer in module.modules()]
     # These run after torch's own hook has initialised the layer, and before the layer sees the input.
-    hooks = [layer.register_forward_pre_hook(note) for layer in module.modules() if lazy_names(layer)]
+    lazy_layers = [layer for layer in module.modules() if lazy_names(layer)]
+    hooks = [layer.register_forward_pre_hook(save_initial_values) for layer in lazy_layers]
     try:
         first_pass(module)
     finally:
         for hook in hooks:
             hook.remove()
-    if unreached := lazy_names(module):
+    unreached = lazy_names(module)
+    if unreached:
         raise UnsupportedModule(
             f"The loss does not reach the lazy {abridge(unreached)} on the task's example batch, "
             "so the size is unknown. Give such a layer its input size."
@@ -77,14 +86,18 @@ def _settle(module: nn.Module, first_pass: FirstPass) -> None:
 
 def overlapping(tensors: Params) -> Iterator[tuple[str, str]]:
     """The pairs of names whose tensors share memory."""
-    spans = sorted(
-        (x.data_ptr(), x.data_ptr() + (x.nbytes if x.is_contiguous() else 1), name)
-        for name, x in tensors.items()
-        if not is_lazy(x) and x.layout == torch.strided and x.numel() and x.data_ptr()
-    )
-    end, owner = 0, ""
-    for start, stop, name in spans:
-        if start < end:
-            yield owner, name
-        if stop > end:
-            end, owner = stop, name
+    spans = []
+    for name, x in tensors.items():
+        has_memory = not is_lazy(x) and x.layout == torch.strided and x.numel() and x.data_ptr()
+        if has_memory:
+            # A strided view may interleave with another without touching it, so only its first byte counts.
+            length = x.nbytes if x.is_contiguous() else 1
+            spans.append((x.data_ptr(), x.data_ptr() + length, name))
+    furthest_stop = 0
+    furthest_name = ""
+    for start, stop, name in sorted(spans):
+        if start < furthest_stop:
+            yield furthest_name, name
+        if stop > furthest_stop:
+            furthest_stop = stop
+            furthest_name = name

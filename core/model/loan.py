@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Set
 from typing import Any
 
 import torch
@@ -11,8 +11,9 @@ from torch.utils import _pytree as pytree
 
 from core import tree
 from core.errors import UnsupportedModule
-from core.model.attributes import ABSENT, Place
+from core.model.attributes import Place
 from core.model.blueprint import Blueprint, Variables, same_values
+from core.model.lazy_copies import copy_on_write, is_untouched, is_wrapper
 from core.tree import Params
 
 # A blueprint's one module serves all of a task's steps and runners, and so one thread at a time.
@@ -20,37 +21,11 @@ _lock = threading.RLock()
 REGISTER_IT = "The state holds parameters and buffers only. Keep the value in a buffer, with register_buffer."
 
 
-def is_wrapper(tensor: Tensor) -> bool:
-    """Whether the tensor is of a class that holds its values itself, and so has no memory to point at."""
-    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-
-
-def copy_on_write(tensor: Tensor) -> Tensor:
-    """A copy that takes no memory until it is written to."""
-    if tensor.layout != torch.strided or tensor.is_meta or tensor.requires_grad or tree.is_traced():
-        return tensor
-    if is_wrapper(tensor):
-        return tensor
-    try:
-        return torch._lazy_clone(tensor)
-    except RuntimeError:  # Its memory is not torch's own, but numpy's for example.
-        return tensor.clone()
-
-
-def is_untouched(copy: Tensor, source: Tensor) -> bool:
-    """Whether what `copy_on_write` gave has certainly not been written to."""
-    if copy is source:
-        return True
-    # Sharing its source's memory still, it cannot have been written to.
-    internals: Any = torch._C
-    shared = internals._is_cow_tensor(copy) and internals._data_address(copy) == internals._data_address(
-        source
-    )
-    return shared and copy.stride() == source.stride()
-
-
 class _OutOfDate:
-    """Stands in for an attribute that the constructor computed from a parameter or buffer."""
+    """Stands in for an attribute that the constructor computed from a parameter or buffer.
+
+    Any use of it as a tensor raises `UnsupportedModule`.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -63,14 +38,13 @@ class _OutOfDate:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return next(x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, cls))._refuse()
+        stand_in = next(x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, cls))
+        return stand_in._refuse()
 
     def __getattr__(self, name: str) -> Any:
-        return (
+        if hasattr(Tensor, name) and not name.startswith("_"):
             self._refuse()
-            if hasattr(Tensor, name) and name[0] != "_"
-            else object.__getattribute__(self, name)
-        )
+        return object.__getattribute__(self, name)
 
     __getitem__ = __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __neg__ = __pow__ = _refuse
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = _refuse
@@ -83,11 +57,15 @@ class Loan:
     so hooks, ties and references to them work as in plain torch. *Binding* puts the given tensors in their
     places, which is what `torch.func` transforms and a caller's own autograd graph need.
 
+    Args:
+        slots: From `Blueprint.slots`.
+        training: In evaluation mode, whatever the call changes is discarded without a check.
+
     Attributes:
         params: The objects that the module computes with, which collect gradients when filled.
         buffers: Afterwards, the buffers as the call left them.
         written: Afterwards, the parameters that the call may have written to, with their new values.
-        leftovers: Afterwards, the Python attributes that the call had changed.
+        changed_attributes: Afterwards, the Python attributes that the call set, with the values it gave them.
     """
 
     def __init__(self, blueprint: Blueprint, variables: Variables, slots: Params, *, training: bool) -> None:
@@ -95,60 +73,99 @@ class Loan:
         self.params: Params = {}
         self.buffers: Params = variables["buffers"]
         self.written: Params = {}
-        self.leftovers: dict[Place, Any] = {}
-        self._blueprint, self._variables, self._slots, self._training = blueprint, variables, slots, training
-        self._lent: Params = {}
-        self._placed: dict[Place, Any] = {}
-        self._sources: dict[Place, Any] = {}
+        self.changed_attributes: dict[Place, Any] = {}
+        self._blueprint = blueprint
+        self._variables = variables
+        self._slots = slots
+        self._training = training
+        self._lent: Params = {}  # The parameters, buffers and slots that the module holds during the call.
+        self._placed: dict[Place, Any] = {}  # The attributes that were set for the call.
+        self._plain_tensors: dict[Place, Any] = {}  # The originals of those that are plain tensors.
 
     @contextlib.contextmanager
     def filled(self, settings: Mapping[Place, Any], trainable: Collection[str] = ()) -> Iterator["Loan"]:
-        """Lends by filling. Only the `trainable` parameters require gradients."""
-        blueprint = self._blueprint
-        owners = blueprint.params | blueprint.buffers
+        """Lends by filling.
+
+        Args:
+            settings: Attributes that the module has during the call only.
+            trainable: The parameters that require gradients.
+        """
+        own_tensors = self._blueprint.params | self._blueprint.buffers
         with _lock:
             values = self._copies()
-            before = [(x, x.data, x.requires_grad, x.grad) for x in owners.values()]
+            before = [(x, x.data, x.requires_grad, x.grad) for x in own_tensors.values()]
             try:
-                for name, owner in owners.items():
-                    owner.requires_grad, owner.grad = False, None
-                    owner.data = values[name]
-                    owner.requires_grad = name in trainable
+                for name, tensor in own_tensors.items():
+                    _point_at(tensor, values[name], requires_grad=name in trainable, grad=None)
                 del values
-                self._lent, self.params = owners, blueprint.params
+                self._lent = own_tensors
+                self.params = self._blueprint.params
                 with self.arranged(settings):
                     yield self
-                self._find_written()
+                self._collect_written()
             finally:
-                for owner, data, requires_grad, grad in before:
-                    owner.requires_grad, owner.grad = False, None
-                    owner.data = data
-                    owner.requires_grad, owner.grad = requires_grad, grad
+                for tensor, data, requires_grad, grad in before:
+                    _point_at(tensor, data, requires_grad, grad)
 
     @contextlib.contextmanager
     def bound(self, settings: Mapping[Place, Any]) -> Iterator["Loan"]:
-        """Lends by binding."""
+        """Lends by binding. `settings` are attributes that the module has during the call only."""
         with _lock:
             self._lent = self._copies()
-            versions = {name: x._version for name, x in self._lent.items() if is_wrapper(x)}
             self.params = {name: self._lent[name] for name in self._blueprint.params}
-            places = self._blueprint.places
-            bindings = {place: tensor for name, tensor in self._lent.items() for place in places[name]}
-            with self.arranged({**settings, **bindings}):
+            # A wrapper tensor has no lazy copy, so a write to it would reach the state.
+            versions = {name: x._version for name, x in self.params.items() if is_wrapper(x)}
+            bindings = dict(settings)
+            for name, tensor in self._lent.items():
+                for place in self._blueprint.places[name]:
+                    bindings[place] = tensor
+            with self.arranged(bindings):
                 yield self
-            for name, param in self.params.items():
-                if name in versions and param._version != versions[name]:
+            for name, version in versions.items():
+                param = self.params[name]
+                if param._version != version:
                     raise UnsupportedModule(
                         f"The model's forward writes to {name}, a {type(param).__name__}."
                     )
 
-    def _copies(self) -> Params:
-        blueprint, params, buffers = self._blueprint, self._variables["params"], self._variables["buffers"]
-        for given, names in ((params, blueprint.params.keys()), (buffers, set(blueprint.buffer_names))):
-            if given.keys() != names:
-                raise ValueError(
-                    f"The variables do not fit the model: {sorted(given.keys() ^ names)} differ."
+    @contextlib.contextmanager
+    def arranged(self, settings: Mapping[Place, Any]) -> Iterator["Loan"]:
+        """Sets the mode, the plain tensors and `settings`, and afterwards undoes changes to attributes."""
+        attributes = self._blueprint.attributes
+        with _lock:
+            self._plain_tensors = self._find_plain_tensors()
+            self._placed = self._attributes_for_call(settings)
+            # Anything outside may have changed a borrowed module, and a call may be inside another.
+            outer_changes = attributes.changes()
+            attributes.undo(outer_changes)
+            try:
+                attributes.assign(self._placed)
+                if not self._training:
+                    self.module.eval()
+                yield self
+                if self._training:
+                    self._collect_changes(attributes.changes())
+            finally:
+                if not self._training:
+                    self.module.train()  # Scripted layers keep their mode where attributes do not show it.
+                attributes.undo(attributes.changes())
+                attributes.assign(outer_changes)
+                for layer, layer_class in self._blueprint.lazy_layers.items():
+                    layer.__class__ = layer_class  # A lazy layer changes its class on its first call.
+                used_generators = attributes.rewind_generators()
+            if used_generators and self._training:
+                raise UnsupportedModule(
+                    f"The model draws from its own generator, {used_generators[0]}, which a checkpoint would "
+                    "miss.\nDraw from torch's default generator, which the step seeds."
                 )
+
+    def _copies(self) -> Params:
+        """The parameters, buffers and slots to lend, such that the call cannot change the caller's."""
+        blueprint = self._blueprint
+        params = self._variables["params"]
+        buffers = self._variables["buffers"]
+        _check_names(params, blueprint.params.keys())
+        _check_names(buffers, set(blueprint.buffer_names))
         if blueprint.lazy_layers:
             blueprint.take_sizes(self._variables)
         buffers = {name: x for name, x in buffers.items() if name not in blueprint.drawn}
@@ -156,51 +173,32 @@ class Loan:
         copies = tree.clone(buffers) if self._training else tree.map_leaves(copy_on_write, buffers)
         return tree.map_leaves(copy_on_write, params) | copies | self._slots
 
-    @contextlib.contextmanager
-    def arranged(self, settings: Mapping[Place, Any]) -> Iterator["Loan"]:
-        """Sets the mode, the plain tensors and `settings`, and afterwards undoes changes to attributes."""
-        blueprint, attributes = self._blueprint, self._blueprint.attributes
-        with _lock:
-            self._sources = dict(blueprint.constants_for(self._like()))
-            for name in blueprint.drawn:
-                self._sources |= dict.fromkeys(blueprint.places[name], self._variables["buffers"][name])
-            self._placed = {
-                **{p: pytree.tree_map_only(Tensor, copy_on_write, x) for p, x in self._sources.items()},
-                **{place: _OutOfDate(place.name) for place in blueprint.derived},
-                **settings,
-            }
-            # Anything outside may have changed a borrowed module, and a call may be inside another.
-            outer = attributes.changes()
-            attributes.undo(outer)
-            try:
-                attributes.assign(self._placed)
-                if not self._training:
-                    self.module.eval()
-                yield self
-                changes = attributes.changes()
-                if self._training:
-                    self._sort(changes)
-            finally:
-                if not self._training:
-                    self.module.train()  # Scripted layers keep their mode where attributes do not show it.
-                attributes.undo(attributes.changes())
-                attributes.assign(outer)
-                for layer, kind in blueprint.lazy_layers.items():
-                    layer.__class__ = kind  # A lazy layer changes its class on its first call.
-                generators = attributes.rewind_generators()
-            if generators and self._training:
-                raise UnsupportedModule(
-                    f"The model draws from its own generator, {generators[0]}, which a checkpoint would "
-                    "miss.\nDraw from torch's default generator, which the step seeds."
-                )
-
-    def _like(self) -> Tensor:
-        return next(iter(self._variables["params"].values()), torch.empty(0))
-
-    def _sort(self, changes: dict[Place, Any]) -> None:
-        """Takes the new buffers from a training call's changes. The rest are refused, or left over."""
+    def _find_plain_tensors(self) -> dict[Place, Any]:
+        """The constants, on the parameters' device, and the state's values of the randomly drawn tensors."""
         blueprint = self._blueprint
-        changes = {p: x for p, x in changes.items() if p not in self._placed or x is not self._placed[p]}
+        any_param = next(iter(self._variables["params"].values()), torch.empty(0))
+        tensors = dict(blueprint.constants_for(any_param))
+        for name in blueprint.drawn:
+            tensors |= dict.fromkeys(blueprint.places[name], self._variables["buffers"][name])
+        return tensors
+
+    def _attributes_for_call(self, settings: Mapping[Place, Any]) -> dict[Place, Any]:
+        placed = {}
+        for place, value in self._plain_tensors.items():
+            placed[place] = pytree.tree_map_only(Tensor, copy_on_write, value)
+        for place in self._blueprint.derived:
+            placed[place] = _OutOfDate(place.name)
+        placed.update(settings)
+        return placed
+
+    def _collect_changes(self, changes: dict[Place, Any]) -> None:
+        """Takes the new buffers from a training call's changes. Other changes are refused or reported."""
+        blueprint = self._blueprint
+        changes = {
+            place: value
+            for place, value in changes.items()
+            if place not in self._placed or value is not self._placed[place]
+        }
         self.buffers = {name: self._new_buffer(name, changes) for name in self._variables["buffers"]}
         for place, value in changes.items():
             if place.name in blueprint.params or _is_new_layer(value, blueprint):
@@ -208,15 +206,16 @@ class Loan:
                     f"The model's forward assigns {place.name}, a parameter or layer that no optimiser would "
                     "know.\nCreate it in the constructor, and change it in place if need be."
                 )
-        for place, source in self._sources.items():
+        for place, source in self._plain_tensors.items():
             pairs = zip(pytree.tree_leaves(self._placed[place]), pytree.tree_leaves(source), strict=True)
             if not all(is_untouched(copy, x) or same_values(copy, x) for copy, x in pairs):
                 raise UnsupportedModule(f"The model's forward changes {place.name} in place. {REGISTER_IT}")
-        self.leftovers = changes
+        self.changed_attributes = changes
 
     def _new_buffer(self, name: str, changes: dict[Place, Any]) -> Tensor:
-        """A buffer after the call. A reassignment that is taken for its new value leaves `changes`."""
-        old, lent = self._variables["buffers"][name], self._lent.get(name)
+        """A buffer after the call. If the call reassigned it, that is removed from `changes`."""
+        old = self._variables["buffers"][name]
+        lent = self._lent.get(name)
         if lent is None:
             return old
         places = self._blueprint.places[name]
@@ -230,7 +229,7 @@ class Loan:
         same_kind = isinstance(new, Tensor) and new.is_floating_point() == old.is_floating_point()
         if not (same_kind and new.shape == old.shape):
             if name in self._blueprint.unsaved and new is not lent:
-                return old  # A cache that has grown, perhaps. It stays among the leftovers, to be tried.
+                return old  # A cache that has grown, perhaps. It stays among the changed attributes.
             now = f"{new.dtype} {list(new.shape)}" if isinstance(new, Tensor) else "something else"
             raise UnsupportedModule(
                 f"The model's forward turns the buffer {name} from {old.dtype} {list(old.shape)} into "
@@ -241,12 +240,15 @@ class Loan:
         if new is not lent:  # It may be a view of anything, the batch included.
             return new.detach().to(old.dtype).clone(memory_format=torch.contiguous_format)
         # `.data` is a new object, which keeps the values when the module's own is emptied again.
-        return (new.data if new is self._blueprint.buffers[name] else new.detach()).to(old.dtype).contiguous()
+        detached = new.data if new is self._blueprint.buffers[name] else new.detach()
+        return detached.to(old.dtype).contiguous()
 
-    def _find_written(self) -> None:
+    def _collect_written(self) -> None:
+        if not self._training:
+            return
         for name, param in self.params.items():
             old = self._variables["params"][name]
-            if self._training and not is_untouched(param, old):
+            if not is_untouched(param, old):
                 if param.shape != old.shape:
                     raise UnsupportedModule(f"The model's forward changes the shape of the parameter {name}.")
                 self.written[name] = param.data.to(old.dtype).contiguous()
@@ -259,8 +261,24 @@ class Loan:
         return pytree.tree_map(lambda leaf: leaf.data if id(leaf) in own else leaf, result)
 
 
+def _point_at(tensor: Tensor, data: Tensor, requires_grad: bool, grad: Tensor | None) -> None:
+    """Gives a tensor object other memory. Its gradient goes first, or torch would refuse another dtype."""
+    tensor.requires_grad = False
+    tensor.grad = None
+    tensor.data = data
+    tensor.requires_grad = requires_grad
+    if grad is not None:
+        tensor.grad = grad
+
+
+def _check_names(given: Params, expected: Set[str]) -> None:
+    if given.keys() != expected:
+        raise ValueError(f"The variables do not fit the model: {sorted(given.keys() ^ expected)} differ.")
+
+
 def _is_new_layer(value: Any, blueprint: Blueprint) -> bool:
-    if value is ABSENT or not isinstance(value, torch.nn.Module | torch.nn.Parameter):
+    """Whether the value is a parameter, or a layer with one, that the constructor did not make."""
+    if not isinstance(value, torch.nn.Module | torch.nn.Parameter):
         return False
     params = [value] if isinstance(value, torch.nn.Parameter) else value.parameters()
     known = set(map(id, blueprint.params.values()))

@@ -21,23 +21,32 @@ NOT_REPEATABLE = "A recomputed layer must do the same when it runs again, and le
 def chosen_blocks(module: nn.Module, patterns: Sequence[str]) -> list[nn.Module]:
     """The outermost layers whose names match a pattern or, without patterns, that are `core.nn.Block`s."""
     layers = {name: layer for name, layer in module.named_modules() if _has_forward(layer)}
-    names = abridge([name for name in layers if name and name.count(".") < 3], 8) or "nothing"
+    shallow_names = [name for name in layers if name and name.count(".") < 3]
+    examples = abridge(shallow_names, 8) or "nothing"
     for pattern in patterns:
-        if not any(name and fnmatchcase(name, pattern) for name in layers):
-            raise UserError(f"train.recompute_blocks: {pattern!r} matches no layer. They are named {names}.")
+        if not any(fnmatchcase(name, pattern) for name in layers if name):
+            raise UserError(
+                f"train.recompute_blocks: {pattern!r} matches no layer. They are named {examples}."
+            )
     chosen: dict[str, nn.Module] = {}
     for name, layer in layers.items():
-        matches = (
-            name and any(fnmatchcase(name, x) for x in patterns) if patterns else isinstance(layer, Block)
-        )
-        if matches and not any(not outer or name.startswith(f"{outer}.") for outer in chosen):
+        if patterns:
+            is_wanted = name != "" and any(fnmatchcase(name, pattern) for pattern in patterns)
+        else:
+            is_wanted = isinstance(layer, Block)
+        if is_wanted and not any(_is_inside(name, outer) for outer in chosen):
             chosen[name] = layer
     if not chosen:
         raise UserError(
             "train.recompute is on, but this model has no core.nn.Block to recompute.\n"
-            f"Choose layers with train.recompute_blocks. They are named {names}."
+            f"Choose layers with train.recompute_blocks. They are named {examples}."
         )
     return list(chosen.values())
+
+
+def _is_inside(name: str, outer: str) -> bool:
+    """The root module's name is empty."""
+    return outer == "" or name.startswith(f"{outer}.")
 
 
 def _has_forward(layer: nn.Module) -> bool:
@@ -52,28 +61,30 @@ class Caller(nn.Module):
         super().__init__()
         self.module = module
         # torch's own tying swaps the tensors of a layer with two names twice, and puts the wrong ones back.
-        by_tensor: dict[int, list[str]] = {}
+        names_by_id: dict[int, list[str]] = {}
         for path, layer in module.named_modules():
             for name, tensor in (*layer._parameters.items(), *layer._buffers.items()):
                 if tensor is not None:
-                    by_tensor.setdefault(id(tensor), []).append(f"{path}.{name}" if path else name)
-        self._places = {names[0]: names for names in by_tensor.values()}
+                    names_by_id.setdefault(id(tensor), []).append(f"{path}.{name}" if path else name)
+        self._aliases = {names[0]: names for names in names_by_id.values()}
 
     def forward(self, function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
 
     def run(self, tensors: dict[str, Any], function: Callable[..., Any], *args: Any) -> Any:
         """`function(*args)` while the module holds `tensors`."""
-        placed = {
-            f"module.{place}": x for name, x in tensors.items() for place in self._places.get(name, [name])
-        }
+        placed = {}
+        for name, tensor in tensors.items():
+            for alias in self._aliases.get(name, [name]):
+                placed[f"module.{alias}"] = tensor
         return functional_call(self, placed, (function, *args), tie_weights=False)
 
 
 def _snapshot(value: Any, copies: dict[int, Any]) -> Any:
     """A copy of the lists, dicts and plain objects in an argument, around the same tensors.
 
-    A block may append to them, as transformers' layers do to their cache of keys and values.
+    A block may append to them, as transformers' layers do to their cache of keys and values. `copies` has the
+    objects copied so far by their ids, so that shared and circular references stay so.
     """
     if id(value) in copies:
         return copies[id(value)]
@@ -88,7 +99,8 @@ def _snapshot(value: Any, copies: dict[int, Any]) -> Any:
         or inspect.ismodule(value)
     ):
         return value
-    twin = copies[id(value)] = copy.copy(value)
+    twin = copy.copy(value)
+    copies[id(value)] = twin
     if twin is not value:
         vars(twin).update(_snapshot(vars(value), copies))
     return twin
@@ -102,35 +114,40 @@ def recomputed(
     """`forward`, made to store only its inputs.
 
     Args:
-        surroundings: What the first run had around it, and the second needs too.
+        surroundings: Makes the context that the first run had around it, and that the second needs too.
     """
     caller = Caller(block)
 
     @torch.compiler.disable
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
-        # The second run gets the buffers as the first found them, so that running statistics advance once.
         params = dict(block.named_parameters())
-        before = {name: buffer.clone() for name, buffer in block.named_buffers()}
-        count, keywords, started = len(args), list(kwargs), False
-        others = _snapshot(
-            [None if isinstance(x, torch.Tensor) else x for x in (*args, *kwargs.values())], {}
-        )
+        # The second run gets the buffers as the first found them, so that running statistics advance once.
+        initial_buffers = {name: buffer.clone() for name, buffer in block.named_buffers()}
+        # The functions below must not capture the tensor arguments, whose lifetime `checkpoint` manages.
+        positional_count = len(args)
+        keywords = list(kwargs)
+        non_tensors = [None if isinstance(x, torch.Tensor) else x for x in (*args, *kwargs.values())]
+        initial_non_tensors = _snapshot(non_tensors, {})
+        has_run = False
 
-        def first(*values: Any) -> Any:
-            return forward(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
+        def call_forward(*values: Any) -> Any:
+            by_keyword = dict(zip(keywords, values[positional_count:], strict=True))
+            return forward(*values[:positional_count], **by_keyword)
 
-        def again(*values: Any) -> Any:
-            pairs = zip(values, _snapshot(others, {}), strict=True)
+        def call_again(*values: Any) -> Any:
+            pairs = zip(values, _snapshot(initial_non_tensors, {}), strict=True)
+            restored = [value if isinstance(value, torch.Tensor) else initial for value, initial in pairs]
             with surroundings():
-                return first(*(x if isinstance(x, torch.Tensor) else other for x, other in pairs))
+                return call_forward(*restored)
 
         def run(*values: Any) -> Any:
-            nonlocal started
-            if not started:
-                started = True
-                return first(*values)
+            nonlocal has_run
+            if not has_run:
+                has_run = True
+                return call_forward(*values)
             try:
-                return caller.run(params | {name: x.clone() for name, x in before.items()}, again, *values)
+                buffers = {name: x.clone() for name, x in initial_buffers.items()}
+                return caller.run(params | buffers, call_again, *values)
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:

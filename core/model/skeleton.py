@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -13,11 +13,18 @@ from core.model.attributes import Place
 from core.model.batch_norm import TrainingBatchNorm, norm_layers
 from core.model.blueprint import Blueprint, Variables
 from core.model.building import Make
-from core.model.loan import Loan, is_wrapper
+from core.model.lazy_copies import is_wrapper
+from core.model.loan import Loan
 from core.model.recompute import Caller, chosen_blocks, recomputed
 from core.tree import Params
 
-Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
+Wrapper: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
+"""A decorator such as `torch.compile`."""
+
+
+def unwrapped(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The `Wrapper` that does nothing."""
+    return function
 
 
 class Skeleton:
@@ -44,12 +51,15 @@ class Skeleton:
         sync_bn: bool = False,
         recompute: bool | Sequence[str] = False,
         settled: Collection[str] = (),
-        wrap: Wrapper = lambda function: function,
+        wrap: Wrapper = unwrapped,
     ) -> None:
         self.blueprint = Blueprint.of(make)
-        self.training, self._sync_bn = training, sync_bn
-        module, attributes = self.blueprint.module, self.blueprint.attributes
-        self._caller, self._norms = Caller(module), norm_layers(module)
+        self.training = training
+        self._sync_bn = sync_bn
+        module = self.blueprint.module
+        attributes = self.blueprint.attributes
+        self._caller = Caller(module)
+        self._norms = norm_layers(module)
         self._example_weight: Tensor | None = None
 
         # Attributes that layers have during a call only.
@@ -62,7 +72,8 @@ class Skeleton:
                 plain = functools.partial(nn.modules.batchnorm._BatchNorm.forward, layer)
                 self._settings[attributes.place(vars(layer), "forward")] = plain
         if recompute and training:
-            for block in chosen_blocks(module, () if recompute is True else recompute):
+            patterns = () if recompute is True else recompute
+            for block in chosen_blocks(module, patterns):
                 place = attributes.place(vars(block), "forward")
                 forward = wrap(self._settings.get(place, block.forward))
                 self._settings[place] = recomputed(block, forward, self._batch_norm)
@@ -121,15 +132,19 @@ class Skeleton:
         Args:
             trainable: The parameters that collect gradients, in `loan.params`.
             bind: Makes the module compute with the given tensors themselves. See `Loan`.
-            carried: Attributes to set for this call: the leftovers of another.
+            carried: Attributes to set for this call: another's `changed_attributes`.
         """
-        like = next(iter(variables["params"].values()), torch.empty(0))
-        if like.is_meta or is_wrapper(like):  # A parameter of the module's cannot be pointed at those.
+        any_param = next(iter(variables["params"].values()), torch.empty(0))
+        if any_param.is_meta or is_wrapper(any_param):  # The module's parameters cannot be pointed at those.
             leaves = {name: variables["params"][name].detach().requires_grad_() for name in trainable}
-            variables, bind = {"params": variables["params"] | leaves, "buffers": variables["buffers"]}, True
+            variables = {"params": variables["params"] | leaves, "buffers": variables["buffers"]}
+            bind = True
         loan = Loan(self.blueprint, variables, self.blueprint.slots(keys, weight), training=self.training)
-        settings = self._settings
-        with loan.bound(settings) if bind or tree.is_traced() else loan.filled(settings, trainable):
+        if bind or tree.is_traced():
+            lent = loan.bound(self._settings)
+        else:
+            lent = loan.filled(self._settings, trainable)
+        with lent:
             self.blueprint.attributes.assign(carried or {})
             self._example_weight = torch.empty(0) if weight is None else weight
             with self._batch_norm():
@@ -140,6 +155,7 @@ class Skeleton:
         return Loan(self.blueprint, variables, {}, training=self.training).arranged(self._settings)
 
     def _batch_norm(self) -> contextlib.AbstractContextManager:
+        """Intercepts batch norm where that may be needed, since a function mode slows every operator."""
         if not self.training or not (self._norms or self._sync_bn):
             return contextlib.nullcontext()
         return TrainingBatchNorm(self._norms, self._example_weight if self._sync_bn else None)
@@ -153,21 +169,21 @@ class Skeleton:
         weight: Tensor | None,
     ) -> tuple[Any, Params]:
         """`apply` in the few statements that a compiler can follow."""
-        module, drawn = self.blueprint.module, self.blueprint.drawn
+        module = self.blueprint.module
+        drawn = self.blueprint.drawn
         buffers = {name: x.clone() for name, x in variables["buffers"].items() if name not in drawn}
-        lone = self.training and weight is not None and weight.shape[0] == 1
+        is_batch_of_one = self.training and weight is not None and weight.shape[0] == 1
 
         def run() -> Any:  # The compiler cannot follow a subscripted annotation here.
-            with TrainingBatchNorm(self._norms, None) if lone else contextlib.nullcontext():
+            with TrainingBatchNorm(self._norms, None) if is_batch_of_one else contextlib.nullcontext():
                 result = function(module, *args)
             after = dict(module.named_buffers(remove_duplicate=False))
             return result, {name: after[name].to(x.dtype) for name, x in buffers.items()}
 
         if not self.training:
             module.eval()
-        result, after = self._caller.run(
-            variables["params"] | buffers | self.blueprint.slots(keys, weight), run
-        )
+        tensors = variables["params"] | buffers | self.blueprint.slots(keys, weight)
+        result, new_buffers = self._caller.run(tensors, run)
         if not self.training:
             module.train()
-        return result, variables["buffers"] | after
+        return result, variables["buffers"] | new_buffers

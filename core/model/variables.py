@@ -1,4 +1,4 @@
-"""Between a module and its variables: new ones, those under other names, and an ordinary module again."""
+"""Conversions between a module and its variables: initialising, loading, saving and rebuilding."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,7 +13,8 @@ from core.errors import InvalidArgument, abridge, suggest
 from core.model.attributes import Attributes
 from core.model.blueprint import Blueprint, Variables, same_values
 from core.model.building import Make, build, tensors_of
-from core.model.loan import Loan, copy_on_write, is_untouched
+from core.model.lazy_copies import copy_on_write, is_untouched
+from core.model.loan import Loan
 from core.tree import Params
 
 
@@ -21,31 +22,37 @@ def _own_tensors(blueprint: Blueprint, module: nn.Module) -> Params:
     """A new instance's tensors, under the names of the variables."""
     tensors = tensors_of(module)
     if blueprint.drawn:
-        tensors |= {p.name: x for p, x in Attributes(module).recorded() if p.name in blueprint.drawn}
+        for place, value in Attributes(module).recorded():
+            if place.name in blueprint.drawn:
+                tensors[place.name] = value
     return {name: tensors[name] for name in (*blueprint.params, *blueprint.buffer_names)}
 
 
 def initialize(
     make: Make | Blueprint, key: Tensor, parts: Mapping[str, Callable[[Tensor], Tensor]] | None = None
 ) -> Variables:
-    """The variables of a new module, whose own initialisers draw from `key`.
+    """The parameters and buffers of a new module, on the CPU. Its initialisers draw from `key`.
 
     Args:
-        parts: For some variables, what to keep of the module's tensor. They may go on drawing from `key`.
+        parts: For sharded variables: the module's whole tensor → the part to keep. These functions run while
+            torch's generator is still seeded from `key`.
     """
     blueprint = Blueprint.of(make)
-    shapes, tensors = blueprint.shapes(), {}
+    shapes = blueprint.shapes()
+    tensors: Params = {}
 
     def keep(module: nn.Module) -> None:
         tensors.update(_own_tensors(blueprint, module))
-        tensors.update({name: part(tensors[name].detach()) for name, part in (parts or {}).items()})
+        for name, take_part in (parts or {}).items():
+            tensors[name] = take_part(tensors[name].detach())
 
     build(blueprint.make, key, blueprint.first_pass, keep)
 
     def copied(names: Params) -> Params:
         # The module's own memory may be the user's, as with `nn.Embedding.from_pretrained`.
         return {
-            n: tensors[n].detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for n in names
+            name: tensors[name].detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+            for name in names
         }
 
     return {"params": copied(shapes["params"]), "buffers": copied(shapes["buffers"])}
@@ -54,7 +61,8 @@ def initialize(
 def materialize(make: Make | Blueprint, variables: Variables) -> nn.Module:
     """An ordinary module in evaluation mode, holding a copy of `variables` in the constructor's dtypes."""
     blueprint = Blueprint.of(make)
-    module, given = blueprint.new_module(), variables["params"] | variables["buffers"]
+    module = blueprint.new_module()
+    given = variables["params"] | variables["buffers"]
     for name, tensor in _own_tensors(blueprint, module).items():
         if is_lazy(tensor):
             tensor.materialize(given[name].shape)
@@ -69,12 +77,13 @@ def call(module: nn.Module, tensors: Params, /, *args: Any, **kwargs: Any) -> An
 
     Every layer gets its own mode back, and `tensors` stay as they are.
     """
+    was_training = module.training
     modes = [(layer, layer.training) for layer in module.modules()]
     try:
         copies = {name: copy_on_write(tensor) for name, tensor in tensors.items()}
         return functional_call(module.eval(), copies, args, kwargs)
     finally:
-        module.train(modes[0][1])
+        module.train(was_training)  # A module may do more in `train` than set its flags.
         for layer, training in modes:
             layer.training = training
 
@@ -99,10 +108,11 @@ def under_own_names(blueprint: Blueprint, tensors: Mapping[str, Tensor]) -> Para
 
 
 def overwrite(blueprint: Blueprint, variables: Variables, weights: Mapping[str, Tensor]) -> None:
-    """Copies `weights` into new variables. Each must have the name and shape of one of them."""
+    """Copies `weights` into `variables` in place. Missing keys are allowed, and unexpected ones are not."""
     own = variables["params"] | variables["buffers"]
     given = under_own_names(blueprint, weights)
-    if unknown := [name for name in given if name not in own]:
+    unknown = [name for name in given if name not in own]
+    if unknown:
         raise InvalidArgument(f"The model has no tensor named {abridge(unknown)}.{suggest(unknown[0], own)}")
     for name, tensor in given.items():
         _check_shape(name, tensor, own[name])
@@ -110,21 +120,29 @@ def overwrite(blueprint: Blueprint, variables: Variables, weights: Mapping[str, 
 
 
 def as_saved(blueprint: Blueprint, variables: Variables) -> tuple[Params, Params]:
-    """The tensors of the module's `state_dict()`, and the other variables that a new one would lack."""
+    """What a weights file holds, on the CPU.
+
+    Returns:
+        The tensors of the module's `state_dict()`; and the variables outside it that a new module would not
+        rebuild by itself, such as a non-persistent buffer that training has changed.
+    """
     variables = tree.map_leaves(Tensor.cpu, {"params": variables["params"], "buffers": variables["buffers"]})
+    given = variables["params"] | variables["buffers"]
     loan = Loan(blueprint, variables, blueprint.slots(None, None), training=True)
     with loan.filled({}):
-        saved = {name: x for name, x in loan.module.state_dict().items() if isinstance(x, Tensor)}
-    # The variables themselves where possible: writing a lazy copy to a file would make it a real one.
-    given = variables["params"] | variables["buffers"]
-    saved = {
-        name: given[own] if (own := blueprint.names.get(name)) in given and is_untouched(x, given[own]) else x
-        for name, x in saved.items()
-        if x.layout == torch.strided
-    }
+        state_dict = loan.module.state_dict()
+
+    saved = {}
+    for key, value in state_dict.items():
+        if not isinstance(value, Tensor) or value.layout != torch.strided:
+            continue
+        name = blueprint.names.get(key, "")
+        # The variable itself where possible: writing a lazy copy to a file would make it a real one.
+        is_variable = name in given and is_untouched(value, given[name])
+        saved[key] = given[name] if is_variable else value
     others = {
         name: tensor
-        for name, tensor in (variables["params"] | variables["buffers"]).items()
+        for name, tensor in given.items()
         if name not in blueprint.saved_names and not blueprint.rebuilds(name, tensor)
     }
     return saved, others

@@ -14,6 +14,10 @@ class BatchNorm(nn.modules.batchnorm._BatchNorm):
     A task's model does not need it: the train step treats torch's own layers this way. Synchronisation works
     on any device and leaves out padding. A batch with one value per channel is normalised with the running
     statistics, where torch raises an error.
+
+    Args:
+        like: A layer of torch's, whose size and settings are copied.
+        synchronized: Whether training takes its statistics over all processes.
     """
 
     example_weight: Tensor
@@ -28,11 +32,8 @@ class BatchNorm(nn.modules.batchnorm._BatchNorm):
     def replace_in(cls, module: nn.Module, *, synchronized: bool) -> None:
         """Swaps torch's batch norm layers in a new module for this one. Tensor names stay the same."""
         for name, child in module.named_children():
-            if (
-                isinstance(child, _TORCH_LAYERS)
-                and type(child) in _TORCH_LAYERS
-                and child.track_running_stats
-            ):
+            is_torchs_own = type(child) in _TORCH_LAYERS  # A subclass may have another forward.
+            if isinstance(child, _TORCH_LAYERS) and is_torchs_own and child.track_running_stats:
                 setattr(module, name, cls(child, synchronized))
             else:
                 cls.replace_in(child, synchronized=synchronized)
@@ -44,11 +45,20 @@ class BatchNorm(nn.modules.batchnorm._BatchNorm):
     def forward(self, x: Tensor) -> Tensor:
         if self.training and self.synchronized:
             assert self.num_batches_tracked is not None
+            # As in torch, no momentum means a plain average over all batches.
             momentum = 1 / (self.num_batches_tracked + 1) if self.momentum is None else self.momentum
-            statistics = (self.running_mean, self.running_var)
-            call = NormArguments(x, *statistics, self.weight, self.bias, True, momentum, self.eps)
-            output, counted = synchronized_batch_norm(call, self.example_weight)
-            self.num_batches_tracked += counted
+            call = NormArguments(
+                input=x,
+                running_mean=self.running_mean,
+                running_var=self.running_var,
+                weight=self.weight,
+                bias=self.bias,
+                training=True,
+                momentum=momentum,
+                eps=self.eps,
+            )
+            output, has_updated = synchronized_batch_norm(call, self.example_weight)
+            self.num_batches_tracked += has_updated
             return output
         if x.numel() == self.num_features:
             return nn.functional.batch_norm(

@@ -8,6 +8,8 @@ from core.nn.layers import Block, ConvUnit, global_average
 
 
 class _Layout(NamedTuple):
+    """Each stage's output channels and number of blocks."""
+
     widths: tuple[int, ...]
     depths: tuple[int, ...]
     bottleneck: bool = False
@@ -18,7 +20,11 @@ class _Layout(NamedTuple):
 
 
 RESNETS = {
-    **{f"resnet{6 * n + 2}": _Layout((16, 32, 64), (n, n, n)) for n in (3, 5, 7, 9, 18)},
+    "resnet20": _Layout((16, 32, 64), (3, 3, 3)),
+    "resnet32": _Layout((16, 32, 64), (5, 5, 5)),
+    "resnet44": _Layout((16, 32, 64), (7, 7, 7)),
+    "resnet56": _Layout((16, 32, 64), (9, 9, 9)),
+    "resnet110": _Layout((16, 32, 64), (18, 18, 18)),
     "resnet18": _Layout((64, 128, 256, 512), (2, 2, 2, 2)),
     "resnet34": _Layout((64, 128, 256, 512), (3, 4, 6, 3)),
     "resnet50": _Layout((256, 512, 1024, 2048), (3, 4, 6, 3), bottleneck=True),
@@ -28,7 +34,7 @@ RESNETS = {
 
 
 class _PaddedShortcut(nn.Module):
-    """Keeps even rows and columns, and adds zero channels on both sides."""
+    """The paper's option A: keeps even rows and columns, and adds zero channels on both sides."""
 
     def __init__(self, extra: int) -> None:
         super().__init__()
@@ -39,6 +45,8 @@ class _PaddedShortcut(nn.Module):
 
 
 class _Residual(Block):
+    """relu(m(x) + shortcut(x)), where m is a basic or a bottleneck branch."""
+
     def __init__(self, inputs: int, outputs: int, stride: int, layout: _Layout) -> None:
         super().__init__()
         if layout.bottleneck:
@@ -65,7 +73,15 @@ class _Residual(Block):
 
 
 class ResNet(nn.Module):
-    """One of `RESNETS`. With `classes=0` it is a backbone, used through `stages`."""
+    """A residual network (He et al., 2016): images [B, channels, H, W] → logits [B, classes].
+
+    Args:
+        name: One of `RESNETS`. Those of depth 20, 32, 44, 56 and 110 are the three-stage CIFAR forms.
+        classes: With 0 it is a backbone: `forward` gives pooled features, and `stages` the feature maps.
+
+    Attributes:
+        widths: Each stage's output channels.
+    """
 
     def __init__(self, name: str, channels: int = 3, classes: int = 0) -> None:
         super().__init__()
@@ -73,12 +89,15 @@ class ResNet(nn.Module):
         self.widths = layout.widths
         self.stem: nn.Module
         if layout.for_cifar:
-            width, self.stem = 16, ConvUnit(channels, 16, 3)
+            width = 16
+            self.stem = ConvUnit(channels, 16, 3)
         else:
-            width, self.stem = 64, nn.Sequential(ConvUnit(channels, 64, 7, 2), nn.MaxPool2d(3, 2, 1))
+            width = 64
+            self.stem = nn.Sequential(ConvUnit(channels, 64, 7, 2), nn.MaxPool2d(3, 2, 1))
         self.layers = nn.ModuleList()
         for index, (outputs, depth) in enumerate(zip(layout.widths, layout.depths, strict=True)):
-            first = _Residual(width, outputs, 2 if index else 1, layout)
+            stride = 1 if index == 0 else 2
+            first = _Residual(width, outputs, stride, layout)
             rest = [_Residual(outputs, outputs, 1, layout) for _ in range(depth - 1)]
             self.layers.append(nn.Sequential(first, *rest))
             width = outputs
@@ -86,10 +105,12 @@ class ResNet(nn.Module):
 
     def stages(self, images: Tensor) -> list[Tensor]:
         """Each stage's feature map for `images` [B, C, H, W], finest first."""
-        maps = [self.stem(images)]
+        x = self.stem(images)
+        maps = []
         for stage in self.layers:
-            maps.append(stage(maps[-1]))
-        return maps[1:]
+            x = stage(x)
+            maps.append(x)
+        return maps
 
     def forward(self, images: Tensor) -> Tensor:
         return self.logits(global_average(self.stages(images)[-1]))

@@ -1,4 +1,8 @@
-"""Batch normalisation with statistics over all processes."""
+"""Batch normalisation (Ioffe and Szegedy, 2015) with statistics over all processes, leaving out padding.
+
+`_by_definition` is the plain formula. The rest computes the same with torch's own batch norm kernels, in fewer
+operators and less memory.
+"""
 
 import dataclasses
 import functools
@@ -31,7 +35,7 @@ class NormArguments:
 
 
 def _real_rows(example_weight: Tensor, values: Tensor) -> Tensor:
-    """[N, 1, ...]: which rows of `values` [N, C, ...] are not padding."""
+    """A boolean mask [N, 1, ...] of which rows of `values` [N, C, ...] are not padding."""
     if len(example_weight) and len(values) % len(example_weight) == 0:
         return per_row(example_weight > 0, values)
     if not bool((example_weight > 0).all()):
@@ -39,7 +43,8 @@ def _real_rows(example_weight: Tensor, values: Tensor) -> Tensor:
             f"train.sync_bn cannot tell which of a batch norm's {len(values)} rows belong to the padding of "
             f"{len(example_weight)} examples.\nUse whole batches that divide by the number of processes."
         )
-    return torch.ones(len(values), *[1] * (values.ndim - 1), dtype=torch.bool, device=values.device)
+    trailing_axes = [1] * (values.ndim - 1)
+    return torch.ones([len(values), *trailing_axes], dtype=torch.bool, device=values.device)
 
 
 def synchronized_batch_norm(call: NormArguments, example_weight: Tensor) -> tuple[Tensor, Tensor | bool]:
@@ -54,18 +59,20 @@ def synchronized_batch_norm(call: NormArguments, example_weight: Tensor) -> tupl
     """
     if tree.is_traced() or call.input.is_meta:
         return _by_definition(call, example_weight)
-    x, weights = call.input, mirror.known(example_weight)
+    x = call.input
+    host_weights = mirror.known(example_weight)
     # What the host knows of the weights usually shows that there is no padding to mask.
-    is_whole = weights is not None and bool((weights.numpy() > 0).all())
-    real = None if is_whole else _real_rows(example_weight, x)
+    has_no_padding = host_weights is not None and bool((host_weights.numpy() > 0).all())
+    real = None if has_no_padding else _real_rows(example_weight, x)
     with torch.no_grad():
         mean, variance, count = _statistics(x, real)
         # Some process has an example, so only a layer with one value in each can be left with one in all.
-        enough = True if x.shape[2:].numel() > 1 else count[0] > 1
-        mean, variance = _advance(call, mean, variance, count, enough)
-    if isinstance(enough, Tensor) and call.running_mean is not None:
-        count = count.masked_fill(~enough, math.inf)  # The running statistics do not depend on the input.
-    return _Normalized.apply(x, call.weight, call.bias, mean, variance, count, real, call.eps), enough
+        has_several = True if x.shape[2:].numel() > 1 else count[0] > 1
+        mean, variance = _update_running_statistics(call, mean, variance, count, has_several)
+    if isinstance(has_several, Tensor) and call.running_mean is not None:
+        count = count.masked_fill(~has_several, math.inf)  # No gradient flows through running statistics.
+    output = _Normalized.apply(x, call.weight, call.bias, mean, variance, count, real, call.eps)
+    return output, has_several
 
 
 @functools.cache
@@ -75,43 +82,55 @@ def _one(device: torch.device) -> Tensor:
 
 def _statistics(x: Tensor, real: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """The mean, the biased variance and the count, [C] each, of all processes' real rows."""
-    # The sums are float64, in which E[x²] − E[x]² cancels none of a float32's digits.
-    sums, values_each = x.new_empty((3, x.shape[1]), dtype=torch.float64), x.numel() // x.shape[1]
+    channels = x.shape[1]
+    values_per_channel = x.numel() // channels
+    # Its rows become the count, Σx and Σx². In float64, E[x²] − E[x]² cancels none of a float32's digits.
+    sums = x.new_empty((3, channels), dtype=torch.float64)
     # The kernel's results have the type of the running statistics that it is given, which are thrown away.
-    spare = x.new_empty((2, x.shape[1]), dtype=torch.promote_types(x.dtype, torch.float32))
+    discarded = x.new_empty((2, channels), dtype=torch.promote_types(x.dtype, torch.float32))
     masked = x if real is None else torch.where(real, x, _ZERO)
-    mean, variance = torch.batch_norm_update_stats(masked, spare[0], spare[1], 0.0)
-    share = _one(x.device) if real is None else torch.mean(real, dtype=torch.float64)
-    torch.stack([share.expand_as(mean), mean, variance], out=sums)
-    sums[2].addcmul_(sums[1], sums[1])
-    sums = all_reduce_in_place(sums.mul_(values_each))
+    # Moments over all of this process's rows, with zeros for the padding, which add nothing to either sum.
+    mean, variance = torch.batch_norm_update_stats(masked, discarded[0], discarded[1], 0.0)
+    real_fraction = _one(x.device) if real is None else torch.mean(real, dtype=torch.float64)
+    torch.stack([real_fraction.expand_as(mean), mean, variance], out=sums)
+    sums[2].addcmul_(sums[1], sums[1])  # E[x²] = variance + mean².
+    sums = all_reduce_in_place(sums.mul_(values_per_channel))
+
+    # And back, in place: the last two rows become the global mean and variance.
     moments = sums[1:].div_(sums[0])
     moments[1].addcmul_(moments[0], moments[0], value=-1).clamp_(min=0)
     count, mean, variance = sums.to(mean.dtype)
     return mean, variance, count
 
 
-def _advance(
-    call: NormArguments, mean: Tensor, variance: Tensor, count: Tensor, enough: Tensor | bool
+def _update_running_statistics(
+    call: NormArguments, mean: Tensor, variance: Tensor, count: Tensor, has_several: Tensor | bool
 ) -> tuple[Tensor, Tensor]:
-    """Moves the running statistics, and returns the mean and variance to normalise by."""
+    """Updates them in place, and returns the mean and variance to normalise by.
+
+    Args:
+        has_several: Whether the batch has more than one value per channel. If not, it has no variance, so
+            the running statistics stay as they are and are returned.
+    """
     if call.running_mean is None or call.running_var is None:
         return mean, variance
     running = [call.running_mean, call.running_var]
-    unbiased = torch.addcdiv(variance, variance, count - 1)
-    if isinstance(enough, Tensor):
-        mean, variance = torch.where(enough, mean, running[0]), torch.where(enough, variance, running[1])
-        unbiased = torch.where(enough, unbiased, running[1])
-    targets = [mean.to(running[0].dtype), unbiased.to(running[1].dtype)]
+    unbiased = torch.addcdiv(variance, variance, count - 1)  # variance · count / (count − 1)
+    if isinstance(has_several, Tensor):
+        mean = torch.where(has_several, mean, call.running_mean)
+        variance = torch.where(has_several, variance, call.running_var)
+        unbiased = torch.where(has_several, unbiased, call.running_var)
+    targets = [mean.to(call.running_mean.dtype), unbiased.to(call.running_var.dtype)]
     if isinstance(call.momentum, Tensor):
-        torch._foreach_lerp_(running, targets, [call.momentum.to(running[0].dtype)] * 2)
+        momentum = call.momentum.to(call.running_mean.dtype)
+        torch._foreach_lerp_(running, targets, [momentum, momentum])
     else:
         torch._foreach_lerp_(running, targets, call.momentum)
     return mean, variance
 
 
 class _Normalized(torch.autograd.Function):
-    """y = γ · x̂ + β with x̂ = (x − mean) / √(variance + ε). It keeps x alone of its large tensors.
+    """y = γ · x̂ + β with x̂ = (x − mean) / √(variance + ε). x is the only large tensor that it saves.
 
     With g the gradient of y, that of x is γ / √(variance + ε) · (g − E[g] − x̂ · E[g · x̂]), where E is the
     mean over all processes' real rows. Torch's kernels for fixed statistics compute each part.
@@ -131,57 +150,68 @@ class _Normalized(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x, weight, bias, mean, variance, count, real)
         ctx.eps = eps
-        return _with_statistics(x, weight, bias, mean, variance, eps)
+        return _normalize(x, weight, bias, mean, variance, eps)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, mean, variance, count, real = ctx.saved_tensors
+        no_grads = (None, None, None, None, None)  # For mean, variance, count, real and eps.
         if torch.is_grad_enabled():  # A gradient that will be differentiated in turn.
-            return *_differentiable_gradients(gradient, x, weight, bias, real, ctx.eps), *[None] * 5
+            return _differentiable_gradients(gradient, x, weight, bias, real, ctx.eps) + no_grads
 
-        def kernel(given: Tensor, wanted: list[bool]) -> tuple[Tensor, ...]:
+        def fixed_backward(grad_y: Tensor, wanted: list[bool]) -> tuple[Tensor, ...]:
+            """Those `wanted` of the gradients of x, γ and β, with the statistics taken as constants."""
             scale = torch.ones_like(mean) if weight is None else weight.to(mean.dtype)
             unused = mean.new_empty(0)
             backward = torch.ops.aten.native_batch_norm_backward
-            return backward(given, x, scale, mean, variance, unused, unused, False, ctx.eps, wanted)
+            return backward(grad_y, x, scale, mean, variance, unused, unused, False, ctx.eps, wanted)
 
-        _, by_weight, by_bias = kernel(gradient, [False, True, True])
-        by_x = None
+        # These are Σ g·x̂ and Σ g, which the gradient of x needs too.
+        _, grad_weight, grad_bias = fixed_backward(gradient, [False, True, True])
+        grad_x = None
         if ctx.needs_input_grad[0]:
-            slope, offset = all_reduce_in_place(torch.stack([by_weight, by_bias])).div_(count)
-            shared = _with_statistics(x, slope, offset, mean, variance, ctx.eps)
+            slope, offset = all_reduce_in_place(torch.stack([grad_weight, grad_bias])).div_(count)
+            correction = _normalize(x, slope, offset, mean, variance, ctx.eps)  # x̂ · E[g · x̂] + E[g].
             if real is None:
-                centred = torch.sub(gradient, shared, out=shared)
+                corrected = torch.sub(gradient, correction, out=correction)
             else:
-                centred = torch.addcmul(gradient, shared, real, value=-1, out=shared)
-            by_x = kernel(centred, [True, False, False])[0]
-        return by_x, None if weight is None else by_weight, None if bias is None else by_bias, *[None] * 5
+                corrected = torch.addcmul(gradient, correction, real, value=-1, out=correction)
+            grad_x = fixed_backward(corrected, [True, False, False])[0]
+        grads = (grad_x, None if weight is None else grad_weight, None if bias is None else grad_bias)
+        return grads + no_grads
 
 
-def _with_statistics(
+def _normalize(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, eps: float
 ) -> Tensor:
-    weight, bias = (None if each is None else each.to(mean.dtype) for each in (weight, bias))
+    """weight · (x − mean) / √(variance + ε) + bias, in one kernel."""
+    if weight is not None:
+        weight = weight.to(mean.dtype)
+    if bias is not None:
+        bias = bias.to(mean.dtype)
     return torch.native_batch_norm(x, weight, bias, mean, variance, False, 0.0, eps)[0]
 
 
 def _differentiable_gradients(
     gradient: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None, real: Tensor | None, eps: float
-) -> list[Tensor | None]:
-    rows = x.new_ones(len(x)) if real is None else real.flatten().to(x.dtype)
-    output, _ = _by_definition(NormArguments(x, None, None, weight, bias, True, eps=eps), rows)
-    wanted = [each for each in (x, weight, bias) if each is not None and each.requires_grad]
-    found = dict(zip(wanted, torch.autograd.grad(output, wanted, gradient, create_graph=True), strict=True))
-    return [None if each is None else found.get(each) for each in (x, weight, bias)]
+) -> tuple[Tensor | None, ...]:
+    """The gradients of x, weight and bias, by autograd through `_by_definition`."""
+    row_weight = x.new_ones(len(x)) if real is None else real.flatten().to(x.dtype)
+    output, _ = _by_definition(NormArguments(x, None, None, weight, bias, training=True, eps=eps), row_weight)
+    inputs = (x, weight, bias)
+    wanted = [each for each in inputs if each is not None and each.requires_grad]
+    grads = torch.autograd.grad(output, wanted, gradient, create_graph=True)
+    grad_of = dict(zip(wanted, grads, strict=True))
+    return tuple(None if each is None else grad_of.get(each) for each in inputs)
 
 
 def _by_definition(call: NormArguments, example_weight: Tensor) -> tuple[Tensor, Tensor]:
     """`synchronized_batch_norm` in operators that can be differentiated again, and by `torch.func`."""
     x = call.input
-    dtype = (
-        torch.promote_types(x.dtype, torch.float32) if call.running_mean is None else call.running_mean.dtype
-    )
-    values = x.to(dtype).reshape(*x.shape[:2], x.shape[2:].numel())
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    if call.running_mean is not None:
+        dtype = call.running_mean.dtype
+    values = x.to(dtype).reshape(x.shape[0], x.shape[1], x.shape[2:].numel())
     real = _real_rows(example_weight, values)
     count = real.sum().to(values.dtype) * values.shape[2]
     mean = torch.where(real, values, 0).sum((0, 2)) / count.clamp(min=1)
@@ -194,19 +224,20 @@ def _by_definition(call: NormArguments, example_weight: Tensor) -> tuple[Tensor,
     mean = (counts * means).sum(0) / count
     squares = (squares + counts * (means - mean).square()).sum(0)
 
-    enough, variance = count > 1, squares / count
+    has_several = count > 1
+    variance = squares / count
     if call.running_mean is not None and call.running_var is not None:
-        variance = torch.where(enough, variance, call.running_var)
-        mean = torch.where(enough, mean, call.running_mean)
+        variance = torch.where(has_several, variance, call.running_var)
+        mean = torch.where(has_several, mean, call.running_mean)
         with torch.no_grad():
-            rate = enough.to(mean.dtype) * call.momentum
-            call.running_mean.lerp_(mean, rate)
-            call.running_var.lerp_(squares / (count - 1).clamp(min=1), rate)
+            momentum = has_several.to(mean.dtype) * call.momentum
+            call.running_mean.lerp_(mean, momentum)
+            call.running_var.lerp_(squares / (count - 1).clamp(min=1), momentum)
 
     scale = torch.rsqrt(variance + call.eps)
     if call.weight is not None:
         scale = scale * call.weight
     shift = torch.zeros_like(mean) if call.bias is None else call.bias
-    channels = (-1, *[1] * (x.ndim - 2))
+    channels = [-1] + [1] * (x.ndim - 2)  # The shape in which [C] broadcasts against x.
     output = torch.addcmul(shift.view(channels), x - mean.view(channels), scale.view(channels))
-    return output.to(x.dtype), enough
+    return output.to(x.dtype), has_several

@@ -13,63 +13,82 @@ from core.nn.layers import Block, Dropout, DropPath, in_slices, keep_mask
 
 
 class _MaskedProduct(torch.autograd.Function):
-    """(shares · mask) @ values, without storing the first factor."""
+    """(probabilities · mask) @ values, without storing the masked probabilities for the backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, shares: Tensor, mask: Tensor, values: Tensor) -> Tensor:
-        ctx.save_for_backward(shares, mask, values)
-        return (shares * mask) @ values
+    def forward(ctx: Any, probabilities: Tensor, mask: Tensor, values: Tensor) -> Tensor:
+        ctx.save_for_backward(probabilities, mask, values)
+        return (probabilities * mask) @ values
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, Tensor]:
-        shares, mask, values = ctx.saved_tensors
-        mask = mask.to(shares.dtype)
-        return (gradient @ values.mT).mul_(mask), None, (shares * mask).mT @ gradient
+        probabilities, mask, values = ctx.saved_tensors
+        mask = mask.to(probabilities.dtype)
+        grad_probabilities = (gradient @ values.mT).mul_(mask)
+        grad_values = (probabilities * mask).mT @ gradient
+        return grad_probabilities, None, grad_values
 
 
 def _attend_with_dropout(q: Tensor, k: Tensor, v: Tensor, rate: float) -> Tensor:
-    shares = ((q * q.shape[3] ** -0.5) @ k.mT).softmax(3)
-    return _MaskedProduct.apply(shares, keep_mask(shares, rate), v.to(shares.dtype)) / (1 - rate)
+    """Scaled dot-product attention on a CPU, for q [B, H, N, d] and k, v [B, H, M, d]."""
+    head_width = q.shape[3]
+    probabilities = ((q * head_width**-0.5) @ k.mT).softmax(3)
+    mask = keep_mask(probabilities, rate)
+    return _MaskedProduct.apply(probabilities, mask, v.to(probabilities.dtype)) / (1 - rate)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, dropout: float = 0.0, scale: float = 0.0) -> Tensor:
-    """Multi-head attention (Vaswani et al., 2017): softmax(scale · q kᵀ) v for each head, as [B, N, D].
+    """Multi-head attention (Vaswani et al., 2017): softmax(scale · q kᵀ) v for each head.
+
+    It has no projections and no mask.
 
     Args:
-        q: Queries [B, N, D]. Each head takes d = D / heads consecutive channels.
+        q: Queries [B, N, D].
         k, v: Keys and values [B, M, D].
-        dropout: The rate at which attention weights are dropped.
+        heads: Each takes d = D / heads consecutive channels.
+        dropout: The rate at which softmax probabilities are dropped. Pass 0 in evaluation.
         scale: 0 stands for 1 / √d.
+
+    Returns:
+        [B, N, D]: the heads' outputs, concatenated.
     """
     q, k, v = (rearrange(x, "b n (h d) -> b h n d", h=heads) for x in (q, k, v))
-    if scale:
+    if scale:  # Both routes below divide by √d.
         q = q * (scale * q.shape[3] ** 0.5)
     if dropout and tree.on_host(q):  # The CPU's fused kernel has no dropout, and its fallback is slow.
-        dropping = functools.partial(_attend_with_dropout, rate=dropout)
-        mixed = in_slices(dropping, q, k, v, values_each=heads * q.shape[2] * k.shape[2])
+        attend_chunk = functools.partial(_attend_with_dropout, rate=dropout)
+        outputs = in_slices(attend_chunk, q, k, v, values_each=heads * q.shape[2] * k.shape[2])
     else:
-        mixed = nn.functional.scaled_dot_product_attention(q, k, v, dropout_p=dropout)
-    return rearrange(mixed, "b h n d -> b n (h d)")
+        outputs = nn.functional.scaled_dot_product_attention(q, k, v, dropout_p=dropout)
+    return rearrange(outputs, "b h n d -> b n (h d)")
 
 
 class SelfAttention(nn.Module):
-    """`attend` of tokens [B, N, D] to each other, then a projection. `bias` is that of q, k and v."""
+    """Multi-head self-attention with its input and output projections: [B, N, width] → [B, N, width].
+
+    Args:
+        heads, dropout, scale: See `attend`.
+        bias: Whether the projection to queries, keys and values has one.
+    """
 
     def __init__(
         self, width: int, heads: int, dropout: float = 0.0, *, bias: bool = True, scale: float = 0.0
     ) -> None:
         super().__init__()
-        self.heads, self.dropout, self.scale = heads, dropout, scale
+        self.heads = heads
+        self.dropout = dropout
+        self.scale = scale
         self.qkv = nn.Linear(width, 3 * width, bias=bias)
         self.proj = nn.Linear(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(x).chunk(3, dim=-1)
-        return self.proj(attend(q, k, v, self.heads, self.dropout if self.training else 0.0, self.scale))
+        dropout = self.dropout if self.training else 0.0
+        return self.proj(attend(q, k, v, self.heads, dropout, self.scale))
 
 
 class Mlp(nn.Module):
-    """fc2(dropout(GELU(fc1(x))))."""
+    """A transformer's feed-forward network, fc2(dropout(GELU(fc1(x)))): [..., width] → [..., width]."""
 
     def __init__(self, width: int, hidden: int, dropout: float = 0.0) -> None:
         super().__init__()
@@ -82,9 +101,18 @@ class Mlp(nn.Module):
 
 
 class TransformerBlock(Block):
-    """x += attention(norm1(x)); x += mlp(norm2(x)), with dropout and drop-path on both branches.
+    """A pre-norm transformer block (Xiong et al., 2020): [B, N, width] → [B, N, width].
 
-    `dropout` applies inside the MLP too, unless `hidden_dropout` is given.
+        x ← x + attention(norm1(x))
+        x ← x + mlp(norm2(x))
+
+    Args:
+        mlp_ratio: The MLP's hidden width over `width`.
+        dropout: On the output of both branches.
+        hidden_dropout: Inside the MLP. By default it is `dropout`.
+        attention_dropout: On the softmax probabilities.
+        drop_path: The rate of stochastic depth, on both branches.
+        attention: (width, heads, attention_dropout) → the attention layer.
     """
 
     def __init__(
@@ -104,7 +132,9 @@ class TransformerBlock(Block):
         self.attn = attention(width, heads, attention_dropout)
         self.drop1 = nn.Sequential(Dropout(dropout), DropPath(drop_path))
         self.norm2 = nn.LayerNorm(width)
-        self.mlp = Mlp(width, mlp_ratio * width, dropout if hidden_dropout is None else hidden_dropout)
+        if hidden_dropout is None:
+            hidden_dropout = dropout
+        self.mlp = Mlp(width, mlp_ratio * width, hidden_dropout)
         self.drop2 = nn.Sequential(Dropout(dropout), DropPath(drop_path))
 
     def forward(self, x: Tensor) -> Tensor:

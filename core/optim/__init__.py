@@ -1,4 +1,7 @@
-"""Optimisers as chains of pure (init, update) pairs, with their schedules and parameter rules."""
+"""Optimisers as chains of pure (init, update) pairs, as in optax, with their schedules and parameter rules.
+
+In the equations, θ is a parameter, g its gradient or the update so far, and lr the scheduled learning rate.
+"""
 
 from core.optim import schedules
 from core.optim.applying import apply_gradients

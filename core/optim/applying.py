@@ -12,18 +12,47 @@ from core.tree import Params, Tree
 GROUP_BYTES = 2**22
 
 
-def _merged(whole: Tree, part: Tree) -> Tree:
-    # torch 2.9 and 2.10 cannot compile an `is` between dicts.
-    if not isinstance(whole, dict) or (not torch.compiler.is_compiling() and whole is part):
-        return part
-    return whole | {name: _merged(whole[name], child) for name, child in part.items()}
+def apply_gradients(
+    optimizer: Transform,
+    grads: Params,
+    state: Tree,
+    params: Params,
+    clock: Clock,
+    unused: Collection[str] = (),
+) -> tuple[Params, Tree]:
+    """One optimiser step: `optimizer.update`, and the updates added to the parameters.
+
+    On a CPU, a leafwise optimiser takes a few parameters at a time, so its temporaries stay in the cache.
+
+    Args:
+        grads: By parameter name. The dict is emptied on the way, to free its memory.
+        state: The optimiser's, from `optimizer.init`.
+        unused: Parameters that stay as they are, with their optimiser state, as `torch.optim` leaves those
+            without a gradient. `grads` has zeros for them.
+
+    Returns:
+        The new parameters and the new optimiser state.
+    """
+    in_chunks = optimizer.leafwise and tree.on_host(next(iter(grads.values())))
+    chunks = tree.chunks_by_size(grads, GROUP_BYTES) if in_chunks else [list(grads)]
+    new_params = dict(params)
+    new_state = state
+    for names in chunks:
+        updates, chunk_state = optimizer.update(_pop(grads, names), state, params, clock)
+        new_params |= tree.add({name: params[name] for name in updates}, updates)
+        new_state = _merged(new_state, chunk_state)
+    if unused:
+        new_params |= {name: params[name] for name in unused}
+        new_state = _with_old_entries(new_state, state, set(unused), params)
+        new_state = with_missed(new_state, unused, increment=1)
+    return new_params, new_state
 
 
 def with_missed(state: Tree, names: Collection[str], increment: int = 0) -> Tree:
     """The optimiser's state with `increment` added to these parameters' counts of missed updates.
 
-    A transform that needs such counts keeps a dict named "missed". A parameter gets its entry when it first
-    misses an update, so that the usual step pays nothing for them.
+    A transform that needs such counts, as Adam's bias correction does, keeps a dict named "missed". A
+    parameter gets its entry when it first misses an update, so that the usual step pays nothing for them.
     """
     if not names or not isinstance(state, dict):
         return state
@@ -34,38 +63,25 @@ def with_missed(state: Tree, names: Collection[str], increment: int = 0) -> Tree
     return state | {"missed": missed | counts}
 
 
-def _left_alone(new: Tree, old: Tree, names: Collection[str], params: Params) -> Tree:
+def _pop(tensors: Params, names: list[str]) -> Params:
+    return {name: tensors.pop(name) for name in names}
+
+
+def _merged(whole: Tree, part: Tree) -> Tree:
+    """`whole`, with the leaves that `part` has."""
+    if not isinstance(whole, dict):
+        return part
+    # A shortcut for what has not changed. torch 2.9 and 2.10 cannot compile an `is` between dicts.
+    if not torch.compiler.is_compiling() and whole is part:
+        return part
+    return whole | {name: _merged(whole[name], child) for name, child in part.items()}
+
+
+def _with_old_entries(new: Tree, old: Tree, names: Collection[str], params: Params) -> Tree:
     """`new`, with the `old` entries for these names in each of its dicts that are keyed by parameter."""
     if not isinstance(new, dict):
         return new
-    if new.keys() <= params.keys() and not any(isinstance(x, dict) for x in new.values()):
+    is_flat = not any(isinstance(child, dict) for child in new.values())
+    if is_flat and new.keys() <= params.keys():
         return {name: old[name] if name in names else entry for name, entry in new.items()}
-    return {key: _left_alone(child, old[key], names, params) for key, child in new.items()}
-
-
-def apply_gradients(
-    optimizer: Transform,
-    grads: Params,
-    state: Tree,
-    params: Params,
-    clock: Clock,
-    unused: Collection[str] = (),
-) -> tuple[Params, Tree]:
-    """The next parameters and optimiser state. `grads` is emptied on the way, to free its memory.
-
-    On a CPU, a leafwise optimiser takes a few parameters at a time, so its temporaries stay in the cache.
-
-    Args:
-        unused: Parameters that stay as they are, with their optimiser state, as `torch.optim` leaves those
-            without a gradient. `grads` has zeros for them.
-    """
-    grouped = optimizer.leafwise and tree.on_host(next(iter(grads.values())))
-    new_params, new_state = dict(params), state
-    for names in tree.in_runs(grads, GROUP_BYTES) if grouped else [list(grads)]:
-        updates, part = optimizer.update({name: grads.pop(name) for name in names}, state, params, clock)
-        new_params |= tree.add({name: params[name] for name in updates}, updates)
-        new_state = _merged(new_state, part)
-    if unused:
-        new_params |= {name: params[name] for name in unused}
-        new_state = with_missed(_left_alone(new_state, state, set(unused), params), unused, 1)
-    return new_params, new_state
+    return {key: _with_old_entries(child, old[key], names, params) for key, child in new.items()}

@@ -11,13 +11,15 @@ from core.optim.schedules import Clock
 from core.optim.transforms import Transform, hyperparameters, updated, zeros
 from core.tree import Params, Tree
 
-_QUINTIC = (3.4445, -4.7750, 2.0315)
+# The a, b and c of `orthogonalize`, from Jordan et al.
+_NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _SMALLEST_NORM = 1e-7
+_ADAMW_MEAN_SQUARE = 0.04  # AdamW's updates have a root mean square of about 0.2.
 RATE_ADJUSTMENTS = ("original", "match_rms_adamw")
 
 
 def scale_by_lion(b1: float = 0.9, b2: float = 0.99) -> Transform:
-    """The update is sign(β₁·m + (1 − β₁)·g), and then m ← β₂·m + (1 − β₂)·g (Chen et al., 2023)."""
+    """Lion: the update is sign(β₁·m + (1 − β₁)·g), and then m ← β₂·m + (1 − β₂)·g (Chen et al., 2023)."""
 
     def init(params: Params) -> Tree:
         return {"lion": {"hyper": hyperparameters(b1=b1, b2=b2), "mean": zeros(params)}}
@@ -26,7 +28,8 @@ def scale_by_lion(b1: float = 0.9, b2: float = 0.99) -> Transform:
         hyper = state["lion"]["hyper"]
         mean = {name: state["lion"]["mean"][name] for name in updates}
         signs = tree.sign(tree.lerp(mean, updates, 1 - hyper["b1"]))
-        return signs, updated(state, "lion", mean=tree.lerp(mean, updates, 1 - hyper["b2"]))
+        new_mean = tree.lerp(mean, updates, 1 - hyper["b2"])
+        return signs, updated(state, "lion", mean=new_mean)
 
     return Transform(init, update, leafwise=True, elementwise=True)
 
@@ -36,14 +39,19 @@ def orthogonalize(matrix: Tensor, steps: int, dtype: torch.dtype) -> Tensor:
 
     X starts as the matrix over its Frobenius norm. Each iteration is X ← a·X + (b·A + c·A²)·X, with A = X·Xᵀ.
     """
-    a, b, c = _QUINTIC
+    a, b, c = _NEWTON_SCHULZ_COEFFICIENTS
     is_tall = matrix.shape[0] > matrix.shape[1]
-    x = matrix.to(dtype).T if is_tall else matrix.to(dtype)  # A is then the smaller of the two products.
+    x = matrix.to(dtype)
+    if is_tall:
+        x = x.T  # A is then the smaller of the two products.
     x = x / x.norm().clamp(min=_SMALLEST_NORM)
     for _ in range(steps):
         gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return (x.T if is_tall else x).to(matrix.dtype)
+        polynomial = torch.addmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.addmm(x, polynomial, x, beta=a)
+    if is_tall:
+        x = x.T
+    return x.to(matrix.dtype)
 
 
 def scale_by_muon(
@@ -53,11 +61,14 @@ def scale_by_muon(
     adjustment: str = "original",
     dtype: torch.dtype = torch.bfloat16,
 ) -> Transform:
-    """m ← μ·m + (1 − μ)·g. The update is m, or μ·m + (1 − μ)·g, orthogonalised (Jordan et al., 2024).
+    """Muon (Jordan et al., 2024): m ← μ·m + (1 − μ)·g, and the update is m, orthogonalised.
 
     A kernel [R, ...] counts as a matrix [R, C].
 
     Args:
+        momentum: μ.
+        nesterov: Orthogonalises μ·m + (1 − μ)·g in place of m.
+        steps, dtype: The number of Newton-Schulz iterations, and what they compute in.
         adjustment: The update is multiplied by √max(1, R / C) if "original", and by 0.2 · √max(R, C) if
             "match_rms_adamw", with which AdamW's rate and decay carry over (Liu et al., 2025).
     """
@@ -65,7 +76,8 @@ def scale_by_muon(
         raise InvalidArgument(f"Muon's adjustment is {' or '.join(RATE_ADJUSTMENTS)}, not {adjustment!r}.")
 
     def init(params: Params) -> Tree:
-        if unfit := [name for name, param in params.items() if param.ndim < 2 or param.is_complex()]:
+        unfit = [name for name, param in params.items() if param.ndim < 2 or param.is_complex()]
+        if unfit:
             raise InvalidArgument(
                 f"Muon updates real matrices, unlike {abridge(unfit)}. Give the others to another optimiser, "
                 "with optim.partition."
@@ -73,15 +85,20 @@ def scale_by_muon(
         return {"muon": {"hyper": hyperparameters(momentum=momentum), "mean": zeros(params)}}
 
     def direction(x: Tensor) -> Tensor:
-        rows, columns = x.shape[0], x.shape[1:].numel()
-        squared_scale = max(1, rows / columns) if adjustment == "original" else 0.04 * max(rows, columns)
+        rows = x.shape[0]
+        columns = x.shape[1:].numel()
+        if adjustment == "original":
+            squared_scale = max(1, rows / columns)
+        else:
+            squared_scale = _ADAMW_MEAN_SQUARE * max(rows, columns)
         matrix = orthogonalize(x.reshape(rows, columns), steps, dtype) * math.sqrt(squared_scale)
         return matrix.contiguous().view(x.shape)
 
     def update(updates: Params, state: Tree, params: Params, clock: Clock) -> tuple[Params, Tree]:
         mu = state["muon"]["hyper"]["momentum"]
-        mean = tree.lerp({name: state["muon"]["mean"][name] for name in updates}, updates, 1 - mu)
-        ahead = tree.lerp(updates, mean, mu) if nesterov else mean
-        return tree.map_leaves(direction, ahead), updated(state, "muon", mean=mean)
+        mean = {name: state["muon"]["mean"][name] for name in updates}
+        mean = tree.lerp(mean, updates, 1 - mu)
+        momenta = tree.lerp(updates, mean, mu) if nesterov else mean
+        return tree.map_leaves(direction, momenta), updated(state, "muon", mean=mean)
 
     return Transform(init, update, leafwise=True)

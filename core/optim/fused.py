@@ -1,24 +1,36 @@
 """SGD and Adam as torch's fused kernels: one pass over the weights, in place, with the finite check inside.
 
-The kernels take their hyperparameters as numbers, so schedules are worked out on the host.
+This is a faster way to compute what the chains of `optimizers` define, on the same state. The kernels take
+their hyperparameters as numbers, so schedules are worked out on the host.
 """
 
 import collections
-import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from core import mirror, tree
 from core.optim.applying import GROUP_BYTES
+from core.optim.groups import groups_of
 from core.optim.schedules import Clock
-from core.optim.transforms import Stage, Transform, stages_of, updated
+from core.optim.transforms import Transform, stages_of, updated
 from core.tree import Params, Tree
 
-_FUSABLE = re.compile(r"((weight_decay )?(momentum|adam)|adam weight_decay) rate( multipliers)?")
+# The chains that have a kernel, by their entries in the state. Each may be followed by "multipliers".
+_FUSABLE_CHAINS = (
+    ["momentum", "rate"],
+    ["weight_decay", "momentum", "rate"],
+    ["adam", "rate"],
+    ["weight_decay", "adam", "rate"],
+    ["adam", "weight_decay", "rate"],
+)
 _DTYPES = (torch.float32, torch.float64)
+# Given a momentum of 0, the kernel would not store the gradient as the velocity. This is far below rounding.
+_NEGLIGIBLE_MOMENTUM = 1e-25
+
+_Kernel: TypeAlias = Callable[..., None]
 
 
 def can_fuse(optimizer: Transform, state: Tree, grads: Params) -> bool:
@@ -26,14 +38,19 @@ def can_fuse(optimizer: Transform, state: Tree, grads: Params) -> bool:
     first = next(iter(grads.values()))
     if tree.is_traced() or not (first.is_cpu or first.is_cuda):
         return False
-    return all(x.dtype in _DTYPES for x in grads.values()) and _is_fusable(optimizer, state)
+    return all(x.dtype in _DTYPES for x in grads.values()) and _has_kernel(optimizer, state)
 
 
-def _is_fusable(optimizer: Transform, state: Tree) -> bool:
-    if groups := getattr(optimizer.update, "groups", None):
-        return all(_is_fusable(each, state["groups"][name]["state"]) for name, each in groups.items())
-    entries = " ".join(stage.entry for stage in stages_of(optimizer) or ())
-    return bool(_FUSABLE.fullmatch(entries)) and not state.get("adam", {}).get("missed")
+def _has_kernel(optimizer: Transform, state: Tree) -> bool:
+    groups = groups_of(optimizer)
+    if groups:
+        return all(_has_kernel(group, state["groups"][name]["state"]) for name, group in groups.items())
+    entries = [stage.entry for stage in stages_of(optimizer) or ()]
+    if entries and entries[-1] == "multipliers":
+        entries.pop()
+    # The kernel is given one step count, which is wrong for a parameter that has missed updates.
+    has_missed_updates = bool(state.get("adam", {}).get("missed"))
+    return entries in _FUSABLE_CHAINS and not has_missed_updates
 
 
 def apply(
@@ -49,115 +66,166 @@ def apply(
 
     Args:
         clock: On the host.
-        finite: If given, the tensors of `params` and `state` are updated in place, and only if this holds.
-            The state's scalars are new in any case.
+        finite: A boolean scalar. If given, the tensors of `params` and `state` are updated in place, and only
+            if it is true. The state's scalars are new in any case.
     """
-    groups = getattr(optimizer.update, "groups", None)
-    if groups is None:
-        return _Update(optimizer, state, params, clock, finite).run(grads)
-    changed = dict(state["groups"])
+    groups = groups_of(optimizer)
+    if not groups:
+        return _FusedUpdate(optimizer, state, params, clock, finite).run(grads)
+    group_states = dict(state["groups"])
     for name, transform in groups.items():
-        if own := {member: grads.pop(member) for member in changed[name]["mask"] if member in grads}:
-            params, inner = apply(transform, own, changed[name]["state"], params, clock, finite=finite)
-            changed[name] = changed[name] | {"state": inner}
-    return params, state | {"groups": changed}
+        group = group_states[name]
+        group_grads = {member: grads.pop(member) for member in group["mask"] if member in grads}
+        if group_grads:
+            params, new_state = apply(transform, group_grads, group["state"], params, clock, finite=finite)
+            group_states[name] = group | {"state": new_state}
+    return params, state | {"groups": group_states}
 
 
-class _Update:
+class _Settings(NamedTuple):
+    """What the parameters in one call of a kernel have in common."""
+
+    weight_decay: float
+    lr: float
+    dtype: torch.dtype
+
+
+class _FusedUpdate:
     """One update of one chain."""
 
     def __init__(
         self, optimizer: Transform, state: Tree, params: Params, clock: Clock, finite: Tensor | None
     ) -> None:
-        self._stages: Mapping[str, Stage] = {stage.entry: stage for stage in stages_of(optimizer) or ()}
-        self._state, self._params, self._clock, self._finite = state, dict(params), clock, finite
-        self._entry = "adam" if "adam" in self._stages else "momentum"
-        kinds = ("mean", "square") if self._entry == "adam" else ("velocity",)
-        self._moments = {kind: dict(state[self._entry][kind]) for kind in kinds}
-        rate = state["rate"]
-        self._rate = self._stages["rate"].schedule(mirror.read(rate["hyper"]["lr"]), clock) * mirror.read(
-            rate["factor"]
-        )
+        self._stages = {stage.entry: stage for stage in stages_of(optimizer) or ()}
+        self._state = state
+        self._params = dict(params)
+        self._clock = clock
+        self._finite = finite
+        self._in_place = finite is not None
+        self._device = state["rate"]["current"].device
+        if "adam" in self._stages:
+            self._moments = {name: dict(state["adam"][name]) for name in ("mean", "square")}
+        else:
+            self._moments = {"velocity": dict(state["momentum"]["velocity"])}
+        scheduled_lr = self._stages["rate"].schedule(mirror.read(state["rate"]["hyper"]["lr"]), clock)
+        self._lr = scheduled_lr * mirror.read(state["rate"]["factor"])
 
     def run(self, grads: Params) -> tuple[Params, Tree]:
-        device = self._state["rate"]["current"].device
-        changes: dict[str, Any] = dict(self._moments)
-        if self._entry == "adam":
-            changes["count"] = self._state["adam"]["count"] + 1
-        kernel = self._adam(changes["count"].float()) if self._entry == "adam" else self._sgd()
-        on_host, in_place = device.type == "cpu", self._finite is not None
-        if not (in_place and on_host and not self._finite):
-            skip = None if on_host or self._finite is None else (~self._finite).float()
-            # A CPU copies a few parameters at a time, and updates them while they are in its cache.
-            for run in tree.in_runs(grads, GROUP_BYTES) if on_host and not in_place else [list(grads)]:
-                for (decay, rate, _), names in self._by_settings(run, grads).items():
-                    kernel(*self._operands(names, grads), weight_decay=decay, lr=rate, found_inf=skip)
-        state = updated(self._state, self._entry, **changes)
-        return self._params, updated(state, "rate", current=self._rate.to(device, non_blocking=True))
+        if "adam" in self._stages:
+            count = self._state["adam"]["count"] + 1
+            self._launch(self._adam_kernel(count.float()), grads)
+            state = updated(self._state, "adam", count=count, **self._moments)
+        else:
+            self._launch(self._sgd_kernel(), grads)
+            state = updated(self._state, "momentum", **self._moments)
+        current_lr = self._lr.to(self._device, non_blocking=True)
+        return self._params, updated(state, "rate", current=current_lr)
 
-    def _number(self, entry: str, name: str) -> float:
+    def _launch(self, kernel: _Kernel, grads: Params) -> None:
+        """Updates `self._params` and `self._moments`."""
+        on_cpu = self._device.type == "cpu"
+        found_inf = None
+        if self._finite is not None:
+            if not on_cpu:
+                found_inf = (~self._finite).float()  # The kernel skips the update, with no wait for it.
+            elif not self._finite:
+                return
+        # A CPU copies a few parameters at a time, and updates them while they are in its cache.
+        in_chunks = on_cpu and not self._in_place
+        chunks = tree.chunks_by_size(grads, GROUP_BYTES) if in_chunks else [list(grads)]
+        for chunk in chunks:
+            for settings, names in self._by_settings(chunk, grads).items():
+                kernel(self._operands(names, grads), settings, found_inf)
+
+    def _hyperparameter(self, entry: str, name: str) -> float:
         return float(mirror.read(self._state[entry]["hyper"][name]))
 
-    def _by_settings(
-        self, names: list[str], grads: Params
-    ) -> dict[tuple[float, float, torch.dtype], list[str]]:
-        """The names by their decay, their rate and their type."""
+    def _by_settings(self, names: list[str], grads: Params) -> dict[_Settings, list[str]]:
         decayed = self._state["weight_decay"]["mask"] if "weight_decay" in self._stages else ()
-        scaled = self._state["multipliers"]["hyper"] if "multipliers" in self._stages else ()
-        decay, rate = self._number("weight_decay", "decay") if decayed else 0.0, float(self._rate)
-        found = collections.defaultdict(list)
+        multiplied = self._state["multipliers"]["hyper"] if "multipliers" in self._stages else ()
+        decay = self._hyperparameter("weight_decay", "decay") if decayed else 0.0
+        lr = float(self._lr)
+        grouped = collections.defaultdict(list)
         for name in names:
-            multiplier = self._number("multipliers", name) if name in scaled else 1.0
-            found[decay if name in decayed else 0.0, rate * multiplier, grads[name].dtype].append(name)
-        return found
+            own_decay = decay if name in decayed else 0.0
+            multiplier = self._hyperparameter("multipliers", name) if name in multiplied else 1.0
+            grouped[_Settings(own_decay, lr * multiplier, grads[name].dtype)].append(name)
+        return grouped
 
     def _operands(self, names: list[str], grads: Params) -> list[list[Tensor]]:
-        """The parameters, gradients and moments. The kernels read memory in order, whatever the strides."""
-        params = {name: self._params[name] for name in names}
-        written = []
-        for holder in (self._params, *self._moments.values()):
-            tensors = {name: tree.laid_out_as(x, holder[name].to(x.dtype)) for name, x in params.items()}
-            holder.update(tree.clone(tensors) if self._finite is None else tensors)
-            written.append([holder[name] for name in names])
-        operands = [
-            written[0],
-            [tree.laid_out_as(params[name], grads.pop(name)) for name in names],
-            *written[1:],
-        ]
-        return [[x if x.is_contiguous() else x.T for x in tensors] for tensors in operands]
+        """A kernel's lists: the parameters, the gradients, and each moment.
 
-    def _adam(self, count: Tensor) -> Any:
+        The kernels read memory in order whatever the strides, so all lists take the parameters' layout.
+        """
+        like = {name: self._params[name] for name in names}
+        params = self._writable(self._params, like)
+        moments = [self._writable(moment, like) for moment in self._moments.values()]
+        gradients = [tree.laid_out_as(like[name], grads.pop(name)) for name in names]
+        return [_as_row_major(tensors) for tensors in (params, gradients, *moments)]
+
+    def _writable(self, holder: Params, like: Params) -> list[Tensor]:
+        """The tensors of `holder` for a kernel to write to. Unless in place, copies replace them there."""
+        tensors = {name: tree.laid_out_as(x, holder[name].to(x.dtype)) for name, x in like.items()}
+        if not self._in_place:
+            tensors = tree.clone(tensors)
+        holder.update(tensors)
+        return list(tensors.values())
+
+    def _adam_kernel(self, count: Tensor) -> _Kernel:
         is_decoupled = list(self._stages)[:2] == ["adam", "weight_decay"]
-        kernel: Any = torch._fused_adamw_ if is_decoupled else torch._fused_adam_
-        beta1, beta2, eps = (self._number("adam", name) for name in ("b1", "b2", "eps"))
+        fused_adam: Any = torch._fused_adamw_ if is_decoupled else torch._fused_adam_
+        beta1 = self._hyperparameter("adam", "b1")
+        beta2 = self._hyperparameter("adam", "b2")
+        eps = self._hyperparameter("adam", "eps")
 
-        def call(*lists: list[Tensor], **settings: Any) -> None:
-            counts = [count] * len(lists[0])
-            kernel(
-                *lists,
-                [],
-                counts,
+        def kernel(operands: list[list[Tensor]], settings: _Settings, found_inf: Tensor | None) -> None:
+            params, grads, means, squares = operands
+            fused_adam(
+                params,
+                grads,
+                means,
+                squares,
+                [],  # AMSGrad's maxima.
+                [count] * len(params),
+                lr=settings.lr,
                 beta1=beta1,
                 beta2=beta2,
+                weight_decay=settings.weight_decay,
                 eps=eps,
                 amsgrad=False,
                 maximize=False,
-                **settings,
+                found_inf=found_inf,
             )
 
-        return call
+        return kernel
 
-    def _sgd(self) -> Any:
+    def _sgd_kernel(self) -> _Kernel:
         stage = self._stages["momentum"]
-        momentum = float(
-            stage.schedule(mirror.read(self._state["momentum"]["hyper"]["momentum"]), self._clock)
-        )
-        # Given 0, the kernel would not store the gradient as the velocity. This is far below any rounding.
-        momentum = momentum or 1e-25
-        kernel: Any = torch._fused_sgd_
+        base_momentum = mirror.read(self._state["momentum"]["hyper"]["momentum"])
+        momentum = float(stage.schedule(base_momentum, self._clock))
+        if momentum == 0:
+            momentum = _NEGLIGIBLE_MOMENTUM
+        fused_sgd: Any = torch._fused_sgd_
 
-        def call(*lists: list[Tensor], **settings: Any) -> None:
-            fixed: dict[str, Any] = {"dampening": 0.0, "maximize": False, "is_first_step": False}
-            kernel(*lists, momentum=momentum, nesterov=stage.nesterov, **fixed, **settings)
+        def kernel(operands: list[list[Tensor]], settings: _Settings, found_inf: Tensor | None) -> None:
+            params, grads, velocities = operands
+            fused_sgd(
+                params,
+                grads,
+                velocities,
+                lr=settings.lr,
+                momentum=momentum,
+                nesterov=stage.nesterov,
+                weight_decay=settings.weight_decay,
+                dampening=0.0,
+                maximize=False,
+                is_first_step=False,
+                found_inf=found_inf,
+            )
 
-        return call
+        return kernel
+
+
+def _as_row_major(tensors: list[Tensor]) -> list[Tensor]:
+    """A column-major matrix is passed as its transpose, which is a view."""
+    return [x if x.is_contiguous() else x.T for x in tensors]

@@ -23,51 +23,62 @@ def partition(groups: Mapping[str, tuple[Rule, Transform]]) -> Transform:
     for name in groups:
         if not name.isidentifier():
             raise InvalidArgument(f"A group's name is made of letters, digits and _, unlike {name!r}.")
+    transforms = {name: transform for name, (_, transform) in groups.items()}
 
     def init(params: Params) -> Tree:
-        members = {name: rule(params) for name, (rule, _) in groups.items()}
-        _check_members(members, params)
-        states = {
-            name: {
-                "mask": {member: torch.tensor(True) for member in members[name]},
-                "state": transform.init({member: params[member] for member in members[name]}),
+        members_by_group = {name: rule(params) for name, (rule, _) in groups.items()}
+        _check_members(members_by_group, params)
+        states = {}
+        for name, transform in transforms.items():
+            names = members_by_group[name]
+            mask = {member: torch.tensor(True) for member in names}
+            states[name] = {
+                "mask": mask,
+                "state": transform.init({member: params[member] for member in names}),
             }
-            for name, (_, transform) in groups.items()
-        }
         return {"groups": states}
 
     def update(updates: Params, state: Tree, params: Params, clock: Clock) -> tuple[Params, Tree]:
-        results: Params = {}
-        changed: Tree = {}
-        for name, (_, transform) in groups.items():
-            own = state["groups"][name]
-            chosen = {member: x for member, x in updates.items() if member in own["mask"]}
-            if chosen:
-                chosen, inner = transform.update(chosen, own["state"], params, clock)
-                results |= chosen
-                changed[name] = own | {"state": inner}
-        return results, state | {"groups": changed}
+        new_updates: Params = {}
+        new_groups: Tree = {}
+        for name, transform in transforms.items():
+            group = state["groups"][name]
+            group_updates = {member: x for member, x in updates.items() if member in group["mask"]}
+            if group_updates:
+                group_updates, group_state = transform.update(group_updates, group["state"], params, clock)
+                new_updates |= group_updates
+                new_groups[name] = group | {"state": group_state}
+        return new_updates, state | {"groups": new_groups}
 
-    vars(update)["groups"] = {name: transform for name, (_, transform) in groups.items()}
-    transforms = [transform for _, transform in groups.values()]
+    vars(update)["groups"] = transforms  # For `groups_of`.
     return Transform(
-        init, update, all(x.leafwise for x in transforms), all(x.elementwise for x in transforms)
+        init,
+        update,
+        leafwise=all(transform.leafwise for transform in transforms.values()),
+        elementwise=all(transform.elementwise for transform in transforms.values()),
     )
 
 
-def _check_members(members: Mapping[str, list[str]], params: Params) -> None:
+def groups_of(optimizer: Transform) -> dict[str, Transform]:
+    """Each group's transform, if the optimiser is a `partition`. Otherwise it is empty."""
+    return getattr(optimizer.update, "groups", {})
+
+
+def _check_members(members_by_group: Mapping[str, list[str]], params: Params) -> None:
     owners: dict[str, list[str]] = {name: [] for name in params}
-    for group, names in members.items():
+    for group, names in members_by_group.items():
         if not names:
             raise InvalidArgument(f"The optimiser's group {group!r} has no trainable parameter.")
         for name in dict.fromkeys(names):
             owners[name].append(group)
-    if orphans := [name for name, found in owners.items() if not found]:
+    orphans = [name for name, groups in owners.items() if not groups]
+    if orphans:
         raise InvalidArgument(
             f"No group of the optimiser has {abridge(orphans)}. Add a group for what is left, whose rule is "
             "optim.other_than(...), or freeze it."
         )
-    if shared := [f"{name} (in {' and '.join(found)})" for name, found in owners.items() if len(found) > 1]:
+    shared = [f"{name} (in {' and '.join(groups)})" for name, groups in owners.items() if len(groups) > 1]
+    if shared:
         raise InvalidArgument(f"A parameter belongs in one group of the optimiser, unlike {abridge(shared)}.")
 
 
@@ -80,16 +91,18 @@ def elementwise_names(optimizer: Transform, params: Params) -> list[str]:
     """The parameters that the optimiser could be given any slice of."""
     if optimizer.elementwise:
         return list(params)
-    groups = getattr(optimizer.update, "groups", {})
-    found = members(optimizer.init(params)) if groups else {}
-    own = {name: {member: params[member] for member in found[name]} for name in groups}
-    return [
-        member for name, transform in groups.items() for member in elementwise_names(transform, own[name])
-    ]
+    groups = groups_of(optimizer)
+    if not groups:
+        return []
+    members_by_group = members(optimizer.init(params))
+    names = []
+    for group, transform in groups.items():
+        names += elementwise_names(transform, {name: params[name] for name in members_by_group[group]})
+    return names
 
 
 def current_rates(state: Tree, label: str = "lr") -> Params:
-    """The rates last used: "lr" for an optimiser's own, and "lr_<name>" for each group's."""
+    """The learning rates last used: "lr" for an optimiser's own, and "lr_<name>" for each group's."""
     rates = {label: state["rate"]["current"]} if "rate" in state else {}
     for name, group in state.get("groups", {}).items():
         rates |= current_rates(group["state"], f"{label}_{name}")
@@ -97,10 +110,12 @@ def current_rates(state: Tree, label: str = "lr") -> Params:
 
 
 def with_rates(state: Tree, change: Callable[[Tree], Tree]) -> Tree:
-    """The state with `change` applied to the entry of its rate or, if it has none, to each group's."""
+    """The state with `change` applied to the entry of its learning rate or, if it has none, to each group's."""
     if "rate" in state:
         return state | {"rate": change(state["rate"])}
     if "groups" not in state:
         return state
-    groups = {name: x | {"state": with_rates(x["state"], change)} for name, x in state["groups"].items()}
+    groups = {}
+    for name, group in state["groups"].items():
+        groups[name] = group | {"state": with_rates(group["state"], change)}
     return state | {"groups": groups}

@@ -1,5 +1,8 @@
 """Schedules: functions from a hyperparameter's base value and the clock to its current value.
 
+In the equations, t is the clock in the schedule's `unit`: "step" counts updates, "batch" micro-batches, "epoch"
+epochs with their fraction, and "whole_epoch" finished epochs. Lengths and milestones are in that unit too.
+
 >>> rate = compose(step_decay([2], 0.1, "whole_epoch"), warmup(10, "step"))
 >>> [round(float(rate(torch.tensor(0.5), Clock.at(step, 10))), 3) for step in (0, 5, 10, 20)]
 [0.0, 0.25, 0.5, 0.05]
@@ -45,24 +48,28 @@ class Clock(NamedTuple):
 
     @property
     def whole_epoch(self) -> Tensor:
+        """Finished epochs."""
         return self.epoch.floor()
 
     def to(self, device: torch.device) -> "Clock":
         """The clock on a device, in one copy that does not wait for it."""
         if self.step.device == device:
             return self
-        return Clock(*torch.stack(tuple(self)).to(device, non_blocking=True).unbind())
+        step, batch, epoch = torch.stack(tuple(self)).to(device, non_blocking=True).unbind()
+        return Clock(step, batch, epoch)
 
     @staticmethod
     def at(step: int | Tensor, batches_per_epoch: int, batch: int | Tensor | None = None) -> "Clock":
         """The clock at a step. `batch` defaults to `step`, as without accumulation."""
         batches = torch.as_tensor(step if batch is None else batch).double()
         # Whole epochs are counted in integers: a GPU divides by multiplying, and can land just short.
-        epoch = batches // batches_per_epoch + batches % batches_per_epoch / batches_per_epoch
+        whole_epochs = batches // batches_per_epoch
+        epoch = whole_epochs + batches % batches_per_epoch / batches_per_epoch
         return Clock(torch.as_tensor(step).double(), batches, epoch)
 
 
 Schedule: TypeAlias = Callable[[Tensor, Clock], Tensor]
+"""(base value, clock) → the value now, as float64 scalars."""
 
 
 def _time(clock: Clock, unit: Unit) -> Tensor:
@@ -76,7 +83,7 @@ def constant(value: Tensor, clock: Clock) -> Tensor:
 
 
 def warmup(length: float, unit: Unit, initial: float = 0.0) -> Schedule:
-    """initial + (value − initial) · min(1, t / length)."""
+    """A linear warm-up: initial + (value − initial) · min(1, t / length). A length of 0 is none."""
 
     def schedule(value: Tensor, clock: Clock) -> Tensor:
         return initial + (value - initial) * (_time(clock, unit) / length).clamp(max=1)
@@ -85,7 +92,10 @@ def warmup(length: float, unit: Unit, initial: float = 0.0) -> Schedule:
 
 
 def cosine(end: float, unit: Unit, *, start: float = 0, floor: float = 0, floor_ratio: float = 0) -> Schedule:
-    """Half a cosine from the value at t = start down to floor + floor_ratio · value at t = end."""
+    """Cosine annealing (Loshchilov and Hutter, 2017): low + (value − low) · (1 + cos(π·p)) / 2.
+
+    The progress p goes from 0 at t = start to 1 at t = end, and low = floor + floor_ratio · value.
+    """
 
     def schedule(value: Tensor, clock: Clock) -> Tensor:
         progress = ((_time(clock, unit) - start) / (end - start)).clamp(0, 1)
@@ -96,7 +106,7 @@ def cosine(end: float, unit: Unit, *, start: float = 0, floor: float = 0, floor_
 
 
 def step_decay(milestones: Sequence[float], factor: float, unit: Unit) -> Schedule:
-    """value · factor^(number of milestones ≤ t)."""
+    """value · factor^(number of milestones ≤ t), as torch's `MultiStepLR`."""
 
     def schedule(value: Tensor, clock: Clock) -> Tensor:
         for milestone in milestones:
@@ -107,24 +117,35 @@ def step_decay(milestones: Sequence[float], factor: float, unit: Unit) -> Schedu
 
 
 def staircase(every: float, factor: float, unit: Unit) -> Schedule:
-    """value · factor^⌊t / every⌋."""
-    return lambda value, clock: value * factor ** (_time(clock, unit) // every)
+    """value · factor^⌊t / every⌋, as torch's `StepLR`."""
+
+    def schedule(value: Tensor, clock: Clock) -> Tensor:
+        return value * factor ** (_time(clock, unit) // every)
+
+    return schedule
 
 
 def warm_restarts(cycle: float, rise: float, unit: Unit, *, floor: float = 0, factor: float = 1) -> Schedule:
-    """Cycles that climb from `floor` for `rise`, then fall along a cosine. Peak k is value · factor^k."""
+    """Cosine annealing with warm restarts (Loshchilov and Hutter, 2017), and a warm-up in each cycle.
+
+    Args:
+        cycle: The length of every cycle.
+        rise: The length of the linear climb from `floor` to the cycle's peak. A cosine then falls back.
+        factor: Cycle k, counted from 0, peaks at value · factor^k.
+    """
+    peak = staircase(cycle, factor, unit)
 
     def schedule(value: Tensor, clock: Clock) -> Tensor:
         t = _time(clock, unit) % cycle
         falling = (1 + torch.cos(math.pi * (t - rise) / (cycle - rise))) / 2
         height = torch.where(t < rise, t / rise, falling) if rise else falling
-        return floor + (staircase(cycle, factor, unit)(value, clock) - floor) * height
+        return floor + (peak(value, clock) - floor) * height
 
     return schedule
 
 
 def saturating(scale: float) -> Schedule:
-    """value · (1 − exp(−(step + 1) / scale)): a ramp for an average's decay."""
+    """value · (1 − exp(−(step + 1) / scale)): a ramp for an EMA's decay."""
 
     def schedule(value: Tensor, clock: Clock) -> Tensor:
         return -value * torch.expm1((clock.step + 1) / -scale)
@@ -133,12 +154,12 @@ def saturating(scale: float) -> Schedule:
 
 
 def ratio_ramp(value: Tensor, clock: Clock) -> Tensor:
-    """min(value, (step + 1) / (step + 10)): another ramp for an average's decay."""
+    """min(value, (step + 1) / (step + 10)): another ramp for an EMA's decay."""
     return torch.minimum(value, (clock.step + 1) / (clock.step + 10))
 
 
 def compose(*stages: Schedule) -> Schedule:
-    """Each stage's result is the next one's base value."""
+    """Applies schedules in order: each one's result is the next one's base value."""
 
     def schedule(value: Tensor, clock: Clock) -> Tensor:
         for stage in stages:

@@ -4,16 +4,18 @@ A chain's state is one dict with an entry for each transform. An entry keeps its
 under "hyper", as float64 scalars, so that runs can differ in them and share a step function.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from core import tree
-from core.optim.rules import Rule, everything
+from core.optim.rules import Multipliers, Rule, everything
 from core.optim.schedules import Clock, Schedule, constant
 from core.tree import Params, Tree
+
+_CLIP_EPS = 1e-6  # As in `torch.nn.utils.clip_grad_norm_`.
 
 
 class Transform(NamedTuple):
@@ -39,6 +41,7 @@ class Stage(NamedTuple):
 
     Attributes:
         entry: The name of its entry in the state.
+        schedule: That of its learning rate or momentum.
     """
 
     entry: str
@@ -51,25 +54,26 @@ def stages_of(transform: Transform) -> tuple[Stage, ...] | None:
     return getattr(transform.update, "stages", None)
 
 
-def _staged(init: Any, update: Any, stage: Stage) -> Transform:
-    # On the function, so that a transform that is given another one is not taken for this.
+def _fusable(init: Any, update: Any, stage: Stage) -> Transform:
+    # The mark is on the function, so that `transform._replace(update=...)` loses it.
     update.stages = (stage,)
     return Transform(init, update, leafwise=True, elementwise=True)
 
 
 def chain(*transforms: Transform) -> Transform:
-    """Applies transforms in order."""
+    """Applies transforms in order, each to the updates of the one before. With none, it is the identity."""
 
     def init(params: Params) -> Tree:
         state: Tree = {}
         for transform in transforms:
-            own = transform.init(params)
-            if shared := own.keys() & state.keys():
+            entries = transform.init(params)
+            shared = entries.keys() & state.keys()
+            if shared:
                 raise ValueError(
                     f"Two transforms of a chain both keep the state {sorted(shared)}. "
                     "To give parameters optimisers of their own, use optim.partition."
                 )
-            state |= own
+            state |= entries
         return state
 
     def update(updates: Params, state: Tree, params: Params, clock: Clock) -> tuple[Params, Tree]:
@@ -77,21 +81,32 @@ def chain(*transforms: Transform) -> Transform:
             updates, state = transform.update(updates, state, params, clock)
         return updates, state
 
-    stages = [stages_of(transform) for transform in transforms]
-    if all(each is not None for each in stages):
-        vars(update)["stages"] = tuple(stage for each in stages for stage in each or ())
+    vars(update)["stages"] = _joined_stages(transforms)
     return Transform(
-        init, update, all(x.leafwise for x in transforms), all(x.elementwise for x in transforms)
+        init,
+        update,
+        leafwise=all(transform.leafwise for transform in transforms),
+        elementwise=all(transform.elementwise for transform in transforms),
     )
 
 
+def _joined_stages(transforms: Sequence[Transform]) -> tuple[Stage, ...] | None:
+    joined: tuple[Stage, ...] = ()
+    for transform in transforms:
+        stages = stages_of(transform)
+        if stages is None:
+            return None
+        joined += stages
+    return joined
+
+
 def hyperparameters(**values: float) -> Params:
-    """Numbers as the state keeps them."""
+    """Numbers as the state keeps them: float64 scalars."""
     return {name: torch.tensor(value, dtype=torch.float64) for name, value in values.items()}
 
 
 def zeros(params: Params) -> Params:
-    """A first moment for each parameter."""
+    """Zeros like each parameter, as a moment starts."""
     return tree.map_leaves(torch.zeros_like, params)
 
 
@@ -110,7 +125,7 @@ def updated(state: Tree, name: str, **changes: Tree) -> Tree:
 
 def clip_factor(norm: Tensor, state: Tree) -> Tensor:
     """What `clip_by_global_norm` multiplies gradients of this norm by."""
-    return (state["clip"]["hyper"]["max_norm"] / (norm + 1e-6)).clamp(max=1)
+    return (state["clip"]["hyper"]["max_norm"] / (norm + _CLIP_EPS)).clamp(max=1)
 
 
 def clip_by_global_norm(max_norm: float, rule: Rule = everything) -> Transform:
@@ -123,27 +138,33 @@ def clip_by_global_norm(max_norm: float, rule: Rule = everything) -> Transform:
         chosen = {name: updates[name] for name in state["clip"]["mask"] if name in updates}
         if not chosen:
             return updates, state
-        return updates | tree.multiply(chosen, clip_factor(tree.global_norm(chosen), state)), state
+        factor = clip_factor(tree.global_norm(chosen), state)
+        return updates | tree.multiply(chosen, factor), state
 
     return Transform(init, update)
 
 
 def add_weight_decay(decay: float, rule: Rule = everything) -> Transform:
-    """g ← g + decay · θ: L2 decay before the momentum or Adam transform, decoupled decay after it."""
+    """g ← g + decay · θ, for the rule's parameters.
+
+    Before the momentum or Adam transform in a chain it is an L2 penalty, and after it decoupled weight decay.
+    """
+    if not decay:
+        return chain()
 
     def init(params: Params) -> Tree:
         return {"weight_decay": {"hyper": hyperparameters(decay=decay), "mask": _mask(rule, params)}}
 
     def update(updates: Params, state: Tree, params: Params, clock: Clock) -> tuple[Params, Tree]:
-        own = state["weight_decay"]
-        chosen = {name: x for name, x in updates.items() if name in own["mask"]}
-        return updates | tree.add_scaled(chosen, params, own["hyper"]["decay"]), state
+        entry = state["weight_decay"]
+        chosen = {name: x for name, x in updates.items() if name in entry["mask"]}
+        return updates | tree.add_scaled(chosen, params, entry["hyper"]["decay"]), state
 
-    return _staged(init, update, Stage("weight_decay")) if decay else chain()
+    return _fusable(init, update, Stage("weight_decay"))
 
 
 def scale_by_momentum(momentum: float, nesterov: bool = False, schedule: Schedule = constant) -> Transform:
-    """v ← μ·v + g. The update is v, or g + μ·v with Nesterov's form."""
+    """Momentum: v ← μ·v + g, with μ = schedule(momentum). The update is v, or g + μ·v with `nesterov`."""
 
     def init(params: Params) -> Tree:
         return {"momentum": {"hyper": hyperparameters(momentum=momentum), "velocity": zeros(params)}}
@@ -154,55 +175,67 @@ def scale_by_momentum(momentum: float, nesterov: bool = False, schedule: Schedul
         updates = tree.add_scaled(updates, velocity, mu) if nesterov else velocity
         return updates, updated(state, "momentum", velocity=velocity)
 
-    return _staged(init, update, Stage("momentum", schedule, nesterov))
+    return _fusable(init, update, Stage("momentum", schedule, nesterov))
 
 
 def _as_real(tensors: Params) -> Params:
+    """Views each complex tensor as a real one, with a last axis of 2."""
     return {
         name: torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for name, x in tensors.items()
     }
 
 
 def _as_original(tensors: Params, like: Params) -> Params:
+    """Undoes `_as_real`."""
     return {name: torch.view_as_complex(x) if like[name].is_complex() else x for name, x in tensors.items()}
 
 
 def scale_by_adam(b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) -> Transform:
-    """m̂ / (√v̂ + ε), from bias-corrected averages of g and g² (Kingma and Ba, 2015).
+    """Adam's update m̂ / (√v̂ + ε), from bias-corrected EMAs of g and g² (Kingma and Ba, 2015).
 
     As in `torch.optim`, a parameter's correction counts only the updates that it took part in, and a complex
     number is a pair of real ones.
     """
 
     def init(params: Params) -> Tree:
-        moments = {"count": torch.tensor(0), "missed": {}, "mean": zeros(params), "square": zeros(params)}
-        return {"adam": {"hyper": hyperparameters(b1=b1, b2=b2, eps=eps), **moments}}
+        entry = {
+            "hyper": hyperparameters(b1=b1, b2=b2, eps=eps),
+            "count": torch.tensor(0),
+            "missed": {},
+            "mean": zeros(params),
+            "square": zeros(params),
+        }
+        return {"adam": entry}
 
-    def corrected(mean: Params, square: Params, count: Tensor, hyper: Params) -> Params:
-        # Both bias corrections are folded into scalars, which saves a pass over the parameters.
+    def bias_corrected_step(mean: Params, square: Params, count: Tensor, hyper: Params) -> Params:
+        # With r = √(1 − β₂ᵗ), the step is m / (√v + ε·r) · r / (1 − β₁ᵗ). Folding both corrections into
+        # scalars saves a pass over the parameters.
         root = torch.sqrt(1 - hyper["b2"] ** count)
         ratio = tree.divide(mean, tree.add(tree.sqrt(square), hyper["eps"] * root))
         return tree.multiply(ratio, root / (1 - hyper["b1"] ** count))
 
     def update(updates: Params, state: Tree, params: Params, clock: Clock) -> tuple[Params, Tree]:
-        own, hyper, grads = state["adam"], state["adam"]["hyper"], _as_real(updates)
-        count = own["count"] + 1
-        mean = _as_real({name: own["mean"][name] for name in grads})
-        square = _as_real({name: own["square"][name] for name in grads})
+        entry = state["adam"]
+        hyper = entry["hyper"]
+        grads = _as_real(updates)
+        count = entry["count"] + 1
+        mean = _as_real({name: entry["mean"][name] for name in grads})
+        square = _as_real({name: entry["square"][name] for name in grads})
         mean = tree.lerp(mean, grads, 1 - hyper["b1"])
         square = tree.lerp(square, tree.multiply(grads, grads), 1 - hyper["b2"])
-        steps = corrected(mean, square, count, hyper)
-        for name, missed in own.get("missed", {}).items():
+        steps = bias_corrected_step(mean, square, count, hyper)
+        for name, missed in entry.get("missed", {}).items():
             if name in grads:
-                steps |= corrected({name: mean[name]}, {name: square[name]}, count - missed, hyper)
-        moments = {"mean": _as_original(mean, updates), "square": _as_original(square, updates)}
-        return _as_original(steps, updates), updated(state, "adam", count=count, **moments)
+                steps |= bias_corrected_step({name: mean[name]}, {name: square[name]}, count - missed, hyper)
+        mean = _as_original(mean, updates)
+        square = _as_original(square, updates)
+        return _as_original(steps, updates), updated(state, "adam", count=count, mean=mean, square=square)
 
-    return _staged(init, update, Stage("adam"))
+    return _fusable(init, update, Stage("adam"))
 
 
-def scale_by_name(multipliers: Callable[[Params], dict[str, float]]) -> Transform:
-    """Multiplies the named parameters' updates by constants. Chain it last; see `layer_decay`."""
+def scale_by_name(multipliers: Multipliers) -> Transform:
+    """Per-parameter factors on the learning rate, such as `layer_decay` gives. Chain it last."""
 
     def init(params: Params) -> Tree:
         return {"multipliers": {"hyper": hyperparameters(**multipliers(params))}}
@@ -212,21 +245,21 @@ def scale_by_name(multipliers: Callable[[Params], dict[str, float]]) -> Transfor
         scaled = {name: x * factors[name].to(x.dtype) for name, x in updates.items() if name in factors}
         return updates | scaled, state
 
-    return _staged(init, update, Stage("multipliers"))
+    return _fusable(init, update, Stage("multipliers"))
 
 
 def scale_by_rate(lr: float, schedule: Schedule = constant) -> Transform:
-    """Multiplies by −factor · schedule(lr, clock).
+    """Applies the learning rate: multiplies the updates by −factor · schedule(lr, clock).
 
     The state's "factor" starts at 1 and is for hooks to change, as a plateau schedule does.
     "current" is the rate last used, which the step reports.
     """
 
     def init(params: Params) -> Tree:
-        return {"rate": {"hyper": hyperparameters(lr=lr), **hyperparameters(factor=1.0, current=0.0)}}
+        return {"rate": {"hyper": hyperparameters(lr=lr)} | hyperparameters(factor=1.0, current=0.0)}
 
     def update(updates: Params, state: Tree, params: Params, clock: Clock) -> tuple[Params, Tree]:
         rate = schedule(state["rate"]["hyper"]["lr"], clock) * state["rate"]["factor"]
         return tree.multiply(updates, -rate), updated(state, "rate", current=rate)
 
-    return _staged(init, update, Stage("rate", schedule))
+    return _fusable(init, update, Stage("rate", schedule))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor
@@ -12,9 +12,11 @@ from core import distributed
 from core.data import Data
 from core.errors import InvalidArgument
 from core.inference import Runner
-from core.reporting.markup import Html
 from core.storage.atomic import replacing
 from core.task import Evaluation, Task
+
+if TYPE_CHECKING:
+    from core.reporting import Html
 
 
 def evaluate(
@@ -23,28 +25,32 @@ def evaluate(
     data: Data,
     splits: Sequence[str],
     outputs: Path | None = None,
-    figures: list[Html] | None = None,
+    figures: "list[Html] | None" = None,
 ) -> dict[str, float]:
     """The task's metrics on some splits, with keys like "test/top1". All processes get rank 0's.
 
     Args:
         outputs: A folder for the evaluator's arrays, as `<split>.npz`, and its files, as `<split>_<name>`.
-        figures: Takes the evaluator's figures of the last split that has each kind.
+        figures: A list that the evaluator's figures are appended to, on rank 0. Of figures with one name,
+            the last split's is drawn.
     """
     metrics: dict[str, Any] = {}
     drawings: dict[str, Callable[[], list[Html]]] = {}
     for split in splits:
-        results = Evaluation.of(task.evaluate(runner, data, split) if task.evaluate else {})
-        metrics |= {f"{split}/{name}": _number(name, value) for name, value in results.metrics.items()}
+        returned = task.evaluate(runner, data, split) if task.evaluate else {}
+        results = Evaluation.of(returned)
+        for name, value in results.metrics.items():
+            metrics[f"{split}/{name}"] = _as_number(name, value)
         drawings |= results.figures
         if outputs and distributed.is_main():
             _save(results, outputs, split)
     if figures is not None and distributed.is_main():
-        figures += [figure for draw in drawings.values() for figure in draw()]
+        for draw in drawings.values():
+            figures.extend(draw())
     return distributed.from_main(lambda: metrics)
 
 
-def _number(name: str, value: Any) -> float | None:
+def _as_number(name: str, value: Any) -> float | None:
     if isinstance(value, Tensor | np.generic | np.ndarray) and math.prod(value.shape) == 1:
         return value.item()
     if value is None or isinstance(value, int | float):
@@ -61,7 +67,6 @@ def _save(results: Evaluation, folder: Path, split: str) -> None:
         with replacing(folder / f"{split}.npz") as draft, draft.open("wb") as file:
             np.savez(file, **arrays)
     for name, content in results.files.items():
+        encoded = content.encode(errors="backslashreplace") if isinstance(content, str) else content
         with replacing(folder / f"{split}_{name}") as draft:
-            draft.write_bytes(
-                content.encode(errors="backslashreplace") if isinstance(content, str) else content
-            )
+            draft.write_bytes(encoded)

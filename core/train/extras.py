@@ -10,17 +10,20 @@ from core.distributed.collectives import broadcast
 from core.errors import InvalidArgument, abridge, suggest
 from core.tree import Tree
 
-_FIRST_CHECKS, _STEPS_BETWEEN_CHECKS = 3, 100
+_FIRST_CHECKS = 3
+_STEPS_BETWEEN_CHECKS = 100
 
 
 def split_result(result: Any, extras: Tree) -> tuple[Any, Tree]:
-    """A loss's terms, and `extras` with any new values that it returned beside them."""
+    """From what a loss returned: its terms, and `extras` with any new values that came beside them."""
     if type(result) is tuple and len(result) == 2:
-        return result[0], _merged(extras, result[1], "extras")
+        terms, new_values = result
+        return terms, _merged(extras, new_values, "extras")
     return result, extras
 
 
 def _merged(old: Tree, new: Tree, path: str) -> Tree:
+    """`old` with the leaves of `new`, which must fit them. `path` is for error messages."""
     if isinstance(old, dict) and isinstance(new, dict):
         for name in new:
             if name not in old:
@@ -51,37 +54,37 @@ def versions(extras: Tree) -> dict[str, int]:
 
 
 def check_unwritten(extras: Tree, before: dict[str, int]) -> None:
-    """Refuses a loss that changed the caller's state, which no withheld update could take back."""
-    if written := [name for name, version in versions(extras).items() if version != before[name]]:
+    """Refuses a loss that changed the caller's state, which a skipped step could not undo."""
+    written = [name for name, version in versions(extras).items() if version != before[name]]
+    if written:
         raise InvalidArgument(
             f"The loss changes {abridge(written)} in place. Return new values instead: (terms, extras)."
         )
 
 
-class SharedExtras:
+class ExtrasCheck:
     """Checks that all processes' losses return the same extras: only now and then, as it waits for a GPU."""
 
     def __init__(self) -> None:
         self._checks = 0
 
-    def check(self, old: Tree, new: Tree, step: int) -> None:
-        """All processes call it together."""
-        if new is old or (self._checks >= _FIRST_CHECKS and step % _STEPS_BETWEEN_CHECKS):
+    def run(self, old: Tree, new: Tree, step: int) -> None:
+        """Compares `new` with rank 0's, if the loss returned any. All processes call it together."""
+        is_due = self._checks < _FIRST_CHECKS or step % _STEPS_BETWEEN_CHECKS == 0
+        if new is old or not is_due:
             return
         self._checks += 1
-        own = tree.flatten({"extras": new})
-        differing = [name for name, x in own.items() if not _is_close(x, broadcast(x))]
-        if names := sorted({name for found in distributed.gather_objects(differing) for name in found}):
+        leaves = tree.flatten({"extras": new})
+        differing_here = [name for name, x in leaves.items() if not _is_close(x, broadcast(x))]
+        differing = sorted(set().union(*distributed.gather_objects(differing_here)))
+        if differing:
             raise InvalidArgument(
-                f"The processes' losses return different values of {abridge(names)}. Compute them from all "
-                "processes' examples, with core.distributed.all_gather or all_reduce."
+                f"The processes' losses return different values of {abridge(differing)}. Compute them from "
+                "all processes' examples, with core.distributed.all_gather or all_reduce."
             )
 
 
 def _is_close(a: Tensor, b: Tensor) -> bool:
-    # A GPU may add in any order.
-    return (
-        torch.allclose(a, b, rtol=1e-4, atol=1e-6, equal_nan=True)
-        if a.is_floating_point()
-        else torch.equal(a, b)
-    )
+    if not a.is_floating_point():
+        return torch.equal(a, b)
+    return torch.allclose(a, b, rtol=1e-4, atol=1e-6, equal_nan=True)  # A GPU may add in any order.

@@ -1,4 +1,4 @@
-"""Which tensors of a task's state each process holds only a part of."""
+"""Which tensors of a task's state are sharded across processes, and along which axis."""
 
 import dataclasses
 from collections.abc import Collection
@@ -11,16 +11,18 @@ from core.state import State
 from core.task import Task
 from core.tree import Params, Tree
 
-_SETTINGS = ("hyper", "mask", "missed")
+# These dicts of an optimiser's state may be keyed by parameter, but hold one scalar for each.
+_SCALAR_DICTS = ("hyper", "mask", "missed")
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """On one process it is empty, and false.
+    """The sharding of a state. On one process it is empty, and false.
 
     Attributes:
-        params: The sharded parameters. Their gradients, optimiser state and averages are cut alike.
-        moments: The parameters that are whole, but whose optimiser state and update are divided.
+        params: The sharded parameters. Their gradients, optimiser state and EMA are sharded alike.
+        moments: The parameters that every process holds whole, but whose optimiser state and update are
+            sharded, as in ZeRO's first stage (Rajbhandari et al., 2020).
     """
 
     params: dict[str, Cut] = dataclasses.field(default_factory=dict)
@@ -30,60 +32,79 @@ class Layout:
         return bool(self.params or self.moments)
 
     def cuts(self, state: State) -> dict[str, Cut]:
-        """By the path in the state, as `tree.flatten` gives it."""
-        found = {f"params/{name}": cut for name, cut in self.params.items()}
-        found |= {
-            f"ema/params/{name}": cut for name, cut in self.params.items() if name in state["ema"]["params"]
-        }
-        either = self.params | self.moments
-        for path in tree.flatten(per_parameter(state["opt"], either), "opt/"):
-            found[path] = either[path.rpartition("/")[2]]
-        return found
+        """Every sharded tensor of the state, by the path that `tree.flatten` gives it."""
+        by_path = {f"params/{name}": cut for name, cut in self.params.items()}
+        for name, cut in self.params.items():
+            if name in state["ema"]["params"]:
+                by_path[f"ema/params/{name}"] = cut
+        by_name = self.params | self.moments
+        for path in tree.flatten(per_parameter(state["opt"], by_name), "opt/"):
+            name = path.rpartition("/")[2]
+            by_path[path] = by_name[name]
+        return by_path
 
 
-def per_parameter(opt: Tree, names: Collection[str]) -> Tree:
-    """The part of an optimiser's state that has a value for each value of these parameters."""
-    return {
-        key: per_parameter(child, names) if isinstance(child, dict) else child
-        for key, child in opt.items()
-        if (key not in _SETTINGS if isinstance(child, dict) else key in names and child.ndim > 0)
-    }
+def per_parameter(opt_state: Tree, names: Collection[str]) -> Tree:
+    """The part of an optimiser's state that is shaped like these parameters, such as Adam's moments."""
+    selected = {}
+    for key, child in opt_state.items():
+        if isinstance(child, dict):
+            if key not in _SCALAR_DICTS:
+                selected[key] = per_parameter(child, names)
+        elif key in names and child.ndim > 0:
+            selected[key] = child
+    return selected
 
 
 def sharded_cuts(task: Task) -> dict[str, Cut]:
-    """How the task's sharded parameters are cut. The declarations are checked on one process too."""
-    shapes, cuts = task.blueprint.shapes()["params"] if task.sharded else {}, {}
-    for declared in task.sharded:
-        for name in optim.matching(declared.pattern)(shapes):
+    """How each of `Task.sharded`'s parameters is split. On one process none is, but they are checked."""
+    if not task.sharded:
+        return {}
+    shapes = task.blueprint.shapes()["params"]
+    processes = distributed.world_size()
+    cuts = {}
+    for sharded in task.sharded:
+        for name in optim.matching(sharded.pattern)(shapes):
             shape = shapes[name].shape
-            if not 0 <= declared.axis < len(shape) or shape[declared.axis] < distributed.world_size():
+            if not 0 <= sharded.axis < len(shape) or shape[sharded.axis] < processes:
                 raise InvalidArgument(
-                    f"{name} is {list(shape)}, so its axis {declared.axis} cannot be divided among "
-                    f"{distributed.world_size()} processes."
+                    f"{name} is {list(shape)}, so its axis {sharded.axis} cannot be divided among "
+                    f"{processes} processes."
                 )
-            cuts[name] = Cut(declared.axis, shape[declared.axis])
-    return cuts if distributed.world_size() > 1 else {}
+            cuts[name] = Cut(sharded.axis, shape[sharded.axis])
+    return cuts if processes > 1 else {}
 
 
 def layout_of(task: Task, trainable: Collection[str]) -> Layout:
     """The layout on the present processes, given the names of the parameters that train."""
-    params = sharded_cuts(task)
-    divides = task.recipe.shard_optimizer and distributed.world_size() > 1
-    sampled = [each.name for each in task.sampled]
-    if not (params or divides or sampled):
+    sharded = sharded_cuts(task)
+    # The optimiser sees only a slice of each of these.
+    sliced = [*sharded, *(sampled.name for sampled in task.sampled)]
+    shards_optimizer = task.recipe.shard_optimizer and distributed.world_size() > 1
+    if not sliced and not shards_optimizer:
         return Layout()
-    shapes: Params = {name: x for name, x in task.blueprint.shapes()["params"].items() if name in trainable}
-    divisible = elementwise_names(task.optimizer, shapes)
-    for name in (*params, *sampled):
-        if name in shapes and name not in divisible:
+
+    shapes = {name: x for name, x in task.blueprint.shapes()["params"].items() if name in trainable}
+    elementwise = elementwise_names(task.optimizer, shapes)
+    for name in sliced:
+        if name in shapes and name not in elementwise:
             raise InvalidArgument(
                 f"{name} is sharded or sampled, but its optimiser needs whole tensors, as Muon does.\n"
                 "Give it SGD, Adam, Lion or another `elementwise` transform, with optim.partition. "
                 "train.clip_norm works with any."
             )
-    moments = {}
-    for name in divisible if divides else ():
-        axes = [axis for axis, size in enumerate(shapes[name].shape) if size >= distributed.world_size()]
-        if axes and name not in params and name not in sampled:
-            moments[name] = Cut(axes[0], shapes[name].shape[axes[0]])
-    return Layout(params, moments)
+    if not shards_optimizer:
+        return Layout(sharded)
+    candidates = {name: shapes[name] for name in elementwise if name not in sliced}
+    return Layout(sharded, _cut_along_first_long_axis(candidates))
+
+
+def _cut_along_first_long_axis(params: Params) -> dict[str, Cut]:
+    """A tensor with no axis as long as the number of processes is left out."""
+    cuts = {}
+    for name, param in params.items():
+        for axis, size in enumerate(param.shape):
+            if size >= distributed.world_size():
+                cuts[name] = Cut(axis, size)
+                break
+    return cuts

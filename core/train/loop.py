@@ -1,62 +1,43 @@
-"""The one training loop."""
+"""The one training loop.
+
+    until the run is over:
+        read an update's micro-batches, and take a step
+        at the end of an epoch: evaluate, record the best scores, and call the task's hook
+        elsewhere: evaluate if `eval_every_steps` asks for it
+
+The position in the data and every counter are in the state, so the loop resumes from any state that it has
+passed through. Logging and checkpoints are left to an `Observer`.
+"""
 
 import contextlib
 import dataclasses
 import functools
-import itertools
 import math
 import shutil
 import tempfile
-import time
-from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from core import distributed, rng, signals, tree
-from core.data import Batch, Data, Source, training_batches
+from core.data import Batch, Data
 from core.errors import Diverged, Interrupted
 from core.inference import Runner
 from core.model import Variables
-from core.state import State, check_same_structure, device_of, replace
-from core.task import EpochEnd, Recipe, Task
+from core.state import State, check_same_structure, replace
+from core.task import EpochEnd, Task
 from core.train import scoring
+from core.train.batches import read_updates
 from core.train.evaluation import evaluate
 from core.train.initial import inference_variables, trainable_names
+from core.train.observer import Observer
 from core.train.parts import TrainStep
 from core.train.step import dropout_key, make_train_step
 from core.tree import Tree
 
 MAX_BAD_STEPS = 10
-
-
-class Observer:
-    """Is told what `fit` does, and cannot change it. This one ignores everything.
-
-    Training can resume from any state that an observer is given.
-
-    Attributes:
-        keeps_states: An observer that is done with a state when its method returns may set this to False.
-            The loop then lets each step reuse the memory of the state before it.
-    """
-
-    keeps_states = True
-
-    def on_step(self, state: State, metrics: dict[str, Tensor], examples: int, waited: float) -> None:
-        """After a step over `examples` (on all processes), for which data took `waited` seconds."""
-
-    def on_evaluated(self, state: State, metrics: dict[str, float], improved: Sequence[str]) -> None:
-        """After an epoch's steps and evaluation, before its hook. `improved` names the new bests."""
-
-    def on_step_evaluated(self, state: State, metrics: dict[str, float], improved: Sequence[str]) -> None:
-        """After an evaluation in the middle of an epoch."""
-
-    def on_epoch(self, state: State) -> None:
-        """After an epoch's hook."""
-
-    def on_interrupt(self, state: State) -> None:
-        """Before `Interrupted` leaves `fit`."""
 
 
 def fit(
@@ -92,173 +73,190 @@ def fit(
         Diverged: After ten steps in a row with a non-finite loss or gradient.
         Interrupted: After a signal, inside `signals.deferred`.
     """
-    recipe, source = task.recipe, data.splits["train"]
-    if len(source) != recipe.examples:
-        raise ValueError(
-            f"The task was built for {recipe.examples} examples, but the data has {len(source)}. "
-            'Give the recipe spec["examples"], which Data.limited fills in.'
-        )
+    _check_size(task, data)
     scoring.check_patience(task, data, evaluates=bool(eval_every or eval_every_steps))
-    if eval_every_steps and recipe.is_full_batch:
+    if eval_every_steps and task.recipe.is_full_batch:
         eval_every = 0
-    runner = functools.partial(Runner, task.blueprint, batch_size=eval_batch_size, workers=workers)
-    loop = _Loop(task, data, observer or Observer(), runner, eval_every, eval_every_steps, scratch, state)
-    loop.outputs = outputs
-    del state  # Or its memory would stay in use to the end.
-    loop.donates = step is None and not (observer and getattr(observer, "keeps_states", True))
-    step, last_step = step or _seeded_step(task, donate=loop.donates), stop_at_step or math.inf
+    observer_keeps_states = observer is not None and getattr(observer, "keeps_states", True)
+    donate = step is None and not observer_keeps_states
 
+    loop = _Loop(
+        task=task,
+        state=state,
+        data=data,
+        step=step or _make_seeded_step(task, donate=donate),
+        donate=donate,
+        observer=observer or Observer(),
+        make_runner=functools.partial(Runner, task.blueprint, batch_size=eval_batch_size, workers=workers),
+        workers=workers,
+        eval_every=eval_every,
+        eval_every_steps=eval_every_steps,
+        last_step=stop_at_step or math.inf,
+        scratch=scratch,
+        outputs=outputs,
+    )
+    del state  # Or its memory would stay in use to the end.
     try:
-        loop.settle()  # The state may have been saved between a step and what follows it.
-        while not scoring.is_over(recipe, loop.state) and int(loop.state["step"]) < last_step:
-            with contextlib.closing(_updates(recipe, source, loop.state, workers)) as updates:
-                for micro_batches, waited in updates:
-                    loop.take_step(step, micro_batches, waited)
-                    del micro_batches
-                    loop.settle()
-                    if scoring.is_over(recipe, loop.state) or int(loop.state["step"]) >= last_step:
-                        break
+        loop.run()
     except Interrupted:
         loop.observer.on_interrupt(loop.state)
         raise
     return loop.state
 
 
-def _updates(
-    recipe: Recipe, source: Source, state: State, workers: int
-) -> Generator[tuple[list[Batch], float], None, None]:
-    """Each update's micro-batches, and the seconds that reading them took, to the end of the state's epoch.
-
-    If an epoch is one update, it goes on to the end of the run, so that the workers start only once.
-    """
-    per_epoch, start, epoch = recipe.batches_per_epoch, int(state["batches"]), int(state["epoch"])
-    stop = (
-        recipe.total_batches if recipe.is_full_batch else min(recipe.total_batches, (epoch + 1) * per_epoch)
-    )
-    batches = training_batches(
-        source,
-        recipe.batch_size,
-        seed=int(state["seed"]),
-        epoch=epoch,
-        numbers=range(start, stop),
-        batches_per_epoch=per_epoch,
-        workers=workers,
-        device=device_of(state),
-    )
-    del state
-    with contextlib.closing(batches):
-        while start < stop:
-            size = next(recipe.update_sizes(start, (start // per_epoch + 1) * per_epoch))
-            began = time.perf_counter()
-            micro_batches = list(itertools.islice(batches, size))
-            start += size
-            if start >= stop:
-                batches.close()  # The workers' memory is then free for an evaluation's.
-            yield micro_batches, time.perf_counter() - began
-
-
-@dataclasses.dataclass
+@dataclasses.dataclass(kw_only=True)
 class _Loop:
-    """The state as it advances, and what happens at each step and after it."""
+    """One call of `fit`: its arguments, and the state as it advances.
+
+    Attributes:
+        donate: Whether `step` overwrites the state that it is given.
+        owns_state: Whether nobody else holds the state's tensors, so that they may be overwritten.
+    """
 
     task: Task
+    state: State
     data: Data
+    step: TrainStep
+    donate: bool
     observer: Observer
-    runner: Callable[[Variables], Runner]
+    make_runner: Callable[[Variables], Runner]
+    workers: int
     eval_every: int
     eval_every_steps: int
+    last_step: float
     scratch: Path | None
-    state: State
-    outputs: Path | None = None
-    donates: bool = False
-    _owns_state: bool = False
+    outputs: Path | None
+    owns_state: bool = False
 
-    def take_step(self, step: TrainStep, micro_batches: list[Batch], waited: float) -> None:
-        if self.donates and not self._owns_state:
-            self._take_ownership()
-        recipe = self.task.recipe
-        seen = int(self.state["batches"]) % recipe.batches_per_epoch * recipe.batch_size
-        examples = min(len(micro_batches) * recipe.batch_size, recipe.examples - seen)
-        self.state, metrics = step(self.state, micro_batches)
+    def run(self) -> None:
+        self._after_step()  # The state may have been saved between a step and what follows it.
+        while not self._is_done():
+            updates = read_updates(self.task.recipe, self.data.splits["train"], self.state, self.workers)
+            with contextlib.closing(updates):
+                for micro_batches, seconds_waited in updates:
+                    self._take_step(micro_batches, seconds_waited)
+                    del micro_batches
+                    self._after_step()
+                    if self._is_done():
+                        break
+
+    def _is_done(self) -> bool:
+        return scoring.is_over(self.task.recipe, self.state) or int(self.state["step"]) >= self.last_step
+
+    def _take_step(self, micro_batches: list[Batch], seconds_waited: float) -> None:
+        if self.donate and not self.owns_state:
+            self._copy_state()
+        examples = self._count_examples(len(micro_batches))
+        self.state, metrics = self.step(self.state, micro_batches)
         _check_divergence(self.state)
-        self.observer.on_step(self.state, metrics, examples, waited)
+        self.observer.on_step(self.state, metrics, examples, seconds_waited)
         signals.check()
 
-    def _take_ownership(self) -> None:
-        """Copies what a step may overwrite, since the caller or a hook may still hold those tensors."""
-        self.state = tree.map_leaves(lambda leaf: leaf, self.state)
-        written = {*trainable_names(self.task), *self.state["ema"]["buffers"]}
-        for part in (self.state["params"], self.state["opt"], self.state["ema"]):
-            _copy_leaves(part, written)
-        self._owns_state = True
-
-    def settle(self) -> None:
-        """Does what is due after the latest step: an evaluation, or the end of an epoch."""
+    def _after_step(self) -> None:
+        """Does what is due after the latest step: the end of an epoch, an evaluation, or nothing."""
         per_epoch = self.task.recipe.batches_per_epoch
-        into_epoch = int(self.state["batches"]) - int(self.state["epoch"]) * per_epoch
-        if into_epoch >= per_epoch:
+        batches_into_epoch = int(self.state["batches"]) - int(self.state["epoch"]) * per_epoch
+        if batches_into_epoch >= per_epoch:
             self._end_epoch()
-        elif into_epoch > 0 and self._is_step_scored():
+        elif batches_into_epoch > 0 and self._is_step_evaluated():
             results = self._evaluate()
             self.state, improved = scoring.record(self.task, self.state, results)
             self.observer.on_step_evaluated(self.state, results, improved)
 
-    def _is_step_scored(self) -> bool:
-        if int(self.state["batches"]) >= self.task.recipe.total_batches:
+    def _end_epoch(self) -> None:
+        epoch = int(self.state["epoch"])
+        loss = self.state["epoch_loss"]
+        results = {"train/epoch_loss": float(loss["total"] / loss["size"])}
+        is_epoch_evaluated = self.eval_every and (epoch + 1) % self.eval_every == 0
+        if is_epoch_evaluated or self._is_step_evaluated():
+            results |= self._evaluate()
+        self.state, improved = scoring.record(self.task, self.state, results)
+        self.observer.on_evaluated(self.state, results, improved)
+
+        if self.task.after_epoch:
+            self._call_hook(self.task.after_epoch, epoch, results)
+        no_loss = tree.map_leaves(torch.zeros_like, loss)
+        self.state = replace(self.state, epoch=self.state["epoch"] + 1, epoch_loss=no_loss)
+        self.observer.on_epoch(self.state)
+
+    def _call_hook(
+        self, hook: Callable[[State, EpochEnd], State], epoch: int, results: dict[str, float]
+    ) -> None:
+        signals.check()
+        clock = self.task.recipe.clock(self.state["step"], self.state["batches"])
+        with _scratch_folder(self.scratch) as folder:
+            end = EpochEnd(epoch, results, self.data, self.make_runner(self.state), folder, clock)
+            new_state = hook(self.state, end)
+        check_same_structure(self.state, new_state, "A hook")
+        self.state = new_state
+        self.owns_state = False  # The hook may have kept some of its tensors.
+
+    def _is_step_evaluated(self) -> bool:
+        is_last_step = int(self.state["batches"]) >= self.task.recipe.total_batches
+        if is_last_step:
             return bool(self.eval_every or self.eval_every_steps)
         return self.eval_every_steps > 0 and int(self.state["step"]) % self.eval_every_steps == 0
 
     def _evaluate(self) -> dict[str, float]:
-        runner = self.runner(inference_variables(self.task, self.state))
-        folder = self.outputs / f"step-{int(self.state['step']):09d}" if self.outputs else None
+        runner = self.make_runner(inference_variables(self.task, self.state))
+        folder = None
+        if self.outputs:
+            folder = self.outputs / f"step-{int(self.state['step']):09d}"
         return evaluate(self.task, runner, self.data, self.data.monitored, folder)
 
-    def _end_epoch(self) -> None:
-        epoch, loss = int(self.state["epoch"]), self.state["epoch_loss"]
-        results = {"train/epoch_loss": float(loss["total"] / loss["size"])}
-        if self._is_step_scored() or (self.eval_every and (epoch + 1) % self.eval_every == 0):
-            results |= self._evaluate()
-        self.state, improved = scoring.record(self.task, self.state, results)
-        self.observer.on_evaluated(self.state, results, improved)
-        if self.task.after_epoch:
-            signals.check()
-            clock = self.task.recipe.clock(self.state["step"], self.state["batches"])
-            with _emptied(self.scratch) as folder:
-                end = EpochEnd(epoch, results, self.data, self.runner(self.state), folder, clock)
-                hooked = self.task.after_epoch(self.state, end)
-            check_same_structure(self.state, hooked, "A hook")
-            self.state, self._owns_state = hooked, False
-        zeros = tree.map_leaves(torch.zeros_like, loss)
-        self.state = replace(self.state, epoch=self.state["epoch"] + 1, epoch_loss=zeros)
-        self.observer.on_epoch(self.state)
+    def _count_examples(self, micro_batches: int) -> int:
+        """The examples in the next update, over all processes. An epoch's last batch may be short."""
+        recipe = self.task.recipe
+        batches_into_epoch = int(self.state["batches"]) % recipe.batches_per_epoch
+        examples_left = recipe.examples - batches_into_epoch * recipe.batch_size
+        return min(micro_batches * recipe.batch_size, examples_left)
+
+    def _copy_state(self) -> None:
+        """Copies the tensors that a step may overwrite, since the caller or a hook may still hold them."""
+        self.state = tree.map_leaves(lambda leaf: leaf, self.state)  # New dicts, with the same tensors.
+        overwritten = {*trainable_names(self.task), *self.state["ema"]["buffers"]}
+        for part in (self.state["params"], self.state["opt"], self.state["ema"]):
+            _clone_leaves(part, overwritten)
+        self.owns_state = True
 
 
-def _copy_leaves(nested: Tree, names: Collection[str]) -> None:
-    """Copies the leaves of these names one by one, so that any that nobody else holds is freed at once."""
+def _check_size(task: Task, data: Data) -> None:
+    size = len(data.splits["train"])
+    if size != task.recipe.examples:
+        raise ValueError(
+            f"The task was built for {task.recipe.examples} examples, but the data has {size}. "
+            'Give the recipe spec["examples"], which Data.limited fills in.'
+        )
+
+
+def _clone_leaves(nested: Tree, names: Collection[str]) -> None:
+    """Clones the leaves of these names one by one, so that any that nobody else holds is freed at once."""
     for name in nested:
-        if not isinstance(nested[name], dict):
-            nested[name] = nested[name].clone() if name in names else nested[name]
-        elif name not in ("hyper", "mask"):
-            _copy_leaves(nested[name], names)
+        if isinstance(nested[name], dict):
+            if name not in ("hyper", "mask"):  # An optimiser's settings, which no step writes to.
+                _clone_leaves(nested[name], names)
+        elif name in names:
+            nested[name] = nested[name].clone()
 
 
-def _seeded_step(task: Task, *, donate: bool) -> TrainStep:
-    """The train step. A model may draw from numpy or `random` too, and a resumed run must draw the same."""
+def _make_seeded_step(task: Task, *, donate: bool) -> TrainStep:
+    """The train step, with numpy and `random` seeded too, so that a resumed run draws the same from them."""
     step = make_train_step(task, donate=donate)
 
-    def seeded(state: State, batches: Batch | Sequence[Batch]) -> tuple[State, dict[str, Tensor]]:
+    def seeded_step(state: State, batches: Batch | Sequence[Batch]) -> tuple[State, dict[str, Tensor]]:
         with rng.seeded_libraries(dropout_key(state)):
             return step(state, batches)
 
-    return seeded
+    return seeded_step
 
 
 def _check_divergence(state: State) -> None:
     step = int(state["step"])
     # Reading the count waits for a GPU, so there it is read only now and then.
-    if not state["bad_steps"].is_cpu and step % MAX_BAD_STEPS:
+    if not state["bad_steps"].is_cpu and step % MAX_BAD_STEPS != 0:
         return
-    if (streak := int(state["bad_steps"])) >= MAX_BAD_STEPS:
+    streak = int(state["bad_steps"])
+    if streak >= MAX_BAD_STEPS:
         raise Diverged(
             f"Training diverged at step {step}: the loss or gradient was non-finite {streak} steps in a row. "
             "None of them changed the weights.\n"
@@ -267,17 +265,17 @@ def _check_divergence(state: State) -> None:
 
 
 @contextlib.contextmanager
-def _emptied(folder: Path | None) -> Iterator[Path]:
-    """A folder that holds nothing from an interrupted hook, and is removed afterwards."""
+def _scratch_folder(folder: Path | None) -> Iterator[Path]:
+    """An empty folder for a hook, which is removed afterwards. An interrupted hook may have left files."""
 
-    def prepare() -> Path:
+    def create() -> Path:
         if folder is None:
             return Path(tempfile.mkdtemp(prefix="purestep-"))
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         return folder
 
-    path = distributed.from_main(prepare)
+    path = distributed.from_main(create)
     try:
         yield path
         distributed.barrier()

@@ -1,15 +1,11 @@
 """One micro-batch's loss: its context, its augmentation, and the scalar that is differentiated."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
-from core import distributed, mirror, rng, tree
+from core import distributed, mirror, rng
 from core.data import Batch, batch_key
 from core.data.loader import epoch_key
 from core.data.sampling import DRAW
@@ -19,16 +15,15 @@ from core.task import Context, Task
 
 SAMPLED = "sampled"
 """The entry that a state has during a step, if the task has `Sampled` parameters."""
-_COMPOSITE = (torch.nn.functional.scaled_dot_product_attention, torch.einsum)
-_NORMS = (torch.nn.functional.layer_norm, torch.nn.functional.group_norm)
 
 
-class Scaled(NamedTuple):
-    """A micro-batch's loss.
+class ScaledLoss(NamedTuple):
+    """A micro-batch's loss, ready for the backward pass.
 
     Attributes:
-        value: Its total over `divisor`, times any loss scale.
+        value: The scalar to differentiate: the "loss" term's total over `divisor`, times any loss scale.
         terms: Each term's (total, size), without gradients.
+        divisor: The same for all micro-batches of an update.
     """
 
     value: Tensor
@@ -37,7 +32,7 @@ class Scaled(NamedTuple):
 
 
 def with_defaults(batch: Batch) -> Batch:
-    """A batch made by hand needs neither indices nor weights."""
+    """The batch with "index" [B] and "weight" [B], which one made by hand may lack."""
     first = next(iter(batch.values()))
     if "index" not in batch:
         batch = batch | {"index": distributed.own_rows(len(first), first.device)}
@@ -48,73 +43,60 @@ def with_defaults(batch: Batch) -> Batch:
 
 def prepare(task: Task, state: State, batch: Batch) -> tuple[Batch, Context]:
     """What the task's loss is given: the augmented batch in the model's dtype, and the context."""
-    device, counters = device_of(state), (state["seed"], state["step"], state["batches"])
-    # The host works out what depends on the counters alone, which spares a GPU a hundred tiny kernels.
-    seed, step, count = (x.to(device) for x in counters) if torch.compiler.is_compiling() else counters
-    roots = torch.stack([batch_key(seed, count), epoch_key(seed, count // task.recipe.batches_per_epoch)])
-    key, examples_key = mirror.unbind(mirror.send(roots, device))
-    context = Context(
-        key=key,
-        keys=rng.fold(examples_key, batch.get(DRAW, batch["index"])),
-        clock=task.recipe.clock(step, count).to(device),
-        extras=state["extras"],
-        ema=state["ema"],
-        sampled=dict(state).get(SAMPLED, {}),  # type: ignore[arg-type]
-    )
+    context = _context(task, state, batch)
     if task.augment:
         batch = task.augment(batch, context)
     return cast_floats(batch, state["params"]), context
 
 
-def autocast(state: State, dtype: torch.dtype) -> contextlib.AbstractContextManager:
-    """Mixed precision on the state's device, unless `dtype` is float32."""
-    if dtype == torch.float32:
-        return contextlib.nullcontext()
-    if tree.is_traced() and not torch.compiler.is_compiling():
-        return _autocast_under_vmap(device_of(state).type, dtype)
-    return torch.autocast(device_of(state).type, dtype)
+def _context(task: Task, state: State, batch: Batch) -> Context:
+    device = device_of(state)
+    seed = state["seed"]
+    step = state["step"]
+    batch_count = state["batches"]
+    # The counters live on the host, and hashing them there spares a GPU a hundred tiny kernels. A compiled
+    # graph fuses those kernels, so it takes the counters to the device first.
+    if torch.compiler.is_compiling():
+        seed = seed.to(device)
+        step = step.to(device)
+        batch_count = batch_count.to(device)
+
+    key_of_batch = batch_key(seed, batch_count)
+    key_of_epoch = epoch_key(seed, batch_count // task.recipe.batches_per_epoch)
+    both_keys = mirror.send(torch.stack([key_of_batch, key_of_epoch]), device)  # One copy for the two.
+    key_of_batch, key_of_epoch = mirror.unbind(both_keys)
+    # Weighted sampling may draw an example twice in an epoch, and then numbers each draw.
+    example_numbers = batch.get(DRAW, batch["index"])
+    return Context(
+        key=key_of_batch,
+        keys=rng.fold(key_of_epoch, example_numbers),
+        clock=task.recipe.clock(step, batch_count).to(device),
+        extras=state["extras"],
+        ema=state["ema"],
+        sampled=dict(state).get(SAMPLED, {}),  # type: ignore[arg-type]
+    )
 
 
-class _CompositeCast(TorchFunctionMode):
-    """Under `vmap`, these functions' gradients cannot follow autocast's mixed types. This casts first."""
+def scale_loss(terms: Any, state: State, divisor: Tensor | None, micro_batches: int = 1) -> ScaledLoss:
+    """Turns what a task's loss returned into the scalar to differentiate.
 
-    def __init__(self, device_type: str, dtype: torch.dtype) -> None:
-        super().__init__()
-        self._device_type, self._dtype = device_type, dtype
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _NORMS and args and args[0].dtype == self._dtype:
-            return func(args[0].float(), *args[1:], **(kwargs or {}))  # As autocast does on a GPU.
-        if not (func in _COMPOSITE and torch.is_autocast_enabled(self._device_type)):
-            return func(*args, **(kwargs or {}))
-        args, kwargs = tree_map_only(Tensor, self._cast, (args, kwargs or {}))
-        with torch.autocast(self._device_type, enabled=False):
-            return func(*args, **kwargs)
-
-    def _cast(self, x: Tensor) -> Tensor:
-        return x.to(self._dtype) if x.is_floating_point() and x.dtype != torch.float64 else x
-
-
-@contextlib.contextmanager
-def _autocast_under_vmap(device_type: str, dtype: torch.dtype) -> Iterator[None]:
-    with torch.autocast(device_type, dtype), _CompositeCast(device_type, dtype):
-        yield
-
-
-def scale(terms: Any, state: State, divisor: Tensor | None, shares: int = 1) -> Scaled:
-    """Divides the "loss" term by `divisor` or, in an update's first batch, by `shares` times its size."""
-    if not (
-        isinstance(terms, dict) and "loss" in terms and all(isinstance(x, tuple) for x in terms.values())
-    ):
+    Args:
+        terms: Checked to be terms by name, with one named "loss".
+        divisor: That of the update's first micro-batch, or None for the first itself. It then becomes the
+            size of the "loss" term over all processes, times `micro_batches`.
+    """
+    is_terms = isinstance(terms, dict) and all(isinstance(term, tuple) for term in terms.values())
+    if not is_terms or "loss" not in terms:
         raise TypeError('A loss returns terms by name: {"loss": metrics.weighted(values, batch["weight"])}.')
     loss = terms["loss"]
     if divisor is None:
         dtype = torch.promote_types(loss.total.dtype, torch.float32)
-        divisor = distributed.all_reduce(loss.size.detach().to(dtype))
-        divisor = torch.where(divisor > 0, divisor, 1)
-        divisor = divisor * shares if shares > 1 else divisor
+        size = distributed.all_reduce(loss.size.detach().to(dtype))
+        divisor = torch.where(size > 0, size, 1)
+        if micro_batches > 1:
+            divisor = divisor * micro_batches
     value = loss.total / divisor
     if state["loss_scale"]:
         value = value * state["loss_scale"]["scale"]
-    pairs = {name: (term.total.detach(), term.size.detach()) for name, term in terms.items()}
-    return Scaled(value, pairs, divisor)
+    detached = {name: (term.total.detach(), term.size.detach()) for name, term in terms.items()}
+    return ScaledLoss(value, detached, divisor)

@@ -1,4 +1,4 @@
-"""A rate that falls when a metric stops falling, as a hook between epochs."""
+"""A learning rate that falls when a metric stops improving, as a hook between epochs."""
 
 import dataclasses
 import logging
@@ -18,7 +18,10 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Plateau:
-    """Multiplies the rate by `factor` after over `patience` epochs without a relative gain of `threshold`.
+    """torch's `ReduceLROnPlateau`, with its counters in the state.
+
+    It multiplies the learning rate by `factor` after more than `patience` epochs in which the metric has not
+    improved on its best by the fraction `threshold`.
 
     Give a task its `extras` and its `after_epoch`. Under `optim.partition` it lowers every group's rate.
 
@@ -35,7 +38,7 @@ class Plateau:
     higher_is_better: bool = False
 
     def extras(self, key: Tensor) -> Tree:
-        """The lowest value so far, and the epochs since it or since the rate last fell."""
+        """The initial state: the lowest value so far, and the epochs since it or the last reduction."""
         return {"plateau": {"lowest": torch.tensor(math.inf, dtype=torch.float64), "waited": torch.tensor(0)}}
 
     def after_epoch(self, state: State, end: EpochEnd) -> State:
@@ -43,35 +46,37 @@ class Plateau:
         if self.metric not in end.metrics:
             self._check_name(end)
             return state
-        own, value = state["extras"]["plateau"], end.metrics[self.metric]
-        if self.higher_is_better:  # The state keeps the lowest value, so it keeps the score's negative.
-            value = -value
-            gained = own["lowest"].isinf() | (value < own["lowest"] * (1 + self.threshold))
-        else:
-            gained = value < own["lowest"] * (1 - self.threshold)
-        falls = ~gained & (own["waited"] >= self.patience)
-        own = {
-            "lowest": torch.where(gained, value, own["lowest"]),
-            "waited": torch.where(gained | falls, 0, own["waited"] + 1),
-        }
         if not current_rates(state["opt"]):
             raise InvalidArgument(
                 "Plateau lowers the rate of optim.scale_by_rate, which this optimiser lacks."
             )
+        lowest = state["extras"]["plateau"]["lowest"]
+        waited = state["extras"]["plateau"]["waited"]
+        value = end.metrics[self.metric]
+        if self.higher_is_better:  # The state keeps the lowest value, so it keeps the score's negative.
+            value = -value
+            improved = lowest.isinf() | (value < lowest * (1 + self.threshold))
+        else:
+            improved = value < lowest * (1 - self.threshold)
+        reduce = ~improved & (waited >= self.patience)
+        counters = {
+            "lowest": torch.where(improved, value, lowest),
+            "waited": torch.where(improved | reduce, 0, waited + 1),
+        }
 
-        def lowered(rate: Tree) -> Tree:
-            return rate | {"factor": torch.where(falls, rate["factor"] * self.factor, rate["factor"])}
+        def reduced(rate: Tree) -> Tree:
+            return rate | {"factor": torch.where(reduce, rate["factor"] * self.factor, rate["factor"])}
 
-        return replace(
-            state, extras=state["extras"] | {"plateau": own}, opt=with_rates(state["opt"], lowered)
-        )
+        extras = state["extras"] | {"plateau": counters}
+        return replace(state, extras=extras, opt=with_rates(state["opt"], reduced))
 
     def _check_name(self, end: EpochEnd) -> None:
         """Lets the metric be missing only if a later evaluation may yet give it."""
         split, slash, _ = self.metric.partition("/")
-        evaluated = any(not name.startswith("train/") for name in end.metrics)
-        monitored = end.data is None or split in end.data.monitored
-        if evaluated or not slash or split == "train" or not monitored:
+        was_evaluated = any(not name.startswith("train/") for name in end.metrics)
+        is_monitored = end.data is None or split in end.data.monitored
+        names_evaluated_split = bool(slash) and split != "train" and is_monitored
+        if was_evaluated or not names_evaluated_split:
             raise InvalidArgument(
                 f"Plateau watches {self.metric!r}, but the epoch's metrics are {', '.join(end.metrics)}."
                 f"{suggest(self.metric, end.metrics)}"

@@ -4,7 +4,7 @@ import collections
 import hashlib
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -17,25 +17,13 @@ from core import rng, tree
 from core.data import Batch
 from core.state import State, device_of
 from core.task import Task
-from core.train.parts import StepParts
-from core.train.rehearsal import obstacle
-from core.train.step import dropout_key, step_from
+from core.train.parts import StepParts, TrainStep
+from core.train.step import dropout_key, make_unseeded_step
+from core.train.traceability import why_not_traceable
 from core.tree import Tree
 
 CALLS_BEFORE_TRACING = 100
-
-
-def _stack(trees: Sequence[Tree]) -> Tree:
-    return tree.map_leaves(lambda *leaves: torch.stack(leaves), *trees)
-
-
-def _unstack(stacked: Tree, count: int) -> Sequence[Any]:
-    if not isinstance(stacked, dict):
-        return stacked.unbind()
-    columns = [_unstack(value, count) for value in stacked.values()]
-    return [
-        {name: column[run] for name, column in zip(stacked, columns, strict=True)} for run in range(count)
-    ]
+_Shapes: TypeAlias = tuple[torch.Size, ...]
 
 
 class StackedStep:
@@ -45,77 +33,49 @@ class StackedStep:
     """
 
     def __init__(self, task: Task) -> None:
-        self._step = torch.func.vmap(step_from(StepParts(task, functional=True)), randomness="different")
-        self._graphs: dict[tuple[Any, ...], Callable[..., Any]] = {}
-        self._calls: collections.Counter[tuple[Any, ...]] = collections.Counter()
-        self._latest: tuple[Sequence[State], Tree] = ((), None)
-
-    def _graph(self, stacked: State, micro_batches: list[Batch]) -> Callable[..., Any]:
-        """The step or, for a shape that keeps coming back, a trace of it as a plain list of operators.
-
-        For a small model, `vmap` and `grad` costs more than the arithmetic. Tracing takes seconds.
-        """
-        shapes = tuple(x.shape for batch in micro_batches for x in batch.values())
-        self._calls[shapes] += 1
-        if self._calls[shapes] == CALLS_BEFORE_TRACING:
-            from torch.fx.experimental.proxy_tensor import make_fx
-
-            with rng.seeded(rng.key(0), device_of(stacked)):
-                traced = make_fx(lambda state, batches: self._step(state, batches))(stacked, micro_batches)
-            traced.graph.eliminate_dead_code()
-            traced.recompile()
-            self._graphs[shapes] = traced
-        return self._graphs.get(shapes, self._step)
+        self._step = _vmapped_step(task)
+        self._traces: dict[_Shapes, TrainStep] = {}
+        self._calls: collections.Counter[_Shapes] = collections.Counter()
+        # The states that the last call returned, which are views of one stacked state.
+        self._last_states: Sequence[State] = ()
+        self._last_stacked: Tree = None
 
     def __call__(
         self, states: Sequence[State], batches: Sequence[Sequence[Batch]]
     ) -> list[tuple[State, dict[str, Tensor]]]:
-        given, stacked = self._latest
         # Between most steps the loop hands back the very states that it got, which are stacked already.
-        if [*map(id, states)] != [*map(id, given)]:
-            stacked = _stack(states)
-        micro_batches = [_stack(micro) for micro in zip(*batches, strict=True)]
+        is_unchanged = list(map(id, states)) == list(map(id, self._last_states))
+        stacked = self._last_stacked if is_unchanged else tree.stack(states)
+        micro_batches = [tree.stack(of_each_run) for of_each_run in zip(*batches, strict=True)]
         with rng.seeded(dropout_key(states[0]), device_of(states[0])), sdpa_kernel(SDPBackend.MATH):
-            stacked, metrics = self._graph(stacked, micro_batches)(stacked, micro_batches)
-        self._latest = (_unstack(stacked, len(states)), stacked)
-        return list(zip(self._latest[0], _unstack(metrics, len(states)), strict=True))
+            step = self._step_for(stacked, micro_batches)
+            stacked, metrics = step(stacked, micro_batches)
+        self._last_stacked = stacked
+        self._last_states = _unstack(stacked, len(states))
+        return list(zip(self._last_states, _unstack(metrics, len(states)), strict=True))
 
+    def _step_for(self, stacked: State, micro_batches: list[Batch]) -> TrainStep:
+        """The step or, for shapes that keep coming back, a trace of it as a plain list of operators.
 
-class _Transcript(TorchDispatchMode):
-    """A digest of every operator that runs: its constants, and where each of its tensors came from."""
+        For a small model, `vmap` and `grad` cost more than the arithmetic. Tracing takes seconds.
+        """
+        shapes = tuple(x.shape for batch in micro_batches for x in batch.values())
+        self._calls[shapes] += 1
+        if self._calls[shapes] == CALLS_BEFORE_TRACING:
+            self._traces[shapes] = self._trace(stacked, micro_batches)
+        return self._traces.get(shapes, self._step)
 
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
-        super().__init__()
-        self.digest = hashlib.sha256()
-        self._origins, self._count = WeakIdKeyDictionary(), itertools.count()
-        for tensor in inputs:
-            self._origins[tensor] = next(self._count)
+    def _trace(self, stacked: State, micro_batches: list[Batch]) -> TrainStep:
+        from torch.fx.experimental.proxy_tensor import make_fx
 
-    def note(self, nest: Any) -> None:
-        """Adds values to the digest. A tensor that no operator here has made is a constant."""
-        for leaf in pytree.tree_leaves(nest):
-            if not isinstance(leaf, Tensor):
-                self.digest.update(f"{leaf!r},".encode())
-            elif leaf in self._origins:
-                self.digest.update(f"%{self._origins[leaf]},".encode())
-            else:
-                values = leaf.detach().to_dense().cpu().contiguous().reshape(-1).view(torch.uint8)
-                self.digest.update(f"{leaf.dtype}{list(leaf.shape)}".encode() + values.numpy().tobytes())
+        def step(state: State, batches: list[Batch]) -> Any:  # `make_fx` needs named arguments.
+            return self._step(state, batches)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.note((func, args, kwargs))
-        result = func(*args, **(kwargs or {}))
-        for leaf in pytree.tree_leaves(result):
-            if isinstance(leaf, Tensor):
-                self._origins[leaf] = next(self._count)
-        return result
-
-
-def obstacle_to_all(task: Task, state: State, batch: Batch) -> str:
-    """The first `obstacle` to any of the gradients that the task's step takes, or ""."""
-    parts = StepParts(task)
-    step_from(parts)
-    return next(filter(None, (obstacle(each, state, batch, names) for each, names in parts.objectives)), "")
+        with rng.seeded(rng.key(0), device_of(stacked)):  # Tracing must not use up the step's draws.
+            traced = make_fx(step)(stacked, micro_batches)
+        traced.graph.eliminate_dead_code()
+        traced.recompile()
+        return traced
 
 
 def program_of(task: Task, state: State, batch: Batch) -> str:
@@ -127,13 +87,71 @@ def program_of(task: Task, state: State, batch: Batch) -> str:
     Raises:
         RuntimeError, ValueError: If the step cannot be vmapped, or would not be the eager one.
     """
-    if reason := obstacle_to_all(task, state, batch):
-        raise ValueError(reason)
-    step = torch.func.vmap(step_from(StepParts(task, functional=True)), randomness="different")
-    inputs = (_stack([state]), [_stack([batch])])
-    transcript = _Transcript(pytree.tree_leaves(inputs))
-    with rng.seeded(rng.key(0), device_of(state)), sdpa_kernel(SDPBackend.MATH), transcript:
-        outputs = step(*inputs)
-    transcript.note([(path, x.shape, x.dtype) for path, x in tree.flatten(state).items()])
-    transcript.note([list(outputs[1]), outputs])
-    return transcript.digest.hexdigest()
+    _check_traceable(task, state, batch)
+    step = _vmapped_step(task)
+    stacked = tree.stack([state])
+    micro_batches = [tree.stack([batch])]
+    recorder = _OperatorDigest(pytree.tree_leaves((stacked, micro_batches)))
+    with rng.seeded(rng.key(0), device_of(state)), sdpa_kernel(SDPBackend.MATH), recorder:
+        new_state, metrics = step(stacked, micro_batches)
+    recorder.add([(path, x.shape, x.dtype) for path, x in tree.flatten(state).items()])
+    recorder.add([list(metrics), new_state, metrics])
+    return recorder.digest.hexdigest()
+
+
+def _vmapped_step(task: Task) -> Callable[..., Any]:
+    step = make_unseeded_step(StepParts(task, functional=True))
+    return torch.func.vmap(step, randomness="different")
+
+
+def _check_traceable(task: Task, state: State, batch: Batch) -> None:
+    """Checks each of the gradients that the task's step takes."""
+    parts = StepParts(task)
+    make_unseeded_step(parts)  # Building the step fills `parts.objectives`.
+    for task_with_loss, names in parts.objectives:
+        reason = why_not_traceable(task_with_loss, state, batch, names)
+        if reason:
+            raise ValueError(reason)
+
+
+def _unstack(stacked: Tree, count: int) -> Sequence[Any]:
+    """Undoes `tree.stack` of `count` trees, with views."""
+    if not isinstance(stacked, dict):
+        return stacked.unbind()
+    trees: list[Tree] = [{} for _ in range(count)]
+    for name, child in stacked.items():
+        for each, unstacked_child in zip(trees, _unstack(child, count), strict=True):
+            each[name] = unstacked_child
+    return trees
+
+
+class _OperatorDigest(TorchDispatchMode):
+    """Hashes every operator that runs: its name, its constants, and where each of its tensors came from."""
+
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.digest = hashlib.sha256()
+        # The inputs and each operator's outputs are numbered as they appear.
+        self._numbers = WeakIdKeyDictionary()
+        self._counter = itertools.count()
+        for tensor in inputs:
+            self._numbers[tensor] = next(self._counter)
+
+    def add(self, nest: Any) -> None:
+        """Adds values to the digest. A tensor without a number is a constant, so its values count."""
+        for leaf in pytree.tree_leaves(nest):
+            if not isinstance(leaf, Tensor):
+                self.digest.update(f"{leaf!r},".encode())
+            elif leaf in self._numbers:
+                self.digest.update(f"%{self._numbers[leaf]},".encode())
+            else:
+                values = leaf.detach().to_dense().cpu().contiguous().reshape(-1).view(torch.uint8)
+                self.digest.update(f"{leaf.dtype}{list(leaf.shape)}".encode() + values.numpy().tobytes())
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.add((func, args, kwargs))
+        result = func(*args, **(kwargs or {}))
+        for leaf in pytree.tree_leaves(result):
+            if isinstance(leaf, Tensor):
+                self._numbers[leaf] = next(self._counter)
+        return result
