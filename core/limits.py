@@ -6,13 +6,19 @@ from core.errors import UserError
 
 __all__ = ["check_expansion"]
 
-ALWAYS_ALLOWED_BYTES, LARGEST_RATIO = 2**28, 200
+ALWAYS_ALLOWED_BYTES = 2**28
+LARGEST_RATIO = 200
 
 
 def check_expansion(file: Path | bytes, claimed: int, name: str = "") -> None:
     """Refuses a file that stands for `claimed` bytes, if that is over 256 MiB and 200 times its own size.
 
     Real data shrinks by a factor of up to about 50, and a run of zeros by 1,000 or more.
+
+    Args:
+        file: The file, or its content.
+        claimed: The bytes that reading it would allocate or write.
+        name: What the error calls it, if not its path.
     """
     if claimed <= ALWAYS_ALLOWED_BYTES:
         return

@@ -1,91 +1,167 @@
 """Lets a data set be used as it was downloaded: as an archive, or as a folder of archives or shards."""
 
-import collections
 import contextlib
 import errno
 import functools
 import hashlib
 import logging
 import shutil
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from core.data import packed
+from core.data.archive_splits import SplitPlacer
 from core.data.cache import cached_folder, stamp
-from core.data.folders import files_in, is_clutter, split_in_name, subfolders, unwrapped
-from core.data.indexing import HasLinks, Indexer
+from core.data.entries import checksum_of
+from core.data.folders import files_in, is_clutter, subfolders, unwrapped
+from core.data.indexing import HasLinks, Indexer, name_clash
 from core.data.members import Member, members_of
-from core.errors import UserError
+from core.data.split_names import split_in_name
+from core.errors import UserError, abridge
 from core.limits import check_expansion
 
 _log = logging.getLogger(__name__)
-_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".zip")
-_NOTES = (".json", ".md", ".idx")
-_BLOCK = 4096
+_ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".zip")
+_NOTE_SUFFIXES = (".json", ".md", ".idx")
+_DISK_BLOCK_BYTES = 4096
+
+
+class _Contents(NamedTuple):
+    """What a root holds.
+
+    Attributes:
+        archives: Each archive, with the split folder that it stands for, or "".
+        others: The files and folders beside them, by the relative paths that they get in the cache.
+    """
+
+    archives: dict[Path, str]
+    others: dict[str, Path]
 
 
 def is_archive(path: Path) -> bool:
     """Whether this is a file with the name of a tar or zip archive."""
-    return path.name.lower().endswith(_SUFFIXES) and path.is_file()
+    return path.name.lower().endswith(_ARCHIVE_SUFFIXES) and path.is_file()
 
 
 def holds_only_archives(folder: Path) -> bool:
     """Whether this is a folder of archives, with nothing beside them but notes such as an _info.json."""
     if not folder.is_dir():
         return False
-    entries = (path for path in folder.iterdir() if not is_clutter(path.name) and path.suffix not in _NOTES)
-    first = next(entries, None)
-    return first is not None and is_archive(first) and all(map(is_archive, entries))
+    has_archive = False
+    for path in folder.iterdir():
+        if is_clutter(path.name) or path.suffix in _NOTE_SUFFIXES:
+            continue
+        if not is_archive(path):
+            return False
+        has_archive = True
+    return has_archive
 
 
 def unpacked(root: Path, cache_dir: str, in_place: Collection[str] = ()) -> Path:
-    """A folder with the contents of the archives that `root` is or holds. If there are none, `root`.
-
-    Those are the archives of a folder that has no folders, or of its train/, val/ and test/ if they have
-    none. What lies beside them appears there too. A lone folder around such a one is looked into.
+    """A folder in the cache with the contents of the archives that `root` is or holds, or else `root`.
 
     Args:
+        root: An archive; a folder of archives that has no folders; a folder whose train/, val/ or test/ is
+            such a one; or a wrapper folder around any of those. What lies beside the archives is linked.
+        cache_dir: `data.cache_dir`.
         in_place: The suffixes of files that stay in their archive, to be read with `core.data.packed`.
     """
-    archives, others = _contents(root, in_place)
-    if not archives:
+    contents = _find_contents(root, in_place)
+    if not contents.archives:
         return root
-    inputs = stamp([*archives, *others.values()]) + repr([*archives.values(), *others])
-
-    def link_others(folder: Path) -> None:
-        for name, path in others.items():
-            if not (folder / name).exists():
-                (folder / name).parent.mkdir(exist_ok=True)
-                (folder / name).symlink_to(path.resolve())
-
-    def index(folder: Path) -> None:
-        _log.info("Indexing %s, once.", _described(archives))
-        with contextlib.closing(Indexer(folder, in_place)) as indexer:
-            for archive, prefix in archives.items():
-                with _reading(archive):
-                    members = _checked(archive, folder, in_place)
-                    indexer.add(archive, members, _prefixes(archive, prefix, folder, in_place))
-        link_others(indexer.tree)
-
-    def unpack(folder: Path) -> None:
-        _log.info("Unpacking %s into the data cache, once.", _described(archives))
-        for archive, prefix in archives.items():
-            prefix_of = _prefixes(archive, prefix, folder, ())
-            with _reading(archive):
-                for member in _checked(archive, folder, ()):
-                    name = PurePosixPath(member.name).as_posix() + "/" * member.is_folder
-                    member.extract(folder / prefix_of(name))
-        link_others(folder)
-
+    files = [*contents.archives, *contents.others.values()]
+    names = [*contents.archives.values(), *contents.others]
+    cache_key = stamp(files) + repr(names)
     if in_place:
-        with contextlib.suppress(HasLinks):
-            name = packed.FOLDER_PREFIX + _short_hash(inputs + repr(sorted(in_place)))
-            return cached_folder(cache_dir, name, index) / packed.TREE
-    return cached_folder(cache_dir, f"unpacked-{_short_hash(inputs)}", unpack)
+        name = packed.FOLDER_PREFIX + _short_hash(cache_key + repr(sorted(in_place)))
+        with contextlib.suppress(HasLinks):  # Such an archive is unpacked after all.
+            return cached_folder(cache_dir, name, functools.partial(_index, contents, in_place)) / packed.TREE
+    name = f"unpacked-{_short_hash(cache_key)}"
+    return cached_folder(cache_dir, name, functools.partial(_unpack, contents, in_place))
 
 
 def _short_hash(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _find_contents(root: Path, example_suffixes: Collection[str]) -> _Contents:
+    if root.is_file():
+        return _Contents({root: ""}, {})
+    root = unwrapped(root, _has_no_files_beside_it)[-1]
+    folders = subfolders(root)
+    files = files_in(root, "*")
+    others = {path.name: path for path in files} | {name: root / name for name in folders}
+    archives = {} if folders else _splits_by_name([path for path in files if is_archive(path)])
+    for name in folders:
+        if not split_in_name(name) or subfolders(root / name):
+            continue
+        inner_files = files_in(root / name, "*")
+        inner_archives = [path for path in inner_files if is_archive(path)]
+        has_loose_examples = any(path.suffix.lower() in example_suffixes for path in inner_files)
+        if inner_archives and not has_loose_examples:
+            archives |= dict.fromkeys(inner_archives, name)
+            others |= {f"{name}/{path.name}": path for path in inner_files}
+            del others[name]
+    return _Contents(archives, {name: path for name, path in others.items() if path not in archives})
+
+
+def _has_no_files_beside_it(folder: Path) -> bool:
+    return not files_in(folder.parent, "*")
+
+
+def _splits_by_name(archives: list[Path]) -> dict[Path, str]:
+    """The split in each archive's name. If all names agree, the archives are simply parts of one set."""
+    splits = {path: split_in_name(path.name) or "" for path in archives}
+    return splits if len(set(splits.values())) > 1 else dict.fromkeys(archives, "")
+
+
+def _index(contents: _Contents, in_place: Collection[str], folder: Path) -> None:
+    _log.info("Indexing %s, once.", _described(contents.archives))
+    with contextlib.closing(Indexer(folder, in_place)) as indexer:
+        for archive, split_folder in contents.archives.items():
+            read_members = functools.partial(_checked_members, archive, folder, in_place)
+            placer = SplitPlacer(archive, split_folder, read_members)
+            with _reading(archive):
+                indexer.add(archive, read_members(), placer.prefix_of)
+    _link(contents.others, indexer.tree)
+
+
+def _unpack(contents: _Contents, example_suffixes: Collection[str], folder: Path) -> None:
+    _log.info("Unpacking %s into the data cache, once.", _described(contents.archives))
+    for number, (archive, split_folder) in enumerate(contents.archives.items()):
+        read_members = functools.partial(_checked_members, archive, folder, ())
+        placer = SplitPlacer(archive, split_folder, read_members)
+        replaced = []
+        with _reading(archive):
+            for member in read_members():
+                name = PurePosixPath(member.name).as_posix()
+                destination = folder / placer.prefix_of(f"{name}/" if member.is_folder else name)
+                if _extract(member, destination) and number > 0:
+                    replaced.append(name)
+        for name in replaced:
+            if PurePosixPath(name).suffix.lower() in example_suffixes:
+                raise name_clash("An earlier archive", archive, name)
+        if replaced:
+            _log.warning("%s replaces different files of an earlier archive: %s.", archive, abridge(replaced))
+    _link(contents.others, folder)
+
+
+def _extract(member: Member, destination: Path) -> bool:
+    """Writes a member under a folder. Returns whether that replaced a file with other content."""
+    path = destination / member.name
+    before = checksum_of(path) if path.is_file() else None
+    member.extract(destination)
+    is_visible = not any(map(is_clutter, PurePosixPath(member.name).parts))
+    return before is not None and is_visible and checksum_of(path) != before
+
+
+def _link(targets: dict[str, Path], folder: Path) -> None:
+    for name, target in targets.items():
+        link = folder / name
+        if not link.exists():
+            link.parent.mkdir(exist_ok=True)
+            link.symlink_to(target.resolve())
 
 
 def _described(archives: Collection[Path]) -> str:
@@ -93,61 +169,9 @@ def _described(archives: Collection[Path]) -> str:
     return str(first) if len(archives) == 1 else f"{first} and {len(archives) - 1:,} more"
 
 
-def _contents(root: Path, examples: Collection[str]) -> tuple[dict[Path, str], dict[str, Path]]:
-    """The archives, each with the folder that it stands for or ""; and whatever lies beside them, by name."""
-    if root.is_file():
-        return {root: ""}, {}
-    root = unwrapped(root, lambda inner: not files_in(inner.parent, "*"))[-1]
-    names = subfolders(root)
-    archives: dict[Path, str] = {}
-    others = {path.name: path for path in files_in(root, "*")} | {name: root / name for name in names}
-    if not names:
-        found = list(filter(is_archive, others.values()))
-        splits = {path: split_in_name(path.name) or "" for path in found}
-        archives = splits if len(set(splits.values())) > 1 else dict.fromkeys(found, "")
-    for name in filter(split_in_name, names):
-        files = [] if subfolders(root / name) else files_in(root / name, "*")
-        if any(map(is_archive, files)) and not any(path.suffix.lower() in examples for path in files):
-            archives |= dict.fromkeys(filter(is_archive, files), name)
-            others |= {f"{name}/{path.name}": path for path in files}
-            del others[name]
-    return archives, {name: path for name, path in others.items() if path not in archives}
-
-
-def _prefixes(archive: Path, prefix: str, folder: Path, in_place: Collection[str]) -> Callable[[str], str]:
-    """A member's name → the folder that it goes under, so that each archive keeps its split.
-
-    There is none for a member that names the split itself, as train/cat/1.jpg or train.csv does in train.zip.
-    """
-    # This reads the archive once more, so only when a folder is named like the split.
-    classes = functools.cache(lambda: _class_folders(_checked(archive, folder, in_place)))
-
-    def prefix_of(member: str) -> str:
-        if not prefix or archive.parent.name == prefix:
-            return prefix
-        *folders, file = member.split("/")
-        if not folders:
-            return "" if file.partition(".")[0] == archive.name.partition(".")[0] else prefix
-        depths = (depth for depth, name in enumerate(folders, 1) if split_in_name(name) == prefix)
-        names_split = any("/".join(folders[:depth]) not in classes() for depth in depths)
-        return "" if names_split else prefix
-
-    return prefix_of
-
-
-def _class_folders(members: Iterable[Member]) -> set[str]:
-    """The folders with files of one kind that lie side by side, as bus/ and train/ do, and are not splits."""
-    neighbours = collections.defaultdict(set)
-    for member in members:
-        path = PurePosixPath(member.name)
-        if not member.is_folder and len(path.parts) > 1 and not any(map(is_clutter, path.parts)):
-            neighbours[path.parent.parent, path.suffix.lower()].add(path.parent)
-    classes = (found for found in neighbours.values() if not all(split_in_name(x.name) for x in found))
-    return {folder.as_posix() for found in classes for folder in found}
-
-
 @contextlib.contextmanager
 def _reading(archive: Path) -> Iterator[None]:
+    """Reports any failure as damage to the archive, except for a full disk."""
     try:
         yield
     except (UserError, HasLinks):
@@ -158,21 +182,23 @@ def _reading(archive: Path) -> Iterator[None]:
         raise UserError(f"Cannot unpack {archive}: {error}.") from error
 
 
-def _checked(archive: Path, folder: Path, in_place: Collection[str]) -> Iterator[Member]:
-    """The members, as long as they stay inside the folder and fit on its disk."""
-    free = shutil.disk_usage(folder).free
-    claimed = written = 0
+def _checked_members(archive: Path, folder: Path, in_place: Collection[str]) -> Iterator[Member]:
+    """The members, as long as they stay inside `folder` and those that are written fit on its disk."""
+    free_bytes = shutil.disk_usage(folder).free
+    claimed_bytes = 0
+    written_bytes = 0
     for member in members_of(archive):
         path = PurePosixPath(member.name)
         if path.is_absolute() or ".." in path.parts:
             raise UserError(f"{archive} has an entry that points outside its folder: {member.name}.")
-        claimed += max(member.size, _BLOCK)
-        check_expansion(archive, claimed)
-        if not (member.place and path.suffix.lower() in in_place):
-            written += member.size
-        if written > free:
+        claimed_bytes += max(member.size, _DISK_BLOCK_BYTES)
+        check_expansion(archive, claimed_bytes)
+        stays_in_archive = member.place is not None and path.suffix.lower() in in_place
+        if not stays_in_archive:
+            written_bytes += member.size
+        if written_bytes > free_bytes:
             raise UserError(
-                f"Unpacking {archive} takes more than the {free / 2**30:.1f} GiB that the data cache has "
-                "free. Set data.cache_dir to a larger disk."
+                f"Unpacking {archive} takes more than the {free_bytes / 2**30:.1f} GiB that the data cache "
+                "has free. Set data.cache_dir to a larger disk."
             )
         yield member

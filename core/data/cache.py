@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from core import paths
 from core.data import entries
@@ -17,7 +18,7 @@ from core.errors import RunError, UserError
 __all__ = ["cached_arrays", "cached_folder", "mapped", "stamp", "take_rows"]
 
 _VERSION = 1
-_SMALLEST_READ = 64
+_SMALLEST_READ_BYTES = 64  # Below this, a system call for each row costs more than it saves.
 
 
 class _Mapped(np.memmap):
@@ -33,27 +34,39 @@ class _Mapped(np.memmap):
         return mapped, (self.filename, self.dtype, self.shape)
 
 
-def mapped(path: Path | str, dtype: Any, shape: Sequence[int]) -> np.ndarray:
-    """A read-only view of a raw row-major file."""
-    return _Mapped(path, dtype, "r", shape=tuple(shape)) if all(shape) else np.empty(shape, dtype)
+def mapped(path: Path | str, dtype: DTypeLike, shape: Sequence[int]) -> np.ndarray:
+    """A read-only memory map of a file that holds raw values in row-major order."""
+    if 0 in shape:  # An empty file cannot be mapped.
+        return np.empty(shape, dtype)
+    return _Mapped(path, dtype, "r", shape=tuple(shape))
 
 
 def take_rows(array: np.ndarray, indices: np.ndarray, run: int = 1) -> np.ndarray:
-    """A copy of the `run` rows that start at each of `indices` [n], as [n · run, ...].
+    """Copies rows out of an array. A whole `mapped` file is read directly, so that no pages stay resident.
 
-    A whole mapped file is read directly, so that none of its pages stay resident.
+    Args:
+        array: [N, ...].
+        indices: [n], the first row of each run.
+        run: The number of consecutive rows to take from each index on.
+
+    Returns:
+        [n · run, ...].
     """
-    if not (isinstance(array, _Mapped) and array.is_whole) or array.strides[0] * run < _SMALLEST_READ:
-        return np.asarray(array[(indices[:, None] + np.arange(run)).ravel()])
-    stride = array.strides[0]
+    row_bytes = array.strides[0]
+    if not (isinstance(array, _Mapped) and array.is_whole) or row_bytes * run < _SMALLEST_READ_BYTES:
+        rows = indices[:, None] + np.arange(run)
+        return np.asarray(array[rows.ravel()])
     with Path(str(array.filename)).open("rb", buffering=0) as file:
-        parts = [os.pread(file.fileno(), stride * run, stride * index) for index in indices.tolist()]
+        parts = [os.pread(file.fileno(), row_bytes * run, row_bytes * index) for index in indices.tolist()]
     return np.frombuffer(bytearray().join(parts), array.dtype).reshape(-1, *array.shape[1:])
 
 
 def cache_folder(configured: str) -> Path:
     """`data.cache_dir`, or the user's cache folder if that is empty."""
-    return paths.user_path(configured or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "purestep")
+    if configured:
+        return paths.user_path(configured)
+    user_cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return paths.user_path(Path(user_cache, "purestep"))
 
 
 def stamp(files: Iterable[Path]) -> str:
@@ -62,7 +75,8 @@ def stamp(files: Iterable[Path]) -> str:
     for path in files:
         digest.update(os.fsencode(os.path.realpath(path)))
         with contextlib.suppress(OSError):  # Its reader will say what is wrong with it.
-            digest.update(f":{(facts := path.stat()).st_size}:{facts.st_mtime_ns}:".encode())
+            status = path.stat()
+            digest.update(f":{status.st_size}:{status.st_mtime_ns}:".encode())
     return digest.hexdigest()[:16]
 
 
@@ -75,15 +89,17 @@ def cached_arrays(
     """Memory-mapped arrays, built on first use and again when an input file changes.
 
     Args:
+        cache_dir: `data.cache_dir`.
         name: What the arrays are. It must cover every setting that `chunks` depends on.
+        inputs: The files that `chunks` reads.
         chunks: Yields rows to append to the named arrays, so that nothing need fit in memory.
     """
-    label = f"{name}-{stamp(inputs)}"
-    return _open(cached_folder(cache_dir, label, lambda draft: _write_arrays(draft, chunks())))
+    folder = cached_folder(cache_dir, f"{name}-{stamp(inputs)}", lambda draft: _write_arrays(draft, chunks()))
+    return _open_arrays(folder)
 
 
 def cached_folder(cache_dir: str, name: str, write: Callable[[Path], None]) -> Path:
-    """A folder of the cache, which `write` fills on first use, and again if it has been damaged."""
+    """The cache's folder `name`, which `write(folder)` fills on first use, and again if it is damaged."""
     folder = cache_folder(cache_dir) / name
     entries.remove_abandoned(folder.parent)
     if entries.is_whole(folder):
@@ -100,12 +116,13 @@ def cached_folder(cache_dir: str, name: str, write: Callable[[Path], None]) -> P
     return folder
 
 
-def _open(folder: Path) -> dict[str, np.ndarray]:
+def _open_arrays(folder: Path) -> dict[str, np.ndarray]:
     layout = json.loads((folder / "arrays.json").read_text())
     return {name: mapped(folder / f"{name}.bin", dtype, shape) for name, (dtype, shape) in layout.items()}
 
 
 def _write_arrays(folder: Path, chunks: Iterable[Mapping[str, np.ndarray]]) -> None:
+    """Writes each array as <name>.bin, and their types and shapes as arrays.json."""
     layout: dict[str, tuple[str, list[int]]] = {}
     with contextlib.ExitStack() as stack:
         files: dict[str, BinaryIO] = {}

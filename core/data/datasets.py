@@ -2,7 +2,7 @@
 
 import hashlib
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from core import rng
 from core.data.source import Batch, Draw
 from core.errors import InvalidArgument
 
-_SAMPLED = 32
+_EXAMPLES_IN_IDENTITY = 32
 
 
 class DatasetSource:
@@ -34,7 +34,9 @@ class DatasetSource:
     ) -> None:
         if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
             raise InvalidArgument("A source is read at random, so its Dataset needs __getitem__ and __len__.")
-        self.dataset, self._names, self._identity = dataset, names, identity
+        self.dataset = dataset
+        self._names = names
+        self._identity = identity
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -48,9 +50,9 @@ class DatasetSource:
                 np.random.seed(key % 2**32)
                 random.seed(key)
                 items.append(self._named(self.dataset[index]))
-        return {name: _stacked(name, [item[name] for item in items]) for name in items[0]}
+        return {name: _stacked(name, items) for name in items[0]}
 
-    def _named(self, item: Any) -> Mapping[str, Any]:
+    def _named(self, item: object) -> Mapping[str, object]:
         if isinstance(item, Mapping):
             return item
         if not isinstance(item, tuple | list):
@@ -62,7 +64,7 @@ class DatasetSource:
         return {name: value for name, value in zip(self._names, item, strict=True) if name is not None}
 
     def identity(self) -> bytes:
-        spaced = np.arange(0, len(self), max(1, len(self) // _SAMPLED))
+        spaced = np.arange(0, len(self), max(1, len(self) // _EXAMPLES_IN_IDENTITY))
         digest = self._digest(spaced)
         if digest != self._digest(spaced):
             raise InvalidArgument(
@@ -71,21 +73,24 @@ class DatasetSource:
             )
         if self._identity is not None:
             return self._identity.encode()
-        return digest + hashlib.sha256(repr(_listed(getattr(self.dataset, "targets", ()))).encode()).digest()
+        targets = _as_lists(getattr(self.dataset, "targets", ()))
+        return digest + hashlib.sha256(repr(targets).encode()).digest()
 
     def _digest(self, indices: np.ndarray) -> bytes:
         digest = hashlib.sha256()
-        for place in range(len(indices)):
-            for value in self.read(indices[place : place + 1], None).values():
+        for index in indices:
+            for value in self.read(np.array([index]), None).values():
                 digest.update(value.detach().reshape(-1).view(torch.uint8).numpy().data)
         return digest.digest()
 
 
-def _listed(targets: Any) -> list[Any]:
-    return [x.tolist() if hasattr(x, "tolist") else x for x in targets]
+def _as_lists(targets: Iterable[Any]) -> list[object]:
+    """Plain Python values, since the repr of an array or a tensor is abridged and rounded."""
+    return [target.tolist() if hasattr(target, "tolist") else target for target in targets]
 
 
-def _stacked(name: str, values: list[Any]) -> Tensor:
+def _stacked(name: str, items: list[Mapping[str, object]]) -> Tensor:
+    values = [item[name] for item in items]
     try:
         stacked = default_collate(values)
     except TypeError:

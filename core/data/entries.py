@@ -11,20 +11,27 @@ import time
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from core.storage.atomic import sync
 
 _log = logging.getLogger(__name__)
-_MANIFEST, _LOCK, _DRAFT_PREFIX = ".manifest.json", ".lock", ".partial-"
-_SECONDS_WITHOUT_LOCK = 3600
+_MANIFEST = ".manifest.json"
+_LOCK = ".lock"
+_DRAFT_PREFIX = ".partial-"
+_SECONDS_UNTIL_ABANDONED = 3600
 
 
-def _files(folder: Path) -> dict[str, Path]:
-    found = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
-    return {str(path.relative_to(folder)): path for path in found if path.name[0] != "."}
+class _Record(NamedTuple):
+    """What the manifest says of a file. `changed_ns` is its ctime, which no program can set back."""
+
+    size: int
+    checksum: int
+    changed_ns: int
 
 
-def _checksum(path: Path) -> int:
+def checksum_of(path: Path) -> int:
+    """A file's CRC-32."""
     checksum = 0
     with path.open("rb") as file:
         while block := file.read(2**20):
@@ -32,33 +39,51 @@ def _checksum(path: Path) -> int:
     return checksum
 
 
-def _facts(path: Path, earlier: list[int] | None = None) -> list[int]:
-    """A file's size, checksum and time of last change. One that has not changed since is not read again."""
+def _visible_files(folder: Path) -> dict[str, Path]:
+    """The files at any depth, by their relative paths."""
+    files = {}
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            if not name.startswith("."):
+                path = Path(parent, name)
+                files[str(path.relative_to(folder))] = path
+    return files
+
+
+def _record_of(path: Path) -> _Record:
     status = path.stat()
-    unchanged = earlier is not None and earlier[2] == status.st_ctime_ns
-    return [status.st_size, earlier[1] if earlier and unchanged else _checksum(path), status.st_ctime_ns]
+    return _Record(status.st_size, checksum_of(path), status.st_ctime_ns)
+
+
+def _matches(path: Path, record: _Record) -> bool:
+    status = path.stat()
+    if status.st_size != record.size:
+        return False
+    is_untouched = status.st_ctime_ns == record.changed_ns
+    return is_untouched or checksum_of(path) == record.checksum
 
 
 def is_whole(folder: Path) -> bool:
     """Whether the folder has exactly the files that it was built with."""
     try:
-        manifest, files = json.loads((folder / _MANIFEST).read_bytes()), _files(folder)
+        manifest = json.loads((folder / _MANIFEST).read_bytes())
+        files = _visible_files(folder)
         if files.keys() != manifest.keys():
             return False
-        return all(_facts(path, manifest[name])[:2] == manifest[name][:2] for name, path in files.items())
-    except (OSError, ValueError, TypeError, LookupError, AttributeError):
+        return all(_matches(path, _Record(*manifest[name])) for name, path in files.items())
+    except (OSError, ValueError, TypeError, LookupError, AttributeError):  # The manifest may be damaged too.
         return False
 
 
 def build(folder: Path, write: Callable[[Path], None]) -> None:
-    """Fills a draft, and puts it in the place of whatever damaged `folder` there is."""
+    """Has `write` fill a draft folder, which then takes the place of `folder`."""
     if (folder / _MANIFEST).exists():
         _log.warning("Files of the cache entry %s are missing or damaged, so it is built again.", folder)
     with _workspace(folder.parent) as workspace:
         draft = workspace / folder.name
         draft.mkdir()
         write(draft)
-        manifest = {name: _facts(path) for name, path in _files(draft).items()}
+        manifest = {name: _record_of(path) for name, path in _visible_files(draft).items()}
         (draft / _MANIFEST).write_text(json.dumps(manifest))
         for path in draft.rglob("*"):
             sync(path)
@@ -74,11 +99,12 @@ def _workspace(cache: Path) -> Iterator[Path]:
     """A temporary folder, locked for as long as its process lives."""
     cache.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cache, prefix=_DRAFT_PREFIX) as temporary:
-        unnamed = Path(temporary, f"{_LOCK}.new")
-        with unnamed.open("w") as lock:
+        # The lock file gets its name once it is held, so that no one finds it free in between.
+        new_lock = Path(temporary, f"{_LOCK}.new")
+        with new_lock.open("w") as lock:
             with contextlib.suppress(OSError):  # Without locks, the folder is judged by its age.
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                unnamed.rename(Path(temporary, _LOCK))
+                new_lock.rename(Path(temporary, _LOCK))
             yield Path(temporary)
 
 
@@ -90,7 +116,7 @@ def remove_abandoned(cache: Path) -> None:
                 with (workspace / _LOCK).open("a") as lock:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     shutil.rmtree(workspace)
-            elif time.time() - _last_write(workspace) > _SECONDS_WITHOUT_LOCK:
+            elif time.time() - _last_write(workspace) > _SECONDS_UNTIL_ABANDONED:
                 shutil.rmtree(workspace)
 
 

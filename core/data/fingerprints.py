@@ -6,8 +6,9 @@ file size, and by the content of an evenly spaced sample.
 
 import hashlib
 import itertools
+import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,110 +16,122 @@ import numpy as np
 
 from core.data import packed
 from core.data.cache import take_rows
-from core.data.folders import FileList
+from core.data.file_list import FileList
 from core.data.source import Content, Data, Source, contents_of
 
-WHOLE_BYTES, WHOLE_FILES = 2**28, 20_000
-"""An array, a file or a list of files that is within both limits is read in full."""
-_SAMPLES, _SAMPLE_BYTES = 1024, 2**16
-_THREADS, _AT_ONCE = 8, 4096
+# An array, a file or a list of files that is within both limits is read in full.
+WHOLE_BYTES = 2**28
+WHOLE_FILES = 20_000
+# Of anything larger, about so many blocks or files are read.
+_SAMPLES = 1024
+_BLOCK_BYTES = 2**16
+_HEAD_BYTES = 4 * _BLOCK_BYTES
+_THREADS = 8
+_FILES_PER_TASK = 4096
 # Each lists what labels or tokens mean. The rest of a spec follows from the data or from the config.
-_NAMED_IN_SPEC = ("classes", "probe_classes", "roster", "vocabulary", "parts", "given_partitions")
+_NAME_LISTS = ("classes", "probe_classes", "roster", "vocabulary", "parts", "given_partitions")
 
 
 def fingerprint(data: Data) -> str:
-    """Covers each split's examples, labels and content, and the names of the classes, wherever they lie."""
-    digest = hashlib.sha256(repr([data.spec.get(key) for key in _NAMED_IN_SPEC]).encode())
-    known: dict[int, tuple[Content, bytes]] = {}  # Splits often share their files.
+    """A hash of each split's examples, labels and content, and of the class names, wherever the data lies."""
+    name_lists = [data.spec.get(key) for key in _NAME_LISTS]
+    digest = hashlib.sha256(repr(name_lists).encode())
+    # Splits often share their files. Each content is kept too, so that no other object can take its id.
+    known: dict[int, tuple[Content, bytes]] = {}
     for name, source in sorted(data.splits.items()):
         digest.update(f"{name}:{len(source)}:{data.generated}:".encode())
-        for content in () if data.generated else contents_of(source):
+        if data.generated:
+            continue
+        for content in contents_of(source):
             if id(content) not in known:
                 known[id(content)] = (content, digest_of(content))
-            digest.update(known[id(content)][1])
+            _, content_digest = known[id(content)]
+            digest.update(content_digest)
     return digest.hexdigest()[:16]
 
 
 def first_fingerprint(splits: Mapping[str, Source]) -> str:
     """What files without a "fingerprint_version" have: a hash of the sources' `identity()` alone."""
-    parts = (f"{name}:{len(source)}:".encode() + source.identity() for name, source in sorted(splits.items()))
-    return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
+    digest = hashlib.sha256()
+    for name, source in sorted(splits.items()):
+        digest.update(f"{name}:{len(source)}:".encode() + source.identity())
+    return digest.hexdigest()[:16]
 
 
 def renamed(earlier: Mapping[str, object], spec: Mapping[str, object]) -> list[str]:
-    """The lists of names in which two specs differ."""
-    return [key for key in _NAMED_IN_SPEC if key in earlier and key in spec and earlier[key] != spec[key]]
+    """The keys of the lists of names, such as "classes", in which two specs differ."""
+    return [key for key in _NAME_LISTS if key in earlier and key in spec and earlier[key] != spec[key]]
 
 
 def digest_of(content: Content) -> bytes:
-    """A hash of an array, or of files without their names."""
-    digest = hashlib.sha256()
+    """A hash of bytes, of an array, or of files without their names."""
     if isinstance(content, bytes):
         parts: Iterable[bytes] = [content]
     elif isinstance(content, np.ndarray):
-        parts = _of_array(content)
+        parts = _parts_of_array(content)
     elif isinstance(content, Path):
-        parts = _of_large_file(content)
+        parts = _parts_of_large_file(content)
     else:
-        parts = _of_files(content)
+        parts = _parts_of_files(content)
+    digest = hashlib.sha256()
     for part in parts:
         digest.update(part)
     return digest.digest()
 
 
-def _spaced(count: int) -> range:
-    return range(0, count, max(1, count // _SAMPLES))
+def _chosen(count: int, is_small: bool) -> range:
+    """Which of `count` blocks or files are read: all, or an evenly spaced sample."""
+    step = 1 if is_small else max(1, count // _SAMPLES)
+    return range(0, count, step)
 
 
-def _of_array(array: np.ndarray) -> Iterable[bytes]:
+def _parts_of_array(array: np.ndarray) -> Iterator[bytes]:
     yield f"{array.dtype.str}{array.shape}".encode()
     if array.size == 0:
         return
-    rows_at_once = max(1, _SAMPLE_BYTES * len(array) // array.nbytes)
-    starts = range(0, len(array), rows_at_once)
-    for number in range(len(starts)) if array.nbytes <= WHOLE_BYTES else _spaced(len(starts)):
-        count = min(rows_at_once, len(array) - starts[number])
-        yield take_rows(array, np.array([starts[number]]), count).tobytes()
+    rows_per_block = max(1, _BLOCK_BYTES * len(array) // array.nbytes)
+    starts = range(0, len(array), rows_per_block)
+    for block in _chosen(len(starts), is_small=array.nbytes <= WHOLE_BYTES):
+        count = min(rows_per_block, len(array) - starts[block])
+        yield take_rows(array, np.array([starts[block]]), count).tobytes()
 
 
-def _of_large_file(path: Path) -> Iterable[bytes]:
+def _parts_of_large_file(path: Path) -> Iterator[bytes]:
     size = path.stat().st_size
     yield str(size).encode()
-    blocks = -(-size // _SAMPLE_BYTES)
     with path.open("rb") as file:
-        for block in range(blocks) if size <= WHOLE_BYTES else _spaced(blocks):
-            file.seek(block * _SAMPLE_BYTES)
-            yield file.read(_SAMPLE_BYTES)
+        for block in _chosen(math.ceil(size / _BLOCK_BYTES), is_small=size <= WHOLE_BYTES):
+            file.seek(block * _BLOCK_BYTES)
+            yield file.read(_BLOCK_BYTES)
+
+
+def _parts_of_files(files: FileList) -> Iterator[bytes]:
+    """Every file's size, and the content of all or of some. Threads hide a network disk's latency."""
+    root = os.fsencode(files.root)
+    total_bytes = 0
+    files_per_round = _THREADS * _FILES_PER_TASK
+    with ThreadPoolExecutor(_THREADS) as pool:
+        for round_start in range(0, len(files), files_per_round):
+            round_stop = min(len(files), round_start + files_per_round)
+            starts = range(round_start, round_stop, _FILES_PER_TASK)
+            groups = [files.encoded(start, start + _FILES_PER_TASK) for start in starts]
+            for sizes in pool.map(_sizes, itertools.repeat(root), groups):
+                total_bytes += sum(sizes)
+                yield np.array(sizes, "<i8").tobytes()
+        is_small = len(files) <= WHOLE_FILES and total_bytes <= WHOLE_BYTES
+        paths = (files[index] for index in _chosen(len(files), is_small))
+        limit = -1 if is_small else _HEAD_BYTES
+        yield from pool.map(_hash_of_head, paths, itertools.repeat(limit))
 
 
 def _sizes(root: bytes, names: Sequence[bytes]) -> list[int]:
-    sizes = []
-    for name in names:
-        try:
-            sizes.append(packed.size_of(os.fsdecode(os.path.join(root, name))))  # noqa: PTH118
-        except OSError:  # Its reader will say what is wrong with it.
-            sizes.append(-1)
-    return sizes
+    return [packed.size_or_missing(os.fsdecode(os.path.join(root, name))) for name in names]  # noqa: PTH118
 
 
-def _head(path: Path, limit: int) -> bytes:
+def _hash_of_head(path: Path, limit: int) -> bytes:
+    """A hash of the first `limit` bytes, or of all for −1."""
     try:
         with packed.open_file(path) as file:
             return hashlib.sha256(file.read(limit)).digest()
-    except OSError:
+    except OSError:  # Its reader will say what is wrong with it.
         return b""
-
-
-def _of_files(files: FileList) -> Iterable[bytes]:
-    """Every file's size, and the content of all or of some. Threads hide a network disk's latency."""
-    root, total = os.fsencode(files.root), 0
-    with ThreadPoolExecutor(_THREADS) as pool:
-        for start in range(0, len(files), _THREADS * _AT_ONCE):
-            starts = range(start, min(len(files), start + _THREADS * _AT_ONCE), _AT_ONCE)
-            groups = (files.encoded(first, first + _AT_ONCE) for first in starts)
-            for sizes in pool.map(_sizes, itertools.repeat(root), groups):
-                total += sum(sizes)
-                yield np.array(sizes, "<i8").tobytes()
-        whole = len(files) <= WHOLE_FILES and total <= WHOLE_BYTES
-        chosen = (files[index] for index in (range(len(files)) if whole else _spaced(len(files))))
-        yield from pool.map(_head, chosen, itertools.repeat(-1 if whole else 4 * _SAMPLE_BYTES))

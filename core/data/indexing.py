@@ -5,47 +5,69 @@ A WebDataset sample is a run of files whose names agree up to the first dot, suc
 """
 
 import contextlib
+import dataclasses
 import json
 import os
 import shutil
 import sqlite3
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
 
 from core.data import packed
-from core.data.folders import is_clutter, split_named
+from core.data.folders import is_clutter
 from core.data.members import Member
 from core.data.packed import Encoding, Place
+from core.data.split_names import split_named
 from core.errors import UserError
 
-_LABEL_FILES = ("cls", "class", "label")
+_LABEL_SUFFIXES = ("cls", "class", "label")
 _LABEL_FIELDS = ("label", "cls", "class")
 _NO_LABEL = "-1"
-_LARGEST_SIDECAR = 2**16
+_LARGEST_SIDECAR_BYTES = 2**16
 
 
 class HasLinks(Exception):
     """The archive has links, which only a file system can follow."""
 
 
-class _Sample(NamedTuple):
-    """The files that share a key: the examples' places by name, and the small other files' content."""
+def name_clash(earlier: Path | str, later: Path, name: str) -> UserError:
+    """The error for two archives whose examples would take the same path."""
+    return UserError(
+        f"{earlier} and {later} have different files named {name}. "
+        "Name each archive for its split, or give every example a name of its own."
+    )
+
+
+@dataclasses.dataclass
+class _Sample:
+    """Consecutive files whose names agree up to the first dot.
+
+    Attributes:
+        key: That part of their names, with any folders.
+        examples: Where each example's bytes are, by its name.
+        sidecars: The content of the other small files, by name. One of them may hold the label.
+    """
 
     key: str
-    examples: dict[str, Place]
-    sidecars: dict[str, bytes]
+    examples: dict[str, Place] = dataclasses.field(default_factory=dict)
+    sidecars: dict[str, bytes] = dataclasses.field(default_factory=dict)
+
+    @property
+    def is_in_folder(self) -> bool:
+        return "/" in self.key
 
 
 class Indexer:
     """Fills a folder of the data cache, from one archive after another.
 
     Args:
-        suffixes: Those of the examples, which stay where they are.
+        folder: Gets the index, and a `tree` of the files that are unpacked.
+        suffixes: Those of the examples, which stay in their archives.
     """
 
     def __init__(self, folder: Path, suffixes: Collection[str]) -> None:
-        self._folder, self._suffixes = folder, suffixes
+        self._folder = folder
+        self._suffixes = suffixes
         self.tree = folder / packed.TREE
         self.tree.mkdir()
         self._index = sqlite3.connect(folder / packed.INDEX)
@@ -60,48 +82,54 @@ class Indexer:
             self._index.commit()
 
     def add(self, archive: Path, members: Iterable[Member], prefix_of: Callable[[str], str]) -> None:
-        """Takes in an archive.
-
-        Args:
-            prefix_of: A member's name → the folder that it goes under, or "".
-        """
-        self._archives.append(archive)
-        row = (len(self._archives) - 1, os.fsencode(archive.resolve()))
+        """Indexes an archive's `members`. `prefix_of(name)` is the folder that one goes under, or ""."""
+        row = (len(self._archives), os.fsencode(archive.resolve()))
         self._index.execute("INSERT INTO archives VALUES (?, ?)", row)
-        labelled: dict[bool, str] = {}
-        sample = _Sample("", {}, {})
+        self._archives.append(archive)
+        labelled_key = None
+        unlabelled_key = None
+        for sample in self._samples(members, prefix_of):
+            label = _label_of(sample, archive) if sample.examples else None
+            self._add_sample(sample, label, prefix_of)
+            if label not in (None, _NO_LABEL):
+                labelled_key = sample.key
+            elif sample.examples and not sample.is_in_folder:
+                unlabelled_key = sample.key
+        if labelled_key is not None and unlabelled_key is not None:
+            raise UserError(f"In {archive}, {labelled_key} has a label but {unlabelled_key} has none.")
+
+    def _samples(self, members: Iterable[Member], prefix_of: Callable[[str], str]) -> Iterator[_Sample]:
+        """Groups the files into samples. On the way it indexes folders, and unpacks large other files."""
+        sample = _Sample("")
         for member in members:
             name = PurePosixPath(member.name).as_posix()
             if member.is_link:
-                raise HasLinks(archive)
+                raise HasLinks(self._archives[-1])
             if name == "." or any(map(is_clutter, name.split("/"))):
                 continue
             if member.is_folder:
                 self._add_folder(_joined(prefix_of(f"{name}/"), name))
                 continue
-            folder, slash, file = name.rpartition("/")
-            key = folder + slash + file.partition(".")[0]
+            folder, _, file = name.rpartition("/")
+            key = _joined(folder, file.partition(".")[0])
             if key != sample.key:
-                labelled |= self._add_sample(sample, prefix_of)
-                sample = _Sample(key, {}, {})
+                yield sample
+                sample = _Sample(key)
             if PurePosixPath(file).suffix.lower() in self._suffixes:
                 sample.examples[name] = member.place or self._spill(member)
-            elif member.size <= _LARGEST_SIDECAR:
+            elif member.size <= _LARGEST_SIDECAR_BYTES:
                 sample.sidecars[name] = member.open().read()
             else:
                 member.extract(self.tree / prefix_of(name))
-        labelled |= self._add_sample(sample, prefix_of)
-        if len(labelled) > 1:
-            raise UserError(f"In {archive}, {labelled[True]} has a label but {labelled[False]} has none.")
+        yield sample
 
     def _spill(self, member: Member) -> Place:
+        """Copies a file that cannot be read at random in its archive to where it can."""
         start = self._spilled.tell()
         shutil.copyfileobj(member.open(), self._spilled)
         return Place(Encoding.SPILLED, start, member.size, member.size, 0)
 
-    def _add_sample(self, sample: _Sample, prefix_of: Callable[[str], str]) -> dict[bool, str]:
-        """Returns the sample's key under whether it has a label, if it is an example that needs one."""
-        label = self._label_of(sample) if sample.examples else None
+    def _add_sample(self, sample: _Sample, label: str | None, prefix_of: Callable[[str], str]) -> None:
         if label is None:
             for name, content in sample.sidecars.items():
                 file = self.tree / prefix_of(name) / name
@@ -112,73 +140,91 @@ class Indexer:
                 f"The sample {sample.key} in {self._archives[-1]} has one label for "
                 f"{' and '.join(sample.examples)}. Keep one of them in each sample."
             )
-        has_label = label not in (None, _NO_LABEL)
         for name, place in sample.examples.items():
-            path = name
-            if has_label:
-                first, _, rest = name.partition("/")
-                path = f"{first}/{label}/{rest}" if rest and split_named(first) else f"{label}/{name}"
+            path = _in_class_folder(name, label)
             self._add_file(_joined(prefix_of(name), path), name, place)
-        return {has_label: sample.key} if has_label or (sample.examples and "/" not in sample.key) else {}
-
-    def _label_of(self, sample: _Sample) -> str | None:
-        by_suffix = {name[len(sample.key) + 1 :].lower(): text for name, text in sample.sidecars.items()}
-        try:
-            found = [by_suffix[suffix].decode().strip() for suffix in _LABEL_FILES if suffix in by_suffix]
-            # In class folders, a .json beside an image is some tool's notes on it.
-            if not found and "json" in by_suffix and "/" not in sample.key:
-                fields = json.loads(by_suffix["json"])
-                found = [
-                    fields[name] for name in _LABEL_FIELDS if isinstance(fields, dict) and name in fields
-                ]
-        except ValueError as error:
-            raise UserError(
-                f"Cannot read the label of {sample.key} in {self._archives[-1]}: {error}."
-            ) from error
-        if not found:
-            return None
-        label = str(found[0])
-        is_one_name = label.isprintable() and "/" not in label and not is_clutter(label)
-        if not (isinstance(found[0], int | str) and is_one_name):
-            raise UserError(
-                f"The sample {sample.key} in {self._archives[-1]} has the label {label[:40]!r}. "
-                "It should be a whole number, or a name that a folder could have."
-            )
-        return label
 
     def _add_folder(self, path: str) -> None:
+        """Indexes a folder and those above it."""
         while path:
             path, _, name = path.rpartition("/")
             row = (os.fsencode(path), os.fsencode(name))
             self._index.execute("INSERT OR IGNORE INTO entries (folder, name) VALUES (?, ?)", row)
 
-    def _add_file(self, path: str, member: str, place: Place) -> None:
+    def _add_file(self, path: str, member_name: str, place: Place) -> None:
         folder, _, name = path.rpartition("/")
         if folder != self._last_folder:
             self._add_folder(folder)
             self._last_folder = folder
         key = (os.fsencode(folder), os.fsencode(name))
-        query = (
-            "SELECT archive, encoding, start, length, size, crc FROM entries WHERE folder = ? AND name = ?"
-        )
-        earlier = self._index.execute(query, key).fetchone()
-        number = len(self._archives) - 1
-        # Within a tar file, a later entry replaces an earlier one of its name.
-        is_in_another = earlier is not None and earlier[0] not in (None, number)
-        if is_in_another and self._read(earlier[0], Place(*earlier[1:])) != self._read(number, place):
-            raise UserError(
-                f"{self._archives[earlier[0]]} and {self._archives[-1]} have different files named "
-                f"{member}. Name each archive for its split, or give every example a name of its own."
-            )
-        row = (*key, number, None if member == path else os.fsencode(member), *place)
+        archive_number = len(self._archives) - 1
+        self._check_no_clash(key, member_name, archive_number, place)
+        stored_name = None if member_name == path else os.fsencode(member_name)
+        row = (*key, archive_number, stored_name, *place)
         self._index.execute("INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
 
-    def _read(self, number: int, place: Place) -> bytes:
+    def _check_no_clash(self, key: tuple[bytes, bytes], member_name: str, number: int, place: Place) -> None:
+        query = """SELECT archive, encoding, start, length, size, crc
+            FROM entries WHERE folder = ? AND name = ?"""
+        row = self._index.execute(query, key).fetchone()
+        if row is None:
+            return
+        earlier_number, *earlier_place = row
+        if earlier_number in (None, number):  # Within a tar file, a later entry replaces an earlier one.
+            return
+        if self._read(earlier_number, Place(*earlier_place)) != self._read(number, place):
+            raise name_clash(self._archives[earlier_number], self._archives[number], member_name)
+
+    def _read(self, archive_number: int, place: Place) -> bytes:
+        if place.encoding != Encoding.SPILLED:
+            return packed.read_place(self._archives[archive_number], place)
         self._spilled.flush()
-        is_spilled = place.encoding == Encoding.SPILLED
-        return packed.read_place(
-            self._folder / packed.SPILLED if is_spilled else self._archives[number], place
+        return packed.read_place(self._folder / packed.SPILLED, place)
+
+
+def _label_of(sample: _Sample, archive: Path) -> str | None:
+    """A WebDataset sample's label, as the name of a class folder."""
+    try:
+        value = _stored_labels(sample)[0]
+    except IndexError:
+        return None
+    except ValueError as error:
+        raise UserError(f"Cannot read the label of {sample.key} in {archive}: {error}.") from error
+    label = str(value)
+    is_folder_name = label.isprintable() and "/" not in label and not is_clutter(label)
+    if not (isinstance(value, int | str) and is_folder_name):
+        raise UserError(
+            f"The sample {sample.key} in {archive} has the label {label[:40]!r}. "
+            "It should be a whole number, or a name that a folder could have."
         )
+    return label
+
+
+def _stored_labels(sample: _Sample) -> list[object]:
+    """What the sample's label files hold, or else the label fields of its .json, in order of preference."""
+    by_suffix = {}
+    for name, content in sample.sidecars.items():
+        by_suffix[name.removeprefix(f"{sample.key}.").lower()] = content
+    label_files = [by_suffix[suffix] for suffix in _LABEL_SUFFIXES if suffix in by_suffix]
+    if label_files:
+        return [content.decode().strip() for content in label_files]
+    # In class folders, a .json beside an image is some tool's notes on it.
+    if "json" not in by_suffix or sample.is_in_folder:
+        return []
+    fields = json.loads(by_suffix["json"])
+    if not isinstance(fields, dict):
+        return []
+    return [fields[name] for name in _LABEL_FIELDS if name in fields]
+
+
+def _in_class_folder(name: str, label: str | None) -> str:
+    """An example's path with its label as a folder, below any split folder."""
+    if label in (None, _NO_LABEL):
+        return name
+    first, _, rest = name.partition("/")
+    if rest and split_named(first):
+        return f"{first}/{label}/{rest}"
+    return f"{label}/{name}"
 
 
 def _joined(prefix: str, name: str) -> str:

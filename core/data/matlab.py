@@ -10,20 +10,23 @@ from core.limits import check_expansion
 
 __all__ = ["read_variables"]
 
+_NUMERIC_CLASSES = ("double", "single", "int", "uint")
+_BYTES_PER_DOUBLE = 8
+
 
 def read_variables(path: Path, *names: str) -> list[np.ndarray]:
-    """The named arrays of real numbers. The format allows no reading in parts."""
+    """The numeric arrays of these names, each read whole. Raises `CorruptFile` if one is missing."""
     import scipy.io
 
     try:
-        found = {name: (shape, kind) for name, shape, kind in scipy.io.whosmat(path)}
+        variables = scipy.io.whosmat(path)
+        shapes = {name: shape for name, shape, kind in variables if kind.startswith(_NUMERIC_CLASSES)}
         for name in names:
-            if name not in found or not found[name][1].startswith(("double", "single", "int", "uint")):
+            if name not in shapes:
                 raise ValueError(f"it has no array of numbers named {name}")
-            check_expansion(path, 8 * math.prod(found[name][0]), "it")
+            check_expansion(path, _BYTES_PER_DOUBLE * math.prod(shapes[name]), "it")
         content = scipy.io.loadmat(path, variable_names=names)
         return [content[name] for name in names]
     except Exception as error:  # SciPy raises whatever a damaged file leads to.
-        raise CorruptFile(
-            f"Cannot read {path} as a MATLAB level-5 file: {str(error).rstrip('.')}."
-        ) from error
+        reason = str(error).rstrip(".")
+        raise CorruptFile(f"Cannot read {path} as a MATLAB level-5 file: {reason}.") from error

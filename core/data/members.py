@@ -11,7 +11,7 @@ from typing import IO, Any
 from core.data.packed import Encoding, Place
 
 _ZIP_ENCODINGS = {zipfile.ZIP_STORED: Encoding.ZIP_STORED, zipfile.ZIP_DEFLATED: Encoding.ZIP_DEFLATED}
-_ZIP_ENCRYPTED = 0x1
+_ZIP_ENCRYPTED_FLAG = 0x1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +20,10 @@ class Member:
 
     Attributes:
         name: Its path, as the archive has it.
+        size: The bytes that it claims to unpack to.
+        is_link: Whether it is anything but a plain file or a folder.
         place: Where a file's bytes are, if they can be read without reading those before them.
+        open: Opens a file for reading.
         extract: Writes it under a folder, by its name.
     """
 
@@ -42,7 +45,8 @@ def _zip_members(archive: Path) -> Iterator[Member]:
     with zipfile.ZipFile(archive) as file:
         for entry in file.infolist():
             place = None
-            if entry.compress_type in _ZIP_ENCODINGS and not entry.flag_bits & _ZIP_ENCRYPTED:
+            is_encrypted = entry.flag_bits & _ZIP_ENCRYPTED_FLAG
+            if entry.compress_type in _ZIP_ENCODINGS and not is_encrypted:
                 encoding = _ZIP_ENCODINGS[entry.compress_type]
                 place = Place(encoding, entry.header_offset, entry.compress_size, entry.file_size, entry.CRC)
             yield Member(
@@ -58,12 +62,12 @@ def _zip_members(archive: Path) -> Iterator[Member]:
 
 def _tar_members(archive: Path) -> Iterator[Member]:
     with archive.open("rb") as raw, tarfile.open(fileobj=raw) as file:
-        tar: Any = file
-        is_plain = tar.fileobj is raw
-        while (entry := tar.next()) is not None:
+        tar: Any = file  # Its type stubs lack `members` and `offset`.
+        is_uncompressed = tar.fileobj is raw
+        for entry in iter(tar.next, None):
             tar.members.clear()  # tarfile would keep an object for each of millions.
             place = None
-            if is_plain and entry.isreg() and not entry.issparse():
+            if is_uncompressed and entry.isreg() and not entry.issparse():
                 place = Place(Encoding.PLAIN, entry.offset_data, entry.size, entry.size, 0)
             yield Member(
                 name=entry.name,

@@ -16,7 +16,7 @@ _LARGEST_ROW_BYTES = 2**28
 
 
 def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
-    """The shape, whether the values are stored by columns, and their type."""
+    """The shape, whether the values are in column-major order, and their type."""
     if np.lib.format.read_magic(file) == (1, 0):
         return np.lib.format.read_array_header_1_0(file)
     return np.lib.format.read_array_header_2_0(file)
@@ -35,12 +35,12 @@ def read_npy(path: Path) -> np.ndarray:
 
 def read_rows(file: IO[bytes]) -> Iterator[np.ndarray]:
     """A stream's entries along axis 0, one at a time. Raises ValueError unless they are numbers."""
-    shape, by_column, dtype = _header(file)
-    size = math.prod(shape[1:]) * dtype.itemsize
-    if dtype.kind not in "biuf" or not shape or not 0 < size <= _LARGEST_ROW_BYTES:
+    shape, is_column_major, dtype = _header(file)
+    row_bytes = math.prod(shape[1:]) * dtype.itemsize
+    if dtype.kind not in "biuf" or not shape or not 0 < row_bytes <= _LARGEST_ROW_BYTES:
         raise ValueError(f"it holds an array of {dtype} with the shape {shape}")
-    if by_column:  # Its rows are not stored one after another.
+    if is_column_major:  # Its rows are not stored one after another.
         yield from np.frombuffer(file.read(), dtype).reshape(shape, order="F")
         return
     for _ in range(shape[0]):
-        yield np.frombuffer(file.read(size), dtype).reshape(shape[1:])
+        yield np.frombuffer(file.read(row_bytes), dtype).reshape(shape[1:])

@@ -1,132 +1,146 @@
-"""Finds examples that are both trained on and scored.
+"""Finds leakage: examples that are in the training split and also in a split that is scored.
 
 A source takes part through its optional `inputs()`: each example's file, or an array with a row for each.
 """
 
 import collections
-import contextlib
 import hashlib
 import logging
-import os
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import PurePath
 
 import numpy as np
 
 from core.data import packed
 from core.data.cache import take_rows
-from core.data.folders import FileList, split_in_name
+from core.data.file_list import FileList
 from core.data.sampling import base_rows
-from core.data.source import Data, name_of
+from core.data.source import Data, Source, name_of
+from core.data.split_names import split_in_name
 from core.errors import abridge
 
 _log = logging.getLogger(__name__)
-_MOST_FILES, _MOST_BYTES, _ROWS_AT_ONCE = 200_000, 2**31, 1024
-
-
-class _Split:
-    """A split's inputs, if it gives them."""
-
-    def __init__(self, data: Data, name: str) -> None:
-        self.source = data.splits[name]
-        base, self.rows = base_rows(self.source)
-        self.inputs = base.inputs() if hasattr(base, "inputs") else None
-
-    def files(self) -> Iterator[str]:
-        assert isinstance(self.inputs, FileList)
-        return (str(self.inputs[row]) for row in self.rows.tolist())
-
-    def row_digests(self) -> Iterator[bytes]:
-        assert isinstance(self.inputs, np.ndarray)
-        for rows in np.array_split(self.rows, 1 + len(self.rows) // _ROWS_AT_ONCE):
-            yield from (_digest(row.tobytes()) for row in take_rows(self.inputs, rows))
+_MOST_FILES = 200_000
+_MOST_BYTES = 2**31
+_ROWS_AT_ONCE = 1024
+_NAMED_IN_WARNING = 8
 
 
 def warn_of_overlaps(data: Data) -> dict[str, int]:
-    """Logs them, and returns for each scored split how many of its examples are in "train" too."""
+    """Logs any overlaps, and returns for each scored split how many of its examples are in "train" too."""
     if "train" not in data.splits or data.generated:
         return {}
-    train, counts = _Split(data, "train"), {}
-    for name in data.reported:
-        scored = _Split(data, name)
-        if isinstance(train.inputs, FileList) and isinstance(scored.inputs, FileList):
-            same, namesakes = _shared_files(train, scored)
-        elif isinstance(train.inputs, np.ndarray) and isinstance(scored.inputs, np.ndarray):
-            same, namesakes = _shared_rows(train, scored), []
+    train_inputs, train_rows = _inputs_of(data.splits["train"])
+    counts = {}
+    for split in data.reported:
+        source = data.splits[split]
+        inputs, rows = _inputs_of(source)
+        namesakes: list[int] = []
+        if isinstance(train_inputs, FileList) and isinstance(inputs, FileList):
+            scored_files = list(_paths(inputs, rows))
+            train_files = _files_to_compare(train_inputs, train_rows, scored_files)
+            copies = _with_same_content(train_files, scored_files)
+            namesakes = sorted(set(_with_same_name(train_files, scored_files)) - set(copies))
+        elif isinstance(train_inputs, np.ndarray) and isinstance(inputs, np.ndarray):
+            copies = _equal_rows(train_inputs, train_rows, inputs, rows)
         else:
             continue
-        for places, words in (
-            (same, "are also in the training split, which flatters its scores"),
-            (namesakes, "have a training file's folder and name, with other content. They may be copies"),
-        ):
-            if places:
-                names = abridge([name_of(scored.source, place) for place in places[:1000]], 8)
-                _log.warning(
-                    "%d of the %d %s examples %s: %s.", len(places), len(scored.rows), name, words, names
-                )
-        counts[name] = len(same)
+        _warn(source, split, copies, "are also in the training split, which flatters its scores")
+        _warn(
+            source,
+            split,
+            namesakes,
+            "have a training file's folder and name, with other content. They may be copies",
+        )
+        counts[split] = len(copies)
     return counts
+
+
+def _inputs_of(source: Source) -> tuple[FileList | np.ndarray | None, np.ndarray]:
+    """The inputs of the source under any subsets, if it gives them, and each example's index in those."""
+    base, rows = base_rows(source)
+    inputs = base.inputs() if hasattr(base, "inputs") else None
+    return inputs, rows
+
+
+def _warn(source: Source, split: str, indices: list[int], finding: str) -> None:
+    if indices:
+        names = abridge([name_of(source, index) for index in indices], _NAMED_IN_WARNING)
+        _log.warning("%d of the %d %s examples %s: %s.", len(indices), len(source), split, finding, names)
 
 
 def _digest(content: bytes) -> bytes:
     return hashlib.blake2b(content, digest_size=16).digest()
 
 
-def _shared_rows(train: _Split, scored: _Split) -> list[int]:
-    assert isinstance(train.inputs, np.ndarray)
-    if len(train.rows) * train.inputs[:1].nbytes > _MOST_BYTES:
+def _row_digests(array: np.ndarray, rows: np.ndarray) -> Iterator[bytes]:
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        for row in take_rows(array, rows[start : start + _ROWS_AT_ONCE]):
+            yield _digest(row.tobytes())
+
+
+def _equal_rows(
+    train: np.ndarray, train_rows: np.ndarray, scored: np.ndarray, scored_rows: np.ndarray
+) -> list[int]:
+    """The indices of the scored examples that equal a training example."""
+    if len(train_rows) * train[:1].nbytes > _MOST_BYTES:
         _log.info("The training split is too large to look for copies of scored examples in it.")
         return []
-    trained = set(train.row_digests())
-    return [place for place, digest in enumerate(scored.row_digests()) if digest in trained]
+    trained = set(_row_digests(train, train_rows))
+    return [index for index, digest in enumerate(_row_digests(scored, scored_rows)) if digest in trained]
 
 
-def _name(file: str) -> Hashable:
+def _paths(files: FileList, rows: np.ndarray) -> Iterator[str]:
+    return (str(files[row]) for row in rows.tolist())
+
+
+def _short_name(file: str) -> tuple[str, str] | None:
     """A file's folder, other than its split's, and its stem. None for a number, which splits count anew."""
     path = PurePath(file)
-    if not any(map(str.isalpha, path.stem)):
+    if not any(character.isalpha() for character in path.stem):
         return None
     folder = path.parent.parent if split_in_name(path.parent.name) else path.parent
     return folder.name, path.stem
 
 
-def _size(file: str) -> int:
-    with contextlib.suppress(OSError):  # Its reader will say what is wrong with it.
-        return packed.size_of(file)
-    return -1
+def _files_to_compare(train: FileList, rows: np.ndarray, scored_files: list[str]) -> list[str]:
+    """All training files or, of very many, those that are named like a scored one."""
+    if len(rows) <= _MOST_FILES:
+        return list(_paths(train, rows))
+    _log.info("In so large a training split, only files of one name are compared with the scored ones.")
+    short_names = {_short_name(file) for file in scored_files} - {None}
+    file_names = {file.rpartition("/")[2] for file in scored_files}
+    chosen = []
+    for file in _paths(train, rows):
+        if file.rpartition("/")[2] in file_names or _short_name(file) in short_names:
+            chosen.append(file)
+    return chosen[:_MOST_FILES]
 
 
-def _contents(files: Sequence[str]) -> Iterator[bytes | str]:
-    for file in files:
-        try:
-            yield _digest(packed.read_bytes(file))
-        except OSError:
-            yield file
+def _with_same_name(train_files: list[str], scored_files: list[str]) -> list[int]:
+    """The indices of the scored files that have a training file's `_short_name`."""
+    train_names = {_short_name(file) for file in train_files} - {None}
+    return [index for index, file in enumerate(scored_files) if _short_name(file) in train_names]
 
 
-def _shared_files(train: _Split, scored: _Split) -> tuple[list[int], list[int]]:
-    """The scored examples that have a training file's content, and the others that have one's name.
-
-    Only files of equal size are read. In a large set, they must have the same name too.
-    """
-    own = list(scored.files())
-    names = set(map(_name, own)) - {None}
-    if len(train.rows) > _MOST_FILES:
-        _log.info("In so large a training split, only files of one name are compared with the scored ones.")
-        basenames = set(map(os.path.basename, own))
-        trained = [x for x in train.files() if _name(x) in names or os.path.basename(x) in basenames]  # noqa: PTH119
-        trained = trained[:_MOST_FILES]
-    else:
-        trained = list(train.files())
-    by_size = collections.defaultdict(list)
-    for file in dict.fromkeys(trained):
-        by_size[_size(file)].append(file)
-    sizes = list(map(_size, own))
-    candidates = [place for place, size in enumerate(sizes) if size in by_size]
-    known = set(_contents([file for size in set(sizes) for file in by_size.get(size, ())]))
-    contents = _contents([own[place] for place in candidates])
-    same = [place for place, content in zip(candidates, contents, strict=True) if content in known]
-    shared_names, copies = names & set(map(_name, trained)), set(same)
-    return same, [
-        place for place, file in enumerate(own) if _name(file) in shared_names and place not in copies
+def _with_same_content(train_files: list[str], scored_files: list[str]) -> list[int]:
+    """The indices of the scored files that have a training file's bytes. Only equal sizes are read."""
+    train_by_size = collections.defaultdict(list)
+    for file in dict.fromkeys(train_files):
+        train_by_size[packed.size_or_missing(file)].append(file)
+    scored_sizes = [packed.size_or_missing(file) for file in scored_files]
+    shared_sizes = train_by_size.keys() & scored_sizes
+    trained = {_content_of(file) for size in shared_sizes for file in train_by_size[size]}
+    return [
+        index
+        for index, file in enumerate(scored_files)
+        if scored_sizes[index] in shared_sizes and _content_of(file) in trained
     ]
+
+
+def _content_of(file: str) -> bytes | str:
+    """A hash of the file. One that cannot be read is left to its reader, and only equals itself."""
+    try:
+        return _digest(packed.read_bytes(file))
+    except OSError:
+        return file

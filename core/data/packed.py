@@ -18,7 +18,9 @@ from typing import IO, NamedTuple
 
 __all__ = ["exists", "is_file", "is_folder", "open_file", "origin", "read_bytes", "size_of"]
 
-FOLDER_PREFIX, TREE, INDEX = "in-place-", "files", "index.sqlite"
+FOLDER_PREFIX = "in-place-"
+TREE = "files"
+INDEX = "index.sqlite"
 SCHEMA = """
     CREATE TABLE archives (number INTEGER PRIMARY KEY, path BLOB);
     CREATE TABLE entries (
@@ -32,7 +34,7 @@ SPILLED = "spilled.bin"
 """Holds, end to end, the files that their archive does not let one read at random, as a .tar.gz does not."""
 
 _IN_CACHE = re.compile(rf"(.*/{FOLDER_PREFIX}[0-9a-f]{{16}})/{TREE}(?:/(.*))?", re.DOTALL)
-_ZIP_HEADER = struct.Struct("<4s22xHH")
+_ZIP_HEADER = struct.Struct("<4s22xHH")  # A local file header's signature, name length and extra length.
 
 
 class Encoding(enum.IntEnum):
@@ -45,7 +47,15 @@ class Encoding(enum.IntEnum):
 
 
 class Place(NamedTuple):
-    """A file of `size` bytes, which take `length` in their archive, from `start` on."""
+    """Where a file's bytes are in an archive.
+
+    Attributes:
+        encoding: How they are stored.
+        start: Their offset or, in a zip file, that of their header.
+        length: The number of bytes that they take in the archive.
+        size: The number of bytes in the file.
+        crc: The file's CRC-32, in a zip file.
+    """
 
     encoding: Encoding
     start: int
@@ -55,6 +65,8 @@ class Place(NamedTuple):
 
 
 class _Entry(NamedTuple):
+    """A row of the index in the folder `cache`. `archive` is None for a folder."""
+
     cache: str
     archive: str | None
     member: str
@@ -92,11 +104,20 @@ def _select(cache: str, query: str, *values: str) -> sqlite3.Cursor:
     return index.execute(query, [os.fsencode(value) for value in values])
 
 
+def _split_at_tree(path: Path | str) -> tuple[str, str]:
+    """The cache folder that indexes a path, and the path within its tree. Both are "" for any other path."""
+    text = os.fspath(path)
+    match = _IN_CACHE.fullmatch(text) if FOLDER_PREFIX in text else None
+    if match is None:
+        return "", ""
+    return match[1], match[2] or ""
+
+
 def _entry(path: Path | str) -> _Entry | None:
-    match = _IN_CACHE.fullmatch(os.fspath(path)) if FOLDER_PREFIX in os.fspath(path) else None
-    if match is None or not match[2]:
+    cache, relative = _split_at_tree(path)
+    if not relative:
         return None
-    cache, relative = match[1], os.path.normpath(match[2])
+    relative = os.path.normpath(relative)
     folder, _, name = relative.rpartition("/")
     query = """SELECT path, member, encoding, start, length, size, crc
         FROM entries LEFT JOIN archives ON archive = number WHERE folder = ? AND name = ?"""
@@ -104,15 +125,21 @@ def _entry(path: Path | str) -> _Entry | None:
     if row is None:
         return None
     archive, member, *place = row
-    return _Entry(cache, archive and os.fsdecode(archive), os.fsdecode(member or relative), Place(*place))
+    return _Entry(
+        cache=cache,
+        archive=None if archive is None else os.fsdecode(archive),
+        member=relative if member is None else os.fsdecode(member),
+        place=Place(*place),
+    )
 
 
 def listing(folder: Path | str) -> dict[str, bool]:
     """For each name in a folder, on disk or in an archive, whether it is a folder."""
     found = {}
-    if match := _IN_CACHE.fullmatch(os.fspath(folder)):
+    cache, relative = _split_at_tree(folder)
+    if cache:
         query = "SELECT name, archive IS NULL FROM entries WHERE folder = ?"
-        found = {os.fsdecode(name): bool(kind) for name, kind in _select(match[1], query, match[2] or "")}
+        found = {os.fsdecode(name): bool(is_folder) for name, is_folder in _select(cache, query, relative)}
     if _entry(folder) is None or os.path.isdir(folder):
         with os.scandir(folder) as entries:
             found |= {entry.name: entry.is_dir() for entry in entries}
@@ -140,6 +167,14 @@ def size_of(path: Path | str) -> int:
     """A file's size in bytes. Raises OSError if there is none."""
     entry = _entry(path)
     return entry.place.size if entry and entry.archive else os.stat(path).st_size  # noqa: PTH116
+
+
+def size_or_missing(path: Path | str) -> int:
+    """A file's size in bytes, or −1 if it has none. That leaves the error message to the file's reader."""
+    try:
+        return size_of(path)
+    except OSError:
+        return -1
 
 
 def open_file(path: Path | str) -> IO[bytes]:

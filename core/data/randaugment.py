@@ -10,74 +10,102 @@ import torch
 from torch import Tensor
 
 from core import rng
-from core.data.augment import where_rows
+from core.data.augment import centred_coordinates, luma, where_rows
 
 __all__ = ["OPERATIONS", "apply_operations", "rand_augment"]
 
 OPERATIONS = (
-    *("identity", "shear_x", "shear_y", "translate_x", "translate_y", "rotate"),
-    *("brightness", "color", "contrast", "sharpness", "posterize", "solarize", "autocontrast", "equalize"),
+    "identity",
+    "shear_x",
+    "shear_y",
+    "translate_x",
+    "translate_y",
+    "rotate",
+    "brightness",
+    "color",
+    "contrast",
+    "sharpness",
+    "posterize",
+    "solarize",
+    "autocontrast",
+    "equalize",
 )
-_LEVELS = 30
-_SHEAR, _TRANSLATION, _ROTATION, _ENHANCEMENT = 0.3, 150 / 331, math.radians(30), 0.9
+_MAX_MAGNITUDE = 30
+# What the operations do at that magnitude.
+_MAX_SHEAR = 0.3
+_MAX_TRANSLATION = 150 / 331  # As a fraction of the side.
+_MAX_ROTATION = math.radians(30)
+_MAX_ENHANCEMENT = 0.9
+_MAX_DROPPED_BITS = 4
 
 
 def rand_augment(images: Tensor, keys: Tensor, operations: int = 2, magnitude: float = 9) -> Tensor:
-    """float32 [B, C, H, W] in 0 … 255, after so many random `OPERATIONS` at a `magnitude` of 0 … 30.
+    """Applies random `OPERATIONS` to each image, and returns float32 [B, C, H, W] in 0 … 255.
 
     Args:
         images: [B, C, H, W], grey or RGB, with whole values in 0 … 255.
-        keys: [B], the examples' keys.
+        keys: [B], the examples' RNG keys.
+        operations: How many to apply in turn: the paper's N.
+        magnitude: Their strength, in 0 … 30: the paper's M.
     """
     keys = rng.fold(keys, "randaugment")
     chosen = rng.randint(rng.fold(keys, "operation"), len(OPERATIONS), (operations,))
-    signs = 2.0 * rng.bernoulli(rng.fold(keys, "sign"), 0.5, (operations,)) - 1
+    is_positive = rng.bernoulli(rng.fold(keys, "sign"), 0.5, (operations,))
+    signs = torch.where(is_positive, 1.0, -1.0)
     images = images.float()
     for operation, sign in zip(chosen.unbind(1), signs.unbind(1), strict=True):
-        images = apply_operations(images, operation, sign, magnitude / _LEVELS)
+        images = apply_operations(images, operation, sign, magnitude / _MAX_MAGNITUDE)
     return images
 
 
 def apply_operations(images: Tensor, operation: Tensor, sign: Tensor, strength: float) -> Tensor:
-    """Gives each float image its `operation` [B], in the direction `sign` [B], at a `strength` of 0 … 1."""
-    drawn = {name: operation == number for number, name in enumerate(OPERATIONS)}
-    amounts = {name: is_drawn * sign * strength for name, is_drawn in drawn.items()}
-    images = _enhanced(_moved(images, amounts), amounts)
-    step = 2 ** round(4 * strength)
-    images = where_rows(drawn["posterize"], (images / step).floor() * step, images)
-    images = where_rows(
-        drawn["solarize"], torch.where(images >= 255 * (1 - strength), 255 - images, images), images
-    )
-    images = where_rows(drawn["autocontrast"], _stretched(images), images)
-    return where_rows(drawn["equalize"], _equalized(images), images)
+    """Applies one operation to each image.
+
+    Args:
+        images: [B, C, H, W], floating point, with whole values in 0 … 255.
+        operation: [B], indices into `OPERATIONS`.
+        sign: [B], +1 or −1: the direction of a geometric or enhancing operation.
+        strength: The magnitude, scaled to 0 … 1.
+    """
+    is_drawn = {name: operation == number for number, name in enumerate(OPERATIONS)}
+    amounts = {name: torch.where(mask, sign * strength, 0) for name, mask in is_drawn.items()}
+    images = _affine(images, amounts)
+    images = _enhanced(images, amounts)
+    images = where_rows(is_drawn["posterize"], _posterized(images, strength), images)
+    images = where_rows(is_drawn["solarize"], _solarized(images, strength), images)
+    images = where_rows(is_drawn["autocontrast"], _autocontrasted(images), images)
+    return where_rows(is_drawn["equalize"], _equalized(images), images)
 
 
-def _moved(images: Tensor, amounts: dict[str, Tensor]) -> Tensor:
-    """Shears, shifts and turns about the centre, to the nearest pixel and with black outside."""
+def _affine(images: Tensor, amounts: dict[str, Tensor]) -> Tensor:
+    """Shears, translates and rotates about the centre, to the nearest pixel and with black outside."""
     height, width = images.shape[2:]
-    shear_x, shear_y, right, down, turn = (amounts[name][:, None, None] for name in OPERATIONS[1:6])
-    y, x = (torch.arange(side, device=images.device) - (side - 1) / 2 for side in (height, width))
-    y, turn = y[:, None], turn * _ROTATION
-    source_x = turn.cos() * x + (_SHEAR * shear_x - turn.sin()) * y - (_TRANSLATION * width * right).trunc()
-    source_y = turn.cos() * y + (_SHEAR * shear_y + turn.sin()) * x - (_TRANSLATION * height * down).trunc()
+    amounts = {name: amount[:, None, None] for name, amount in amounts.items()}
+    shear_x = _MAX_SHEAR * amounts["shear_x"]
+    shear_y = _MAX_SHEAR * amounts["shear_y"]
+    right = (_MAX_TRANSLATION * width * amounts["translate_x"]).trunc()
+    down = (_MAX_TRANSLATION * height * amounts["translate_y"]).trunc()
+    angle = amounts["rotate"] * _MAX_ROTATION
+    y, x = centred_coordinates(images)
+    source_x = angle.cos() * x + (shear_x - angle.sin()) * y - right
+    source_y = angle.cos() * y + (shear_y + angle.sin()) * x - down
     grid = torch.stack([2 * source_x / width, 2 * source_y / height], -1)
     return torch.nn.functional.grid_sample(images, grid, mode="nearest", align_corners=False)
 
 
 def _enhanced(images: Tensor, amounts: dict[str, Tensor]) -> Tensor:
     """Moves each image away from black, its own greys, its mean grey or a blurred copy, as Pillow does."""
-    grey = images
-    if images.shape[1] == 3:
-        red, green, blue = images.split(1, dim=1)
-        grey = 0.299 * red + 0.587 * green + 0.114 * blue
+    grey = luma(images) if images.shape[1] == 3 else images
     references: dict[str, Tensor | float] = {
         "brightness": 0.0,
         "color": grey,
         "contrast": grey.mean((2, 3), keepdim=True),
         "sharpness": _blurred(images),
     }
-    changes = (amounts[name].view(-1, 1, 1, 1) * (images - x) for name, x in references.items())
-    return (images + _ENHANCEMENT * sum(changes)).round().clamp(0, 255)
+    changes = (
+        amounts[name].view(-1, 1, 1, 1) * (images - reference) for name, reference in references.items()
+    )
+    return (images + _MAX_ENHANCEMENT * sum(changes)).round().clamp(0, 255)
 
 
 def _blurred(images: Tensor) -> Tensor:
@@ -89,16 +117,33 @@ def _blurred(images: Tensor) -> Tensor:
     return images + torch.nn.functional.pad(blurred - inner, (1, 1, 1, 1))
 
 
-def _stretched(images: Tensor) -> Tensor:
-    """Each channel's range becomes 0 … 255."""
-    low, high = images.amin((2, 3), keepdim=True), images.amax((2, 3), keepdim=True)
-    return torch.where(high > low, ((images - low) * 255 / (high - low).clamp(min=1)).floor(), images)
+def _posterized(images: Tensor, strength: float) -> Tensor:
+    """Zeroes each value's lowest bits."""
+    step = 2 ** round(_MAX_DROPPED_BITS * strength)
+    return (images / step).floor() * step
+
+
+def _solarized(images: Tensor, strength: float) -> Tensor:
+    """Inverts the brightest values."""
+    threshold = 255 * (1 - strength)
+    return torch.where(images >= threshold, 255 - images, images)
+
+
+def _autocontrasted(images: Tensor) -> Tensor:
+    """Stretches each channel's range to 0 … 255."""
+    low = images.amin((2, 3), keepdim=True)
+    high = images.amax((2, 3), keepdim=True)
+    stretched = (images - low) * 255 / (high - low).clamp(min=1)
+    return torch.where(high > low, stretched.floor(), images)
 
 
 def _equalized(images: Tensor) -> Tensor:
     """Flattens each channel's histogram, by Pillow's rule."""
     values = images.long().flatten(2)
-    counts = values.new_zeros((*values.shape[:2], 256)).scatter_add(2, values, torch.ones_like(values))
-    step = (values.shape[2] - counts.gather(2, values.amax(2, keepdim=True))) // 255
-    table = ((counts.cumsum(2) - counts + step // 2) // step.clamp(min=1)).clamp(max=255)
-    return torch.where(step > 0, table.gather(2, values), values).view_as(images).to(images.dtype)
+    histogram = values.new_zeros((*values.shape[:2], 256)).scatter_add(2, values, torch.ones_like(values))
+    brightest_count = histogram.gather(2, values.amax(2, keepdim=True))
+    pixels_per_level = (values.shape[2] - brightest_count) // 255
+    darker_counts = histogram.cumsum(2) - histogram
+    levels = (darker_counts + pixels_per_level // 2) // pixels_per_level.clamp(min=1)
+    equalized = torch.where(pixels_per_level > 0, levels.clamp(max=255).gather(2, values), values)
+    return equalized.view_as(images).to(images.dtype)

@@ -25,6 +25,7 @@ def open_root(
     """The folder of the data, or else `data.root` itself, so that the caller can say what it lacks.
 
     Args:
+        config: Has `data.root` and `data.cache_dir`.
         layout: What belongs in the folder, for errors.
         fits: Whether a folder is the data set's own. If the root is not, its folders are tried.
         unpack: False leaves archives to a reader that takes them as they are.
@@ -32,15 +33,18 @@ def open_root(
             `core.data.folders` and reads them with `core.data.packed` or `core.data.images`.
     """
     given = user_path(config.data.root)
-    if not config.data.root or not (given.is_dir() or (unpack and is_archive(given))):
-        problem = f": {given} {'is not a folder' if given.exists() else 'does not exist'}"
-        raise UserError(
-            f"data.root{problem if config.data.root else ' is not set'}. "
-            f"Give --config.data.root=FOLDER, laid out as\n{layout}"
-        )
+    advice = f"Give --config.data.root=FOLDER, laid out as\n{layout}"
+    if not config.data.root:
+        raise UserError(f"data.root is not set. {advice}")
+    if not given.exists():
+        raise UserError(f"data.root: {given} does not exist. {advice}")
+    if not given.is_dir() and not (unpack and is_archive(given)):
+        raise UserError(f"data.root: {given} is not a folder. {advice}")
     top = unpacked(given, config.data.cache_dir, in_place) if unpack else given
-    if (root := descend(top, fits)) == top:
+    root = descend(top, fits)
+    if root == top:
         return root
     if top == given:
         _log.info("Found the data in %s.", root)
+    # The folder that was found may hold archives in its turn.
     return unpacked(root, config.data.cache_dir, in_place) if unpack else root

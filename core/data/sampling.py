@@ -12,17 +12,19 @@ from core.data.source import Batch, Content, Draw, Source, Subset, contents_of, 
 from core.errors import InvalidArgument
 
 DRAW = "draw_number"
-"""The entry of a sampled batch that numbers its draws. Keys follow it, so a repeat is augmented anew."""
+"""The entry of a sampled batch that numbers its draws. RNG keys follow it, so a repeat is augmented anew."""
+_RANDOM_BITS = 52  # float32's 24 could not tell the examples of a large set apart.
 
 
 class Weighted:
     """A source whose training epoch is `len(source)` independent draws, in proportion to `weights` [N].
 
-    The draws follow from the seed and the epoch alone. Evaluation reads each example once, as ever.
+    The draws follow from the seed and the epoch alone. Evaluation still reads each example once.
     """
 
     def __init__(self, source: Source, weights: np.ndarray | Tensor) -> None:
-        self.source, self.weights = source, np.asarray(weights, np.float64)
+        self.source = source
+        self.weights = np.asarray(weights, np.float64)
         if self.weights.shape != (len(source),):
             raise InvalidArgument(f"The {len(source)} examples have weights {list(self.weights.shape)}.")
         if not (np.isfinite(self.weights).all() and (self.weights >= 0).all() and self.weights.any()):
@@ -59,21 +61,24 @@ def weights_of(source: Source) -> np.ndarray | None:
 
 
 def base_rows(source: Source) -> tuple[Any, np.ndarray]:
-    """The source under any subsets and sampling, and each example's index in that."""
+    """The source under any `Subset` and `Weighted` wrappers, and each example's index [N] in it."""
     if not isinstance(source, Subset | Weighted):
         return source, np.arange(len(source))
     base, rows = base_rows(source.source)
-    return base, rows[source.indices] if isinstance(source, Subset) else rows
+    if isinstance(source, Subset):
+        rows = rows[source.indices]
+    return base, rows
 
 
 def epoch_order(source: Source, seed: int, epoch: int) -> np.ndarray:
-    """The examples [N] of a training epoch: a permutation, or a weighted source's draws."""
-    key, weights = rng.key(seed, "order", epoch), weights_of(source)
+    """The example indices [N] of a training epoch: a permutation, or a weighted source's draws."""
+    key = rng.key(seed, "order", epoch)
+    weights = weights_of(source)
     if weights is None:
         return rng.permutation(key, len(source)).numpy()
-    bounds = weights.cumsum()
-    if bounds[-1] == 0:
+    cumulative = weights.cumsum()
+    if cumulative[-1] == 0:
         raise InvalidArgument("Every example that is left for training has a sampling weight of zero.")
-    # 52 random bits each: float32's 24 could not tell the examples of a large set apart.
-    shares = rng.randint(key, 2**52, (len(source),)).to(torch.float64).numpy() / 2**52
-    return np.searchsorted(bounds / bounds[-1], shares, side="right")
+    integers = rng.randint(key, 2**_RANDOM_BITS, (len(source),))
+    uniform = integers.to(torch.float64).numpy() / 2**_RANDOM_BITS
+    return np.searchsorted(cumulative / cumulative[-1], uniform, side="right")

@@ -11,9 +11,10 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from core.data.cache import cached_folder, stamp
-from core.data.folders import FileList
-from core.data.source import Data, Source, Spec
+from core.data.file_list import FileList
+from core.data.source import Data, Source
 from core.errors import CorruptFile, abridge
+from core.spec import Spec
 
 _log = logging.getLogger(__name__)
 _AT_ONCE = 4096
@@ -27,7 +28,7 @@ class Screen:
 
     Attributes:
         skipped: What was wrong with each example that has been left out.
-        passed_over: What `pass_over` was given.
+        passed_over: The names that `pass_over` was given, by what they are.
         layout: For the reader to say, in a few words, how the data is laid out.
     """
 
@@ -38,16 +39,19 @@ class Screen:
         self.layout = ""
 
     def pass_over(self, what: str, names: Iterable[str], advice: str = "") -> None:
-        """Notes and logs what is not used.
+        """Logs what a reader does not use, and notes it for the run's summary.
 
         Args:
             what: Words that follow their number, such as "files that are no images".
+            names: The name of each. One that has been noted before is not counted again.
             advice: A sentence that names the key which would keep them, if there is one.
         """
         known = set(self.passed_over.get(what, ()))
-        if new := [name for name in dict.fromkeys(names) if name not in known]:
+        new = [name for name in dict.fromkeys(names) if name not in known]
+        if new:
             self.passed_over.setdefault(what, []).extend(new)
-            _log.warning("Passed over %s", f"{len(new):,} {what}: {abridge(new)}. {advice}".rstrip())
+            message = f"Passed over {len(new):,} {what}: {abridge(new)}. {advice}"
+            _log.warning("%s", message.rstrip())
 
     def data(self, splits: Mapping[str, Source], spec: Spec, generated: str = "") -> Data:
         """The splits and the spec, with what has been noted here."""
@@ -56,23 +60,26 @@ class Screen:
     def files(
         self, kind: str, files: Sequence[Path] | FileList, read: Callable[[Path], object]
     ) -> np.ndarray:
-        """[n]: whether `read` takes each file, or raises `CorruptFile`.
+        """A boolean mask [N] of the files to keep. Without `data.skip_corrupt`, that is all of them.
 
         Args:
             kind: What the files are, such as "images", and after a "-" any settings that `read` depends on.
+            files: The N files.
+            read: Reads one, and raises `CorruptFile` if it cannot.
         """
         return self.records(kind, files, len(files), lambda index: read(files[index]))
 
     def records(
         self, kind: str, files: Iterable[Path], count: int, read: Callable[[int], object]
     ) -> np.ndarray:
-        """[count]: whether `read` takes each of the numbered examples that `files` hold."""
+        """The same mask [count], for numbered records that `read(index)` takes out of `files`."""
         intact = np.ones(count, bool)
         if not self._options.skip_corrupt or count == 0:
             return intact
 
         def write(folder: Path) -> None:
-            _log.info("Looking for corrupt files among %s %s, once.", f"{count:,}", kind.partition("-")[0])
+            noun = kind.partition("-")[0]
+            _log.info("Looking for corrupt files among %s %s, once.", f"{count:,}", noun)
             problems = dict(_problems(count, read, self._options.workers))
             if len(problems) == count:  # That is a mistake in the config rather than in the files.
                 raise CorruptFile(problems[0])
@@ -89,6 +96,8 @@ class Screen:
 
 
 def _problems(count: int, read: Callable[[int], object], workers: int) -> Iterator[tuple[int, str]]:
+    """The index and the error message of each record that is corrupt."""
+
     def problem(index: int) -> str:
         try:
             read(index)
@@ -98,8 +107,10 @@ def _problems(count: int, read: Callable[[int], object], workers: int) -> Iterat
 
     with ThreadPoolExecutor(max(1, workers)) as pool:
         for start in range(0, count, _AT_ONCE):
-            found = pool.map(problem, range(start, min(count, start + _AT_ONCE)))
-            yield from ((index, text) for index, text in enumerate(found, start) if text)
+            indices = range(start, min(count, start + _AT_ONCE))
+            for index, message in zip(indices, pool.map(problem, indices), strict=True):
+                if message:
+                    yield index, message
 
 
 def read_each(

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from core import rng
 from core.data.cache import take_rows
-from core.data.folders import FileList, split_named
+from core.data.file_list import FileList
+from core.data.split_names import split_named
 from core.errors import UserError
 from core.spec import Spec
 
@@ -20,10 +21,18 @@ Batch: TypeAlias = dict[str, Tensor]
 """Tensors with the examples on axis 0. The loader adds "index" and "weight", which is 0 for padding."""
 Content: TypeAlias = bytes | np.ndarray | Path | FileList
 """Something that a source reads: bytes, an array, one large file, or many small ones."""
+_ROWS_IN_IDENTITY = 64
+_DEFAULT_HOLDOUT = 0.1
 
 
 class Draw(NamedTuple):
-    """The randomness of one training read: the batch's key, each example's key [B], and the epoch's key."""
+    """The RNG keys of one training read, for `core.rng`.
+
+    Attributes:
+        key: The batch's, which is the same on all processes.
+        keys: [B], each example's, whichever batch or process it is in.
+        epoch_key: The epoch's, which all its batches share.
+    """
 
     key: Tensor
     keys: Tensor
@@ -33,10 +42,11 @@ class Draw(NamedTuple):
 class Source(Protocol):
     """A data set with random access. Workers get a copy, so keep it picklable and light.
 
-    It may also have `name(index)`, which says what to call an example, and `contents()`, which lists the
-    arrays and files that it reads. A run's fingerprint then covers what is in those, as well as their names.
-    With `class_labels()`, an array, its classes are counted before training; with `inputs()`, each example's
-    file or row, its examples are looked for in the other splits.
+    It may also have these methods:
+        name(index): What to call an example in messages and audits.
+        contents(): The arrays and files that it reads. A run's fingerprint then covers what is in them.
+        class_labels(): Labels [N] or [N, C]. Its classes are then counted before training.
+        inputs(): Each example's file or array row. It is then checked for overlap with the other splits.
     """
 
     def __len__(self) -> int: ...
@@ -65,19 +75,23 @@ class ArraySource:
 
     def identity(self) -> bytes:
         # Labels in full, and evenly spaced rows of anything larger, which is then never read whole.
-        spaced = np.arange(0, len(self), max(1, len(self) // 64))
-        rows = (column if column.ndim == 1 else take_rows(column, spaced) for column in self.columns.values())
-        return hashlib.sha256(b"".join(part.tobytes() for part in rows)).digest()
+        spaced = np.arange(0, len(self), max(1, len(self) // _ROWS_IN_IDENTITY))
+        digest = hashlib.sha256()
+        for column in self.columns.values():
+            rows = column if column.ndim == 1 else take_rows(column, spaced)
+            digest.update(rows.tobytes())
+        return digest.digest()
 
     def contents(self) -> list[Content]:
         return [self.identity(), *self.columns.values()]
 
 
 class Subset:
-    """Some examples of another source."""
+    """The examples of another source at `indices`, in that order."""
 
     def __init__(self, source: Source, indices: np.ndarray) -> None:
-        self.source, self.indices = source, indices
+        self.source = source
+        self.indices = indices
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -105,6 +119,7 @@ def name_of(source: Source, index: int) -> str:
 
 
 def _split(source: Source, size: int, purpose: str) -> tuple[Source, Source]:
+    """`size` random examples, and the rest."""
     # No seed: runs that are to be compared must use the same examples.
     order = rng.permutation(rng.key(0, purpose), len(source)).numpy()
     return Subset(source, np.sort(order[:size])), Subset(source, np.sort(order[size:]))
@@ -112,7 +127,10 @@ def _split(source: Source, size: int, purpose: str) -> tuple[Source, Source]:
 
 def limit(source: Source, size: int) -> Source:
     """A fixed random subset of at most `size` examples; 0 keeps all."""
-    return _split(source, size, "limit")[0] if 0 < size < len(source) else source
+    if not 0 < size < len(source):
+        return source
+    kept, _ = _split(source, size, "limit")
+    return kept
 
 
 def hold_out(source: Source, fraction: float) -> tuple[Source, Source]:
@@ -123,11 +141,13 @@ def hold_out(source: Source, fraction: float) -> tuple[Source, Source]:
 
 def with_validation(splits: Mapping[str, Source], fraction: float) -> dict[str, Source]:
     """Holds out `fraction` of "train" if there is no "val". If "train" is alone, 0 means a tenth."""
-    fraction = fraction or (0.1 if len(splits) == 1 else 0)
+    if not fraction and len(splits) == 1:
+        fraction = _DEFAULT_HOLDOUT
     if not fraction or "train" not in splits or "val" in splits:
         return dict(splits)
     train, val = hold_out(splits["train"], fraction)
-    return {"train": train, "val": val} | {name: source for name, source in splits.items() if name != "train"}
+    others = {name: source for name, source in splits.items() if name != "train"}
+    return {"train": train, "val": val} | others
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,6 +158,8 @@ class Data:
     are only reported. Any others are for the task's own evaluators and hooks.
 
     Attributes:
+        splits: The sources, by name.
+        spec: What the task is built from: a `Spec`, a project's subclass of it, or any dict of JSON values.
         skipped: What was wrong with each file that a `Screen` left out.
         generated: For synthetic data, a name that covers its generator's version and settings. It stands for
             the content, whose last bits depend on the processor.
@@ -154,7 +176,8 @@ class Data:
 
     def __post_init__(self) -> None:
         for name, source in self.splits.items():
-            if split_named(name) not in (None, name) and not name.startswith("test"):
+            is_alias = split_named(name) not in (None, name)
+            if is_alias and not name.startswith("test"):
                 raise ValueError(f"The split {name!r} would go unused. Name it {split_named(name)!r}.")
             if len(source) == 0:
                 raise UserError(f"The {name!r} split has no examples.")

@@ -53,15 +53,17 @@ def sync(path: Path) -> None:
 
 def to_json(value: Any, indent: int | None = None) -> str:
     """Strict JSON, in which NaN and infinity become null."""
+    return json.dumps(_without_non_finite(value), indent=indent)
 
-    def clean(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: clean(child) for key, child in item.items()}
-        if isinstance(item, list | tuple):
-            return [clean(child) for child in item]
-        return None if isinstance(item, float) and not math.isfinite(item) else item
 
-    return json.dumps(clean(value), indent=indent)
+def _without_non_finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_non_finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_non_finite(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
 
 
 def write_json(path: Path, value: Any) -> None:

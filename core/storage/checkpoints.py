@@ -30,54 +30,78 @@ _OPTIONAL = ("loss_scale/", "patience/")
 
 
 class Checkpoint(NamedTuple):
-    """A state's tensors by path, and the header: "project", "config", "spec" and "fingerprint"."""
+    """A saved training state.
+
+    Attributes:
+        path: Its file.
+        tensors: The state's tensors by their paths, such as "params/head.weight".
+        header: The "project", "config", "spec" and "fingerprint" of its run, among others.
+    """
 
     path: Path
     tensors: Mapping[str, Tensor]
     header: Header
 
     def restore(self, like: State, *, branch: bool = False, cuts: Mapping[str, Cut] | None = None) -> State:
-        """The saved state, with the structure, layouts and devices of `like`.
+        """The saved state.
 
         Args:
+            like: A state of the same task, whose structure, memory layouts and devices the result has.
             branch: Starts a new run from it, with `like`'s seed and hyperparameters and no best score.
-            cuts: By path, the tensors of which `like` has this process's part alone.
+            cuts: By path, the sharded tensors, of which `like` has only this process's shard.
         """
-        missed = [path.partition("/missed/")[2] for path in self.tensors if re.match("opt/.*/missed/", path)]
-        like, cuts = replace(like, opt=with_missed(like["opt"], missed)), cuts or {}
-        leaves, structure = tree.flatten(like), tree.map_leaves(lambda _: None, like)
+        cuts = cuts or {}
+        like = replace(like, opt=with_missed(like["opt"], self._parameters_with_missed_updates()))
+        leaves = tree.flatten(like)
+        structure = tree.map_leaves(lambda _: None, like)
         del like  # If the caller has let go of it too, each tensor is freed before its successor is made.
-        wanted = [name for name in leaves if not self._stays_new(name, branch)]
-        self._check_shapes(
-            {n: cuts[n].whole_shape(leaves[n]) if n in cuts else leaves[n].shape for n in wanted}, leaves
-        )
-        for name in wanted:
-            device, leaf = leaves[name].device, torch.empty_like(leaves.pop(name), device="cpu")
-            if isinstance(self.tensors, StoredState):
-                self.tensors.read_into(name, leaf, cuts.get(name))
-            else:
-                leaf.copy_(cuts[name].of(self.tensors[name]) if name in cuts else self.tensors[name])
+        shapes = {}
+        for name in leaves:
+            if not self._keeps_new_value(name, branch):
+                shapes[name] = cuts[name].whole_shape(leaves[name]) if name in cuts else leaves[name].shape
+        self._check_shapes(shapes, leaves)
+        for name in shapes:
+            device = leaves[name].device
+            leaf = torch.empty_like(leaves.pop(name), device="cpu")
+            self._read_into(name, leaf, cuts.get(name))
             leaves[name] = moved(leaf, device)
         return tree.unflatten(leaves, structure)
 
-    def _stays_new(self, name: str, branch: bool) -> bool:
+    def _parameters_with_missed_updates(self) -> list[str]:
+        """An optimiser counts missed updates only for these, so a new state lacks their entries."""
+        return [path.partition("/missed/")[2] for path in self.tensors if re.match("opt/.*/missed/", path)]
+
+    def _keeps_new_value(self, name: str, branch: bool) -> bool:
+        if name.startswith(_OPTIONAL) and name not in self.tensors:
+            return True
         is_setting = name == "seed" or name.startswith(("best/", "patience/")) or "/hyper/" in name
-        return (name.startswith(_OPTIONAL) and name not in self.tensors) or (branch and is_setting)
+        return branch and is_setting
+
+    def _read_into(self, name: str, out: Tensor, cut: Cut | None) -> None:
+        if isinstance(self.tensors, StoredState):
+            self.tensors.read_into(name, out, cut)
+        elif cut:
+            out.copy_(cut.of(self.tensors[name]))
+        else:
+            out.copy_(self.tensors[name])
 
     def _check_shapes(self, wanted: Mapping[str, torch.Size], known: Collection[str]) -> None:
-        is_stored = isinstance(self.tensors, StoredState)
-        saved = self.tensors.shapes if is_stored else {name: x.shape for name, x in self.tensors.items()}  # type: ignore[attr-defined]
-        misfits = [name for name, shape in wanted.items() if saved.get(name) != shape]
-        misfits += [name for name in saved if name not in known and not name.startswith(_OPTIONAL)]
-        if misfits:
+        if isinstance(self.tensors, StoredState):
+            saved = self.tensors.shapes
+        else:
+            saved = {name: tensor.shape for name, tensor in self.tensors.items()}
+        mismatched = [name for name, shape in wanted.items() if saved.get(name) != shape]
+        unexpected = [name for name in saved if name not in known and not name.startswith(_OPTIONAL)]
+        if mismatched or unexpected:
+            names = abridge(mismatched + unexpected)
             raise UserError(
-                f"{self.path} does not fit this model and optimiser: {abridge(misfits)} differ.\n"
+                f"{self.path} does not fit this model and optimiser: {names} differ.\n"
                 "To start from its weights alone, set init.weights instead."
             )
 
 
 def open_checkpoint(path: Path, *, verify: bool = True) -> Checkpoint:
-    """A checkpoint whose tensors stay on disk until they are needed."""
+    """A checkpoint whose tensors stay on disk until they are needed. `verify` checks its checksums."""
     stored = StoredState(path, verify=verify)
     return Checkpoint(path, stored, stored.header)
 
@@ -92,13 +116,18 @@ class Checkpoints:
     """A folder of `step-<N>.safetensors` files, of which the newest `keep` stay."""
 
     def __init__(self, folder: Path, keep: int = 3) -> None:
-        self.folder, self.keep = folder, keep
+        self.folder = folder
+        self.keep = keep
         self._pending: Future[None] | None = None
 
     def paths(self) -> dict[int, Path]:
         """The files by step, oldest first."""
-        matches = ((_NAME.fullmatch(path.name), path) for path in self.folder.glob("step-*"))
-        return dict(sorted((int(match[1]), path) for match, path in matches if match))
+        found = []
+        for path in self.folder.glob("step-*"):
+            match = _NAME.fullmatch(path.name)
+            if match:
+                found.append((int(match[1]), path))
+        return dict(sorted(found))
 
     def newest(self) -> Checkpoint | None:
         """Opens the newest checkpoint that is not damaged. None if there are no files."""
@@ -116,7 +145,7 @@ class Checkpoints:
         """Starts writing a copy of `state`, after any earlier write. The next step may reuse its memory."""
         self.wait()
         copies = tensor_files.copies_on_host(tree.flatten(state))
-        writer = ThreadPoolExecutor(1, "checkpoint")
+        writer = ThreadPoolExecutor(max_workers=1, thread_name_prefix="checkpoint")
         self._pending = writer.submit(self._write, copies, {"kind": "checkpoint", **header})
         writer.shutdown(wait=False)
 
@@ -127,7 +156,8 @@ class Checkpoints:
 
     def wait(self) -> None:
         """Returns once the last state is safely on disk."""
-        pending, self._pending = self._pending, None
+        pending = self._pending
+        self._pending = None
         if pending:
             pending.result()
 
@@ -147,14 +177,17 @@ class Checkpoints:
         self._rotate(step)
 
     def _rotate(self, step: int) -> None:
+        """Removes all but the newest `keep` checkpoints up to `step`, and what killed writes left."""
         # Later steps can only be damaged files that a resume passed over. They must not displace whole ones.
         paths = self.paths()
         kept = [number for number in paths if number <= step][-self.keep :]
         stale = [path for number, path in paths.items() if number not in kept]
-        if folders := set(self.folder.glob(PARTS_PATTERN)):
-            stale += folders - {parts_folder(paths[number]) for number in kept}
+        parts_folders = set(self.folder.glob(PARTS_PATTERN))
+        if parts_folders:
+            stale += parts_folders - {parts_folder(paths[number]) for number in kept}
         with writing(self.folder):
-            for path in [*stale, *self.folder.glob(f".*{PARTIAL_SUFFIX}")]:
+            drafts = list(self.folder.glob(f".*{PARTIAL_SUFFIX}"))
+            for path in stale + drafts:
                 if path.is_dir():
                     shutil.rmtree(path)
                 path.unlink(missing_ok=True)

@@ -13,20 +13,43 @@ Number = int | float | None
 
 
 def _problem(value: Any, shape: Any, place: str) -> str:
-    kind = dict if isinstance(shape, dict) else list if isinstance(shape, list | tuple) else shape
-    if not isinstance(value, kind) or (isinstance(shape, tuple) and len(value) != len(shape)):
+    """The first way in which `value`, found at the path `place`, departs from `shape`; or ""."""
+    if not _has_type(value, shape):
         return f"{place or 'it'} is {_abridged(value)}"
     if isinstance(shape, list):
-        found = (_problem(item, shape[0], f"{place}[{number}]") for number, item in enumerate(value))
-        return next(filter(None, found), "")
-    if isinstance(shape, dict) and isinstance(value, dict):
-        prefix = f"{place}." if place else ""
-        if missing := [key[1:] for key in shape if key[0] == "!" and key[1:] not in value]:
-            return f"{prefix}{missing[0]} is missing"
-        for key, item in value.items():
-            inner = shape.get(f"!{key}", shape.get(key, shape.get("*", object)))
-            if problem := _problem(item, inner, prefix + key):
-                return problem
+        return _problem_in_list(value, shape[0], place)
+    if isinstance(shape, dict):
+        return _problem_in_dict(value, shape, place)
+    return ""
+
+
+def _has_type(value: Any, shape: Any) -> bool:
+    if isinstance(shape, tuple):
+        return isinstance(value, list) and len(value) == len(shape)
+    if isinstance(shape, dict | list):
+        return isinstance(value, type(shape))
+    return isinstance(value, shape)
+
+
+def _problem_in_list(items: list, item_shape: Any, place: str) -> str:
+    for number, item in enumerate(items):
+        problem = _problem(item, item_shape, f"{place}[{number}]")
+        if problem:
+            return problem
+    return ""
+
+
+def _problem_in_dict(items: dict, shape: dict, place: str) -> str:
+    prefix = f"{place}." if place else ""
+    for key in shape:
+        if key.startswith("!") and key[1:] not in items:
+            return f"{prefix}{key[1:]} is missing"
+    shape_of = {key.removeprefix("!"): item_shape for key, item_shape in shape.items()}
+    other_shape = shape.get("*", object)
+    for key, item in items.items():
+        problem = _problem(item, shape_of.get(key, other_shape), prefix + key)
+        if problem:
+            return problem
     return ""
 
 
@@ -36,7 +59,8 @@ def _abridged(value: Any) -> str:
 
 
 def checked(value: Any, shape: Any, origin: object) -> Any:
-    """`value`, if it has the shape."""
-    if problem := _problem(value, shape, ""):
+    """Returns `value` if it has the shape, and otherwise raises a `UserError` that names `origin`."""
+    problem = _problem(value, shape, "")
+    if problem:
         raise UserError(f"{origin} is not as purestep writes it: {problem}. Restore it, or move it away.")
     return value

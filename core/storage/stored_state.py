@@ -1,6 +1,5 @@
 """A checkpoint on disk: one file and, for a sharded state, a folder with a part for each process."""
 
-import itertools
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -18,22 +17,25 @@ from core.tree import Params
 PARTS_PATTERN = "parts-*"
 
 
+def _part_name(rank: int) -> str:
+    return f"rank-{rank:05d}.safetensors"
+
+
 def write_sharded(path: Path, tensors: Params, cuts: Mapping[str, Cut], header: Header) -> None:
-    """Each process writes its parts, and then rank 0 the file that names them, which makes the checkpoint."""
+    """Writes a sharded checkpoint. All processes call it together.
+
+    Each writes its shards of the tensors in `cuts`. Rank 0 then writes `path`, with the other tensors and the
+    parts' checksums, so the checkpoint exists only once it is whole.
+    """
     folder = distributed.from_main(lambda: f"parts-{int(tensors['step']):09d}-{uuid.uuid4().hex[:8]}")
-    own = path.parent / folder / f"rank-{distributed.rank():05d}.safetensors"
-    checksum = tensor_files.write(own, {name: tensors[name] for name in cuts}, {"kind": "part"})
+    own_file = path.parent / folder / _part_name(distributed.rank())
+    checksum = tensor_files.write(own_file, {name: tensors[name] for name in cuts}, {"kind": "part"})
     checksums = distributed.gather_objects(checksum)
     if distributed.is_main():
-        parts: Parts = {
-            "folder": folder,
-            "sha256": checksums,
-            "axes": {name: cut.axis for name, cut in cuts.items()},
-        }
-        whole = {name: x for name, x in tensors.items() if name not in cuts}
-        tensor_files.write(
-            path, whole, {**header, "format_version": tensor_files.SHARDED_VERSION, "parts": parts}
-        )
+        parts = Parts(folder=folder, sha256=checksums, axes={name: cut.axis for name, cut in cuts.items()})
+        replicated = {name: tensor for name, tensor in tensors.items() if name not in cuts}
+        header = header | {"format_version": tensor_files.SHARDED_VERSION, "parts": parts}
+        tensor_files.write(path, replicated, header)
 
 
 def parts_folder(path: Path) -> Path | None:
@@ -42,11 +44,30 @@ def parts_folder(path: Path) -> Path | None:
     return path.parent / Path(parts["folder"]).name if parts else None
 
 
+def _open_parts(path: Path, parts: Parts, verify: bool) -> list[TensorFile]:
+    folder = path.parent / Path(parts["folder"]).name
+    files = []
+    for rank, checksum in enumerate(parts["sha256"]):
+        file = TensorFile(folder / _part_name(rank))
+        if file.header is None or file.header.get("sha256") != checksum:
+            raise DamagedFile(f"{path} is damaged: {file.path} is not its part.")
+        if verify:
+            file.verify()
+            file = TensorFile(file.path)  # Without the pages that have been read.
+        files.append(file)
+    return files
+
+
 class StoredState(Mapping[str, Tensor]):
-    """A checkpoint's tensors by path, which are read from disk when they are asked for.
+    """A checkpoint's tensors by their paths in the state, which are read from disk when they are asked for.
 
     Args:
+        path: The checkpoint's file.
         verify: Checks every checksum first, which takes reading all of it.
+
+    Attributes:
+        header: The file's header.
+        shapes: Each tensor's whole shape, with any shards joined.
     """
 
     def __init__(self, path: Path, *, verify: bool = True) -> None:
@@ -55,19 +76,14 @@ class StoredState(Mapping[str, Tensor]):
             self._main.verify()
         if self._main.header is None or self._main.header.get("kind") != "checkpoint":
             raise DamagedFile(f"{path} is not a checkpoint. If it holds weights, give it as init.weights.")
-        self.header, self.shapes = self._main.header, dict(self._main.shapes)
-        listed = self.header.get("parts", Parts(folder="", sha256=[], axes={}))
-        self._axes: dict[str, int] = listed["axes"]
+        self.header = self._main.header
+        self.shapes = dict(self._main.shapes)
+        self._shard_axes: dict[str, int] = {}
         self._parts: list[TensorFile] = []
-        for rank, checksum in enumerate(listed["sha256"]):
-            part = TensorFile(path.parent / Path(listed["folder"]).name / f"rank-{rank:05d}.safetensors")
-            if (part.header or {}).get("sha256") != checksum:
-                raise DamagedFile(f"{path} is damaged: {part.path} is not its part.")
-            if verify:
-                part.verify()
-                part = TensorFile(part.path)  # Without the pages that have been read.
-            self._parts.append(part)
-        for name, axis in self._axes.items():
+        if "parts" in self.header:
+            self._shard_axes = self.header["parts"]["axes"]
+            self._parts = _open_parts(path, self.header["parts"], verify)
+        for name, axis in self._shard_axes.items():
             shape = list(self._parts[0].shapes[name])
             shape[axis] = sum(part.shapes[name][axis] for part in self._parts)
             self.shapes[name] = torch.Size(shape)
@@ -82,21 +98,30 @@ class StoredState(Mapping[str, Tensor]):
         return name in self.shapes
 
     def __getitem__(self, name: str) -> Tensor:
-        if name not in self._axes:
+        if name not in self._shard_axes:
             return self._main.read(name)
-        return torch.cat([part.read(name) for part in self._parts], self._axes[name])
+        return torch.cat([part.read(name) for part in self._parts], self._shard_axes[name])
 
     def read_into(self, name: str, out: Tensor, cut: Cut | None) -> None:
-        """Fills `out` with a tensor or, given a `cut`, with this process's part of it."""
-        axis, wanted = (cut.axis, distributed.own_range(cut.size)) if cut else (0, None)
-        if name not in self._axes:
+        """Fills `out` with a tensor or, given a `cut`, with this process's shard of it.
+
+        The tensor may have been saved whole, or by another number of processes.
+        """
+        axis = cut.axis if cut else 0
+        wanted = distributed.own_range(cut.size) if cut else None
+        if name not in self._shard_axes:
             self._main.read(name, axis, wanted, out)
             return
-        saved_axis = self._axes[name]
-        bounds = [0, *itertools.accumulate(part.shapes[name][saved_axis] for part in self._parts)]
-        for part, (start, stop) in zip(self._parts, itertools.pairwise(bounds), strict=True):
+        saved_axis = self._shard_axes[name]
+        start = 0
+        for part in self._parts:
+            size = part.shapes[name][saved_axis]
             if wanted is None or axis != saved_axis:
-                part.read(name, axis, wanted, out.narrow(saved_axis, start, stop - start))
-            elif both := range(max(start, wanted.start), min(stop, wanted.stop)):
-                inside = range(both.start - start, both.stop - start)
-                part.read(name, axis, inside, out.narrow(axis, both.start - wanted.start, len(both)))
+                part.read(name, axis, wanted, out.narrow(saved_axis, start, size))
+            else:
+                overlap = range(max(start, wanted.start), min(start + size, wanted.stop))
+                if overlap:
+                    in_part = range(overlap.start - start, overlap.stop - start)
+                    in_out = out.narrow(axis, overlap.start - wanted.start, len(overlap))
+                    part.read(name, axis, in_part, in_out)
+            start += size

@@ -21,10 +21,12 @@ from core.storage.atomic import PARTIAL_SUFFIX, replacing
 from core.storage.header import Header
 from core.tree import Params
 
-FORMAT_VERSION, SHARDED_VERSION = 1, 2
-"""What files are written as: the second is for a checkpoint in parts alone."""
+FORMAT_VERSION = 1
+SHARDED_VERSION = 2
+"""The format version of a sharded checkpoint. All other files are written as `FORMAT_VERSION`."""
 _VALUES_AT_ONCE = 2**24
 _METADATA_KEY = "purestep"
+_LENGTH_BYTES = 8
 
 
 class DamagedFile(UserError):
@@ -43,6 +45,7 @@ def check_version(version: int, path: Path) -> None:
 def _checksum(
     shapes: Mapping[str, torch.Size], pieces: Callable[[str], Iterable[Tensor]], header: Header
 ) -> str:
+    """The SHA-256 of the header, and of each tensor's name, dtype, shape and bytes, given in `pieces`."""
     covered = {key: value for key, value in header.items() if key != "sha256"}
     digest = hashlib.sha256(json.dumps(covered, sort_keys=True).encode())
     for name in sorted(shapes):
@@ -73,21 +76,25 @@ def from_text(text: str) -> Params:
 
 def write(path: Path, tensors: Params, header: Header) -> str:
     """Atomically writes tensors from any device, with a JSON header, and returns the checksum."""
-    users = collections.Counter(x.untyped_storage()._cdata for x in tensors.values())
-    fit = {
-        n: x.detach()
-        for n, x in tensors.items()
-        if x.is_cpu and x.is_contiguous() and users[x.untyped_storage()._cdata] == 1
-    }
-    return write_copies(
-        path, fit | copies_on_host({n: x for n, x in tensors.items() if n not in fit}), header
-    )
+    # safetensors takes dense CPU tensors that share no memory. Only the others need copying.
+    storage_of = {name: tensor.untyped_storage()._cdata for name, tensor in tensors.items()}
+    users = collections.Counter(storage_of.values())
+    ready = {}
+    to_copy = {}
+    for name, tensor in tensors.items():
+        if tensor.is_cpu and tensor.is_contiguous() and users[storage_of[name]] == 1:
+            ready[name] = tensor.detach()
+        else:
+            to_copy[name] = tensor
+    return write_copies(path, ready | copies_on_host(to_copy), header)
 
 
 def write_copies(path: Path, tensors: Params, header: Header) -> str:
     """`write`, for what `copies_on_host` gave. It makes no further copy."""
+    # Through JSON and back, since the checksum is verified against what is read.
     header = json.loads(json.dumps({"format_version": FORMAT_VERSION, **header}))
-    checksum = _checksum({name: x.shape for name, x in tensors.items()}, lambda name: [tensors[name]], header)
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    checksum = _checksum(shapes, lambda name: [tensors[name]], header)
     metadata = {_METADATA_KEY: json.dumps(header | {"sha256": checksum})}
     with replacing(path) as draft:
         # safetensors has a temporary file of its own, which a kill would leave under an unknown name.
@@ -109,7 +116,8 @@ def is_safetensors(path: Path) -> bool:
     """Whether the file starts as safetensors files do: a length, then a JSON object."""
     try:
         with path.open("rb") as file:
-            return file.read(9)[8:] == b"{" or path.suffix == ".safetensors"
+            file.read(_LENGTH_BYTES)
+            return file.read(1) == b"{" or path.suffix == ".safetensors"
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
 
@@ -129,19 +137,21 @@ class TensorFile:
     """A safetensors file that is read a piece at a time, so that only what is kept takes memory.
 
     Attributes:
+        shapes: Each tensor's shape, by name.
         header: None in a file that is not ours. It is unverified until `verify`.
     """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         with self._reading():
-            self._file, self._mapped = safetensors.safe_open(path, "pt"), 0
+            self._file = safetensors.safe_open(path, "pt")
+            self._mapped_values = 0
             self._metadata = self._file.metadata() or {}
             names = self._file.keys()
             self.shapes = {name: torch.Size(self._file.get_slice(name).get_shape()) for name in names}
             text = self._metadata.get(_METADATA_KEY)
             self.header: Header | None = None if text is None else json.loads(text)
-            if not (text is None or isinstance(self.header, dict)):
+            if text is not None and not isinstance(self.header, dict):
                 raise ValueError("its header is no JSON object")
 
     @contextlib.contextmanager
@@ -152,22 +162,28 @@ class TensorFile:
             raise DamagedFile(f"{self.path} is damaged ({error}).") from error
 
     def _pieces(self, name: str) -> Iterator[Tensor]:
-        """Runs of the tensor's rows, as views of the file."""
+        """The tensor whole or, if it is large, in runs of rows. They are views of the file."""
         shape = self.shapes[name]
-        rows = max(1, _VALUES_AT_ONCE // max(1, shape[1:].numel()))
-        is_small = shape.numel() <= _VALUES_AT_ONCE
-        for start in [0] if is_small else range(0, shape[0], rows):
-            if self._mapped > _VALUES_AT_ONCE:  # Opening it again lets go of the pages that have been read.
-                self._file, self._mapped = safetensors.safe_open(self.path, "pt"), 0
-                if (self._file.metadata() or {}) != self._metadata:
-                    raise ValueError("it was replaced while it was being read")
-            piece = (
-                self._file.get_tensor(name)
-                if is_small
-                else self._file.get_slice(name)[start : min(start + rows, shape[0])]
-            )
-            self._mapped += piece.numel()
-            yield piece
+        if shape.numel() <= _VALUES_AT_ONCE:
+            yield self._map(name)
+            return
+        rows_at_once = max(1, _VALUES_AT_ONCE // shape[1:].numel())
+        for start in range(0, shape[0], rows_at_once):
+            yield self._map(name, slice(start, min(start + rows_at_once, shape[0])))
+
+    def _map(self, name: str, rows: slice | None = None) -> Tensor:
+        if self._mapped_values > _VALUES_AT_ONCE:
+            self._reopen()
+        piece = self._file.get_tensor(name) if rows is None else self._file.get_slice(name)[rows]
+        self._mapped_values += piece.numel()
+        return piece
+
+    def _reopen(self) -> None:
+        """Lets go of the pages that have been read."""
+        self._file = safetensors.safe_open(self.path, "pt")
+        self._mapped_values = 0
+        if (self._file.metadata() or {}) != self._metadata:
+            raise ValueError("it was replaced while it was being read")
 
     def verify(self) -> None:
         """Raises `DamagedFile` unless a file of ours has its checksum."""
@@ -178,39 +194,53 @@ class TensorFile:
             check_version(self.header["format_version"], self.path)
 
     def read(self, name: str, axis: int = 0, part: range | None = None, out: Tensor | None = None) -> Tensor:
-        """A copy of a tensor, or of a part of it along an axis.
+        """A copy of a tensor, or of a part of it.
 
         Args:
-            out: Where to write it, in any type and layout.
+            name: The tensor's name in the file.
+            axis: The axis along which `part` selects.
+            part: The indices to read along that axis; by default all.
+            out: Where to write the result, in any dtype and layout.
         """
-        shape, row = list(self.shapes[name]), 0
+        shape = list(self.shapes[name])
         if part is not None:
             shape[axis] = len(part)
+        rows_read = 0
         with self._reading():
             for piece in self._pieces(name):
-                out = torch.empty(shape, dtype=piece.dtype) if out is None else out
+                if out is None:
+                    out = torch.empty(shape, dtype=piece.dtype)
                 if not shape:
                     return out.copy_(piece)
-                first, row = row, row + len(piece)
-                if part is not None and axis == 0:
-                    piece, first = (
-                        piece[max(0, part.start - first) : max(0, part.stop - first)],
-                        max(0, first - part.start),
-                    )
-                elif part is not None:
-                    piece = piece.narrow(axis, part.start, len(part))
-                out[first : first + len(piece)].copy_(piece)
+                selected, out_row = _select(piece, rows_read, axis, part)
+                out[out_row : out_row + len(selected)].copy_(selected)
+                rows_read += len(piece)
         assert out is not None
         return out
+
+
+def _select(piece: Tensor, first_row: int, axis: int, part: range | None) -> tuple[Tensor, int]:
+    """What a run of rows that starts at `first_row` has of `part`, and at which row of the part it starts."""
+    if part is None:
+        return piece, first_row
+    if axis != 0:
+        return piece.narrow(axis, part.start, len(part)), first_row
+    start = max(0, part.start - first_row)
+    stop = max(0, part.stop - first_row)
+    return piece[start:stop], max(0, first_row - part.start)
 
 
 def read(path: Path, cuts: Mapping[str, Cut] | None = None) -> tuple[Params, Header | None]:
     """The tensors, and the verified header, which is None in a file that is not ours.
 
-    Args:
-        cuts: Of these tensors, only this process's part is read.
+    Of the tensors that are named in `cuts`, only this process's shard is read.
     """
     file = TensorFile(path)
     file.verify()
-    parts = {name: (cut.axis, own_range(cut.size)) for name, cut in (cuts or {}).items()}
-    return {name: file.read(name, *parts.get(name, ())) for name in file.shapes}, file.header
+    tensors = {}
+    for name in file.shapes:
+        if cuts and name in cuts:
+            tensors[name] = file.read(name, cuts[name].axis, own_range(cuts[name].size))
+        else:
+            tensors[name] = file.read(name)
+    return tensors, file.header

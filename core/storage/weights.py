@@ -31,12 +31,13 @@ class Weights:
     """Parameters and buffers by name, with what is known about them.
 
     Attributes:
+        tensors: The parameters and buffers, by their names in the module.
         config: The config that trained them. An importer gives the parts that it can tell.
         spec: The spec of their training data, or parts of it.
         project: The project that saved them; empty for imported weights.
         step: The step at which they were saved, if they are ours.
         origin: Where they came from, for messages.
-        covers: A pattern of the part of a model that they are for, if not all of it.
+        covers: A shell pattern of the part of a model that they are for, if not all of it.
         unsaved: Variables that the module's `state_dict()` leaves out, and that a new module would not have.
         code: Labels of the "model", "loss" and "build" that trained them; empty for the project's own.
     """
@@ -55,9 +56,12 @@ class Weights:
 def save_weights(
     path: Path, variables: Variables, header: Header, model: Make | Blueprint | None = None
 ) -> None:
-    """Writes variables. The header has "project", "config", "spec", "step".
+    """Atomically writes a weights file.
 
     Args:
+        path: The file.
+        variables: The parameters and buffers.
+        header: Has at least "project", "config", "spec" and "step".
         model: With it, the file's tensors are those of the module's `state_dict()`, which has each name of a
             tied weight and no non-persistent buffer. Without it, they are the variables.
     """
@@ -78,44 +82,77 @@ def read_weights(
     importer: Callable[[Path], Weights] | None = None,
     cuts: Mapping[str, Cut] | None = None,
 ) -> Weights:
-    """Opens a run's folder, a file of ours, `hf:<repo>`, or a file that `importer` understands.
+    """Reads weights from wherever `init.weights` may point.
 
     Args:
-        which: "best" or "last", for a folder. By default the best, if there are any.
-        cuts: Of these tensors of a weights file, only this process's part is read.
+        location: A run's folder, a weights file or checkpoint of ours, `hf:<repo>`, or someone else's file.
+        which: "best" or "last", for a run's folder. By default the best, if there are any.
+        importer: Reads a file that purestep did not write.
+        cuts: Of these tensors of a weights file, only this process's shard is read.
     """
-    path = _from_hub(location.removeprefix(HUB_PREFIX)) if location.startswith(HUB_PREFIX) else Path(location)
-    # A folder of someone else's files is the importer's to look into.
-    if path.is_dir() and not (importer and any(path.glob("*.pth")) and not Workdir(path).holds_run):
-        path = Workdir(path).weights(which)
+    path = _locate(location, which, can_import=importer is not None)
+    origin = location if location.startswith(HUB_PREFIX) else str(path)
+    weights = _read_own_file(path, cuts)
+    if weights is None:
+        if importer is None:
+            raise UserError(f"{path} was not saved by purestep, and this project imports no other weights.")
+        weights = importer(path)
+    return dataclasses.replace(weights, origin=origin)
+
+
+def _locate(location: str, which: str, can_import: bool) -> Path:
+    if location.startswith(HUB_PREFIX):
+        return _from_hub(location.removeprefix(HUB_PREFIX))
+    path = Path(location)
     if not path.exists():
         raise UserError(
             f"The weights {path} do not exist. init.weights takes a run's folder, a file, or hf:<repo>."
         )
-    origin = location if location.startswith(HUB_PREFIX) else str(path)
-    if path.is_file() and tensor_files.is_safetensors(path):
-        if tensor_files.peek(path).get("kind") == "checkpoint":
-            return _weights_of_state(StoredState(path), origin)
-        tensors, header = tensor_files.read(path, cuts)
-        if header and header["kind"] == "part":
-            raise UserError(
-                f"{path} is one process's part of a checkpoint. Give the step-*.safetensors file."
-            )
-        if header:
-            unsaved = tensor_files.from_text(header["unsaved"]) if "unsaved" in header else {}
-            about = (header["config"], header["spec"], header["project"], header["step"], origin)
-            return Weights(tensors, *about, unsaved=unsaved, code=header.get("code", {}))
-    if importer is None:
-        raise UserError(f"{path} was not saved by purestep, and this project imports no other weights.")
-    return dataclasses.replace(importer(path), origin=origin)
+    if not path.is_dir():
+        return path
+    # A folder of someone else's files is the importer's to look into.
+    is_foreign = can_import and any(path.glob("*.pth")) and not Workdir(path).holds_run
+    return path if is_foreign else Workdir(path).weights(which)
 
 
-def _weights_of_state(stored: StoredState, origin: str) -> Weights:
-    header = stored.header
-    groups = ["params/", "buffers/", *(["ema/params/", "ema/buffers/"] if header["averaged"] else [])]
-    tensors = {name.removeprefix(g): stored[name] for g in groups for name in stored if name.startswith(g)}
-    about = (header["config"], header["spec"], header["project"], int(stored["step"]), origin)
-    return Weights(tensors, *about, code=header.get("code", {}))
+def _read_own_file(path: Path, cuts: Mapping[str, Cut] | None) -> Weights | None:
+    """None if purestep did not write it."""
+    if not (path.is_file() and tensor_files.is_safetensors(path)):
+        return None
+    if tensor_files.peek(path).get("kind") == "checkpoint":
+        state = StoredState(path)
+        return _described(_inference_tensors(state), state.header, int(state["step"]))
+    tensors, header = tensor_files.read(path, cuts)
+    if not header:
+        return None
+    if header["kind"] == "part":
+        raise UserError(f"{path} is one process's part of a checkpoint. Give the step-*.safetensors file.")
+    return _described(tensors, header, header["step"])
+
+
+def _inference_tensors(state: StoredState) -> Params:
+    """A checkpoint's parameters and buffers, overwritten by their EMA if inference uses that."""
+    prefixes = ["params/", "buffers/"]
+    if state.header["averaged"]:
+        prefixes += ["ema/params/", "ema/buffers/"]
+    tensors = {}
+    for prefix in prefixes:
+        for name in state:
+            if name.startswith(prefix):
+                tensors[name.removeprefix(prefix)] = state[name]
+    return tensors
+
+
+def _described(tensors: Params, header: Header, step: int) -> Weights:
+    return Weights(
+        tensors,
+        config=header["config"],
+        spec=header["spec"],
+        project=header["project"],
+        step=step,
+        unsaved=tensor_files.from_text(header["unsaved"]) if "unsaved" in header else {},
+        code=header.get("code", {}),
+    )
 
 
 def _from_hub(repository: str) -> Path:
@@ -125,7 +162,8 @@ def _from_hub(repository: str) -> Path:
     try:
         path = Path(huggingface_hub.hf_hub_download(repository, "model.safetensors"))
     except Exception as error:  # The hub's client raises those of whichever HTTP library it uses.
-        reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+        message = str(error).strip()
+        reason = message.splitlines()[0] if message else type(error).__name__
         raise UserError(
             f"Cannot fetch model.safetensors of {HUB_PREFIX}{repository}: {reason}\n"
             "Check the name and the connection, or download the file and give its path."
@@ -145,36 +183,54 @@ def fit_weights(
     strict: bool = True,
     optional: Collection[str] = (),
 ) -> Params:
-    """The tensors whose names and shapes fit a model. Logs what fits and what doesn't.
+    """Matches tensors to a model, as `load_state_dict` does, and logs the missing and unexpected keys.
 
     Args:
-        fresh: Patterns of names that may be missing, left over or of another shape.
-        strict: Whether any other misfit is an error. It always is if nothing fits.
+        tensors: Those of a file, by name.
+        shapes: The model's variables, of which only the names and shapes are used.
+        origin: Where the tensors came from, for messages.
+        fresh: Shell patterns of names that may be missing, unexpected or of another shape, as a new head's.
+        strict: Whether any other mismatch is an error. It always is if nothing matches.
         optional: Names that may be missing, since the model's constructor supplies them.
+
+    Returns:
+        The tensors whose names and shapes are the model's.
     """
-    wanted = shapes["params"] | shapes["buffers"]
-    fitting = {name: x for name, x in tensors.items() if name in wanted and x.shape == wanted[name].shape}
-    # Files from before torch counted batches lack that buffer, which changes no result.
-    missing = [name for name in wanted if name not in fitting and not name.endswith("num_batches_tracked")]
-    missing = [name for name in missing if name in tensors or name not in optional]
-    unused = [name for name in tensors if name not in wanted]
+    expected = shapes["params"] | shapes["buffers"]
+    matching = {}
+    unexpected = []
+    for name, tensor in tensors.items():
+        if name not in expected:
+            unexpected.append(name)
+        elif tensor.shape == expected[name].shape:
+            matching[name] = tensor
+    not_loaded = []
+    for name in expected:
+        # Files from before torch counted batches lack that buffer, which changes no result.
+        is_needless = name.endswith("num_batches_tracked") or (name in optional and name not in tensors)
+        if name not in matching and not is_needless:
+            not_loaded.append(name)
 
-    def required(names: list[str]) -> list[str]:
-        return [name for name in names if not any(fnmatchcase(name, pattern) for pattern in fresh)]
-
-    if not fitting or (strict and (required(missing) or required(unused))):
-        reshaped = [
-            f"{name} is {list(tensors[name].shape)} but should be {list(wanted[name].shape)}"
-            for name in required(missing)
+    required = _not_matching(not_loaded, fresh)
+    problems = {
+        "other shapes": [
+            f"{name} is {list(tensors[name].shape)} but should be {list(expected[name].shape)}"
+            for name in required
             if name in tensors
-        ]
-        absent = [name for name in required(missing) if name not in tensors]
-        kinds = {"other shapes": reshaped, "missing": absent, "not in the model": required(unused)}
-        lines = [f"  {kind}: {abridge(names, 2)}" for kind, names in kinds.items() if names]
+        ],
+        "missing": [name for name in required if name not in tensors],
+        "not in the model": _not_matching(unexpected, fresh),
+    }
+    if not matching or (strict and any(problems.values())):
+        lines = [f"  {kind}: {abridge(names, 2)}" for kind, names in problems.items() if names]
         raise UserError("\n".join([f"The weights in {origin} do not match the model.", *lines]))
-    _log.info("Loaded %d of %d tensors from %s.", len(fitting), len(wanted), origin)
-    if missing:
-        _log.info("Left as initialised: %s.", abridge(missing))
-    if unused:
-        _log.info("Not used: %s.", abridge(unused))
-    return fitting
+    _log.info("Loaded %d of %d tensors from %s.", len(matching), len(expected), origin)
+    if not_loaded:
+        _log.info("Left as initialised: %s.", abridge(not_loaded))
+    if unexpected:
+        _log.info("Not used: %s.", abridge(unexpected))
+    return matching
+
+
+def _not_matching(names: list[str], patterns: Sequence[str]) -> list[str]:
+    return [name for name in names if not any(fnmatchcase(name, pattern) for pattern in patterns)]

@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -99,18 +100,16 @@ class Files:
 
 
 def test_a_large_set_has_every_size_looked_at_and_a_sample_read(tmp_path, monkeypatch):
-    for name, value in {"WHOLE_FILES": 100, "_SAMPLES": 10, "_AT_ONCE": 7}.items():
-        monkeypatch.setattr(fingerprints, name, value)
+    monkeypatch.setattr(fingerprints, "WHOLE_FILES", 100)
+    monkeypatch.setattr(fingerprints, "_SAMPLES", 10)
+    monkeypatch.setattr(fingerprints, "_FILES_PER_TASK", 7)
     for number in range(200):
         (tmp_path / str(number)).write_text("a")
-    data, read, head = (
-        Data({"train": Files(FileList(tmp_path, map(str, range(200))))}),
-        [],
-        fingerprints._head,
-    )
-    monkeypatch.setattr(fingerprints, "_head", lambda path, limit: read.append(path) or head(path, limit))
+    data = Data({"train": Files(FileList(tmp_path, map(str, range(200))))})
+    hash_of_head = mock.Mock(wraps=fingerprints._hash_of_head)
+    monkeypatch.setattr(fingerprints, "_hash_of_head", hash_of_head)
     seen = [fingerprint(data)]
-    assert len(read) == 10
+    assert len(hash_of_head.call_args_list) == 10
     for name, content in (("199", "longer"), ("20", "b")):
         (tmp_path / name).write_text(content)
         seen.append(fingerprint(data))

@@ -1,0 +1,79 @@
+"""A list of paths that stays small for millions of files."""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+_NAMES_AT_ONCE = 2**16
+
+
+class FileList:
+    """Paths under a root, packed into two arrays: millions of strings would be copied into each worker.
+
+    Attributes:
+        root: The folder that the paths are relative to.
+        packed: uint8, the relative paths end to end, each followed by a zero byte.
+    """
+
+    def __init__(self, root: Path, relative: Iterable[str]) -> None:
+        self.root = root
+        joined = bytearray()
+        for name in relative:
+            joined += os.fsencode(name) + b"\0"
+        self.packed = np.frombuffer(joined, np.uint8)
+        self._ends = np.flatnonzero(self.packed == 0)
+
+    @staticmethod
+    def grouped(root: Path, groups: Iterable[Sequence[str]]) -> tuple["FileList", np.ndarray]:
+        """The paths of all groups, and each group's size [G]. Only one group's strings are held at a time."""
+        sizes = []
+
+        def names() -> Iterator[str]:
+            for group in groups:
+                sizes.append(len(group))
+                yield from group
+
+        files = FileList(root, names())
+        return files, np.array(sizes, np.int64)
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    def __getitem__(self, index: int) -> Path:
+        return self.root / self._relative(index)
+
+    def __iter__(self) -> Iterator[Path]:
+        return (self[index] for index in range(len(self)))
+
+    def _start_of(self, index: int) -> int:
+        return self._ends[index - 1] + 1 if index else 0
+
+    def _relative(self, index: int) -> str:
+        return os.fsdecode(self.packed[self._start_of(index) : self._ends[index]].tobytes())
+
+    def encoded(self, start: int, stop: int) -> list[bytes]:
+        """The relative paths from `start` up to `stop`, in the file system's encoding."""
+        last = min(stop, len(self)) - 1
+        return self.packed[self._start_of(start) : self._ends[last]].tobytes().split(b"\0")
+
+    def take(self, rows: np.ndarray) -> "FileList":
+        """The paths at the indices `rows`, in that order."""
+        return FileList(self.root, map(self._relative, rows.tolist()))
+
+    def where(self, kept: np.ndarray) -> "FileList":
+        """The paths for which `kept` [N] is true."""
+        if kept.all():
+            return self
+        names = os.fsdecode(self.packed.tobytes()).split("\0")
+        return FileList(self.root, itertools.compress(names, kept))
+
+    def folders(self) -> set[str]:
+        """The relative paths of the folders that the files are in."""
+        found: set[bytes] = set()
+        for start in range(0, len(self), _NAMES_AT_ONCE):
+            names = self.encoded(start, start + _NAMES_AT_ONCE)
+            found.update(name.rpartition(b"/")[0] for name in names)
+        return {os.fsdecode(folder) for folder in found}
