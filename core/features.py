@@ -26,7 +26,8 @@ from core.tree import Params
 __all__ = ["Cacheable", "Features", "uncached"]
 
 _log = logging.getLogger(__name__)
-_BATCH = 16  # Fixed, since rounding depends on it and a run must resume exactly after its cache is deleted.
+# Fixed, since rounding depends on it and a run must resume exactly after its cache is deleted.
+_BATCH_SIZE = 16
 
 
 class Features(NamedTuple):
@@ -49,8 +50,9 @@ class Features(NamedTuple):
     def example(self, runner: Runner, batch: Batch) -> Batch:
         """A task's example batch as training would see it. Every row has the first one's features."""
         first = runner(self.compute, {name: x[:1] for name, x in batch.items()})
-        rows = {name: x.repeat_interleave(len(batch[self.replaced]), 0) for name, x in first.items()}
-        return {name: x for name, x in batch.items() if name != self.replaced} | rows
+        size = len(batch[self.replaced])
+        kept = {name: x for name, x in batch.items() if name != self.replaced}
+        return kept | {name: x.repeat_interleave(size, 0) for name, x in first.items()}
 
 
 class Cacheable(Source, Protocol):
@@ -75,9 +77,8 @@ class _Cached:
         return len(self.source)
 
     def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
-        return self.source.read_labels(indices, draw) | self.features.read(
-            self.rows.searchsorted(indices), None
-        )
+        features = self.features.read(self.rows.searchsorted(indices), None)
+        return self.source.read_labels(indices, draw) | features
 
     def name(self, index: int) -> str:
         return name_of(self.source, index)
@@ -95,7 +96,7 @@ def uncached(source: Source) -> Source:
 
 
 def _with_base(source: Source, replace: Callable[[Any], Source]) -> Source:
-    """The same subset and sampling of another source."""
+    """Replaces the innermost source, and keeps any subsets and weighted sampling around it."""
     if isinstance(source, Subset):
         return Subset(_with_base(source.source, replace), source.indices)
     if isinstance(source, Weighted):
@@ -106,43 +107,57 @@ def _with_base(source: Source, replace: Callable[[Any], Source]) -> Source:
 def with_cached_features(
     data: Data, features: Features, runner: Runner, frozen: Params, cache_dir: str
 ) -> Data:
-    """The data, with features that this process has computed or found in the cache.
+    """The data with features in place of its inputs. They are computed, unless the cache has them.
 
     Splits of one source share an entry, so another hold-out or fold of it computes nothing.
 
     Args:
-        frozen: The tensors that `features.frozen` picks.
+        runner: Applies the model.
+        frozen: The tensors that `features.frozen` picks, whose values are part of the cache's key.
     """
     if features.disabled:
         _log.info("train.cache_features turns off %s.", ", ".join(features.disabled))
-    used: dict[int, tuple[Any, np.ndarray]] = {}
+    bases: dict[int, Any] = {}
+    rows_of_base: dict[int, np.ndarray] = {}
     for name, source in data.splits.items():
         base, rows = base_rows(source)
         if not (hasattr(base, "inputs") and hasattr(base, "read_labels")):
             raise InvalidArgument(f"To cache features, the {name} source needs `inputs` and `read_labels`.")
-        earlier = used[id(base)][1] if id(base) in used else rows
-        used[id(base)] = base, np.union1d(earlier, rows)
-    model = f"{_hash_of(frozen)}:{runner.device.type}:{features.settings}".encode()
+        bases[id(base)] = base
+        rows_of_base[id(base)] = np.union1d(rows_of_base.get(id(base), rows), rows)
+
+    model_key = f"{_hash_of(frozen)}:{runner.device.type}:{features.settings}".encode()
     cached = {}
-    for key, (base, rows) in used.items():
-        inputs = base.inputs()
-        label = hashlib.sha256(
-            model + type(base).__name__.encode() + rows.tobytes() + digest_of(inputs)
-        ).hexdigest()[:16]
-        files = (inputs[row] for row in rows) if isinstance(inputs, FileList) else ()
+    for identity, base in bases.items():
+        rows = rows_of_base[identity]
         chunks = functools.partial(_compute, base, rows, features, runner)
-        cached[key] = _Cached(
-            base, rows, ArraySource(**cached_arrays(cache_dir, f"features-{label}", files, chunks))
-        )
-    splits = {name: _with_base(x, lambda base: cached[id(base)]) for name, x in data.splits.items()}
+        cached[identity] = _Cached(base, rows, _cache_entry(base, rows, model_key, chunks, cache_dir))
+    splits = {}
+    for name, source in data.splits.items():
+        splits[name] = _with_base(source, lambda base: cached[id(base)])
     return dataclasses.replace(data, splits=splits)
+
+
+def _cache_entry(
+    source: Cacheable,
+    rows: np.ndarray,
+    model_key: bytes,
+    chunks: Callable[[], Iterator[dict[str, np.ndarray]]],
+    cache_dir: str,
+) -> ArraySource:
+    """The features of some rows of a source. `chunks` computes them, unless the cache has them."""
+    inputs = source.inputs()
+    key = hashlib.sha256(model_key + type(source).__name__.encode() + rows.tobytes() + digest_of(inputs))
+    files = (inputs[row] for row in rows) if isinstance(inputs, FileList) else ()
+    return ArraySource(**cached_arrays(cache_dir, f"features-{key.hexdigest()[:16]}", files, chunks))
 
 
 def _hash_of(tensors: Mapping[str, torch.Tensor]) -> str:
     digest = hashlib.sha256()
     for name, tensor in sorted(tensors.items()):
         digest.update(name.encode())
-        digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+        values = tensor.detach().cpu().contiguous().reshape(-1)
+        digest.update(values.view(torch.uint8).numpy().data)  # As bytes, since numpy has no bfloat16.
     return digest.hexdigest()
 
 
@@ -151,7 +166,7 @@ def _compute(
 ) -> Iterator[dict[str, np.ndarray]]:
     """The features, a batch at a time, while a thread decodes the next."""
     _log.info("Computing the features of %s examples, once.", f"{len(rows):,}")
-    batches = np.split(rows, range(_BATCH, len(rows), _BATCH))
+    batches = np.split(rows, range(_BATCH_SIZE, len(rows), _BATCH_SIZE))
     with ThreadPoolExecutor(1) as reader:
         upcoming = reader.submit(source.read, batches[0], None)
         for number in tqdm(range(len(batches)), unit=" batches", disable=None, leave=False):

@@ -22,6 +22,11 @@ IMAGE_MODELS = {
         _TRANSFORMER | {"patch_size": 8, "image_size": 32},
         {"image_processor_type": "ViTImageProcessor", "size": 32},
     ),
+    "vit_mae": (
+        "ViTMAEModel",
+        _TRANSFORMER | {"patch_size": 8, "image_size": 32},
+        {"image_processor_type": "ViTImageProcessor", "size": 32},
+    ),
     "resnet": (
         "ResNetForImageClassification",
         _STAGES | {"embedding_size": 8},
@@ -44,16 +49,17 @@ IMAGE_MODELS = {
 
 
 def write_image_model(folder, name):
-    """Returns the library's own module."""
+    """Saves one of `IMAGE_MODELS` with its image processor, and returns the library's own module."""
     import transformers
 
-    kind, config, processor = IMAGE_MODELS[name]
-    kind = getattr(transformers, kind)
+    class_name, config, processor = IMAGE_MODELS[name]
+    model_class = getattr(transformers, class_name)
     with torch.random.fork_rng():
         torch.manual_seed(1)
-        model = kind(kind.config_class(**config))
-        for buffer in (x for key, x in model.named_buffers() if "running" in key):
-            buffer.uniform_(0.5, 1.0)
+        model = model_class(model_class.config_class(**config))
+        for key, buffer in model.named_buffers():
+            if "running" in key:
+                buffer.uniform_(0.5, 1.0)
     model.save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text(json.dumps(_STATISTICS | processor))
     return model.eval()

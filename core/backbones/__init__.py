@@ -9,8 +9,8 @@ from core.backbones.describing import describe_images, describe_text, pretrained
 from core.backbones.description import Description, View
 from core.backbones.hub import is_pretrained
 from core.backbones.networks import ImageBackbone, TextBackbone, block_patterns, layer_groups
+from core.backbones.resizing import evaluation_view, resized
 from core.backbones.tokenizing import Tokenizer
-from core.backbones.views import evaluation_view, resized
 
 __all__ = [
     "Description",

@@ -6,13 +6,13 @@ import functools
 import logging
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
 from core import rng
-from core.backbones import hub, libraries
+from core.backbones import hub, libraries, processors
 from core.backbones.description import Description
 from core.backbones.networks import ImageBackbone, TextBackbone
 from core.errors import UserError
@@ -21,6 +21,8 @@ from core.tree import Params
 
 _log = logging.getLogger(__name__)
 SPEC_KEY = "backbones"
+Tower = Literal["vision", "text"]
+# The path of a numbered layer or stage, such as encoder.layer.3 or layer2, in a parameter's name.
 _BLOCK = re.compile(r"(?!stem|.*embed)(.*?(?:\.\d+|\blayer\d+))\.")
 _saved: contextvars.ContextVar[Mapping[str, Description] | None] = contextvars.ContextVar(
     "saved", default=None
@@ -38,20 +40,29 @@ def remembering(spec: Mapping[str, Any] | None) -> Iterator[None]:
 
 
 def _known(name: str, spec: Mapping[str, Any] | None) -> Description | None:
-    return (spec or {}).get(SPEC_KEY, {}).get(name) or (_saved.get() or {}).get(name)
+    """The name's description in the given spec, or else in the one of `remembering`."""
+    for descriptions in ((spec or {}).get(SPEC_KEY), _saved.get()):
+        if descriptions and name in descriptions:
+            return descriptions[name]
+    return None
 
 
 def describe_images(name: str, spec: Mapping[str, Any] | None = None) -> Description:
-    """The image network of this name: from `spec["backbones"][name]` if it is there, or else afresh."""
+    """Describes an image network: its architecture, preprocessing and feature widths.
+
+    Args:
+        name: `hf:<repo>[@revision]`, `timm:<name>`, or a folder that either library has saved.
+        spec: A data spec. If it has `spec["backbones"][name]`, that is returned and nothing is read.
+    """
     return _known(name, spec) or _described(name, "vision")
 
 
 def describe_text(name: str, spec: Mapping[str, Any] | None = None) -> Description:
-    """The same for a text encoder, with its tokenizer."""
+    """Describes a text encoder and its tokenizer. The arguments are those of `describe_images`."""
     return _known(name, spec) or _described(name, "text")
 
 
-def _described(name: str, tower: str) -> Description:
+def _described(name: str, tower: Tower) -> Description:
     """A hub's model is looked up once, so that all the runs of a sweep get the same revision."""
     if name.startswith((hub.HUB_PREFIX, hub.TIMM_PREFIX)):
         return _from_hub(name, tower)
@@ -59,11 +70,11 @@ def _described(name: str, tower: str) -> Description:
 
 
 @functools.cache
-def _from_hub(name: str, tower: str) -> Description:
+def _from_hub(name: str, tower: Tower) -> Description:
     return _describe(hub.fetch_configs(name), tower)
 
 
-def _describe(snapshot: hub.Snapshot, tower: str) -> Description:
+def _describe(snapshot: hub.Snapshot, tower: Tower) -> Description:
     settings = read_json(snapshot.folder / "config.json")
     description: Description = {
         "location": snapshot.location,
@@ -73,13 +84,15 @@ def _describe(snapshot: hub.Snapshot, tower: str) -> Description:
         "width": 0,
         "blocks": [],
     }
-    with _explained(snapshot.location), rng.seeded(rng.key(0)), torch.no_grad():
+    with _as_user_error(snapshot.location), rng.seeded(rng.key(0)), torch.no_grad():
         if description["library"] == "transformers":
             description["architecture"] = libraries.transformers_architecture(
                 snapshot.folder, settings, tower
             )
-        measure = _measure_images if tower == "vision" else _measure_text
-        network = measure(description, snapshot, settings)
+        if tower == "vision":
+            network = _measure_images(description, snapshot, settings)
+        else:
+            network = _measure_text(description, snapshot)
     matches = (_BLOCK.match(name) for name, _ in network.named_parameters())
     description["blocks"] = list(dict.fromkeys(match[1] for match in matches if match))
     return description
@@ -87,12 +100,10 @@ def _describe(snapshot: hub.Snapshot, tower: str) -> Description:
 
 def _measure_images(description: Description, snapshot: hub.Snapshot, settings: dict[str, Any]) -> nn.Module:
     """Fills in the view and the widths, the latter by trying the network."""
-    is_timm = description["library"] == "timm"
-    view = (
-        libraries.timm_view(settings["pretrained_cfg"])
-        if is_timm
-        else libraries.transformers_view(snapshot.folder)
-    )
+    if description["library"] == "timm":
+        view = processors.timm_view(settings["pretrained_cfg"])
+    else:
+        view = processors.transformers_view(snapshot.folder)
     backbone = ImageBackbone(description).eval()
     images = torch.zeros(1, 3, view["size"], view["size"])
     description["view"] = view
@@ -103,7 +114,7 @@ def _measure_images(description: Description, snapshot: hub.Snapshot, settings: 
     return backbone.network
 
 
-def _measure_text(description: Description, snapshot: hub.Snapshot, settings: dict[str, Any]) -> nn.Module:
+def _measure_text(description: Description, snapshot: hub.Snapshot) -> nn.Module:
     """Fills in the tokenizer and the width."""
     with libraries.quiet_transformers() as transformers:
         tokenizer = transformers.AutoTokenizer.from_pretrained(snapshot.folder, trust_remote_code=False)
@@ -117,9 +128,13 @@ def _measure_text(description: Description, snapshot: hub.Snapshot, settings: di
 
 
 def pretrained_tensors(description: Description, prefix: str) -> Params:
-    """For `Task.initial`: the weights of the backbone that a model holds under the name `prefix`."""
+    """Loads a backbone's pretrained weights, for `Task.initial`. They are downloaded if need be.
+
+    Args:
+        prefix: The name under which the model holds its `ImageBackbone` or `TextBackbone`.
+    """
     folder = hub.fetch_weights(description["location"], description["revision"])
-    with _explained(description["location"]), rng.seeded(rng.key(0)):
+    with _as_user_error(description["location"]), rng.seeded(rng.key(0)):
         tensors = libraries.load_tensors(description["library"], description["architecture"], folder)
     revision = f", at the revision {description['revision']}" if description["revision"] else ""
     _log.info("Loaded %d tensors of %s%s.", len(tensors), description["location"], revision)
@@ -127,7 +142,7 @@ def pretrained_tensors(description: Description, prefix: str) -> Params:
 
 
 @contextlib.contextmanager
-def _explained(location: str) -> Iterator[None]:
+def _as_user_error(location: str) -> Iterator[None]:
     try:
         yield
     except UserError:

@@ -12,7 +12,7 @@ class View(TypedDict):
         keep_aspect: Whether that is the shorter side alone. Otherwise the image is squashed to a square.
         interpolation: The name of one of Pillow's filters, such as "bicubic".
         round_crop: Whether half an odd margin is rounded to even, as torchvision does, or else down.
-        mean, std: For each channel, of values in 0 … 1.
+        mean, std: Each channel's, for pixel values in [0, 1].
     """
 
     size: int

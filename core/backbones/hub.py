@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 from core.errors import UserError
 from core.paths import user_path
 
-HUB_PREFIX, TIMM_PREFIX = "hf:", "timm:"
+HUB_PREFIX = "hf:"
+TIMM_PREFIX = "timm:"
 _SMALL_FILES = ("*.json", "*.txt", "*.model")
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 
 
 class Snapshot(NamedTuple):
-    """A network's files on this machine, and where they are from: see `Description`."""
+    """The folder with a network's files, and the "location" and "revision" of its `Description`."""
 
     folder: Path
     location: str
@@ -32,15 +33,15 @@ def library(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except (ImportError, RuntimeError) as error:  # A torchvision that does not fit torch raises the latter.
+        advice = ", with the torchvision that fits your torch." if name == "timm" else ""
         raise UserError(
             f"This model needs {name}, of the extra purestep[{name}], which cannot be imported: {error}.\n"
-            f"Run: pip install {name}"
-            + (", with the torchvision that fits your torch." if name == "timm" else "")
+            f"Run: pip install {name}{advice}"
         ) from error
 
 
 def fetch_configs(name: str) -> Snapshot:
-    """The files other than the weights."""
+    """Finds or downloads a network's files other than its weights."""
     if name.startswith(TIMM_PREFIX):
         name = HUB_PREFIX + _timm_repository(name.removeprefix(TIMM_PREFIX))
     if name.startswith(HUB_PREFIX):
@@ -70,8 +71,11 @@ def fetch_weights(location: str, revision: str) -> Path:
 
 
 def _timm_repository(name: str) -> str:
-    if "/" in name or "." in name:
-        return name if "/" in name else f"timm/{name}"
+    """The hub repository of "owner/model", "architecture.tag" or a bare "architecture"."""
+    if "/" in name:
+        return name
+    if "." in name:
+        return f"timm/{name}"
     settings = library("timm").models.get_pretrained_cfg(name)  # Those of the architecture's default weights.
     if settings is None or not settings.hf_hub_id:
         raise UserError(f"timm has no pretrained {name!r}. timm.list_pretrained() lists the names.")
@@ -113,6 +117,7 @@ def _quiet_bar() -> Any:
 
     class Bar(tqdm):
         def __init__(self, *args: Any, name: str = "", **settings: Any) -> None:
-            super().__init__(*args, **settings | {"disable": None, "delay": 2, "leave": False})
+            settings.update(disable=None, delay=2, leave=False)
+            super().__init__(*args, **settings)
 
     return Bar

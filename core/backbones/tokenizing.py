@@ -10,7 +10,7 @@ from core.backbones.hub import library
 
 
 class Tokenizer:
-    """Turns sentences into ids [n, length], with the special tokens, cut short or padded at the end."""
+    """Turns sentences into ids [n, length], with the special tokens, truncated or padded at the end."""
 
     def __init__(self, description: Description, length: int) -> None:
         self.padding = description["padding"]
@@ -26,7 +26,8 @@ class Tokenizer:
 
     def pieces(self, text: str) -> list[int]:
         """The ids of some text, without special tokens or padding."""
-        return [x for x in self._tokenizer.encode(text, add_special_tokens=False).ids if x != self.padding]
+        ids = self._tokenizer.encode(text, add_special_tokens=False).ids
+        return [token for token in ids if token != self.padding]
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of some ids, without the special tokens."""

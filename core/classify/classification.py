@@ -80,7 +80,7 @@ class Classification:
             head=head,
             label_smoothing=config.train.label_smoothing,
             class_weights=class_weights(config, spec),
-            best=best_metric(config, spec.get("multi_label", False)),
+            best=best_metric(config, spec),
             example_ids=example_ids,
         )
 

@@ -82,11 +82,12 @@ def class_weights(config: ConfigDict, spec: Spec) -> Tensor | None:
     return weights_of(torch.tensor(spec["class_counts"]), spec["labelled"])
 
 
-def best_metric(config: ConfigDict, multi_label: bool | None = False) -> Best:
-    """The metric of `eval.best`, for `Task.best`. `multi_label` is None while only the data can tell."""
-    available = _MULTI_LABEL_METRICS if multi_label else _SINGLE_LABEL_METRICS
+def best_metric(config: ConfigDict, spec: Spec | None = None) -> Best:
+    """The metric of `eval.best`, for `Task.best`. It is checked against the labels once they are read."""
+    spec = spec or Spec()
+    available = _MULTI_LABEL_METRICS if spec.get("multi_label") else _SINGLE_LABEL_METRICS
     if not config.eval.best:
         return Best(available[0])
-    if multi_label is not None:
+    if "class_counts" in spec:
         one_of(config, "eval.best", available)
     return Best(config.eval.best, higher_is_better=config.eval.best != "loss")

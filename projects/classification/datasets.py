@@ -1,181 +1,252 @@
 """The standard data sets that come as arrays: where their files are, and how they are read."""
 
-from collections.abc import Callable, Iterator, Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from ml_collections import ConfigDict
 
-from core.data import ArraySource, hold_out, open_root
+from core.data import ArraySource, hold_out
 from core.data.cache import cached_arrays
 from core.data.download import download
 from core.data.folders import numbered
 from core.errors import UserError
+from core.paths import user_path
 from third_party import cifar, idx, svhn
-
-Split = tuple[np.ndarray, np.ndarray]
-"""uint8 images [n, C, H, W] and labels [n]."""
-Loaded = tuple[dict[str, Split], list[str]]
-"""The splits, and the class names."""
 
 _DIGITS = numbered(10)
 _CLOTHES = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot".split(",")
-_IDX_FILES = [
-    f"{split}-{kind}-ubyte" for split in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")
-]
+
+
+class Split(NamedTuple):
+    """uint8 images [n, C, H, W], or [n, H, W] if they are grey, and their class indices [n]."""
+
+    images: np.ndarray
+    labels: np.ndarray
+
+
+class Loaded(NamedTuple):
+    """A standard set's "train" and "test" splits, and its class names."""
+
+    splits: dict[str, Split]
+    classes: list[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Storage:
+    """Where a standard set's files are kept.
+
+    Attributes:
+        root: `data.root`.
+        open_root: (the layout, for errors; a test of a folder) → the folder in `root` that passes the test.
+        cache_dir: Takes the arrays that the files are converted to.
+        download: Whether to fetch missing files into `root`.
+    """
+
+    root: str
+    open_root: Callable[[str, Callable[[Path], object]], Path]
+    cache_dir: str = ""
+    download: bool = False
 
 
 class Dataset(NamedTuple):
-    """A data set's shape, its reader, and the address and MD5 sums of its official files."""
+    """A standard set.
+
+    Attributes:
+        size: The side of its images, in pixels.
+        examples: The size of its training split.
+        address: The URL of the folder with its official files.
+        checksums: Their MD5 sums, by name.
+    """
 
     channels: int
     size: int
     classes: int
     examples: int
-    read: Callable[[ConfigDict], Loaded]
+    read: Callable[[Storage], Loaded]
     address: str = ""
-    checksums: dict[str, str] = {}  # noqa: RUF012
+    checksums: Mapping[str, str] = {}
 
 
-def _locate(config: ConfigDict, names: Sequence[str], folders: Sequence[str] = ()) -> Path:
-    """The first of `names` in data.root or one of its `folders`. The last name is the one to download."""
-    dataset = DATASETS[config.data.dataset]
-    if config.data.download and not config.data.root:
-        raise UserError("data.download needs data.root, the folder to download into.")
-    layout = "\n".join(
-        [f"  FOLDER/{name}" for name in dataset.checksums]
-        + ["(packed or unpacked). With --config.data.download=true, missing files are fetched."]
-    )
+def read_dataset(name: str, storage: Storage) -> Loaded:
+    """Reads one of `DATASETS`, and checks that its images and labels fit each other."""
+    splits, classes = DATASETS[name].read(storage)
+    for split, (images, labels) in splits.items():
+        place = f"The {split} split of {name} in {storage.root}"
+        if len(images) != len(labels):
+            raise UserError(f"{place} has {len(images)} images but {len(labels)} labels.")
+        wrong = np.flatnonzero((labels < 0) | (labels >= len(classes)))
+        if len(wrong):
+            raise UserError(
+                f"{place} has {len(classes)} classes, but record {wrong[0]} has the label {labels[wrong[0]]}."
+            )
+    if len({split.images.shape[1:] for split in splits.values()}) > 1:
+        raise UserError(f"The splits of {name} in {storage.root} have images of different shapes.")
+    return Loaded(splits, classes)
+
+
+def _locate(dataset: Dataset, storage: Storage, names: Sequence[str], folders: Sequence[str] = ()) -> Path:
+    """The first of `names` in the root or one of its `folders`. The last name is the one to download."""
+    official = names[-1]
 
     def find(root: Path) -> Path | None:
-        return next(
-            filter(Path.is_file, (root / folder / name for folder in ("", *folders) for name in names)), None
-        )
+        for folder in ("", *folders):
+            for name in names:
+                if (root / folder / name).is_file():
+                    return root / folder / name
+        return None
 
-    root = Path(config.data.root) if config.data.download else open_root(config, layout, find, unpack=False)
-    if path := find(root):
+    if storage.download:
+        if not storage.root:
+            raise UserError("data.download needs data.root, the folder to download into.")
+        root = user_path(storage.root)
+        path = find(root)
+        if path is None:
+            path = root / official
+            download(dataset.address + official, path, dataset.checksums[official])
         return path
-    if not config.data.download:
-        raise UserError(f"{root} has no {names[-1]}. data.root should be laid out as\n{layout}")
-    download(dataset.address + names[-1], root / names[-1], dataset.checksums[names[-1]])
-    return root / names[-1]
+
+    layout = "".join(f"  FOLDER/{name}\n" for name in dataset.checksums)
+    layout += "(packed or unpacked). With --config.data.download=true, missing files are fetched."
+    root = storage.open_root(layout, find)
+    path = find(root)
+    if path is None:
+        raise UserError(f"{root} has no {official}. data.root should be laid out as\n{layout}")
+    return path
 
 
-def _digits(config: ConfigDict) -> Loaded:
+def _read_digits(storage: Storage) -> Loaded:
     from sklearn.datasets import load_digits
 
     digits = load_digits()
-    whole = ArraySource(
-        image=np.rint(digits.images[:, None] * (255 / 16)).astype(np.uint8), label=digits.target
-    )
+    images = np.rint(digits.images[:, None] * (255 / 16)).astype(np.uint8)  # From values of 0 to 16.
+    train, test = hold_out(ArraySource(image=images, label=digits.target), 0.2)
     splits = {}
-    for name, part in zip(("train", "test"), hold_out(whole, 0.2), strict=True):
-        rows = part.read(np.arange(len(part)), None)
-        splits[name] = (rows["image"].numpy(), rows["label"].numpy())
-    return splits, _DIGITS
+    for name, source in (("train", train), ("test", test)):
+        batch = source.read(np.arange(len(source)), None)
+        splits[name] = Split(batch["image"].numpy(), batch["label"].numpy())
+    return Loaded(splits, _DIGITS)
 
 
-def _idx_set(folder: str, classes: list[str]) -> Callable[[ConfigDict], Loaded]:
-    def read_file(config: ConfigDict, name: str) -> np.ndarray:
-        spellings = (name, name.replace("-idx", ".idx"), f"{name}.gz")
-        path = _locate(config, spellings, ("raw", folder, f"{folder}/raw", name))
-        array = cached_arrays(
-            config.data.cache_dir, "idx", [path], lambda: ({"rows": rows} for rows in idx.read_chunks(path))
-        )["rows"]
-        rank = 3 if "images" in name else 1
-        if array.dtype != np.uint8 or array.ndim != rank:
+def _read_idx_set(name: str, torchvision_folder: str, classes: list[str], storage: Storage) -> Loaded:
+    def read_array(file: str, axes: int) -> np.ndarray:
+        spellings = (file, file.replace("-idx", ".idx"), f"{file}.gz")
+        folders = ("raw", torchvision_folder, f"{torchvision_folder}/raw", file)
+        path = _locate(DATASETS[name], storage, spellings, folders)
+
+        def chunks() -> Iterator[dict[str, np.ndarray]]:
+            return ({"rows": rows} for rows in idx.read_chunks(path))
+
+        array = cached_arrays(storage.cache_dir, "idx", [path], chunks)["rows"]
+        if array.dtype != np.uint8 or array.ndim != axes:
             raise UserError(
-                f"{path} should hold uint8 with {rank} axes, not {array.dtype} {list(array.shape)}."
+                f"{path} should hold uint8 with {axes} axes, not {array.dtype} {list(array.shape)}."
             )
         return array
 
-    def read(config: ConfigDict) -> Loaded:
-        images, labels, test_images, test_labels = (read_file(config, name) for name in _IDX_FILES)
-        idx.check_set(config.data.dataset, labels, config.data.root)
-        return {"train": (images, labels), "test": (test_images, test_labels)}, classes
-
-    return read
-
-
-def _cached_split(
-    config: ConfigDict, name: str, files: list[Path], parts: Callable[[], Iterator[Split]]
-) -> Split:
-    arrays = cached_arrays(
-        config.data.cache_dir, name, files, lambda: ({"images": x, "labels": y} for x, y in parts())
-    )
-    return arrays["images"], arrays["labels"]
+    splits = {}
+    for split, prefix in (("train", "train"), ("test", "t10k")):
+        images = read_array(f"{prefix}-images-idx3-ubyte", axes=3)
+        labels = read_array(f"{prefix}-labels-idx1-ubyte", axes=1)
+        splits[split] = Split(images, labels)
+    idx.check_set(name, splits["train"].labels, storage.root)
+    return Loaded(splits, classes)
 
 
-def _cifar(layout: cifar.Layout) -> Callable[[ConfigDict], Loaded]:
-    def read(config: ConfigDict) -> Loaded:
-        found = _locate(config, (f"{layout.folder}/{layout.meta}", layout.meta, layout.archive))
-        location = found if found.name == layout.archive else found.parent
+def _read_cifar(name: str, layout: cifar.Layout, storage: Storage) -> Loaded:
+    found = _locate(DATASETS[name], storage, (f"{layout.folder}/{layout.meta}", layout.meta, layout.archive))
+    is_packed = found.name == layout.archive
+    location = found if is_packed else found.parent
 
-        def split(name: str) -> Split:
-            files = [location / file for file in layout.splits[name]] if location.is_dir() else [location]
-            if missing := [file.name for file in files if not file.is_file()]:
-                raise UserError(f"{location} lacks {', '.join(missing)}.")
-            return _cached_split(
-                config,
-                f"{config.data.dataset}-{name}",
-                files,
-                lambda: cifar.read_batches(location, layout, name),
-            )
+    def read_split(split: str) -> Split:
+        files = [location] if is_packed else [location / file for file in layout.splits[split]]
+        missing = [file.name for file in files if not file.is_file()]
+        if missing:
+            raise UserError(f"{location} lacks {', '.join(missing)}.")
 
-        return {name: split(name) for name in layout.splits}, cifar.read_class_names(location, layout)
+        def chunks() -> Iterator[dict[str, np.ndarray]]:
+            for images, labels in cifar.read_batches(location, layout, split):
+                yield {"images": images, "labels": labels}
 
-    return read
+        arrays = cached_arrays(storage.cache_dir, f"{name}-{split}", files, chunks)
+        return Split(arrays["images"], arrays["labels"])
 
-
-def _svhn(config: ConfigDict) -> Loaded:
-    def split(name: str) -> Split:
-        path = _locate(config, (f"{name}_32x32.mat",), ("svhn", "SVHN"))
-        return _cached_split(config, "svhn", [path], lambda: iter([svhn.read(path)]))
-
-    return {name: split(name) for name in ("train", "test")}, _DIGITS
+    splits = {split: read_split(split) for split in layout.splits}
+    return Loaded(splits, cifar.read_class_names(location, layout))
 
 
-def _idx_sums(*sums: str) -> dict[str, str]:
-    return {f"{name}.gz": md5 for name, md5 in zip(_IDX_FILES, sums, strict=True)}
+def _read_svhn(storage: Storage) -> Loaded:
+    def read_split(split: str) -> Split:
+        path = _locate(DATASETS["svhn"], storage, [f"{split}_32x32.mat"], ("svhn", "SVHN"))
+
+        def chunks() -> Iterator[dict[str, np.ndarray]]:
+            images, labels = svhn.read(path)
+            yield {"images": images, "labels": labels}
+
+        arrays = cached_arrays(storage.cache_dir, "svhn", [path], chunks)
+        return Split(arrays["images"], arrays["labels"])
+
+    return Loaded({"train": read_split("train"), "test": read_split("test")}, _DIGITS)
 
 
 DATASETS = {
-    "digits": Dataset(1, 8, 10, 1438, _digits),
+    "digits": Dataset(channels=1, size=8, classes=10, examples=1438, read=_read_digits),
     "mnist": Dataset(
-        *(1, 28, 10, 60_000, _idx_set("MNIST", _DIGITS)),
-        "https://ossci-datasets.s3.amazonaws.com/mnist/",
-        _idx_sums(
-            "f68b3c2dcbeaaa9fbdd348bbdeb94873",
-            "d53e105ee54ea40749a09fcbcd1e9432",
-            "9fb629c4189551a2d022fa330f9573f3",
-            "ec29112dd5afa0611ce80d1b7f02629c",
-        ),
+        channels=1,
+        size=28,
+        classes=10,
+        examples=60_000,
+        read=functools.partial(_read_idx_set, "mnist", "MNIST", _DIGITS),
+        address="https://ossci-datasets.s3.amazonaws.com/mnist/",
+        checksums={
+            "train-images-idx3-ubyte.gz": "f68b3c2dcbeaaa9fbdd348bbdeb94873",
+            "train-labels-idx1-ubyte.gz": "d53e105ee54ea40749a09fcbcd1e9432",
+            "t10k-images-idx3-ubyte.gz": "9fb629c4189551a2d022fa330f9573f3",
+            "t10k-labels-idx1-ubyte.gz": "ec29112dd5afa0611ce80d1b7f02629c",
+        },
     ),
     "fashion_mnist": Dataset(
-        *(1, 28, 10, 60_000, _idx_set("FashionMNIST", _CLOTHES)),
-        "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
-        _idx_sums(
-            "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
-            "25c81989df183df01b3e8a0aad5dffbe",
-            "bef4ecab320f06d8554ea6380940ec79",
-            "bb300cfdad3c16e7a12a480ee83cd310",
-        ),
+        channels=1,
+        size=28,
+        classes=10,
+        examples=60_000,
+        read=functools.partial(_read_idx_set, "fashion_mnist", "FashionMNIST", _CLOTHES),
+        address="http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
+        checksums={
+            "train-images-idx3-ubyte.gz": "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
+            "train-labels-idx1-ubyte.gz": "25c81989df183df01b3e8a0aad5dffbe",
+            "t10k-images-idx3-ubyte.gz": "bef4ecab320f06d8554ea6380940ec79",
+            "t10k-labels-idx1-ubyte.gz": "bb300cfdad3c16e7a12a480ee83cd310",
+        },
     ),
     "cifar10": Dataset(
-        *(3, 32, 10, 50_000, _cifar(cifar.CIFAR10)),
-        "https://www.cs.toronto.edu/~kriz/",
-        {cifar.CIFAR10.archive: "c58f30108f718f92721af3b95e74349a"},
+        channels=3,
+        size=32,
+        classes=10,
+        examples=50_000,
+        read=functools.partial(_read_cifar, "cifar10", cifar.CIFAR10),
+        address="https://www.cs.toronto.edu/~kriz/",
+        checksums={cifar.CIFAR10.archive: "c58f30108f718f92721af3b95e74349a"},
     ),
     "cifar100": Dataset(
-        *(3, 32, 100, 50_000, _cifar(cifar.CIFAR100)),
-        "https://www.cs.toronto.edu/~kriz/",
-        {cifar.CIFAR100.archive: "eb9058c3a382ffc7106e4002c42a8d85"},
+        channels=3,
+        size=32,
+        classes=100,
+        examples=50_000,
+        read=functools.partial(_read_cifar, "cifar100", cifar.CIFAR100),
+        address="https://www.cs.toronto.edu/~kriz/",
+        checksums={cifar.CIFAR100.archive: "eb9058c3a382ffc7106e4002c42a8d85"},
     ),
     "svhn": Dataset(
-        *(3, 32, 10, 73_257, _svhn),
-        "http://ufldl.stanford.edu/housenumbers/",
-        {
+        channels=3,
+        size=32,
+        classes=10,
+        examples=73_257,
+        read=_read_svhn,
+        address="http://ufldl.stanford.edu/housenumbers/",
+        checksums={
             "train_32x32.mat": "e26dedcc434d2e4c54c9b2d4a06d8373",
             "test_32x32.mat": "eb5a983be6a315427106f1b164d9cef3",
         },

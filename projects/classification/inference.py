@@ -1,86 +1,86 @@
-"""What evaluation, prediction and export make of a trained classifier."""
+"""Applies a trained classifier: for evaluation, prediction and export."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from ml_collections import ConfigDict
 from torch import Tensor, nn
 
 from core import classify, rng
-from core.data import Batch, Spec, augment
+from core.data import Batch
 from core.data.folders import input_list
 from core.data.images import IMAGE_SUFFIXES, decode_image
-from core.inference import Runner, inputs_of, predict_files
+from core.inference import Runner, inputs_of
 from core.nn import channels_last
-from core.reporting import Tile, thumbnail
 from core.task import Export
-from projects.classification.models import output_layer
+from projects.classification.features import head_logits
 from projects.classification.preprocessing import Preprocessing
+from projects.classification.spec import ImageSpec
 
 
 def logits(pipeline: Preprocessing, model: nn.Module, batch: Batch, head: str = "logits") -> Tensor:
-    """[B, classes], of a batch as a source read it for evaluation, or of its cached features."""
+    """The logits [B, classes] of a batch as a source read it for evaluation, or of its cached features."""
     if "features" in batch:
-        views = batch["features"].unbind(1)[: 2 if pipeline.eval_flip else 1]
-        return torch.stack([model.get_submodule(head)(x).flatten(1) for x in views]).mean(0)
-    return _over_views(pipeline, model, channels_last(pipeline.normalize(batch["image"])))
+        views = 2 if pipeline.eval_flip else 1
+        per_view = [head_logits(model, head, batch["features"][:, view]) for view in range(views)]
+        return torch.stack(per_view).mean(0)
+    return _forward(pipeline.eval_flip, model, channels_last(pipeline.normalize(batch["image"])))
 
 
-def _over_views(pipeline: Preprocessing, model: nn.Module, images: Tensor) -> Tensor:
-    return (model(images) + model(images.flip(-1))) / 2 if pipeline.eval_flip else model(images)
-
-
-def show(spec: Spec, batch: Batch) -> list[Tile]:
-    """Each image, with its class or classes."""
-
-    def caption(label: Tensor) -> str:
-        numbers = label.nonzero()[:, 0].tolist() if label.ndim else [int(label)]
-        return ", ".join(spec["classes"][number] for number in numbers)
-
-    return [Tile(thumbnail(x), caption(y)) for x, y in zip(batch["image"], batch["label"], strict=True)]
-
-
-def show_augmented(spec: Spec, pipeline: Preprocessing, batch: Batch) -> list[Tile]:
-    """The same for the model's own input."""
-    return show(spec, batch | {"image": augment.to_pixels(batch["image"], pipeline.mean, pipeline.std)})
+def _forward(with_mirror: bool, model: nn.Module, images: Tensor) -> Tensor:
+    if with_mirror:
+        return (model(images) + model(images.flip(-1))) / 2
+    return model(images)
 
 
 def predict(
-    config: ConfigDict, spec: Spec, runner: Runner, path: Path | None, flags: Mapping[str, str]
+    spec: ImageSpec,
+    pipeline: Preprocessing,
+    head: str,
+    predict_files: Callable[..., Iterator[dict[str, Any]]],
+    runner: Runner,
+    path: Path | None,
+    flags: Mapping[str, str],
 ) -> Iterator[dict[str, Any]]:
-    """Each image's "label", "probability" and "top5" or, with several labels, "labels" and "probabilities".
+    """With its first four arguments bound, `Task.predict`.
 
-    Its "embedding" is the input of the output layer.
+    Args:
+        predict_files: `core.inference.predict_files`, with its config bound.
+
+    Yields:
+        Each image's "label", "probability" and "top5" or, from a multi-label model, its "labels" and
+        "probabilities". With the flag "embed", also its "embedding", which is the input of the head.
     """
-    in_words = classify.describe_labels if spec.get("multi_label") else classify.describe
-    pipeline = Preprocessing.from_config(config, spec)
+    to_records = classify.describe_labels if spec.get("multi_label") else classify.describe
+
+    def read(file: Path) -> Tensor:
+        return pipeline.centre(decode_image(file, spec["channels"]))
 
     def describe(model: nn.Module, images: Tensor) -> list[dict[str, Any]]:
-        return in_words(logits(pipeline, model, {"image": images}), spec["classes"])
+        return to_records(logits(pipeline, model, {"image": images}), spec["classes"])
 
     def describe_and_embed(model: nn.Module, images: Tensor) -> list[dict[str, Any]]:
-        with inputs_of(model, output_layer(config.model.name)) as features:
-            rows = describe(model, images)
-        return [row | {"embedding": x} for row, x in zip(rows, features[0].flatten(1).tolist(), strict=True)]
+        with inputs_of(model, head) as features:
+            records = describe(model, images)
+        embeddings = features[0].flatten(1).tolist()
+        return [record | {"embedding": row} for record, row in zip(records, embeddings, strict=True)]
 
-    return predict_files(
-        config,
-        runner,
-        input_list(path, IMAGE_SUFFIXES),
-        lambda file: pipeline.centre(decode_image(file, spec["channels"])),
-        describe_and_embed if flags.get("embed") else describe,
-    )
+    files = input_list(path, IMAGE_SUFFIXES)
+    return predict_files(runner, files, read, describe_and_embed if flags.get("embed") else describe)
 
 
-def export(spec: Spec, pipeline: Preprocessing) -> Export:
-    """Normalised images → logits."""
-    shape = (spec["channels"], pipeline.size, pipeline.size)
+def export(spec: ImageSpec, pipeline: Preprocessing) -> Export:
+    """The graph from normalised images [B, C, S, S] to logits, with its preprocessing as metadata."""
+
+    def sample_inputs(key: Tensor, size: int) -> Batch:
+        pixels = rng.randint(key, 256, (size, spec["channels"], pipeline.size, pipeline.size))
+        return {"image": pipeline.normalize(pixels)}
+
     return Export(
-        function=functools.partial(_over_views, pipeline),
-        inputs=lambda key, size: {"image": pipeline.normalize(rng.randint(key, 256, (size, *shape)))},
+        function=functools.partial(_forward, pipeline.eval_flip),
+        inputs=sample_inputs,
         outputs=["logits"],
         metadata={
             "classes": spec["classes"],
@@ -88,7 +88,7 @@ def export(spec: Spec, pipeline: Preprocessing) -> Export:
             "std": pipeline.std,
             "size": pipeline.size,
             "resize": pipeline.eval_size,
-            "keep_aspect": bool(pipeline.view and pipeline.view["keep_aspect"]),
+            "keep_aspect": pipeline.view["keep_aspect"] if pipeline.view else False,
             "interpolation": pipeline.view["interpolation"] if pipeline.view else "area",
             "multi_label": spec.get("multi_label", False),
         },

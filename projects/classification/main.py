@@ -14,7 +14,7 @@ PROJECT = Project(
     import_weights=weights.import_weights,
     takes_images=True,
     harmless_keys=("data.download", *class_folders.HARMLESS_KEYS),
-    inherited_keys=("data.eval_zoom", "data.keep_aspect", "data.interpolation"),
+    inherited_keys=weights.INHERITED_KEYS,
     packed_suffixes=IMAGE_SUFFIXES,
 )
 

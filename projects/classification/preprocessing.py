@@ -10,24 +10,36 @@ from torch import Tensor
 
 from core import backbones, rng
 from core.backbones import View
-from core.data import Spec, augment
+from core.data import augment
 from core.data.images import resize
 from core.data.randaugment import rand_augment
 from core.errors import UserError
 from projects.classification.models import input_size
+from projects.classification.spec import ImageSpec
+
+_GREY_MEAN = (0.5,)
+_GREY_STD = (0.5,)
 
 
 @dataclasses.dataclass(frozen=True)
 class Preprocessing:
-    """The pipeline to images of side `size`. The other fields are the config's `data` and `augment` keys.
+    """The input pipeline, for training and for evaluation.
 
     Images of one small size are cropped as a batch, inside the step. Any others are cropped one by one
     as they are read, since only then do they stack.
 
     Attributes:
-        stored_size: The (height, width) that all images have, or None for a folder.
+        size: S, the side of the model's square input in pixels.
+        stored_size: The (height, width) that all images have, or None for image files.
+        mean, std: Each channel's, for pixel values in [0, 1].
+        eval_zoom: For evaluation, a file's image is squashed to this times S before its centre crop.
+        flip, crop, erase: The probabilities of a horizontal flip, a random crop and random erasing.
+        crop_style: "area" is a random resized crop. "pad" pads and shifts an image instead, if it is small.
+        pad_ratio: The side that such an image is padded to, over S.
+        min_area: The least share of an image that a random resized crop keeps.
+        rand_ops, rand_magnitude: RandAugment's number of operations, and their strength from 0 to 30.
         view: Resizing with Pillow, as pretrained models have it, in place of `eval_zoom`.
-        eval_flip: The config's `eval.flip`.
+        eval_flip: Whether evaluation averages the logits of each image and its mirror image.
     """
 
     size: int
@@ -47,126 +59,137 @@ class Preprocessing:
     eval_flip: bool = False
 
     @staticmethod
-    def from_config(config: ConfigDict, spec: Spec) -> "Preprocessing":
-        """The pipeline for a complete spec."""
-        channels, options = spec["channels"], config.augment
-        usual = (augment.IMAGENET_MEAN, augment.IMAGENET_STD) if channels == 3 else ((0.5,), (0.5,))
-        view = None
+    def from_config(config: ConfigDict, spec: ImageSpec) -> "Preprocessing":
+        """The pipeline of the config's `data` and `augment` keys, for a complete spec."""
+        data = config.data
+        view: View | None = None
         if backbones.is_pretrained(config.model.name):
-            view = backbones.describe_images(config.model.name, spec)["view"]
-            size = config.data.image_size or view["size"]
-            view = view | {"size": size, "resize": view["resize"] * size // view["size"]}
-            channels, usual = 3, (tuple(view["mean"]), tuple(view["std"]))
-        else:
-            size = input_size(config.model.name, config.data.image_size or spec["image_size"])
-        statistics = []
-        for key, default in zip(("data.mean", "data.std"), usual, strict=True):
-            values = config[key] or default
-            if len(values) not in (1, channels):
-                raise UserError(f"{key} has {len(values)} values, but the images have {channels} channels.")
-            statistics.append(values * (channels // len(values)))
-        if (
-            view is None
-            and not spec["stored_size"]
-            and (config.data.keep_aspect or config.data.interpolation)
-        ):
-            view = {
-                "size": size,
-                "resize": round(config.data.eval_zoom * size),
-                "keep_aspect": config.data.keep_aspect,
-                "interpolation": config.data.interpolation or "bilinear",
-                "round_crop": True,
-                "mean": list(statistics[0]),
-                "std": list(statistics[1]),
-            }
-        keys = ("flip", "crop", "pad_ratio", "min_area", "erase", "rand_ops", "rand_magnitude")
-        return Preprocessing(
-            size,
-            spec["stored_size"],
-            statistics[0],
-            statistics[1],
-            config.data.eval_zoom,
+            own_view = backbones.describe_images(config.model.name, spec)["view"]
+            size = data.image_size or own_view["size"]
+            view = own_view | {"size": size, "resize": own_view["resize"] * size // own_view["size"]}
+            mean = _per_channel("data.mean", data.mean or own_view["mean"], channels=3)
+            std = _per_channel("data.std", data.std or own_view["std"], channels=3)
             # Padding would leave a small image small, where a pretrained model expects it to fill the input.
-            crop_style="area" if backbones.is_pretrained(config.model.name) else options.crop_style,
+            crop_style = "area"
+        else:
+            size = input_size(config.model.name, data.image_size or spec["image_size"])
+            channels = spec["channels"]
+            usual_mean = augment.IMAGENET_MEAN if channels == 3 else _GREY_MEAN
+            usual_std = augment.IMAGENET_STD if channels == 3 else _GREY_STD
+            mean = _per_channel("data.mean", data.mean or usual_mean, channels)
+            std = _per_channel("data.std", data.std or usual_std, channels)
+            crop_style = config.augment.crop_style
+            if not spec["stored_size"] and (data.keep_aspect or data.interpolation):
+                view = View(
+                    size=size,
+                    resize=round(data.eval_zoom * size),
+                    keep_aspect=data.keep_aspect,
+                    interpolation=data.interpolation or "bilinear",
+                    round_crop=True,
+                    mean=list(mean),
+                    std=list(std),
+                )
+        return Preprocessing(
+            size=size,
+            stored_size=spec["stored_size"],
+            mean=mean,
+            std=std,
+            eval_zoom=data.eval_zoom,
+            flip=config.augment.flip,
+            crop=config.augment.crop,
+            crop_style=crop_style,
+            pad_ratio=config.augment.pad_ratio,
+            min_area=config.augment.min_area,
+            erase=config.augment.erase,
+            rand_ops=config.augment.rand_ops,
+            rand_magnitude=config.augment.rand_magnitude,
             view=view,
             eval_flip=config.eval.flip,
-            **{key: options[key] for key in keys},
         )
 
     @property
     def padded(self) -> int:
+        """The side that a small image is padded to before a random crop."""
         return round(self.pad_ratio * self.size)
 
     @property
     def eval_size(self) -> int:
+        """The side that an image is resized to before its centre crop."""
         if self.view:
             return self.view["resize"]
         return self.size if self.stored_size else round(self.eval_zoom * self.size)
 
+    @property
+    def crops_in_step(self) -> bool:
+        """Whether training batches arrive at their stored size, for `augment` to crop."""
+        if self.view or self.stored_size is None:
+            return False
+        return self.crop == 0 or self._pads(self.stored_size)
+
     def _pads(self, shape: Sequence[int]) -> bool:
         return self.crop_style == "pad" and min(shape) < self.padded
 
-    @property
-    def crops_in_step(self) -> bool:
-        if self.view:
-            return False
-        return self.stored_size is not None and (self.crop == 0 or self._pads(self.stored_size))
-
-    def _cropped(self, keys: Tensor) -> Tensor:
-        return rng.bernoulli(rng.fold(keys, "crop"), self.crop)
-
     def crop_each(self, images: Iterable[Tensor], keys: Tensor) -> Tensor:
-        """Random crops [B, C, S, S] of uint8 images [C, H, W] of any sizes, one in memory at a time."""
-        draws = augment.AreaCrops(keys, self.min_area)
+        """Random crops [B, C, S, S] of B uint8 images [C, H, W] of any sizes, each with its key of [B]."""
+        area_crops = augment.AreaCrops(keys, self.min_area)
+        is_cropped = rng.bernoulli(rng.fold(keys, "crop"), self.crop).tolist()
         crops = []
-        for row, (image, cropped) in enumerate(zip(images, self._cropped(keys).tolist(), strict=True)):
-            if cropped and self._pads(image.shape[1:]):
-                image = augment.pad_and_crop(image[None], keys[row, None], self.padded, self.size)[0]
-            elif cropped:
-                image = draws.crop(row, image)
-            if self.view is None:
-                crops.append(resize(image, self.size, self.size))
-            elif cropped:
-                crops.append(backbones.resized(image, self.size, self.size, self.view["interpolation"]))
+        for row, image in enumerate(images):  # Only one is in memory at its full size.
+            if not is_cropped[row]:
+                crops.append(self.centre(image) if self.view else self._squashed(image))
+            elif self._pads(image.shape[1:]):
+                [shifted] = augment.pad_and_crop(image[None], keys[row, None], self.padded, self.size)
+                crops.append(self._squashed(shifted))
             else:
-                crops.append(self.centre(image))
+                crops.append(self._squashed(area_crops.crop(row, image)))
         return torch.stack(crops)
 
-    def centre(self, image: Tensor) -> Tensor:
-        """The evaluation view [C, S, S] of one uint8 image.
+    def _squashed(self, image: Tensor) -> Tensor:
+        if self.view:
+            return backbones.resized(image, self.size, self.size, self.view["interpolation"])
+        return resize(image, self.size, self.size)
 
-        A folder's image is squashed to a square `eval_zoom` times too large, whose centre is kept. A
-        pretrained model has its makers' own rule.
-        """
+    def centre(self, image: Tensor) -> Tensor:
+        """The centre crop [C, S, S] that evaluation and prediction take of a uint8 image [C, H, W]."""
         if self.view:
             return backbones.evaluation_view(image, self.view)
-        side = self.eval_size
-        start = round((side - self.size) / 2)
-        return resize(image, side, side)[:, start : start + self.size, start : start + self.size]
+        start = round((self.eval_size - self.size) / 2)
+        window = slice(start, start + self.size)
+        return resize(image, self.eval_size, self.eval_size)[:, window, window]
 
     def augment(self, images: Tensor, keys: Tensor) -> Tensor:
-        """The model's training input, from a uint8 batch as the source read it."""
-        crops = self.crops_in_step and self.crop
-        if self.flip or crops:
-            draws = rng.Draws(keys, ("flip", "crop", "top", "left"))
-        if self.flip:
-            images = augment.where_rows(draws.bernoulli("flip", self.flip), images.flip(-1), images)
-        if crops:
-            shifted, whole = (
-                augment.shifted_crop(images, draws, self.padded, self.size),
-                resize(images, self.size, self.size),
-            )
-            images = augment.where_rows(draws.bernoulli("crop", self.crop), shifted, whole)
+        """The model's training input [B, C, S, S], from a uint8 batch as the source read it and keys [B]."""
+        if self.flip or (self.crop and self.crops_in_step):
+            images = self._flip_and_shift(images, keys)
         if self.rand_ops:
             images = rand_augment(images, keys, self.rand_ops, self.rand_magnitude)
         images = self.normalize(images)
         return augment.erase(images, keys, self.erase) if self.erase else images
 
+    def _flip_and_shift(self, images: Tensor, keys: Tensor) -> Tensor:
+        draws = rng.Draws(keys, ("flip", "crop", "top", "left"))
+        if self.flip:
+            images = augment.where_rows(draws.bernoulli("flip", self.flip), images.flip(-1), images)
+        if self.crop and self.crops_in_step:
+            shifted = augment.shifted_crop(images, draws, self.padded, self.size)
+            whole = resize(images, self.size, self.size)
+            images = augment.where_rows(draws.bernoulli("crop", self.crop), shifted, whole)
+        return images
+
     def normalize(self, images: Tensor) -> Tensor:
-        """The model's input, float32 [B, C, S, S], from a uint8 batch."""
+        """The model's input, float32 [B, C, S, S], from a uint8 batch [B, C, H, W]."""
         return augment.normalize(resize(images, self.size, self.size), self.mean, self.std)
+
+
+def _per_channel(key: str, values: Sequence[float], channels: int) -> tuple[float, ...]:
+    if len(values) == 1:
+        return tuple(values) * channels
+    if len(values) != channels:
+        raise UserError(f"{key} has {len(values)} values, but the images have {channels} channels.")
+    return tuple(values)
 
 
 def as_channels_first(images: np.ndarray) -> Tensor:
     """[B, C, H, W] from stored rows, which lack the channel axis if they are grey."""
-    return torch.from_numpy(np.asarray(images)).view(len(images), -1, *images.shape[-2:])
+    height, width = images.shape[-2:]
+    return torch.from_numpy(np.asarray(images)).view(len(images), -1, height, width)

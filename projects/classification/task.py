@@ -8,75 +8,117 @@ from ml_collections import ConfigDict
 from torch import Tensor, nn
 
 from core import classify, rng
-from core.backbones import pretrained_tensors
-from core.data import Batch, Spec
+from core.backbones import Description, pretrained_tensors
+from core.data import Batch
 from core.data.mixing import Mixing
+from core.features import Features
+from core.inference import predict_files
 from core.nn import channels_last
 from core.task import Context, Task
-from projects.classification import configs, features, inference, recipe
+from projects.classification import configs, features, inference, pictures, recipe
 from projects.classification.data import backbone_entry, default_spec
 from projects.classification.models import build_model, output_layer
 from projects.classification.models.pretrained import PretrainedClassifier
 from projects.classification.preprocessing import Preprocessing
+from projects.classification.spec import ImageSpec
+
+_KEYS_THAT_NEED_IMAGES = (
+    "augment.crop",
+    "augment.erase",
+    "augment.mixup",
+    "augment.cutmix",
+    "augment.rand_ops",
+    "model.dropout",
+)
 
 
-def build(config: ConfigDict, spec: Spec | None = None) -> Task:
-    """The task for a config. The spec has "classes", "channels", "image_size", "stored_size", "examples"."""
+def build(config: ConfigDict, spec: ImageSpec | None = None) -> Task:
+    """The task for a config. What the spec lacks is taken from `default_spec`."""
     configs.check(config)
-    spec = default_spec(config) | (spec or {}) | backbone_entry(config, spec)
-    classes, channels, multi_label = spec["classes"], spec["channels"], spec.get("multi_label", False)
+    spec = default_spec(config) | (spec or ImageSpec()) | backbone_entry(config.model.name, spec)
     backbone = spec.get("backbones", {}).get(config.model.name)
+    head = output_layer(config.model.name)
     pipeline = Preprocessing.from_config(config, spec)
-    options, head = config.augment, output_layer(config.model.name)
-    logits = functools.partial(inference.logits, pipeline, head=head)
-    show = functools.partial(inference.show, spec)
-    mixing = Mixing(options.mixup, options.cutmix, options.mix_probability, mode=options.mix_mode)
-
-    def train_logits(model: nn.Module, batch: Batch) -> Tensor:
-        if "features" in batch:
-            return model.get_submodule(head)(batch["features"]).flatten(1)
-        return model(channels_last(batch["image"]))
-
-    classification = classify.Classification.from_config(
-        config, spec, train_logits=train_logits, eval_logits=logits, show=show, head=head
+    mixing = Mixing(
+        config.augment.mixup,
+        config.augment.cutmix,
+        config.augment.mix_probability,
+        mode=config.augment.mix_mode,
     )
-
-    def example(key: Tensor, size: int) -> Batch:
-        sides = spec["stored_size"] if pipeline.crops_in_step else (pipeline.size, pipeline.size)
-        choices, shape = (2, (size, len(classes))) if multi_label else (len(classes), (size,))
-        return {
-            "image": rng.randint(rng.fold(key, "image"), 256, (size, channels, *sides)).to(torch.uint8),
-            "label": rng.randint(rng.fold(key, "label"), choices, shape),
-        }
+    classification = classify.Classification.from_config(
+        config,
+        spec,
+        train_logits=functools.partial(_train_logits, head),
+        eval_logits=functools.partial(inference.logits, pipeline, head=head),
+        show=functools.partial(pictures.show, spec["classes"]),
+        head=head,
+    )
 
     def augment(batch: Batch, context: Context) -> Batch:
         targets = classification.targets(batch["label"])
         if "features" in batch:
-            chosen = features.training_view(batch["features"], context.keys, options.flip)
+            chosen = features.random_flip(batch["features"], context.keys, pipeline.flip)
             return batch | {"features": chosen, "target": targets}
         images = pipeline.augment(batch["image"], context.keys)
         images, targets = mixing(images, targets, batch["weight"], context.key)
         return batch | {"image": images, "target": targets}
 
-    model: Callable[[], nn.Module]
-    if backbone:
-        model = functools.partial(PretrainedClassifier, backbone, len(classes), config.model.dropout)
-    else:
-        sizes = {"channels": channels, "size": pipeline.size, "classes": len(classes)}
-        model = functools.partial(build_model, **sizes, **config.model)
     return Task(
-        model=model,
         **classification.task_fields(),
+        model=_model(config, spec, pipeline.size, backbone),
         optimizer=recipe.optimizer(config, backbone),
         recipe=recipe.recipe(config, spec["examples"], backbone),
-        example=example,
+        example=functools.partial(_random_batch, spec, pipeline),
         augment=augment,
-        show_augmented=functools.partial(inference.show_augmented, spec, pipeline),
-        predict=functools.partial(inference.predict, config, spec),
+        show_augmented=functools.partial(pictures.show_augmented, spec["classes"], pipeline),
+        predict=functools.partial(
+            inference.predict, spec, pipeline, head, functools.partial(predict_files, config)
+        ),
         export=inference.export(spec, pipeline),
         initial=functools.partial(pretrained_tensors, backbone, "backbone") if backbone else None,
         fresh=(f"{head}.*",),
-        features=features.cached_features(config, spec, pipeline, head)
-        if config.train.cache_features
-        else None,
+        features=_cached_features(config, spec, pipeline, head),
     )
+
+
+def _model(
+    config: ConfigDict, spec: ImageSpec, size: int, backbone: Description | None
+) -> Callable[[], nn.Module]:
+    classes = len(spec["classes"])
+    if backbone:
+        return functools.partial(PretrainedClassifier, backbone, classes, config.model.dropout)
+    return functools.partial(
+        build_model, channels=spec["channels"], size=size, classes=classes, **config.model
+    )
+
+
+def _cached_features(
+    config: ConfigDict, spec: ImageSpec, pipeline: Preprocessing, head: str
+) -> Features | None:
+    if not config.train.cache_features:
+        return None
+    # Dropout and drop-path are off while features are computed, so they are no part of the cache's key.
+    own_model = {key: value for key, value in config.model.items() if "drop" not in key}
+    architecture = spec.get("backbones") or own_model
+    disabled = tuple(key for key in _KEYS_THAT_NEED_IMAGES if config[key])
+    return features.cached_features(architecture, spec["channels"], pipeline, head, disabled)
+
+
+def _train_logits(head: str, model: nn.Module, batch: Batch) -> Tensor:
+    if "features" in batch:
+        return features.head_logits(model, head, batch["features"])
+    return model(channels_last(batch["image"]))
+
+
+def _random_batch(spec: ImageSpec, pipeline: Preprocessing, key: Tensor, size: int) -> Batch:
+    """Random pixels and labels, of the shapes that the training source gives."""
+    height = width = pipeline.size
+    if pipeline.stored_size and pipeline.crops_in_step:
+        height, width = pipeline.stored_size
+    images = rng.randint(rng.fold(key, "image"), 256, (size, spec["channels"], height, width))
+    classes = len(spec["classes"])
+    if spec.get("multi_label"):
+        labels = rng.randint(rng.fold(key, "label"), 2, (size, classes))
+    else:
+        labels = rng.randint(rng.fold(key, "label"), classes, (size,))
+    return {"image": images.to(torch.uint8), "label": labels}

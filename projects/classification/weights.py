@@ -1,4 +1,4 @@
-"""Imports weights that were trained elsewhere."""
+"""Imports weights that were trained elsewhere, with the preprocessing that they were evaluated with."""
 
 import dataclasses
 import math
@@ -6,33 +6,45 @@ from pathlib import Path
 
 from core.nn import RESNETS
 from core.storage import Weights, as_state_dict, load_torch
+from projects.classification.spec import ImageSpec
 from third_party import hlld_classification, timm
+
+INHERITED_KEYS = ("data.eval_zoom", "data.keep_aspect", "data.interpolation", "data.mean", "data.std")
+"""The keys that follow `init.weights`, where those have them and the command line does not."""
+
+# Upstream squashes a folder's image to a square 1.143 times the input's size, and takes the centre crop.
+_UPSTREAM_RESIZING = {"eval_zoom": 1.143, "keep_aspect": False, "interpolation": ""}
+_CIFAR_SIZE = 32
 
 
 def import_weights(path: Path) -> Weights:
     """Reads a checkpoint or state dict of hlld/classification, or a ResNet of timm or torchvision."""
     content = load_torch(path, hlld_classification.STAND_INS)
     if hlld_classification.is_checkpoint(content):
-        return _with_upstreams_view(hlld_classification.from_checkpoint(content))
+        return _with_upstream_preprocessing(hlld_classification.from_checkpoint(content))
     state_dict = as_state_dict(content, path)
     if timm.is_resnet(state_dict):
         return timm.with_preprocessing(timm.from_resnet(state_dict), path)
-    return _with_upstreams_view(Weights(hlld_classification.rename(state_dict)))
+    return _with_upstream_preprocessing(Weights(hlld_classification.rename(state_dict)))
 
 
-def _with_upstreams_view(weights: Weights) -> Weights:
-    """Upstream squashes a folder's image to a square 1.143 times too large.
+def _with_upstream_preprocessing(weights: Weights) -> Weights:
+    config = weights.config | {"data": dict(_UPSTREAM_RESIZING)}
+    return dataclasses.replace(weights, config=config, spec=_input_shape(weights) | weights.spec)
 
-    Its files do not hold the input's size. CIFAR ResNets are taken to have 32 pixels, and a ViT's positions
-    tell its own.
-    """
-    data = {"eval_zoom": 1.143, "keep_aspect": False, "interpolation": ""}
-    layout = RESNETS.get(weights.config.get("model", {}).get("name"))
-    spec = {"image_size": 32} if layout and layout.for_cifar else {}
+
+def _input_shape(weights: Weights) -> ImageSpec:
+    """What the model's type and tensors tell of its input, which upstream's files do not record."""
+    spec = ImageSpec()
+    resnet = RESNETS.get(weights.config.get("model", {}).get("name"))
+    if resnet and resnet.for_cifar:
+        spec["image_size"] = _CIFAR_SIZE
     stem = weights.tensors.get("stem.conv.weight", weights.tensors.get("stem.0.conv.weight"))
-    if stem is not None and stem.shape[1] == 1:
+    if stem is None:
+        return spec
+    if stem.shape[1] == 1:
         spec["channels"] = 1
-    if stem is not None and "pos_embed" in weights.tensors:
+    if "pos_embed" in weights.tensors:  # A ViT has a position for each patch, and one for the class token.
         patches = weights.tensors["pos_embed"].shape[1] - 1
         spec["image_size"] = stem.shape[-1] * math.isqrt(patches)
-    return dataclasses.replace(weights, config=weights.config | {"data": data}, spec=spec | weights.spec)
+    return spec

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from ml_collections import ConfigDict
+from torch.nn import functional
 
 from core import rng
 from core.data import ArraySource, Data, Spec, augment, open_root
@@ -13,55 +14,106 @@ from core.data.cache import cached_folder
 from core.errors import UserError
 from third_party import idx
 
-_FILES = ("train-images?idx3-ubyte*", "train-labels?idx1-ubyte*")
+_FILE_PATTERNS = ("train-images?idx3-ubyte*", "train-labels?idx1-ubyte*")
 _LAYOUT = "  FOLDER/train-images-idx3-ubyte and train-labels-idx1-ubyte, gzipped or not"
-_LABEL_NOISE, _COLOUR_NOISE = 0.25, (0.2, 0.1, 0.9)  # The last environment is the test.
 
-
-def _write_synthetic(root: Path, count: int) -> None:
-    """Enlarged and warped copies of scikit-learn's 8×8 digits. The last sixth copies digits of its own."""
-    from sklearn.datasets import load_digits
-
-    digits, tested = load_digits(), count // 6
-    rows = np.concatenate([300 + np.arange(count - tested) % 1497, np.arange(tested) % 300])
-    large = torch.nn.functional.interpolate(torch.tensor(digits.images[:, None]).float(), 20, mode="bilinear")
-    padded = torch.nn.functional.pad(large * (255 / 16), (4, 4, 4, 4))
-    images = augment.warp(padded[rows], rng.key(0, "digits", torch.arange(count)), 0.05)[:, 0].byte().numpy()
-    for name, array in (("images-idx3", images), ("labels-idx1", digits.target[rows].astype(np.uint8))):
-        header = struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape)
-        (root / f"train-{name}-ubyte").write_bytes(header + array.tobytes())
-
-
-def _find(root: Path) -> list[Path]:
-    found = [sorted(filter(Path.is_file, root.glob(pattern))) for pattern in _FILES]
-    return [paths[0] for paths in found] if all(found) else []
+_LABEL_FLIP_PROBABILITY = 0.25
+_COLOUR_FLIP_PROBABILITIES = (0.2, 0.1, 0.9)  # By environment.
+_TEST_ENVIRONMENT = 2
 
 
 def load(config: ConfigDict, spec: Spec | None = None) -> Data:
-    """The first five sixths are dealt into two training environments. The seed draws labels and colours."""
-    count = 0 if config.data.root else config.data.synthetic_digits
-    generated = f"synthetic-digits-v1-{count}" if count else ""
-    if generated:
+    """The "train" and "test" splits, from data.root or else from synthetic digits."""
+    count = config.data.synthetic_digits
+    if count and not config.data.root:
+        generated = f"synthetic-digits-v1-{count}"
         root = cached_folder(config.data.cache_dir, generated, lambda folder: _write_synthetic(folder, count))
     else:
-        root = open_root(config, _LAYOUT, _find, unpack=False)
-    if not _find(root):
+        generated = ""
+        root = open_root(config, _LAYOUT, _find_files, unpack=False)
+    images, digits = _read_mnist(root)
+    splits = coloured_splits(images, digits, config.seed)
+    return Data(splits, generated=generated, layout=f"MNIST in {root}").limited(config.data.limit)
+
+
+def coloured_splits(images: np.ndarray, digits: np.ndarray, seed: int) -> dict[str, ArraySource]:
+    """Deals the first five sixths of the digits into two training environments, and keeps the rest for test.
+
+    Args:
+        images: uint8 [N, 28, 28].
+        digits: [N], from 0 to 9.
+        seed: Draws the environments, and which labels and colours are flipped.
+
+    Returns:
+        Sources of "image" (uint8 [2, 14, 14], a channel for each colour), "label" and "environment".
+    """
+    size = len(digits)
+    train_size = size - _test_size(size)
+    key = rng.key(seed, "colored")
+    environment = np.full(size, _TEST_ENVIRONMENT)
+    environment[:train_size] = rng.permutation(key, train_size).numpy() % 2
+
+    label_draw, colour_draw = rng.uniform(rng.fold(key, "flips"), (2, size)).numpy()
+    label = (digits < 5) ^ (label_draw < _LABEL_FLIP_PROBABILITY)
+    colour = label ^ (colour_draw < np.take(_COLOUR_FLIP_PROBABILITIES, environment))
+    is_lit = np.stack([~colour, colour], 1)[:, :, None, None]
+    image = np.where(is_lit, images[:, None, ::2, ::2], np.uint8(0))
+
+    def source(rows: slice) -> ArraySource:
+        return ArraySource(image=image[rows], label=label[rows], environment=environment[rows])
+
+    return {"train": source(slice(train_size)), "test": source(slice(train_size, size))}
+
+
+def _test_size(size: int) -> int:
+    return size // 6
+
+
+def _find_files(root: Path) -> list[Path]:
+    """The images' file and the labels', or nothing if either is missing."""
+    found = []
+    for pattern in _FILE_PATTERNS:
+        matches = sorted(filter(Path.is_file, root.glob(pattern)))
+        if not matches:
+            return []
+        found.append(matches[0])
+    return found
+
+
+def _read_mnist(root: Path) -> tuple[np.ndarray, np.ndarray]:
+    paths = _find_files(root)
+    if not paths:
         raise UserError(f"{root} does not hold MNIST. data.root should be laid out as\n{_LAYOUT}")
-    images, digits = (np.concatenate(list(idx.read_chunks(path))) for path in _find(root))
+    images, digits = (np.concatenate(list(idx.read_chunks(path))) for path in paths)
     are_digits = digits.ndim == 1 and np.isin(digits, range(10)).all()
     if images.shape != (len(digits), 28, 28) or images.dtype != np.uint8 or not are_digits:
         raise UserError(f"{root} should hold uint8 images [N, 28, 28], and a digit for each.")
     idx.check_set("mnist", digits, root)
+    return images, digits
 
-    size, trained = len(digits), len(digits) - len(digits) // 6
-    key = rng.key(config.seed, "colored")
-    environment = np.full(size, 2)
-    environment[:trained] = rng.permutation(key, trained).numpy() % 2
-    label_draw, colour_draw = rng.uniform(rng.fold(key, "flips"), (2, size)).numpy()
-    label = (digits < 5) ^ (label_draw < _LABEL_NOISE)
-    colour = label ^ (colour_draw < np.take(_COLOUR_NOISE, environment))
-    channels = np.stack([~colour, colour], 1)[:, :, None, None]
-    columns = {"image": images[:, None, ::2, ::2] * channels, "label": label, "environment": environment}
-    rows = {"train": slice(trained), "test": slice(trained, size)}
-    splits = {split: ArraySource(**{name: x[rows[split]] for name, x in columns.items()}) for split in rows}
-    return Data(splits, generated=generated, layout=f"MNIST in {root}").limited(config.data.limit)
+
+def _write_synthetic(root: Path, count: int) -> None:
+    """Writes enlarged and warped copies of scikit-learn's 8×8 digits, in MNIST's format."""
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    # The test set copies other originals than the training set does.
+    test_originals = np.arange(300)
+    train_originals = np.arange(300, len(digits.target))
+    test_size = _test_size(count)
+    rows = np.concatenate(
+        [np.resize(train_originals, count - test_size), np.resize(test_originals, test_size)]
+    )
+
+    small = torch.tensor(digits.images[:, None]).float()  # Values from 0 to 16.
+    large = functional.interpolate(small, 20, mode="bilinear") * (255 / 16)
+    padded = functional.pad(large, (4, 4, 4, 4))
+    warped = augment.warp(padded[rows], rng.key(0, "digits", torch.arange(count)), 0.05)
+    _write_idx(root / "train-images-idx3-ubyte", warped[:, 0].byte().numpy())
+    _write_idx(root / "train-labels-idx1-ubyte", digits.target[rows].astype(np.uint8))
+
+
+def _write_idx(path: Path, array: np.ndarray) -> None:
+    uint8_code = 0x08
+    header = struct.pack(f">HBB{array.ndim}I", 0, uint8_code, array.ndim, *array.shape)
+    path.write_bytes(header + array.tobytes())

@@ -34,10 +34,9 @@ def loaded(description, kind=backbones.ImageBackbone):
 
 
 def prepared(view):
-    images = (torch.from_numpy(np.array(x)).permute(2, 0, 1) for x in pictures())
-    return normalize(
-        torch.stack([backbones.evaluation_view(x, view) for x in images]), view["mean"], view["std"]
-    )
+    images = [torch.from_numpy(np.array(picture)).permute(2, 0, 1) for picture in pictures()]
+    crops = torch.stack([backbones.evaluation_view(image, view) for image in images])
+    return normalize(crops, view["mean"], view["std"])
 
 
 def pooled(outputs, name):
@@ -48,13 +47,17 @@ def pooled(outputs, name):
 def test_pixels_features_and_maps_are_the_librarys(tmp_path, name):
     model = tiny_models.write_image_model(tmp_path, name)
     network = model.vision_model if name == "clip" else model.base_model
-    pixels = transformers.AutoImageProcessor.from_pretrained(tmp_path)(
-        pictures(), return_tensors="pt"
-    ).pixel_values
-    expected = network(pixel_values=pixels, output_hidden_states=True)
+    processor = transformers.AutoImageProcessor.from_pretrained(tmp_path)
+    pixels = processor(pictures(), return_tensors="pt").pixel_values
+    options = {}
+    if name == "vit_mae":  # With every patch kept, and in order.
+        network.config.mask_ratio = 0
+        options["noise"] = torch.linspace(0, 1, 16).expand(3, -1)
+    expected = network(pixel_values=pixels, output_hidden_states=True, **options)
 
     description = backbones.describe_images(str(tmp_path))
-    backbone, images = loaded(description), prepared(description["view"])
+    backbone = loaded(description)
+    images = prepared(description["view"])
     torch.testing.assert_close(images, pixels, atol=1e-5, rtol=0)
     torch.testing.assert_close(backbone(images), pooled(expected, name), atol=1e-4, rtol=0)
     maps = backbone.feature_maps(images)
@@ -74,9 +77,9 @@ def test_layer_decay_counts_the_embeddings_and_each_block(tmp_path):
     model = nn.ModuleDict({"backbone": backbones.ImageBackbone(description), "head": nn.Linear(2, 2)})
     params = dict(model.named_parameters())
     rates = optim.layer_decay(backbones.layer_groups(description, "backbone", params), 0.5)(params)
+    rate_of_part = {"embeddings": 0.125, ".0.": 0.25, ".1.": 0.5, "layernorm": 0.5, "head": 1}
     for name in params:
-        words = {"embeddings": 0.125, ".0.": 0.25, ".1.": 0.5, "layernorm": 0.5, "head": 1}
-        assert rates.get(name, 1) == next(rate for word, rate in words.items() if word in name)
+        assert rates.get(name, 1) == next(rate for part, rate in rate_of_part.items() if part in name)
 
 
 def test_a_text_encoder_and_its_tokenizer_are_the_librarys(tmp_path):
@@ -111,7 +114,8 @@ def test_a_folder_that_lacks_something_says_what(tmp_path):
     with pytest.raises(UserError, match=r"no config\.json"):
         backbones.describe_images(str(tmp_path))
     tiny_models.write_image_model(tmp_path, "dinov2")
-    description, file = backbones.describe_images(str(tmp_path)), tmp_path / "model.safetensors"
+    description = backbones.describe_images(str(tmp_path))
+    file = tmp_path / "model.safetensors"
     save_file({name: x for name, x in load_file(file).items() if "cls_token" not in name}, file)
     with pytest.raises(UserError, match=r"lack embeddings\.cls_token"):
         backbones.pretrained_tensors(description, "own")
@@ -174,7 +178,8 @@ def assert_as_timms(timm, model, name):
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     features = model.forward_features(torch.stack([transform(x) for x in pictures()]))
     description = backbones.describe_images(name)
-    backbone, images = loaded(description), prepared(description["view"])
+    backbone = loaded(description)
+    images = prepared(description["view"])
     torch.testing.assert_close(
         backbone(images), model.forward_head(features, pre_logits=True), atol=1e-4, rtol=0
     )

@@ -6,9 +6,13 @@ import io
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 from sklearn import metrics
 from sklearn.utils.class_weight import compute_class_weight
 from torch import nn
+from torch.nn.functional import cross_entropy
 
 from core import classify, rng
 from core.classify.scores import multi_label_metrics
@@ -20,33 +24,62 @@ from core.reporting.spreadsheets import saving_csv
 from tests.helpers import read_json
 from tests.projects.registry import PROJECTS
 
-SKEWED, ANIMALS = np.repeat([0, 1, 2], [200, 8, 8]), ["cat", "dog", "frog"]
+SKEWED = np.repeat([0, 1, 2], [200, 8, 8])
+ANIMALS = ["cat", "dog", "frog"]
 
 
 def prepared(**sections):
+    """The config, the splits and the spec of the skewed set."""
     config = extended(base_config(data={"holdout": 0.1}), **classify.options())
     config = extended(config, **sections)
-    return config, *classify.prepared_splits(config, {"train": ArraySource(label=SKEWED)}, SKEWED, ANIMALS)
+    splits, spec = classify.prepared_splits(config, {"train": ArraySource(label=SKEWED)}, SKEWED, ANIMALS)
+    return config, splits, spec
 
 
-@pytest.mark.filterwarnings("ignore:y_pred contains classes")
-@pytest.mark.parametrize("seed", range(4))
-def test_metrics_are_scikit_learns(seed):
-    logits = rng.normal(rng.key(seed), (30, 9)).round()  # With ties, and classes that are absent.
-    labels = rng.randint(rng.key(seed, "labels"), 6, (30,))
-    found = classify.score_logits(logits, labels, list("abcdefghi"))
-    assert found["balanced_top1"] == pytest.approx(
-        100 * metrics.balanced_accuracy_score(labels, logits.argmax(1))
-    )
-    assert found["macro_f1"] == pytest.approx(
-        100 * metrics.f1_score(labels, logits.argmax(1), average="macro")
-    )
+# Few distinct values, so that there are ties.
+LOGITS = arrays(np.float32, (12, 6), elements=st.sampled_from([-2, -1, 0, 1, 2]), fill=st.nothing())
 
-    flags = rng.bernoulli(rng.key(seed, "flags"), 0.3, (30, 9))
-    found = multi_label_metrics(logits, flags)
-    assert found["map"] == pytest.approx(100 * metrics.average_precision_score(flags, logits))
+
+@pytest.mark.filterwarnings("ignore:y_pred contains classes", "ignore:A single label")
+@settings(max_examples=10)
+@given(LOGITS, arrays(np.int64, 12, elements=st.integers(0, 3)))
+def test_single_label_metrics_are_scikit_learns(logits, labels):
+    found = classify.score_logits(torch.tensor(logits), torch.tensor(labels), list("abcdef"))
+    predicted = logits.argmax(1)
+    assert found["balanced_top1"] == pytest.approx(100 * metrics.balanced_accuracy_score(labels, predicted))
+    assert found["macro_f1"] == pytest.approx(100 * metrics.f1_score(labels, predicted, average="macro"))
+
+
+@settings(max_examples=10)
+@given(LOGITS, arrays(bool, (12, 6), fill=st.nothing()))
+def test_multi_label_metrics_are_scikit_learns(logits, labels):
+    labels = labels | np.eye(12, 6, dtype=bool)  # Every class has a positive.
+    found = multi_label_metrics(torch.tensor(logits), torch.tensor(labels))
+    assert found["map"] == pytest.approx(100 * metrics.average_precision_score(labels, logits))
     for kind in ("macro", "micro"):
-        assert found[f"{kind}_f1"] == pytest.approx(100 * metrics.f1_score(flags, logits > 0, average=kind))
+        assert found[f"{kind}_f1"] == pytest.approx(100 * metrics.f1_score(labels, logits > 0, average=kind))
+
+
+def test_a_classification_smooths_labels_unless_the_batch_has_targets():
+    logits = rng.normal(rng.key(0), (5, 3))
+    classification = classify.Classification(
+        ANIMALS,
+        train_logits=lambda model, batch: logits,
+        eval_logits=lambda model, batch: -logits,
+        show=lambda batch: [],
+        head="head",
+        label_smoothing=0.2,
+    )
+    fields = classification.task_fields()
+    labels = torch.tensor([0, 1, 2, 0, 1])
+    batch = {"label": labels, "weight": torch.ones(5)}
+    smoothed = fields["loss"](None, batch, None)["loss"].mean()
+    torch.testing.assert_close(smoothed, cross_entropy(logits, labels, label_smoothing=0.2))
+    targets = logits.flip(0).softmax(1)
+    mixed = fields["loss"](None, batch | {"target": targets}, None)["loss"].mean()
+    torch.testing.assert_close(mixed, cross_entropy(logits, targets))
+    each = fields["example_loss"](None, batch)
+    torch.testing.assert_close(each, cross_entropy(-logits, labels, reduction="none"))
 
 
 def test_always_answering_cat():
@@ -65,13 +98,16 @@ def test_a_stratified_hold_out_has_every_class_on_both_sides_and_imbalance_is_na
     assert "cat has 180 training examples, and dog has 7" in warning
 
 
-@pytest.mark.parametrize("seed", range(3))
+@settings(max_examples=5)
+@given(st.integers(0, 1000))
 def test_groups_stay_whole_and_folds_cover_everything_once(seed):
     noise = np.random.default_rng(seed)
-    labels, groups = noise.random((200, 4)) < [0.6, 0.3, 0.1, 0.03], noise.integers(40, size=200)
+    labels = noise.random((200, 4)) < [0.6, 0.3, 0.1, 0.03]
+    groups = noise.integers(40, size=200)
     parts = [in_fold(labels, groups, 4, fold) for fold in range(4)]
     assert (np.sum(parts, 0) == 1).all()
-    for part in (*parts, held := held_out(labels, groups, 0.2)):
+    held = held_out(labels, groups, 0.2)
+    for part in [*parts, held]:
         assert not set(groups[part]) & set(groups[~part])
     assert labels[held].any(0).all() and labels[~held].any(0).all()
 
@@ -103,14 +139,14 @@ def test_balanced_sampling_draws_each_class_equally_often():
     [("classification", "smoke"), ("vipformer", "smoke_finetune"), ("parallelformer", "smoke_finetune")],
 )
 def test_every_classifier_reports_them_and_can_choose_by_them(cli, tmp_path, name, config):
-    settings = (
+    changes = (
         "eval.best=macro_f1",
         "data.holdout=0.2",
         "data.stratify",
         "train.balance=weights",
         "train.steps=2",
     )
-    cli(PROJECTS[name], f"--config={config}", *(f"--config.{x}" for x in settings), "--workdir=run")
+    cli(PROJECTS[name], f"--config={config}", *(f"--config.{x}" for x in changes), "--workdir=run")
     summary = read_json(tmp_path / "run/summary.json")
     assert summary["goal"]["metric"] == "macro_f1" and summary["weights"]["file"] == "best.safetensors"
     assert {"test/balanced_top1", "test/macro_f1"} <= summary["metrics"].keys()

@@ -1,3 +1,5 @@
+"""The data's noise, and the steps against the paper's loop in plain torch."""
+
 import gzip
 import struct
 
@@ -45,11 +47,14 @@ def test_the_steps_are_those_of_the_papers_loop(name):
     config = load_config(PROJECT, name)
     config.loss.delay = min(2, config.loss.delay)
     task = PROJECT.build(config, None)
-    state, batch = double(init_state(task)), task.example_batch(size=16)
+    state = double(init_state(task))
+    batch = task.example_batch(size=16)
     model = materialize(task.model, init_state(task)).double()
-    optimizer, step = torch.optim.Adam(model.parameters(), config.optim.lr), make_train_step(task)
+    optimizer = torch.optim.Adam(model.parameters(), config.optim.lr)
+    step = make_train_step(task)
     for number in range(4):
-        risks, slopes = [], []
+        risks = []
+        slopes = []
         for rows in (slice(0, None, 2), slice(1, None, 2)):
             scale = torch.ones((), dtype=torch.float64, requires_grad=True)
             risks.append(cross_entropy(model(batch["image"][rows]) * scale, batch["label"][rows].double()))

@@ -1,5 +1,6 @@
 """Reads the numbers that the original implementations gave."""
 
+import functools
 import json
 import os
 from pathlib import Path
@@ -11,10 +12,13 @@ from tests.reference import fill
 
 
 class Golden:
+    """A project's reference cases, by name. Each has settings, inputs, the weights' shapes, and outputs."""
+
     def __init__(self, project):
         folder = Path(os.environ.get("REFERENCE_DIR", Path(__file__).parent))
         content = json.loads((folder / f"{project}.json").read_text())
-        self.seed, self.cases = content["seed"], content["cases"]
+        self.seed = content["seed"]
+        self.cases = content["cases"]
 
     def named(self, *prefixes):
         return [name for name in self.cases if name.startswith(prefixes)]
@@ -40,7 +44,8 @@ class Golden:
             if name in without:
                 continue
             share = next((looser[start] for start in looser if name.startswith(start)), tolerance)
-            expected, found = np.asarray(stored), outputs[name]
+            expected = np.asarray(stored)
+            found = outputs[name]
             found = found.detach().numpy() if torch.is_tensor(found) else np.asarray(found)
             assert found.shape == expected.shape, name
             allowed = 0 if expected.dtype.kind == "i" else share * np.abs(expected).max()
@@ -49,22 +54,21 @@ class Golden:
 
 def summaries(tensors, separator="_"):
     """Each tensor, with the L2 norm and first entries that stand for a large one."""
-    return {
-        name + suffix: figure
-        for name, x in tensors.items()
-        for suffix, figure in (
-            ("", x),
-            (f"{separator}norm", x.double().norm()),
-            (f"{separator}first8", x.flatten()[:8]),
-        )
-    }
+    found = {}
+    for name, tensor in tensors.items():
+        found[name] = tensor
+        found[f"{name}{separator}norm"] = tensor.double().norm()
+        found[f"{name}{separator}first8"] = tensor.flatten()[:8]
+    return found
 
 
 def record_outputs(module, **paths):
     """A dict that takes each named submodule's latest output."""
     found = {}
+
+    def record(name, submodule, inputs, output):
+        found[name] = output
+
     for name, path in paths.items():
-        module.get_submodule(path).register_forward_hook(
-            lambda _, __, out, name=name: found.update({name: out})
-        )
+        module.get_submodule(path).register_forward_hook(functools.partial(record, name))
     return found

@@ -33,14 +33,16 @@ def test_every_case_is_replayed():
 def test_logits(case, tmp_path):
     settings = GOLDEN.cases[case]["settings"]
     task = task_for(settings["model_type"], settings)
-    upstream = {
-        name: x * settings["conv_gain"] if x.ndim == 4 else x for name, x in GOLDEN.weights(case).items()
-    }
+    upstream = GOLDEN.weights(case)
+    for tensor in upstream.values():
+        if tensor.ndim == 4:
+            tensor *= settings["conv_gain"]
     torch.save(upstream, tmp_path / "upstream.pt")
     weights = read_weights(str(tmp_path / "upstream.pt"), importer=import_weights)
     tensors = fit_weights(weights.tensors, Skeleton(task.model, training=False).shapes(), case)
     runner = Runner(task.model, init_state(task, weights=tensors))
-    GOLDEN.check(case, {"logits": runner(lambda model: model(channels_last(GOLDEN.inputs(case)["images"])))})
+    images = channels_last(GOLDEN.inputs(case)["images"])
+    GOLDEN.check(case, {"logits": runner(lambda model: model(images))})
 
 
 @pytest.mark.parametrize("case", GOLDEN.named("parameter_counts"))
@@ -86,9 +88,8 @@ def test_warmup(case):
 
 def test_ema_decay():
     settings = GOLDEN.cases["ema_decay"]["settings"]
-    average = build(
-        defaults(train={"ema_decay": settings["decay"], "ema_ramp": settings["ramp"]})
-    ).recipe.average
+    config = defaults(train={"ema_decay": settings["decay"], "ema_ramp": settings["ramp"]})
+    average = build(config).recipe.average
     clock = Clock.at(GOLDEN.inputs("ema_decay")["updates"] - 1, 1)
     decay = average.schedule(torch.tensor(average.decay, dtype=torch.float64), clock)
     GOLDEN.check("ema_decay", {"decay": decay}, tolerance=1e-6)

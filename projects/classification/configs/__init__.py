@@ -22,9 +22,9 @@ def defaults(**changes: Any) -> ConfigDict:
             ),
             "download": Key(False, "Fetches a standard set's missing files into data.root."),
             "holdout": Key(0.0, "The share of the training set that becomes val, if there is none."),
-            "table": Key("", "The table of labels under data.root. Empty: the one beside a flat folder."),
-            "file_column": Key("", "Its column of files. Empty: one with a usual name, such as file or id."),
-            "label_columns": Key((), "Its column of labels, or a 0/1 column for each class. Empty: found."),
+            "table": Key("", "The table of labels under data.root, or several with commas. Empty: found."),
+            "file_column": Key("", "The table's column of files. Empty: a usual one, such as file or id."),
+            "label_columns": Key((), "The column of labels, or a 0/1 column for each class. Empty: found."),
             "label_separator": Key(
                 "", "Between a cell's labels: a character, space, comma or none. Empty: found."
             ),
@@ -32,7 +32,7 @@ def defaults(**changes: Any) -> ConfigDict:
                 placeholder(bool), "Whether an image may have several labels. Unset: as found."
             ),
             "group_column": Key(
-                "", "Its column of groups, which a hold-out keeps whole. Empty: group, if any."
+                "", "The column of groups, which a hold-out keeps whole. Empty: group, if any."
             ),
             "image_size": Key(
                 0, "The side of the model's input. 0: a pretrained model's own, or the data's."
@@ -42,19 +42,21 @@ def defaults(**changes: Any) -> ConfigDict:
             "std": Key((), "Each channel's standard deviation. Empty: as for data.mean."),
             "eval_zoom": Key(1.143, "A folder's images are resized to this times the size, then cropped."),
             "keep_aspect": Key(
-                False, "That is the shorter side's size. Otherwise they are squashed to a square."
+                False, "data.eval_zoom sets the shorter side. Otherwise images are squashed to a square."
             ),
-            "interpolation": Key("", "Pillow's bilinear or bicubic for that. Empty: as OpenCV, or bilinear."),
+            "interpolation": Key(
+                "", "Pillow's filter for resizing, such as bicubic. Empty: as OpenCV, or bilinear."
+            ),
         },
         augment={
-            "flip": Key(0.5, "The probability of a mirror image."),
+            "flip": Key(0.5, "The probability of a horizontal flip."),
             "crop": Key(0.5, "The probability of a random crop."),
             "crop_style": Key("pad", "pad shifts small images and area-crops large ones; area always does."),
             "pad_ratio": Key(1.25, "The side of the padded image that is cropped, over the input's."),
             "min_area": Key(0.08, "The least share of an image that an area crop keeps."),
             "erase": Key(0.0, "The probability of erasing a random box."),
             "rand_ops": Key(0, "RandAugment's operations for each image, usually 2. 0 is off."),
-            "rand_magnitude": Key(9.0, "Their strength, from 0 to 30."),
+            "rand_magnitude": Key(9.0, "RandAugment's strength, from 0 to 30."),
             "mixup": Key(0.0, "Mixup's α, of Beta(α, α). 0 is off."),
             "cutmix": Key(0.0, "CutMix's α, of Beta(α, α). 0 is off."),
             "mix_probability": Key(1.0, "The probability of mixing at all."),
@@ -74,26 +76,27 @@ def defaults(**changes: Any) -> ConfigDict:
             "label_smoothing": Key(0.0, "The share of a label that is spread over all classes."),
             "cache_features": Key(False, "Computes a frozen backbone's features once, into the data cache."),
             "ema_decay": Key(0.9999, "The decay of the weights' moving average (EMA). 0: none."),
-            "ema_ramp": Key(2000, "The time constant with which that decay rises, in updates."),
+            "ema_ramp": Key(2000, "The time constant with which the EMA's decay rises, in updates."),
         },
         eval={"flip": Key(False, "Averages the logits of each image and its mirror image.")},
         optim={
             "name": Key("sgd", "sgd (with Nesterov momentum), adam or adamw."),
-            "schedule": Key("step", "step or cosine, which change once an epoch, or smooth_cosine."),
+            "schedule": Key("step", "step or cosine (cos), which change once an epoch, or smooth_cosine."),
             "milestones": Key((), "Epochs of tenfold drops. Empty: 50, 75% (CIFAR, SVHN) or 33, 66%."),
-            "final_lr_ratio": Key(0.01, "The cosine's last rate, over its first."),
-            "warmup_steps": Key(1000, "Batches over which the rate rises from 0."),
+            "final_lr_ratio": Key(0.01, "The cosine's last learning rate, over its first."),
+            "warmup_steps": Key(1000, "Batches over which the learning rate rises from 0."),
             "momentum": Key(0.9, "SGD's momentum, or Adam's β₁."),
             "warmup_momentum": Key(0.8, "SGD's momentum at the start of the warm-up."),
-            "weight_decay": Key(1e-4, "The decay of convolution and linear weights."),
+            "weight_decay": Key(1e-4, "The weight decay of convolution and linear weights."),
             "layer_decay": Key(1.0, "Each stage's rate is this many times that of the stage above."),
         },
     )
-    return extended(extended(config, **classify.options()), **changes)
+    config = extended(config, **classify.options())
+    return extended(config, **changes)
 
 
 def check(config: ConfigDict) -> None:
-    """Refuses values that make no sense."""
+    """Raises a `UserError` that names the first key with an invalid value."""
     check_shared(config)
     one_of(config, "data.dataset", [*DATASETS, "folder", "imagenet"])
     classify.check_options(config)

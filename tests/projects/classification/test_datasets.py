@@ -41,9 +41,10 @@ def write_idx(folder, zipped, labels=tuple(n % 10 for n in range(12))):
     for split in ("train", "t10k"):
         for kind, array in (("images-idx3", GREY), ("labels-idx1", np.array(labels, np.uint8))):
             content = struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape) + array.tobytes()
-            (folder / f"{split}-{kind}-ubyte{'.gz' * zipped}").write_bytes(
-                gzip.compress(content) if zipped else content
-            )
+            if zipped:
+                (folder / f"{split}-{kind}-ubyte.gz").write_bytes(gzip.compress(content))
+            else:
+                (folder / f"{split}-{kind}-ubyte").write_bytes(content)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +94,8 @@ def test_predictions_on_the_test_images_as_files_reproduce_the_evaluation(cli, t
     cli(PROJECT, "--config=smoke", *(f"--config.{x}" for x in settings), "--workdir=run")
     images, labels, classes = read(dataset, tmp_path, "test")
     for number, (image, label) in enumerate(zip(images, labels, strict=True)):
-        (folder := tmp_path / "files" / classes[label]).mkdir(parents=True, exist_ok=True)
+        folder = tmp_path / "files" / classes[label]
+        folder.mkdir(parents=True, exist_ok=True)
         Image.fromarray(image.squeeze()).save(folder / f"{number}.png")
 
     trained = read_json(tmp_path / "run/summary.json")["metrics"]
@@ -109,7 +111,8 @@ def test_predictions_on_the_test_images_as_files_reproduce_the_evaluation(cli, t
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("dataset", ["cifar10", "cifar100"])
 def test_cifar(tmp_path, dataset, packed):
-    rows, names = COLOUR.transpose(0, 3, 1, 2).reshape(10, 3072), list("abcdefghij")
+    rows = COLOUR.transpose(0, 3, 1, 2).reshape(10, 3072)
+    names = list("abcdefghij")
     if dataset == "cifar10":
         folder = tmp_path / "cifar-10-batches-py"
         files = {
@@ -144,7 +147,8 @@ def test_svhn(tmp_path):
 @pytest.fixture
 def mirror(tmp_path, monkeypatch):
     """Serves a small MNIST on loopback, in place of the official one. Yields the requests it got."""
-    write_idx(served := tmp_path / "served", zipped=True)
+    served = tmp_path / "served"
+    write_idx(served, zipped=True)
     requests = []
 
     class Handler(http.server.SimpleHTTPRequestHandler):

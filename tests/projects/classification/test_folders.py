@@ -39,9 +39,8 @@ def test_predict_and_onnx_agree_with_eval(cli, tmp_path):
     ).lines
     assert len(lines) == 18
     assert all(line["label"] == line["input"].split("/")[1] == line["top5"][0]["label"] for line in lines)
-    assert -np.log([line["probability"] for line in lines]).mean() == pytest.approx(
-        metrics["test/loss"], rel=1e-4
-    )
+    probabilities = [line["probability"] for line in lines]
+    assert -np.log(probabilities).mean() == pytest.approx(metrics["test/loss"], rel=1e-4)
     assert sum(entry["probability"] for entry in lines[0]["top5"]) == pytest.approx(1)
 
     cli(PROJECT, "--workdir=run", "--mode=export")
@@ -52,12 +51,11 @@ def test_predict_and_onnx_agree_with_eval(cli, tmp_path):
     pixels = np.stack(
         [resize(decode_image(tmp_path / line["input"]), meta["resize"], meta["resize"]) for line in lines]
     )
-    mean, std = (np.array(meta[key], np.float32)[:, None, None] for key in ("mean", "std"))
+    mean = np.array(meta["mean"], np.float32)[:, None, None]
+    std = np.array(meta["std"], np.float32)[:, None, None]
     [logits] = session.run(None, {"image": (pixels[:, :, window, window] / np.float32(255) - mean) / std})
     assert [meta["classes"][label] for label in logits.argmax(1)] == [line["label"] for line in lines]
-    assert torch.from_numpy(logits).softmax(1).amax(1).tolist() == pytest.approx(
-        [x["probability"] for x in lines], abs=1e-4
-    )
+    assert torch.from_numpy(logits).softmax(1).amax(1).tolist() == pytest.approx(probabilities, abs=1e-4)
 
     cli(PROJECT, "--workdir=run", "--mode=eval", "--config.data.root=photos")
     assert read_json(tmp_path / "run/eval.json")["metrics"] == metrics
@@ -68,8 +66,8 @@ def test_predict_and_onnx_agree_with_eval(cli, tmp_path):
     [
         (("train", "val"), {"val/count": 18}),
         (("train", "validation", "test"), {"val/count": 18, "test/count": 18}),
-        (("train",), {"val/count": 2}),
-        (("",), {"val/count": 2}),
+        (("train",), {"val/count": 3}),
+        (("",), {"val/count": 3}),
     ],
 )
 def test_layouts(cli, tmp_path, splits, counts):
@@ -77,9 +75,8 @@ def test_layouts(cli, tmp_path, splits, counts):
     cli(PROJECT, *SMALL, "--config.data.root=data", "--config.train.epochs=1", "--workdir=run")
     cli(PROJECT, "--workdir=run", "--mode=eval")
     for file in ("summary.json", "eval.json"):
-        assert {
-            k: v for k, v in read_json(tmp_path / "run" / file)["metrics"].items() if "count" in k
-        } == counts
+        metrics = read_json(tmp_path / "run" / file)["metrics"]
+        assert {name: value for name, value in metrics.items() if "count" in name} == counts
 
 
 def test_the_folder_config_needs_only_a_root(cli, tmp_path):
@@ -110,7 +107,8 @@ def test_a_corrupt_image_is_named_from_a_worker(cli, tmp_path):
 
 def test_cropping_a_batch_in_the_step_equals_cropping_each_image_as_it_is_read():
     config = defaults(data={"dataset": "mnist"}, augment={"flip": 0.0})
-    pipeline, keys = Preprocessing.from_config(config, default_spec(config)), rng.key(0, torch.arange(16))
+    pipeline = Preprocessing.from_config(config, default_spec(config))
+    keys = rng.key(0, torch.arange(16))
     images = rng.randint(keys, 256, (1, 28, 28)).to(torch.uint8)
     assert (pipeline.size, pipeline.padded, pipeline.crops_in_step) == (32, 40, True)
     assert torch.equal(pipeline.augment(images, keys), pipeline.normalize(pipeline.crop_each(images, keys)))

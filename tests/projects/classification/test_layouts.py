@@ -1,9 +1,7 @@
 """One synthetic set, saved in each layout that people have, is read as itself or refused with a reason."""
 
-import shutil
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -11,172 +9,26 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from core.config import apply_override
 from core.data.images import decode_image
 from core.errors import UserError
-from core.launch.recipes import load_config
 from projects.classification.main import PROJECT
 from tests.helpers import read_json
-
-QUICK = (
-    "--config=folder",
-    "--config.model.name=convnet",
-    "--config.model.depth_multiplier=0.25",
-    "--config.data.workers=0",
-    "--config.data.root=data",
-    "--config.train.epochs=1",
+from tests.projects.classification.writers import (
+    EXAMPLES,
+    LAYOUTS,
+    QUICK,
+    examples_of,
+    flat_imagenet,
+    in_archives,
+    load,
+    numbered_examples,
+    only,
+    read_back,
+    tiny_imagenet,
+    write_images,
+    write_picture,
+    write_table,
 )
-
-
-class Example(NamedTuple):
-    """An image, whose top half has its `number` as the grey level."""
-
-    split: str
-    label: str
-    number: int
-
-
-def examples_of(classes, train=2, scored=1):
-    places = [("train", name) for name in classes * train] + [("test", name) for name in classes * scored]
-    return [Example(split, label, number) for number, (split, label) in enumerate(places)]
-
-
-EXAMPLES = examples_of(["ant", "bee", "cat"])
-
-
-def picture(path, number=255):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    pixels = np.full((12, 16, 3), number, np.uint8)
-    pixels[8:] = np.random.default_rng(number).integers(256, size=(4, 16, 3))
-    Image.fromarray(pixels).save(path, "PNG")
-
-
-def images(root, examples, pattern):
-    for example in examples:
-        picture(root / pattern.format(**example._asdict()), example.number)
-
-
-def table(path, examples, header, pattern):
-    path.write_text(header + "".join(f"{pattern.format(**x._asdict())}\n" for x in examples))
-
-
-def only(split, examples):
-    return [example for example in examples if example.split == split]
-
-
-def in_folders(pattern):
-    return lambda root, examples: images(root, examples, pattern)
-
-
-def in_archives(pattern, form):
-    """An archive for each split, with paths of this pattern."""
-
-    def write(root, examples):
-        for split in ("train", "test"):
-            images(root / split, only(split, examples), pattern)
-            shutil.make_archive(root / split, form, root / split)
-            shutil.rmtree(root / split)
-
-    return write
-
-
-def with_a_table(image_pattern, header, row_pattern):
-    def write(root, examples):
-        images(root, examples, image_pattern)
-        table(root / "labels.csv", examples, header, row_pattern)
-
-    return write
-
-
-def with_a_table_for_each_split(image_pattern, name):
-    def write(root, examples):
-        images(root, examples, image_pattern)
-        for split in ("train", "test"):
-            table(root / name.format(split), only(split, examples), "id,label\n", "{number}.png,{label}")
-
-    return write
-
-
-def flat_archives_with_tables(root, examples):
-    in_archives("{split}/{number}.png", "zip")(root, examples)
-    for split in ("train", "test"):
-        table(root / f"{split}.csv", only(split, examples), "id,label\n", "{number},{label}")
-
-
-def flat_test_beside_class_folders(root, examples):
-    images(root, only("train", examples), "Train/{label}/{number}.png")
-    images(root, only("test", examples), "Test/{number}.png")
-    table(root / "Test.csv", only("test", examples), "ClassId,Path\n", "{label},Test/{number}.png")
-
-
-def with_a_flag(root, examples):
-    images(root, examples, "images/{number}.png")
-    rows = [f"{x.number}.png,{x.label},{x.split == 'test'}" for x in examples]
-    (root / "labels.csv").write_text("\n".join(["path,label,is_test", *rows]))
-
-
-def tiny_imagenet(root, examples):
-    images(root, only("train", examples), "train/{label}/images/{label}_{number}.JPEG")
-    images(root, only("test", examples), "val/images/val_{number}.JPEG")
-    picture(root / "test/images/test_0.JPEG")
-    row = "val_{number}.JPEG\t{label}\t0\t0\t9\t9"
-    table(root / "val/val_annotations.txt", only("test", examples), "", row)
-    for label in {example.label for example in examples}:
-        (root / f"train/{label}/{label}_boxes.txt").write_text(f"{label}_0.JPEG\t0\t0\t9\t9\n")
-
-
-def flat_imagenet(root, examples, inner="."):
-    images(root / inner, only("train", examples), "train/{label}/{number}.JPEG")
-    images(root / inner, only("test", examples), "val/val_{number:08d}.JPEG")
-    header = "ImageId,PredictionString\n"
-    table(root / "LOC_val_solution.csv", only("test", examples), header, "val_{number:08d},{label} 0 0 9 9 ")
-
-
-def kaggles_imagenet(root, examples):
-    flat_imagenet(root, examples, "ILSVRC/Data/CLS-LOC")
-    picture(root / "ILSVRC/Data/CLS-LOC/test/test_0.JPEG")
-    (root / "ILSVRC/Annotations/CLS-LOC/train/ant").mkdir(parents=True)
-    (root / "LOC_train_solution.csv").write_text("ImageId,PredictionString\n0,ant 0 0 9 9\n")
-
-
-LAYOUTS = {
-    "split, class": in_folders("{split}/{label}/{number}.png"),
-    "class, split": in_folders("{label}/{split}/{number}.png"),
-    "wrapped class, split": in_folders("set/{label}/{split}_images/{number}.png"),
-    "doubled": in_folders("seg_{split}/seg_{split}/{label}/{number}.png"),
-    "wrapped splits": in_folders("{split}/images/{label}/{number}.png"),
-    "zip files": in_archives("{label}/{number}.png", "zip"),
-    "zip files that name their split": in_archives("{split}/{label}/{number}.png", "zip"),
-    "tar files with one wrapper": in_archives("data/{label}/{number}.png", "gztar"),
-    "flat zip files": flat_archives_with_tables,
-    "a split column": with_a_table("images/{number}.png", "file,label,split\n", "{number},{label},{split}"),
-    "a usage column": with_a_table("images/{number}.png", "file,kind,Usage\n", "{number},{label},{split}"),
-    "a flag for the split": with_a_flag,
-    "one table, split folders": with_a_table("{split}/{number}.png", "id,label\n", "{number},{label}"),
-    "a table for each split": with_a_table_for_each_split("{split}_images/{number}.png", "{}.csv"),
-    "a table in each split": with_a_table_for_each_split("{split}/{number}.png", "{}/metadata.csv"),
-    "a flat test beside classes": flat_test_beside_class_folders,
-    "tiny imagenet": tiny_imagenet,
-    "flat imagenet": flat_imagenet,
-    "kaggle's imagenet": kaggles_imagenet,
-}
-
-
-def load(root, spec=None, **options):
-    config = load_config(PROJECT, "folder")
-    for key, value in {"root": root, **options}.items():
-        apply_override(config, f"data.{key}", str(value))
-    return PROJECT.load_data(config, spec)
-
-
-def read_back(data):
-    """The examples, by their pixels and labels."""
-    found = []
-    for split, source in data.splits.items():
-        batch = source.read(np.arange(len(source)), None)
-        for image, label in zip(batch["image"], batch["label"], strict=True):
-            found.append(Example(split, data.spec["classes"][label], int(image[0, 0, 0])))
-    return sorted(found, key=lambda example: example.number)
 
 
 def dataset_of(layout):
@@ -187,19 +39,15 @@ NAMES = ["ant", "Bee", "n01", "grün", "7", "10", "x.y", "=sum", "<b>", "猫", "
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@settings(max_examples=6, derandomize=True, deadline=None, database=None)
+@settings(max_examples=6)
 @given(st.lists(st.sampled_from(NAMES), min_size=2, max_size=4, unique=True), st.data())
 def test_a_generated_set_reads_back_the_same(layout, classes, data):
-    if "class, split" in layout or "train" in classes:  # Folders named for a split need others beside them.
-        classes = [
-            "owl",
-            "yak",
-            *(name for name in classes if "class, split" not in layout or name != "train"),
-        ]
-    extra = data.draw(st.lists(st.sampled_from(classes), max_size=3))
-    scored = data.draw(st.lists(st.sampled_from(classes), max_size=3))
-    places = [("train", x) for x in classes + extra] + [("test", x) for x in classes[:2] + scored]
-    examples = [Example(*place, number) for number, place in enumerate(places)]
+    if "train" in classes:  # A class that is named like a split needs others beside it.
+        classes = ["owl", "yak", *classes]
+        if "class, split" in layout:
+            classes.remove("train")
+    more_labels = st.lists(st.sampled_from(classes), max_size=3)
+    examples = numbered_examples(classes + data.draw(more_labels), classes[:2] + data.draw(more_labels))
     with tempfile.TemporaryDirectory() as folder:
         LAYOUTS[layout](Path(folder), examples)
         assert read_back(load(folder, dataset=dataset_of(layout))) == examples
@@ -209,22 +57,24 @@ def test_a_generated_set_reads_back_the_same(layout, classes, data):
 def test_predictions_on_the_test_files_reproduce_the_evaluation(cli, tmp_path, layout):
     LAYOUTS[layout](tmp_path / "data", EXAMPLES)
     flags = (f"--config.data.dataset={dataset_of(layout)}", "--config.data.eval_zoom=1.3")
-    cli(PROJECT, *QUICK, *flags, "--workdir=run")
-    images(tmp_path / "files", only("test", EXAMPLES), "{label}.png")
+    cli(PROJECT, *QUICK, *flags, "--config.train.epochs=1", "--workdir=run")
+    write_images(tmp_path / "files", only("test", EXAMPLES), "{label}.png")
     given_as = next((tmp_path / "data").glob("test.[zt]*"), "files")
     lines = cli(PROJECT, "--workdir=run", "--mode=predict", f"--input={given_as}").lines
-    truth = [example.label for example in only("test", EXAMPLES)]
-    chances = [{x["label"]: x["probability"] for x in line["top5"]} for line in lines]
-    loss = -np.mean([np.log(chance[label]) for chance, label in zip(chances, truth, strict=True)])
+    losses = []
+    for line, example in zip(lines, only("test", EXAMPLES), strict=True):
+        probabilities = {entry["label"]: entry["probability"] for entry in line["top5"]}
+        losses.append(-np.log(probabilities[example.label]))
+    loss = np.mean(losses)
     assert loss == pytest.approx(read_json(tmp_path / "run/summary.json")["metrics"]["test/loss"], rel=1e-6)
 
 
 def test_a_competitions_unlabelled_test_images_are_passed_over(tmp_path):
     examples = examples_of(["0", "1", "2"], train=4)
-    images(tmp_path, examples, "{split}_images/{number}.jpg")
-    table(tmp_path / "train.csv", only("train", examples), "id,age,label\n", "{number}.jpg,3,{label}")
+    write_images(tmp_path, examples, "{split}_images/{number}.jpg")
+    write_table(tmp_path / "train.csv", only("train", examples), "id,age,label\n", "{number}.jpg,3,{label}")
     for header, row in (("id\n", "{number}.jpg"), ("id,age\n", "{number}.jpg,1")):
-        table(tmp_path / "test.csv", only("test", examples), header, row)
+        write_table(tmp_path / "test.csv", only("test", examples), header, row)
         data = load(tmp_path)
         assert data.spec["classes"] == ["0", "1", "2"] and list(data.splits) == ["train", "val"]
         assert [x._replace(split="train") for x in read_back(data)] == only("train", examples)
@@ -246,14 +96,14 @@ def test_a_competitions_unlabelled_test_images_are_passed_over(tmp_path):
 )
 def test_folders_named_like_splits_are_never_taken_for_classes(tmp_path, folders):
     for folder in folders:
-        picture(tmp_path / folder / "cat.1.jpg")
+        write_picture(tmp_path / folder / "cat.1.jpg")
     with pytest.raises(UserError, match="labels are missing"):
         load(tmp_path)
 
 
 @pytest.mark.parametrize("classes", [["bus", "train"], ["bullet_train", "test_tube", "tiger"]])
 def test_classes_that_may_be_splits_get_a_warning_that_a_key_settles(tmp_path, caplog, classes):
-    images(tmp_path, examples_of(classes), "{label}/{number}.png")
+    write_images(tmp_path, examples_of(classes), "{label}/{number}.png")
     assert load(tmp_path).spec["classes"] == classes
     assert "data.any_class_name" in caplog.text
     caplog.clear()
@@ -262,7 +112,7 @@ def test_classes_that_may_be_splits_get_a_warning_that_a_key_settles(tmp_path, c
 
 
 def test_that_key_also_allows_a_class_called_test(tmp_path):
-    images(tmp_path, examples_of(["control", "test"]), "{label}/{number}.png")
+    write_images(tmp_path, examples_of(["control", "test"]), "{label}/{number}.png")
     with pytest.raises(UserError, match=r"data\.any_class_name"):
         load(tmp_path)
     assert load(tmp_path, any_class_name=True).spec["classes"] == ["control", "test"]
@@ -271,8 +121,8 @@ def test_that_key_also_allows_a_class_called_test(tmp_path):
 def test_groups_of_classes_get_a_warning_that_names_the_level(tmp_path, caplog):
     for group, members in (("insects", ("ant", "bee")), ("pets", ("cat",))):
         own = [example for example in EXAMPLES if example.label in members]
-        images(tmp_path / "a", own, f"{{split}}/{group}/{{label}}/{{number}}.png")
-        images(tmp_path / "b", own, f"{group}/{{split}}/{{label}}/{{number}}.png")
+        write_images(tmp_path / "a", own, f"{{split}}/{group}/{{label}}/{{number}}.png")
+        write_images(tmp_path / "b", own, f"{group}/{{split}}/{{label}}/{{number}}.png")
     assert load(tmp_path / "a").spec["classes"] == ["insects", "pets"]
     assert "data.label_level=2" in caplog.text
     with pytest.raises(UserError, match="several data sets"):
@@ -289,7 +139,7 @@ def test_archives_keep_a_class_that_is_named_like_their_split(tmp_path, form):
 
 
 def test_a_loop_of_links_is_neither_a_class_nor_followed(tmp_path):
-    images(tmp_path / "set", EXAMPLES, "{split}/{label}/{number}.png")
+    write_images(tmp_path / "set", EXAMPLES, "{split}/{label}/{number}.png")
     for link, target in (("again", "."), ("set/train/all", ".."), ("set/test/ant/up", "../..")):
         (tmp_path / link).symlink_to(target)
     assert read_back(load(tmp_path)) == EXAMPLES
@@ -305,17 +155,18 @@ def test_tiny_imagenets_val_validates_and_its_test_is_passed_over(tmp_path):
         load(tmp_path)
 
 
-def test_imagenets_flat_val_alone_scores_weights_that_number_their_classes(tmp_path):
+def test_imagenets_flat_val_alone_scores_weights_that_number_their_classes(tmp_path, caplog):
     flat_imagenet(tmp_path, only("test", EXAMPLES))
     data = load(tmp_path, {"classes": ["0", "1", "2"]}, dataset="imagenet")
     assert data.spec["classes"] == ["ant", "bee", "cat"]
     assert read_back(data) == only("test", EXAMPLES)
+    assert "The weights only number their classes" in caplog.text
 
 
 @pytest.mark.parametrize("stray", ["1.png", "train/1.png", "train/images/1.png", "test/images/cat/1.dcm"])
 def test_a_stray_file_is_counted_at_any_level(tmp_path, stray):
-    images(tmp_path, EXAMPLES, "{split}/images/{label}/{number}.png")
-    picture(tmp_path / stray)
+    write_images(tmp_path, EXAMPLES, "{split}/images/{label}/{number}.png")
+    write_picture(tmp_path / stray)
     data = load(tmp_path)
     assert list(data.passed_over.values()) == [[str(tmp_path / stray)]]
     assert read_back(data) == EXAMPLES
@@ -341,3 +192,44 @@ def test_a_phones_heic_pictures_are_read_upright(tmp_path):
     assert np.abs(decoded - np.rot90(stored, -1)).mean() < 3
     data = load(tmp_path)
     assert sum(map(len, data.splits.values())) == 4 and not data.passed_over
+
+
+@pytest.mark.parametrize(
+    ("folders", "message"),
+    [
+        (("train/images", "train/masks", "test/images", "test/masks"), "images and their annotations"),
+        (("sick", "well", "cells/sick", "cells/well"), "a second copy of the data set"),
+    ],
+)
+def test_folders_that_are_plainly_not_classes_are_refused(tmp_path, folders, message):
+    for folder in folders:
+        write_picture(tmp_path / folder / "1.png")
+        write_picture(tmp_path / folder / "2.png")
+    with pytest.raises(UserError, match=message):
+        load(tmp_path)
+    assert len(load(tmp_path, any_class_name=True).spec["classes"]) > 1
+
+
+def test_numbered_parts_without_their_table_get_a_warning(tmp_path, caplog):
+    LAYOUTS["numbered parts"](tmp_path, EXAMPLES)
+    (tmp_path / "metadata.csv").unlink()
+    load(tmp_path)
+    assert "look like parts of one set" in caplog.text
+
+
+def test_a_table_that_contradicts_the_folders_needs_a_key(tmp_path):
+    for example in EXAMPLES:
+        write_picture(tmp_path / f"images/patient{example.number % 2}/{example.number}.png", example.number)
+    write_table(tmp_path / "labels.csv", EXAMPLES, "file,label,split\n", "{number},{label},{split}")
+    with pytest.raises(UserError, match=r"data\.table=labels\.csv.*data\.label_level=1"):
+        load(tmp_path)
+    assert read_back(load(tmp_path, table="labels.csv")) == EXAMPLES
+    assert read_back(load(tmp_path, label_columns="label")) == EXAMPLES
+    assert load(tmp_path, label_level=1).spec["classes"] == ["patient0", "patient1"]
+
+
+def test_a_table_that_only_renames_the_class_folders_is_mentioned(tmp_path, caplog):
+    write_images(tmp_path, EXAMPLES, "{split}/{label}/{number}.png")
+    write_table(tmp_path / "labels.csv", EXAMPLES, "file,label\n", "{number},the_{label}")
+    assert read_back(load(tmp_path)) == EXAMPLES
+    assert "To use labels.csv instead, set data.table" in caplog.text

@@ -1,6 +1,6 @@
 """Runs on pretrained backbones, and on their cached features."""
 
-import json
+import itertools
 import shutil
 
 import pytest
@@ -17,7 +17,8 @@ from tests.projects.registry import PROJECTS
 from tests.runs import assert_same_run, rows
 
 pytest.importorskip("transformers")
-PROJECT, REVISION = PROJECTS["classification"], "ab" * 20
+PROJECT = PROJECTS["classification"]
+REVISION = "ab" * 20
 
 
 @pytest.fixture(scope="module")
@@ -29,17 +30,28 @@ def models(tmp_path_factory):
     return folder
 
 
-def flags(models, config, name, **settings):
-    settings = {"train.epochs": 2, "train.batch_size": 6, "data.workers": 0, "train.log_every": 1} | settings
-    settings |= {"model.name": name if ":" in name else models / name, "data.root": models / "data"}
-    return [f"--config={config}", *(f"--config.{key}={value}" for key, value in settings.items())]
+def flags(models, config, name, changes):
+    """The command line of a short run. `name` is a hub model's, or a folder in `models`."""
+    settings = {
+        "model.name": name if ":" in name else models / name,
+        "data.root": models / "data",
+        "data.workers": 0,
+        "train.epochs": 2,
+        "train.batch_size": 6,
+        "train.log_every": 1,
+    }
+    return [f"--config={config}"] + [f"--config.{key}={value}" for key, value in (settings | changes).items()]
+
+
+def last_weights(workdir):
+    return load_file(workdir / "last.safetensors")
 
 
 def test_a_run_needs_neither_the_hub_nor_any_cache_once_it_has_begun(cli, tmp_path, models, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     tiny_models.put_in_hub_cache(tmp_path / "hub", "own/tiny", REVISION, models / "dinov2")
-    command = flags(models, "probe", "hf:own/tiny", **{"data.cache_dir": "cache"})
+    command = flags(models, "probe", "hf:own/tiny", {"data.cache_dir": "cache"})
     cli(PROJECT, *command, "--workdir=whole")
     cli(PROJECT, *command, "--workdir=run", "--config.train.stop_at_step=2")
     for folder in ("hub", "cache"):
@@ -51,8 +63,8 @@ def test_a_run_needs_neither_the_hub_nor_any_cache_once_it_has_begun(cli, tmp_pa
     assert_same_run(tmp_path / "run", tmp_path / "whole")
     assert read_weights("run").spec["backbones"]["hf:own/tiny"]["revision"] == REVISION
     cli(PROJECT, "--workdir=run", "--mode=eval")
-    scored, logged = (read_json(tmp_path / "run" / name)["metrics"] for name in ("eval.json", "summary.json"))
-    assert scored == pytest.approx(logged, rel=1e-5)
+    logged = read_json(tmp_path / "run/summary.json")["metrics"]
+    assert read_json(tmp_path / "run/eval.json")["metrics"] == pytest.approx(logged, rel=1e-5)
     predicted = runs.load("run").predict(models / "data/test")
     right = [row["label"] == row["input"].split("/")[-2] for row in predicted]
     assert 100 * sum(right) / len(right) == pytest.approx(logged["test/top1"])
@@ -62,67 +74,88 @@ def test_a_run_needs_neither_the_hub_nor_any_cache_once_it_has_begun(cli, tmp_pa
 
 @pytest.mark.parametrize("name", ["dinov2", "resnet"])
 def test_cached_features_train_the_head_as_images_do(cli, tmp_path, models, name):
-    command = flags(models, "probe", name, **{"augment.flip": 0.5, "eval.flip": True})
+    command = flags(models, "probe", name, {"augment.flip": 0.5, "eval.flip": True})
     cli(PROJECT, *command, "--workdir=cached")
     cli(PROJECT, *command, "--workdir=plain", "--noconfig.train.cache_features")
-    cached, plain = (load_file(tmp_path / x / "last.safetensors") for x in ("cached", "plain"))
-    torch.testing.assert_close(cached, plain, atol=1e-5, rtol=0)
-    scores = [read_json(tmp_path / x / "summary.json")["metrics"] for x in ("cached", "plain")]
-    assert scores[0] == pytest.approx(scores[1], rel=1e-4)
+    torch.testing.assert_close(
+        last_weights(tmp_path / "cached"), last_weights(tmp_path / "plain"), atol=1e-5, rtol=0
+    )
+    expected = read_json(tmp_path / "plain/summary.json")["metrics"]
+    assert read_json(tmp_path / "cached/summary.json")["metrics"] == pytest.approx(expected, rel=1e-4)
 
 
 def test_the_cache_follows_weights_preprocessing_and_data_and_nothing_else(cli, tmp_path, models):
     shutil.copytree(models, tmp_path / "own")
-    models, count = tmp_path / "own", iter(range(99))
+    models = tmp_path / "own"
+    count = itertools.count()
 
-    def computed(**settings):
-        command = flags(
-            models, "probe", "dinov2", **{"train.epochs": 1, "data.cache_dir": "cache"} | settings
-        )
+    def computed(settings):
+        """How many of the two sources, train and test, have their features computed."""
+        command = flags(models, "probe", "dinov2", {"train.epochs": 1, "data.cache_dir": "cache"} | settings)
         return cli(PROJECT, *command, f"--workdir={next(count)}").err.count("Computing the features")
 
-    assert computed() == 2
-    assert computed(**{"seed": 1, "optim.lr": 0.1, "data.folds": 3, "data.fold": 1}) == 0
-    assert computed(**{"data.image_size": 40}) == 2
+    assert computed({}) == 2
+    assert computed({"seed": 1, "optim.lr": 0.1, "data.folds": 3, "data.fold": 1}) == 0
+    assert computed({"data.image_size": 40}) == 2
     shutil.copy(models / "data/test/red/0.png", models / "data/test/red/1.png")
-    assert computed() == 1
+    assert computed({}) == 1
     model = tiny_models.write_image_model(models / "dinov2", "dinov2")
     model.layernorm.bias.data += 1
     model.save_pretrained(models / "dinov2")
-    assert computed() == 2
+    assert computed({}) == 2
 
 
 def test_caching_refuses_a_backbone_that_trains_and_names_what_it_turns_off(cli, models):
-    command = flags(models, "folder", "dinov2", **{"train.cache_features": True, "augment.mixup": 0.2})
+    command = flags(models, "folder", "dinov2", {"train.cache_features": True, "augment.mixup": 0.2})
     assert "--config.train.freeze='backbone.*'" in cli(PROJECT, *command, code=2).err
     log = cli(PROJECT, *command, "--config.train.freeze=backbone.*").err
     assert "turns off augment.crop, augment.mixup." in log
 
 
 def test_a_model_of_our_own_can_be_cached_too(cli, models):
-    command = flags(models, "probe", "dinov2", **{"train.freeze": "stem.*,layers.*"})
+    command = flags(models, "probe", "dinov2", {"train.freeze": "stem.*,layers.*"})
     assert "Computing the features" in cli(PROJECT, *command, "--config.model.name=resnet20").err
 
 
+FINE_TUNING = {
+    "optim.name": "sgd",
+    "optim.lr": 0.01,
+    "train.ema_decay": 0.5,
+    "train.sync_bn": True,
+    "train.epochs": 1,
+    "augment.rand_ops": 2,
+}
+
+
 @pytest.mark.parametrize("name", ["dinov2", "resnet"])
-def test_fine_tuning_starts_from_the_weights_and_agrees_on_two_processes(cli, tmp_path, models, name):
-    settings = {"optim.name": "sgd", "optim.lr": 0.01, "train.ema_decay": 0.5, "train.sync_bn": True}
-    command = flags(models, "folder", name, **settings, **{"augment.rand_ops": 2, "train.epochs": 1})
+def test_fine_tuning_starts_from_the_weights_and_may_recompute(cli, tmp_path, models, name):
+    command = flags(models, "folder", name, FINE_TUNING)
     cli(PROJECT, *command, "--workdir=still", "--config.optim.lr=0")
-    cli(PROJECT, *command, "--workdir=one")
-    run_command(2, "classification", *command, "--config.train.recompute", f"--workdir={tmp_path / 'two'}")
-    still, one, two = (load_file(tmp_path / x / "last.safetensors") for x in ("still", "one", "two"))
+    cli(PROJECT, *command, "--workdir=tuned")
+    cli(PROJECT, *command, "--workdir=recomputed", "--config.train.recompute")
+    still = last_weights(tmp_path / "still")
+    tuned = last_weights(tmp_path / "tuned")
     published = tiny_models.write_image_model(tmp_path / "again", name).base_model
     for key, param in published.named_parameters():
         torch.testing.assert_close(still[f"backbone.network.{key}"], param)
-    assert any(not torch.equal(one[key], still[key]) for key in one if key.startswith("backbone"))
-    assert relative_error(vector(two), vector(one)) < 1e-4
-    assert rows(tmp_path / "two")[0]["train/loss"] == pytest.approx(rows(tmp_path / "one")[0]["train/loss"])
+    assert any(not torch.equal(tuned[key], still[key]) for key in tuned if key.startswith("backbone"))
+    torch.testing.assert_close(last_weights(tmp_path / "recomputed"), tuned)
+
+
+def test_fine_tuning_with_batch_norm_agrees_on_two_processes(cli, tmp_path, models):
+    command = flags(models, "folder", "resnet", FINE_TUNING)
+    one = tmp_path / "one"
+    two = tmp_path / "two"
+    cli(PROJECT, *command, f"--workdir={one}")
+    run_command(2, "classification", *command, "--config.train.recompute", f"--workdir={two}")
+    assert relative_error(vector(last_weights(two)), vector(last_weights(one))) < 1e-4
+    assert rows(two)[0]["train/loss"] == pytest.approx(rows(one)[0]["train/loss"])
 
 
 def test_a_sweep_shares_the_cache_and_a_profile_times_the_head(cli, tmp_path, models):
-    command = flags(models, "probe", "dinov2", **{"data.cache_dir": "cache"})
+    command = flags(models, "probe", "dinov2", {"data.cache_dir": "cache"})
     log = cli(PROJECT, *command, "--mode=sweep", "--sweep=optim.lr=0.1,0.01", "--vmap=on", "--workdir=sweep")
     assert "2 runs were vmapped" in log.out and len(list(tmp_path.glob("cache/features-*"))) == 2
     cli(PROJECT, *command, "--mode=profile", "--workdir=profile")
-    assert json.loads((tmp_path / "profile/profile.json").read_text())["flops"] == 2 * 2 * 6 * 16 * 1000
+    # The forward pass and the weights' gradient, each a multiply-add, for 6 examples of 16 features.
+    assert read_json(tmp_path / "profile/profile.json")["flops"] == 2 * 2 * 6 * 16 * 1000

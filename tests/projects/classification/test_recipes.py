@@ -53,7 +53,8 @@ def test_every_published_recipe_is_pinned():
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_updates_and_rates(name):
-    config, expected = load_config(PROJECT, name), RECIPES[name]
+    config = load_config(PROJECT, name)
+    expected = RECIPES[name]
     recipe = PROJECT.build(config, None).recipe
     per_epoch = expected.updates_per_epoch
     assert name.replace("vit_", "vit-") == f"{config.data.dataset}_{config.model.name}"
@@ -72,7 +73,8 @@ def test_updates_and_rates(name):
 @pytest.mark.parametrize("name", RECIPES)
 def test_decay_and_trained_tensors(name):
     config = load_config(PROJECT, name)
-    task, options = PROJECT.build(config, None), config.optim
+    task = PROJECT.build(config, None)
+    options = config.optim
     params = task.blueprint.shapes()["params"]
     assert set(trainable_names(task)) == set(params)
     assert (options.name, options.momentum, options.warmup_momentum) == ("sgd", 0.9, 0.8)
@@ -92,12 +94,13 @@ def test_the_optimiser_decays_only_those_kernels():
     for name, update in updates.items():
         is_kernel = name.endswith("conv.weight") or name == "logits.weight"
         # Nesterov's first step is the rate times (1 + momentum) times the gradient, here the decay alone.
-        assert float(update.abs().max()) == pytest.approx(0.1 * 1.9 * 1e-4 * is_kernel)
+        assert float(update.abs().max()) == pytest.approx(0.1 * 1.9 * 1e-4 if is_kernel else 0)
 
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_augmentation(name):
-    config, expected = load_config(PROJECT, name), RECIPES[name]
+    config = load_config(PROJECT, name)
+    expected = RECIPES[name]
     pipeline = Preprocessing.from_config(config, default_spec(config))
     assert (pipeline.size, pipeline.padded, pipeline.flip) == (expected.size, expected.padded, expected.flip)
     assert (pipeline.crop, pipeline.crop_style, pipeline.min_area) == (0.5, "pad", 0.08)

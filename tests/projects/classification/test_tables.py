@@ -2,50 +2,46 @@
 
 import csv
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 from sklearn import metrics
 
-from core.config import apply_override
-from core.data import evaluation_batches, name_of
+from core.data import name_of
 from core.errors import UserError
-from core.launch.recipes import load_config
+from projects.classification.main import PROJECT
 from tests.helpers import read_json
-from tests.projects.registry import PROJECTS
+from tests.projects.classification.writers import QUICK, load
 
-PROJECT = PROJECTS["classification"]
-QUICK = (
-    "--config=folder",
-    "--config.model.name=convnet",
-    "--config.data.workers=0",
-    "--config.data.root=data",
-)
+
+def bits(number):
+    return [(number >> bit) & 1 for bit in range(3)]
 
 
 def write(root, table, name="labels.csv", count=4):
+    """A table, and images/<n>.png, whose red, green and blue are the lowest bits of n."""
     (root / "images").mkdir(parents=True, exist_ok=True)
     for number in range(count):
-        Image.new("RGB", (8, 8), tuple(255 * (number >> bit & 1) for bit in range(3))).save(
-            root / f"images/{number}.png"
-        )
+        colour = tuple(255 * bit for bit in bits(number))
+        Image.new("RGB", (8, 8), colour).save(root / f"images/{number}.png")
     (root / name).write_text(table)
 
 
-def load(root, **settings):
-    config = load_config(PROJECT, "folder")
-    for key, value in {"root": str(root), **settings}.items():
-        apply_override(config, f"data.{key}", value)
-    return PROJECT.load_data(config, None)
+def number_of(path):
+    return int(Path(path).stem)
 
 
 def labels_by_file(data):
-    found, classes = {}, np.array(data.spec["classes"])
+    """Each image's class or set of classes, in the order of the files' numbers."""
+    classes = np.array(data.spec["classes"])
+    found = {}
     for source in data.splits.values():
-        for row, label in enumerate(next(evaluation_batches(source, 99))["label"].numpy()):
-            found[name_of(source, row)[-5]] = set(classes[label > 0]) if label.ndim else str(classes[label])
-    return [found[file] for file in sorted(found)]
+        labels = source.read(np.arange(len(source)), None)["label"].numpy()
+        for row, label in enumerate(labels):
+            found[number_of(name_of(source, row))] = set(classes[label > 0]) if label.ndim else classes[label]
+    return [found[number] for number in sorted(found)]
 
 
 ONE = ["golden retriever", "=cat", "golden retriever", "=cat"]
@@ -56,6 +52,10 @@ CASES = {
     "an index column": (
         ",Image Name,class,age\n" + "".join(f"{n},{n}.png,{x},7\n" for n, x in enumerate(ONE)),
         ONE,
+    ),
+    "class numbers": (
+        "Width,Height,ClassId,Path\n8,8,1,0\n8,8,0,1\n8,8,1,2\n8,8,0,3\n",
+        ["1", "0", "1", "0"],
     ),
     "one-hot": ("file,A,B\n0,1,0\n1,0,1\n2,1.0,0.0\n3,0,1\n", ["A", "B", "A", "B"]),
     "one flag": ("id,has_cactus\n0,1\n1,0\n2,1\n3,0\n", ["1", "0", "1", "0"]),
@@ -94,6 +94,9 @@ def test_json_lines_and_a_row_for_each_label(tmp_path):
         ("file,label,split\n0,a,train\n1,b,train\n0,a,test\n", "in another split"),
         ("file,label,split\n0,a,train\n1,b,train\n2,c,test\n", "'c' is not among the training classes"),
         ("file,label,split\n0,a,train\n1,b,later\n", "neither train, val nor test"),
+        ("file,label,split\n0,a,train\n1,b,\n2,b,test\n", "line 3 has no split"),
+        ("file,label,phase\n0,a,train\n1,b,later\n2,b,test\n", "neither train, val nor test"),
+        ("file,label,is_val,is_test\n0,a,0,0\n1,b,1,1\n", "line 3 has both is_val and is_test"),
         ("file,label\n0,a\n9,b\n", "line 3: there is no image 9"),
         ("file,a,b\n0,1,0\n1,,1\n", "line 3: a is '', but must be 0 or 1"),
     ],
@@ -101,6 +104,44 @@ def test_json_lines_and_a_row_for_each_label(tmp_path):
 def test_what_is_unclear_or_wrong_is_refused(tmp_path, table, message):
     write(tmp_path, table)
     with pytest.raises(UserError, match=message):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ("file,label\n0,a;b\n1,a\n2,b\n3,b\n", "data.label_separator=none"),
+        ("file,label,PatientID\n0,a,7\n1,a,7\n2,b,8\n3,b,9\n", "set data.group_column"),
+        ("file,label\n0,a\n1,a\n2,b\n3,b\n3,b\n", "1 rows that repeat an earlier one"),
+        ("file,label,split\n0,0,train\n1,1,train\n2,0,test\n3,0,test\n", "If that is a placeholder"),
+        (
+            "file,age\n" + "".join(f"{n},{n % 15}.5\n" for n in range(20)),
+            "20 training images have 15 different",
+        ),
+    ],
+)
+def test_what_may_be_misread_gets_a_warning(tmp_path, caplog, table, message):
+    write(tmp_path, table, count=20)
+    load(tmp_path)
+    assert message in caplog.text
+
+
+def test_tables_whose_names_settle_nothing_are_chosen_by_a_key(tmp_path):
+    write(tmp_path, "file,label\n0,a\n1,b\n")
+    (tmp_path / "test_labels.csv").write_text("file,label\n2,b\n3,a\n")
+    with pytest.raises(UserError, match=r"with data\.table"):
+        load(tmp_path)
+    splits = load(tmp_path, table="labels.csv,test_labels.csv").splits
+    assert {name: source.labels.tolist() for name, source in splits.items()} == {
+        "train": [0, 1],
+        "test": [1, 0],
+    }
+
+
+def test_a_test_table_that_lacks_a_class_column_is_refused(tmp_path):
+    write(tmp_path, "file,a,b\n0,1,0\n1,0,1\n", "train.csv")
+    (tmp_path / "test.csv").write_text("file,a\n2,1\n3,0\n")
+    with pytest.raises(UserError, match="has no column 'b'"):
         load(tmp_path)
 
 
@@ -121,7 +162,7 @@ def test_folds_keep_groups_whole_and_a_sweep_averages_them(cli, tmp_path):
     held = []
     for fold in "012":
         val = load(tmp_path / "data", group_column="Patient", folds="3", fold=fold).splits["val"]
-        held += [int(name_of(val, row).split("/")[-1][:-4]) for row in range(len(val))]
+        held += [number_of(name_of(val, row)) for row in range(len(val))]
         assert len({number // 3 for number in held[-6:]}) == 2 and len(val) == 6
     assert sorted(held) == list(range(18))
     sweep = ("--mode=sweep", "--sweep=data.fold=0,1,2", "--config.data.folds=3", "--config.train.epochs=1")
@@ -131,16 +172,14 @@ def test_folds_keep_groups_whole_and_a_sweep_averages_them(cli, tmp_path):
 
 
 def test_a_run_with_several_labels_learns_and_its_csv_agrees_with_scikit_learn(cli, tmp_path):
-    names, truth = (
-        ["=red", "@green", "blue"],
-        np.array([[n >> bit & 1 for bit in range(3)] for n in range(32)]),
-    )
+    names = ["=red", "@green", "blue"]
+    truth = np.array([bits(n) for n in range(32)])
     lines = [f"{n},{','.join(map(str, x))},{'test' if n < 8 else 'train'}" for n, x in enumerate(truth)]
     write(tmp_path / "data", "\n".join([f"file,{','.join(names)},split", *lines]), count=32)
     settings = ("train.epochs=12", "train.batch_size=8", "train.balance=weights", "data.holdout=0.2")
     cli(PROJECT, *QUICK, *(f"--config.{x}" for x in settings), "--workdir=run")
     printed = cli(PROJECT, "--workdir=run", "--mode=predict", "--input=data/images", "--output=out.csv").out
-    predicted = {int(x["input"].split("/")[-1][:-4]): x for x in map(json.loads, printed.splitlines())}
+    predicted = {number_of(x["input"]): x for x in map(json.loads, printed.splitlines())}
     scores = [list(predicted[n]["probabilities"].values()) for n in range(8)]
     chosen = [[name in predicted[n]["labels"] for name in names] for n in range(8)]
     found = read_json(tmp_path / "run/summary.json")["metrics"]

@@ -1,9 +1,11 @@
-import importlib
+"""The models, the step and the learning-rate schedule."""
 
 import pytest
 import torch
 
 from core import rng, testing
+from core.backbones import is_pretrained
+from core.launch.recipes import load_config
 from core.model import initialize
 from core.optim import Clock
 from core.train import init_state, make_train_step
@@ -12,6 +14,7 @@ from projects.classification.main import PROJECT
 from projects.classification.models import build_model, output_layer
 from projects.classification.recipe import rate_schedule
 from projects.classification.task import build
+from tests import tiny_models
 from tests.helpers import double, read_json, relative_error, vector
 
 FAMILIES = [
@@ -43,15 +46,17 @@ def test_every_family_trains_all_its_parameters(name):
     task = small_task(name)
     testing.check_gradients(task, task.example_batch(size=8))
     params = init_state(task)["params"]
-    assert [key for key, x in params.items() if len(x) == 10] == [
-        key for key in params if key.startswith(f"{output_layer(name)}.")
-    ]
+    per_class = [key for key, param in params.items() if len(param) == 10]
+    assert per_class == [key for key in params if key.startswith(f"{output_layer(name)}.")]
 
 
 @pytest.mark.parametrize("name", ["convnet", "resnet20", "mobilenetv3-small", "vit-tiny"])
 def test_recomputation_gives_the_same_step(name):
-    tasks = [small_task(name, recompute=flag) for flag in (False, True)]
-    testing.assert_identical(*(make_train_step(t)(init_state(t), t.example_batch())[0] for t in tasks))
+    def state_after_a_step(recompute):
+        task = small_task(name, recompute=recompute)
+        return make_train_step(task)(init_state(task), task.example_batch())[0]
+
+    testing.assert_identical(state_after_a_step(False), state_after_a_step(True))
 
 
 def test_inductor_gives_the_same_step():
@@ -60,16 +65,23 @@ def test_inductor_gives_the_same_step():
     config.augment.mix_probability = 1.0
     plain = build(config)
     config.train.compile = True
-    state, batch = double(init_state(plain)), plain.example_batch()
-    eager, compiled = (make_train_step(task)(state, batch)[0] for task in (plain, build(config)))
+    state = double(init_state(plain))
+    batch = plain.example_batch()
+    eager, _ = make_train_step(plain)(state, batch)
+    compiled, _ = make_train_step(build(config))(state, batch)
     # After one step the velocity is the gradient. Augmentation stays in float32, which sets the tolerance.
-    assert relative_error(*(vector(s["opt"]["momentum"]["velocity"]) for s in (compiled, eager))) < 1e-5
+    expected = vector(eager["opt"]["momentum"]["velocity"])
+    assert relative_error(vector(compiled["opt"]["momentum"]["velocity"]), expected) < 1e-5
     torch.testing.assert_close(compiled["buffers"], eager["buffers"], rtol=1e-5, atol=1e-7)
 
 
 @pytest.mark.parametrize("name", PROJECT.config_names())
-def test_every_config_builds_and_takes_a_step(name):
-    config = importlib.import_module(f"projects.classification.configs.{name}").get_config()
+def test_every_config_builds_and_takes_a_step(name, tmp_path):
+    config = load_config(PROJECT, name)
+    if is_pretrained(config.model.name):  # Tests download nothing.
+        pytest.importorskip("transformers")
+        tiny_models.write_image_model(tmp_path, "dinov2")
+        config.model.name = str(tmp_path)
     config.data.image_size = min(config.data.image_size, 32)
     task = build(config)
     assert make_train_step(task)(init_state(task), task.example_batch(size=2))[1]["loss"].isfinite()

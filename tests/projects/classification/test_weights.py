@@ -13,17 +13,16 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch import nn
-from torch.nn import functional as F
 
 from core import rng
 from core.data.images import decode_image, resize
 from core.errors import UserError
-from core.nn import RESNETS, ResNet
+from core.nn import ResNet
 from core.storage import Weights, read_weights
 from projects.classification.main import PROJECT
 from projects.classification.weights import import_weights
 from tests.helpers import read_json, write_image_folder
-from tests.reference import fill
+from tests.projects.classification.timm_resnet import timm_resnet
 
 TIMMS_VIEW = {"input_size": [3, 64, 64], "crop_pct": 0.95, "interpolation": "bicubic"}
 UNTRAINED = ["--config=smoke", "--config.optim.lr=0", "--config.train.stop_at_step=1"]
@@ -46,9 +45,8 @@ def test_fine_tuning_keeps_the_head_only_for_the_same_classes(cli, tmp_path):
         assert "Loaded" in (tmp_path / workdir / "log.txt").read_text()
         tuned = load_file(tmp_path / workdir / "last.safetensors")
         assert torch.equal(tuned["layers.0.0.conv.weight"], first["layers.0.0.conv.weight"])
-        return torch.equal(
-            tuned["logits.weight"], first["logits.weight"]
-        ), "Left as initialised: logits" in log
+        has_same_head = torch.equal(tuned["logits.weight"], first["logits.weight"])
+        return has_same_head, "Left as initialised: logits" in log
 
     assert start_from_first("same") == (True, False)
     for split in ("train", "test"):
@@ -81,78 +79,25 @@ def test_upstreams_pickled_modules(cli, tmp_path, monkeypatch, finished):
         model = package.Model()
         model.logits = nn.Sequential(nn.Linear(784, 4), nn.ReLU(), nn.Dropout(), nn.Linear(4, 3))
         model.logits[3].bias.data[favourite] = 50
-        model.model_type, model.in_channels, model.num_classes, model.classes = "mlp", 784, 3, ["a", "b", "c"]
+        model.model_type = "mlp"
+        model.in_channels = 784
+        model.num_classes = 3
+        model.classes = ["a", "b", "c"]
         return model.half()
 
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "classification", package)
         patch.setitem(sys.modules, "classification.models", package)
-        models = (
-            {"model": pickled(2), "model_ema": None}
-            if finished
-            else {"model": pickled(0), "model_ema": pickled(2)}
-        )
+        if finished:
+            models = {"model": pickled(2), "model_ema": None}
+        else:
+            models = {"model": pickled(0), "model_ema": pickled(2)}
         torch.save({"epoch": -1, "best_accuracy": 0.5, "optimizer": None, **models}, tmp_path / "best.pt")
     Image.new("L", (28, 28)).save(tmp_path / "blank.png")
     arguments = ["--mode=predict", "--input=blank.png", "--config.init.weights=best.pt"]
     assert "--config" in cli(PROJECT, *arguments, code=2).err
-    assert (
-        cli(PROJECT, *arguments, "--config=mnist_mlp", "--config.model.hidden_channels=4").lines[0]["label"]
-        == "c"
-    )
-
-
-def timm_resnet(name):
-    """Synthetic weights under timm's names, and that network's forward pass written out on them."""
-    layout, shapes = RESNETS[name], {}
-
-    def unit(conv, norm, *shape):
-        shapes[f"{conv}.weight"] = shape
-        shapes.update(
-            {f"{norm}.{leaf}": shape[:1] for leaf in ("weight", "bias", "running_mean", "running_var")}
-        )
-
-    unit("conv1", "bn1", width := 64, 3, 7, 7)
-    blocks = [
-        (f"layer{s + 1}.{b}", out) for s, out in enumerate(layout.widths) for b in range(layout.depths[s])
-    ]
-    for block, out in blocks:
-        convs = (
-            [(out // 4, width, 1), (out // 4, out // 4, 3), (out, out // 4, 1)]
-            if layout.bottleneck
-            else [(out, width, 3), (out, out, 3)]
-        )
-        for n, (outputs, inputs, k) in enumerate(convs, 1):
-            unit(f"{block}.conv{n}", f"{block}.bn{n}", outputs, inputs, k, k)
-        if out != width:
-            unit(f"{block}.downsample.0", f"{block}.downsample.1", out, width, 1, 1)
-        width = out
-    filled = fill.state_dict(shapes | {"fc.weight": (7, width), "fc.bias": (7,)}, 0)
-    w = {key: torch.from_numpy(value) for key, value in filled.items()}
-
-    def apply(x, conv, norm, stride=1):
-        x = F.conv2d(x, w[f"{conv}.weight"], stride=stride, padding=w[f"{conv}.weight"].shape[-1] // 2)
-        return F.batch_norm(
-            x, *(w[f"{norm}.{leaf}"] for leaf in ("running_mean", "running_var", "weight", "bias"))
-        )
-
-    def forward(x):
-        x = F.max_pool2d(apply(x, "conv1", "bn1", 2).relu(), 3, 2, 1)
-        for block, _ in blocks:
-            stride, y = 2 if block.endswith(".0") and block != "layer1.0" else 1, x
-            for n in range(1, 3 + layout.bottleneck):
-                y = apply(
-                    y.relu(),
-                    f"{block}.conv{n}",
-                    f"{block}.bn{n}",
-                    stride if n == 1 + layout.bottleneck else 1,
-                )
-            if f"{block}.downsample.0.weight" in w:
-                x = apply(x, f"{block}.downsample.0", f"{block}.downsample.1", stride)
-            x = (x + y).relu()
-        return F.linear(x.mean((2, 3)), w["fc.weight"], w["fc.bias"])
-
-    return w, forward
+    [line] = cli(PROJECT, *arguments, "--config=mnist_mlp", "--config.model.hidden_channels=4").lines
+    assert line["label"] == "c"
 
 
 @pytest.mark.parametrize("name", ["resnet18", "resnet34", "resnet50"])
@@ -161,7 +106,8 @@ def test_timm_resnets_compute_the_same_function(tmp_path, name):
     save_file(tensors, tmp_path / "model.safetensors")
     weights = import_weights(tmp_path / "model.safetensors")
     assert weights.config["model"] == {"name": name}
-    model, images = ResNet(name, 3, 7).eval(), rng.normal(rng.key(0), (2, 3, 40, 40))
+    model = ResNet(name, 3, 7).eval()
+    images = rng.normal(rng.key(0), (2, 3, 40, 40))
     model.load_state_dict(weights.tensors)
     torch.testing.assert_close(model(images), forward(images), rtol=1e-4, atol=1e-4)
 
@@ -181,10 +127,9 @@ def test_hub_weights_by_name(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", fetch)
     write_image_folder(tmp_path / "data", count=1)
     arguments = ["--config=folder", "--config.data.root=data", "--config.train.epochs=1"]
-    assert (
-        "hf:someone/typo: 404"
-        in cli(PROJECT, *arguments, "--config.init.weights=hf:someone/typo", code=2).err
-    )
+    arguments += ["--config.data.workers=0", "--config.data.image_size=32"]
+    error = cli(PROJECT, *arguments, "--config.init.weights=hf:someone/typo", code=2).err
+    assert "hf:someone/typo: 404" in error
     log = cli(PROJECT, *arguments, "--config.init.weights=hf:someone/resnet18").err
     assert "Left as initialised: logits.weight" in log
     assert "data.keep_aspect=True, data.interpolation=bicubic" in log
@@ -204,9 +149,9 @@ def photo(path):
     return picture
 
 
-def normalised(pixels):
-    mean, std = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
-    return ((torch.tensor(np.array(pixels)) / 255 - mean) / std).permute(2, 0, 1)[None]
+def normalised(pixels, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)):
+    values = torch.tensor(np.array(pixels)) / 255
+    return ((values - torch.tensor(mean)) / torch.tensor(std)).permute(2, 0, 1)[None]
 
 
 def predicted_probabilities(cli, weights, *flags):
@@ -237,6 +182,24 @@ def test_timms_and_torchvisions_weights_bring_their_resizing(
         (tmp_path / "config.json").write_text(json.dumps({"pretrained_cfg": view}))
     pixels = photo(tmp_path / "photos/a.png").resize(resized, interpolation).crop(box)
     assert predicted_probabilities(cli, "model.safetensors", *flags) == top_five(forward(normalised(pixels)))
+
+
+def test_timms_weights_bring_their_mean_and_std(cli, tmp_path, resnet18):
+    tensors, forward = resnet18
+    save_file(tensors, tmp_path / "model.safetensors")
+    statistics = {"mean": [0.5, 0.5, 0.5], "std": [0.5, 0.4, 0.3]}
+    (tmp_path / "config.json").write_text(json.dumps({"pretrained_cfg": TIMMS_VIEW | statistics}))
+    pixels = photo(tmp_path / "photos/a.png").resize((100, 67), Image.BICUBIC).crop((18, 2, 82, 66))
+    expected = forward(normalised(pixels, **statistics))
+    assert predicted_probabilities(cli, "model.safetensors") == top_five(expected)
+
+
+def test_an_antialiased_resnet_is_not_taken_for_a_plain_one(tmp_path):
+    tensors = {"conv1.weight": torch.zeros(1), "layer1.0.conv1.weight": torch.zeros(1)}
+    save_file(tensors, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps({"architecture": "resnetblur50"}))
+    with pytest.raises(UserError, match="timm:resnetblur50"):
+        import_weights(tmp_path / "model.safetensors")
 
 
 def test_upstreams_weights_bring_their_squashed_and_cropped_view(cli, tmp_path):

@@ -17,12 +17,14 @@ def resized(image: Tensor, height: int, width: int, interpolation: str) -> Tenso
 
 
 def evaluation_view(image: Tensor, view: View) -> Tensor:
-    """uint8 [C, size, size] from [C, H, W]: resized, with its centre cut out."""
+    """Resizes a uint8 image [C, H, W] as `view` says, and takes the centre crop [C, size, size]."""
     height = width = view["resize"]
     if view["keep_aspect"]:
         shorter = min(image.shape[1:])
-        height, width = (int(view["resize"] * side / shorter) for side in image.shape[1:])
+        height = int(view["resize"] * image.shape[1] / shorter)
+        width = int(view["resize"] * image.shape[2] / shorter)
     size = view["size"]
-    halves = [(side - size) / 2 for side in (height, width)]
-    top, left = (round(half) if view["round_crop"] else int(half) for half in halves)
+    to_pixel = round if view["round_crop"] else int
+    top = to_pixel((height - size) / 2)
+    left = to_pixel((width - size) / 2)
     return resized(image, height, width, view["interpolation"])[:, top : top + size, left : left + size]

@@ -1,0 +1,68 @@
+"""The source of examples: images from files or an array, with their labels."""
+
+import dataclasses
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from core.data import ArraySource, Batch, Content, Draw
+from core.data.cache import take_rows
+from core.data.folders import FileList
+from core.data.images import decode_image
+from core.data.packed import origin
+from projects.classification.preprocessing import Preprocessing, as_channels_first
+
+
+@dataclasses.dataclass(frozen=True)
+class Images:
+    """A `Source` of "image", uint8 [B, C, H, W], and "label", [B] or multi-hot [B, classes].
+
+    Its features can be cached (`core.features.Cacheable`).
+    """
+
+    images: FileList | np.ndarray
+    labels: np.ndarray
+    channels: int
+    preprocessing: Preprocessing
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
+        return {"image": self._read_images(indices, draw)} | self.read_labels(indices, draw)
+
+    def _read_images(self, indices: np.ndarray, draw: Draw | None) -> Tensor:
+        """Random crops for training, which has a `draw`, and otherwise centre crops."""
+        pipeline = self.preprocessing
+        if isinstance(self.images, FileList):
+            images = (decode_image(self.images[index], self.channels) for index in indices)
+        else:
+            batch = as_channels_first(take_rows(self.images, indices))
+            is_resized_later = pipeline.crops_in_step if draw else pipeline.view is None
+            if is_resized_later:
+                return batch
+            images = (image for image in batch)
+        if draw:
+            return pipeline.crop_each(images, draw.keys)
+        return torch.stack([pipeline.centre(image) for image in images])
+
+    def read_labels(self, indices: np.ndarray, draw: Draw | None) -> Batch:
+        return {"label": torch.from_numpy(self.labels[indices].astype(np.int64))}
+
+    def class_labels(self) -> np.ndarray:
+        return self.labels
+
+    def inputs(self) -> FileList | np.ndarray:
+        return self.images
+
+    def name(self, index: int) -> str:
+        return origin(self.images[index]) if isinstance(self.images, FileList) else f"example {index}"
+
+    def identity(self) -> bytes:
+        if isinstance(self.images, FileList):
+            return self.images.packed.tobytes() + self.labels.tobytes()
+        return ArraySource(images=self.images, labels=self.labels).identity()
+
+    def contents(self) -> list[Content]:
+        return [self.identity(), self.images]
