@@ -1,199 +1,299 @@
-"""Builds the splits and the spec: labelled faces to train on, and pairs to verify."""
+"""Builds the splits and the spec from the config: labelled faces to train on, and pairs to verify."""
 
-import functools
-import hashlib
 import logging
-from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from ml_collections import ConfigDict
 
-from core.data import Data, Screen, Source, Spec, limit, open_root
-from core.data.cache import cached_arrays
-from core.data.folders import composed, numbered
+from core.data import Data, Screen, Source, class_folders, limit, open_root
+from core.data.folders import composed, folders_at, numbered, split_in_name
 from core.data.images import IMAGE_SUFFIXES
 from core.errors import UserError, abridge
-from projects.invreg import configs, groups, identities, synthetic
-from projects.invreg.faces import Faces, Files, PairedFaces, PairList, Records, decode_face
+from core.paths import user_path
+from projects.invreg import configs, groups, held_out, identities, layout, pairs, synthetic
+from projects.invreg.crops import warn_of_photograph
+from projects.invreg.faces import Faces, Files, PairedFaces, PairList, Store
 from projects.invreg.identities import People
-from projects.invreg.pairs import descent, find_pairs, open_pairs
-from third_party import lfw, recordio
+from projects.invreg.records import read_records
+from projects.invreg.spec import FaceSpec, roster_hash
+from third_party.lfw import rfw
 
 _log = logging.getLogger(__name__)
 _LAYOUT = """\
   FOLDER/train.rec (and train.idx), or FOLDER/[train/ or images/]<identity>/*.jpg
   FOLDER/<name>.bin or <name>.txt, for each name in data.val_pairs and data.test_pairs
 with every face aligned."""
-_SPARSE_LABELS = 400_000
-"""Labels may exceed the number of records up to here, as in a sample of the largest public sets."""
+_MS1MV2 = FaceSpec(identities=85_742, examples=5_822_653)
+_SCORED_SPLITS = ("val", "test")
+
+PairLists: TypeAlias = dict[str, dict[str, PairList]]
+"""By split, and then by group."""
 
 
-def default_spec(config: ConfigDict) -> Spec:
+class _TrainingSet(NamedTuple):
+    """Images with their `labels` [N], the identities' `names`, and the spec's hash of those."""
+
+    store: Store
+    labels: np.ndarray
+    names: list[str]
+    roster: str
+
+
+def default_spec(config: ConfigDict) -> FaceSpec:
     """The sizes of the synthetic set, or else of MS1MV2."""
-    if people := config.data.synthetic_identities:
-        return {"identities": people, "examples": people * synthetic.IMAGES_EACH}
-    return {"identities": 85_742, "examples": 5_822_653}
+    people = config.data.synthetic_identities
+    if people:
+        return FaceSpec(identities=people, examples=people * synthetic.IMAGES_EACH)
+    return _MS1MV2.copy()
 
 
-def load(config: ConfigDict, spec: Spec | None = None) -> Data:
+def load(config: ConfigDict, spec: FaceSpec | None = None) -> Data:
     """The data for training or, given the spec of some weights, only the pairs that score them."""
     configs.check(config)
-    generated = config.data.synthetic_identities and not config.data.root
-    root = synthetic.folder(config) if generated else open_root(config, _LAYOUT, in_place=IMAGE_SUFFIXES)
-    screen = Screen(config)
-    lists = {split: _pair_lists(config, root, split, screen) for split in ("val", "test")}
-    generator = root.name if generated else ""
-    records = [path for folder in descent(root) if (path := folder / "train.rec").is_file()]
-    makes_pairs = config.data.holdout > 0 and not records and not any(lists.values())
-    if spec is None or makes_pairs:
-        if records:
-            faces, roster = _from_records(config, records[0], screen)
-            names = numbered(int(faces.labels.max(initial=-1)) + 1)
+    return _Loader(config).load(spec)
+
+
+class _Loader:
+    """Reads the data set that a config names.
+
+    Attributes:
+        chain: The root, and the folders below it that lead to the training faces.
+        pair_files: By split and then by group.
+        makes_pairs: Whether pairs come from held-out identities, since no file has any.
+    """
+
+    def __init__(self, config: ConfigDict) -> None:
+        self.config = config
+        self.options = config.data
+        self.screen = Screen(config)
+        self.is_synthetic = self.options.synthetic_identities > 0 and not self.options.root
+        if self.is_synthetic:
+            self.root = synthetic.folder(config)
         else:
-            faces, names, made = _from_folders(config, root, screen, spec, makes_pairs)
-            roster = repr(names).encode()
-            lists = lists | made
-    splits: dict[str, Source] = {
-        x: PairedFaces(own, config.data.image_size) for x, own in lists.items() if own
-    }
-    if spec is not None:
-        return screen.data(splits, spec, generator)
+            self.root = open_root(config, _LAYOUT, in_place=IMAGE_SUFFIXES)
+        self.chain = layout.descent(self.root)
+        self.record_file = self.chain[-1] / layout.RECORD_FILE
+        self.pair_files = self._find_pair_files()
+        self.makes_pairs = self.options.holdout > 0 and not self.pair_files and not self.record_file.is_file()
 
-    count = int(faces.labels.max(initial=-1)) + 1
-    if count < 2:
-        raise UserError(f"{root} has faces of fewer than two people. Lay it out as\n{_LAYOUT}")
-    train = limit(faces, config.data.limit)
-    found = {"identities": count, "examples": len(train), "roster": _short_hash(roster)}
-    found |= groups.spec_entries(config, names[:count], bool(generated))
-    return screen.data({"train": train} | splits, found, generator)
+    def load(self, spec: FaceSpec | None) -> Data:
+        pair_lists = self._read_pair_files()
+        if spec is not None:
+            if self.makes_pairs:
+                pair_lists = _make_pairs(self._people_to_score(spec))
+            return self._finish({}, pair_lists, spec)
 
+        if self.record_file.is_file():
+            training = self._read_records()
+        else:
+            people = self._scan_training_people()
+            if self.makes_pairs:
+                people, held = self._hold_out(people)
+                pair_lists = _make_pairs(held)
+            training = _TrainingSet(Files(people.files), people.labels, people.names, people.roster())
+        if len(np.unique(training.labels)) < 2:
+            raise UserError(f"{self.root} has faces of fewer than two people. Lay it out as\n{_LAYOUT}")
+        if not self.is_synthetic:
+            self._report_unused(training.store, pair_lists)
 
-def _short_hash(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]
+        faces = limit(Faces(training.store, training.labels, self.options.image_size), self.options.limit)
+        return self._finish({"train": faces}, pair_lists, self._spec(training, examples=len(faces)))
 
+    def _finish(self, splits: dict[str, Source], pair_lists: PairLists, spec: FaceSpec) -> Data:
+        for split, by_group in pair_lists.items():
+            kept = {}
+            for group, pair_list in by_group.items():
+                warn_of_photograph(pair_list.store.fetch(pair_list.pairs[0, 0]), self.options.image_size)
+                kept[group] = pairs.limited(pair_list, self.options.limit)
+                _log_pairs(split, group, kept[group])
+            splits[split] = PairedFaces(kept, self.options.image_size)
+        return self.screen.data(splits, spec, self.root.name if self.is_synthetic else "")
 
-def _pair_files(config: ConfigDict, root: Path, split: str) -> list[tuple[str, Path]]:
-    """Each group's name and file. Where pairs would otherwise be made, RFW's own lists are taken."""
-    names = config.data[f"{split}_pairs"]
-    if split == "test" and config.data.holdout and not (names or config.data.val_pairs):
-        return list(lfw.rfw_lists(descent(root)).items())
-    return [find_pairs(str(name), root, f"data.{split}_pairs") for name in names]
+    # Pairs from files.
 
+    def _find_pair_files(self) -> dict[str, dict[str, Path]]:
+        files = {}
+        for split in _SCORED_SPLITS:
+            key = f"{split}_pairs"
+            if self.options[key]:
+                files[split] = pairs.find_groups(self.options[key], self.root, f"data.{key}")
+        if not files and self.options.holdout > 0:  # RFW's own lists are better than pairs of our making.
+            rfw_lists = rfw.pair_lists(self.chain)
+            if rfw_lists:
+                files["test"] = rfw_lists
+        return files
 
-def _pair_lists(config: ConfigDict, root: Path, split: str, screen: Screen) -> dict[str, PairList]:
-    lists = {}
-    for group, path in _pair_files(config, root, split):
-        store, pairs, same = open_pairs(path, config.data.cache_dir, root, config.data[f"{split}_folds"])
-        inputs = store.files if isinstance(store, Files) else [path]
-        intact = screen.records("faces", inputs, len(store), functools.partial(decode_face, store))[
-            pairs
-        ].all(1)
-        pairs, same = pairs[intact], same[intact]
-        if group in lists:
-            raise UserError(f"data.{split}_pairs has two files named {group}, which names their results.")
-        if set(same.tolist()) != {0, 1}:
-            raise UserError(
-                f"To be scored, {path} must label every pair, and have genuine and impostor ones."
-            )
-        if config.data.limit:
-            kinds = (np.flatnonzero(same == kind)[: max(1, config.data.limit // 2)] for kind in (0, 1))
-            kept = np.sort(np.concatenate([*kinds]))
-            pairs, same = pairs[kept], same[kept]
-        lists[group] = PairList(store, pairs, same)
-    return lists
+    def _read_pair_files(self) -> PairLists:
+        pair_lists: PairLists = {}
+        for split, files in self.pair_files.items():
+            pair_lists[split] = {}
+            for group, path in files.items():
+                opened = pairs.open_pairs(
+                    path, self.options.cache_dir, self.root, self.options[f"{split}_folds"]
+                )
+                pair_lists[split][group] = pairs.scorable(opened, path, self.screen)
+        return pair_lists
 
+    # Training faces.
 
-def _from_records(config: ConfigDict, path: Path, screen: Screen) -> tuple[Faces, bytes]:
-    inputs, cache_dir = [path, path.with_suffix(".idx")], config.data.cache_dir
-    offsets = cached_arrays(
-        cache_dir, "image-offsets", inputs, lambda: [{"all": recordio.image_offsets(path)}]
-    )["all"]
-    store = Records(path, offsets)
-    if not (
-        intact := screen.records("records", inputs, len(store), functools.partial(decode_face, store))
-    ).all():
-        store = Records(path, offsets[intact])
+    def _read_records(self) -> _TrainingSet:
+        options = self.options
+        if options.train_folds:
+            raise UserError(f"data.train_folds picks people by name, and {self.record_file} has no names.")
+        if options.min_images > 1 or options.label_level > 1:
+            _log.warning("data.min_images and data.label_level do not apply to %s.", self.record_file)
+        store, labels = read_records(self.record_file, options.cache_dir, self.screen)
+        image_counts = np.bincount(labels)
+        return _TrainingSet(store, labels, numbered(len(image_counts)), roster_hash(image_counts.tobytes()))
 
-    def chunks() -> Iterator[dict[str, np.ndarray]]:
-        _log.info("Reading the labels of %s, once.", path)
-        with path.open("rb", buffering=0) as file:
-            found = (recordio.read_record(file, int(offset)).labels for offset in store.offsets)
-            table = np.fromiter(((x[0], len(x)) for x in found), (np.float32, 2))
-            yield {"all": table[:, 0], "most": table[:, 1].max(initial=0, keepdims=True)}
+    def _scan_training_people(self) -> People:
+        folder = self.chain[-1]
+        self.screen.layout = f"<identity>/ in {folder}"
+        names = self._identity_folders(folder)
+        if self.options.train_folds:
+            wanted = pairs.people_in(self.pair_files.get("test", {}).values(), self.options.train_folds)
+            left_out = [name for name in names if _person(name) not in wanted]
+            self.screen.pass_over("identities outside data.train_folds", left_out)
+            names = [name for name in names if _person(name) in wanted]
+        for split, files in self.pair_files.items():
+            seen = set(map(_person, names)) & pairs.people_in(files.values(), self.options[f"{split}_folds"])
+            if seen:
+                _log.warning(
+                    "%d people of the %s pairs are trained on, which flatters its scores.", len(seen), split
+                )
+        return self._scan(folder, names)
 
-    screen.layout = f"the records of {path}"
-    cached = cached_arrays(cache_dir, f"first-labels-{len(store)}", inputs, chunks)
-    labels = cached["all"]
-    if cached["most"][0] > 2:  # InsightFace's own records may have two.
-        screen.pass_over("files' labels after each record's first", [str(path)])
-    if labels.max(initial=0) > 2**24:
+    def _identity_folders(self, folder: Path) -> list[str]:
+        names = folders_at(folder, max(1, self.options.label_level))
+        class_folders.check_names(self.config, folder, names, "identities")
+        return identities.with_enough_images(folder, names, self.options.min_images, self.screen)
+
+    def _scan(self, folder: Path, names: list[str]) -> People:
+        people = identities.scan_people(folder, names, max(1, self.options.label_level), self.screen)
+        class_folders.warn_of_deeper_level(self.config, folder, people.files.folders(), "identities")
+        return people
+
+    def _report_unused(self, training: Store, pair_lists: PairLists) -> None:
+        """Speaks of whatever else lies in the root, and of training faces that look like something else."""
+        stores = [training]
+        for by_group in pair_lists.values():
+            stores += [pair_list.store for pair_list in by_group.values()]
+        used = [store.files.root for store in stores if isinstance(store, Files)]
+        layout.report_unused(self.chain, used, self.screen)
+        if not self.pair_files:
+            unused = map(str, pairs.likely_pair_files(self.root))
+            self.screen.pass_over("pair files", unused, "To score on them, name them in data.test_pairs.")
+        for folder in self.chain[1:]:
+            if split_in_name(folder.name) in _SCORED_SPLITS:
+                _log.warning("Training on %s, which is named like a split to be scored.", folder)
+        if isinstance(training, Files):
+            warn_of_photograph(training.fetch(0), self.options.image_size)
+
+    # Pairs from held-out identities.
+
+    def _scan_held_out_folders(self) -> dict[str, People]:
+        folders = layout.held_out_folders(self.chain)
+        return {
+            split: self._scan(folder, self._identity_folders(folder)) for split, folder in folders.items()
+        }
+
+    def _hold_out(self, people: People) -> tuple[People, dict[str, People]]:
+        """Those left to train on, and by split those to verify: the val/ and test/ folders', or a share."""
+        held = self._scan_held_out_folders()
+        for others in held.values():
+            seen = sorted(set(others.names) & set(people.names))
+            if seen:
+                _log.warning(
+                    "%d people of %s are trained on too: %s.", len(seen), others.files.root, abridge(seen)
+                )
+        if held:
+            return people, held
+        is_held = held_out.choose(people, self.options.holdout, self.config.train.batch_size)
+        if not is_held.any():
+            _log.warning("%d identities are too few to hold some out, so there is no score.", len(is_held))
+            return people, {}
+        _log.info(
+            "Of %s identities, %s are held out for test pairs.", f"{len(is_held):,}", f"{is_held.sum():,}"
+        )
+        return people.where(~is_held), {"test": people.where(is_held)}
+
+    def _people_to_score(self, spec: FaceSpec) -> dict[str, People]:
+        """Those whom training held out, if the weights were trained on this set. Otherwise everyone."""
+        held = self._scan_held_out_folders()
+        if held:
+            return held
+        people = self._scan_training_people()
+        is_held = held_out.choose(people, self.options.holdout, self.config.train.batch_size)
+        if is_held.any() and spec.get("roster") == people.where(~is_held).roster():
+            return {"test": people.where(is_held)}
         _log.warning(
-            "%s has labels above 2²⁴, where float32 cannot tell neighbouring identities apart.", path
+            "The weights come from no run that held identities of %s out, so pairs are made from all %d. "
+            "Any of them that the weights were trained on flatter the scores.",
+            self.root,
+            len(people.names),
         )
-    count = recordio.identity_count(path) or max(len(store), _SPARSE_LABELS)
-    if len(wrong := np.flatnonzero(~((labels >= 0) & (labels < count) & (labels == np.floor(labels))))):
-        raise UserError(
-            f"{store.name(wrong[0])} has the label {labels[wrong[0]]:g}, outside the whole "
-            f"numbers 0 … {count - 1}."
-        )
-    faces = Faces(store, np.array(labels, np.int64), config.data.image_size)
-    return faces, np.bincount(faces.labels).tobytes()
+        return {"test": people}
+
+    # The spec.
+
+    def _spec(self, training: _TrainingSet, examples: int) -> FaceSpec:
+        count = int(training.labels.max()) + 1
+        spec = FaceSpec(identities=count, examples=examples, roster=training.roster)
+        known = self._known_groups(training.names[:count])
+        if known is not None:
+            spec["groups"] = groups.encode(known)
+
+        given = []
+        for entry in self.config.partition.initial:
+            given += groups.read_partitions(user_path(entry), count, training.roster)
+        if self.config.partition.use_groups:
+            if known is None:
+                raise UserError("partition.use_groups needs data.groups.")
+            given.append(known)
+        if given:
+            spec["given_partitions"] = [groups.encode(partition) for partition in given]
+        return spec
+
+    def _known_groups(self, names: list[str]) -> np.ndarray | None:
+        if not self.options.groups:
+            return synthetic.groups(len(names)) if self.is_synthetic else None
+        if self.options.groups == "folders":
+            return groups.from_folders(names)
+        table = user_path(self.options.groups)
+        candidates = [table] + [folder / table for folder in self.chain]
+        found = [path for path in candidates if path.is_file()]
+        if not found:
+            raise UserError(f"data.groups: there is no {table} here or in {self.root}.")
+        return groups.from_table(found[0], names)
 
 
-def _people(config: ConfigDict, root: Path, split: str, folds: tuple[int, ...]) -> set[str]:
-    """The people whom some folds of a split's text files name."""
-    files = [path for _, path in _pair_files(config, root, split) if path.suffix.lower() != ".bin"]
-    faces = (face for path in files for pair in lfw.read_pairs(path, folds) for face in pair[:2])
-    return {composed(Path(face.name).parent.name if face.number is None else face.name) for face in faces}
+def _person(folder: str) -> str:
+    """An identity's name, as a list of pairs would write it."""
+    return composed(identities.own_name(folder))
 
 
-def _from_folders(
-    config: ConfigDict, root: Path, screen: Screen, spec: Spec | None, makes_pairs: bool
-) -> tuple[Faces, list[str], dict[str, dict[str, PairList]]]:
-    """The training faces, who they are, and by split any pairs that are made from other identities."""
-    folder = descent(root)[-1]
-    screen.layout = f"<identity>/ in {folder}"
-    names = identities.identity_folders(config, folder, screen)
-    if config.data.train_folds:
-        wanted = _people(config, root, "test", config.data.train_folds)
-        screen.pass_over(
-            "identities outside data.train_folds", (x for x in names if composed(x) not in wanted)
-        )
-        names = [name for name in names if composed(name) in wanted]
-    for split in ("val", "test"):
-        listed = _people(config, root, split, config.data[f"{split}_folds"])
-        if seen := {composed(name.rpartition("/")[2]) for name in names} & listed:
+def _make_pairs(held: dict[str, People]) -> PairLists:
+    pair_lists = {}
+    for split, people in held.items():
+        pair_list = held_out.make_pairs(people)
+        if pair_list is None:
             _log.warning(
-                "%d people of the %s pairs are trained on, which flatters its scores.", len(seen), split
+                "There is no %s score: pairs need two identities in %s, one of them with two images.",
+                split,
+                people.files.root,
             )
-    people = identities.scan_people(config, folder, names, screen)
-    held: dict[str, People] = {}
-    if makes_pairs:
-        people, held = _held_out(config, root, people, screen, spec)
-    made = {split: identities.make_pairs(own) for split, own in held.items()}
-    faces = Faces(Files(people.files), people.labels, config.data.image_size)
-    return faces, people.names, {split: {"held_out": x} for split, x in made.items() if x}
+        else:
+            pair_lists[split] = {"held_out": pair_list}
+    return pair_lists
 
 
-def _held_out(
-    config: ConfigDict, root: Path, people: People, screen: Screen, spec: Spec | None
-) -> tuple[People, dict[str, People]]:
-    """Those who are left to train on, and those to verify: the val/ and test/ folders', or else a share."""
-    held = {}
-    for split in ("val", "test"):
-        if folder := identities.held_out_folder(descent(root), split):
-            held[split] = identities.scan_people(
-                config, folder, identities.identity_folders(config, folder, screen), screen
-            )
-            if seen := sorted(set(held[split].names) & set(people.names)):
-                _log.warning("%d people of %s are trained on too: %s.", len(seen), folder, abridge(seen))
-    if held:
-        return people, held
-    is_held = identities.choose_held_out(people, config.data.holdout, config.train.batch_size)
-    trained = people.where(~is_held)
-    if spec is not None and spec.get("roster") != _short_hash(repr(trained.names).encode()):
-        _log.info("The weights were not trained on these identities, so pairs are made from all of them.")
-        return trained, {"test": people}
-    _log.info("Of %s identities, %s are held out for test pairs.", f"{len(is_held):,}", f"{is_held.sum():,}")
-    return trained, {"test": people.where(is_held)}
+def _log_pairs(split: str, group: str, pair_list: PairList) -> None:
+    store = pair_list.store
+    origin = store.files.root if isinstance(store, Files) else store.encoded()
+    genuine = int(pair_list.same.sum())
+    impostors = len(pair_list.same) - genuine
+    _log.info(
+        "Pairs of %s/%s: %d genuine and %d impostor, from %s.", split, group, genuine, impostors, origin
+    )

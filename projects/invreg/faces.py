@@ -1,4 +1,4 @@
-"""Sources of aligned faces, from files, RecordIO or packed bytes. None has a Python object per image."""
+"""Sources of faces, from files, RecordIO or packed bytes. None has a Python object for each image."""
 
 import dataclasses
 import hashlib
@@ -14,7 +14,12 @@ from core.data import Batch, Content, Draw, Source, Subset
 from core.data.folders import FileList
 from core.data.images import decode_image
 from core.data.packed import origin
+from projects.invreg.crops import fitted, read_face
 from third_party import recordio
+from third_party.lfw import rfw
+
+UNKNOWN = -1
+"""In `PairList.same`, for a pair that its file does not label."""
 
 
 class Store(Protocol):
@@ -22,20 +27,22 @@ class Store(Protocol):
 
     def __len__(self) -> int: ...
 
-    def fetch(self, index: int) -> Path | bytes: ...
+    def fetch(self, index: int) -> Path | bytes:
+        """The image's file, or its bytes."""
 
     def name(self, index: int) -> str:
         """What to call the image in results and errors."""
 
-    def identity(self) -> bytes: ...
+    def identity(self) -> bytes:
+        """Bytes that change with the list of images, but not with the folder that holds them."""
 
     def encoded(self) -> Content:
-        """Where the images' bytes are."""
+        """Where the images' bytes are, for the run's fingerprint."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Files:
-    """Image files."""
+    """A `Store` of image files."""
 
     files: FileList
 
@@ -57,7 +64,7 @@ class Files:
 
 @dataclasses.dataclass(frozen=True)
 class Records:
-    """The records at some byte offsets of a RecordIO file."""
+    """A `Store` of the records at some byte offsets of a RecordIO file."""
 
     path: Path
     offsets: np.ndarray
@@ -81,7 +88,14 @@ class Records:
 
 @dataclasses.dataclass(frozen=True)
 class Packed:
-    """Images end to end in `content`, with their ends and their numbers in the file that they came from."""
+    """A `Store` of images that lie end to end in one array.
+
+    Attributes:
+        origin: The file that they came from.
+        content: Their bytes.
+        ends: [N], where each image ends in `content`.
+        numbers: [N], each image's position in `origin`.
+    """
 
     origin: Path
     content: np.ndarray
@@ -92,7 +106,8 @@ class Packed:
         return len(self.ends)
 
     def fetch(self, index: int) -> bytes:
-        return self.content[self.ends[index - 1] if index else 0 : self.ends[index]].tobytes()
+        start = self.ends[index - 1] if index else 0
+        return self.content[start : self.ends[index]].tobytes()
 
     def name(self, index: int) -> str:
         return f"{self.origin}, image {self.numbers[index]}"
@@ -105,27 +120,23 @@ class Packed:
 
 
 def decode_face(store: Store, index: int) -> Tensor:
-    """uint8 [3, H, W]."""
+    """An image at the size in which it is stored, as uint8 [3, H, W]."""
     encoded = store.fetch(index)
-    return decode_image(encoded, name="" if isinstance(encoded, Path) else store.name(index))
+    if isinstance(encoded, Path):
+        return decode_image(encoded)
+    return decode_image(encoded, name=store.name(index))
 
 
-def fitted(image: Tensor, size: int) -> Tensor:
-    """uint8 [3, size, size]. Other shapes have the shorter side resized (bicubic) and the centre cut out."""
-    if image.shape[1:] == (size, size):
-        return image
-    ratio = size / min(image.shape[1:])
-    height, width = (max(size, int(side * ratio)) for side in image.shape[1:])
-    resized = torch.nn.functional.interpolate(
-        image[None].float(), (height, width), mode="bicubic", antialias=ratio < 1
-    )
-    top, left = (height - size) // 2, (width - size) // 2
-    return resized[0, :, top : top + size, left : left + size].round().clamp(0, 255).to(torch.uint8)
+def _crop(store: Store, index: int, size: int) -> Tensor:
+    """uint8 [3, size, size]. A file is read exactly as --mode=predict reads it."""
+    if isinstance(store, Files):
+        return read_face(store.fetch(index), size)
+    return fitted(decode_face(store, index), size)
 
 
 @dataclasses.dataclass(frozen=True)
 class Faces:
-    """A source of "image", uint8 [B, 3, S, S], and "label" [B]."""
+    """A source of labelled faces. A batch has "image", uint8 [B, 3, size, size], and "label" [B]."""
 
     store: Store
     labels: np.ndarray
@@ -135,7 +146,7 @@ class Faces:
         return len(self.labels)
 
     def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
-        images = torch.stack([fitted(decode_face(self.store, index), self.size) for index in indices])
+        images = torch.stack([_crop(self.store, index, self.size) for index in indices])
         return {"image": images, "label": torch.from_numpy(self.labels[indices].astype(np.int64))}
 
     def name(self, index: int) -> str:
@@ -155,7 +166,7 @@ class Faces:
 
 
 def labels_of(source: Source) -> np.ndarray:
-    """Every label of `Faces`, or of a subset of them, without reading an image."""
+    """Every label [N] of `Faces`, or of a subset of them, without reading an image."""
     if isinstance(source, Subset):
         return labels_of(source.source)[source.indices]
     assert isinstance(source, Faces)
@@ -163,7 +174,13 @@ def labels_of(source: Source) -> np.ndarray:
 
 
 class PairList(NamedTuple):
-    """Pairs [n, 2] of a store's images, and "same" [n]: 1 for one person, 0 for two, −1 if unknown."""
+    """Verification pairs.
+
+    Attributes:
+        store: Their images.
+        pairs: [n, 2], as numbers in the store.
+        same: [n], 1 for a genuine pair, 0 for an impostor pair, or `UNKNOWN`.
+    """
 
     store: Store
     pairs: np.ndarray
@@ -171,44 +188,56 @@ class PairList(NamedTuple):
 
 
 class PairedFaces:
-    """A source of the "image"s that some named groups of pairs use, each once.
+    """A source of the images that some named groups of pairs use, each image once.
+
+    A batch has "image", uint8 [B, 3, size, size].
 
     Attributes:
-        groups: Each group's pairs [n, 2], as indices into this source, and their "same" [n].
+        groups: For each group, its pairs [n, 2] as indices into this source, and their `PairList.same` [n].
     """
 
     def __init__(self, lists: Mapping[str, PairList], size: int) -> None:
-        self._size, self._stores = size, [pairs.store for pairs in lists.values()]
         self.groups: dict[str, tuple[np.ndarray, np.ndarray]] = {}
-        self._places = np.empty((0, 2), np.int64)
-        for number, (name, (_, pairs, same)) in enumerate(lists.items()):
-            used, renumbered = np.unique(pairs, return_inverse=True)
-            self.groups[name] = (renumbered.reshape(-1, 2) + len(self._places), same)
-            self._places = np.concatenate([self._places, np.stack([np.full_like(used, number), used], 1)])
+        self._size = size
+        self._stores = [pair_list.store for pair_list in lists.values()]
+        self._locations = np.empty((0, 2), np.int64)  # Each image's store, and its number in that.
+        for store_number, (group, pair_list) in enumerate(lists.items()):
+            used, renumbered = np.unique(pair_list.pairs, return_inverse=True)
+            self.groups[group] = (renumbered.reshape(-1, 2) + len(self._locations), pair_list.same)
+            locations = np.stack([np.full_like(used, store_number), used], 1)
+            self._locations = np.concatenate([self._locations, locations])
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._locations)
 
     def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
-        faces = (decode_face(self._stores[store], index) for store, index in self._places[indices])
-        return {"image": torch.stack([fitted(face, self._size) for face in faces])}
+        locations = self._locations[indices]
+        images = [_crop(self._stores[store], number, self._size) for store, number in locations]
+        return {"image": torch.stack(images)}
 
     def name(self, index: int) -> str:
-        store, place = self._places[index]
-        return self._stores[store].name(place)
+        store, number = self._locations[index]
+        return self._stores[store].name(number)
 
     def inputs(self) -> FileList | None:
         if not all(isinstance(store, Files) for store in self._stores):
             return None
-        return FileList(Path(), (str(self._stores[store].fetch(place)) for store, place in self._places))
+        paths = (str(self._stores[store].fetch(number)) for store, number in self._locations)
+        return FileList(Path(), paths)
 
     def identity(self) -> bytes:
-        arrays = (array.tobytes() for group in self.groups.values() for array in group)
-        return hashlib.sha256(b"".join([*arrays, *(store.identity() for store in self._stores)])).digest()
+        digest = hashlib.sha256()
+        for pairs, same in self.groups.values():
+            digest.update(pairs.tobytes() + same.tobytes())
+        for store in self._stores:
+            digest.update(store.identity())
+        return digest.digest()
 
     def contents(self) -> list[Content]:
-        return [
-            self.identity(),
-            repr(list(self.groups)).encode(),
-            *(store.encoded() for store in self._stores),
-        ]
+        contents: list[Content] = [self.identity(), repr(list(self.groups)).encode()]
+        for store in self._stores:
+            contents.append(store.encoded())
+            landmark_file = rfw.landmark_file(store.fetch(0)) if isinstance(store, Files) else None
+            if landmark_file is not None:
+                contents.append(landmark_file)
+        return contents

@@ -1,64 +1,77 @@
 """Partitions that are given rather than learned: known groups of identities, and saved partitions.
 
-The spec holds each as text, with a byte for each identity, so that a run never needs their files again.
+Each is an int64 array [C] with every identity's group or environment, counted from 0. The spec holds it as
+text, so that building the task reads no file.
 """
 
 import base64
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple, cast
 
 import numpy as np
-from ml_collections import ConfigDict
 
 from core.data import Spec, tables
 from core.data.folders import composed
 from core.data.npy import read_npy
 from core.errors import UserError, abridge
-from core.paths import user_path
 from core.storage import Workdir, read_checkpoint
-from projects.invreg import synthetic
+from projects.invreg.identities import own_name
+from projects.invreg.spec import FaceSpec
+from third_party import insightface
 
-_MOST_ENVIRONMENTS = 256
+_MOST_ENVIRONMENTS = 256  # The spec has a byte for each identity.
 
 
-def _encoded(environments: np.ndarray) -> str:
+def encode(environments: np.ndarray) -> str:
+    """A partition [C] as text for the spec."""
     return base64.b64encode(environments.astype(np.uint8).tobytes()).decode()
 
 
-def decoded(text: str) -> np.ndarray:
-    """Each identity's environment or group [C], from an entry of the spec."""
+def decode(text: str) -> np.ndarray:
+    """The partition [C] that `encode` was given."""
     return np.frombuffer(base64.b64decode(text), np.uint8).astype(np.int64)
 
 
-def spec_entries(config: ConfigDict, names: Sequence[str], is_synthetic: bool) -> Spec:
-    """The known "groups", if there are any, and the "given_partitions" that are active from the start.
-
-    Args:
-        names: The identities' folders or, for RecordIO, their numbers.
-    """
-    groups = (
-        synthetic.groups(len(names)) if is_synthetic and not config.data.groups else _known(config, names)
-    )
-    given = [found for place in config.partition.initial for found in _saved(user_path(place), len(names))]
-    if config.partition.use_groups:
-        if groups is None:
-            raise UserError("partition.use_groups needs data.groups.")
-        given.append(groups)
-    entries: Spec = {} if groups is None else {"groups": _encoded(groups)}
-    return entries | ({"given_partitions": [_encoded(x) for x in given]} if given else {})
+def known_groups(spec: Spec) -> np.ndarray | None:
+    """Each identity's known group [C], if the spec has them."""
+    text = cast(FaceSpec, spec).get("groups")
+    return None if text is None else decode(text)
 
 
-def _known(config: ConfigDict, names: Sequence[str]) -> np.ndarray | None:
-    if not config.data.groups:
-        return None
-    if config.data.groups == "folders":
-        if not all("/" in name for name in names):
-            raise UserError("data.groups=folders takes <group>/<identity>/, with data.label_level=2.")
-        found = [name.rpartition("/")[0] for name in names]
-    else:
-        path = user_path(config.data.groups)
-        found = _from_table(path if path.exists() else user_path(config.data.root) / path, names)
-    distinct, numbers = np.unique(found, return_inverse=True)
+def from_folders(names: Sequence[str]) -> np.ndarray:
+    """The groups [C] of identities whose folders are named <group>/<identity>."""
+    if not all("/" in name for name in names):
+        raise UserError("data.groups=folders takes <group>/<identity>/, with data.label_level=2.")
+    return _numbered([name.rpartition("/")[0] for name in names])
+
+
+def from_table(path: Path, names: Sequence[str]) -> np.ndarray:
+    """The groups [C] that a table with the columns identity and group gives to these identities."""
+    listed: dict[str, str] = {}
+    for origin, row in tables.records(path, ["identity"]):
+        if "identity" not in row or "group" not in row:
+            raise UserError(f"{origin} needs an identity and a group.")
+        identity = composed(str(row["identity"]))
+        group = str(row["group"])
+        if listed.setdefault(identity, group) != group:
+            raise UserError(f"{origin}: {identity} is in another group further up.")
+
+    found = []
+    missing = []
+    for name in map(composed, names):
+        entry = name if name in listed else own_name(name)
+        if entry in listed:
+            found.append(listed[entry])
+        else:
+            missing.append(name)
+    if missing:
+        raise UserError(f"{path} has no group for the identities {abridge(missing)}.")
+    return _numbered(found)
+
+
+def _numbered(group_names: Sequence[str]) -> np.ndarray:
+    distinct, numbers = np.unique(group_names, return_inverse=True)
     if not 2 <= len(distinct) <= _MOST_ENVIRONMENTS:
         raise UserError(
             f"data.groups has {len(distinct)} groups, and there must be 2 to {_MOST_ENVIRONMENTS}."
@@ -66,53 +79,79 @@ def _known(config: ConfigDict, names: Sequence[str]) -> np.ndarray | None:
     return numbers
 
 
-def _from_table(path: Path, names: Sequence[str]) -> list[str]:
-    listed: dict[str, str] = {}
-    for origin, row in tables.records(path, ["identity"]):
-        if not {"identity", "group"} <= row.keys():
-            raise UserError(f"{origin} needs an identity and a group.")
-        if listed.setdefault(composed(str(row["identity"])), str(row["group"])) != str(row["group"]):
-            raise UserError(f"{origin}: {row['identity']} is in another group further up.")
-    found = [listed.get(composed(name), listed.get(composed(name.rpartition("/")[2]), "")) for name in names]
-    if missing := [name for name, group in zip(names, found, strict=True) if not group]:
-        raise UserError(f"{path} has no group for the identities {abridge(missing)}.")
-    return found
+def read_partitions(path: Path, identities: int, roster: str) -> list[np.ndarray]:
+    """The partitions [C] that an entry of `partition.initial` holds.
 
-
-def _saved(path: Path, identities: int) -> list[np.ndarray]:
-    """From upstream's final_partition.npy of logits [C, E], environments [C], or a run's checkpoint."""
-    if path.suffix.lower() == ".npy":
-        try:
-            arrays = [read_npy(path)]
-        except Exception as error:  # A damaged header can raise nearly anything.
-            raise UserError(f"partition.initial: cannot read {path}: {error}.") from error
-    else:
-        newest = max(Workdir(path).checkpoints.glob("step-*.safetensors"), default=path)
-        tensors = read_checkpoint(newest).tensors if newest.is_file() else {}
-        if "extras/active" not in tensors or not tensors["extras/active"].any():
-            raise UserError(f"partition.initial: {path} is no .npy file, nor a run that has partitions.")
-        arrays = list(tensors["extras/partitions"][tensors["extras/active"]].numpy())
-    found = [x.argmax(1) if x.ndim == 2 and x.size else x for x in arrays]
-    for array, environments in zip(arrays, found, strict=True):
-        is_whole = np.isin(environments, range(_MOST_ENVIRONMENTS)).all() and np.isfinite(array).all()
-        if environments.shape != (identities,) or not is_whole:
-            raise UserError(
-                f"partition.initial: {path} is {list(array.shape)}. For this data's "
-                f"{identities} identities it "
-                f"should be logits [{identities}, environments], or each one's environment."
-            )
-    return found
-
-
-def agreement(environments: np.ndarray, groups: np.ndarray) -> tuple[float, float]:
-    """How well a partition [C] matches groups [C].
-
-    That is the percentage of identities on which they agree, under the best pairing of environments with
-    groups; and the adjusted Rand index, which is 0 for chance and 1 for the same partition.
+    Args:
+        path: A .npy file of logits [C, E] or environments [C], upstream's output folder, or our run's
+            folder or checkpoint.
+        identities: C.
+        roster: The spec's hash of the identities, which a run of ours must have too.
     """
-    from scipy.optimize import linear_sum_assignment
-    from sklearn.metrics import adjusted_rand_score, confusion_matrix
+    files = [path] if path.suffix.lower() == ".npy" else insightface.partition_files(path)
+    if files:
+        return [_environments(_read_array(file), file, identities) for file in files]
+    return [_environments(logits, path, identities) for logits in _from_run(path, roster)]
 
-    counts = confusion_matrix(groups, environments)
+
+def _read_array(path: Path) -> np.ndarray:
+    try:
+        return read_npy(path)
+    except Exception as error:  # A damaged header can raise nearly anything.
+        raise UserError(f"partition.initial: cannot read {path}: {error}.") from error
+
+
+def _from_run(path: Path, roster: str) -> np.ndarray:
+    """The logits [P, C, E] of the active partitions in a checkpoint, or in a run's newest one."""
+    newest = max(Workdir(path).checkpoints.glob("step-*.safetensors"), default=path)
+    if not newest.is_file():
+        raise UserError(f"partition.initial: {path} is no .npy file, nor a run's folder.")
+    checkpoint = read_checkpoint(newest)
+    active = checkpoint.tensors.get("extras/active")
+    if active is None or not active.any():
+        raise UserError(f"partition.initial: the run in {path} has no partitions.")
+    if cast(FaceSpec, checkpoint.header["spec"]).get("roster") != roster:
+        raise UserError(f"partition.initial: the run in {path} was trained on other identities.")
+    return checkpoint.tensors["extras/partitions"][active].numpy()
+
+
+def _environments(array: np.ndarray, path: Path, identities: int) -> np.ndarray:
+    is_logits = array.ndim == 2 and array.size > 0
+    environments = array.argmax(1) if is_logits else array
+    if environments.shape != (identities,):
+        raise UserError(
+            f"partition.initial: {path} is {list(array.shape)}. For this data's {identities} identities it "
+            f"should be logits [{identities}, environments], or each one's environment."
+        )
+    is_finite = array.dtype.kind in "biuf" and np.isfinite(array).all()
+    if not is_finite or not np.isin(environments, range(_MOST_ENVIRONMENTS)).all():
+        raise UserError(
+            f"partition.initial: {path} should hold finite logits, "
+            f"or whole numbers from 0 to {_MOST_ENVIRONMENTS - 1}."
+        )
+    if len(np.unique(environments)) < 2:
+        raise UserError(f"partition.initial: {path} puts every identity into one environment.")
+    return environments
+
+
+class Agreement(NamedTuple):
+    """How well a partition matches known groups.
+
+    Attributes:
+        percent: The share of identities on which they agree, under the best one-to-one matching of
+            environments with groups.
+        adjusted_rand_index: 0 for chance, and 1 for the same partition (Hubert and Arabie, 1985).
+    """
+
+    percent: float
+    adjusted_rand_index: float
+
+
+def agreement(environments: np.ndarray, groups: np.ndarray) -> Agreement:
+    """Compares a partition [C] with groups [C]."""
+    from scipy.optimize import linear_sum_assignment
+    from sklearn.metrics.cluster import adjusted_rand_score, contingency_matrix
+
+    counts = contingency_matrix(groups, environments)
     matched = counts[linear_sum_assignment(counts, maximize=True)].sum()
-    return 100 * float(matched) / len(groups), float(adjusted_rand_score(groups, environments))
+    return Agreement(100 * float(matched) / len(groups), float(adjusted_rand_score(groups, environments)))

@@ -1,125 +1,115 @@
-"""Training faces from folders of identities, and verification pairs made from held-out ones."""
+"""Training faces from folders of identities."""
 
 import collections
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from ml_collections import ConfigDict
 
-from core import rng
-from core.data import Screen, class_folders
-from core.data.folders import FileList, find_splits, folders_at, scan_classes, splits_among, unwrapped, walk
+from core.data import Screen
+from core.data.folders import FileList, scan_classes, splits_among, walk
 from core.data.images import IMAGE_SUFFIXES, decode_image
-from projects.invreg.faces import Files, PairList
+from core.errors import abridge
+from projects.invreg.spec import roster_hash
 
 _log = logging.getLogger(__name__)
-_MOST_PAIRS, _MOST_OF_ONE = 3000, 15
 
 
 class People(NamedTuple):
-    """Image files, each one's identity [N], and the identities' folders."""
+    """Image files by identity.
+
+    Attributes:
+        files: The N images.
+        labels: [N], each image's position in `names`.
+        names: The identities' folders, relative to `files.root`.
+    """
 
     files: FileList
     labels: np.ndarray
     names: list[str]
 
-    def where(self, kept: np.ndarray) -> "People":
-        """The identities for which `kept` is true, numbered anew."""
-        rows = kept[self.labels]
-        names = [name for name, keep in zip(self.names, kept, strict=True) if keep]
-        return People(self.files.where(rows), (kept.cumsum() - 1)[self.labels[rows]], names)
+    def where(self, is_kept: np.ndarray) -> "People":
+        """The identities for which `is_kept` [len(names)] is true, numbered anew."""
+        rows = is_kept[self.labels]
+        new_labels = is_kept.cumsum() - 1
+        names = [name for name, keep in zip(self.names, is_kept, strict=True) if keep]
+        return People(self.files.where(rows), new_labels[self.labels[rows]], names)
+
+    def image_counts(self) -> np.ndarray:
+        """How many images each identity has."""
+        return np.bincount(self.labels, minlength=len(self.names))
+
+    def roster(self) -> str:
+        """The spec's hash of who they are."""
+        return roster_hash(repr(self.names).encode())
 
 
-def identity_folders(config: ConfigDict, folder: Path, screen: Screen) -> list[str]:
-    """The folders at `data.label_level` that have `data.min_images` images."""
-    names = folders_at(folder, max(1, config.data.label_level))
-    class_folders.check_names(config, folder, names, "identities")
-    if config.data.min_images <= 1:
-        return names
-    is_enough = {
-        name: len([*walk(folder / name, IMAGE_SUFFIXES)]) >= config.data.min_images for name in names
-    }
-    screen.pass_over("identities below data.min_images", (name for name in names if not is_enough[name]))
-    return [name for name in names if is_enough[name]]
+def own_name(folder: str) -> str:
+    """The last part of an identity's folder, such as "ann" for "east/ann"."""
+    return folder.rpartition("/")[2]
 
 
-def scan_people(config: ConfigDict, folder: Path, names: list[str], screen: Screen) -> People:
-    """The readable images of these identities. Any in a val/ or test/ of their own are not trained on."""
-    level, others = max(1, config.data.label_level), list[str]()
+def with_enough_images(folder: Path, names: Sequence[str], least: int, screen: Screen) -> list[str]:
+    """Those of the identities' folders, `names` in `folder`, that have at least so many images."""
+    if least <= 1:
+        return list(names)
+    counts = {name: len(list(walk(folder / name, IMAGE_SUFFIXES))) for name in names}
+    screen.pass_over("identities below data.min_images", [name for name in names if counts[name] < least])
+    return [name for name in names if counts[name] >= least]
+
+
+def scan_people(folder: Path, names: list[str], level: int, screen: Screen) -> People:
+    """The images that pass the screen, of the identities whose folders `names` lie `level` below `folder`.
+
+    Images in an identity's own val/ or test/ are left out.
+    """
+    others: list[str] = []
     files, labels = scan_classes(
         folder, names, IMAGE_SUFFIXES, ignore_others=True, level=level, others=others
     )
-    screen.pass_over("images outside an identity's folder", (x for x in others if _is_image(x)))
-    screen.pass_over(
-        "files that are no images", (x for x in others if not _is_image(x) and Path(x).parent != folder)
-    )
-    paths = files.folders()
-    splits = splits_among({part for path in paths for part in path.split("/")[level:]})
-    scored = {name for name, split in splits.items() if split != "train"}
-    kept = screen.files("images", files, decode_image)
-    if scored:
-        is_scored = np.array(
-            [not scored.isdisjoint(file.relative_to(folder).parts[level:-1]) for file in files]
-        )
-        screen.pass_over("images in an identity's own val or test folder", map(str, files.where(is_scored)))
-        kept &= ~is_scored
-    else:
-        class_folders.warn_of_deeper_level(config, folder, paths, "identities")
-    return People(files.where(kept), labels[kept], names)
+    screen.pass_over("images outside an identity's folder", filter(_is_image, others))
+    # Lists and notes usually lie beside the identities, and need no mention.
+    not_images = [file for file in others if not _is_image(file) and Path(file).parent != folder]
+    screen.pass_over("files that are no images", not_images)
+
+    is_readable = screen.files("images", files, decode_image)
+    is_held_out = _in_scored_subfolder(files, level)
+    if is_held_out.any():
+        screen.pass_over("images in an identity's own val or test folder", map(str, files.where(is_held_out)))
+    is_kept = is_readable & ~is_held_out
+    people = People(files.where(is_kept), labels[is_kept], names)
+
+    empty = [names[label] for label in np.flatnonzero(people.image_counts() == 0)]
+    screen.pass_over("folders without a usable image", empty)
+    _warn_of_namesakes(folder, names, level)
+    return people
 
 
 def _is_image(name: str) -> bool:
     return Path(name).suffix.lower() in IMAGE_SUFFIXES
 
 
-def held_out_folder(folders: list[Path], split: str) -> Path | None:
-    """The val/ or test/ with identities of its own that lies beside the training ones, if there is one."""
-    found = (find_splits(folder).get(split) for folder in folders)
-    return next((unwrapped(path)[-1] for path in found if path and folders_at(path, 1)), None)
+def _in_scored_subfolder(files: FileList, level: int) -> np.ndarray:
+    """[N], whether a folder between each image and its identity's folder is named like val or test."""
+    inner_names = {part for folder in files.folders() for part in folder.split("/")[level:]}
+    scored = {name for name, split in splits_among(inner_names).items() if split != "train"}
+    if not scored:
+        return np.zeros(len(files), bool)
+    return np.array([not scored.isdisjoint(file.relative_to(files.root).parts[level:-1]) for file in files])
 
 
-def choose_held_out(people: People, share: float, batch_size: int) -> np.ndarray:
-    """Booleans, by identity: a fixed random share of those with two or more images, and at least two.
-
-    None are chosen if that would leave under two identities, or under a batch of images.
-    """
-    eligible = np.flatnonzero(np.bincount(people.labels, minlength=len(people.names)) >= 2)
-    count = max(2, round(share * len(eligible)))
-    is_held = np.zeros(len(people.names), bool)
-    is_held[eligible[rng.permutation(rng.key(0, "identities"), len(eligible))[:count].numpy()]] = True
-    if len(eligible) < count or (~is_held).sum() < 2 or (~is_held[people.labels]).sum() < batch_size:
-        _log.warning("%d identities are too few to hold some out, so there is no score.", len(people.names))
-        is_held[:] = False
-    return is_held
-
-
-def make_pairs(people: People) -> PairList | None:
-    """Up to 3,000 genuine pairs and as many impostor ones, in turn, the same in every run.
-
-    No identity has over 15 genuine pairs. None if there are not both kinds.
-    """
-    order = rng.permutation(rng.key(0, "faces"), len(people.labels)).tolist()
-    by_identity = collections.defaultdict(list)
-    for row in order:
-        by_identity[people.labels[row]].append(row)
-    genuine = []
-    for rows in by_identity.values():
-        nearest_first = (
-            (rows[i], rows[i + gap]) for gap in range(1, len(rows)) for i in range(len(rows) - gap)
+def _warn_of_namesakes(folder: Path, names: Sequence[str], level: int) -> None:
+    """For layouts such as <session>/<identity>/, in which one person would become several identities."""
+    counts = collections.Counter(map(own_name, names))
+    repeated = [name for name, count in counts.items() if count > 1]
+    if repeated:
+        _log.warning(
+            "At data.label_level=%d, %s has %d names in more than one folder: %s. "
+            "Each folder is taken for another person. If they are the same, merge the folders.",
+            level,
+            folder,
+            len(repeated),
+            abridge(repeated),
         )
-        genuine += [pair for pair, _ in zip(nearest_first, range(_MOST_OF_ONE), strict=False)]
-    if not genuine or len(by_identity) < 2:
-        return None
-    count = min(len(genuine), _MOST_PAIRS)
-    chosen = np.array(genuine)[np.sort(rng.permutation(rng.key(0, "genuine"), len(genuine))[:count].numpy())]
-    # An impostor for each: one of the rows, in the order of their identities, that are someone else's.
-    by_label = np.argsort(people.labels, kind="stable")
-    sizes = np.bincount(people.labels)
-    own = people.labels[chosen[:, 0]]
-    draws = rng.uniform(rng.key(0, "impostors"), (count,)).double().numpy()
-    places = (sizes.cumsum()[own] + (draws * (len(order) - sizes[own])).astype(np.int64)) % len(order)
-    impostors = np.stack([chosen[:, 0], by_label[places]], 1)
-    same = np.tile(np.array([1, 0], np.int8), count)
-    return PairList(Files(people.files), np.stack([chosen, impostors], 1).reshape(-1, 2), same)

@@ -1,8 +1,9 @@
-"""Embeddings of faces, and what evaluation and prediction make of them."""
+"""Embeddings of faces, and what evaluation, prediction and export make of them."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -12,128 +13,130 @@ from torch import Tensor
 from core import rng
 from core.data import Batch, Data
 from core.data.folders import input_list
-from core.data.images import IMAGE_SUFFIXES, decode_image
+from core.data.images import IMAGE_SUFFIXES
 from core.inference import Runner, predict_files
 from core.paths import user_path
-from core.reporting import Html, Tile, chart, thumbnail
-from core.task import Export
-from projects.invreg.faces import Faces, PairedFaces, fitted
+from core.task import Evaluation, Export
+from projects.invreg import figures
+from projects.invreg.crops import read_face, warn_of_photograph
+from projects.invreg.faces import UNKNOWN, Faces, PairedFaces, PairList
 from projects.invreg.pairs import open_pairs
 from projects.invreg.verification import Trials, score_groups, squared_distances, unit_embeddings
 
 _PAIRS_AT_ONCE = 2048
+_PIXEL_MIDPOINT = 127.5
+_EMBEDDING_DECIMALS = 7
+
+Groups: TypeAlias = Mapping[str, tuple[np.ndarray, np.ndarray]]
+"""As `PairedFaces.groups`."""
+Prediction: TypeAlias = dict[str, Any]
+"""A JSON object."""
 
 
 def normalize(pixels: Tensor) -> Tensor:
-    """Values of 0 … 255 as −1 … 1."""
-    return pixels / 127.5 - 1
+    """Maps values of 0 … 255 to −1 … 1."""
+    return pixels / _PIXEL_MIDPOINT - 1
 
 
 def embed(model: Any, batch: Batch) -> Tensor:
-    """Raw embeddings [B, D] of a batch as a source read it."""
+    """Raw embeddings [B, D] of a batch's uint8 "image" [B, 3, S, S]."""
     return model.backbone(normalize(batch["image"]))
 
 
-def _views(model: Any, batch: Batch) -> dict[str, Tensor]:
-    return {"views": torch.stack([embed(model, batch), embed(model, {"image": batch["image"].flip(-1)})], 1)}
+def _embed_views(model: Any, images: Tensor) -> Tensor:
+    """Raw embeddings [B, 2, D] of each uint8 image and of its mirror image."""
+    plain = embed(model, {"image": images})
+    mirrored = embed(model, {"image": images.flip(-1)})
+    return torch.stack([plain, mirrored], 1)
 
 
-def score(
-    views: np.ndarray, groups: Mapping[str, tuple[np.ndarray, np.ndarray]], far: float
-) -> dict[str, Any]:
-    """The metrics of raw embeddings [N, 2, D] of faces and their mirror images, for `PairedFaces.groups`."""
-    return _score(views.sum(1), np.linalg.norm(views, axis=2).mean(1), groups, far)
-
-
-def _summed(model: Any, batch: Batch) -> dict[str, Tensor]:
+def _summed_views(model: Any, batch: Batch) -> dict[str, Tensor]:
     """All that verification needs of a face's two views: their "sum" [B, D], and their mean "norm" [B]."""
-    views = _views(model, batch)["views"]
+    views = _embed_views(model, batch["image"])
     return {"sum": views.sum(1), "norm": views.norm(dim=2).mean(1)}
 
 
-def _distances(sums: np.ndarray, pairs: np.ndarray) -> np.ndarray:
-    """A few thousand pairs at a time, so that the embeddings are never all in float64."""
+def _pair_distances(sums: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """The squared distances [n] of `pairs` [n, 2] of the rows of `sums` [N, D], once those are normalised."""
     distances = []
-    for some in np.array_split(pairs, 1 + len(pairs) // _PAIRS_AT_ONCE):
-        unit = unit_embeddings(sums[some.ravel(), None])
-        distances.append(squared_distances(unit, np.arange(some.size).reshape(-1, 2)))
+    # A few thousand pairs at a time, so that the embeddings are never all in float64.
+    for chunk in np.array_split(pairs, 1 + len(pairs) // _PAIRS_AT_ONCE):
+        unit = unit_embeddings(sums[chunk.ravel(), None])
+        neighbours = np.arange(chunk.size).reshape(-1, 2)
+        distances.append(squared_distances(unit, neighbours))
     return np.concatenate(distances)
 
 
-def _score(
-    sums: np.ndarray, norms: np.ndarray, groups: Mapping[str, tuple[np.ndarray, np.ndarray]], far: float
-) -> dict[str, Any]:
-    trials = {name: Trials(_distances(sums, pairs), same == 1) for name, (pairs, same) in groups.items()}
-    used = np.concatenate([pairs for pairs, _ in groups.values()])
-    norm = float(norms[used].mean())
-    return score_groups(trials, far) | {"norm": norm, "roc": lambda: [_roc(trials)]}
+def _verify(sums: np.ndarray, norms: np.ndarray, groups: Groups, far: float) -> Evaluation:
+    trials = {name: Trials(_pair_distances(sums, pairs), same == 1) for name, (pairs, same) in groups.items()}
+    all_pairs = np.concatenate([pairs for pairs, _ in groups.values()])
+    scores = score_groups(trials, far) | {"norm": float(norms[all_pairs].mean())}
+    return Evaluation(scores, figures={"roc": functools.partial(figures.roc_curves, trials)})
 
 
-def _roc(groups: Mapping[str, Trials]) -> Html:
-    curves = {}
-    for name, trials in groups.items():
-        thresholds = np.nextafter(np.sort(trials.distances[~trials.same]), np.inf)
-        thresholds = thresholds[np.unique(np.geomspace(1, len(thresholds), 200).astype(int)) - 1]
-        curves[name] = np.stack(
-            [np.log10(trials.rate(False, thresholds)), 100 * trials.rate(True, thresholds)], 1
-        )
-    return chart("ROC: true accepts, in percent", curves, "log₁₀ of the false accept rate")
+def score(views: np.ndarray, groups: Groups, far: float) -> Mapping[str, float | Tensor]:
+    """The verification metrics of raw embeddings [N, 2, D] of faces and their mirror images."""
+    return _verify(views.sum(1), np.linalg.norm(views, axis=2).mean(1), groups, far).metrics
 
 
-def evaluate(config: ConfigDict, runner: Runner, data: Data, split: str) -> dict[str, float]:
-    """Verifies a split's pairs."""
+def evaluate(far: float, runner: Runner, data: Data, split: str) -> Evaluation:
+    """Verifies a split's pairs, with the true accept rate taken at the false accept rate `far`."""
     source = data.splits[split]
     assert isinstance(source, PairedFaces)
-    found = runner.collect(_summed, source, everywhere=False)
-    return (
-        _score(found["sum"].numpy(), found["norm"].numpy(), source.groups, config.eval.far) if found else {}
-    )
+    embedded = runner.collect(_summed_views, source, everywhere=False)
+    if not embedded:  # Only rank 0 gets them.
+        return Evaluation({})
+    return _verify(embedded["sum"].numpy(), embedded["norm"].numpy(), source.groups, far)
 
 
 def predict(
     config: ConfigDict, runner: Runner, path: Path | None, flags: Mapping[str, str]
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[Prediction]:
     """Each face's unit "embedding" or, with --pairs, each pair's cosine "score" and squared "distance"."""
+    image_size = config.data.image_size
     if flags.get("pairs"):
-        yield from _score_pairs(config, runner, user_path(flags["pairs"]), path)
+        pair_file = user_path(flags["pairs"])
+        pair_list = open_pairs(pair_file, config.data.cache_dir, images=path)
+        return _score_pairs(runner, pair_file, pair_list, image_size)
+    files = input_list(path, IMAGE_SUFFIXES)
+    warn_of_photograph(files[0], image_size)
+    return predict_files(config, runner, files, functools.partial(read_face, size=image_size), _describe)
+
+
+def _describe(model: Any, images: Tensor) -> list[Prediction]:
+    units = unit_embeddings(_embed_views(model, images).cpu().numpy())
+    return [{"embedding": unit} for unit in units.round(_EMBEDDING_DECIMALS).tolist()]
+
+
+def _score_pairs(runner: Runner, file: Path, pair_list: PairList, image_size: int) -> Iterator[Prediction]:
+    store, pairs, same = pair_list
+    warn_of_photograph(store.fetch(0), image_size)
+    faces = Faces(store, np.zeros(len(store)), image_size)
+    embedded = runner.collect(_summed_views, faces, everywhere=False)
+    if not embedded:  # Only rank 0 gets them.
         return
-
-    def describe(model: Any, images: Tensor) -> list[dict[str, Any]]:
-        units = unit_embeddings(_views(model, {"image": images})["views"].cpu().numpy())
-        return [{"embedding": unit} for unit in units.round(7).tolist()]
-
-    files, size = input_list(path, IMAGE_SUFFIXES), config.data.image_size
-    yield from predict_files(config, runner, files, lambda file: fitted(decode_image(file), size), describe)
-
-
-def _score_pairs(
-    config: ConfigDict, runner: Runner, file: Path, images: Path | None
-) -> Iterator[dict[str, Any]]:
-    store, pairs, same = open_pairs(file, config.data.cache_dir, images)
-    found = runner.collect(
-        _summed, Faces(store, np.zeros(len(store)), config.data.image_size), everywhere=False
-    )
-    if not found:  # Rank 0 prints them.
-        return
-    for (first, second), truth, distance in zip(
-        pairs, same, _distances(found["sum"].numpy(), pairs), strict=True
-    ):
-        names = {"input": str(file), "first": store.name(first), "second": store.name(second)}
-        scores = {"score": float(1 - distance / 2), "distance": float(distance)}
-        yield names | scores | ({"same": bool(truth)} if truth >= 0 else {})
+    distances = _pair_distances(embedded["sum"].numpy(), pairs)
+    for (first, second), truth, distance in zip(pairs, same, distances, strict=True):
+        prediction = {
+            "input": str(file),
+            "first": store.name(first),
+            "second": store.name(second),
+            "score": float(1 - distance / 2),
+            "distance": float(distance),
+        }
+        if truth != UNKNOWN:
+            prediction["same"] = bool(truth)
+        yield prediction
 
 
-def show(batch: Batch) -> list[Tile]:
-    """Each face, with its identity's number."""
-    return [Tile(thumbnail(x), f"identity {y}") for x, y in zip(batch["image"], batch["label"], strict=True)]
+def export(image_size: int) -> Export:
+    """The graph from normalised faces to raw embeddings, as InsightFace's models have it."""
 
+    def function(model: Any, images: Tensor) -> Tensor:
+        return model.backbone(images)
 
-def export(config: ConfigDict) -> Export:
-    """Normalised faces → raw embeddings, as InsightFace's models have it."""
-    side = config.data.image_size
-    return Export(
-        function=lambda model, images: model.backbone(images),
-        inputs=lambda key, size: {"data": normalize(rng.randint(key, 256, (size, 3, side, side)))},
-        outputs=["embedding"],
-        metadata={"size": side, "mean": 127.5, "std": 127.5, "channels": "RGB"},
-    )
+    def inputs(key: Tensor, count: int) -> Batch:
+        return {"data": normalize(rng.randint(key, 256, (count, 3, image_size, image_size)))}
+
+    metadata = {"size": image_size, "mean": _PIXEL_MIDPOINT, "std": _PIXEL_MIDPOINT, "channels": "RGB"}
+    return Export(function, inputs, outputs=["embedding"], metadata=metadata)

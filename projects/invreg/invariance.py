@@ -1,15 +1,23 @@
-"""The partitions in the training state: how they are penalised, and the hook that adds one."""
+"""InvReg's invariance penalty (Ma et al., 2023), and the partitions in the training state that it uses.
 
+A partition puts each of the C identities into one of E environments. The state's extras have room for all
+P partitions of a run from the start:
+
+    "partitions": logits [P, C, E]. An identity belongs to the environment of its largest one.
+    "active": [P], true for the partitions that have been given or learned so far.
+"""
+
+import dataclasses
 import logging
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from ml_collections import ConfigDict
-from torch import Tensor, nn
+from torch import Tensor
 
 from core import losses, rng
-from core.data import Batch, Data, Spec
+from core.data import Batch, Data
 from core.reporting import Html, table, titled
 from core.state import State, replace
 from core.task import EpochEnd
@@ -17,108 +25,161 @@ from core.tree import Params
 from projects.invreg import groups
 from projects.invreg.faces import labels_of
 from projects.invreg.head import Scores
-from projects.invreg.partitions import learn_partition
+from projects.invreg.partitions import PartitionOptions, learn_partition
 
 _log = logging.getLogger(__name__)
-_UNUSED_ENVIRONMENT = -1e9
+_EPOCH_OF_BASE_WEIGHT = 5
+_UNUSED_ENVIRONMENT = -1e9  # Pads the logits of a partition that has fewer environments than another.
 
 
-def is_on(config: ConfigDict) -> bool:
-    """Whether the run has partitions, learned or given. Without them it is the baseline."""
-    options = config.partition
-    return config.penalty.weight > 0 and bool(options.at_epochs or options.initial or options.use_groups)
+@dataclasses.dataclass(frozen=True)
+class Penalty:
+    """The penalty on differences between environments, and its weight λ in the loss.
+
+    Attributes:
+        type: "grad" is IRM's penalty (Arjovsky et al., 2019): the mean of g_e² over environments, where g_e
+            is the mean `Scores.slope` in environment e. "var" is the variance of their mean losses.
+        weight: λ in epoch 5.
+        growth: λ's factor for each epoch.
+        gradient_scale: Multiplies the "grad" penalty.
+    """
+
+    type: str = "grad"
+    weight: float = 0.05
+    growth: float = 1.09
+    gradient_scale: float = 0.2
+
+    def weight_in(self, epoch: Tensor) -> Tensor:
+        """λ = weight · growth^(epoch − 5), for a whole epoch counted from 0."""
+        return self.weight * self.growth ** (epoch - _EPOCH_OF_BASE_WEIGHT)
+
+    def __call__(self, scores: Scores, labels: Tensor, weight: Tensor, extras: Params) -> Tensor:
+        """The penalty of the global batch, as a mean over the active partitions; 0 while there are none.
+
+        Args:
+            scores: The head's, for this process's B examples.
+            labels: [B], their identities.
+            weight: [B], 0 for padding.
+            extras: The state's "partitions" and "active".
+        """
+        logits = extras["partitions"]
+        active = extras["active"]
+        assigned = logits[:, labels].argmax(2, keepdim=True)
+        one_hot = assigned == torch.arange(logits.shape[2], device=labels.device)
+        membership = one_hot * weight[:, None] * active[:, None, None]  # [P, B, E]
+        if self.type == "var":
+            penalties = losses.variance_penalty(scores.loss, membership)
+        else:
+            penalties = self.gradient_scale * losses.slope_penalty(scores.slope, membership)
+        return penalties.sum() / active.sum().clamp(min=1)
 
 
-def _environment_counts(config: ConfigDict) -> Sequence[int]:
-    options = config.partition
-    return options.environments_each or [options.environments] * len(options.at_epochs)
+class Stage(NamedTuple):
+    """A partition into so many `environments`, which is learned before an `epoch`, counted from 0."""
+
+    epoch: int
+    environments: int
 
 
-def no_partitions(config: ConfigDict, identities: int, given: Sequence[np.ndarray] = ()) -> Params:
-    """The state's extras: "partitions", logits [P, C, E], and "active" [P], true for those that count so far.
+def initial_partitions(identities: int, given: Sequence[np.ndarray], stages: Sequence[Stage]) -> Params:
+    """The state's extras at the first step.
 
     Args:
-        given: Partitions that count from the start, as each identity's environment [C]. They come first.
+        identities: C.
+        given: Partitions that are active from the start, each as every identity's environment [C].
+        stages: Those that will be learned. They follow the given ones.
     """
-    counts = [*(int(x.max()) + 1 for x in given), *_environment_counts(config)] or [2]
-    partitions = torch.zeros(len(counts), identities, max(counts))
-    for logits, environments in zip(partitions, given, strict=False):
-        logits.scatter_(1, torch.from_numpy(environments)[:, None], 1.0)
-    return {"partitions": partitions, "active": torch.arange(len(counts)) < len(given)}
-
-
-def penalty_weight(config: ConfigDict, epoch: Tensor) -> Tensor:
-    """λ = weight · growth^(epoch − 5), for the 0-based whole epoch."""
-    return config.penalty.weight * config.penalty.growth ** (epoch - 5)
-
-
-def penalty(config: ConfigDict, scores: Scores, labels: Tensor, weight: Tensor, extras: Params) -> Tensor:
-    """The mean penalty of the active partitions over the global batch; 0 before the first."""
-    logits, active = extras["partitions"], extras["active"]
-    chosen = logits[:, labels].argmax(2, keepdim=True) == torch.arange(logits.shape[2], device=labels.device)
-    environments = chosen * weight[:, None] * active[:, None, None]
-    if config.penalty.type == "var":
-        penalties = losses.variance_penalty(scores.loss, environments)
-    else:
-        penalties = config.penalty.gradient_scale * losses.slope_penalty(scores.slope, environments)
-    return penalties.sum() / active.sum().clamp(min=1)
-
-
-def _sizes(logits: Tensor, labels: np.ndarray) -> list[int]:
-    """How many of the identities that have images each environment has."""
-    return np.bincount(logits.argmax(1).cpu().numpy()[np.unique(labels)], minlength=logits.shape[1]).tolist()
-
-
-def _agreement(logits: Tensor, spec: Spec) -> tuple[float, ...]:
-    """`groups.agreement`, if the data has known groups."""
-    if "groups" not in spec:
-        return ()
-    return groups.agreement(logits.argmax(1).cpu().numpy(), groups.decoded(spec["groups"]))
-
-
-def partition_sizes(state: State, data: Data) -> list[Html]:
-    """A table of the partitions, with their agreement with any known groups."""
-    logits, labels = state["extras"]["partitions"][state["extras"]["active"]], labels_of(data.splits["train"])
-    header = ["partition", *(f"environment {number + 1}" for number in range(logits.shape[2]))]
-    if "groups" in data.spec:
-        header += ["% that agree with the groups", "adjusted Rand index"]
-    rows = ([number, *_sizes(x, labels), *_agreement(x, data.spec)] for number, x in enumerate(logits, 1))
-    return [titled("Identities in each environment", table(header, rows))]
+    sizes = [int(environments.max()) + 1 for environments in given]
+    sizes += [stage.environments for stage in stages]
+    if not sizes:  # A task that is built without its data does not have the given partitions.
+        sizes = [2]
+    partitions = torch.zeros(len(sizes), identities, max(sizes))
+    for slot, environments in enumerate(given):
+        partitions[slot].scatter_(1, torch.from_numpy(environments)[:, None], 1.0)
+    return {"partitions": partitions, "active": torch.arange(len(sizes)) < len(given)}
 
 
 def make_hook(
-    config: ConfigDict, embed: Callable[[nn.Module, Batch], Tensor]
+    stages: Sequence[Stage], options: PartitionOptions, epochs: int, embed: Callable[[Any, Batch], Tensor]
 ) -> Callable[[State, EpochEnd], State]:
-    """Learns the next partition before each of `partition.at_epochs`, from what `embed` gives."""
+    """The task's `after_epoch`, which learns the next partition once its stage is due.
+
+    Args:
+        epochs: The length of the run. Nothing is learned after its last epoch.
+        embed: (model, batch) → embeddings [B, D].
+    """
 
     def after_epoch(state: State, end: EpochEnd) -> State:
-        partitions, active = (state["extras"][name].clone() for name in ("partitions", "active"))
-        counts, slot = _environment_counts(config), int(active.sum())
-        stage = slot - (len(active) - len(counts))
-        done = float(end.clock.epoch) if end.clock else end.epoch + 1
-        if not (0 <= stage < len(counts) and config.partition.at_epochs[stage] <= done < config.train.epochs):
+        active = state["extras"]["active"].clone()
+        slot = int(active.sum())
+        given = len(active) - len(stages)
+        number = slot - given
+        if not 0 <= number < len(stages):
             return state
+        stage = stages[number]
+        epochs_done = float(end.clock.epoch) if end.clock else end.epoch + 1
+        if not stage.epoch <= epochs_done < epochs:
+            return state
+
         source = end.data.splits["train"]
-        _log.info("Learning partition %d of %d from %s images.", stage + 1, len(counts), f"{len(source):,}")
-        labels = labels_of(source)
-        partitions[slot] = _UNUSED_ENVIRONMENT
-        partitions[slot, :, : counts[stage]] = learn_partition(
-            config,
+        _log.info("Learning partition %d of %d from %s images.", number + 1, len(stages), f"{len(source):,}")
+        partitions = state["extras"]["partitions"].clone()
+        logits = learn_partition(
+            options,
             end.runner.store(embed, source, end.scratch / "embeddings"),
-            labels,
-            partitions.shape[1],
-            key=rng.key(state["seed"], "partition", stage),
+            labels_of(source),
+            identities=partitions.shape[1],
+            environments=stage.environments,
+            key=rng.key(state["seed"], "partition", number),
             scratch=end.scratch,
             device=partitions.device,
-            environments=counts[stage],
         )
+        _log_partition(logits, end.data)
+
+        partitions[slot] = _UNUSED_ENVIRONMENT
+        partitions[slot, :, : stage.environments] = logits
         active[slot] = True
-        sizes = _sizes(partitions[slot], labels)[: counts[stage]]
-        _log.info("Its environments have %s identities.", " and ".join(f"{size:,}" for size in sizes))
-        if found := _agreement(partitions[slot], end.data.spec):
-            _log.info(
-                "It agrees with the known groups on %.1f%% of them; the adjusted Rand index is %.2f.", *found
-            )
         return replace(state, extras={"partitions": partitions, "active": active})
 
     return after_epoch
+
+
+def _describe(logits: Tensor, data: Data) -> tuple[list[int], groups.Agreement | None]:
+    """The number of identities in each environment of `logits` [C, E], and the agreement with known groups.
+
+    Identities without a training image are left out, since their logits were never trained.
+    """
+    trained = np.unique(labels_of(data.splits["train"]))
+    environments = logits.argmax(1).cpu().numpy()[trained]
+    sizes = np.bincount(environments, minlength=logits.shape[1]).tolist()
+    known = groups.known_groups(data.spec)
+    if known is None:
+        return sizes, None
+    return sizes, groups.agreement(environments, known[trained])
+
+
+def _log_partition(logits: Tensor, data: Data) -> None:
+    sizes, agreement = _describe(logits, data)
+    _log.info("Its environments have %s identities.", " and ".join(f"{size:,}" for size in sizes))
+    if agreement is not None:
+        _log.info(
+            "It agrees with the known groups on %.1f%% of them; the adjusted Rand index is %.2f.",
+            agreement.percent,
+            agreement.adjusted_rand_index,
+        )
+
+
+def partition_sizes(state: State, data: Data) -> list[Html]:
+    """The report's table of the active partitions, with their agreement with any known groups."""
+    partitions = state["extras"]["partitions"][state["extras"]["active"]]
+    header = ["partition"] + [f"environment {number + 1}" for number in range(partitions.shape[2])]
+    if groups.known_groups(data.spec) is not None:
+        header += ["% that agree with the groups", "adjusted Rand index"]
+    rows = []
+    for number, logits in enumerate(partitions, 1):
+        sizes, agreement = _describe(logits, data)
+        row: list[float] = [number, *sizes]
+        if agreement is not None:
+            row.extend(agreement)
+        rows.append(row)
+    return [titled("Identities in each environment", table(header, rows))]

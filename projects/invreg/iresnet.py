@@ -1,21 +1,30 @@
 """IResNet, the backbone of ArcFace (Deng et al., 2019), under InsightFace's tensor names."""
 
 import math
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from core.losses import full_precision
 from core.nn import Block, channels_last, no_autocast
 
+
+class Size(NamedTuple):
+    """The first stage's `width`, which each later stage doubles, and the four stages' numbers of blocks."""
+
+    width: int
+    depths: tuple[int, ...]
+
+
 IRESNETS = {
-    "small": (16, (1, 1, 1, 1)),
-    "r18": (64, (2, 2, 2, 2)),
-    "r34": (64, (3, 4, 6, 3)),
-    "r50": (64, (3, 4, 14, 3)),
-    "r100": (64, (3, 13, 30, 3)),
-    "r200": (64, (6, 26, 60, 6)),
+    "small": Size(16, (1, 1, 1, 1)),
+    "r18": Size(64, (2, 2, 2, 2)),
+    "r34": Size(64, (3, 4, 6, 3)),
+    "r50": Size(64, (3, 4, 14, 3)),
+    "r100": Size(64, (3, 13, 30, 3)),
+    "r200": Size(64, (6, 26, 60, 6)),
 }
-"""The first stage's width, which each later stage doubles, and the stages' depths."""
+_TOTAL_STRIDE = 16
 
 
 def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Conv2d:
@@ -25,6 +34,8 @@ def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Conv2d:
 
 
 class _Residual(Block):
+    """BN, convolution, BN, PReLU, convolution, BN; plus the shortcut, with no activation after the sum."""
+
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
         self.bn1 = nn.BatchNorm2d(inputs)
@@ -38,19 +49,26 @@ class _Residual(Block):
             self.downsample = nn.Sequential(_conv(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.bn3(self.conv2(self.prelu(self.bn2(self.conv1(self.bn1(x)))))) + self.downsample(x)
+        branch = self.conv1(self.bn1(x))
+        branch = self.prelu(self.bn2(branch))
+        branch = self.bn3(self.conv2(branch))
+        return branch + self.downsample(x)
 
 
 def _stage(inputs: int, outputs: int, depth: int) -> nn.Sequential:
-    return nn.Sequential(
-        _Residual(inputs, outputs, 2), *(_Residual(outputs, outputs, 1) for _ in range(depth - 1))
-    )
+    blocks = [_Residual(inputs, outputs, stride=2)]
+    blocks += [_Residual(outputs, outputs, stride=1) for _ in range(depth - 1)]
+    return nn.Sequential(*blocks)
 
 
 class IResNet(nn.Module):
     """Maps RGB faces [B, 3, S, S] in [−1, 1] to raw embeddings [B, D].
 
     Args:
+        name: One of `IRESNETS`.
+        image_size: S.
+        embedding_size: D.
+        dropout: The rate of dropout before the embedding layer.
         shrink: Averages blocks of this many pixels a side first: a cheap model for full-size crops.
     """
 
@@ -74,12 +92,17 @@ class IResNet(nn.Module):
         self.layer4 = _stage(4 * width, 8 * width, depths[3])
         self.bn2 = nn.BatchNorm2d(8 * width)
         self.dropout = nn.Dropout(dropout)
-        self.fc = nn.Linear(8 * width * math.ceil(image_size // shrink / 16) ** 2, embedding_size)
+        last_side = math.ceil(image_size // shrink / _TOTAL_STRIDE)
+        self.fc = nn.Linear(8 * width * last_side**2, embedding_size)
         self.features = nn.BatchNorm1d(embedding_size)
-        self.features.weight.requires_grad = False
+        self.features.weight.requires_grad = False  # ArcFace keeps this scale at 1.
 
     def forward(self, images: Tensor) -> Tensor:
-        x = self.prelu(self.bn1(self.conv1(channels_last(self.shrink(images)))))
-        x = self.bn2(self.layer4(self.layer3(self.layer2(self.layer1(x)))))
-        with no_autocast(x):
-            return self.features(self.fc(full_precision(self.dropout(x.flatten(1)))))
+        x = channels_last(self.shrink(images))
+        x = self.prelu(self.bn1(self.conv1(x)))
+        for stage in (self.layer1, self.layer2, self.layer3, self.layer4):
+            x = stage(x)
+        x = self.bn2(x)
+        with no_autocast(x):  # Mixed precision stops before the embedding layer.
+            x = full_precision(self.dropout(x.flatten(1)))
+            return self.features(self.fc(x))

@@ -1,14 +1,17 @@
 """The margin head for millions of identities: sharded among processes, and sampled as in Partial FC.
 
-That is An et al., 2022. G is the global batch, S the identities that take part in a step, and L this
-process's share of those.
+Partial FC (An et al., 2022) trains each step on the batch's identities and a sample of the others.
+A sharded head gives each process some of the kernel's columns. It scores the whole global batch against
+those, and the processes then combine a few numbers for each example.
+
+B is this process's batch, G the global batch and D the embedding size. C is the number of identities, S
+that of the sampled ones, and L that of the columns which this process holds in a step.
 """
 
 import math
 from collections.abc import Sequence
 
 import torch
-from ml_collections import ConfigDict
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -16,107 +19,155 @@ from core import distributed, rng
 from core.data import Batch
 from core.errors import InvalidArgument
 from core.nn import no_autocast
-from core.task import Context
-from projects.invreg.head import (
-    INITIAL_DEVIATION,
-    MarginHead,
-    Rivals,
-    Scores,
-    column_norms,
-    ranked_confusions,
-    scores_against,
-)
+from projects.invreg.cifp import FalsePositives, top_false_positives
+from projects.invreg.head import INITIAL_STD, MarginHead, Scores, closed_form_scores
+from projects.invreg.negatives import Negatives, cosines_and_norms, summarize_negatives
 
 KERNEL = "head.kernel"
 _DRAWN_AT_ONCE = 2**22
+_TOP_PRIORITY = 2**62
 
 
 def initial_part(shape: torch.Size, part: range) -> Tensor:
-    """The columns `part` of the kernel [D, C] that one process would draw, without ever holding that."""
-    (rows, columns), total = shape, shape.numel()
+    """The columns `part` of the kernel [D, C] that a single process would draw, without holding all of it.
+
+    The flattened kernel is drawn piece by piece from torch's generator, and the wanted entries are kept.
+    """
+    rows, columns = shape
+    total = shape.numel()
     result = torch.empty(rows, len(part))
     # torch fills in blocks of 16, and treats the end apart. So every piece but the last has whole blocks.
     starts = range(0, max(1, total - _DRAWN_AT_ONCE + 1), _DRAWN_AT_ONCE)
-    for start, stop in zip(starts, [*starts[1:], total], strict=True):
-        piece = torch.empty(stop - start).normal_(0, INITIAL_DEVIATION)
+    stops = [*starts[1:], total]
+    for start, stop in zip(starts, stops, strict=True):
+        piece = torch.empty(stop - start).normal_(0, INITIAL_STD)
         for row in range(start // columns, math.ceil(stop / columns)):
+            # Positions in the flattened kernel: where this row's part begins, and what the piece has of it.
             origin = row * columns + part.start
-            first, last = max(origin, start), min(origin + len(part), stop)
+            first = max(origin, start)
+            last = min(origin + len(part), stop)
             if first < last:
                 result[row, first - origin : last - origin] = piece[first - start : last - start]
     return result
 
 
-def sample_identities(config: ConfigDict, identities: int, key: Tensor, batches: Sequence[Batch]) -> Tensor:
-    """[S], rising: every identity of the update's examples, and a uniform sample of the others.
+def sample_identities(
+    key: Tensor, batches: Sequence[Batch], *, identities: int, sample_rate: float, batch_size: int
+) -> Tensor:
+    """Chooses an update's identities: those of its examples, and a uniform sample of the others.
 
-    S is `head.sample_rate` of all, or the number of examples in an update if that is more.
+    Args:
+        batches: The update's micro-batches on this process.
+        identities: C.
+        sample_rate: S / C. S is raised to the number of examples in an update, if that is more.
+        batch_size: G.
+
+    Returns:
+        [S], in rising order and the same on every process.
     """
     labels = torch.cat([distributed.all_gather(batch["label"]) for batch in batches])
     weight = torch.cat([distributed.all_gather(batch["weight"]) for batch in batches])
-    examples = config.train.batch_size * len(batches)
-    if len(labels) >= examples + distributed.world_size() * len(batches):
-        raise InvalidArgument(
-            f"A sampled head takes batches of at most train.batch_size={config.train.batch_size}."
-        )
-    size = min(identities, max(int(config.head.sample_rate * identities), examples, 2))
-    priorities = rng.randint(key, 2**62, (identities,))
-    priorities = priorities.scatter_reduce(0, labels, torch.where(weight > 0, 2**62, 0), "amax")
+    examples = batch_size * len(batches)
+    most_padding = distributed.world_size() * len(batches) - 1
+    if len(labels) > examples + most_padding:
+        raise InvalidArgument(f"A sampled head takes batches of at most train.batch_size={batch_size}.")
+    size = min(identities, max(int(sample_rate * identities), examples, 2))
+
+    priorities = rng.randint(key, _TOP_PRIORITY, (identities,))
+    priorities = priorities.scatter_reduce(0, labels, torch.where(weight > 0, _TOP_PRIORITY, 0), "amax")
     return priorities.topk(size, sorted=False).indices.sort().values
 
 
-def scores(head: MarginHead, embeddings: Tensor, labels: Tensor, weight: Tensor, context: Context) -> Scores:
-    """The scores of this process's examples, whether the head is whole, sampled, sharded or both."""
-    sample, columns = context.sampled.get(KERNEL), head.kernel.shape[1]
-    classes, first = head.identities, distributed.own_range(head.identities).start
-    if sample is not None:  # An identity goes by its place in the sample. That of padding may not be in it.
-        classes, labels = len(sample), torch.searchsorted(sample, labels).clamp(max=len(sample) - 1)
-    if not (head.sharded and distributed.world_size() > 1 and (sample is not None or columns < classes)):
+def scores(
+    head: MarginHead, embeddings: Tensor, labels: Tensor, weight: Tensor, sample: Tensor | None
+) -> Scores:
+    """Scores this process's examples, whether the head is whole, sampled, sharded or both.
+
+    Args:
+        embeddings, labels, weight: As for `MarginHead.forward`.
+        sample: [S], from `sample_identities`, if the kernel holds only those identities in this step.
+    """
+    classes = head.identities
+    if sample is not None:
+        # An identity goes by its position in the sample. The label of padding may lie past the last one.
+        classes = len(sample)
+        labels = torch.searchsorted(sample, labels).clamp(max=classes - 1)
+    holds_every_identity = sample is None and head.kernel.shape[1] == classes
+    if not head.sharded or distributed.world_size() == 1 or holds_every_identity:
         return head(embeddings, labels, weight)
-    offset = first if sample is None else (sample < first).sum()
+
+    first_identity = distributed.own_range(head.identities).start
+    first_column = first_identity if sample is None else (sample < first_identity).sum()
     with no_autocast(embeddings):
         all_units = distributed.all_gather(normalize(embeddings.to(head.kernel.dtype)))
         all_labels = distributed.all_gather(labels)
-        found = _sharded_scores(head, all_units, all_labels, distributed.all_gather(weight), offset, classes)
+        all_weights = distributed.all_gather(weight)
+        found = _sharded_scores(head, all_units, all_labels - first_column, all_weights, classes)
     own = distributed.own_rows(len(labels), labels.device)
-    return Scores(*(values[own] for values in found))
+    return Scores(found.loss[own], found.slope[own], found.accuracy[own])
 
 
-def _sharded_scores(
-    head: MarginHead, unit: Tensor, labels: Tensor, weight: Tensor, offset: Tensor | int, classes: int
-) -> Scores:
-    """[G] each, the same on every process, from its kernel [D, L], whose first column is number `offset`."""
+def _sharded_scores(head: MarginHead, unit: Tensor, labels: Tensor, weight: Tensor, classes: int) -> Scores:
+    """The scores [G] of the global batch, which come out the same on every process.
+
+    Args:
+        unit: [G, D], embeddings of length 1.
+        labels: [G], counted from this process's first column. Those outside 0 … L − 1 are held elsewhere.
+        classes: The number of columns on all processes.
+    """
     kernel: Tensor = head.kernel
-    is_here = (labels >= offset) & (labels < offset + kernel.shape[1])
-    left_out = is_here[:, None]
-    if kernel.shape[1] == 0:  # The sample has missed this shard. It gets one column, which no row counts.
-        kernel, left_out = torch.cat([kernel, kernel.new_ones(len(kernel), 1)], 1), torch.ones_like(left_out)
-    columns = (labels - offset).clamp(0, kernel.shape[1] - 1)
-    with torch.no_grad():
-        norms = column_norms(kernel).clamp_(min=1e-12)
-        cosines = (unit @ kernel).div_(norms)
-        own_cosine = distributed.all_reduce(cosines.gather(1, columns[:, None])[:, 0] * is_here)
-    found = None
+    has_target = (labels >= 0) & (labels < kernel.shape[1])
+    is_left_out = has_target
+    if kernel.shape[1] == 0:  # The sample has missed this shard. It gets a dummy column that all leave out.
+        kernel = torch.cat([kernel, kernel.new_ones(len(kernel), 1)], 1)
+        is_left_out = torch.ones_like(has_target)
+    columns = labels.clamp(0, kernel.shape[1] - 1)
+
+    cosines, norms = cosines_and_norms(unit, kernel)
+    target_cosine = distributed.all_reduce(cosines.gather(1, columns[:, None])[:, 0] * has_target)
+    false_positives = None
     if head.cifp:
-        excluded = cosines > torch.where(weight > 0, own_cosine, -math.inf)[:, None]
-        excluded.scatter_(1, columns[:, None], excluded.gather(1, columns[:, None]) | left_out)
-        count = distributed.all_reduce(excluded.numel() - excluded.count_nonzero())
-        found = ranked_confusions(cosines.masked_fill(excluded, -math.inf), count, classes, len(unit))
-        columns = torch.cat([columns, found.columns])
-    log_sum, mean, top, picked = Rivals.apply(unit, kernel, norms, cosines, columns, left_out, head.scale)
+        # CIFP's eligible pairs: negative classes that do not exceed the target, and none for padding.
+        is_ineligible = cosines > torch.where(weight > 0, target_cosine, -math.inf)[:, None]
+        at_targets = is_ineligible.gather(1, columns[:, None]) | is_left_out[:, None]
+        is_ineligible.scatter_(1, columns[:, None], at_targets)
+        count = distributed.all_reduce(is_ineligible.numel() - is_ineligible.count_nonzero())
+        false_positives = top_false_positives(
+            cosines.masked_fill(is_ineligible, -math.inf), count, classes, length=len(unit)
+        )
+        columns = torch.cat([columns, false_positives.columns])
 
-    # The own logit, from the one process that has its column.
-    own, rivals = normalize(picked.T).tensor_split([len(unit)])
-    both = torch.stack([(unit * own).sum(1), (unit * own.detach()).sum(1)])
-    live, held = distributed.all_reduce(both * is_here).clamp(-1, 1)
-    margined = head.with_margin(live)
-    if found is not None:
-        total, members = head.confusion_sums(unit, margined, rivals, found)
-        total, members = distributed.all_reduce(torch.stack([total, members.to(total.dtype)]))
-        margined = margined - (1 + held) * total / members.clamp(min=1)
+    own_negatives, picked = summarize_negatives(
+        unit, kernel, cosines=cosines, norms=norms, columns=columns, is_left_out=is_left_out, scale=head.scale
+    )
+    margined = _margined_target(head, unit, picked, has_target, false_positives)
+    negatives = _over_all_processes(own_negatives)
+    is_correct = head.scale * target_cosine > negatives.largest
+    return closed_form_scores(negatives, head.scale * margined, is_correct)
 
-    # The softmax over all processes' columns, from each one's own.
-    log_sums, means, tops = distributed.all_gather(torch.stack([log_sum, mean, top])[None]).unbind(1)
+
+def _margined_target(
+    head: MarginHead, unit: Tensor, picked: Tensor, has_target: Tensor, false_positives: FalsePositives | None
+) -> Tensor:
+    """φ(t) − (1 + t) · r [G], with t from the one process that has it, and r from all of them.
+
+    Args:
+        picked: [D, G + M], this process's columns of the targets and then of its false positives.
+        has_target: [G], whether the example's column in `picked` is really its target.
+    """
+    targets, rivals = normalize(picked.T).tensor_split([len(unit)])
+    own_cosines = torch.stack([(unit * targets).sum(1), (unit * targets.detach()).sum(1)])
+    cosine, with_fixed_kernel = distributed.all_reduce(own_cosines * has_target).clamp(-1, 1)
+    margined = head.with_margin(cosine)
+    if false_positives is None:
+        return margined
+    total, count = head.false_positive_sums(unit, margined, rivals, false_positives)
+    total, count = distributed.all_reduce(torch.stack([total, count.to(total.dtype)]))
+    return margined - (1 + with_fixed_kernel) * total / count.clamp(min=1)
+
+
+def _over_all_processes(own: Negatives) -> Negatives:
+    """Combines the processes' summaries of their own columns into that of all columns."""
+    log_sums, means, largest = distributed.all_gather(torch.stack(own)[None]).unbind(1)
     mean = (log_sums.softmax(0) * means).sum(0)
-    correct = head.scale * own_cosine > tops.amax(0)
-    return scores_against(log_sums.logsumexp(0), mean, head.scale * margined, correct)
+    return Negatives(log_sums.logsumexp(0), mean, largest.amax(0))

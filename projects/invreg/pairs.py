@@ -1,70 +1,62 @@
-"""Opens files of verification pairs."""
+"""Finds and opens files of verification pairs."""
 
+import functools
 import glob
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from core.data import Screen
 from core.data.cache import cached_arrays
-from core.data.folders import FileList, descend, files_in, find_splits, subfolders, unwrapped
+from core.data.folders import FileList, composed, files_in, find_splits, subfolders
 from core.errors import UserError, suggest
 from core.paths import user_path
-from projects.invreg.faces import Files, Packed, PairList
+from projects.invreg.faces import UNKNOWN, Files, Packed, PairList, decode_face
+from projects.invreg.layout import descent
 from third_party import insightface, lfw
+from third_party.lfw import rfw
 
 _SUFFIXES = (".bin", ".txt", ".csv", ".tsv")
 
 
-def _wrappers(folder: Path) -> list[Path]:
-    """Its train/ and images/, unless those are people."""
-    names = subfolders(folder)
-    found = [path for split, path in find_splits(folder).items() if split == "train"]
-    found += [folder / name for wanted in ("train", "images") for name in names if name.lower() == wanted]
-    return [path for path in found if subfolders(path) or files_in(path, "train.rec")]
+def find_groups(names: Iterable[str], root: Path, key: str) -> dict[str, Path]:
+    """The pair files that the entries of a config `key` name, by the group that each is reported as."""
+    files = {}
+    for name in names:
+        group, path = _find_group(str(name), root, key)
+        if group in files:
+            raise UserError(f"{key} has two files named {group}, which names their results.")
+        files[group] = path
+    return files
 
 
-def descent(root: Path) -> list[Path]:
-    """`root`, then each folder that only wraps the faces: train/, images/, or the data set's own."""
-    chain = [root]
-    while not (chain[-1] / "train.rec").is_file():
-        inner = _next_folder(chain[-1])
-        if any(outer.resolve().is_relative_to(inner.resolve()) for outer in chain):
-            break
-        chain.append(inner)
-    return chain
-
-
-def _next_folder(outer: Path) -> Path:
-    def holds_the_set(folder: Path) -> object:
-        return folder != outer and (files_in(folder, "train.rec", "*.bin") or _wrappers(folder))
-
-    inner = next(iter(_wrappers(outer)), None) or descend(outer, holds_the_set)
-    return inner if inner != outer else unwrapped(outer)[:2][-1]
-
-
-def find_pairs(name: str, root: Path, key: str) -> tuple[str, Path]:
-    """A group's name in the results, and its file. RFW's own lists answer to names such as rfw_asian too."""
+def _find_group(name: str, root: Path, key: str) -> tuple[str, Path]:
     try:
         path = find_pair_file(name, root, key)
     except UserError:
-        groups = {group.lower(): path for group, path in lfw.rfw_lists(descent(root)).items()}
+        # RFW's Asian/Asian_pairs.txt answers to Asian, Asian_pairs and upstream's rfw_asian.
         wanted = name.lower().removeprefix("rfw_").removesuffix(".txt").removesuffix("_pairs")
-        if wanted not in groups:
-            raise
-        return name.removesuffix(".txt"), groups[wanted]
+        for group, rfw_list in rfw.pair_lists(descent(root)).items():
+            if group.lower() == wanted:
+                return name.removesuffix(".txt"), rfw_list
+        raise
     return path.stem, path
 
 
 def find_pair_file(name: str, root: Path, key: str) -> Path:
     """The file that an entry of `key` names: a path, or a name under `root`, with or without its suffix."""
     folders = descent(root)
-    for wanted in (folder / user_path(name) for folder in (*folders, Path())):
+    for folder in (*folders, Path()):
+        wanted = folder / user_path(name)
         for suffix in ("", *_SUFFIXES):
-            if found := files_in(wanted.parent, glob.escape(wanted.name + suffix)):
+            found = files_in(wanted.parent, glob.escape(wanted.name + suffix))
+            if found:
                 return found[0]
-    present = [path.stem for folder in folders for path in files_in(folder, *(f"*{x}" for x in _SUFFIXES))]
+    patterns = [f"*{suffix}" for suffix in _SUFFIXES]
+    present = [path.stem for folder in folders for path in files_in(folder, *patterns)]
+    present += rfw.pair_lists(folders)
     raise UserError(
         f"{key}: there is no {name} (.bin or .txt) in {root}.{suggest(name, present)}\n"
         f"Pair files there: {', '.join(present) or 'none'}. "
@@ -72,42 +64,101 @@ def find_pair_file(name: str, root: Path, key: str) -> Path:
     )
 
 
+def likely_pair_files(root: Path) -> list[Path]:
+    """The files under `root` whose names say that they hold pairs."""
+    return [
+        path for folder in descent(root) for path in files_in(folder, "*.bin", "*pair*.txt", "*pair*.csv")
+    ]
+
+
+def people_in(files: Iterable[Path], folds: Sequence[int]) -> set[str]:
+    """The people whom some folds of these pair files name. A .bin file names none."""
+    people = set()
+    for path in files:
+        if not _is_bin(path):
+            for pair in lfw.read_pairs(path, folds):
+                people |= {composed(pair.first.person), composed(pair.second.person)}
+    return people
+
+
+def _is_bin(path: Path) -> bool:
+    return path.suffix.lower() == ".bin"
+
+
 def open_pairs(path: Path, cache_dir: str, images: Path | None = None, folds: Sequence[int] = ()) -> PairList:
-    """A .bin file, or a text file whose images are in `images` or beside it. An image is stored once."""
+    """Opens a .bin file or a text file of pairs. An image that several pairs use is stored once.
+
+    Args:
+        images: Where to look for a text file's images, besides the folder that it lies in.
+        folds: Which of a text file's folds to take, counted from 1. By default all.
+    """
     if not path.is_file():
         raise UserError(f"The pair file {path} does not exist.")
-    if path.suffix.lower() == ".bin":
-        if folds:
-            raise UserError(
-                f"{path} does not name its folds. Clear data.train_folds, val_folds and test_folds."
-            )
-        arrays = cached_arrays(cache_dir, "pairs", [path], lambda: _unpack(path))
-        store = Packed(path, arrays["content"], arrays["ends"], arrays["numbers"])
-        return PairList(store, np.array(arrays["pairs"]), np.array(arrays["same"]))
-    pairs = lfw.read_pairs(path, folds)
-    tops = [*(descent(images) if images else []), *descent(path.parent)]
-    held = [
-        folder for top in tops for split, folder in reversed(find_splits(top).items()) if split != "train"
-    ]
-    folders = [path.with_suffix(""), *held, *tops]
-    likeliest = tops[-1] if images is None else descent(images)[-1]
-    files = lfw.locate(pairs, path, [*lfw.own_folders(path, tops), likeliest, *folders])
-    common = Path(os.path.commonpath([file.absolute().parent for file in files]))
-    names, numbers = np.unique(
-        [str(file.absolute().relative_to(common)) for file in files], return_inverse=True
-    )
-    same = np.array([-1 if pair.same is None else pair.same for pair in pairs], np.int8)
-    return PairList(Files(FileList(common, names.tolist())), numbers.reshape(-1, 2), same)
+    if not _is_bin(path):
+        return _open_text(path, images, folds)
+    if folds:
+        raise UserError(f"{path} does not name its folds. Clear data.train_folds, val_folds and test_folds.")
+    arrays = cached_arrays(cache_dir, "pairs", [path], functools.partial(_unpack_bin, path))
+    store = Packed(path, arrays["content"], arrays["ends"], arrays["numbers"])
+    return PairList(store, np.array(arrays["pairs"]), np.array(arrays["same"]))
 
 
-def _unpack(path: Path) -> Iterator[dict[str, np.ndarray]]:
+def _unpack_bin(path: Path) -> Iterator[dict[str, np.ndarray]]:
     images, same = insightface.read_bin(path)
     distinct: dict[bytes, int] = {}
-    places = np.array([distinct.setdefault(image, len(distinct)) for image in images])
+    numbers = np.array([distinct.setdefault(image, len(distinct)) for image in images])
+    _, first_uses = np.unique(numbers, return_index=True)
     yield {
         "content": np.frombuffer(b"".join(distinct), np.uint8),
         "ends": np.cumsum([len(image) for image in distinct]),
-        "numbers": np.unique(places, return_index=True)[1],
-        "pairs": places.reshape(-1, 2),
+        "numbers": first_uses,
+        "pairs": numbers.reshape(-1, 2),
         "same": same.astype(np.int8),
     }
+
+
+def _open_text(path: Path, images: Path | None, folds: Sequence[int]) -> PairList:
+    pairs = lfw.read_pairs(path, folds)
+    files = [file.absolute() for file in lfw.locate(pairs, path, _image_folders(path, images))]
+    common = Path(os.path.commonpath([file.parent for file in files]))
+    names, numbers = np.unique([str(file.relative_to(common)) for file in files], return_inverse=True)
+    same = np.array([UNKNOWN if pair.same is None else pair.same for pair in pairs], np.int8)
+    return PairList(Files(FileList(common, names.tolist())), numbers.reshape(-1, 2), same)
+
+
+def _image_folders(path: Path, images: Path | None) -> list[Path]:
+    """Where the images of the text file `path` may be, the likeliest first."""
+    given = descent(images) if images else []
+    beside = descent(path.parent)
+    candidates = rfw.face_folders(path, given)
+    for folder in given + beside:  # CALFW and CPLFW have "aligned images".
+        candidates += [folder / name for name in subfolders(folder) if name.lower().startswith("aligned")]
+    candidates.append(given[-1] if given else beside[-1])
+    candidates.append(path.with_suffix(""))
+    for folder in given + beside:
+        splits = find_splits(folder)
+        candidates += [splits[split] for split in ("test", "val") if split in splits]
+    return candidates + given + beside
+
+
+def scorable(pair_list: PairList, path: Path, screen: Screen) -> PairList:
+    """The pairs of the file `path` whose images pass the screen. They must be labelled, and of both kinds."""
+    store, pairs, same = pair_list
+    files = store.files if isinstance(store, Files) else [path]
+    is_readable = screen.records("faces", files, len(store), functools.partial(decode_face, store))
+    is_kept = is_readable[pairs].all(1)
+    if set(same[is_kept].tolist()) != {0, 1}:
+        raise UserError(f"To be scored, {path} must label every pair, and have genuine and impostor ones.")
+    return PairList(store, pairs[is_kept], same[is_kept])
+
+
+def limited(pair_list: PairList, limit: int) -> PairList:
+    """The first `limit` pairs, half of them genuine and half impostors. 0 keeps all."""
+    if not limit:
+        return pair_list
+    store, pairs, same = pair_list
+    of_each_kind = max(1, limit // 2)
+    genuine = np.flatnonzero(same == 1)[:of_each_kind]
+    impostors = np.flatnonzero(same == 0)[:of_each_kind]
+    kept = np.union1d(genuine, impostors)
+    return PairList(store, pairs[kept], same[kept])

@@ -1,4 +1,16 @@
-"""What partition learning minimises: it seeks environments in which identities are hard to tell apart."""
+"""What partition learning minimises: it seeks environments within which identities are hard to tell apart.
+
+B is the global batch, D the size of a projected feature, C the number of identities and E that of the
+environments. An example's membership p_i [E] is the softmax of its identity's row of the partition's logits.
+Its positives are the other examples of its identity, and its negatives those of other identities. An anchor
+is an example that has a positive.
+
+With logits a_ij = cosine / temperature, anchor i has the supervised contrastive loss (Khosla et al., 2020)
+
+    d_i = log Σ_{j ≠ i} w_ij · exp a_ij − mean_{j positive} a_ij,
+
+and environment e has the loss L_e, a mean of d_i in which p_e enters as `PartitionObjective.loss_mode` says.
+"""
 
 import dataclasses
 import itertools
@@ -12,13 +24,22 @@ from torch.nn.functional import normalize
 from core import distributed, losses, tree
 
 CONSTRAINTS = ("balance", "relaxed", "confident", "none")
-_ENTROPY_OF_ONE_TO_TWO = 0.6365
-_TINY = 1e-12
+_ENTROPY_OF_ONE_TO_TWO = 0.6365  # Of the probabilities (1/3, 2/3), in nats.
+_CONFIDENT_WEIGHT = 0.2
+_LEAST_DIVISOR = 1e-12
+_LEAST_LOG_ARGUMENT = 1e-30
 _TILE = 512
 
 
 class Parts(NamedTuple):
-    """J = −(mean of `losses` [E] + penalty_weight · `penalty`) + `constraint`, the same on every process."""
+    """The objective and its terms, the same on every process.
+
+    Attributes:
+        objective: constraint − (mean of losses + penalty_weight · penalty).
+        losses: [E], each environment's L_e.
+        penalty: How much the environments differ.
+        constraint: The cost of their sizes.
+    """
 
     objective: Tensor
     losses: Tensor
@@ -26,21 +47,55 @@ class Parts(NamedTuple):
     constraint: Tensor
 
 
-def _entropy(p: Tensor) -> Tensor:
-    return -(p * p.clamp(min=1e-30).log()).sum(-1)
+class _Examples(NamedTuple):
+    """The global batch.
+
+    Attributes:
+        unit: [B, D], features of length 1.
+        labels: [B].
+        weight: [B], 0 for padding and otherwise 1.
+        membership: [B, E], p, with zeros for padding.
+        positives: [B, 1], how many each example has.
+        anchor_weights: [B, E] or [B, 1], the weight of d_i in L_e.
+    """
+
+    unit: Tensor
+    labels: Tensor
+    weight: Tensor
+    membership: Tensor
+    positives: Tensor
+    anchor_weights: Tensor
+
+
+class _PairSums(NamedTuple):
+    """The sums over j that each d_i is made of, under the loss mode "v2".
+
+    Attributes:
+        positive_logits: [B, 1], Σ a_ij over positives.
+        positive_exps: [B, 1], Σ exp a_ij over positives.
+        negative_exps: [B, E], Σ p_je · exp a_ij over negatives.
+    """
+
+    positive_logits: Tensor
+    positive_exps: Tensor
+    negative_exps: Tensor
 
 
 @dataclasses.dataclass(frozen=True)
 class PartitionObjective:
-    """With p_ie the share of example i in environment e, and L_e a supervised contrastive loss within e.
+    """The objective of InvReg's partition learning (Ma et al., 2023).
 
     Attributes:
-        loss_mode: "v2" weighs negatives and anchors by p; "v1" multiplies each column of logits by p.
-        penalty_mode: "v2" is the variance of L_e; "v1" is the mean squared norm of its gradient in a
-            multiplier of each column, at `penalty_temperature`.
-        constraint: With p̄ the batch's mean and H the entropy: "balance" is −H(p̄), "relaxed" is
-            max(0, 0.6365 − H(p̄)), and "confident" is 0.2 · (mean H(p_i) − H(p̄)).
-        normalize: Under "v2", divides L_e by the anchors' total share instead of their number.
+        loss_mode: Under "v2", a negative's w_ij is p_je, scaled to a mean of 1 over i's negatives, and L_e
+            weighs anchor i by p_ie. Under "v1", w is 1, a_ij is multiplied by p_je, and L_e is a plain mean.
+        penalty_mode: "v2" is the variance of L_e over environments. "v1" is the mean of ‖∂L_e/∂v‖² at
+            v = 1, where v_j multiplies column j of the logits.
+        constraint: With p̄ the batch's mean membership and H the entropy: "balance" is −H(p̄), "relaxed" is
+            max(0, 0.6365 − H(p̄)), "confident" is 0.2 · (mean H(p_i) − H(p̄)), and "none" is 0.
+        normalize: Under "v2", divides L_e by the anchors' total membership instead of their number.
+        temperature: That of L_e.
+        penalty_temperature: That of L_e within the penalty "v1".
+        penalty_weight: Multiplies the penalty.
     """
 
     loss_mode: str = "v2"
@@ -52,94 +107,137 @@ class PartitionObjective:
     penalty_weight: float = 0.2
 
     def __call__(self, logits: Tensor, features: Tensor, labels: Tensor, weight: Tensor) -> Parts:
-        """The objective of `logits` [C, E], for projected `features` [B, D] that carry no gradient.
+        """Every process computes the global batch's objective, which costs less than exchanging its parts.
 
-        Every process computes it for the global batch, which costs less than communicating its parts.
+        Args:
+            logits: [C, E], the partition. Only these get a gradient.
+            features: This process's projected features [b, D].
+            labels: [b], their identities.
+            weight: [b], 0 for padding and otherwise 1.
         """
-        features, labels, weight = map(distributed.all_gather, (features.detach(), labels, weight))
-        unit, real = normalize(losses.full_precision(features)), weight[:, None]
-        shares = logits.index_select(0, labels).softmax(1) * real
-        partners = _identity_totals(real, labels) - real
-        anchors = (partners > 0) * real
-        mass = anchors * shares if self.loss_mode == "v2" else anchors
-        mass = mass / (mass if self.normalize else anchors).sum(0).clamp(min=_TINY)
-
-        def from_cosines(multipliers: Tensor, temperature: float) -> Tensor:
-            """L_e, with each column of the whole matrix multiplied."""
-            cosines, others, positives = losses.compare(unit, labels, weight, gather=False)
-            scores = cosines * multipliers / temperature
-            if self.loss_mode == "v1":
-                return (mass * losses.contrast(scores * shares.T[:, None], others, positives).T).sum(0)
-            powers = scores.exp()
-            pulled, positive = ((positives * x).sum(1, keepdim=True) for x in (scores, powers))
-            negative = ((others ^ positives) * powers) @ shares
-            return (mass * _reweighted(pulled, positive, negative, shares, partners, real.sum())).sum(0)
-
+        examples = self._gather(logits, features.detach(), labels, weight)
+        ones = torch.ones_like(examples.weight)
         if self.loss_mode == "v1":
-            by_environment = from_cosines(torch.ones_like(weight), self.temperature)
+            environment_losses = self._dense_losses(ones, examples, self.temperature)
         else:
-            sums = _pair_sums(unit / self.temperature**0.5, labels, real, shares)
-            by_environment = (mass * _reweighted(*sums, shares, partners, real.sum())).sum(0)
-        if self.penalty_mode == "v2":
-            penalty = by_environment.var()
-        else:
-            slopes = torch.func.jacrev(from_cosines)(torch.ones_like(weight), self.penalty_temperature)
-            penalty = slopes.square().sum(1).mean()
-        constraint = self._constraint(shares, real.sum())
-        objective = constraint - by_environment.mean() - self.penalty_weight * penalty
-        return Parts(objective, by_environment, penalty, constraint)
+            environment_losses = _reweighted_losses(_tiled_pair_sums(examples, self.temperature), examples)
 
-    def _constraint(self, shares: Tensor, count: Tensor) -> Tensor:
-        balance = _entropy(shares.sum(0) / count)
+        if self.penalty_mode == "v2":
+            penalty = environment_losses.var()
+        else:
+            jacobian = torch.func.jacrev(self._dense_losses)(ones, examples, self.penalty_temperature)
+            penalty = jacobian.square().sum(1).mean()
+
+        constraint = self._constraint(examples.membership, examples.weight.sum())
+        objective = constraint - environment_losses.mean() - self.penalty_weight * penalty
+        return Parts(objective, environment_losses, penalty, constraint)
+
+    def _gather(self, logits: Tensor, features: Tensor, labels: Tensor, weight: Tensor) -> _Examples:
+        unit = normalize(losses.full_precision(distributed.all_gather(features)))
+        labels = distributed.all_gather(labels)
+        weight = distributed.all_gather(weight)
+        column = weight[:, None]
+        membership = logits.index_select(0, labels).softmax(1) * column
+        positives = _sums_by_identity(column, labels) - column
+
+        anchors = torch.where(positives > 0, column, 0)
+        anchor_weights = anchors * membership if self.loss_mode == "v2" else anchors
+        divisor = anchor_weights.sum(0) if self.normalize else anchors.sum(0)
+        anchor_weights = anchor_weights / divisor.clamp(min=_LEAST_DIVISOR)
+        return _Examples(unit, labels, weight, membership, positives, anchor_weights)
+
+    def _dense_losses(self, multipliers: Tensor, examples: _Examples, temperature: float) -> Tensor:
+        """L_e [E] from the whole matrix of logits [B, B], with its columns times `multipliers` [B]."""
+        cosines, is_other, is_positive = losses.compare(
+            examples.unit, examples.labels, examples.weight, gather=False
+        )
+        logits = cosines * multipliers / temperature
+        if self.loss_mode == "v1":
+            by_environment = logits * examples.membership.T[:, None]  # [E, B, B]
+            anchor_losses = losses.contrast(by_environment, is_other, is_positive).T
+            return (examples.anchor_weights * anchor_losses).sum(0)
+        exps = logits.exp()
+        is_negative = is_other & ~is_positive
+        sums = _PairSums(
+            positive_logits=(is_positive * logits).sum(1, keepdim=True),
+            positive_exps=(is_positive * exps).sum(1, keepdim=True),
+            negative_exps=(is_negative * exps) @ examples.membership,
+        )
+        return _reweighted_losses(sums, examples)
+
+    def _constraint(self, membership: Tensor, count: Tensor) -> Tensor:
+        balance = _entropy(membership.sum(0) / count)
+        if self.constraint == "balance":
+            return -balance
         if self.constraint == "relaxed":
             return (_ENTROPY_OF_ONE_TO_TWO - balance).clamp(min=0)
         if self.constraint == "confident":
-            return 0.2 * (_entropy(shares).sum() / count - balance)
-        return -balance if self.constraint == "balance" else torch.zeros_like(balance)
+            return _CONFIDENT_WEIGHT * (_entropy(membership).sum() / count - balance)
+        return torch.zeros_like(balance)
 
 
-def _slots(labels: Tensor) -> Tensor:
-    """[B]: labels renumbered to below B. As floats they stay distinct, which those past 2²⁴ would not."""
+def _entropy(p: Tensor) -> Tensor:
+    """In nats, over the last axis, with 0 · log 0 = 0."""
+    return -(p * p.clamp(min=_LEAST_LOG_ARGUMENT).log()).sum(-1)
+
+
+def _renumbered(labels: Tensor) -> Tensor:
+    """The labels [B] renumbered to below B. As floats they stay distinct, which those past 2²⁴ would not."""
     return torch.searchsorted(labels.sort().values, labels)
 
 
-def _identity_totals(values: Tensor, labels: Tensor) -> Tensor:
-    """For each row of `values` [B, ·], the sum of those that have its label."""
-    slots = _slots(labels)
-    return torch.zeros_like(values).index_add(0, slots, values).index_select(0, slots)
+def _sums_by_identity(values: Tensor, labels: Tensor) -> Tensor:
+    """For each row of `values` [B, ·], the sum of all rows that have its label."""
+    numbers = _renumbered(labels)
+    return torch.zeros_like(values).index_add(0, numbers, values).index_select(0, numbers)
 
 
-def _pair_sums(x: Tensor, labels: Tensor, real: Tensor, shares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """With a_ij = x_i · x_j: Σ a_ij and Σ exp a_ij over positives [B, 1], and Σ p_je exp a_ij over negatives.
+def _tiled_pair_sums(examples: _Examples, temperature: float) -> _PairSums:
+    """The sums without the whole matrix [B, B].
 
-    The matrix is symmetric, so only the tiles on and above its diagonal are made. Each fits a CPU's cache.
+    It is symmetric, so only the tiles on and above its diagonal are made. Each fits a CPU's cache.
     """
-    pulled = (x * (_identity_totals(x * real, labels) - x)).sum(1, keepdim=True)
-    # Powers of two are quicker, and so is comparing floats. As NaN, padding is nobody's positive.
+    weight = examples.weight[:, None]
+    x = examples.unit / temperature**0.5  # Then a_ij = x_i · x_j.
+    sum_of_positives = _sums_by_identity(x * weight, examples.labels) - x
+    positive_logits = (x * sum_of_positives).sum(1, keepdim=True)
+
+    # Powers of two are quicker than exp, and floats compare quicker than integers.
     x = x * math.log2(math.e) ** 0.5
-    names = torch.where(real > 0, _slots(labels)[:, None].to(x.dtype), math.nan)
+    labels = _renumbered(examples.labels)[:, None].to(x.dtype)
+    labels = torch.where(weight > 0, labels, math.nan)  # NaN equals nothing, so padding is never a positive.
+
     size = _TILE if tree.on_host(x) else len(x)
-    rows, labelled, parts = x.split(size), names.split(size), shares.T.contiguous().split(size, 1)
-    positive, negative = [torch.zeros_like(row[:, 0]) for row in rows], [0 * part for part in parts]
-    for i, j in itertools.combinations_with_replacement(range(len(rows)), 2):
-        powers = (rows[i] @ rows[j].T).exp2_()
+    x_tiles = x.split(size)
+    label_tiles = labels.split(size)
+    membership_tiles = examples.membership.T.contiguous().split(size, 1)  # [E, size] each.
+    positive_exps = [torch.zeros_like(tile[:, 0]) for tile in x_tiles]
+    negative_exps = [0 * tile for tile in membership_tiles]
+    for i, j in itertools.combinations_with_replacement(range(len(x_tiles)), 2):
+        exps = (x_tiles[i] @ x_tiles[j].T).exp2_()
         if i == j:
-            powers.diagonal().zero_()
-        same = torch.eq(labelled[i], labelled[j].T, out=torch.empty_like(powers)).mul_(powers)
-        powers -= same
-        positive[i] += same.sum(1)
-        negative[i] = negative[i].addmm(parts[j], powers.T)
-        if i != j:
-            positive[j] += same.sum(0)
-            negative[j] = negative[j].addmm(parts[i], powers)
-    return pulled, torch.cat(positive)[:, None], torch.cat(negative, 1).T
+            exps.diagonal().zero_()
+        same_label = torch.eq(label_tiles[i], label_tiles[j].T, out=torch.empty_like(exps))
+        of_positives = same_label.mul_(exps)
+        of_negatives = exps.sub_(of_positives)
+        positive_exps[i] += of_positives.sum(1)
+        negative_exps[i] = negative_exps[i].addmm(membership_tiles[j], of_negatives.T)
+        if i != j:  # The mirrored tile, below the diagonal.
+            positive_exps[j] += of_positives.sum(0)
+            negative_exps[j] = negative_exps[j].addmm(membership_tiles[i], of_negatives)
+    return _PairSums(positive_logits, torch.cat(positive_exps)[:, None], torch.cat(negative_exps, 1).T)
 
 
-def _reweighted(
-    pulled: Tensor, positive: Tensor, negative: Tensor, shares: Tensor, partners: Tensor, count: Tensor
-) -> Tensor:
-    """Each row's contrast [B, E] from its `_pair_sums`, with its negatives' shares scaled to a mean of 1."""
-    # Positives have the row's own shares. In float64, since the difference may be small.
-    rest = (shares.double().sum(0) - (partners + 1) * shares.double()).to(shares.dtype)
-    total = positive + (count - partners - 1).clamp(min=0) * negative / rest.clamp(min=_TINY)
-    return total.clamp(min=1e-30).log() - pulled / partners.clamp(min=1)
+def _reweighted_losses(sums: _PairSums, examples: _Examples) -> Tensor:
+    """L_e [E] under the loss mode "v2"."""
+    membership = examples.membership
+    positives = examples.positives
+    negatives = (examples.weight.sum() - positives - 1).clamp(min=0)
+
+    # An example's positives have its own membership. In float64, since the difference may be small.
+    negatives_membership = membership.double().sum(0) - (positives + 1) * membership.double()
+    negatives_membership = negatives_membership.to(membership.dtype).clamp(min=_LEAST_DIVISOR)
+
+    total = sums.positive_exps + negatives * sums.negative_exps / negatives_membership
+    anchor_losses = total.clamp(min=_LEAST_LOG_ARGUMENT).log() - sums.positive_logits / positives.clamp(min=1)
+    return (examples.anchor_weights * anchor_losses).sum(0)

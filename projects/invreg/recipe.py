@@ -1,24 +1,66 @@
-"""The schedule and the optimiser."""
+"""Turns a config into the optimiser, and into the options of the penalty and of partition learning."""
+
+import dataclasses
 
 from ml_collections import ConfigDict
 
 from core import optim
-from core.optim import schedules
+from projects.invreg.invariance import Penalty, Stage
+from projects.invreg.partition_objective import PartitionObjective
+from projects.invreg.partitions import PartitionOptions, StageSchedule
 
 
 def rate_schedule(config: ConfigDict) -> optim.Schedule:
     """Tenfold drops at the milestones, or a cosine, behind an optional warm-up."""
     options = config.optim
-    if options.schedule != "step":
-        decay = schedules.cosine(config.train.epochs, "epoch")
-    else:
-        decay = schedules.step_decay(options.milestones, 0.1, options.milestone_unit)
-    return schedules.compose(decay, schedules.warmup(options.warmup_steps, "step"))
+    return optim.named_schedule(
+        options.schedule,
+        config.train.epochs,
+        "epoch",
+        warmup=optim.Warmup(options.warmup_steps, "step"),
+        milestones=options.milestones,
+        milestone_unit=options.milestone_unit,
+    )
 
 
 def optimizer(config: ConfigDict) -> optim.Transform:
-    """SGD with momentum, and decay on every parameter."""
+    """SGD with momentum, and weight decay on every parameter."""
     options = config.optim
     return optim.sgd(
         options.lr, rate_schedule(config), momentum=options.momentum, weight_decay=options.weight_decay
+    )
+
+
+def penalty(config: ConfigDict) -> Penalty | None:
+    """The invariance penalty. None is the baseline: its weight is 0, or the run has no partitions."""
+    partition = config.partition
+    has_partitions = partition.at_epochs or partition.initial or partition.use_groups
+    if config.penalty.weight == 0 or not has_partitions:
+        return None
+    options = config.penalty
+    return Penalty(options.type, options.weight, options.growth, options.gradient_scale)
+
+
+def stages(config: ConfigDict) -> list[Stage]:
+    """When each partition is learned, and how many environments it has."""
+    options = config.partition
+    sizes = options.environments_each
+    if not sizes:
+        sizes = [options.environments] * len(options.at_epochs)
+    return [Stage(epoch, size) for epoch, size in zip(options.at_epochs, sizes, strict=True)]
+
+
+def partition_options(config: ConfigDict) -> PartitionOptions:
+    """How each partition is learned."""
+
+    def schedule(section: ConfigDict) -> StageSchedule:
+        return StageSchedule(section.epochs, section.lr, section.milestones, section.lr_factor)
+
+    objective = {field.name: config.partition[field.name] for field in dataclasses.fields(PartitionObjective)}
+    return PartitionOptions(
+        projection=schedule(config.projection),
+        partition=schedule(config.partition),
+        projection_size=config.projection.size,
+        objective=PartitionObjective(**objective),
+        batch_size=config.partition.batch_size,
     )

@@ -4,6 +4,7 @@ In both groups the layout of eyes, nose and mouth identifies a person. In the ma
 and is far easier to see. In the minority it changes between pictures, so a model that leans on it fails them.
 """
 
+import functools
 import pickle
 from pathlib import Path
 
@@ -19,74 +20,103 @@ from third_party import recordio
 
 IMAGES_EACH = 10
 MINORITY_SHARE = 0.2
+_TEST_PAIRS_PER_IDENTITY = 15
 _BACKDROPS = {"majority": (0.75, 0.85, 0.95), "minority": (0.35, 0.5, 0.3)}
-
-
-def _draw(key: Tensor, people: int, group: str, size: int) -> list[bytes]:
-    """PNG files of `IMAGES_EACH` pictures of each person in turn."""
-
-    def trait(name: str, low: float, high: float, count: int = 1, wobble: float = 0.06) -> Tensor:
-        """[N, count, 1, 1]: the person's own value, which moves by `wobble` of its range in each picture."""
-        own = rng.uniform(rng.fold(key, name), (people, 1, count))
-        noise = rng.uniform(rng.fold(key, name, "picture"), (people, IMAGES_EACH, count))
-        return (low + (high - low) * torch.lerp(own, noise, wobble)).view(-1, count, 1, 1)
-
-    axis = torch.linspace(-1, 1, size)
-    x, y = axis - trait("x", -0.08, 0.08, wobble=1), axis[:, None] - trait("y", -0.08, 0.08, wobble=1)
-    image = torch.tensor(_BACKDROPS[group]).view(3, 1, 1)
-
-    def paint(
-        colour: Tensor | float, dx: Tensor, dy: Tensor, width: Tensor | float, height: Tensor | float
-    ) -> None:
-        nonlocal image
-        cover = torch.sigmoid(8 * (1 - torch.hypot(dx / width, dy / height)))
-        image = image + cover * (colour - image)
-
-    paint(trait("hair", 0, 1, 3, wobble=0.06 if group == "majority" else 1), x, y + 0.25, 0.85, 0.7)
-    paint(torch.tensor((0.95, 0.85, 0.3)).view(3, 1, 1), x, y - 0.15, trait("face", 0.58, 0.75), 0.75)
-    eye = trait("eye", 0.07, 0.16)
-    paint(0.1, x.abs() - trait("eyes apart", 0.17, 0.42), y + trait("eyes up", 0.0, 0.3), eye, eye)
-    paint(0.5, x, y - 0.2, trait("nose width", 0.04, 0.16), trait("nose length", 0.06, 0.2))
-    paint(0.25, x, y - trait("mouth down", 0.45, 0.7), trait("mouth", 0.12, 0.42), trait("lips", 0.04, 0.12))
-    image = image * trait("light", 0.8, 1.1, wobble=1) + 0.04 * rng.normal(
-        rng.fold(key, "grain"), image.shape
-    )
-    return [encode_png(pixels) for pixels in (255 * image.clamp(0, 1)).byte().permute(0, 2, 3, 1).numpy()]
-
-
-def _write(path: Path, people: int, size: int) -> None:
-    minority = round(MINORITY_SHARE * people)
-    images = _draw(rng.key(0, "train"), people - minority, "majority", size)
-    images += _draw(rng.key(1, "train"), minority, "minority", size)
-    header = (0, (len(images) + 1, len(images) + 1), b"")
-    recordio.write(
-        path / "train.rec", [header, *((i + 1, [i // IMAGES_EACH], x) for i, x in enumerate(images))]
-    )
-
-    strangers, count = people // 2, 15 * people
-    same = torch.arange(count) % 2 == 0
-    for group in _BACKDROPS:
-        key = rng.key(0, "test", group)
-        faces = _draw(key, strangers, group, size)
-        person, picture = (rng.randint(rng.fold(key, n), n, (count,)) for n in (strangers, IMAGES_EACH))
-        other = (
-            person + ~same * (1 + rng.randint(rng.fold(key, "other"), strangers - 1, (count,)))
-        ) % strangers
-        retake = (picture + 1 + rng.randint(rng.fold(key, "retake"), IMAGES_EACH - 1, (count,))) % IMAGES_EACH
-        order = torch.stack([person * IMAGES_EACH + picture, other * IMAGES_EACH + retake], 1).flatten()
-        (path / f"synthetic_{group}.bin").write_bytes(
-            pickle.dumps(([faces[i] for i in order], same.tolist()))
-        )
+_SKIN = (0.95, 0.85, 0.3)
+_EDGE_SHARPNESS = 8
+_GRAIN = 0.04
+# How much of a trait is drawn anew for each picture: a little of what identifies a person, or all of it.
+_STEADY = 0.06
+_RANDOM = 1
 
 
 def folder(config: ConfigDict) -> Path:
     """The data root for `data.synthetic_identities` people, of whom the last fifth are the minority."""
-    people, size = config.data.synthetic_identities, config.data.image_size
-    return cached_folder(
-        config.data.cache_dir, f"synthetic-faces-v1-{people}-{size}", lambda path: _write(path, people, size)
-    )
+    people = config.data.synthetic_identities
+    size = config.data.image_size
+    write = functools.partial(_write, people=people, size=size)
+    return cached_folder(config.data.cache_dir, f"synthetic-faces-v1-{people}-{size}", write)
 
 
 def groups(people: int) -> np.ndarray:
-    """[people]: 0 for the majority, and 1 for the minority."""
-    return (np.arange(people) >= people - round(MINORITY_SHARE * people)).astype(np.int64)
+    """Each identity's group [people]: 0 for the majority, and 1 for the minority."""
+    majority = people - round(MINORITY_SHARE * people)
+    return (np.arange(people) >= majority).astype(np.int64)
+
+
+def _write(path: Path, people: int, size: int) -> None:
+    minority = int(groups(people).sum())
+    images = _draw(rng.key(0, "train"), people - minority, "majority", size)
+    images += _draw(rng.key(1, "train"), minority, "minority", size)
+    end = len(images) + 1
+    records = [(0, [end, end], b"")]  # InsightFace's header.
+    records += [(index + 1, [index // IMAGES_EACH], image) for index, image in enumerate(images)]
+    recordio.write(path / "train.rec", records)
+
+    for group in _BACKDROPS:
+        key = rng.key(0, "test", group)
+        strangers = people // 2
+        images = _draw(key, strangers, group, size)
+        pairs, same = _test_pairs(key, strangers, _TEST_PAIRS_PER_IDENTITY * people)
+        content = ([images[index] for index in pairs.flatten()], same.tolist())
+        (path / f"synthetic_{group}.bin").write_bytes(pickle.dumps(content))
+
+
+def _test_pairs(key: Tensor, people: int, count: int) -> tuple[Tensor, Tensor]:
+    """Pairs [count, 2] of `_draw`'s pictures, genuine and impostor in turn; and whether each is genuine."""
+
+    def draw_below(end: int, purpose: str | int) -> Tensor:
+        return rng.randint(rng.fold(key, purpose), end, (count,))
+
+    same = torch.arange(count) % 2 == 0
+    person = draw_below(people, people)
+    picture = draw_below(IMAGES_EACH, IMAGES_EACH)
+    other_person = (person + 1 + draw_below(people - 1, "other")) % people
+    other_picture = (picture + 1 + draw_below(IMAGES_EACH - 1, "retake")) % IMAGES_EACH
+    first = person * IMAGES_EACH + picture
+    second = torch.where(same, person, other_person) * IMAGES_EACH + other_picture
+    return torch.stack([first, second], 1), same
+
+
+def _draw(key: Tensor, people: int, group: str, size: int) -> list[bytes]:
+    """PNG files of `IMAGES_EACH` pictures of each person in turn. Coordinates run from −1 to 1."""
+
+    def trait(name: str, low: float, high: float, channels: int = 1, variation: float = _STEADY) -> Tensor:
+        """[pictures, channels, 1, 1]: a mix of the person's own value and one for the picture."""
+        own = rng.uniform(rng.fold(key, name), (people, 1, channels))
+        noise = rng.uniform(rng.fold(key, name, "picture"), (people, IMAGES_EACH, channels))
+        return (low + (high - low) * torch.lerp(own, noise, variation)).view(-1, channels, 1, 1)
+
+    axis = torch.linspace(-1, 1, size)
+    x = axis - trait("x", -0.08, 0.08, variation=_RANDOM)
+    y = axis[:, None] - trait("y", -0.08, 0.08, variation=_RANDOM)
+    image = torch.tensor(_BACKDROPS[group]).view(3, 1, 1)
+
+    hair = trait("hair", 0, 1, channels=3, variation=_STEADY if group == "majority" else _RANDOM)
+    image = _paint(image, hair, x, y + 0.25, 0.85, 0.7)
+
+    skin = torch.tensor(_SKIN).view(3, 1, 1)
+    image = _paint(image, skin, x, y - 0.15, trait("face", 0.58, 0.75), 0.75)
+
+    eye_radius = trait("eye", 0.07, 0.16)
+    eyes_x = x.abs() - trait("eyes apart", 0.17, 0.42)
+    eyes_y = y + trait("eyes up", 0.0, 0.3)
+    image = _paint(image, 0.1, eyes_x, eyes_y, eye_radius, eye_radius)
+
+    image = _paint(image, 0.5, x, y - 0.2, trait("nose width", 0.04, 0.16), trait("nose length", 0.06, 0.2))
+
+    mouth_y = y - trait("mouth down", 0.45, 0.7)
+    image = _paint(image, 0.25, x, mouth_y, trait("mouth", 0.12, 0.42), trait("lips", 0.04, 0.12))
+
+    image = image * trait("light", 0.8, 1.1, variation=_RANDOM)
+    image = image + _GRAIN * rng.normal(rng.fold(key, "grain"), image.shape)
+    pictures = (255 * image.clamp(0, 1)).byte().permute(0, 2, 3, 1)
+    return [encode_png(pixels) for pixels in pictures.numpy()]
+
+
+def _paint(
+    image: Tensor, colour: Tensor | float, x: Tensor, y: Tensor, width: Tensor | float, height: Tensor | float
+) -> Tensor:
+    """Lays a soft ellipse over the image, centred where x and y are 0, with these half-axes."""
+    cover = torch.sigmoid(_EDGE_SHARPNESS * (1 - torch.hypot(x / width, y / height)))
+    return image + cover * (colour - image)

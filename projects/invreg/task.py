@@ -1,119 +1,135 @@
 """Face recognition with the invariance penalty, as a `Task`."""
 
 import functools
+from typing import cast
 
 import torch
 from ml_collections import ConfigDict
 from torch import Tensor, nn
 
 from core import metrics, optim, rng
-from core.data import Batch, Spec, augment
+from core.data import Batch, augment
 from core.metrics import Terms
 from core.storage import Weights
 from core.task import Best, Context, Recipe, Sampled, Sharded, Task
 from core.tree import Params
-from projects.invreg import configs, groups, inference, invariance, large_head, recipe
+from projects.invreg import configs, figures, groups, inference, invariance, large_head, recipe
 from projects.invreg.data import default_spec
-from projects.invreg.head import MarginHead
+from projects.invreg.head import MarginHead, Scores
 from projects.invreg.iresnet import IResNet
+from projects.invreg.spec import FaceSpec
 
 
 class FaceModel(nn.Module):
-    """A `backbone`, and a `head` over the training identities. Imported backbones have none to train on."""
+    """The config's `backbone`, and its `head` over so many `identities`. With 0 there is no head."""
 
     def __init__(self, config: ConfigDict, identities: int) -> None:
         super().__init__()
         self.backbone = IResNet(image_size=config.data.image_size, **config.model)
         if identities:
-            margin = {key: value for key, value in config.head.items() if key != "sample_rate"}
-            self.head = MarginHead(config.model.embedding_size, identities, **margin)
+            options = config.head.to_dict()
+            del options["sample_rate"]  # The core does the sampling.
+            self.head = MarginHead(config.model.embedding_size, identities, **options)
 
 
-def objective(
-    config: ConfigDict, head: MarginHead, embeddings: Tensor, batch: Batch, context: Context
-) -> Terms:
-    """mean ℓ + λ · penalty, with its parts."""
-    labels, weight = batch["label"], batch["weight"]
-    if config.head.sharded or config.head.sample_rate < 1:
-        scores = large_head.scores(head, embeddings, labels, weight, context)
-    else:
-        scores = head(embeddings, labels, weight)
+def objective(penalty: invariance.Penalty | None, scores: Scores, batch: Batch, context: Context) -> Terms:
+    """The loss, mean cross-entropy + λ · penalty, with its parts for the log. None is the baseline."""
+    weight = batch["weight"]
     values = {"loss": scores.loss, "top1": scores.accuracy}
-    if invariance.is_on(config):
-        penalty = invariance.penalty(config, scores, labels, weight, context.extras)
-        strength = invariance.penalty_weight(config, context.clock.epoch.floor()).to(penalty.dtype)
-        values |= {
-            "loss": scores.loss + strength * penalty,
-            "cross_entropy": scores.loss,
-            "penalty": penalty,
-            "penalty_weight": strength,
-        }
+    if penalty is not None:
+        value = penalty(scores, batch["label"], weight, context.extras)
+        strength = penalty.weight_in(context.clock.epoch.floor()).to(value.dtype)
+        values["loss"] = scores.loss + strength * value
+        values["cross_entropy"] = scores.loss
+        values["penalty"] = value
+        values["penalty_weight"] = strength
     return {name: metrics.weighted(value, weight) for name, value in values.items()}
 
 
-def build(config: ConfigDict, spec: Spec | None = None) -> Task:
-    """The task for a config. The spec has "identities", "examples", and "roster", a hash of who they are."""
+def augment_faces(
+    batch: Batch, context: Context, *, flip: float, warp: float, color_jitter: float, erase: float
+) -> Batch:
+    """Turns the uint8 "image" [B, 3, S, S] into the backbone's input. The options are `config.augment`."""
+    images = augment.flip(batch["image"], context.keys, flip).float()
+    if warp:
+        images = augment.warp(images, context.keys, warp)
+    if color_jitter:
+        images = augment.color_jitter(images, context.keys, color_jitter)
+    images = inference.normalize(images)
+    if erase:
+        images = augment.erase(images, context.keys, erase)
+    return batch | {"image": images}
+
+
+def _loss(penalty: invariance.Penalty | None, model: FaceModel, batch: Batch, context: Context) -> Terms:
+    embeddings = model.backbone(batch["image"])
+    sample = context.sampled.get(large_head.KERNEL)
+    scores = large_head.scores(model.head, embeddings, batch["label"], batch["weight"], sample)
+    return objective(penalty, scores, batch, context)
+
+
+def _example_loss(model: FaceModel, batch: Batch) -> Tensor:
+    return model.head.margin_loss(inference.embed(model, batch), batch["label"])
+
+
+def _random_batch(identities: int, image_size: int, key: Tensor, count: int) -> Batch:
+    pixels = rng.randint(rng.fold(key, "image"), 256, (count, 3, image_size, image_size))
+    labels = rng.randint(rng.fold(key, "label"), max(1, identities), (count,))
+    return {"image": pixels.to(torch.uint8), "label": labels}
+
+
+def _without_foreign_head(roster: str | None, weights: Weights) -> Params:
+    """The tensors to start from. A head for other people is of no use, even if there are as many."""
+    if cast(FaceSpec, weights.spec).get("roster") in (None, roster):
+        return dict(weights.tensors)
+    return {name: tensor for name, tensor in weights.tensors.items() if not name.startswith("head.")}
+
+
+def build(config: ConfigDict, spec: FaceSpec | None = None) -> Task:
+    """The task for a config, and for the data that `spec` describes. It reads no data."""
     configs.check(config)
     spec = default_spec(config) | (spec or {})
-    identities, size, options = spec["identities"], config.data.image_size, config.augment
-    given = [groups.decoded(text) for text in spec.get("given_partitions", ())]
-    regularized = invariance.is_on(config)
+    identities = spec["identities"]
+    image_size = config.data.image_size
+    penalty = recipe.penalty(config)
+    stages = recipe.stages(config)
+    given = [groups.decode(text) for text in spec.get("given_partitions", ())]
 
-    def example(key: Tensor, count: int) -> Batch:
-        return {
-            "image": rng.randint(rng.fold(key, "image"), 256, (count, 3, size, size)).to(torch.uint8),
-            "label": rng.randint(rng.fold(key, "label"), max(1, identities), (count,)),
-        }
+    def extras(key: Tensor) -> Params:
+        return invariance.initial_partitions(identities, given, stages)
 
-    def augmented(batch: Batch, context: Context) -> Batch:
-        images = augment.flip(batch["image"], context.keys, options.flip).float()
-        if options.warp:
-            images = augment.warp(images, context.keys, options.warp)
-        if options.color_jitter:
-            images = augment.color_jitter(images, context.keys, options.color_jitter)
-        images = inference.normalize(images)
-        if options.erase:
-            images = augment.erase(images, context.keys, options.erase)
-        return batch | {"image": images}
-
-    def loss(model: FaceModel, batch: Batch, context: Context) -> Terms:
-        return objective(config, model.head, model.backbone(batch["image"]), batch, context)
-
-    def example_loss(model: FaceModel, batch: Batch) -> Tensor:
-        return model.head.margin_loss(inference.embed(model, batch), batch["label"])
-
-    def adapt(weights: Weights) -> Params:
-        # A head for other people is of no use, even if there are as many.
-        same = weights.spec.get("roster") in (None, spec.get("roster"))
-        return {name: x for name, x in weights.tensors.items() if same or not name.startswith("head.")}
-
-    sharded = Sharded(large_head.KERNEL, 1, large_head.initial_part)
-    sampled = Sampled(
-        large_head.KERNEL, 1, functools.partial(large_head.sample_identities, config, identities)
+    hook = invariance.make_hook(
+        stages, recipe.partition_options(config), config.train.epochs, inference.embed
     )
+    sample_identities = functools.partial(
+        large_head.sample_identities,
+        identities=identities,
+        sample_rate=config.head.sample_rate,
+        batch_size=config.train.batch_size,
+    )
+    is_sharded = identities > 0 and config.head.sharded
+    is_sampled = identities > 0 and config.head.sample_rate < 1
+    backbone = optim.matching("backbone.*")
+
     return Task(
         model=functools.partial(FaceModel, config, identities),
-        loss=loss,
+        loss=functools.partial(_loss, penalty),
         optimizer=recipe.optimizer(config),
-        recipe=Recipe.from_config(
-            config, spec["examples"], drop_last=True, clipped=optim.matching("backbone.*")
-        ),
-        example=example,
-        augment=augmented,
-        extras=(lambda key: invariance.no_partitions(config, identities, given)) if regularized else None,
-        after_epoch=invariance.make_hook(config, inference.embed) if regularized else None,
-        evaluate=functools.partial(inference.evaluate, config),
-        example_loss=example_loss,
-        show=inference.show,
-        show_augmented=lambda batch: inference.show(
-            batch | {"image": augment.to_pixels(batch["image"], [0.5], [0.5])}
-        ),
-        figures=invariance.partition_sizes if regularized else None,
+        recipe=Recipe.from_config(config, spec["examples"], drop_last=True, clipped=backbone),
+        example=functools.partial(_random_batch, identities, image_size),
+        augment=functools.partial(augment_faces, **config.augment),
+        extras=extras if penalty else None,
+        after_epoch=hook if penalty else None,
+        figures=invariance.partition_sizes if penalty else None,
+        evaluate=functools.partial(inference.evaluate, config.eval.far),
+        example_loss=_example_loss,
+        show=figures.show,
+        show_augmented=figures.show_augmented,
         best=(Best("accuracy"),),
         predict=functools.partial(inference.predict, config),
-        export=inference.export(config),
-        adapt=adapt,
+        export=inference.export(image_size),
+        adapt=functools.partial(_without_foreign_head, spec.get("roster")),
         fresh=("head.*",),
-        sharded=(sharded,) if identities and config.head.sharded else (),
-        sampled=(sampled,) if identities and config.head.sample_rate < 1 else (),
+        sharded=(Sharded(large_head.KERNEL, 1, large_head.initial_part),) if is_sharded else (),
+        sampled=(Sampled(large_head.KERNEL, 1, sample_identities),) if is_sampled else (),
     )

@@ -4,18 +4,24 @@ from pathlib import Path
 
 from core.storage import Weights
 from projects.invreg.iresnet import IRESNETS
+from projects.invreg.spec import FaceSpec
 from third_party import insightface
 
 
 def import_weights(path: Path) -> Weights:
     """Reads a backbone of arcface_torch or of upstream, with upstream's head if the file has it."""
     backbone, head = insightface.read_checkpoint(path)
-    names = {depths: name for name, (_, depths) in IRESNETS.items()}
+    tensors = {f"backbone.{name}": tensor for name, tensor in backbone.items()}
+    tensors |= {f"head.{name}": tensor for name, tensor in head.items()}
+
+    # What the tensors tell of the config's model section.
+    model: dict[str, str | int] = {}
     depths = insightface.stage_depths(backbone)
-    model: dict[str, str | int] = {"name": names[depths]} if depths in names else {}
+    for name, size in IRESNETS.items():
+        if size.depths == depths:
+            model["name"] = name
     if "fc.bias" in backbone:
         model["embedding_size"] = len(backbone["fc.bias"])
-    tensors = {f"backbone.{name}": x for name, x in backbone.items()} | {
-        f"head.{n}": x for n, x in head.items()
-    }
-    return Weights(tensors, {"model": model}, {"identities": head["kernel"].shape[-1] if head else 0})
+
+    identities = head["kernel"].shape[-1] if head else 0
+    return Weights(tensors, {"model": model}, FaceSpec(identities=identities))

@@ -8,7 +8,7 @@ from core import rng
 from core.optim import Clock
 from core.task import Context
 from core.train import init_state, make_train_step
-from projects.invreg import configs, partitions
+from projects.invreg import configs, partitions, recipe
 from projects.invreg.task import FaceModel, objective
 from tests.benchmarks.baselines import written_out_objective
 from tests.benchmarks.measuring import Row, growth_mb, in_new_process, in_turns, ratios
@@ -17,7 +17,9 @@ IDENTITIES, BATCH, PARTITION_BATCH = 85_742, 128, 2048
 
 
 def _head():
-    config, key = configs.defaults(), rng.key(0)
+    config = configs.defaults()
+    key = rng.key(0)
+    penalty = recipe.penalty(config)
     head = FaceModel(config, IDENTITIES).head
     embeddings = rng.normal(key, (BATCH, config.model.embedding_size)).requires_grad_()
     batch = {"label": rng.randint(key, IDENTITIES, (BATCH,)), "weight": torch.ones(BATCH)}
@@ -25,7 +27,8 @@ def _head():
     context = Context(key, key, Clock.at(0, 1), extras, {})
 
     def loss_and_gradients():
-        loss = objective(config, head, embeddings, batch, context)["loss"].mean()
+        scores = head(embeddings, batch["label"], batch["weight"])
+        loss = objective(penalty, scores, batch, context)["loss"].mean()
         torch.autograd.grad(loss, [embeddings, head.kernel])
 
     growth = growth_mb(lambda: in_turns(loss_and_gradients, rounds=3))
@@ -55,7 +58,8 @@ def head(options):
 
 
 def _partition():
-    task = partitions.partition_task(configs.defaults(), IDENTITIES, 3_000_000, PARTITION_BATCH)
+    options = recipe.partition_options(configs.defaults())
+    task = partitions.partition_task(options, IDENTITIES, 3_000_000, PARTITION_BATCH)
     step, state, batch = make_train_step(task), init_state(task), task.example_batch()
     batch["label"] %= IDENTITIES
     logits = state["params"]["logits"].clone().requires_grad_()

@@ -1,3 +1,5 @@
+"""Replays numbers from upstream's InvReg through our own code."""
+
 import numpy as np
 import pytest
 import torch
@@ -5,8 +7,9 @@ from torch.nn.functional import normalize
 
 from core import losses
 from core.optim import Clock
-from projects.invreg import configs, inference, invariance, recipe, task, verification
-from projects.invreg.head import MarginHead, find_confusions
+from projects.invreg import configs, inference, recipe, task, verification
+from projects.invreg.cifp import find_false_positives
+from projects.invreg.head import MarginHead
 from projects.invreg.partition_objective import PartitionObjective
 from projects.invreg.partitions import Projection
 from projects.invreg.weights import import_weights
@@ -52,7 +55,9 @@ def test_backbone(case, tmp_path):
 
 
 def head_case(case):
-    inputs, settings, weights = GOLDEN.inputs(case), GOLDEN.cases[case]["settings"], GOLDEN.weights(case)
+    inputs = GOLDEN.inputs(case)
+    settings = GOLDEN.cases[case]["settings"]
+    weights = GOLDEN.weights(case)
     options = {name: settings[name] for name in ("scale", "margin", "cifp")}
     head = MarginHead(*weights["kernel"].shape, margin_type=settings["mode"], **options)
     head.load_state_dict(weights)
@@ -67,8 +72,9 @@ def test_head(case, route):
     head, embeddings, labels, weight = head_case(case)
     scores = route(head, embeddings, labels, weight)
     logits, cosines = head.logits(embeddings, labels, weight)
-    found = find_confusions(cosines.detach(), labels, weight)
+    found = find_false_positives(cosines.detach(), labels, weight)
     margined = head.with_margin(cosines.gather(1, labels[:, None])[:, 0])
+    rivals = normalize(head.kernel.T[found.columns])
     outputs = {
         "loss": scores.loss.mean(),
         "accuracy": scores.accuracy.mean() / 100,
@@ -76,9 +82,7 @@ def test_head(case, route):
         "cifp_k": found.rank,
         "cifp_threshold": found.threshold,
         "cifp_hard_count": found.members.sum(1),
-        "cifp_r": head.confusion(
-            normalize(embeddings), margined, normalize(head.kernel.T[found.columns]), found
-        ),
+        "cifp_r": head.false_positive_rate(normalize(embeddings), margined, rivals, found),
     }
     GOLDEN.check(case, outputs | gradients(scores.loss.mean(), embeddings=embeddings, kernel=head.kernel))
 
@@ -87,7 +91,8 @@ def test_head(case, route):
 @pytest.mark.parametrize("case", GOLDEN.named("irm_"))
 def test_penalty(case, route):
     head, embeddings, labels, weight = head_case(case)
-    inputs, settings = GOLDEN.inputs(case), GOLDEN.cases[case]["settings"]
+    inputs = GOLDEN.inputs(case)
+    settings = GOLDEN.cases[case]["settings"]
     config = configs.defaults(penalty={"type": settings["irm"], "weight": settings["lambda"], "growth": 1.0})
     # The first partition gets a third environment, which stays empty. A third partition is not yet learned.
     first = torch.nn.functional.pad(inputs["partition_0"], (0, 1), value=-torch.inf)
@@ -96,9 +101,8 @@ def test_penalty(case, route):
         "active": torch.arange(3) < 2,
     }
     context = task.Context(None, None, Clock.at(0, 1), extras, None)
-    terms = task.objective(
-        config, lambda *args: route(head, *args), embeddings, {"label": labels, "weight": weight}, context
-    )
+    scores = route(head, embeddings, labels, weight)
+    terms = task.objective(recipe.penalty(config), scores, {"label": labels, "weight": weight}, context)
     outputs = {"penalty": terms["penalty"].mean(), "total": terms["loss"].mean()}
     for name, value in list(outputs.items()):
         outputs |= gradients(value, f"{name}_", embeddings=embeddings, kernel=head.kernel)
@@ -106,7 +110,8 @@ def test_penalty(case, route):
 
 
 def contrastive(case, features):
-    labels, temperature = GOLDEN.inputs(case)["labels"], GOLDEN.cases[case]["settings"]["temperature"]
+    labels = GOLDEN.inputs(case)["labels"]
+    temperature = GOLDEN.cases[case]["settings"]["temperature"]
     return losses.supervised_contrastive(features, labels, torch.ones(len(labels)), temperature).mean()
 
 
@@ -117,7 +122,8 @@ def test_supervised_contrastive_loss():
 
 
 def test_projection():
-    case, model = "projection_supcon", Projection(512)
+    case = "projection_supcon"
+    model = Projection(512)
     gain = GOLDEN.cases[case]["settings"]["weight_gain"]
     model.load_state_dict({name: x * gain if x.ndim == 2 else x for name, x in GOLDEN.weights(case).items()})
     projected = model(GOLDEN.inputs(case)["embeddings"])
@@ -126,14 +132,22 @@ def test_projection():
     GOLDEN.check(case, outputs | gradients(loss, **dict(model.named_parameters())))
 
 
+def our_constraint(settings):
+    if not settings["constrain"]:
+        return "none"
+    if settings["nonorm"]:
+        return "confident"
+    return "relaxed" if settings["cons_relax"] else "balance"
+
+
 @pytest.mark.parametrize("case", GOLDEN.named("partition_"))
 def test_partition_objective(case):
-    inputs, settings = GOLDEN.inputs(case), GOLDEN.cases[case]["settings"]
-    constraint = "confident" if settings["nonorm"] else "relaxed" if settings["cons_relax"] else "balance"
+    inputs = GOLDEN.inputs(case)
+    settings = GOLDEN.cases[case]["settings"]
     objective = PartitionObjective(
         loss_mode=settings["loss_mode"],
         penalty_mode=settings["irm_mode"],
-        constraint=constraint if settings["constrain"] else "none",
+        constraint=our_constraint(settings),
         normalize=not settings["nonorm"],
         temperature=settings["temperature"],
         penalty_temperature=settings["irm_temp"],
@@ -147,39 +161,36 @@ def test_partition_objective(case):
 
 def test_verification():
     inputs = {name: x.double().numpy() for name, x in GOLDEN.inputs("verification").items()}
-    settings, same = GOLDEN.cases["verification"]["settings"], inputs["issame"]
+    settings = GOLDEN.cases["verification"]["settings"]
+    same = inputs["issame"]
     second = inputs["second"] + settings["same_mix"] * same[:, None] * inputs["first"]
     plain = np.stack([inputs["first"], second], 1).reshape(2 * len(same), -1)
     views = np.stack([plain, plain + settings["flip_mix"] * inputs["flip_noise"]], 1)
     pairs = np.arange(len(plain)).reshape(-1, 2)
     scores = inference.score(views, {"all": (pairs, same)}, settings["far_target"])
-    trials = verification.Trials(
-        verification.squared_distances(verification.unit_embeddings(views), pairs), same == 1
-    )
-    outputs = {
-        f"fold_{name}": x for name, x in verification.cross_validate(trials, settings["far_target"]).items()
-    }
+    distances = verification.squared_distances(verification.unit_embeddings(views), pairs)
+    folds = verification.cross_validate(verification.Trials(distances, same == 1), settings["far_target"])
+    outputs = {f"fold_{name}": values for name, values in folds.items()}
     outputs |= {name: scores[name] / 100 for name in ("accuracy", "accuracy_std", "tar", "tar_std")}
     GOLDEN.check("verification", outputs | {"mean_norm": scores["norm"]})
 
 
 def test_schedules():
-    inputs, settings = GOLDEN.inputs("schedules"), GOLDEN.cases["schedules"]["settings"]
+    inputs = GOLDEN.inputs("schedules")
+    settings = GOLDEN.cases["schedules"]["settings"]
     config = configs.defaults(
         penalty={"weight": settings["lambda_0"]}, optim={"milestones": tuple(settings["milestones"])}
     )
     rates = recipe.rate_schedule(config)(
         torch.tensor(settings["lr"]).double(), Clock.at(inputs["steps_done"], 11_372)
     )
-    GOLDEN.check(
-        "schedules",
-        {"lambda": invariance.penalty_weight(config, inputs["epochs"].double()), "lr": rates},
-        1e-6,
-    )
+    penalty_weights = recipe.penalty(config).weight_in(inputs["epochs"].double())
+    GOLDEN.check("schedules", {"lambda": penalty_weights, "lr": rates}, 1e-6)
 
 
 def test_recordio(tmp_path):
-    case, path = GOLDEN.cases["recordio"], tmp_path / "train.rec"
+    case = GOLDEN.cases["recordio"]
+    path = tmp_path / "train.rec"
     for suffix in ("rec", "idx"):
         (tmp_path / f"train.{suffix}").write_bytes(bytes(case["inputs"][suffix]["values"]))
     keys, offsets = (x.tolist() for x in recordio.read_index(tmp_path / "train.idx"))

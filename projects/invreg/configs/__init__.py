@@ -81,7 +81,7 @@ def defaults(**changes: Any) -> ConfigDict:
             ),
             "environments": Key(2, "How many environments a partition has."),
             "environments_each": Key((), "That number for each of partition.at_epochs, if they differ."),
-            "initial": Key((), "Partitions to start with: .npy files, such as upstream's, or runs' folders."),
+            "initial": Key((), "Partitions to start with: .npy files, or runs' folders, ours or upstream's."),
             "use_groups": Key(False, "Starts with data.groups as a partition."),
             "batch_size": Key(0, "Images, over all processes. 0: 2048, or a tenth of a smaller data set."),
             "epochs": Key(15, "Epochs that learn one partition."),
@@ -118,7 +118,8 @@ def defaults(**changes: Any) -> ConfigDict:
             "weight_decay": Key(5e-4, "The L2 decay of every parameter."),
         },
     )
-    return extended(extended(config, **class_folders.options()), **changes)
+    config = extended(config, **class_folders.options())
+    return extended(config, **changes)
 
 
 def check(config: ConfigDict) -> None:
@@ -147,8 +148,8 @@ def check(config: ConfigDict) -> None:
         config, 1, "data.min_images", "model.embedding_size", "projection.size", "train.scale_growth_interval"
     )
     at_least(config, 2, "partition.environments", "partition.environments_each")
-    fits = len(config.partition.environments_each) in (0, len(config.partition.at_epochs))
-    require(config, "partition.environments_each", fits, "empty, or as long as partition.at_epochs")
+    has_one_each = len(config.partition.environments_each) in (0, len(config.partition.at_epochs))
+    require(config, "partition.environments_each", has_one_each, "empty, or as long as partition.at_epochs")
     for stage in ("projection", "partition"):
         at_least(config, 0, f"{stage}.lr", f"{stage}.milestones", f"{stage}.lr_factor")
         at_least(config, 1, f"{stage}.epochs")

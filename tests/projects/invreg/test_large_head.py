@@ -1,8 +1,9 @@
 """The sharded and the sampled head, beside the whole one."""
 
-import itertools
+import math
 import os
 import signal
+from typing import NamedTuple
 
 import pytest
 import safetensors.torch
@@ -14,7 +15,6 @@ from core import distributed, rng, tree
 from core.distributed.shards import Cut, gather_on_main
 from core.launch.recipes import load_config
 from core.storage import read_checkpoint
-from core.task import Context
 from core.testing import check_no_host_sync, check_purity
 from core.train import init_state, make_train_step
 from projects.invreg import large_head
@@ -24,40 +24,64 @@ from tests.processes import Ranks, command, results, run_command
 from tests.runs import assert_same_run, rows
 
 KERNEL = large_head.KERNEL
-# (identities, rate, batch). Four identities leave shards of one; a sample of two leaves a shard without any.
-SIZES = [(23, 1.0, 7), (4, 1.0, 4), (50, 0.3, 7), (50, 0.01, 2)]
+
+
+class Sizes(NamedTuple):
+    identities: int
+    rate: float
+    batch: int
+
+
+WHOLE = Sizes(23, 1.0, 7)
+SHARDS_OF_ONE = Sizes(4, 1.0, 4)
+SAMPLED = Sizes(50, 0.3, 7)
+EMPTY_SHARD = Sizes(50, 0.01, 2)  # A sample of two leaves a shard without any identity.
 CASES = [
-    (margin, cifp, penalty, *SIZES[number % 2 * 2 + cifp])
-    for number, (margin, penalty) in enumerate(itertools.product(("arcface", "cosface"), ("grad", "var")))
-    for cifp in (False, True)
-] + [("arcface", True, "grad", *sizes) for sizes in SIZES]
+    # The margin, whether CIFP is on, the penalty, and the sizes.
+    ("arcface", False, "grad", WHOLE),
+    ("arcface", True, "grad", WHOLE),
+    ("arcface", True, "grad", SHARDS_OF_ONE),
+    ("arcface", True, "grad", SAMPLED),
+    ("arcface", True, "grad", EMPTY_SHARD),
+    ("arcface", False, "var", SAMPLED),
+    ("arcface", True, "var", EMPTY_SHARD),
+    ("cosface", False, "grad", WHOLE),
+    ("cosface", True, "grad", SHARDS_OF_ONE),
+    ("cosface", False, "var", SAMPLED),
+    ("cosface", True, "var", EMPTY_SHARD),
+]
 
 
-def task_of(identities, rate, size, **head):
+def task_of(identities, rate, size, penalty="grad", **head):
     config = load_config(PROJECT, "smoke")
-    config.train.batch_size, config.penalty.weight, config.train.clip_norm = size, 5.0, 0.5
-    config.penalty.type = head.pop("penalty", "grad")
+    config.train.batch_size = size
+    config.penalty.weight = 5.0
+    config.train.clip_norm = 0.5
+    config.penalty.type = penalty
     config.head.update(sample_rate=rate, **head)
     return PROJECT.build(config, {"identities": identities})
 
 
-def stepped(margin, cifp, penalty, identities, rate, size):
+def stepped(margin, cifp, penalty, sizes):
     """The weights, their momentum and the metrics after three steps on this process's rows."""
+    identities, rate, size = sizes
     sharded = distributed.world_size() > 1
     task = task_of(identities, rate, size, margin_type=margin, cifp=cifp, penalty=penalty, sharded=sharded)
-    state, step = double(init_state(task)), make_train_step(task, donate=sharded)
+    state = double(init_state(task))
+    step = make_train_step(task, donate=sharded)
     state["extras"] = {
         "partitions": rng.normal(rng.key(0), (2, identities, 2)),
         "active": torch.ones(2).bool(),
     }
-    own = distributed.own_rows(-(-size // distributed.world_size()), "cpu")
+    own = distributed.own_rows(math.ceil(size / distributed.world_size()), "cpu")
     for number in range(3):
         batch = {name: x[own % size] for name, x in task.example_batch(number).items()}
         state, metrics = step(state, batch | {"weight": (own < size).float()})
     found = {"params": state["params"], "velocity": state["opt"]["momentum"]["velocity"]}
-    for tensors in found.values() if sharded else ():
-        assert tensors[KERNEL].shape[1] == len(distributed.own_range(identities))
-        tensors[KERNEL] = gather_on_main(tensors[KERNEL], Cut(1, identities))
+    if sharded:
+        for tensors in found.values():
+            assert tensors[KERNEL].shape[1] == len(distributed.own_range(identities))
+            tensors[KERNEL] = gather_on_main(tensors[KERNEL], Cut(1, identities))
     return found, metrics
 
 
@@ -85,18 +109,21 @@ def test_a_part_is_drawn_as_the_whole_would_be(monkeypatch, shape):
 
 
 def test_a_step_has_the_batchs_identities_and_leaves_the_unsampled_alone():
-    task, touched = task_of(200, 0.1, 6, cifp=False), []
-    state, step = init_state(task), make_train_step(task)
+    task = task_of(200, 0.1, 6, cifp=False)
+    touched = []
+    state = init_state(task)
+    step = make_train_step(task)
     for number in range(30):
-        before, batch = state, task.example_batch(number)
+        before = state
+        batch = task.example_batch(number)
         state, _ = step(state, batch)
-        new, old = tree.flatten(state), tree.flatten(before)
-        moved = [
-            (new[path] != old[path]).any(0)
-            for path in (f"params/{KERNEL}", f"opt/momentum/velocity/{KERNEL}")
-        ]
-        assert moved[1].sum() == 20 and moved[1][batch["label"]].all() and not (moved[0] & ~moved[1]).any()
-        touched.append(moved[1])
+        new = tree.flatten(state)
+        old = tree.flatten(before)
+        moved = (new[f"params/{KERNEL}"] != old[f"params/{KERNEL}"]).any(0)
+        sampled = (new[f"opt/momentum/velocity/{KERNEL}"] != old[f"opt/momentum/velocity/{KERNEL}"]).any(0)
+        assert sampled.sum() == 20 and sampled[batch["label"]].all()
+        assert not moved[~sampled].any()
+        touched.append(sampled)
     # Each is missed 30 times with probability 0.9³⁰, which is 4%.
     assert 180 <= torch.stack(touched).any(0).sum() < 200
     check_purity(task)
@@ -105,21 +132,26 @@ def test_a_step_has_the_batchs_identities_and_leaves_the_unsampled_alone():
 
 def test_a_sampled_loss_is_the_softmax_over_the_sample():
     task = task_of(200, 0.1, 6, cifp=False, margin_type="cosface")
-    head, labels = task.model().head.double(), task.example_batch()["label"]
+    head = task.model().head.double()
+    labels = task.example_batch()["label"]
     sample = task.sampled[0].choose(rng.key(0), [{"label": labels, "weight": torch.ones(6)}])
-    embeddings, whole = rng.normal(rng.key(1), (6, 16)).double(), head.kernel.detach()
+    embeddings = rng.normal(rng.key(1), (6, 16)).double()
+    whole = head.kernel.detach()
     head.kernel = torch.nn.Parameter(whole[:, sample])
-    found = large_head.scores(head, embeddings, labels, torch.ones(6), Context(*[None] * 5, {KERNEL: sample}))
+    found = large_head.scores(head, embeddings, labels, torch.ones(6), sample)
     cosines = normalize(embeddings) @ normalize(whole, dim=0) - 0.2 * torch.eye(200)[labels].double()
     logits = torch.where(torch.isin(torch.arange(200), sample), 16 * cosines, -torch.inf)
     torch.testing.assert_close(found.loss, cross_entropy(logits, labels, reduction="none"))
 
 
 def test_a_sample_of_everyone_is_the_full_head():
-    states = []
-    for task in (task_of(6, rate, 6) for rate in (1.0, 0.5)):  # A sample is never smaller than the batch.
-        states.append(make_train_step(task)(double(init_state(task)), task.example_batch())[0])
-    torch.testing.assert_close(*states, rtol=1e-12, atol=1e-14)
+    def state_after_a_step(rate):
+        task = task_of(6, rate, 6)
+        state, _ = make_train_step(task)(double(init_state(task)), task.example_batch())
+        return state
+
+    # A sample is never smaller than the batch, which here is as large as the head.
+    torch.testing.assert_close(state_after_a_step(0.5), state_after_a_step(1.0), rtol=1e-12, atol=1e-14)
 
 
 SHARDED = (
@@ -165,18 +197,17 @@ def test_kills_during_a_sharded_save(whole, tmp_path):
 
 
 def test_a_run_moves_between_process_counts_and_in_and_out_of_sharding(whole, tmp_path):
-    run, branch = tmp_path / "run", tmp_path / "branch"
+    run = tmp_path / "run"
+    branch = tmp_path / "branch"
     off = ("--noconfig.head.sharded", "--noconfig.train.shard_optimizer")
     for size, stop, flags in ((2, 3, ()), (3, 5, ()), (2, 7, off), (3, 9, ()), (1, 11, ()), (2, 13, off[:1])):
         run_command(
             size, "invreg", *SHARDED, *flags, f"--config.train.stop_at_step={stop}", f"--workdir={run}"
         )
     run_command(3, "invreg", f"--resume_from={run}", f"--workdir={branch}", "--config.head.sharded")
-    losses = [
-        [row["train/loss"] for row in (*rows(run), *rows(branch))],
-        [x["train/loss"] for x in rows(whole)],
-    ]
-    assert losses[0] == pytest.approx(losses[1], rel=2e-3) and not list(branch.glob("parts-*"))
+    losses = [row["train/loss"] for row in rows(run) + rows(branch)]
+    assert losses == pytest.approx([row["train/loss"] for row in rows(whole)], rel=2e-3)
+    assert not list(branch.glob("parts-*"))
     weights = load_file(branch / "last.safetensors")
     state = read_checkpoint(max(branch.glob("checkpoints/step-*"))).tensors
     assert torch.equal(weights[KERNEL], state[f"params/{KERNEL}"])

@@ -1,6 +1,5 @@
-"""The layouts in which face sets are released, and the pairs that are made where there are none."""
+"""The layouts in which training faces are released, and what is said of whatever is left unread."""
 
-import struct
 import tarfile
 import tempfile
 from pathlib import Path
@@ -9,199 +8,170 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
 
-from core import runs
-from core.config import extended
 from core.data.images import encode_png
 from core.errors import UserError
 from projects.invreg import data
-from projects.invreg.configs import smoke
 from projects.invreg.faces import labels_of
 from projects.invreg.main import PROJECT
-from projects.invreg.verification import Trials, score_groups
-from tests.helpers import read_json
-from third_party import lfw, recordio
+from tests.projects.invreg.synthetic_sets import NO_PAIRS, config_for, write_face, write_people, write_rfw
+from third_party import recordio
 
-NO_PAIRS = ("--config=smoke", "--config.data.val_pairs=", "--config.data.test_pairs=")
-
-
-def face(path, seed):
-    """Saves synthetic noise, which differs for each seed."""
-    pixels = np.random.default_rng(seed).integers(0, 256, (16, 16, 3), np.uint8)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    Image.fromarray(pixels).save(path)
+SIX = [f"p{person}" for person in range(6)]
+PNG = encode_png(np.zeros((16, 16, 3), np.uint8))
 
 
-def people(root, names, images=3, seed=0):
-    for person, name in enumerate(names):
-        for number in range(1, images + 1):
-            face(root / name / f"{Path(name).name}_{number:04d}.png", (seed, person, number))
-    return root
-
-
-def config_for(root, **options):
-    return extended(smoke.get_config(), data={"root": str(root), "val_pairs": (), "test_pairs": ()} | options)
-
-
-def rfw(root):
-    for seed, group in enumerate(("African", "Asian")):
-        names = [f"m.{group}{person}" for person in range(4)]
-        people(root / "test/data" / group, names, seed=seed)
-        genuine = [f"{name}\t1\t2" for name in names]
-        impostors = [f"{name}\t1\t{other}\t3" for name, other in zip(names, reversed(names), strict=True)]
-        (root / "test/txts" / group).mkdir(parents=True)
-        (root / f"test/txts/{group}/{group}_pairs.txt").write_text("\n".join(genuine + impostors))
-    return root
-
-
-def calfw(root, seed=0):
-    for person in range(6):
-        for number in (1, 2):
-            face(root / f"aligned images/Some_One_{person}_000{number}.jpg", (seed, person, number))
-    genuine = [f"Some_One_{person}_000{number}.jpg {person + 1}" for person in range(6) for number in (1, 2)]
-    impostors = [f"Some_One_{person}_0001.jpg 0" for person in range(6)]
-    (root / "pairs_CALFW.txt").write_text("\r\n".join(genuine + impostors))
-    return root
-
-
-@pytest.fixture(scope="module")
-def weights(tmp_path_factory):
-    workdir = tmp_path_factory.mktemp("weights")
-    runs.train(PROJECT, extended(smoke.get_config(), train={"steps": 2}), workdir)
-    return ("--config=smoke", f"--config.init.weights={workdir}", "--config.data.val_pairs=")
-
-
-def evaluated(cli, weights, root, pairs):
-    flags = (f"--config.data.root={root}", f"--config.data.test_pairs={pairs}")
-    workdir = root.with_name(f"scores of {root.name}")
-    cli(PROJECT, *weights, *flags, "--mode=eval", f"--workdir={workdir}")
-    return read_json(workdir / "eval.json")
-
-
-def predicted_trials(cli, weights, pair_file):
-    lines = cli(PROJECT, *weights, "--mode=predict", f"--pairs={pair_file}").lines
-    return Trials(np.array([line["distance"] for line in lines]), np.array([line["same"] for line in lines]))
-
-
-def test_groups_of_identities_are_not_taken_for_identities_in_silence(cli, tmp_path):
-    people(tmp_path / "bupt", [f"{group}/m.{group}{person}" for group in "AB" for person in range(5)])
-    flags = (*NO_PAIRS, "--config.data.root=bupt", "--mode=inspect")
-    assert "data.label_level" in cli(PROJECT, *flags, "--workdir=shallow").err
-    found = data.load(config_for(tmp_path / "bupt", label_level=2))
-    assert (found.spec["identities"], found.spec["examples"]) == (10, 30)
-
-
-def test_split_folders_are_no_identities(tmp_path):
-    people(tmp_path / "train", [f"p{person}" for person in range(6)])
-    people(tmp_path / "test", ["q0", "q1", "q2"], seed=1)
-    found = data.load(config_for(tmp_path, holdout=0.1))
-    assert (found.spec["identities"], found.spec["examples"]) == (6, 18)
-    assert {Path(name).parent.parent.name for name in found.splits["test"].inputs()} == {"test"}
-
-
-def test_rfw_is_scored_by_group_as_its_pairs_are_predicted(cli, weights, tmp_path):
-    root = rfw(tmp_path / "rfw")
-    scores = evaluated(cli, weights, root, "rfw_african,rfw_asian")["metrics"]
-    trials = {
-        f"rfw_{group.lower()}": predicted_trials(cli, weights, root / f"test/txts/{group}/{group}_pairs.txt")
-        for group in ("African", "Asian")
-    }
-    expected = score_groups(trials, far=0.1)
-    assert {"rfw_asian/accuracy", "accuracy_spread", "shared_threshold"} <= expected.keys()
-    assert scores["test/count"] == 16
-    for name, value in expected.items():
-        assert scores[f"test/{name}"] == pytest.approx(value), name
-
-
-def test_calfw_has_two_lines_for_a_pair_and_its_pixels_are_in_the_fingerprint(cli, weights, tmp_path):
-    first = evaluated(cli, weights, calfw(tmp_path / "a"), "pairs_CALFW")
-    second = evaluated(cli, weights, calfw(tmp_path / "b", seed=1), "pairs_CALFW")
-    trials = predicted_trials(cli, weights, tmp_path / "a/pairs_CALFW.txt")
-    assert trials.same.tolist() == [True] * 6 + [False] * 3
-    assert first["metrics"]["test/accuracy"] == score_groups({"": trials}, far=0.1)["accuracy"]
-    assert first["provenance"]["data_fingerprint"] != second["provenance"]["data_fingerprint"]
-
-
-def test_a_calfw_list_that_is_cut_anywhere_gives_whole_pairs_or_our_error(tmp_path):
-    path = calfw(tmp_path) / "pairs_CALFW.txt"
-    whole = path.read_bytes()
-    pairs = lfw.read_pairs(path)
-    refusals = 0
-    for length in range(len(whole)):
-        path.write_bytes(whole[:length])
-        try:
-            found = lfw.read_pairs(path)
-        except UserError as error:
-            assert path.name in str(error)
-            refusals += 1
-        else:
-            assert found == pairs[: len(found)]
-    assert 0 < refusals < len(whole)
-
-
-def test_pairs_are_made_from_identities_that_are_not_trained_on(cli, tmp_path):
-    root = people(tmp_path / "faces", [f"p{person}" for person in range(12)])
-    found = data.load(config_for(root, holdout=0.25))
-    test = found.splits["test"]
-    owners = np.array([Path(test.name(index)).parent.name for index in range(len(test))])
-    trained = {Path(found.splits["train"].name(index)).parent.name for index in range(27)}
-    assert len(trained) == 9 and len(set(owners)) == 3 and trained.isdisjoint(owners)
-    pairs, same = test.groups["held_out"]
-    assert (owners[pairs[:, 0]] == owners[pairs[:, 1]]).tolist() == same.astype(bool).tolist()
-    assert np.bincount(same).tolist() == [9, 9] and (pairs[:, 0] != pairs[:, 1]).all()
-
-    flags = (f"--config.data.root={root}", "--config.data.holdout=0.25", "--config.train.steps=1")
-    cli(PROJECT, *NO_PAIRS, *flags, "--workdir=run")
-    cli(PROJECT, "--workdir=run", "--mode=eval")
-    scores = read_json(tmp_path / "run/eval.json")["metrics"]
-    assert scores == read_json(tmp_path / "run/summary.json")["metrics"] and scores["test/count"] == 18
-
-
-@pytest.mark.parametrize("end", [2**24 + 1, 2**24 + 3, 2**25 + 6])
-def test_the_last_image_is_found_where_the_headers_float32_rounds(tmp_path, end):
-    # Only the records near the end are written, since a whole index would take 200 MB.
-    keys = range(end - 6, end + 6)
-    path = tmp_path / "train.rec"
-    recordio.write(path, [(key, [0], b"image" if key < end else b"") for key in keys])
-    [stored] = struct.unpack("f", struct.pack("f", end))
-    assert stored != end
-    with path.open("rb") as file:
-        assert recordio._exact_end(file, stored, *recordio.read_index(path.with_suffix(".idx"))) == end
-
-
-def save_folders(root, images, labels, prefix=""):
+def save_folders(root, images, labels, pattern="p{}"):
     for number, (image, label) in enumerate(zip(images, labels, strict=True)):
-        path = root / prefix / f"p{label}/{number:03d}.png"
+        path = root / pattern.format(label) / f"{number:03d}.png"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(encode_png(image))
-    return root
+    return config_for(root)
+
+
+def save_wrapped(root, images, labels):
+    return save_folders(root, images, labels, "release/images/p{}")
+
+
+def save_by_group(root, images, labels):
+    save_folders(root, images, labels, "race_per_7000/group{0}/p{0}")
+    return config_for(root, label_level=2)
 
 
 def save_tar(root, images, labels):
+    save_folders(root / "loose", images, labels)
     with tarfile.open(root / "faces.tar", "w") as archive:
-        archive.add(save_folders(root / "loose", images, labels), "faces")
-    return root / "faces.tar"
+        archive.add(root / "loose", "faces")
+    return config_for(root / "faces.tar")
 
 
 def save_records(root, images, labels):
     records = [(key, [labels[key]], encode_png(image)) for key, image in enumerate(images)]
     recordio.write(root / "train.rec", records)
-    return root
+    return config_for(root)
 
 
-@settings(max_examples=8, derandomize=True, deadline=None, database=None)
-@given(counts=st.lists(st.integers(1, 4), min_size=2, max_size=5))
-def test_a_set_reads_back_the_same_from_every_layout(counts):
-    labels = np.repeat(np.arange(len(counts)), counts)
-    images = np.random.default_rng(counts).integers(0, 256, (len(labels), 16, 16, 3), np.uint8)
+def save_shuffled_records_with_a_header(root, images, labels):
+    end = len(images) + 1
+    records = [(key + 1, [labels[key]], encode_png(image)) for key, image in enumerate(images)]
+    recordio.write(root / "train.rec", [*reversed(records), (0, [end, end + 1], b""), (end, [1, end], b"")])
+    return config_for(root)
 
-    def save_wrapped(root, images, labels):
-        return save_folders(root, images, labels, "release/images")
 
-    for save in (save_folders, save_wrapped, save_tar, save_records):
-        with tempfile.TemporaryDirectory() as folder:
-            source = data.load(config_for(save(Path(folder), images, labels))).splits["train"]
-            read = source.read(np.arange(len(source)), None)["image"]
-            np.testing.assert_array_equal(read.permute(0, 2, 3, 1), images)
-            np.testing.assert_array_equal(labels_of(source), labels)
+def save_records_without_an_index(root, images, labels):
+    config = save_shuffled_records_with_a_header(root, images, labels)
+    (root / "train.idx").unlink()
+    return config
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        save_folders,
+        save_wrapped,
+        save_by_group,
+        save_tar,
+        save_records,
+        save_shuffled_records_with_a_header,
+        save_records_without_an_index,
+    ],
+)
+@settings(max_examples=4)
+@given(image_counts=st.lists(st.integers(1, 4), min_size=2, max_size=5))
+def test_a_set_reads_back_the_same_from_every_layout(save, image_counts):
+    labels = np.repeat(np.arange(len(image_counts)), image_counts)
+    images = np.random.default_rng(image_counts).integers(0, 256, (len(labels), 16, 16, 3), np.uint8)
+    with tempfile.TemporaryDirectory() as folder:
+        found = data.load(save(Path(folder), images, labels))
+        source = found.splits["train"]
+        read = source.read(np.arange(len(source)), None)["image"]
+    np.testing.assert_array_equal(read.permute(0, 2, 3, 1), images)
+    np.testing.assert_array_equal(labels_of(source), labels)
+    assert found.spec["identities"] == len(image_counts)
+    assert not found.passed_over
+
+
+def log_of_inspect(cli, root, *settings):
+    flags = [f"--config.data.{setting}" for setting in (f"root={root}", *settings)]
+    return cli(PROJECT, *NO_PAIRS, *flags, "--mode=inspect").err
+
+
+def test_groups_of_identities_are_not_taken_for_identities_in_silence(cli, tmp_path):
+    names = [f"{group}/m.{group}{person}" for group in "AB" for person in range(5)]
+    root = write_people(tmp_path / "bupt", names)
+    log = log_of_inspect(cli, root)
+    assert "The 2 folders" in log and "hold 10" in log and "data.label_level=2" in log
+    assert "Warning" not in log_of_inspect(cli, root, "label_level=2")
+
+
+@pytest.mark.parametrize(
+    ("names", "settings", "warning"),
+    [
+        (["day1/ann", "day1/bo", "day2/ann"], ["label_level=2"], "1 names in more than one folder: ann"),
+        (["test/ann", "test/bo"], [], "named like a split to be scored"),
+        (["ann/train", "ann/test", "bo/train"], [], "3 images in an identity's own val or test folder"),
+        (["images/ann", "images/bo", "more/cy"], [], "1 folders of images beside the training faces"),
+        (["ann", "bo", "cy"], ["holdout=0.1"], "too few to hold some out"),
+        (["train/ann", "train/bo", "test/cy"], ["holdout=0.1"], "There is no test score"),
+        (["train/ann", "train/bo", "test/ann", "test/cy"], ["holdout=0.1"], "are trained on too: ann"),
+    ],
+)
+def test_a_doubtful_layout_is_warned_of(cli, tmp_path, names, settings, warning):
+    assert warning in log_of_inspect(cli, write_people(tmp_path / "faces", names), *settings)
+
+
+def test_photographs_are_not_taken_for_aligned_faces_in_silence(cli, tmp_path):
+    for seed, name in enumerate(("ann", "bo")):
+        write_face(tmp_path / f"lfw/{name}/1.jpg", seed, shape=(250, 250))
+    assert "is 250×250, so it may be a photograph" in log_of_inspect(cli, tmp_path / "lfw")
+
+
+@pytest.mark.parametrize(
+    ("names", "level"), [(["train_images", "test_images"], 1), (["a/train", "a/test", "b/train"], 2)]
+)
+def test_split_folders_are_no_identities(tmp_path, names, level):
+    with pytest.raises(UserError, match="in place of identities"):
+        data.load(config_for(write_people(tmp_path, names), label_level=level))
+
+
+def test_folders_without_images_are_no_people(tmp_path):
+    (tmp_path / "Anno").mkdir()
+    write_people(tmp_path, ["img_align"])
+    with pytest.raises(UserError, match="fewer than two people"):
+        data.load(config_for(tmp_path))
+    write_people(tmp_path, ["someone"])
+    assert data.load(config_for(tmp_path)).passed_over == {"folders without a usable image": ["Anno"]}
+
+
+def test_bupt_is_trained_on_and_rfw_beside_it_is_scored(tmp_path):
+    write_people(tmp_path / "train", [f"{group}/{name}{group}" for group in "AB" for name in SIX], seed=9)
+    found = data.load(config_for(write_rfw(tmp_path), label_level=2, holdout=0.1))
+    assert (found.spec["identities"], found.spec["examples"]) == (12, 36)
+    assert list(found.splits["test"].groups) == ["African", "Asian"]
+    assert not found.passed_over
+
+
+def test_whatever_a_record_file_leaves_unread_is_named(tmp_path):
+    recordio.write(tmp_path / "train.rec", [(key, [key], PNG) for key in range(4)])
+    recordio.write(tmp_path / "val.rec", [(0, [0], PNG)])
+    (tmp_path / "lfw.bin").touch()
+    index = tmp_path / "train.idx"
+    index.write_text("\n".join(index.read_text().splitlines()[:3]))
+    found = data.load(config_for(tmp_path))
+    assert found.spec["examples"] == 3
+    assert found.passed_over == {
+        "files' records that the index or the header does not list": [str(tmp_path / "train.rec")],
+        "record files": [str(tmp_path / "val.rec")],
+        "pair files": [str(tmp_path / "lfw.bin")],
+    }
+    with pytest.raises(UserError, match=r"data\.train_folds picks people by name"):
+        data.load(config_for(tmp_path, train_folds=(1,)))
+
+
+@pytest.mark.parametrize(
+    ("label", "message"), [(0.5, "0.5, which is not a whole"), (np.nan, "nan, which"), (-1, "-1, outside")]
+)
+def test_a_records_label_is_a_whole_number_from_zero(tmp_path, label, message):
+    recordio.write(tmp_path / "train.rec", [(0, [0], PNG), (1, [1], PNG), (2, [label], PNG)])
+    with pytest.raises(UserError, match=message):
+        data.load(config_for(tmp_path))

@@ -1,11 +1,16 @@
+"""The margin head and the partition objective, against their definitions and at their edges."""
+
 import itertools
 import math
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from core import distributed, losses, rng
-from projects.invreg.head import MARGINS, MarginHead, find_confusions
+from projects.invreg.cifp import find_false_positives
+from projects.invreg.head import MARGINS, MarginHead
 from projects.invreg.partition_objective import CONSTRAINTS, PartitionObjective
 from tests.benchmarks.baselines import written_out_objective
 from tests.processes import results
@@ -20,6 +25,7 @@ def make_head(margin_type, cifp, identities=30):
 
 
 def penalised(route, head, embeddings, labels, weight):
+    """The scores, and the gradients of the loss plus both penalties."""
     embeddings = embeddings.detach().requires_grad_()
     scores = route(head, embeddings, labels, weight)
     environments = torch.eye(3)[labels % 2] * weight[:, None]  # The third is empty.
@@ -31,8 +37,10 @@ def penalised(route, head, embeddings, labels, weight):
 @pytest.mark.parametrize("identities", [2, 30])
 @pytest.mark.parametrize(("margin_type", "cifp"), list(itertools.product(MARGINS, [False, True])))
 def test_the_closed_form_has_the_definitions_gradients(margin_type, cifp, identities):
-    head, labels = make_head(margin_type, cifp, identities), rng.randint(rng.key(1), identities, (12,))
-    embeddings = rng.normal(rng.key(2), (12, 8)) + head.kernel.T[labels] * torch.linspace(-1, 3, 12)[:, None]
+    head = make_head(margin_type, cifp, identities)
+    labels = rng.randint(rng.key(1), identities, (12,))
+    pull_to_target = torch.linspace(-1, 3, 12)[:, None]
+    embeddings = rng.normal(rng.key(2), (12, 8)) + head.kernel.T[labels] * pull_to_target
     weight = (torch.arange(12) < 10).double()
     expected, found = (penalised(route, head, embeddings, labels, weight) for route in ROUTES)
     torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-9, check_dtype=False)
@@ -43,7 +51,8 @@ def test_the_closed_form_has_the_definitions_gradients(margin_type, cifp, identi
 @pytest.mark.parametrize("margin_type", MARGINS)
 def test_everything_is_finite_at_cosines_of_one(margin_type, signs, route):
     # With all signs negative, CIFP has no eligible pair.
-    head, labels = make_head(margin_type, cifp=True).float(), torch.arange(3)
+    head = make_head(margin_type, cifp=True).float()
+    labels = torch.arange(3)
     head.kernel.data[:, :3] = torch.eye(8, 3)
     embeddings = torch.eye(3, 8) * torch.tensor(signs)[:, None]
     assert all(x.isfinite().all() for x in penalised(route, head, embeddings, labels, torch.ones(3)))
@@ -67,13 +76,15 @@ def test_partition_objectives_are_finite_when_saturated_or_without_anchors(label
 def partition_gradients():
     """Seven rows, which three processes pad to nine."""
     processes = distributed.world_size()
-    rows = distributed.own_rows(-(-7 // processes), "cpu")
-    features, labels = rng.normal(rng.key(0), (7, 4)).double(), torch.tensor([0, 1, 2, 0, 1, 3, 0])
+    rows = distributed.own_rows(math.ceil(7 / processes), "cpu")
+    features = rng.normal(rng.key(0), (7, 4)).double()
+    labels = torch.tensor([0, 1, 2, 0, 1, 3, 0])
     found = []
     for objective in OBJECTIVES:
         logits = rng.normal(rng.key(1), (4, 2)).double().requires_grad_()
         value = objective(logits, features[rows % 7], labels[rows % 7], (rows < 7).double()).objective
-        found += [value.detach(), distributed.all_reduce(torch.autograd.grad(value / processes, logits)[0])]
+        [gradient] = torch.autograd.grad(value / processes, logits)
+        found += [value.detach(), distributed.all_reduce(gradient)]
     return found
 
 
@@ -85,24 +96,30 @@ def test_partition_objectives_are_global():
 
 def test_the_tiled_objective_matches_the_formula_written_out(monkeypatch):
     monkeypatch.setattr("projects.invreg.partition_objective._TILE", 16)
-    features, labels = rng.normal(rng.key(0), (50, 6)).double(), rng.randint(rng.key(1), 20, (50,))
+    features = rng.normal(rng.key(0), (50, 6)).double()
+    labels = rng.randint(rng.key(1), 20, (50,))
     logits = rng.normal(rng.key(2), (20, 3)).double().requires_grad_()
     ours = PartitionObjective()(logits, features, labels, torch.ones(50)).objective
-    both = (
-        (x, torch.autograd.grad(x, logits)) for x in (ours, written_out_objective(logits, features, labels))
+    expected = written_out_objective(logits, features, labels)
+    torch.testing.assert_close(ours, expected, rtol=1e-10, atol=1e-12)
+    torch.testing.assert_close(
+        torch.autograd.grad(ours, logits), torch.autograd.grad(expected, logits), rtol=1e-10, atol=1e-12
     )
-    torch.testing.assert_close(*both, rtol=1e-10, atol=1e-12)
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_confusions_are_the_largest_eligible_cosines(seed):
-    cosines, labels = rng.uniform(rng.key(seed), (9, 200), -1, 1), rng.randint(rng.key(seed), 200, (9,))
-    pairs = [
-        (float(cosines[i, j]), i, j)
-        for i, j in itertools.product(range(9), range(200))
-        if j != labels[i] and cosines[i, j] <= cosines[i, labels[i]]
-    ]
-    found = find_confusions(cosines, labels, torch.ones(9))
-    listed = found.members.any(0)
-    expected = sorted(pairs, reverse=True)[: math.ceil(len(pairs) / 199) - 1]
-    assert list(zip(found.rows[listed], found.columns[listed], strict=True)) == [x[1:] for x in expected]
+@settings(max_examples=20)
+@given(seed=st.integers(0, 1000), batch=st.integers(1, 9), classes=st.integers(2, 60))
+def test_false_positives_are_the_largest_eligible_cosines(seed, batch, classes):
+    # No two are equal.
+    cosines = torch.linspace(-1, 1, batch * classes)[rng.permutation(rng.key(seed), batch * classes)]
+    cosines = cosines.view(batch, classes)
+    labels = rng.randint(rng.key(seed), classes, (batch,)).tolist()
+    eligible = []
+    for i, row in enumerate(cosines.tolist()):
+        eligible += [(cosine, i, j) for j, cosine in enumerate(row) if cosine < row[labels[i]]]
+    rank = math.ceil(len(eligible) / (classes - 1))
+    expected = [(i, j) for _, i, j in sorted(eligible, reverse=True)[: rank - 1]]
+
+    found = find_false_positives(cosines, torch.tensor(labels), torch.ones(batch))
+    is_member = found.members.any(0)
+    assert list(zip(found.rows[is_member], found.columns[is_member], strict=True)) == expected

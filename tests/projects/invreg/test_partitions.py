@@ -1,3 +1,5 @@
+"""Partition learning: its pairs, what it finds, and its place in a run."""
+
 import os
 import signal
 import statistics
@@ -9,16 +11,19 @@ import torch
 from core import rng, testing
 from core.data import training_batches
 from core.launch.recorder import Recorder
-from projects.invreg import configs, partitions
+from projects.invreg import configs, partitions, recipe
 from projects.invreg.main import PROJECT
 from projects.invreg.partition_objective import PartitionObjective
 from tests.processes import Ranks, command, run_command
 from tests.runs import assert_same_run, final_state, rows
 
+OPTIONS = recipe.partition_options(configs.defaults())
+
 
 def test_an_epoch_shows_every_row_and_pairs_it_anew_within_its_identity():
     labels = np.random.default_rng(0).permutation(np.repeat([0, 1, 3, 4, 6], [1, 2, 5, 12, 9]))
-    source, pairings = partitions.Partners(np.arange(len(labels))[:, None], labels), []
+    source = partitions.Partners(np.arange(len(labels))[:, None], labels)
+    pairings = []
     for epoch in range(2):
         [batch] = training_batches(
             source, 99, seed=0, epoch=epoch, numbers=range(epoch, epoch + 1), batches_per_epoch=1
@@ -33,17 +38,12 @@ def test_an_epoch_shows_every_row_and_pairs_it_anew_within_its_identity():
 
 def agreement(seed, scratch, width=128):
     """Synthetic features of 200 identities × 10 images: a group's direction + an identity's + noise."""
-    labels, groups = np.arange(2000) // 10, torch.arange(200) % 2
+    labels = np.arange(2000) // 10
+    groups = torch.arange(200) % 2
     group, person, noise = (rng.normal(rng.key(seed, count), (count, width)) for count in (2, 200, 2000))
     features = ((group[groups] + person)[labels] + noise).numpy()
     logits = partitions.learn_partition(
-        configs.defaults(),
-        features,
-        labels,
-        200,
-        key=rng.key(seed),
-        scratch=scratch,
-        device=torch.device("cpu"),
+        OPTIONS, features, labels, 200, key=rng.key(seed), scratch=scratch, device=torch.device("cpu")
     )
     matches = float((logits.argmax(1) == groups).float().mean())
     return max(matches, 1 - matches)
@@ -54,37 +54,43 @@ def test_two_planted_groups_are_recovered(tmp_path):
 
 
 def test_a_batch_too_large_to_learn_from_is_warned_of(cli):
-    assert "too few updates" in cli(PROJECT, "--config=smoke", "--config.partition.batch_size=2048").err
+    flags = ("--config=smoke", "--config.partition.batch_size=2048", "--config.train.stop_at_step=7")
+    assert "too few updates" in cli(PROJECT, *flags).err
 
 
 def test_a_weight_of_zero_is_the_baseline(cli, tmp_path):
     assert "partition" not in cli(PROJECT, "--config=smoke", "--config.penalty.weight=0", "--workdir=off").err
     cli(PROJECT, "--config=smoke", "--workdir=on")
-    off, on = rows(tmp_path / "off"), rows(tmp_path / "on")
+    off = rows(tmp_path / "off")
+    on = rows(tmp_path / "on")
     assert [row["train/loss"] for row in off[:6]] == [row["train/loss"] for row in on[:6]]
     assert [row["train/penalty"] > 0 for row in on] == [False] * 6 + [True] * 18
     last = on[-1]
     assert last["train/penalty_weight"] == pytest.approx(0.05 * 1.09**-2)
-    assert last["train/loss"] == pytest.approx(
-        last["train/cross_entropy"] + last["train/penalty_weight"] * last["train/penalty"]
-    )
+    weighted_penalty = last["train/penalty_weight"] * last["train/penalty"]
+    assert last["train/loss"] == pytest.approx(last["train/cross_entropy"] + weighted_penalty)
     assert final_state(tmp_path / "on")["extras/active"].all()
 
 
 def signalled(number, moment, *arguments):
     """Sends itself a signal during the second stage of partition learning, or the step after the hook."""
 
-    def send(self, state, *args):
-        if (moment == "during" and self.name == "Partition") or moment == "after":
+    record_step = Recorder.on_step
+
+    def during_the_second_stage(self, state, *args):
+        if self.name == "Partition":
             os.kill(os.getpid(), number)
 
+    def after_the_last_hook(self, state, *args):
+        if state["extras"]["active"].all():
+            os.kill(os.getpid(), number)
+        else:
+            record_step(self, state, *args)
+
     if moment == "during":
-        partitions._Log.on_step = send
+        partitions._LossLog.on_step = during_the_second_stage
     else:
-        on_step = Recorder.on_step
-        Recorder.on_step = lambda self, state, *args: (send if state["extras"]["active"].all() else on_step)(
-            self, state, *args
-        )
+        Recorder.on_step = after_the_last_hook
     command("invreg", *arguments)
 
 
@@ -105,12 +111,14 @@ def test_kills_during_and_after_partition_learning(tmp_path, processes):
 
 
 def test_neither_stage_waits_for_the_device():
-    testing.check_no_host_sync(partitions.projection_task(configs.defaults(), 8, 40, 16))
-    testing.check_no_host_sync(partitions.partition_task(configs.defaults(), 10, 40, 16))
+    testing.check_no_host_sync(partitions.projection_task(OPTIONS, 8, 40, 16))
+    testing.check_no_host_sync(partitions.partition_task(OPTIONS, 10, 40, 16))
 
 
 def test_identities_past_the_last_whole_number_of_float32_stay_apart():
-    features, small = rng.normal(rng.key(0), (8, 4)), torch.arange(4).repeat(2)
+    features = rng.normal(rng.key(0), (8, 4))
+    small = torch.arange(4).repeat(2)
     logits = torch.tensor([0.3, -0.2]).expand(2**24 + 4, 2)
-    found = [PartitionObjective()(logits, features, small + first, torch.ones(8)) for first in (0, 2**24)]
-    assert torch.equal(found[0].losses, found[1].losses)
+    expected = PartitionObjective()(logits, features, small, torch.ones(8))
+    found = PartitionObjective()(logits, features, small + 2**24, torch.ones(8))
+    assert torch.equal(found.losses, expected.losses)

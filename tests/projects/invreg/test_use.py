@@ -1,4 +1,4 @@
-"""Data, verification, weights, prediction and export, mostly through the command line."""
+"""Folds, weights, prediction and export, mostly through the command line."""
 
 import collections
 
@@ -9,14 +9,15 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
+from core import runs
 from core.config import extended
 from core.testing import assert_identical
 from projects.invreg import data
-from projects.invreg.configs import lfw_small
+from projects.invreg.configs import lfw_small, smoke
 from projects.invreg.main import PROJECT
-from projects.invreg.verification import Trials, score_groups
 from tests.helpers import read_json
 from tests.processes import run_command
+from tests.projects.invreg.synthetic_sets import write_face, write_people
 from tests.runs import final_state
 
 PAIRS = "2 1\np0 1 2\np0 1 p1 1\np2 1 2\np2 1 p3 2\n"
@@ -25,44 +26,20 @@ PAIRS = "2 1\np0 1 2\np0 1 p1 1\np2 1 2\np2 1 p3 2\n"
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     workdir = tmp_path_factory.mktemp("trained")
-    run_command(1, "invreg", "--config=smoke", f"--workdir={workdir}")
+    runs.train(PROJECT, smoke.get_config(), workdir)
     return workdir
 
 
 @pytest.fixture
 def faces(tmp_path):
-    """Synthetic noise for four people, laid out as LFW is."""
-    draws = np.random.default_rng(0)
-    for person in range(4):
-        (folder := tmp_path / f"faces/images/p{person}").mkdir(parents=True)
-        for number in range(1, 10):
-            size = (16, 16) if number < 9 else (40, 30)
-            Image.fromarray(draws.integers(0, 256, (*size, 3), np.uint8)).save(
-                folder / f"p{person}_{number:04d}.png"
-            )
-    (tmp_path / "faces/pairs.txt").write_text(PAIRS)
-    return tmp_path / "faces"
-
-
-def test_groups_by_hand():
-    same = np.arange(40) % 2 == 0
-    easy, hard = np.where(same, 0.5, 2.0), np.where(same, 1.2, np.where(np.arange(40) % 4 == 1, 0.9, 2.0))
-    scores = score_groups({"easy": Trials(easy, same), "hard": Trials(hard, same)}, far=0.1)
-    assert (scores["easy/accuracy"], scores["hard/accuracy"], scores["count"]) == (100, 75, 80)
-    assert (scores["accuracy"], scores["accuracy_worst"]) == (87.5, 75)
-    assert scores["accuracy_spread"] == pytest.approx(25 / 2**0.5)
-    # A quarter of all impostors lie at 0.9, so the shared threshold is just past it.
-    assert scores["shared_threshold"] == pytest.approx(0.9004)
-    rates = [scores[f"{group}/shared_{kind}"] for group in ("easy", "hard") for kind in ("far", "frr")]
-    assert rates == [0, 0, 50, 100]
-
-
-def test_a_list_sorted_by_kind_scores_as_an_alternating_one_does():
-    same = np.arange(200) % 2 == 0
-    distances = np.random.default_rng(0).normal(2 - 0.2 * same, 0.3)
-    order = np.argsort(same, kind="stable")
-    scores = [score_groups({"": Trials(distances[rows], same[rows])}, 0.1) for rows in (order, slice(None))]
-    assert scores[0] == scores[1]
+    """Synthetic noise for four people, laid out as LFW is. Each one's ninth image has another shape."""
+    root = tmp_path / "faces"
+    names = ["p0", "p1", "p2", "p3"]
+    write_people(root / "images", names, images=8)
+    for seed, name in enumerate(names):
+        write_face(root / f"images/{name}/{name}_0009.png", seed, shape=(40, 30))
+    (root / "pairs.txt").write_text(PAIRS)
+    return root
 
 
 def test_identity_folders_and_folds(cli, faces, tmp_path):
@@ -77,12 +54,12 @@ def test_identity_folders_and_folds(cli, faces, tmp_path):
     own += ("--config.data.test_pairs=pairs",)
     assert "4 people of the test pairs are trained on" in cli(PROJECT, *own).err
     log = cli(PROJECT, *own, "--config.data.train_folds=1", "--config.data.test_folds=2", "--workdir=run").err
-    assert "18 train" in log and "Warning" not in log
+    assert "18 train" in log and "flatters" not in log
+    assert "2 identities outside data.train_folds: p2, p3" in log
     assert read_json(tmp_path / "run/summary.json")["metrics"]["test/count"] == 2
     (faces / "images/p3/p3_0002.png").unlink()
-    assert (
-        "line 5: there is no photograph 2 of p3" in cli(PROJECT, "--workdir=run", "--mode=eval", code=2).err
-    )
+    message = cli(PROJECT, "--workdir=run", "--mode=eval", code=2).err
+    assert "line 5: there is no photograph 2 of p3" in message
 
 
 def test_predictions_pair_scores_and_the_export_agree(cli, trained, faces, tmp_path):
@@ -95,14 +72,14 @@ def test_predictions_pair_scores_and_the_export_agree(cli, trained, faces, tmp_p
         scored = cli(PROJECT, weights, "--mode=predict", f"--pairs={faces / file}").lines
         assert [line.get("same") for line in scored] == truths
         for line in scored:
-            assert line["score"] == pytest.approx(
-                embeddings[line["first"]] @ embeddings[line["second"]], abs=1e-5
-            )
+            cosine = embeddings[line["first"]] @ embeddings[line["second"]]
+            assert line["score"] == pytest.approx(cosine, abs=1e-5)
 
     cli(PROJECT, weights, "--mode=export", "--workdir=out")
     pixels = np.asarray(Image.open(lines[0]["input"]), np.float32).transpose(2, 0, 1)
     views = (np.stack([pixels, pixels[:, :, ::-1]]) - 127.5) / 127.5
-    summed = onnxruntime.InferenceSession(tmp_path / "out/model.onnx").run(None, {"data": views})[0].sum(0)
+    [exported] = onnxruntime.InferenceSession(tmp_path / "out/model.onnx").run(None, {"data": views})
+    summed = exported.sum(0)
     np.testing.assert_allclose(summed / np.linalg.norm(summed), lines[0]["embedding"], atol=1e-4)
 
 
@@ -110,18 +87,19 @@ def test_upstreams_files(cli, trained, tmp_path):
     ours = load_file(trained / "best.safetensors")
     backbone = {name.replace("backbone.", "module."): x for name, x in ours.items() if name != "head.kernel"}
     torch.save(backbone, tmp_path / "model_3.pt")
-    checkpoint = {"state_dict_backbone": backbone, "state_dict_softmax_fc": {"kernel": ours["head.kernel"]}}
-    torch.save(
-        checkpoint | {"state_lr_scheduler": {"milestones": collections.Counter([9])}},
-        tmp_path / "checkpoint_3.pt",
-    )
+    checkpoint = {
+        "state_dict_backbone": backbone,
+        "state_dict_softmax_fc": {"kernel": ours["head.kernel"]},
+        "state_lr_scheduler": {"milestones": collections.Counter([9])},
+    }
+    torch.save(checkpoint, tmp_path / "checkpoint_3.pt")
     expected = read_json(trained / "summary.json")["metrics"]
-    for file, whole in (("model_3.pt", False), ("checkpoint_3.pt", True)):
+    for file, has_head in (("model_3.pt", False), ("checkpoint_3.pt", True)):
         flags = ("--config=smoke", f"--config.init.weights={file}")
         cli(PROJECT, *flags, "--mode=eval", "--workdir=scores")
         assert read_json(tmp_path / "scores/eval.json")["metrics"] == expected
         log = cli(PROJECT, *flags, "--config.train.stop_at_step=1").err
-        assert ("Left as initialised: head.kernel" in log) != whole
+        assert ("Left as initialised: head.kernel" in log) != has_head
     assert "--config.model.name=small" in cli(PROJECT, *flags, "--config.model.name=r18", code=2).err
 
 

@@ -1,0 +1,26 @@
+"""What the task needs to know about the data."""
+
+import hashlib
+
+from core.data import Spec
+
+
+class FaceSpec(Spec, total=False):
+    """The facts about a set of training faces that are saved with the weights.
+
+    Attributes:
+        identities: The number of the head's classes. It is 0 for an imported backbone without a head.
+        roster: A hash of who they are, which tells whether a trained head is for the same people.
+        groups: Each identity's known group, as `groups.encode` writes it.
+        given_partitions: The partitions that are active from the first step, in the same form.
+    """
+
+    identities: int
+    roster: str
+    groups: str
+    given_partitions: list[str]
+
+
+def roster_hash(description: bytes) -> str:
+    """The spec's "roster", from bytes that describe the identities."""
+    return hashlib.sha256(description).hexdigest()[:16]
