@@ -1,1 +1,1 @@
-"""ParallelFormer: masked pretraining and action recognition on 3-D skeletons."""
+"""ParallelFormer: masked pretraining and action recognition on skeletons."""

@@ -1,4 +1,4 @@
-"""The source of clips, cropped in time and resized to a fixed number of frames."""
+"""The data source: clips that are cropped in time and resized to a fixed number of frames."""
 
 import dataclasses
 import hashlib
@@ -10,17 +10,22 @@ import torch
 from torch import Tensor
 
 from core import rng
-from core.data import Batch, Content, Draw
+from core.data import Batch, Content, Draw, Source, Subset
 from core.data.cache import take_rows
 from core.data.folders import FileList
 from core.data.packed import origin
 
+_FRAMES_IN_IDENTITY = 64
+
 
 class Cropping(NamedTuple):
-    """Training keeps a share U(`least_share`, 1), of at least `least_frames`; evaluation the middle.
+    """How a clip of any length becomes one of `frames` frames.
 
     Attributes:
-        confidences: The last channel is one, and 0 marks a joint that was not seen.
+        least_share: Training keeps a random window, of a fraction U(least_share, 1) of the clip.
+        least_frames: The shortest such window, for a clip that is long enough.
+        eval_share: Evaluation keeps this fraction, from the middle.
+        confidences: The third channel is a confidence, and 0 marks a joint that was not seen.
     """
 
     frames: int
@@ -30,45 +35,60 @@ class Cropping(NamedTuple):
     confidences: bool = False
 
     def random_lengths(self, lengths: np.ndarray, shares: np.ndarray) -> np.ndarray:
-        """min(max(⌊n · p⌋, least_frames), n)."""
+        """min(max(⌊n · p⌋, least_frames), n), for clips of n frames [N] and the fractions p [N] drawn."""
         return np.minimum(np.maximum(np.floor(lengths * shares), self.least_frames), lengths).astype(np.int64)
 
     def windows(self, lengths: np.ndarray, keys: Tensor | None) -> tuple[np.ndarray, np.ndarray]:
-        """The first and one past the last frame [N] to keep of clips with these lengths."""
+        """The first frame [N] to keep of each clip, and one past the last [N].
+
+        Args:
+            lengths: [N], in frames.
+            keys: [N] random keys for training, or None for evaluation's centre crop.
+        """
         if keys is None:
             margins = ((1 - self.eval_share) * lengths / 2).astype(np.int64)
             return margins, lengths - margins
-        kept = self.random_lengths(
-            lengths, rng.uniform(rng.fold(keys, "share"), (), self.least_share, 1).numpy()
-        )
+        shares = rng.uniform(rng.fold(keys, "share"), (), self.least_share, 1).numpy()
+        kept = self.random_lengths(lengths, shares)
         starts = rng.randint(rng.fold(keys, "start"), torch.from_numpy(lengths - kept + 1)).numpy()
         return starts, starts + kept
 
     def resize(self, clips: Sequence[np.ndarray]) -> Tensor:
-        """[N, M, frames, V, 3] from clips [n, M, V, 3] of any lengths: linear, with half-frame centres."""
+        """N clips [n, M, V, 3] of any lengths → [N, M, frames, V, 3].
+
+        It interpolates linearly in time, as torch's `interpolate` does with `align_corners=False`.
+        """
         joined = torch.from_numpy(np.concatenate(clips))
         lengths = torch.tensor([len(clip) for clip in clips])[:, None]
+        offsets = lengths.cumsum(0) - lengths
         times = ((torch.arange(self.frames).double() + 0.5) * lengths / self.frames - 0.5).clamp(min=0)
-        before, offsets = times.long(), lengths.cumsum(0) - lengths
-        first, second = joined[offsets + before], joined[offsets + torch.minimum(before + 1, lengths - 1)]
-        share = times.frac().float()[..., None, None, None]
-        between = first + share * (second - first)
-        if self.confidences:  # A joint does not glide to or from the origin as it comes and goes.
-            both_seen = (first[..., 2:] > 0) & (second[..., 2:] > 0)
-            between = torch.where(both_seen, between, torch.where(share < 0.5, first, second))
-        return between.transpose(1, 2).contiguous()
+        earlier = joined[offsets + times.long()]
+        later = joined[offsets + torch.minimum(times.long() + 1, lengths - 1)]
+        fraction = times.frac().float()[..., None, None, None]
+        resized = earlier + fraction * (later - earlier)
+        if self.confidences:  # A joint must not glide to or from the origin as it comes and goes.
+            seen_in_both = (earlier[..., 2:] > 0) & (later[..., 2:] > 0)
+            nearest = torch.where(fraction < 0.5, earlier, later)
+            resized = torch.where(seen_in_both, resized, nearest)
+        return resized.transpose(1, 2).contiguous()
+
+    def for_evaluation(self, clip: np.ndarray) -> Tensor:
+        """One clip [n, M, V, 3] → its centre crop, resized: [M, frames, V, 3]."""
+        [start], [stop] = self.windows(np.array([len(clip)]), None)
+        return self.resize([clip[start:stop]])[0]
 
 
 @dataclasses.dataclass(frozen=True)
 class Clips:
-    """Some `rows` of a collection, as "clip" [B, M, T, V, 3], "label" [B] and "row" [B].
+    """A `Source` of some rows of a stored collection. Batches have "clip" [B, M, T, V, 3], "label" and "row".
 
     Attributes:
         frames: [total, M, V, 3], every clip of the collection end to end.
-        bounds: [n + 1], where each starts.
+        bounds: [n + 1], the frame at which each clip starts, and then the total.
         labels: [n], with −1 for none.
-        names: Each clip's file or, if they share one, what to call them before their number.
-        titles: The names that such a file gives them.
+        names: Each clip's file or, if they share a file, the name of their split.
+        rows: The clips of the collection that this source has.
+        titles: [n], the names that such a shared file gives its clips, if it does.
     """
 
     frames: np.ndarray
@@ -83,48 +103,70 @@ class Clips:
         return len(self.rows)
 
     def only(self, rows: np.ndarray) -> "Clips":
-        """These rows of the collection."""
+        """A source of these rows of the same collection."""
         return dataclasses.replace(self, rows=rows)
 
     def sample_id(self, row: int) -> str:
-        """A name that is the same in every run on this data, wherever it lies."""
-        if isinstance(self.names, str):
-            return f"{self.names}/{row}"
-        return self.names[row].relative_to(self.names.root).as_posix()
+        """A name for a row of the collection that is the same in every run, wherever the data lies."""
+        if not isinstance(self.names, str):
+            return self.names[row].relative_to(self.names.root).as_posix()
+        title = self.titles[row] if self.titles else row
+        return f"{self.names}/{title}"
 
     def name(self, index: int) -> str:
+        """What messages call this source's example."""
         row = self.rows[index]
-        if not isinstance(self.names, str):
-            return origin(self.names[row])
-        return f"{self.names}/{self.titles[row] if self.titles else row}"
+        return self.sample_id(row) if isinstance(self.names, str) else origin(self.names[row])
 
     def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
+        """A batch, with random crops if there is a `draw`. Only the cropped frames are read from disk."""
         rows = self.rows[indices]
         offsets = self.bounds[rows]
-        starts, stops = self.cropping.windows(self.bounds[rows + 1] - offsets, draw.keys if draw else None)
-        runs = zip((offsets + starts)[:, None], (stops - starts).tolist(), strict=True)
-        clips = [take_rows(self.frames, first, length) for first, length in runs]
+        lengths = self.bounds[rows + 1] - offsets
+        starts, stops = self.cropping.windows(lengths, draw.keys if draw else None)
+        crops = []
+        for offset, start, stop in zip(offsets.tolist(), starts.tolist(), stops.tolist(), strict=True):
+            crops.append(take_rows(self.frames, np.array([offset + start]), stop - start))
         return {
-            "clip": self.cropping.resize(clips),
+            "clip": self.cropping.resize(crops),
             "label": torch.from_numpy(self.labels[rows]),
             "row": torch.from_numpy(rows),
         }
 
+    def first_frames(self, indices: np.ndarray) -> np.ndarray:
+        """[B, M, V, 3], the first frame of each of these examples, uncropped."""
+        return take_rows(self.frames, self.bounds[self.rows[indices]])
+
     def class_labels(self) -> np.ndarray:
+        """Each example's label, with −1 for none."""
         return self.labels[self.rows]
 
     def inputs(self) -> FileList | np.ndarray:
+        """What the core compares to find test clips in the training split: files, or three frames of each."""
         if not isinstance(self.names, str):
             return self.names.take(self.rows)
-        first, last = self.bounds[self.rows], self.bounds[self.rows + 1] - 1
-        return np.stack([take_rows(self.frames, x) for x in (first, (first + last) // 2, last)], 1)
+        first = self.bounds[self.rows]
+        last = self.bounds[self.rows + 1] - 1
+        middle = (first + last) // 2
+        return np.stack([take_rows(self.frames, frame) for frame in (first, middle, last)], 1)
 
     def identity(self) -> bytes:
-        samples = take_rows(self.frames, np.arange(0, len(self.frames), 1 + len(self.frames) // 64))
-        return hashlib.sha256(
-            b"".join(x.tobytes() for x in (self.bounds, self.labels, self.rows, samples))
-        ).digest()
+        """A quick hash, of the lengths, the labels, the rows and a few evenly spaced frames."""
+        total = len(self.frames)
+        sampled = take_rows(self.frames, np.arange(0, total, 1 + total // _FRAMES_IN_IDENTITY))
+        arrays = (self.bounds, self.labels, self.rows, sampled)
+        return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).digest()
 
     def contents(self) -> list[Content]:
-        clips: list[Content] = [self.frames] if isinstance(self.names, str) else [self.names]
-        return [self.identity(), *clips]
+        """What the data's fingerprint covers."""
+        clips = self.frames if isinstance(self.names, str) else self.names
+        return [self.identity(), clips]
+
+
+def sample_ids(source: Source) -> list[str]:
+    """The `Clips.sample_id` of each example of a source of clips, or of a subset of one."""
+    if isinstance(source, Subset):
+        ids = sample_ids(source.source)
+        return [ids[index] for index in source.indices.tolist()]
+    assert isinstance(source, Clips)
+    return [source.sample_id(row) for row in source.rows.tolist()]

@@ -2,9 +2,9 @@
 
 import sys
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,55 +15,77 @@ from core.launch import run_tool
 from core.reporting import format_table
 from core.storage import Workdir
 
-_FIELDS = ("id", "label", "logits", "classes")
+_PRINTED_METRICS = ("top1", "top5", "balanced_top1", "macro_f1", "count")
 
 
-def _read(run: Path, split: str) -> dict[str, np.ndarray]:
+class _Scores(NamedTuple):
+    """The arrays of a run's `<split>.npz`: `id` [N], `label` [N], `logits` [N, C] and `classes` [C]."""
+
+    id: np.ndarray
+    label: np.ndarray
+    logits: np.ndarray
+    classes: np.ndarray
+
+
+def _scores_file(run: Path, split: str) -> Path:
+    workdir = Workdir(run)
+    for path in (run, workdir.outputs / f"{split}.npz", workdir.eval_outputs / f"{split}.npz"):
+        if path.is_file():
+            return path
+    raise UserError(f"{run} has no outputs/{split}.npz. A classifier's run writes one when it ends.")
+
+
+def _read_scores(run: Path, split: str) -> _Scores:
     """A run's scores, sorted by sample id."""
-    choices = (run, Workdir(run).outputs / f"{split}.npz", Workdir(run).eval_outputs / f"{split}.npz")
-    if (path := next((path for path in choices if path.is_file()), None)) is None:
-        raise UserError(f"{run} has no outputs/{split}.npz. A classifier's run writes one when it ends.")
+    path = _scores_file(run, split)
     try:
-        with np.load(path) as file:
-            scores = {name: file[name] for name in _FIELDS}
+        with np.load(path) as arrays:
+            scores = _Scores._make(arrays[name] for name in _Scores._fields)
     except (OSError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
-        raise UserError(f"{path} does not hold the arrays {', '.join(_FIELDS)}.") from error
-    order = scores["id"].argsort()
-    return {name: x if name == "classes" else x[order] for name, x in scores.items()}
+        raise UserError(f"{path} does not hold the arrays {', '.join(_Scores._fields)}.") from error
+    order = scores.id.argsort()
+    return _Scores(scores.id[order], scores.label[order], scores.logits[order], scores.classes)
 
 
-def fuse(runs: Sequence[Path], weights: Sequence[float], split: str = "test") -> dict[str, Any]:
-    """The metrics and "confusion.csv" of Σ weight · logits, with samples matched by their ids."""
-    first, *others = scores = [_read(run, split) for run in runs]
-    for run, other in zip(runs[1:], others, strict=True):
-        if unmatched := np.setxor1d(first["id"], other["id"]).tolist():
+def fuse(runs: Sequence[Path], weights: Sequence[float], split: str = "test") -> Mapping[str, object]:
+    """The metrics and "confusion.csv" of Σ weight · logits, with samples matched by their ids.
+
+    Args:
+        runs: Workdirs of classifiers, or their `<split>.npz` files.
+        weights: One for each run.
+    """
+    scores = [_read_scores(run, split) for run in runs]
+    first = scores[0]
+    for run, other in zip(runs[1:], scores[1:], strict=True):
+        unmatched = np.setxor1d(first.id, other.id).tolist()
+        if unmatched:
             raise UserError(f"{runs[0]} and {run} scored different samples: {abridge(unmatched)}.")
-        if not all(np.array_equal(first[name], other[name]) for name in ("label", "classes")):
+        if not (np.array_equal(first.label, other.label) and np.array_equal(first.classes, other.classes)):
             raise UserError(f"{runs[0]} and {run} have different classes or labels.")
-    logits = np.sum([weight * x["logits"] for weight, x in zip(weights, scores, strict=True)], 0)
+    logits = np.sum([weight * run.logits for weight, run in zip(weights, scores, strict=True)], 0)
     return classify.score_logits(
-        torch.from_numpy(logits), torch.from_numpy(first["label"]), first["classes"].tolist()
+        torch.from_numpy(logits), torch.from_numpy(first.label), first.classes.tolist()
     )
+
+
+def _parse_weights(text: str, run_count: int) -> list[float]:
+    if not text:
+        return [1.0] * run_count
+    try:
+        weights = [float(weight) for weight in text.split(",")]
+    except ValueError as error:
+        raise UserError(f"--weights is {text!r}, but must be numbers with commas between them.") from error
+    if len(weights) != run_count:
+        raise UserError(f"--weights has {len(weights)} values for {run_count} runs.")
+    return weights
 
 
 def _print_scores(runs: Sequence[Path], weights: str, split: str) -> None:
-    try:
-        factors = [float(weight) for weight in weights.split(",")] if weights else [1.0] * len(runs)
-    except ValueError as error:
-        raise UserError(f"--weights is {weights!r}, but must be numbers with commas between them.") from error
-    if len(factors) != len(runs):
-        raise UserError(f"--weights has {len(factors)} values for {len(runs)} runs.")
-    fused = fuse(runs, factors, split)
-    alone = {f"{run} top1": fuse([run], [1.0], split)["top1"] for run in runs}
-    print(
-        format_table(
-            alone
-            | {
-                f"fused {name}": fused[name]
-                for name in ("top1", "top5", "balanced_top1", "macro_f1", "count")
-            }
-        )
-    )
+    fused = fuse(runs, _parse_weights(weights, len(runs)), split)
+    rows = {f"{run} top1": fuse([run], [1.0], split)["top1"] for run in runs}
+    for name in _PRINTED_METRICS:
+        rows[f"fused {name}"] = fused[name]
+    print(format_table(rows))
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -3,19 +3,7 @@
 from core.data import class_folders
 from core.launch import Project, launch
 from projects.parallelformer import configs, data, task, weights
-from projects.parallelformer.clip_files import PACKED_SUFFIXES
-
-_ARCHITECTURE = (
-    "mode",
-    "width",
-    "heads",
-    "depth",
-    "mlp_ratio",
-    "patch_frames",
-    "patch_joints",
-    "qk_scale",
-    "qkv_bias",
-)
+from projects.parallelformer.clip_files import IN_ARCHIVE_SUFFIXES
 
 PROJECT = Project(
     name="parallelformer",
@@ -24,9 +12,20 @@ PROJECT = Project(
     load_data=data.load,
     build=task.build,
     import_weights=weights.import_weights,
-    inherited_keys=tuple(f"model.{key}" for key in _ARCHITECTURE),
-    harmless_keys=("data.axes", *class_folders.HARMLESS_KEYS),  # The fingerprint covers what the axes give.
-    packed_suffixes=PACKED_SUFFIXES,
+    inherited_keys=(
+        "model.mode",
+        "model.width",
+        "model.heads",
+        "model.depth",
+        "model.mlp_ratio",
+        "model.patch_frames",
+        "model.patch_joints",
+        "model.qk_scale",
+        "model.qkv_bias",
+    ),
+    # If these change the clips or their labels, the data's fingerprint stops the resume.
+    harmless_keys=("data.axes", "data.first_label", *class_folders.HARMLESS_KEYS),
+    packed_suffixes=IN_ARCHIVE_SUFFIXES,
 )
 
 if __name__ == "__main__":

@@ -1,34 +1,67 @@
 """The encoder, the networks that predict from it in pretraining, and the two classification heads.
 
-Clips are [N, M, T, V, 3]: samples, bodies, frames, joints, xyz. Each body is a sequence of its own, so there
-are S = N · M of them, and tokens form a grid [S, T', V', D] with one for each patch of frames × joints.
+Axes: N clips, M bodies, T frames, V joints, D the model's width. Clips are [N, M, T, V, 3]. Each body is a
+sequence of its own, so a batch has S = N · M sequences. A token is a patch of frames × joints, and a
+sequence's tokens form a grid [T', V']. In pretraining the student sees K of each joint's T' time steps.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 
 import torch
 from einops import rearrange
-from ml_collections import ConfigDict
 from torch import Tensor, nn
 
 from core.nn import Dropout, SelfAttention, TransformerBlock, attend
 
 MODES = ("coupling", "parallel")
+_EMBEDDING_STD = 0.02
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelOptions:
+    """The architecture. Each field is the `model` key of its name, and that section can stand in for this."""
+
+    mode: str
+    width: int
+    heads: int
+    depth: int
+    mlp_ratio: int
+    patch_frames: int
+    patch_joints: int
+    qk_scale: float
+    qkv_bias: bool
+    dropout: float
+    attention_dropout: float
+    drop_path: float
+    predictor_depth: int
+    decoder_depth: int
+    head_width: int
+    head_dropout: float
+    head_init: float
 
 
 def to_patches(clips: Tensor, frames: int, joints: int) -> Tensor:
-    """[S, T', V', frames · joints · 3], with xyz fastest."""
+    """Clips [N, M, T, V, 3] → patches [S, T', V', frames · joints · 3], with xyz varying fastest."""
     return rearrange(clips, "n m (t p) (v q) c -> (n m) t v (p q c)", p=frames, q=joints)
 
 
 def at_times(grid: Tensor, times: Tensor) -> Tensor:
-    """[S, K, V', ·]: each joint's entries of a grid at its own `times` [S, K, V']."""
+    """From a grid [S, T', V', D], each joint's tokens at its own `times` [S, K, V'], as [S, K, V', D]."""
     return grid.gather(1, times[..., None].expand(-1, -1, -1, grid.shape[3]))
 
 
 class ParallelAttention(SelfAttention):
-    """Attends across joints and across time with the same q, k and v, and mixes the two by a learned gate."""
+    """Spatial and temporal attention side by side, mixed by a learned gate (Jiang, 2024).
+
+    With the same q, k and v, `s` attends across the joints of a time step, and `r` across the time steps of a
+    joint. For each time step and channel, (w_s, w_r) = softmax(gate(mean over joints of [s; r])). The output
+    is proj(w_s · s + w_r · r).
+
+    Args:
+        joints: V'. Tokens are [S, T' · V', D], with the joints varying fastest.
+    """
 
     def __init__(
         self, width: int, heads: int, dropout: float, joints: int, *, bias: bool = True, scale: float = 0.0
@@ -39,58 +72,70 @@ class ParallelAttention(SelfAttention):
 
     def forward(self, x: Tensor) -> Tensor:
         qkv = self.qkv(x).unflatten(1, (-1, self.joints))
-
-        def along_rows(grid: Tensor) -> Tensor:
-            q, k, v = grid.flatten(0, 1).chunk(3, dim=-1)
-            mixed = attend(q, k, v, self.heads, self.dropout if self.training else 0.0, self.scale)
-            return mixed.unflatten(0, (-1, grid.shape[1]))
-
-        spatial, temporal = along_rows(qkv), along_rows(qkv.transpose(1, 2)).transpose(1, 2)
-        gate = self.gate(torch.cat([spatial.mean(2), temporal.mean(2)], 2))[:, :, None]
+        spatial = self._attend_within_rows(qkv)
+        temporal = self._attend_within_rows(qkv.transpose(1, 2)).transpose(1, 2)
+        logits = self.gate(torch.cat([spatial.mean(2), temporal.mean(2)], 2))[:, :, None]
         # A softmax over each channel's two logits is the sigmoid of their difference.
-        mixed = temporal + (gate[..., 0::2] - gate[..., 1::2]).sigmoid() * (spatial - temporal)
+        spatial_weight = (logits[..., 0::2] - logits[..., 1::2]).sigmoid()
+        mixed = temporal + spatial_weight * (spatial - temporal)
         return self.proj(mixed.flatten(1, 2))
 
+    def _attend_within_rows(self, qkv: Tensor) -> Tensor:
+        """[S, rows, columns, 3 · D] → [S, rows, columns, D]."""
+        q, k, v = qkv.flatten(0, 1).chunk(3, dim=-1)
+        dropout = self.dropout if self.training else 0.0
+        attended = attend(q, k, v, self.heads, dropout, self.scale)
+        return attended.unflatten(0, (-1, qkv.shape[1]))
 
-def _table(*shape: int) -> nn.Parameter:
-    return nn.Parameter(nn.init.normal_(torch.empty(shape), std=0.02))
+
+def _embedding(*shape: int) -> nn.Parameter:
+    return nn.Parameter(nn.init.normal_(torch.empty(shape), std=_EMBEDDING_STD))
 
 
-class _Places(nn.Module):
+class _PositionEmbedding(nn.Module):
+    """Adds a learned vector for each time step, and one for each joint, to tokens [S, T', V', D]."""
+
     def __init__(self, grid: tuple[int, int], width: int) -> None:
         super().__init__()
-        self.time, self.joint = _table(1, grid[0], 1, width), _table(1, 1, grid[1], width)
+        steps, joints = grid
+        self.time = _embedding(1, steps, 1, width)
+        self.joint = _embedding(1, 1, joints, width)
 
     def forward(self, tokens: Tensor) -> Tensor:
         return tokens + (self.time + self.joint)
 
 
 class _Transformer(nn.Module):
+    """What the encoder and the predictors share: position embeddings, `depth` blocks and a final layer norm.
+
+    The rate of stochastic depth rises linearly, from 0 in the first block to `drop_path` in the last.
+    """
+
     def __init__(
         self,
-        options: ConfigDict,
+        options: ModelOptions,
         grid: tuple[int, int],
         depth: int,
         attention: Callable[..., nn.Module] = SelfAttention,
         drop_path: float = 0.0,
     ) -> None:
         super().__init__()
-        block = functools.partial(
-            TransformerBlock,
-            options.width,
-            options.heads,
-            mlp_ratio=options.mlp_ratio,
-            dropout=options.dropout,
-            attention_dropout=options.attention_dropout,
-            attention=functools.partial(attention, bias=options.qkv_bias, scale=options.qk_scale),
-        )
-        self.places = _Places(grid, options.width)
-        self.blocks = nn.Sequential(
-            *(block(drop_path=drop_path * i / max(1, depth - 1)) for i in range(depth))
-        )
+        self.places = _PositionEmbedding(grid, options.width)
+        self.blocks = nn.Sequential()
+        for index in range(depth):
+            block = TransformerBlock(
+                options.width,
+                options.heads,
+                mlp_ratio=options.mlp_ratio,
+                dropout=options.dropout,
+                attention_dropout=options.attention_dropout,
+                drop_path=drop_path * index / max(1, depth - 1),
+                attention=functools.partial(attention, bias=options.qkv_bias, scale=options.qk_scale),
+            )
+            self.blocks.append(block)
         self.norm = nn.LayerNorm(options.width)
 
-    def _initialize(self) -> None:
+    def _initialize_linear_layers(self) -> None:
         for layer in self.modules():
             if isinstance(layer, nn.Linear):
                 nn.init.xavier_uniform_(layer.weight)
@@ -98,63 +143,83 @@ class _Transformer(nn.Module):
                     nn.init.zeros_(layer.bias)
 
     def _transform(self, tokens: Tensor) -> Tensor:
+        """Runs the blocks and the norm on a grid [S, T', V', D], as one sequence of T' · V' tokens."""
         return self.norm(self.blocks(tokens.flatten(1, 2))).unflatten(1, tokens.shape[1:3])
 
 
 class Encoder(_Transformer):
-    """Clips → a grid of features or, given the `visible` times [S, K, V'], those of these tokens alone."""
+    """The transformer that turns clips into features.
 
-    def __init__(self, options: ConfigDict, grid: tuple[int, int], drop_path: float) -> None:
-        parallel = functools.partial(ParallelAttention, joints=grid[1])
-        super().__init__(
-            options, grid, options.depth, parallel if options.mode == "parallel" else SelfAttention, drop_path
-        )
+    Args:
+        grid: (T', V'), a body's tokens along time and along joints.
+        drop_path: The last block's rate of stochastic depth.
+    """
+
+    def __init__(self, options: ModelOptions, grid: tuple[int, int], drop_path: float) -> None:
+        attention: Callable[..., nn.Module] = SelfAttention
+        if options.mode == "parallel":
+            attention = functools.partial(ParallelAttention, joints=grid[1])
+        super().__init__(options, grid, options.depth, attention, drop_path)
         self.patch = (options.patch_frames, options.patch_joints)
-        self.embed = nn.Conv2d(3, options.width, self.patch, self.patch)
-        self._initialize()
+        self.embed = nn.Conv2d(3, options.width, kernel_size=self.patch, stride=self.patch)
+        self._initialize_linear_layers()
 
     def forward(self, clips: Tensor, visible: Tensor | None = None) -> Tensor:
-        # The convolution as a matrix product, which gives tokens with channels last.
+        """Features [S, T', V', D]; or [S, K, V', D], from the `visible` time steps [S, K, V'] alone."""
+        # The convolution is applied as a matrix product, which gives tokens with their channels last.
         matrix = rearrange(self.embed.weight, "d c p q -> d (p q c)")
-        tokens = self.places(nn.functional.linear(to_patches(clips, *self.patch), matrix, self.embed.bias))
-        return self._transform(tokens if visible is None else at_times(tokens, visible))
+        tokens = nn.functional.linear(to_patches(clips, *self.patch), matrix, self.embed.bias)
+        tokens = self.places(tokens)
+        if visible is not None:
+            tokens = at_times(tokens, visible)
+        return self._transform(tokens)
 
 
 class Predictor(_Transformer):
-    """A full grid of features → `outputs` values for each token, with attention over all of them."""
+    """Features [S, T', V', D] → [S, T', V', outputs]. It attends over all tokens, in either mode."""
 
-    def __init__(self, options: ConfigDict, grid: tuple[int, int], depth: int, outputs: int) -> None:
+    def __init__(self, options: ModelOptions, grid: tuple[int, int], depth: int, outputs: int) -> None:
         super().__init__(options, grid, depth)
-        self.embed, self.pred = nn.Linear(options.width, options.width), nn.Linear(options.width, outputs)
-        self._initialize()
+        self.embed = nn.Linear(options.width, options.width)
+        self.pred = nn.Linear(options.width, outputs)
+        self._initialize_linear_layers()
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.pred(self._transform(self.places(self.embed(features))))
+        tokens = self.places(self.embed(features))
+        return self.pred(self._transform(tokens))
 
 
 class Pretrainer(nn.Module):
-    """The student `encoder`, a `predictor` of the teacher's features, and a `decoder` of motion."""
+    """The student `encoder`, a `predictor` of the teacher's features, and a `decoder` of the joints' motion.
 
-    def __init__(self, options: ConfigDict, grid: tuple[int, int]) -> None:
+    The teacher is not a module of its own: it is `encoder`, run with the EMA of its parameters.
+    """
+
+    def __init__(self, options: ModelOptions, grid: tuple[int, int]) -> None:
         super().__init__()
+        values_per_patch = 3 * options.patch_frames * options.patch_joints
         self.encoder = Encoder(options, grid, options.drop_path)
-        self.mask_token = _table(1, 1, options.width)
+        self.mask_token = _embedding(1, 1, options.width)
         self.predictor = Predictor(options, grid, options.predictor_depth, options.width)
-        self.decoder = Predictor(
-            options, grid, options.decoder_depth, 3 * options.patch_frames * options.patch_joints
-        )
+        self.decoder = Predictor(options, grid, options.decoder_depth, values_per_patch)
         self.grid = grid
 
     def forward(self, clips: Tensor, visible: Tensor) -> tuple[Tensor, Tensor]:
-        """The predicted features and motion of every token."""
-        seen = self.encoder(clips, visible)
-        blank = self.mask_token.to(seen.dtype).expand(seen.shape[0], *self.grid, -1)
-        filled = blank.scatter(1, visible[..., None].expand_as(seen), seen)
-        return self.predictor(filled), self.decoder(filled)
+        """Predicts every token from those at the `visible` time steps [S, K, V'].
+
+        Returns:
+            The teacher's features [S, T', V', D], and the motion in the layout of `to_patches`.
+        """
+        encoded = self.encoder(clips, visible)
+        all_masked = self.mask_token.to(encoded.dtype).expand(encoded.shape[0], *self.grid, -1)
+        tokens = all_masked.scatter(1, visible[..., None].expand_as(encoded), encoded)
+        return self.predictor(tokens), self.decoder(tokens)
 
 
 class _FinetuneHead(nn.Module):
-    def __init__(self, options: ConfigDict, joints: int, classes: int) -> None:
+    """Features [N, M, T', V', D] → logits: an MLP on each joint's mean over bodies and time."""
+
+    def __init__(self, options: ModelOptions, joints: int, classes: int) -> None:
         super().__init__()
         self.dropout = Dropout(options.head_dropout)
         self.fc1 = nn.Linear(joints * options.width, options.head_width)
@@ -162,10 +227,14 @@ class _FinetuneHead(nn.Module):
         self.fc2 = nn.Linear(options.head_width, classes)
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.fc2(self.bn(self.fc1(self.dropout(features).mean((1, 2)).flatten(1))).relu())
+        pooled = self.dropout(features).mean((1, 2)).flatten(1)
+        hidden = self.bn(self.fc1(pooled)).relu()
+        return self.fc2(hidden)
 
 
 class _ProbeHead(nn.Module):
+    """Features [N, M, T', V', D] → logits: a linear layer on their standardised mean."""
+
     def __init__(self, width: int, classes: int) -> None:
         super().__init__()
         self.bn = nn.BatchNorm1d(width, eps=1e-6, affine=False)
@@ -176,11 +245,16 @@ class _ProbeHead(nn.Module):
 
 
 class Classifier(nn.Module):
-    """Clips → logits [N, classes]. A probe's encoder stays in evaluation mode."""
+    """Clips [N, M, T, V, 3] → logits [N, classes]. As in upstream, an absent body counts in the head's mean.
 
-    def __init__(self, options: ConfigDict, grid: tuple[int, int], classes: int, *, probe: bool) -> None:
+    Args:
+        grid: (T', V'), a body's tokens along time and along joints.
+        probe: Uses the linear probe's head, and keeps the encoder in evaluation mode.
+    """
+
+    def __init__(self, options: ModelOptions, grid: tuple[int, int], classes: int, *, probe: bool) -> None:
         super().__init__()
-        self.encoder = Encoder(options, grid, 0.0 if probe else options.drop_path)
+        self.encoder = Encoder(options, grid, drop_path=0.0 if probe else options.drop_path)
         self.head = _ProbeHead(options.width, classes) if probe else _FinetuneHead(options, grid[1], classes)
         for layer in self.head.children():
             if options.head_init and isinstance(layer, nn.Linear):
@@ -193,4 +267,5 @@ class Classifier(nn.Module):
         return self
 
     def forward(self, clips: Tensor) -> Tensor:
-        return self.head(self.encoder(clips).unflatten(0, (-1, clips.shape[1])))
+        bodies = clips.shape[1]
+        return self.head(self.encoder(clips).unflatten(0, (-1, bodies)))

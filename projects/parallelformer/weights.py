@@ -1,67 +1,106 @@
-"""Imports upstream's checkpoints, and adapts weights to a new clip length."""
+"""Imports upstream's and MAMP's checkpoints, and adapts weights to a new clip length."""
 
 import logging
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from core.data.folders import numbered
-from core.errors import UserError
 from core.storage import Weights
 from core.tree import Params
+from projects.parallelformer.spec import SkeletonSpec
 from third_party import parallelformer
 
 _log = logging.getLogger(__name__)
+_STREAM_BY_BONE_AND_VELOCITY = {
+    (False, False): "joint",
+    (True, False): "bone",
+    (False, True): "velocity",
+    (True, True): "bone_velocity",
+}
 
 
 def import_weights(path: Path) -> Weights:
-    """Reads a pretrained or fine-tuned checkpoint of upstream's or MAMP's, or a bare state dict."""
+    """Reads a checkpoint or a bare state dict, with the config keys and the spec that it implies."""
     tensors, arguments = parallelformer.read_checkpoint(path)
-    model: dict[str, Any] = {
-        ours: arguments[theirs]
-        for theirs, ours in (("mode", "mode"), ("num_heads", "heads"))
-        if theirs in arguments
+    model = _keys_from_arguments(arguments) | _keys_from_tensors(tensors)
+    unknown = [f"model.{key}" for key in ("mode", "heads", "qk_scale") if key not in model]
+    if unknown and "encoder.blocks.0.attn.qkv.weight" in tensors:
+        _log.warning("%s does not tell its %s, so the config's must be right.", path, ", ".join(unknown))
+    config = {"model": model}
+
+    spec = SkeletonSpec()
+    for name in ("head.fc.bias", "head.fc2.bias"):
+        if name in tensors:
+            spec["classes"] = numbered(len(tensors[name]))
+    if "bone" in arguments:
+        spec["stream"] = _STREAM_BY_BONE_AND_VELOCITY[arguments["bone"], arguments["vel"]]
+        config["data"] = {"stream": spec["stream"]}
+    return Weights(tensors, config, spec)
+
+
+def _keys_from_arguments(arguments: parallelformer.Arguments) -> dict[str, object]:
+    """The `model` keys that a checkpoint's saved arguments give."""
+    keys: dict[str, object] = {}
+    if "mode" in arguments:
+        keys["mode"] = arguments["mode"]
+    if "num_heads" in arguments:
+        keys["heads"] = arguments["num_heads"]
+    if "qk_scale" in arguments:
+        keys["qk_scale"] = arguments["qk_scale"] or 0.0
+    return keys
+
+
+def _keys_from_tensors(tensors: Params) -> dict[str, object]:
+    """The `model` keys that the encoder's tensors give."""
+    required = ("encoder.embed.weight", "encoder.blocks.0.attn.qkv.weight", "encoder.blocks.0.mlp.fc1.bias")
+    if not all(name in tensors for name in required):
+        return {}
+    width, _, patch_frames, patch_joints = tensors["encoder.embed.weight"].shape
+    attention_layers = [
+        name for name in tensors if name.startswith("encoder.") and name.endswith("qkv.weight")
+    ]
+    keys: dict[str, object] = {
+        "width": width,
+        "patch_frames": patch_frames,
+        "patch_joints": patch_joints,
+        "mlp_ratio": len(tensors["encoder.blocks.0.mlp.fc1.bias"]) // width,
+        "depth": len(attention_layers),
+        "qkv_bias": "encoder.blocks.0.attn.qkv.bias" in tensors,
     }
-    if arguments:
-        model["qk_scale"] = _scale(arguments.get("qk_scale"), path)
-    if "encoder.blocks.0.attn.qkv.weight" in tensors:
-        model["qkv_bias"] = "encoder.blocks.0.attn.qkv.bias" in tensors
-        if "encoder.blocks.0.attn.gate.weight" not in tensors:  # Parallel attention needs it.
-            model["mode"] = "coupling"
-        if unknown := [f"model.{key}" for key in ("mode", "heads", "qk_scale") if key not in model]:
-            _log.warning("%s does not tell its %s, so the config's must be right.", path, ", ".join(unknown))
-    if {"encoder.embed.weight", "encoder.blocks.0.mlp.fc1.bias"} <= tensors.keys():
-        width, _, frames, joints = tensors["encoder.embed.weight"].shape
-        model |= {
-            "width": width,
-            "patch_frames": frames,
-            "patch_joints": joints,
-            "mlp_ratio": len(tensors["encoder.blocks.0.mlp.fc1.bias"]) // width,
-            "depth": sum(name.startswith("encoder.") and name.endswith("qkv.weight") for name in tensors),
-        }
-    classes = len(tensors.get("head.fc2.bias", tensors.get("head.fc.bias", ())))
-    return Weights(tensors, {"model": model}, {"classes": numbered(classes)} if classes else {})
-
-
-def _scale(value: Any, path: Path) -> float:
-    """A checkpoint's qk_scale as `model.qk_scale`. YAML leaves None, and 1e-1, as text."""
-    try:
-        return 0.0 if value in (None, "None") else float(value)
-    except (TypeError, ValueError) as error:
-        raise UserError(f"{path} has the qk_scale {value!r}, which is not a number.") from error
+    # Parallel attention needs a gate. A gate tells nothing, since upstream stores one in either mode.
+    if "encoder.blocks.0.attn.gate.weight" not in tensors:
+        keys["mode"] = "coupling"
+    return keys
 
 
 def resize_time(table: Tensor, steps: int) -> Tensor:
-    """A time embedding [1, T', 1, D] at another length, by bicubic interpolation."""
-    resized = torch.nn.functional.interpolate(table.movedim(3, 1).float(), (steps, 1), mode="bicubic")
-    return resized.movedim(1, 3)
+    """A time embedding [1, T', 1, D] → [1, steps, 1, D], by bicubic interpolation."""
+    channels_first = table.movedim(3, 1).float()
+    return torch.nn.functional.interpolate(channels_first, (steps, 1), mode="bicubic").movedim(1, 3)
 
 
 def with_time_steps(tensors: Params, steps: int) -> Params:
-    """The tensors with each time embedding at this length."""
-    stale = [name for name, x in tensors.items() if name.endswith("places.time") and x.shape[1] != steps]
-    if stale:
-        _log.info("Resized the time embedding from %d to %d steps.", tensors[stale[0]].shape[1], steps)
-    return tensors | {name: resize_time(tensors[name], steps) for name in stale}
+    """The tensors, with each time embedding resized to `steps`."""
+    to_resize = [name for name, x in tensors.items() if name.endswith("places.time") and x.shape[1] != steps]
+    if to_resize:
+        _log.info("Resized the time embedding from %d to %d steps.", tensors[to_resize[0]].shape[1], steps)
+    return tensors | {name: resize_time(tensors[name], steps) for name in to_resize}
+
+
+def initial_tensors(weights: Weights, *, steps: int, stream: str, prefix: str = "") -> Params:
+    """The tensors that a run takes from `init.weights`.
+
+    Args:
+        steps: The run's time steps, T'.
+        stream: Its input stream. It warns if the weights were trained on another.
+        prefix: Only the tensors whose names start with this are taken.
+    """
+    trained_stream = weights.config.get("data", {}).get("stream", stream)
+    if trained_stream != stream:
+        _log.warning(
+            "%s was trained with data.stream=%s, and this run has %s.", weights.origin, trained_stream, stream
+        )
+    tensors = {name: x for name, x in weights.tensors.items() if name.startswith(prefix)}
+    return with_time_steps(tensors, steps)

@@ -5,26 +5,11 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from core import classify
-from core.config import (
-    Key,
-    at_least,
-    base_config,
-    between,
-    check_shared,
-    extended,
-    multiple_of,
-    one_of,
-    require,
-)
-from core.data import Spec
-from core.data.mixing import MIX_MODES
-from projects.parallelformer.axes import CHANNELS
-from projects.parallelformer.clips import Cropping
-from projects.parallelformer.masking import visible_steps
-from projects.parallelformer.model import MODES
-from projects.parallelformer.skeletons import LAYOUTS, layout_of
-from projects.parallelformer.transforms import STREAMS
-from third_party import ntu
+from core.config import Key, base_config, extended
+from projects.parallelformer.config_checks import check
+from projects.parallelformer.options import cropping, grid
+
+__all__ = ["check", "cropping", "defaults", "grid", "probing"]
 
 
 def defaults(**changes: Any) -> ConfigDict:
@@ -38,6 +23,7 @@ def defaults(**changes: Any) -> ConfigDict:
                 "", "The order of frames T, bodies M, joints V, channels C, such as MTVC. Empty: found."
             ),
             "channels": Key("", "xyz, or xyc for 2-D joints with a confidence. Empty: found."),
+            "first_label": Key(0, "The label of the first class in an .npz, .pkl or label file: 0 or 1."),
             "frames": Key(120, "Every clip is resized to this many frames."),
             "stream": Key("joint", "joint, bone, velocity or bone_velocity."),
             "unit_variance": Key(False, "Scales each clip to a mean square of 1."),
@@ -46,7 +32,9 @@ def defaults(**changes: Any) -> ConfigDict:
             "synthetic_clips": Key(0, "Without a data.root, generates this many clips."),
         },
         skeleton={
-            "name": Key("ntu", "ntu, nw_ucla, utd_mhad, coco17, openpose18, openpose25; or custom."),
+            "name": Key(
+                "ntu", "ntu, nw_ucla, utd_mhad, coco17, openpose18, openpose25, mediapipe33; or custom."
+            ),
             "bodies": Key(2, "The most people in a clip."),
             "parents": Key((), "For custom: each joint's parent, counted from 1."),
             "left": Key((), "For custom: the joints that a flip swaps with skeleton.right."),
@@ -87,13 +75,13 @@ def defaults(**changes: Any) -> ConfigDict:
             "decoder_depth": Key(5, "Blocks that predict the joints' motion."),
             "head_width": Key(2048, "The hidden width of the fine-tuning head."),
             "head_dropout": Key(0.3, "That head's dropout rate."),
-            "head_init": Key(0.0, "The deviation of a new head's weights. 0 is PyTorch's default."),
+            "head_init": Key(0.0, "The standard deviation of a new head's weights. 0 is PyTorch's default."),
         },
         pretrain={
             "mask_ratio": Key(0.9, "The share of tokens that is hidden."),
             "mask_temperature": Key(0.8, "Lower hides more of what moves most. 0 masks uniformly."),
             "motion_stride": Key(1, "Frames between the two poses whose difference is the motion."),
-            "standardize_targets": Key(True, "Gives each token's motion target zero mean and unit variance."),
+            "standardize_targets": Key(True, "Gives each target token zero mean and unit variance."),
             "latent_weight": Key(10.0, "The weight of the loss on the teacher's features."),
             "teacher_decay": Key(0.9999, "The decay of the teacher's moving average (EMA)."),
         },
@@ -119,11 +107,12 @@ def defaults(**changes: Any) -> ConfigDict:
             "layer_decay": Key(1.0, "Each block's rate is this many times that of the block above."),
         },
     )
-    return extended(extended(config, **classify.options()), **changes)
+    config = extended(config, **classify.options())
+    return extended(config, **changes)
 
 
 def probing(config: ConfigDict, **changes: Any) -> ConfigDict:
-    """A config turned to upstream's linear probe of the same encoder and data."""
+    """Changes a config into upstream's linear probe of the same encoder and data, and returns it."""
     extended(
         config,
         model={"head_init": 0.01},
@@ -138,89 +127,3 @@ def probing(config: ConfigDict, **changes: Any) -> ConfigDict:
         },
     )
     return extended(config, **changes)
-
-
-def cropping(config: ConfigDict) -> Cropping:
-    """How clips are brought to `data.frames`."""
-    return Cropping(
-        config.data.frames,
-        config.augment.least_share,
-        config.augment.least_frames,
-        config.data.eval_share,
-        config.data.channels == "xyc",
-    )
-
-
-def with_channels(config: ConfigDict, spec: Spec | None) -> ConfigDict:
-    """A copy in which an empty `data.channels` is that of the spec, if there is one.
-
-    Weights whose spec does not say, as upstream's do not, were trained on xyz.
-    """
-    settled = config.copy_and_resolve_references()
-    if spec is not None:
-        settled.data.channels = config.data.channels or spec.get("channels", "xyz")
-    return settled
-
-
-def grid(config: ConfigDict) -> tuple[int, int]:
-    """A body's tokens along time and along joints."""
-    frames, joints = config.data.frames, layout_of(config).joints
-    return frames // config.model.patch_frames, joints // config.model.patch_joints
-
-
-def check(config: ConfigDict) -> None:
-    """Refuses values that make no sense."""
-    check_shared(config)
-    classify.check_options(config)
-    one_of(config, "train.stage", ("pretrain", "finetune", "head_only", "probe"))
-    one_of(config, "data.dataset", ("ntu", "nw_ucla", "utd_mhad", "folder"))
-    one_of(config, "data.split", ntu.SPLITS)
-    one_of(config, "data.channels", ("", *CHANNELS))
-    is_order = sorted(config.data.axes) in ([], sorted("TVC"), sorted("TMVC"))
-    require(config, "data.axes", is_order, "the letters T, V, C and maybe M, in the arrays' order")
-    one_of(config, "data.stream", STREAMS)
-    one_of(config, "skeleton.name", [*LAYOUTS, "custom"])
-    one_of(config, "augment.mix_mode", MIX_MODES)
-    one_of(config, "model.mode", MODES)
-    one_of(config, "optim.name", ("adamw", "sgd"))
-    between(config, 0, 1, "augment.least_share", "augment.move", "augment.flip", "augment.rotate")
-    between(config, 0, 1, "augment.mix_probability", "augment.switch_probability", "augment.cutmix_range")
-    between(config, 0, 1, "train.label_smoothing", "pretrain.teacher_decay", "optim.layer_decay")
-    between(config, 0, 0.9999, "data.holdout", "model.drop_path", "model.head_dropout", "optim.beta2")
-    between(config, 0, 0.99, "model.dropout", "model.attention_dropout")
-    at_least(config, 0, "model.qk_scale")
-    between(config, 0.01, 1, "data.eval_share")
-    between(config, 0, 17_982, "data.synthetic_clips")
-    at_least(config, 0, "augment.rotate_radians", "augment.turn_degrees", "augment.mixup", "augment.cutmix")
-    at_least(config, 0, "model.head_init", "pretrain.mask_temperature", "pretrain.latent_weight")
-    at_least(config, 0, "optim.base_lr", "optim.min_lr", "optim.warmup_epochs", "optim.weight_decay")
-    at_least(config, 0, "model.predictor_depth", "model.decoder_depth")
-    at_least(
-        config, 1, "model.heads", "model.depth", "model.mlp_ratio", "model.patch_frames", "model.patch_joints"
-    )
-    at_least(config, 1, "model.head_width", "skeleton.bodies", "augment.least_frames")
-    at_least(config, 2, "model.width", "data.frames")
-    _check_shapes(config)
-
-
-def _check_shapes(config: ConfigDict) -> None:
-    model, layout, sides = config.model, layout_of(config), config.augment.cutmix_range
-    if config.skeleton.name == "custom":
-        require(config, "skeleton.parents", layout.joints > 0, "each joint's parent, for a custom skeleton")
-        between(config, 1, layout.joints, *(f"skeleton.{key}" for key in layout._fields))
-        require(config, "skeleton.right", len(layout.right) == len(layout.left), "as long as skeleton.left")
-    if config.data.dataset in ("nw_ucla", "utd_mhad"):
-        one_of(config, "skeleton.name", (config.data.dataset, "custom"))
-    multiple_of(config, "model.width", "model.heads")
-    multiple_of(config, "data.frames", "model.patch_frames")
-    divides = layout.joints % model.patch_joints == 0
-    require(config, "model.patch_joints", divides, f"a divisor of {layout.joints}")
-    rising = not sides or (len(sides) == 2 and sides[0] < sides[1])
-    require(config, "augment.cutmix_range", rising, "two rising shares")
-    if config.train.stage == "pretrain":
-        steps = grid(config)[0]
-        some = 0 < visible_steps(steps, config.pretrain.mask_ratio) < steps
-        require(
-            config, "pretrain.mask_ratio", some, f"one that hides some of the {steps} time steps, and not all"
-        )
-        between(config, 1, config.data.frames - 1, "pretrain.motion_stride")

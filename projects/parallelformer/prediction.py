@@ -1,0 +1,152 @@
+"""--mode=predict: reads clips exactly as the run's test data was read, and describes each."""
+
+import dataclasses
+import functools
+import itertools
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from ml_collections import ConfigDict
+from torch import Tensor, nn
+
+from core import classify
+from core.data import Screen
+from core.data.folders import input_list
+from core.data.packed import origin
+from core.errors import CorruptFile, UserError
+from core.inference import Runner, inputs_of, predict_files, shared_out
+from projects.parallelformer import detection, geometry, inference, options, packed_files
+from projects.parallelformer.clip_files import CLIP_SUFFIXES, parse_clip, read_array
+from projects.parallelformer.clips import Cropping
+from projects.parallelformer.conversion import ClipFormat, Converted
+from projects.parallelformer.model import Pretrainer
+from projects.parallelformer.reading import report_omissions
+from projects.parallelformer.spec import SkeletonSpec
+from projects.parallelformer.transforms import Preprocessing
+from third_party import skeleton_sets
+from third_party.skeleton_sets import Clip
+
+_log = logging.getLogger(__name__)
+Row: TypeAlias = dict[str, Any]
+"""A line of the output, as JSON."""
+
+
+def predict(
+    config: ConfigDict, spec: SkeletonSpec, runner: Runner, path: Path | None, flags: Mapping[str, str]
+) -> Iterator[Row]:
+    """A row for each clip at `path`. The rows of a packed file have their clips' names as "clip"."""
+    predictor = _Predictor(
+        clip_format=options.clip_format(config, spec),
+        cropping=options.cropping(config, spec),
+        preprocessing=options.preprocessing(config, spec),
+        spec=spec,
+        with_embedding=bool(flags.get("embed")),
+        skip_corrupt=config.data.skip_corrupt,
+        screen=Screen(config),
+    )
+    packed = packed_files.packed_inputs(path, CLIP_SUFFIXES) if path else []
+    if packed:
+        return itertools.chain.from_iterable(predictor.predict_packed(runner, file) for file in packed)
+    return predict_files(
+        config, runner, input_list(path, CLIP_SUFFIXES), predictor.read_file, predictor.describe
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Predictor:
+    clip_format: ClipFormat
+    cropping: Cropping
+    preprocessing: Preprocessing
+    spec: SkeletonSpec
+    with_embedding: bool
+    skip_corrupt: bool
+    screen: Screen
+
+    def describe(self, model: nn.Module, clips: Tensor) -> list[Row]:
+        """Each clip's "label", "probability" and "top5" or, from a pretrained model, its "embedding"."""
+        if isinstance(model, Pretrainer):
+            embeddings = inference.output(self.preprocessing, model, clips)
+            return [{"embedding": embedding} for embedding in embeddings.tolist()]
+        with inputs_of(model, "head") as head_inputs:
+            logits = inference.output(self.preprocessing, model, clips)
+        rows: list[Row] = [dict(row) for row in classify.describe(logits, self.spec["classes"])]
+        if self.with_embedding:
+            for row, embedding in zip(rows, head_inputs[0].mean((1, 2, 3)).tolist(), strict=True):
+                row["embedding"] = embedding
+        return rows
+
+    def read_file(self, file: Path) -> Tensor:
+        """The clip [M, T, V, 3] of a file that holds one."""
+        name = origin(file)
+        clip = parse_clip(file, self.clip_format)
+        if file.suffix.lower() == ".npy" and self.clip_format.channels_from_weights:
+            stored = self.clip_format.to_tmvc(read_array(file), name)
+            detection.warn_of_other_channels(self.clip_format, [stored], name)
+        self._check([clip], [name], as_stored=False)
+        return self.cropping.for_evaluation(clip.frames)
+
+    def predict_packed(self, runner: Runner, file: Path) -> Iterator[Row]:
+        """The rows of a packed file, whose batches the processes share out."""
+        clips = packed_files.all_clips(file)
+        sample = list(itertools.islice(clips, detection.SAMPLE_SIZE))
+        clip_format = self._format_of(file, sample)
+        predict_batch = functools.partial(self._predict_batch, runner, file, clip_format)
+        return shared_out(itertools.chain(sample, clips), runner.batch_size, predict_batch)
+
+    def _format_of(self, file: Path, sample: Sequence[Clip]) -> ClipFormat:
+        """The run's format, with the axis order of this packed file."""
+        if sample and sample[0].axes == skeleton_sets.PYSKL_AXES:
+            frames_first = [clip.joints.swapaxes(0, 1) for clip in sample]
+            has_scores = sample[0].has_confidence
+            return detection.detect_channels(self.clip_format, frames_first, file, has_scores=has_scores)
+        documented_axes = "" if packed_files.is_npz(file) else skeleton_sets.STGCN_AXES
+        return detection.detect_format(
+            self.clip_format, [clip.joints for clip in sample], file, documented_axes
+        )
+
+    def _predict_batch(
+        self, runner: Runner, file: Path, clip_format: ClipFormat, batch: list[Clip]
+    ) -> list[Row]:
+        kept = []
+        converted = []
+        for clip in batch:
+            usable = self._convert_or_skip(file, clip, clip_format)
+            if usable is not None:
+                kept.append(clip)
+                converted.append(usable)
+        if not kept:
+            return []
+        names = [packed_files.full_name(file, clip) for clip in kept]
+        self._check(converted, names, as_stored=packed_files.is_npz(file))
+        inputs = torch.stack([self.cropping.for_evaluation(clip.frames) for clip in converted])
+        rows = runner(self.describe, inputs.to(runner.device))
+        return [
+            {"input": origin(file), "clip": clip.name} | row for clip, row in zip(kept, rows, strict=True)
+        ]
+
+    def _convert_or_skip(self, file: Path, clip: Clip, clip_format: ClipFormat) -> Converted | None:
+        try:
+            converted = packed_files.convert_packed(file, clip, clip_format)
+        except UserError as error:
+            if not self.skip_corrupt:
+                raise CorruptFile(str(error)) from error
+            _log.warning("Skipped: %s", error)
+            return None
+        if len(converted.frames) == 0:
+            self.screen.pass_over("clips with nobody in them", [packed_files.full_name(file, clip)])
+            return None
+        return converted
+
+    def _check(self, clips: Sequence[Converted], names: list[str], *, as_stored: bool) -> None:
+        """Says what was left out of the clips, and where they are unlike those of the training data."""
+        omitted = np.array([clip.omitted for clip in clips])
+        report_omissions(self.screen, omitted, names.__getitem__, self.clip_format.bodies)
+        measured = geometry.measure(names, np.stack([clip.frames[0] for clip in clips]), self.clip_format)
+        if "pose_size" in self.spec and not self.preprocessing.unit_variance:
+            geometry.warn_of_other_units(measured, self.spec["pose_size"])
+        if as_stored and self.spec.get("off_centre") is False:
+            geometry.warn_if_off_centre(measured)
