@@ -1,4 +1,4 @@
-"""Fits an image into a square canvas without changing its shape, and takes predictions back out."""
+"""Fits an image into a square canvas without changing its proportions, and takes predictions back out."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,14 +6,24 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+_GREY = 127
+_LARGEST_COORDINATE = 0.99  # Upstream's bound, which keeps a box's centre inside the last cell.
+
 
 def _resized(maps: Tensor, height: int, width: int) -> Tensor:
-    """Bilinear with half-pixel centres and no antialiasing, as OpenCV's."""
+    """float32 [C, height, width]: bilinear with half-pixel centres and no antialiasing, as in OpenCV."""
     return torch.nn.functional.interpolate(maps[None].float(), (height, width), mode="bilinear")[0]
 
 
 class Letterbox(NamedTuple):
-    """A `height` × `width` image lies on a canvas of `side`, as `rows` × `columns` at (`top`, `left`)."""
+    """Where an image lies on the canvas. All fields are in pixels.
+
+    Attributes:
+        height, width: The image's own size, H × W.
+        side: The canvas's side, S.
+        rows, columns: The image's size on the canvas.
+        top, left: The margins above it and to its left.
+    """
 
     height: int
     width: int
@@ -25,40 +35,49 @@ class Letterbox(NamedTuple):
 
     @staticmethod
     def fitting(height: int, width: int, side: int) -> "Letterbox":
-        """The image as large as fits, in the middle."""
+        """Places an image in the middle of the canvas, as large as fits."""
         ratio = width / height
-        rows, columns = (side, max(1, int(side * ratio))) if ratio < 1 else (max(1, int(side / ratio)), side)
-        return Letterbox(height, width, side, rows, columns, (side - rows) // 2, (side - columns) // 2)
+        if ratio < 1:
+            rows = side
+            columns = max(1, int(side * ratio))
+        else:
+            rows = max(1, int(side / ratio))
+            columns = side
+        top = (side - rows) // 2
+        left = (side - columns) // 2
+        return Letterbox(height, width, side, rows, columns, top, left)
 
     def _pasted(self, maps: Tensor, fill: int) -> Tensor:
-        margins = (
-            self.left,
-            self.side - self.left - self.columns,
-            self.top,
-            self.side - self.top - self.rows,
-        )
-        return torch.nn.functional.pad(_resized(maps, self.rows, self.columns), margins, value=fill)
+        right = self.side - self.left - self.columns
+        bottom = self.side - self.top - self.rows
+        resized = _resized(maps, self.rows, self.columns)
+        return torch.nn.functional.pad(resized, (self.left, right, self.top, bottom), value=fill)
 
     def image(self, image: Tensor) -> Tensor:
-        """uint8 [3, S, S] from [3, H, W], on mid-grey."""
-        return self._pasted(image, 127).round().byte()
+        """The uint8 canvas [3, S, S] of an image [3, H, W], with grey margins."""
+        return self._pasted(image, _GREY).round().byte()
 
     def mask(self, mask: Tensor) -> Tensor:
-        """float32 [S, S] from booleans [H, W]. Its edges are soft."""
+        """The float32 canvas [S, S] of a boolean mask [H, W]. Its edges are soft."""
         return self._pasted(mask[None], 0)[0]
 
     def box(self, xywh: Sequence[float]) -> Tensor:
-        """(cx, cy, w, h) as shares of the canvas, clipped to 0 … 0.99, from a corner and size in pixels."""
-        (x, y, w, h), across, down = xywh, self.columns / self.width, self.rows / self.height
-        box = [(x + w / 2) * across + self.left, (y + h / 2) * down + self.top, w * across, h * down]
-        return (torch.tensor(box) / self.side).clamp(0, 0.99)
+        """(cx, cy, w, h) in fractions of the canvas, from a top left corner and a size in the image."""
+        x, y, w, h = xywh
+        scale_x = self.columns / self.width
+        scale_y = self.rows / self.height
+        centre_x = (x + w / 2) * scale_x + self.left
+        centre_y = (y + h / 2) * scale_y + self.top
+        box = torch.tensor([centre_x, centre_y, w * scale_x, h * scale_y])
+        return (box / self.side).clamp(0, _LARGEST_COORDINATE)
 
     def restore_box(self, corners: Tensor) -> Tensor:
-        """Corners [..., 4] on the canvas, in the image's pixels. They are not clipped."""
-        offset, scale = [self.left, self.top] * 2, [self.width / self.columns, self.height / self.rows] * 2
-        return (corners - corners.new_tensor(offset)) * corners.new_tensor(scale)
+        """Corners [..., 4] in the image's pixels, from the canvas's. They are not clipped to the image."""
+        offset = corners.new_tensor([self.left, self.top] * 2)
+        scale = corners.new_tensor([self.width / self.columns, self.height / self.rows] * 2)
+        return (corners - offset) * scale
 
     def restore_mask(self, mask: Tensor) -> Tensor:
-        """Booleans [S, S] at the image's size, as shares. Any share above 0 counts as the object."""
+        """A soft mask [H, W] in 0 … 1, from a boolean one [S, S] on the canvas."""
         inside = mask[None, self.top : self.top + self.rows, self.left : self.left + self.columns]
         return _resized(inside, self.height, self.width)[0]

@@ -1,7 +1,10 @@
-"""The two models' objectives. Targets are (cx, cy, w, h) [B, 4] as shares of the input; all zero for none."""
+"""The objectives of SimREC and MCN.
+
+Axes: B examples, A anchors, and a map of H × W cells. Every function takes `targets` [B, 4]: each example's
+true (cx, cy, w, h) in fractions of the input's sides, or all zeros if it has no object.
+"""
 
 import torch
-from ml_collections import ConfigDict
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
@@ -9,81 +12,141 @@ from core import metrics
 from core.metrics import Term, Terms
 from projects.simrec.boxes import box_loss, corners, iou
 from projects.simrec.models.heads import STRIDE, Outputs, cell_origins
+from projects.simrec.options import LossOptions
 
-_NEAR, _BEST_IOUS, _BOX_WEIGHT = 2.5 * STRIDE, 10, 5
-_MASK_DIVISOR = 640
+_CENTRE_RADIUS = 2.5 * STRIDE  # How far a cell that is near the target's centre may be, in pixels.
+_TOP_IOUS = 10  # How many IoUs are summed to give SimOTA's number of positives.
+_SIMREC_BOX_WEIGHT = 5
+_IGNORE_IOU = 0.5  # A negative whose box overlaps the target by more than this is left out of MCN's loss.
+_MASK_DIVISOR = 640  # Upstream's constant, whatever the input's size.
 
 
 def _bce(logits: Tensor, targets: Tensor) -> Tensor:
-    return binary_cross_entropy_with_logits(
-        logits, targets.to(logits.dtype).expand_as(logits), reduction="none"
-    )
+    """Elementwise binary cross-entropy, with targets of any dtype that broadcast to the logits."""
+    targets = targets.to(logits.dtype).expand_as(logits)
+    return binary_cross_entropy_with_logits(logits, targets, reduction="none")
 
 
 def _in_pixels(targets: Tensor, outputs: Outputs) -> Tensor:
+    """The targets [B, 4] in pixels of the input that `outputs` came from."""
     rows, columns = outputs.raw.shape[2:4]
-    return STRIDE * torch.stack([targets[:, i] * (rows if i % 2 else columns) for i in range(4)], 1)
+    cx, cy, w, h = targets.unbind(1)
+    return STRIDE * torch.stack([cx * columns, cy * rows, w * columns, h * rows], 1)
 
 
 def assign(outputs: Outputs, targets: Tensor) -> Tensor:
-    """SimOTA (Ge et al., 2021) for one object an image: which cells [B, H · W] are positive.
+    """SimOTA (Ge et al., 2021, "YOLOX") for one object an image.
 
-    Candidates have their centre inside the target or near its centre. The k best by IoU are positive, those
-    that are both going first, where k is the sum of the ten best IoUs, rounded down, and at least 1.
+    A cell is a candidate if its centre is inside the target, or near the target's centre. The k cheapest
+    candidates are positive, where k = max(1, ⌊the sum of the candidates' ten best IoUs⌋). The cost is
+    −3 ln IoU, plus a large constant unless the cell is both inside and near.
+
+    Returns:
+        Booleans [B, H · W]: which cells are positive.
     """
     target = _in_pixels(targets, outputs)[:, None]
-    offsets = (STRIDE * (cell_origins(outputs.raw).flatten(0, 1) + 0.5) - target[..., :2]).abs()
-    inside, near = (offsets < target[..., 2:] / 2).all(2), (offsets < _NEAR).all(2)
-    candidate = (inside | near) & targets.ne(0).any(1, keepdim=True)
-    overlap = iou(corners(outputs.boxes.detach().flatten(1, 3)), corners(target)) * candidate
-    count = overlap.topk(min(_BEST_IOUS, overlap.shape[1])).values.sum(1, keepdim=True).long().clamp(min=1)
-    # The published cost, −3 ln IoU with a large addition unless both hold, ranks the cells as this does.
-    merit = overlap + 2 * candidate + 2 * (inside & near)
-    return candidate & (merit.argsort(dim=1, descending=True, stable=True).argsort(1) < count)
+    cell_centres = STRIDE * (cell_origins(outputs.raw).flatten(0, 1) + 0.5)
+    distances = (cell_centres - target[..., :2]).abs()
+    is_inside = (distances < target[..., 2:] / 2).all(2)
+    is_near = (distances < _CENTRE_RADIUS).all(2)
+    has_object = targets.ne(0).any(1, keepdim=True)
+    is_candidate = (is_inside | is_near) & has_object
+
+    predicted = outputs.boxes.detach().flatten(1, 3)
+    ious = torch.where(is_candidate, iou(corners(predicted), corners(target)), 0)
+    top_ious = ious.topk(min(_TOP_IOUS, ious.shape[1])).values
+    k = top_ious.sum(1, keepdim=True).long().clamp(min=1)
+
+    # An IoU is at most 1, so these bonuses order the cells as the cost does, without its logarithm.
+    merit = ious + torch.where(is_candidate, 2, 0) + torch.where(is_inside & is_near, 2, 0)
+    ranks = merit.argsort(dim=1, descending=True, stable=True).argsort(1)
+    return is_candidate & (ranks < k)
 
 
-def simrec_terms(options: ConfigDict, outputs: Outputs, targets: Tensor, weight: Tensor) -> Terms:
-    """(5 · Σ_positives box loss + Σ_cells objectness BCE) / the number of positives in the whole update."""
-    positive = assign(outputs, targets)
-    errors = box_loss(outputs.boxes.flatten(1, 3), _in_pixels(targets, outputs)[:, None], options.box)
-    wanted = positive.to(errors.dtype).clamp(options.label_smoothing, 1 - options.label_smoothing)
-    box = torch.where(positive, errors, 0).sum(1)
-    objectness = _bce(outputs.raw[..., 4].flatten(1), wanted).sum(1)
-    values = {
-        "loss": _BOX_WEIGHT * options.box_weight * box + objectness,
-        "box": box,
-        "objectness": objectness,
-    }
-    count = (positive.sum(1) * weight).sum()
-    return {name: Term(metrics.weighted(value, weight).total, count) for name, value in values.items()}
+def simrec_terms(options: LossOptions, outputs: Outputs, targets: Tensor, weight: Tensor) -> Terms:
+    """SimREC's loss: (5 · Σ_positives box loss + Σ_cells BCE(objectness, is positive)) / N.
+
+    N is the number of positive cells in the whole update, over all processes.
+
+    Args:
+        weight: [B], which is 0 for the rows that pad a batch.
+
+    Returns:
+        The terms "loss", "box" and "objectness".
+    """
+    is_positive = assign(outputs, targets)
+    predicted = outputs.boxes.flatten(1, 3)
+    box_losses = box_loss(predicted, _in_pixels(targets, outputs)[:, None], options.box)
+    smoothing = options.label_smoothing
+    objectness_targets = is_positive.to(box_losses.dtype).clamp(smoothing, 1 - smoothing)
+
+    box = torch.where(is_positive, box_losses, 0).sum(1)
+    objectness = _bce(outputs.raw[..., 4].flatten(1), objectness_targets).sum(1)
+    loss = _SIMREC_BOX_WEIGHT * options.box_weight * box + objectness
+
+    positives = (is_positive.sum(1) * weight).sum()
+    values = {"loss": loss, "box": box, "objectness": objectness}
+    return {name: Term(metrics.weighted(value, weight).total, positives) for name, value in values.items()}
 
 
-def _detection(outputs: Outputs, anchors: Tensor, targets: Tensor, box_weight: float) -> Tensor:
-    """YOLOv3's loss [B]. The positive is the target's cell, with the anchor whose shape fits it best."""
-    raw, target = outputs.raw, _in_pixels(targets, outputs)[:, None, None, None]
-    place, size, anchors = target[..., :2] / STRIDE, target[..., 2:], anchors[:, None, None]
-    fits = iou(*(torch.cat([torch.zeros_like(x), x], -1) for x in (size, anchors)))
-    chosen = fits.argmax(1, keepdim=True) == torch.arange(len(anchors), device=raw.device)[:, None, None]
-    positive = chosen & (cell_origins(raw) == place.floor()).all(4) & (size > 0).all(4)
-    errors = (
-        _bce(raw[..., :2], place.frac()) + (raw[..., 2:4] - torch.log(size / anchors + 1e-16)).square() / 2
-    )
-    regression = (2 - targets[:, 2] * targets[:, 3]) * torch.where(positive, errors.sum(4), 0).sum((1, 2, 3))
-    counted = positive | (iou(corners(outputs.boxes.detach()), corners(target)) <= 0.5)
-    return box_weight * regression + (_bce(raw[..., 4], positive) * counted).sum((1, 2, 3))
+def _at_origin(sizes: Tensor) -> Tensor:
+    """The corners [..., 4] of boxes of these sizes [..., 2] that start at (0, 0)."""
+    return torch.cat([torch.zeros_like(sizes), sizes], -1)
+
+
+def _detection_loss(outputs: Outputs, anchors: Tensor, targets: Tensor, box_weight: float) -> Tensor:
+    """The loss [B] of YOLOv3 (Redmon and Farhadi, 2018).
+
+    The one positive is the cell of the target's centre, with the anchor whose shape fits the target best.
+    """
+    raw = outputs.raw
+    # These broadcast against [B, A, H, W, ...].
+    target = _in_pixels(targets, outputs)[:, None, None, None]
+    centre = target[..., :2] / STRIDE  # In cells.
+    size = target[..., 2:]
+    anchors = anchors[:, None, None]
+    anchor_numbers = torch.arange(len(anchors), device=raw.device)[:, None, None]
+
+    best_anchor = iou(_at_origin(size), _at_origin(anchors)).argmax(1, keepdim=True)
+    is_centre_cell = (cell_origins(raw) == centre.floor()).all(4)
+    has_object = (size > 0).all(4)
+    is_positive = (best_anchor == anchor_numbers) & is_centre_cell & has_object
+
+    centre_errors = _bce(raw[..., :2], centre.frac())
+    size_errors = (raw[..., 2:4] - torch.log(size / anchors + 1e-16)).square() / 2
+    errors = (centre_errors + size_errors).sum(4)
+    small_box_boost = 2 - targets[:, 2] * targets[:, 3]
+    regression = small_box_boost * torch.where(is_positive, errors, 0).sum((1, 2, 3))
+
+    is_negative = iou(corners(outputs.boxes.detach()), corners(target)) <= _IGNORE_IOU
+    objectness = torch.where(is_positive | is_negative, _bce(raw[..., 4], is_positive), 0)
+    return box_weight * regression + objectness.sum((1, 2, 3))
 
 
 def mcn_terms(
-    options: ConfigDict, outputs: Outputs, anchors: Tensor, targets: Tensor, masks: Tensor, weight: Tensor
+    options: LossOptions, outputs: Outputs, anchors: Tensor, targets: Tensor, masks: Tensor, weight: Tensor
 ) -> Terms:
-    """The mean of detection + Σ_pixels mask BCE / 640 + consistency_weight · −ln(agreement + 1e-6)."""
+    """MCN's loss (Luo et al., 2020): the mean over examples of
+
+        detection + mask_weight · Σ_pixels BCE / 640 − consistency_weight · ln(E + 1e-6),
+
+    where E is the consistency energy, `outputs.agreement`.
+
+    Args:
+        anchors: [A, 2] widths and heights, in pixels.
+        masks: [B, 32 H, 32 W] soft targets in 0 … 1.
+        weight: [B], which is 0 for the rows that pad a batch.
+
+    Returns:
+        The terms "loss", "detection", "segmentation" and, in training mode, "consistency".
+    """
     assert outputs.mask_logits is not None
-    values = {
-        "detection": _detection(outputs, anchors, targets, options.box_weight),
-        "segmentation": _bce(outputs.mask_logits, masks).sum((1, 2)) / _MASK_DIVISOR,
-    }
-    loss = values["detection"] + options.mask_weight * values["segmentation"]
+    detection = _detection_loss(outputs, anchors, targets, options.box_weight)
+    segmentation = _bce(outputs.mask_logits, masks).sum((1, 2)) / _MASK_DIVISOR
+    loss = detection + options.mask_weight * segmentation
+    parts = {"detection": detection, "segmentation": segmentation}
     if outputs.agreement is not None:
-        values["consistency"] = -torch.log(outputs.agreement.clamp(min=0) + 1e-6)
-        loss = loss + options.consistency_weight * values["consistency"]
-    return {name: metrics.weighted(value, weight) for name, value in ({"loss": loss} | values).items()}
+        parts["consistency"] = -torch.log(outputs.agreement.clamp(min=0) + 1e-6)
+        loss = loss + options.consistency_weight * parts["consistency"]
+    values = {"loss": loss} | parts
+    return {name: metrics.weighted(value, weight) for name, value in values.items()}

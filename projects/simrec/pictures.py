@@ -1,54 +1,92 @@
-"""Draws predictions on images."""
+"""Draws boxes, masks and sentences on images. A picture is a uint8 array [H, W, 3]."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 from torch import Tensor
 
-_PREDICTED, _TRUE, _SIDE, _CAPTION = (255, 0, 255), (255, 255, 255), 320, 20
+from core.data import Batch
+from core.reporting import Tile
+from projects.simrec.boxes import corners
+from projects.simrec.text import Tokenizer
+
+_MAGENTA = (255, 0, 255)
+_WHITE = (255, 255, 255)
+# In pixels:
+_SMALLEST_SIDE = 320
+_LINE_WIDTH = 2
+_CAPTION_HEIGHT = 20
+_GAP = 4
 
 
 def draw(
     image: Tensor, box: Sequence[float], mask: Tensor | None, truth: Sequence[float] = (), side: int = 0
 ) -> np.ndarray:
-    """[H', W', 3]: an image [3, H, W] with predicted corners and mask in magenta, and true ones in white.
+    """A picture of an image with a prediction on it.
 
     Args:
-        side: The result's longer side. By default the image's own, if that is not small.
+        image: uint8 [3, H, W].
+        box: Corners to draw in magenta, or empty.
+        mask: Booleans [H, W] to tint magenta.
+        truth: Corners to draw in white, or empty.
+        side: The picture's longer side. By default the image's own, but at least 320.
     """
     from PIL import Image, ImageDraw
 
     pixels = image.permute(1, 2, 0).numpy().copy()
     if mask is not None:
-        pixels[mask.numpy()] = (pixels[mask.numpy()] + np.array(_PREDICTED)) // 2
-    zoom = (side or max(_SIDE, *pixels.shape)) / max(pixels.shape)
-    width, height = round(zoom * pixels.shape[1]), round(zoom * pixels.shape[0])
-    canvas = Image.fromarray(pixels).resize((max(1, width), max(1, height)))
+        inside = mask.numpy()
+        pixels[inside] = (pixels[inside] + np.array(_MAGENTA)) // 2
+
+    own_side = max(pixels.shape[:2])
+    zoom = (side or max(_SMALLEST_SIDE, own_side)) / own_side
+    width = max(1, round(zoom * pixels.shape[1]))
+    height = max(1, round(zoom * pixels.shape[0]))
+    canvas = Image.fromarray(pixels).resize((width, height))
+
     pen = ImageDraw.Draw(canvas)
-    for corners, colour in ((truth, _TRUE), (box, _PREDICTED)):
-        if len(corners) and np.isfinite(corners).all():
-            pen.rectangle(
-                np.clip(zoom * np.array(corners), 0, [width - 1, height - 1] * 2).tolist(),
-                outline=colour,
-                width=2,
-            )
+    for rectangle, colour in ((truth, _WHITE), (box, _MAGENTA)):
+        if len(rectangle) and np.isfinite(rectangle).all():
+            visible = np.clip(zoom * np.array(rectangle), 0, [width - 1, height - 1] * 2)
+            pen.rectangle(visible.tolist(), outline=colour, width=_LINE_WIDTH)
     return np.asarray(canvas)
 
 
 def captioned(pixels: np.ndarray, sentence: str) -> np.ndarray:
-    """A picture with its sentence drawn under it, for where it is shown alone."""
+    """The picture, with the sentence written under it."""
     from PIL import Image, ImageDraw
 
-    canvas = Image.fromarray(np.pad(pixels, ((0, _CAPTION), (0, 0), (0, 0))))
-    ImageDraw.Draw(canvas).text((4, len(pixels) + 3), " ".join(sentence.split()), font_size=13)
+    canvas = Image.fromarray(np.pad(pixels, ((0, _CAPTION_HEIGHT), (0, 0), (0, 0))))
+    one_line = " ".join(sentence.split())
+    ImageDraw.Draw(canvas).text((4, len(pixels) + 3), one_line, font_size=13)
     return np.asarray(canvas)
 
 
 def sheet(pictures: Sequence[np.ndarray], columns: int = 4) -> np.ndarray:
-    """Pictures of any sizes in a grid."""
-    height, width = np.max([picture.shape[:2] for picture in pictures], 0) + 4
-    grid = np.zeros((height * -(-len(pictures) // columns), width * min(columns, len(pictures)), 3), np.uint8)
-    for place, picture in enumerate(pictures):
-        top, left = height * (place // columns), width * (place % columns)
+    """One picture that holds pictures of any sizes in a grid."""
+    cell_height = _GAP + max(picture.shape[0] for picture in pictures)
+    cell_width = _GAP + max(picture.shape[1] for picture in pictures)
+    rows = math.ceil(len(pictures) / columns)
+    grid = np.zeros((cell_height * rows, cell_width * min(columns, len(pictures)), 3), np.uint8)
+    for number, picture in enumerate(pictures):
+        row, column = divmod(number, columns)
+        top = cell_height * row
+        left = cell_width * column
         grid[top : top + picture.shape[0], left : left + picture.shape[1]] = picture
     return grid
+
+
+def show_examples(batch: Batch, tokenizer: Tokenizer) -> list[Tile]:
+    """Each example of a training batch, augmented or not, with its true box and mask and its sentence."""
+    images = batch["image"]
+    if images.is_floating_point():
+        images = (255 * images).round().byte()
+    side = images.shape[-1]
+    tiles = []
+    for row, image in enumerate(images):
+        mask = batch["mask"][row] > 0.5 if "mask" in batch else None
+        truth = corners(batch["box"][row] * side).tolist()
+        sentence = tokenizer.decode(batch["tokens"][row].tolist())
+        tiles.append(Tile(draw(image, (), mask, truth), sentence))
+    return tiles

@@ -5,20 +5,10 @@ from typing import Any
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
-from core.backbones import is_pretrained
-from core.config import (
-    Key,
-    at_least,
-    base_config,
-    between,
-    check_shared,
-    extended,
-    multiple_of,
-    one_of,
-    require,
-)
-from projects.simrec.models.backbones import BACKBONES
-from projects.simrec.models.heads import STRIDE
+from core.config import Key, base_config, extended
+from projects.simrec.config_checks import check
+
+__all__ = ["check", "defaults", "is_upright"]
 
 
 def defaults(**changes: Any) -> ConfigDict:
@@ -30,13 +20,14 @@ def defaults(**changes: Any) -> ConfigDict:
             "splits": Key((), "The splits to evaluate. Empty: all."),
             "table": Key("", "The table's file under data.root. Empty: the only one, or one for each split."),
             "box_format": Key(
-                "", "A table's four numbers: xywh, xyxy or cxcywh. Empty: by the columns' names."
+                "",
+                "A box's four numbers: xywh, xyxy, yxyx or cxcywh. Empty: by the columns' names, else xywh.",
             ),
             "box_unit": Key("", "pixels; or shares, percent or thousandths of the sides. Empty: pixels."),
             "upright": Key(
                 placeholder(bool), "Whether boxes refer to images as EXIF turns them. Unset: a table's do."
             ),
-            "holdout": Key(0.0, "The share of the training images that becomes val, if there is none."),
+            "holdout": Key(0.0, "The fraction of the training images that becomes val, if there is none."),
             "image_size": Key(416, "The side of the square that an image is fitted into, in pixels."),
             "mean": Key((), "Each channel's mean, of pixels in 0 … 1. Empty: the backbone's own, or none."),
             "std": Key((), "Each channel's standard deviation. It goes with data.mean."),
@@ -71,8 +62,8 @@ def defaults(**changes: Any) -> ConfigDict:
             "backbone_base": Key(32, "A darknet's widths are multiples of this."),
             "backbone_depth": Key(1.0, "Scales a darknet's number of blocks."),
             "trained_stages": Key(2, "How many of the backbone's last stages train. -1: all."),
-            "frozen_statistics": Key(False, "The frozen stages' batch norm stops following the data."),
-            "feature_dropout": Key(0.0, "The share of a pretrained network's channels that training drops."),
+            "frozen_statistics": Key(False, "The frozen stages' batch norm keeps its running statistics."),
+            "feature_dropout": Key(0.0, "The dropout rate on a pretrained network's channels."),
             "width": Key(512, "The width of the fused features."),
             "garan_heads": Key(2, "The heads of GARAN's attention."),
             "transposed_garan": Key(
@@ -114,64 +105,20 @@ def defaults(**changes: Any) -> ConfigDict:
             "betas": Key((0.9, 0.98), "Adam's β₁ and β₂. The first is SGD's momentum."),
             "eps": Key(1e-9, "Adam's ε."),
             "lr": 1e-4,
-            "schedule": Key("cosine", "cosine, or step, with drops at the milestones."),
+            "schedule": Key("cosine", "cosine (or cos); or step, with drops at the milestones."),
             "warmup_epochs": Key(3.0, "Epochs over which the rate rises."),
             "warmup_lr": Key(1e-7, "The rate that the cosine's warm-up starts from."),
             "min_lr": Key(1e-6, "The rate that the cosine ends at."),
             "milestones": Key((30, 35, 37), "The epochs at which the rate drops."),
             "factor": Key(0.2, "The factor of each drop."),
-            "weight_decay": Key(0.0, "The decoupled decay of convolution and linear weights."),
+            "weight_decay": Key(0.0, "The decay of convolution and linear weights; decoupled in adamw."),
         },
     )
     return extended(config, **changes)
 
 
 def is_upright(config: ConfigDict) -> bool:
-    """Whether images are turned as their EXIF says. COCO's boxes refer to the stored pixels."""
-    return config.data.dataset == "table" if config.data.upright is None else config.data.upright
-
-
-def check(config: ConfigDict) -> None:
-    """Refuses values that make no sense."""
-    check_shared(config)
-    one_of(config, "model.name", ("simrec", "mcn"))
-    if not is_pretrained(config.model.backbone):
-        one_of(config, "model.backbone", BACKBONES)
-    if config.text.encoder:
-        require(config, "text.encoder", is_pretrained(config.text.encoder), "hf:<repo>, or a folder's path")
-        require(config, "text.vectors", not config.text.vectors, "empty with a text.encoder")
-        at_least(config, 3, "text.max_tokens")
-    one_of(config, "data.box_format", ("", "xywh", "xyxy", "cxcywh"))
-    one_of(config, "data.box_unit", ("", "pixels", "shares", "percent", "thousandths"))
-    one_of(config, "optim.name", ("adamw", "adam", "sgd"))
-    require(config, "optim.betas", len(config.optim.betas) == 2, "two numbers")
-    between(config, 0, 0.999999, "optim.betas")
-    at_least(config, 0, "optim.eps")
-    at_least(config, 1e-6, "data.std")
-    require(config, "data.mean", len(config.data.mean) in (0, 3), "empty, or three numbers")
-    require(config, "data.std", len(config.data.std) == len(config.data.mean), "as long as data.mean")
-    is_whole = all(side >= STRIDE and side % STRIDE == 0 for side in config.augment.scales)
-    require(config, "augment.scales", is_whole, f"multiples of {STRIDE}")
-    one_of(config, "loss.box", ("iou", "giou"))
-    one_of(config, "eval.asnls", ("off", "adaptive", "hard"))
-    one_of(config, "optim.schedule", ("cosine", "cos", "step"))
-    between(config, 0, 1, "augment.flip", "augment.color_jitter", "train.ema_decay", "eval.mask_threshold")
-    between(config, 0, 0.99, "data.holdout", "text.dropout", "model.dropout", "model.feature_dropout")
-    between(config, 0, 0.5, "loss.label_smoothing")
-    at_least(config, 0, "text.min_count", "text.layers", "model.backbone_depth", "data.synthetic_scenes")
-    at_least(config, 0, "loss.box_weight", "loss.mask_weight", "loss.consistency_weight")
-    at_least(config, 0, "optim.weight_decay", "optim.factor")
-    at_least(config, 0, "optim.warmup_epochs", "optim.warmup_lr", "optim.min_lr", "optim.milestones")
-    at_least(config, 1, "text.embedding_size", "text.max_tokens", "text.heads", "model.backbone_base")
-    at_least(config, 1, "model.garan_heads", "model.anchors", "model.dilations")
-    at_least(config, 2, "text.width", "model.width")
-    at_least(config, STRIDE, "data.image_size", "augment.multi_scale")
-    sides, anchors = config.augment.multi_scale, config.model.anchors
-    require(config, "data.image_size", config.data.image_size % STRIDE == 0, f"a multiple of {STRIDE}")
-    ranged = not sides or (
-        len(sides) == 2 and sides[0] <= sides[1] and all(side % STRIDE == 0 for side in sides)
-    )
-    require(config, "augment.multi_scale", ranged, f"empty, or a least and a greatest multiple of {STRIDE}")
-    require(config, "model.anchors", len(anchors) > 0 and len(anchors) % 2 == 0, "pairs of width and height")
-    multiple_of(config, "text.width", "text.heads")
-    multiple_of(config, "model.width", "model.garan_heads")
+    """Whether images are turned as their EXIF says. Unset, a table's are, and a release's are not."""
+    if config.data.upright is None:
+        return config.data.dataset == "table"
+    return config.data.upright

@@ -1,8 +1,8 @@
 """An annotated object, whatever layout it came from, and the finding of its image."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,52 +11,54 @@ from torch import Tensor
 from core.data.images import IMAGE_SUFFIXES, decode_image
 from core.data.lookup import FileIndex
 from core.errors import CorruptFile, UserError
+from projects.simrec.box_formats import BOX_UNITS
 from third_party import refer
 
-_SLACK = 0.05
-"""The share of an image's side by which a box may stick out."""
+UNKNOWN_SIZE = (0, 0)
+_OVERHANG = 0.05  # The fraction of an image's side by which a box may stick out.
 _LONGEST_SIDE = 2**14
-BOX_UNITS = {"shares": 1, "percent": 100, "thousandths": 1000}
-"""The units besides pixels, each with the length of an image's side in it."""
+
+
+def _fits_side(start: float, length: float, side: int) -> bool:
+    return -_OVERHANG * side <= start < start + length <= (1 + _OVERHANG) * side
 
 
 class Referent(NamedTuple):
-    """An object and the sentences about it.
+    """An object, and the sentences that refer to it.
 
     Attributes:
         image: Its file, relative to the data root.
-        box: (x, y, w, h) in pixels of `size`.
+        box: (x, y, w, h): its top left corner and its size, in pixels of `size`.
         size: The (height, width) that the box and any polygons refer to, which the file need not have.
-            Until the data is loaded, zeros stand for the file's own.
-        mask: None, a file (.npy or an image), or a COCO segmentation.
-        origin: Where it is annotated, for errors.
+            A reader gives `UNKNOWN_SIZE` where the annotations state none, and the file's own is filled in.
+        mask: A file (.npy or an image), a COCO segmentation, or None.
+        origin: Where it is annotated, for messages.
     """
 
     image: str
     box: Sequence[float]
     size: tuple[int, int]
     sentences: Sequence[str]
-    mask: Any
+    mask: Path | refer.Segmentation | None
     origin: str
 
     def checked(self) -> "Referent":
-        """Itself, if it has a sentence and a box within its image."""
+        """Itself, if it has a sentence and a box within its image. Otherwise it raises a `UserError`."""
+        height, width = self.size
         if not self.sentences:
             raise UserError(f"{self.origin} has no expression.")
-        if not 0 < min(self.size) <= max(self.size) <= _LONGEST_SIDE:
-            raise UserError(f"{self.origin} gives its image the size {self.size[1]}×{self.size[0]}.")
-        (height, width), (x, y, w, h) = self.size, self.box if len(self.box) == 4 else (0, 0, 0, 0)
-        within = (
-            -_SLACK * side <= start < start + length <= (1 + _SLACK) * side
-            for start, length, side in ((x, w, width), (y, h, height))
-        )
-        if not all(within):
+        if min(self.size) <= 0 or max(self.size) > _LONGEST_SIDE:
+            raise UserError(f"{self.origin} gives its image the size {width}×{height}.")
+        if len(self.box) != 4:
+            raise UserError(f"{self.origin}: the box {tuple(self.box)} should have four numbers.")
+        x, y, w, h = self.box
+        if not (_fits_side(x, w, width) and _fits_side(y, h, height)):
             raise UserError(
                 f"{self.origin}: the box (x, y, w, h) = {tuple(self.box)} is empty or lies outside its "
                 f"{width}×{height} image. If that was resized since, give orig_width and orig_height. "
-                "For a table, see also data.box_format, data.box_unit and data.upright."
+                "See also data.box_format, data.box_unit and data.upright."
             )
-        if max(self.box) <= 1 < min(self.size):
+        if max(self.box) <= 1 and min(self.size) > 1:
             raise UserError(
                 f"{self.origin}: the box {tuple(self.box)} should be in pixels, not shares; "
                 "or set data.box_unit=shares."
@@ -64,36 +66,41 @@ class Referent(NamedTuple):
         return self
 
     def in_pixels(self, unit: str) -> "Referent":
-        """With its box in pixels, if that was given in one of `BOX_UNITS`."""
+        """The referent with its box in pixels, if that was given in one of `BOX_UNITS`."""
         if unit not in BOX_UNITS:
             return self
-        sides = (self.size[1], self.size[0]) * 2
+        height, width = self.size
+        sides = (width, height, width, height)
         box = [value * side / BOX_UNITS[unit] for value, side in zip(self.box, sides, strict=False)]
         return self._replace(box=box)
 
     def box_in(self, height: int, width: int) -> list[float]:
-        """The box on the same picture at another size."""
-        return [
-            value * scale
-            for value, scale in zip(self.box, (width / self.size[1], height / self.size[0]) * 2, strict=True)
-        ]
+        """(x, y, w, h) on the same picture at another size."""
+        scale_x = width / self.size[1]
+        scale_y = height / self.size[0]
+        x, y, w, h = self.box
+        return [x * scale_x, y * scale_y, w * scale_x, h * scale_y]
 
     def corners_in(self, height: int, width: int) -> list[float]:
-        """`box_in` as (x1, y1, x2, y2)."""
+        """(x1, y1, x2, y2) on the same picture at another size."""
         x, y, w, h = self.box_in(height, width)
         return [x, y, x + w, y + h]
 
-    def read_mask(self, height: int, width: int) -> Tensor:
-        """Booleans of the given size."""
+    def _stored_mask(self) -> np.ndarray:
+        if isinstance(self.mask, Path):
+            return read_mask_file(self.mask)
+        if self.mask is None:
+            raise UserError(f"{self.origin} has no mask.")
         try:
-            mask = (
-                read_mask_file(self.mask)
-                if isinstance(self.mask, Path)
-                else refer.decode_mask(self.mask, self.size)
-            )
+            return refer.decode_mask(self.mask, self.size)
         except (ValueError, LookupError, TypeError, OverflowError) as error:
             raise UserError(f"{self.origin}: cannot read its mask: {error}.") from error
-        if mask.shape[::-1] == self.size != mask.shape:
+
+    def read_mask(self, height: int, width: int) -> Tensor:
+        """The mask as booleans [height, width]."""
+        mask = self._stored_mask()
+        is_transposed = mask.shape != self.size and mask.shape[::-1] == self.size
+        if is_transposed:
             raise UserError(
                 f"{self.origin}: its mask has {mask.shape[0]} rows of {mask.shape[1]}, and its image "
                 f"{self.size[0]} rows of {self.size[1]}. Save masks as [height, width], the same way up."
@@ -105,11 +112,28 @@ class Referent(NamedTuple):
 Splits = dict[str, list[Referent]]
 
 
+class Annotations(NamedTuple):
+    """What a reader found.
+
+    Attributes:
+        root: The folder that the referents' images are relative to.
+        layout: How the data is laid out, in a few words for the log.
+        passed_over: The names of whatever was left out, under words that say what it is.
+        is_coco_format: Whether the boxes and masks came from a COCO file, and so have only one reading.
+    """
+
+    root: Path
+    splits: Splits
+    layout: str
+    passed_over: Mapping[str, Sequence[str]]
+    is_coco_format: bool = False
+
+
 def read_mask_file(path: Path) -> np.ndarray:
-    """Booleans [H, W]: where an .npy array is positive, or an image is over half as bright as it gets."""
+    """Booleans [H, W]: where an .npy array is positive, or an image exceeds half its greatest brightness."""
     if path.suffix.lower() != ".npy":
-        grey = decode_image(path, ignore_alpha=True).amax(0).numpy()
-        return grey > grey.max() // 2
+        brightness = decode_image(path, ignore_alpha=True).amax(0).numpy()
+        return brightness > brightness.max() // 2
     try:
         mask = np.load(path, mmap_mode="r").squeeze() > 0
         if mask.ndim != 2 or not mask.size:

@@ -1,9 +1,13 @@
-"""The sources: objects to train on, and images with all their sentences to evaluate."""
+"""Turns referents into batches: objects to train on, and images with all their sentences to evaluate.
+
+Axes: B images, on a canvas of side S, and L tokens.
+"""
 
 import collections
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,132 +25,213 @@ from projects.simrec.models.heads import STRIDE
 from projects.simrec.text import Tokenizer
 
 
-class _Annotated:
+class SourceOptions(NamedTuple):
+    """How examples are read.
+
+    Attributes:
+        side: The canvas's side S, in pixels.
+        has_masks: Whether masks are read too.
+        upright: Whether an image is turned as its EXIF says.
+        training_sides: For multi-scale training, the sides that each batch draws one of; otherwise empty.
+    """
+
+    side: int
+    has_masks: bool
+    upright: bool
+    training_sides: Sequence[int]
+
+    @staticmethod
+    def from_config(config: ConfigDict) -> "SourceOptions":
+        training_sides = config.augment.scales
+        if not training_sides and config.augment.multi_scale:
+            least, greatest = config.augment.multi_scale
+            training_sides = range(least, greatest + 1, STRIDE)
+        return SourceOptions(
+            side=config.data.image_size,
+            has_masks=config.model.name == "mcn",
+            upright=is_upright(config),
+            training_sides=tuple(training_sides),
+        )
+
+
+class _ReferentSource:
+    """What both sources share: reading the images, and what the data's fingerprint covers."""
+
     def __init__(
-        self, config: ConfigDict, root: Path, referents: Sequence[Referent], tokenizer: Tokenizer
+        self, options: SourceOptions, root: Path, referents: Sequence[Referent], tokenizer: Tokenizer
     ) -> None:
-        self.root, self.referents, self.tokenizer = root, referents, tokenizer
-        self.side, self.masks = config.data.image_size, config.model.name == "mcn"
-        self._upright = is_upright(config)
-        ends = config.augment.multi_scale
-        self._sides = list(config.augment.scales or (range(ends[0], ends[-1] + 1, STRIDE) if ends else ()))
+        self.options = options
+        self.root = root
+        self.referents = referents
+        self.tokenizer = tokenizer
 
     def picture(self, referent: Referent) -> Tensor:
-        """uint8 [3, H, W], the way up that its annotations have it."""
-        return decode_image(self.root / referent.image, upright=self._upright)
+        """The referent's image as uint8 [3, H, W], the way up that its annotations have it."""
+        return decode_image(self.root / referent.image, upright=self.options.upright)
 
-    def fit(self, referent: Referent, image: Tensor | None) -> Letterbox:
-        """Where its picture lies on the canvas. Without the `image`, only the file's header is read."""
-        if image is None:
-            return Letterbox.fitting(
-                *image_size(self.root / referent.image, upright=self._upright), self.side
-            )
-        return Letterbox.fitting(image.shape[1], image.shape[2], self.side)
+    def _picture_size(self, referent: Referent) -> tuple[int, int]:
+        """The (H, W) of `picture`, from the file's header alone."""
+        return image_size(self.root / referent.image, upright=self.options.upright)
 
     def identity(self) -> bytes:
-        facts = ((Path(x.image).name, tuple(x.box), x.size, tuple(x.sentences)) for x in self.referents)
-        return hashlib.sha256(repr([*facts, self.tokenizer.ids]).encode()).digest()
+        """A digest of the annotations and the vocabulary, which does not depend on where the data lies."""
+        annotations = [
+            (Path(referent.image).name, tuple(referent.box), referent.size, tuple(referent.sentences))
+            for referent in self.referents
+        ]
+        return hashlib.sha256(repr([*annotations, self.tokenizer.ids]).encode()).digest()
 
     def contents(self) -> list[Content]:
+        """Everything that the batches depend on: the annotations, the images and the masks."""
         images = FileList(self.root, dict.fromkeys(referent.image for referent in self.referents))
-        masks = [referent.mask for referent in self.referents] if self.masks else []
-        files = FileList(Path(), (str(mask) for mask in masks if isinstance(mask, Path)))
-        outlines = repr([mask for mask in masks if not isinstance(mask, Path)]).encode()
-        return [self.identity(), images, files, outlines]
+        masks = [referent.mask for referent in self.referents] if self.options.has_masks else []
+        mask_files = FileList(Path(), (str(mask) for mask in masks if isinstance(mask, Path)))
+        segmentations = [mask for mask in masks if not isinstance(mask, Path)]
+        return [self.identity(), images, mask_files, repr(segmentations).encode()]
 
 
-class Objects(_Annotated):
-    """A source of "image" (uint8), "tokens" of a random sentence, "box" and, for MCN, "mask"."""
+def _resize_nearest(maps: Tensor, side: int) -> Tensor:
+    """[..., side, side], from square maps. Output index i takes input ⌊i · in / out⌋, as upstream's does."""
+    nearest = torch.arange(side) * maps.shape[-1] // side
+    return maps[..., nearest[:, None], nearest]
+
+
+class Objects(_ReferentSource):
+    """The training source. An example is an object, with one of its sentences drawn at each visit.
+
+    A batch has "image" uint8 [B, 3, S, S], "tokens" [B, L], "box" [B, 4] and, for MCN, "mask" [B, S, S].
+    """
 
     def __len__(self) -> int:
         return len(self.referents)
 
     def name(self, index: int) -> str:
         referent = self.referents[index]
-        return f"{referent.image} ({referent.origin.rpartition('/')[2]})"
+        file_and_line = referent.origin.rpartition("/")[2]
+        return f"{referent.image} ({file_and_line})"
 
     def inputs(self) -> FileList:
+        """Each example's image file."""
         return FileList(self.root, (referent.image for referent in self.referents))
 
+    def _labels(self, referents: list[Referent], letterboxes: list[Letterbox], draw: Draw | None) -> Batch:
+        boxes = []
+        masks = []
+        for referent, letterbox in zip(referents, letterboxes, strict=True):
+            boxes.append(letterbox.box(referent.box_in(letterbox.height, letterbox.width)))
+            if self.options.has_masks:
+                masks.append(letterbox.mask(referent.read_mask(letterbox.height, letterbox.width)))
+
+        choices = [0] * len(referents)
+        if draw:
+            sentence_counts = torch.tensor([len(referent.sentences) for referent in referents])
+            choices = rng.randint(draw.keys, sentence_counts).tolist()
+        sentences = [referent.sentences[choice] for referent, choice in zip(referents, choices, strict=True)]
+
+        labels = {"box": torch.stack(boxes), "tokens": self.tokenizer(sentences)}
+        if masks:
+            labels["mask"] = torch.stack(masks)
+        return labels
+
     def read_labels(self, indices: np.ndarray, draw: Draw | None) -> Batch:
-        return self._read(indices, draw, with_images=False)
+        """A batch without its "image", for cached features."""
+        referents = [self.referents[index] for index in indices]
+        letterboxes = []
+        for referent in referents:
+            height, width = self._picture_size(referent)
+            letterboxes.append(Letterbox.fitting(height, width, self.options.side))
+        return self._labels(referents, letterboxes, draw)
 
     def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
-        return self._read(indices, draw, with_images=True)
+        referents = [self.referents[index] for index in indices]
+        letterboxes = []
+        canvases = []
+        for referent in referents:
+            image = self.picture(referent)
+            letterbox = Letterbox.fitting(image.shape[1], image.shape[2], self.options.side)
+            letterboxes.append(letterbox)
+            canvases.append(letterbox.image(image))
+        batch = {"image": torch.stack(canvases)} | self._labels(referents, letterboxes, draw)
 
-    def _read(self, indices: np.ndarray, draw: Draw | None, with_images: bool) -> Batch:
-        chosen, columns = [self.referents[index] for index in indices], collections.defaultdict(list)
-        for referent in chosen:
-            image = self.picture(referent) if with_images else None
-            fit = self.fit(referent, image)
-            if image is not None:
-                columns["image"].append(fit.image(image))
-            columns["box"].append(fit.box(referent.box_in(fit.height, fit.width)))
-            if self.masks:
-                columns["mask"].append(fit.mask(referent.read_mask(fit.height, fit.width)))
-        batch = {name: torch.stack(rows) for name, rows in columns.items()}
-        counts = torch.tensor([len(referent.sentences) for referent in chosen])
-        picks = rng.randint(draw.keys, counts) if draw else 0 * counts
-        batch["tokens"] = self.tokenizer(
-            x.sentences[pick] for x, pick in zip(chosen, picks.tolist(), strict=True)
-        )
-        if draw and self._sides and with_images:
-            # The batch's key, so that all processes take one size.
-            side = self._sides[int(rng.randint(draw.key, len(self._sides)))]
-            nearest = torch.arange(side) * self.side // side
-            batch |= {
-                name: batch[name][..., nearest[:, None], nearest]
-                for name in ("image", "mask")
-                if name in batch
-            }
+        sides = self.options.training_sides
+        if draw and sides:
+            # This is the batch's key, not an example's, so all processes draw the same side.
+            side = sides[int(rng.randint(draw.key, len(sides)))]
+            for name in batch.keys() & {"image", "mask"}:
+                batch[name] = _resize_nearest(batch[name], side)
         return batch
 
 
-class Scenes(_Annotated):
-    """A source of "image" [B, 3, S, S] and "size" [B, 2], with a row for each of their n sentences.
+class Scenes(_ReferentSource):
+    """The evaluation source. An example is an image, with all the sentences about all its objects.
 
-    Those rows are "tokens" [n, L], "owner" (the image's place in the batch), "referent", "sentence" (its
-    number there), and "foreign": the tokens of some other object's sentence.
+    A batch has "image" uint8 [B, 3, S, S], and "size" [B, 2] with each file's height and width. Its other
+    entries have a row for each of the images' n sentences:
+
+        tokens           [n, L]
+        image_row        [n]: the row of the sentence's image
+        referent         [n]: the index of its object in `referents`
+        sentence         [n]: its index among that object's sentences
+        shuffled_tokens  [n, L]: a sentence about another object, for "shuffled_accuracy"
     """
 
     def __init__(
-        self, config: ConfigDict, root: Path, referents: Sequence[Referent], tokenizer: Tokenizer
+        self, options: SourceOptions, root: Path, referents: Sequence[Referent], tokenizer: Tokenizer
     ) -> None:
-        super().__init__(config, root, referents, tokenizer)
+        super().__init__(options, root, referents, tokenizer)
         by_image = collections.defaultdict(list)
         for number, referent in enumerate(referents):
             by_image[referent.image].append(number)
-        self._scenes = list(by_image.values())
-        order = rng.permutation(rng.key(0, "foreign"), len(referents))
-        self._next = order.roll(1)[order.argsort()].tolist()
+        self._objects_by_scene = list(by_image.values())
+
+        # In a fixed random cycle through the objects, each takes the sentence of the one before it.
+        cycle = rng.permutation(rng.key(0, "foreign"), len(referents))
+        self._previous_in_cycle = cycle.roll(1)[cycle.argsort()].tolist()
 
     def __len__(self) -> int:
-        return len(self._scenes)
+        return len(self._objects_by_scene)
+
+    def _first_referent(self, index: int) -> Referent:
+        return self.referents[self._objects_by_scene[index][0]]
 
     def name(self, index: int) -> str:
-        return self.referents[self._scenes[index][0]].image
+        return self._first_referent(index).image
 
     def inputs(self) -> FileList:
-        return FileList(self.root, (self.referents[scene[0]].image for scene in self._scenes))
+        """Each example's image file."""
+        return FileList(self.root, (self.name(index) for index in range(len(self))))
+
+    def _sentence_rows(self, indices: np.ndarray) -> Batch:
+        rows = []
+        sentences = []
+        shuffled_sentences = []
+        for image_row, index in enumerate(indices):
+            for referent_index in self._objects_by_scene[index]:
+                other = self.referents[self._previous_in_cycle[referent_index]]
+                for sentence_index, sentence in enumerate(self.referents[referent_index].sentences):
+                    rows.append((image_row, referent_index, sentence_index))
+                    sentences.append(sentence)
+                    shuffled_sentences.append(other.sentences[0])
+        image_rows, referent_indices, sentence_indices = torch.tensor(rows).unbind(1)
+        return {
+            "image_row": image_rows,
+            "referent": referent_indices,
+            "sentence": sentence_indices,
+            "tokens": self.tokenizer(sentences),
+            "shuffled_tokens": self.tokenizer(shuffled_sentences),
+        }
 
     def read_labels(self, indices: np.ndarray, draw: Draw | None) -> Batch:
-        fits = [self.fit(self.referents[self._scenes[index][0]], None) for index in indices]
-        return self._sentences(indices) | {"size": torch.tensor([(fit.height, fit.width) for fit in fits])}
+        """A batch without its "image", for cached features."""
+        sizes = [self._picture_size(self._first_referent(index)) for index in indices]
+        return self._sentence_rows(indices) | {"size": torch.tensor(sizes)}
 
     def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
-        images = [self.picture(self.referents[self._scenes[index][0]]) for index in indices]
-        canvases = [Letterbox.fitting(x.shape[1], x.shape[2], self.side).image(x) for x in images]
-        sizes = torch.tensor([image.shape[1:] for image in images])
-        return self._sentences(indices) | {"image": torch.stack(canvases), "size": sizes}
-
-    def _sentences(self, indices: np.ndarray) -> Batch:
-        rows = [
-            (owner, x, i)
-            for owner, index in enumerate(indices)
-            for x in self._scenes[index]
-            for i in range(len(self.referents[x].sentences))
-        ]
-        return dict(zip(("owner", "referent", "sentence"), torch.tensor(rows).T, strict=True)) | {
-            "tokens": self.tokenizer(self.referents[x].sentences[i] for _, x, i in rows),
-            "foreign": self.tokenizer(self.referents[self._next[x]].sentences[0] for _, x, _ in rows),
-        }
+        canvases = []
+        sizes = []
+        for index in indices:
+            image = self.picture(self._first_referent(index))
+            _, height, width = image.shape
+            canvases.append(Letterbox.fitting(height, width, self.options.side).image(image))
+            sizes.append((height, width))
+        return self._sentence_rows(indices) | {"image": torch.stack(canvases), "size": torch.tensor(sizes)}

@@ -1,248 +1,230 @@
-"""Reads a user's own table of expressions, or one table for each split, as referents by split."""
+"""Reads a user's own table of expressions, or one table for each split. Each row is an example."""
 
 import collections
-import contextlib
-import json
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ml_collections import ConfigDict
-
-from core.data import Screen, tables
-from core.data.folders import files_in, named, split_in_name, split_named
+from core.data.folders import files_in, split_in_name, split_named, subfolders
 from core.errors import UserError, abridge
 from projects.simrec.data import doubts
-from projects.simrec.data.referents import ImageIndex, Referent, Splits
+from projects.simrec.data.referents import Annotations, ImageIndex, Referent
+from projects.simrec.data.rows import EXPRESSION_COLUMNS, IMAGE_COLUMNS, Row, naming_errors, read_rows
+
+_log = logging.getLogger(__name__)
 
 LAYOUT = """\
   FOLDER/expressions.csv (or .jsonl), with image, expression, x, y, w, h, and optionally mask and split
   FOLDER/**/*.jpg"""
-_log = logging.getLogger(__name__)
-_IMAGE = ("image", "file_name", "filename", "file", "path", "image_path")
-_EXPRESSION = ("expression", "text", "sentence", "caption", "phrase")
-_IMAGE_WIDTH = ("orig_width", "img_width", "image_width", "original_width")
-_IMAGE_HEIGHT = ("orig_height", "img_height", "image_height", "original_height")
-_CORNERS = (
-    ("x1", "y1", "x2", "y2"),
-    ("x0", "y0", "x1", "y1"),
-    ("xmin", "ymin", "xmax", "ymax"),
-    ("x_min", "y_min", "x_max", "y_max"),
-    ("left", "top", "right", "bottom"),
-)
-_CENTRES = (("cx", "cy"), ("xc", "yc"), ("x_center", "y_center"), ("center_x", "center_y"))
+_TABLE_PATTERNS = ("*.csv", "*.tsv", "*.jsonl", "*.ndjson")
 
 
-class _Row(NamedTuple):
-    """A row, with its box's numbers as stored and the format that their columns' names give, if any."""
+class _Table(NamedTuple):
+    """A table's file.
 
-    origin: str
-    cells: dict[str, Any]
-    numbers: list[float]
-    named_format: str
+    Attributes:
+        split: The split that its name or its folder stands for, or "".
+        folder: The split's folder under the root, if the table lies in one, and names files relative to it.
+    """
 
-
-def tables_in(config: ConfigDict, folder: Path) -> list[Path]:
-    """`data.table` if it is there; without that key, all the tables."""
-    if config.data.table:
-        return [path for path in [folder / config.data.table] if path.is_file()]
-    return files_in(folder, "*.csv", "*.tsv", "*.jsonl", "*.ndjson") or files_in(folder, "*.json")
+    path: Path
+    split: str
+    folder: str = ""
 
 
-def _chosen_tables(config: ConfigDict, root: Path) -> list[Path]:
-    """The only table, or those that are each named for another split, with the training one first."""
-    found = tables_in(config, root)
-    if not found:
-        raise UserError(
-            f"{root} has no {config.data.table or 'table of expressions'}. Lay it out as\n{LAYOUT}"
-        )
-    splits = {_split_of_file(path) for path in found} - {None}
-    if len(found) > 1 and len(splits) < len(found):
-        raise UserError(
-            f"{root} has {' and '.join(path.name for path in found)}. Choose one with data.table."
-        )
-    return sorted(found, key=lambda path: _split_of_file(path) != "train")
+class _Entry(NamedTuple):
+    """A row's referent, with its split or "" if nothing states that."""
+
+    split: str
+    referent: Referent
 
 
-def _split_of_cell(name: str) -> str | None:
-    """train, val or a name that starts with test, if the text stands for one of them."""
-    if split := split_named(name):
+def _split_of_word(word: str) -> str:
+    """The split that a cell or a folder's name stands for: train, val, a name such as testA, or ""."""
+    split = split_named(word)
+    if split:
         return split
-    return f"test{name[4:]}" if name.lower().startswith("test") else None
+    if word.lower().startswith("test"):
+        return "test" + word[len("test") :]
+    return ""
 
 
-def _split_of_file(path: Path) -> str | None:
-    """The split in a name such as train.csv, refcoco_val.jsonl or refcoco_testA.json."""
+def _split_of_file(path: Path) -> str:
+    """The split in a name such as train.csv, refcoco_val.jsonl or refcoco_testA.json, or ""."""
     last_word = path.stem.rpartition("_")[2]
-    return last_word if last_word in ("testA", "testB") else split_in_name(path.stem)
+    if last_word in ("testA", "testB"):
+        return last_word
+    return split_in_name(path.stem) or ""
 
 
-def _first(cells: dict[str, Any], names: Sequence[str]) -> Any:
-    """The cell of the first of these columns that the row has."""
-    return cells[next((name for name in names if name in cells), names[0])]
+def _table_files(folder: Path, name: str) -> list[Path]:
+    if name:
+        return [folder / name] if (folder / name).is_file() else []
+    # A .json file is as often something else, so it counts only where there is no other table.
+    return files_in(folder, *_TABLE_PATTERNS) or files_in(folder, "*.json")
 
 
-def _stored_box(cells: dict[str, Any]) -> tuple[list[Any], str]:
-    """A row's four numbers, and the format that their columns' names give; "" for a list in one cell."""
-    if listed := cells.get("bbox") or cells.get("box"):
-        return tables.fields(listed.strip("[]() ")) if isinstance(listed, str) else listed, ""
-    for names in _CORNERS:
-        if names[2] in cells and names[0] in cells:
-            return [cells[name] for name in names], "xyxy"
-    sides = [_first(cells, ("w", "width")), _first(cells, ("h", "height"))]
-    for across, down in _CENTRES:
-        if across in cells:
-            return [cells[across], cells[down], *sides], "cxcywh"
-    left = _first(cells, ("x", *(names[0] for names in _CORNERS)))
-    top = _first(cells, ("y", *(names[1] for names in _CORNERS)))
-    return [left, top, *sides], "xywh"
+def tables_in(folder: Path, name: str = "") -> list[_Table]:
+    """The tables in a folder, or else those in two or more of its split folders, such as train/metadata.csv.
+
+    Args:
+        name: The only file name that counts; empty for any.
+    """
+    paths = _table_files(folder, name)
+    if len(paths) == 1:
+        # A lone table may have a word such as "test" in its name for any reason.
+        return [_Table(paths[0], split_named(paths[0].stem) or "")]
+    if paths:
+        return [_Table(path, _split_of_file(path)) for path in paths]
+
+    found = []
+    for subfolder in subfolders(folder):
+        split = _split_of_word(subfolder)
+        if split:
+            found += [_Table(path, split, subfolder) for path in _table_files(folder / subfolder, name)]
+    return found if len({table.folder for table in found}) > 1 else []
 
 
-def _box(row: _Row, box_format: str) -> list[float]:
-    """(x, y, w, h)."""
-    a, b, c, d = row.numbers
-    readings = {"xyxy": [a, b, c - a, d - b], "cxcywh": [a - c / 2, b - d / 2, c, d]}
-    return readings.get(box_format or row.named_format, row.numbers)
+def _chosen_tables(root: Path, name: str) -> list[_Table]:
+    """The only table, or one for each split, with the training one first."""
+    found = tables_in(root, name)
+    if not found:
+        raise UserError(f"{root} has no {name or 'table of expressions'}. Lay it out as\n{LAYOUT}")
+    splits = {table.split for table in found if table.split}
+    if len(found) > 1 and len(splits) < len(found):
+        names = " and ".join(str(table.path.relative_to(root)) for table in found)
+        raise UserError(f"{root} has {names}. Choose one with data.table.")
+    return sorted(found, key=lambda table: table.split != "train")
 
 
-@contextlib.contextmanager
-def _reading(origin: str) -> Iterator[None]:
-    """Names the row in whatever is wrong with its cells."""
-    try:
-        yield
-    except KeyError as error:
-        raise UserError(f"{origin} has no {error}. A row needs image, expression, and x, y, w, h.") from error
-    except (ValueError, TypeError, RecursionError) as error:
-        raise UserError(f"{origin}: {error}.") from error
-
-
-def _rows(path: Path) -> list[_Row]:
-    rows = []
-    for origin, cells in tables.records(path, _EXPRESSION):
-        with _reading(origin):
-            stored, named_format = _stored_box(cells)
-            if len(stored) != 4:
-                raise ValueError(f"the box has {len(stored)} entries, and should have four numbers")
-            rows.append(_Row(origin, cells, [tables.number(cell) for cell in stored], named_format))
-    return rows
-
-
-def _has_image_sides(rows: Sequence[_Row], box_format: str) -> bool:
-    """Whether columns named width and height are the image's. They are the box's if they always equal it."""
-    for row in rows:
-        if "width" in row.cells and "height" in row.cells:
-            with _reading(row.origin):
-                sides = [tables.number(row.cells[name]) for name in ("width", "height")]
-            # Some tools count both end pixels of a side.
-            fits = all(
-                abs(side - own) <= 1 for side, own in zip(sides, _box(row, box_format)[2:], strict=True)
-            )
-            if not fits and sides != row.numbers[2:]:
-                return True
-    return False
-
-
-def _image_size(cells: dict[str, Any], has_image_sides: bool) -> tuple[int, int]:
-    """The (height, width) that the row's box refers to, or zeros if it states none."""
-    if any(name in cells for name in (*_IMAGE_WIDTH, *_IMAGE_HEIGHT)):
-        height, width = _first(cells, _IMAGE_HEIGHT), _first(cells, _IMAGE_WIDTH)
-    elif has_image_sides and "width" in cells:
-        height, width = cells["height"], cells["width"]
-    else:
-        return 0, 0
-    return round(tables.number(height)), round(tables.number(width))
-
-
-def _split_column(path: Path, rows: Sequence[_Row]) -> str:
-    """The column named split or, without one, a column such as "set" that holds only names of splits."""
-    columns = dict.fromkeys(name for row in rows for name in row.cells)
+def _split_column(path: Path, rows: Sequence[Row]) -> str:
+    """The column named split; or else one such as "set" that holds only names of splits; or else ""."""
+    columns = dict.fromkeys(column for row in rows for column in row.cells)
     if "split" in columns:
         return "split"
-    for column in (name for name in columns if name not in (*_IMAGE, *_EXPRESSION, "mask")):
-        splits = {_split_of_cell(str(row.cells[column])) for row in rows if column in row.cells}
-        if None not in splits and "train" in splits and len(splits) > 1:
+    for column in columns:
+        if column in (*IMAGE_COLUMNS, *EXPRESSION_COLUMNS, "mask"):
+            continue
+        splits = {_split_of_word(str(row.cells[column])) for row in rows if column in row.cells}
+        if "" not in splits and "train" in splits and len(splits) > 1:
             _log.info("%s has no column named split. Taking its column %s for that.", path, column)
             return column
     return ""
 
 
-def _stated_split(row: _Row, column: str) -> str | None:
+def _stated_split(row: Row, column: str) -> str:
+    """The split in a row's cell, or "" if that is empty."""
     if column not in row.cells:
-        return None
-    name = str(row.cells[column])
-    if split := _split_of_cell(name):
-        return split
-    raise UserError(
-        f"{row.origin}: the split {name!r} is neither train, val, nor a name that starts with test."
-    )
+        return ""
+    word = str(row.cells[column])
+    split = _split_of_word(word)
+    if not split:
+        raise UserError(
+            f"{row.origin}: the split {word!r} is neither train, val, nor a name that starts with test."
+        )
+    return split
 
 
-def _referent(row: _Row, image: str, root: Path, box_format: str, has_image_sides: bool) -> Referent:
-    mask, said = row.cells.get("mask"), _first(row.cells, _EXPRESSION)
-    if isinstance(mask, str):
-        mask = json.loads(mask) if mask[0] in "[{" else named(root, mask)
-    sentences = [str(sentence) for sentence in (said if isinstance(said, list) else [said])]
-    size = _image_size(row.cells, has_image_sides)
-    return Referent(image, _box(row, box_format), size, sentences, mask, row.origin)
+def _width_is_the_images(path: Path, rows: Sequence[Row], box_format: str) -> bool:
+    """Whether the columns named width and height are the image's. If they always fit the box, they are its."""
+    for row in rows:
+        with naming_errors(row.origin):
+            if row.has_other_width_than_box(box_format):
+                _log.info("The width and height in %s are not the boxes', so they are the images'.", path)
+                return True
+    return False
 
 
-def _read_one(
-    path: Path, images: ImageIndex, box_format: str, named_split: str | None
-) -> list[tuple[str | None, Referent]]:
-    """Each row's referent, with the split that the row states or, without such a column, `named_split`."""
-    rows = _rows(path)
-    column = _split_column(path, rows)
-    has_image_sides = _has_image_sides(rows, box_format)
-    if has_image_sides:
-        _log.info("The width and height in %s are not the boxes', so they are taken for the images'.", path)
+def _read_entries(table: _Table, images: ImageIndex, box_format: str) -> list[_Entry]:
+    rows = read_rows(table.path)
+    split_column = _split_column(table.path, rows)
+    width_is_the_images = _width_is_the_images(table.path, rows, box_format)
     if not box_format:
-        doubts.warn_of_box_format(path, [(row.numbers, row.named_format) for row in rows])
+        listed = [row.numbers for row in rows if not row.named_format]
+        in_columns = [row.numbers for row in rows if row.named_format == "xywh"]
+        doubts.warn_of_box_format(table.path, listed, in_columns)
+
     entries = []
     for row in rows:
-        split = _stated_split(row, column) if column else named_split
-        with _reading(row.origin):
-            image = images.find(row.origin, str(_first(row.cells, _IMAGE)), split=split or "")
-            entries.append((split, _referent(row, image, images.root, box_format, has_image_sides)))
-    if column and (unstated := [referent.origin for split, referent in entries if not split]):
-        _log.warning(
-            "%d rows leave %s empty, and are trained on: %s.", len(unstated), column, abridge(unstated)
-        )
+        split = _stated_split(row, split_column) if split_column else ""
+        split = split or table.split
+        with naming_errors(row.origin):
+            names = [f"{table.folder}/{row.image()}", row.image()] if table.folder else [row.image()]
+            referent = Referent(
+                image=images.find(row.origin, *names, split=split),
+                box=row.box(box_format),
+                size=row.image_size(width_is_the_images),
+                sentences=row.sentences(),
+                mask=row.mask(images.root / table.folder),
+                origin=row.origin,
+            )
+        entries.append(_Entry(split, referent))
     return entries
 
 
-def _splits_of_folders(referents: Sequence[Referent]) -> list[str | None]:
-    """The split that each image's folder is named for, if there is both a training folder and another."""
-    splits = [next(filter(None, map(split_named, Path(x.image).parts[-2::-1])), None) for x in referents]
-    if not {"train"} < set(splits) - {None}:
-        return [None] * len(referents)
+def _split_of_image(image: str) -> str:
+    """The split that the nearest such folder above an image is named for, or ""."""
+    for folder in Path(image).parents:
+        split = split_named(folder.name)
+        if split:
+            return split
+    return ""
+
+
+def _with_splits_of_folders(entries: list[_Entry]) -> list[_Entry]:
+    """Takes the splits from the images' folders, if those name both the training split and another."""
+    by_folder = [_Entry(_split_of_image(entry.referent.image), entry.referent) for entry in entries]
+    splits = {entry.split for entry in by_folder if entry.split}
+    if "train" not in splits or len(splits) < 2:
+        return entries
     _log.info("The table has no split column, so the images' folders give the splits.")
-    return splits
+    return by_folder
 
 
-def _pass_over_other_images(images: ImageIndex, referents: Sequence[Referent], screen: Screen) -> None:
-    used = {os.path.normpath(images.root / referent.image) for referent in referents}
-    used |= {os.path.normpath(referent.mask) for referent in referents if isinstance(referent.mask, Path)}
-    others = (name for name in images.paths if os.path.normpath(images.root / name) not in used)
-    screen.pass_over("images that no row names", others)
+def _warn_of_rows_without_split(entries: Sequence[_Entry]) -> None:
+    unstated = [entry.referent.origin for entry in entries if not entry.split]
+    if 0 < len(unstated) < len(entries):
+        _log.warning("%d rows have no split, and are trained on: %s.", len(unstated), abridge(unstated))
 
 
-def read_table(config: ConfigDict, root: Path, screen: Screen) -> Splits:
-    """Each row is an example. A row whose split nothing states is for training."""
-    paths, images = _chosen_tables(config, root), ImageIndex(root)
-    screen.layout = f"the table {', '.join(path.name for path in paths)} in {root}"
-    entries = []
-    for path in paths:
-        # A lone table may have a word such as "test" in its name for any reason.
-        named_split = _split_of_file(path) if len(paths) > 1 else split_named(path.stem)
-        entries += _read_one(path, images, config.data.box_format, named_split)
-    names = [split for split, _ in entries]
-    referents = [referent for _, referent in entries]
-    if not any(names):
-        names = _splits_of_folders(referents)
-    _pass_over_other_images(images, referents, screen)
+def _unused_images(images: ImageIndex, entries: Sequence[_Entry]) -> list[str]:
+    used = set()
+    for _, referent in entries:
+        used.add(os.path.normpath(images.root / referent.image))
+        if isinstance(referent.mask, Path):
+            used.add(os.path.normpath(referent.mask))
+    return [name for name in images.paths if os.path.normpath(images.root / name) not in used]
+
+
+def _unread_tables(root: Path, chosen: Sequence[_Table]) -> list[str]:
+    """The files beside the chosen tables that are named for a split, such as test.json beside train.csv."""
+    read_paths = {table.path for table in chosen}
+    candidates = files_in(root, *_TABLE_PATTERNS, "*.json")
+    return [path.name for path in candidates if path not in read_paths and _split_of_file(path)]
+
+
+def read(root: Path, name: str = "", box_format: str = "") -> Annotations:
+    """Reads the tables in `root`. A row whose split nothing states is for training.
+
+    Args:
+        name: The table's file. Empty: the only one, or one for each split.
+        box_format: One of `BOX_FORMATS`. Empty: by the columns' names, and "xywh" for a list in one cell.
+    """
+    chosen = _chosen_tables(root, name)
+    images = ImageIndex(root)
+    entries = [entry for table in chosen for entry in _read_entries(table, images, box_format)]
+    if not any(entry.split for entry in entries):
+        entries = _with_splits_of_folders(entries)
+    _warn_of_rows_without_split(entries)
+
     splits = collections.defaultdict(list)
-    for name, referent in zip(names, referents, strict=True):
-        splits[name or "train"].append(referent)
-    return dict(splits)
+    for split, referent in entries:
+        splits[split or "train"].append(referent)
+    names = ", ".join(str(Path(table.folder, table.path.name)) for table in chosen)
+    passed_over = {
+        "images that no row names": _unused_images(images, entries),
+        "other tables": _unread_tables(root, chosen),
+    }
+    return Annotations(root, dict(splits), f"the table {names} in {root}", passed_over)

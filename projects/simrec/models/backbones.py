@@ -1,4 +1,7 @@
-"""Visual backbones. Each maps images [B, 3, H, W] in 0 … 1 to feature maps at strides 8, 16 and 32."""
+"""The project's own visual backbones: CSPDarknet, DarkNet53 and ResNets.
+
+A "unit" is a convolution, batch norm and an activation. Upstream's checkpoints decide the layers' names.
+"""
 
 import functools
 import re
@@ -13,14 +16,21 @@ from core.tree import Params
 
 BACKBONES = ("cspdarknet", "darknet53", "resnet18", "resnet34", "resnet50", "resnet101")
 LEAKY_SLOPE = 0.1
+
+_leaky_relu_ = functools.partial(nn.functional.leaky_relu_, negative_slope=LEAKY_SLOPE)
+leaky_unit = functools.partial(ConvUnit, activation=_leaky_relu_)
 silu_unit = functools.partial(ConvUnit, activation=nn.functional.silu)
-leaky_unit = functools.partial(
-    ConvUnit, activation=functools.partial(nn.functional.leaky_relu_, negative_slope=LEAKY_SLOPE)
-)
+
+
+def count_frozen(stages: int, trained_stages: int) -> int:
+    """How many of the first stages are frozen when the last `trained_stages` train, or all if negative."""
+    if trained_stages < 0:
+        return 0
+    return max(0, stages - trained_stages)
 
 
 class _Residuals(Block):
-    """Branches of a 1×1 and a 3×3 unit, each added to its input unless `skip` is off."""
+    """`count` times x ← x + unit₃ₓ₃(unit₁ₓ₁(x)), through `hidden` channels. Without `skip`, x isn't added."""
 
     def __init__(
         self, unit: Callable[..., nn.Module], width: int, hidden: int, count: int, skip: bool = True
@@ -37,7 +47,9 @@ class _Residuals(Block):
         return x
 
 
-class _CrossStage(nn.Module):
+class _CrossStagePartial(nn.Module):
+    """A CSP stage (Wang et al., 2020): half of the channels go through the residuals, and half past them."""
+
     def __init__(self, width: int, count: int) -> None:
         super().__init__()
         half = width // 2
@@ -47,50 +59,66 @@ class _CrossStage(nn.Module):
         self.m = _Residuals(silu_unit, half, half, count)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.cv3(torch.cat([self.m(self.cv1(x)), self.cv2(x)], 1))
+        through = self.m(self.cv1(x))
+        past = self.cv2(x)
+        return self.cv3(torch.cat([through, past], 1))
 
 
 class _PyramidPooling(nn.Module):
+    """YOLOv5's SPPF: cv2([u, Pu, P²u, P³u]), where u = cv1(x) and P is a 5×5 max-pool of stride 1."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.cv1, self.cv2 = silu_unit(width, width // 2, 1), silu_unit(2 * width, width, 1)
+        self.cv1 = silu_unit(width, width // 2, 1)
+        self.cv2 = silu_unit(2 * width, width, 1)
 
     def forward(self, x: Tensor) -> Tensor:
         levels = [self.cv1(x)]
         for _ in range(3):
-            levels.append(nn.functional.max_pool2d(levels[-1], 5, 1, 2))
+            levels.append(nn.functional.max_pool2d(levels[-1], kernel_size=5, stride=1, padding=2))
         return self.cv2(torch.cat(levels, 1))
 
 
-def _cspdarknet(base: int, deep: Callable[[int], int]) -> list[nn.Module]:
-    stages: list[nn.Module] = [silu_unit(3, 2 * base, 6, 2)]
-    for level, count in enumerate((3, 6, 9, 3), 2):
-        stages += [silu_unit(base << level - 1, base << level, 3, 2), _CrossStage(base << level, deep(count))]
-    return [*stages, _PyramidPooling(32 * base)]
+def _cspdarknet_stages(base: int, depth: float) -> list[nn.Module]:
+    """The ten stages of YOLOv5's backbone."""
+    width = 2 * base
+    stages: list[nn.Module] = [silu_unit(3, width, 6, stride=2)]
+    for count in (3, 6, 9, 3):
+        stages.append(silu_unit(width, 2 * width, 3, stride=2))
+        width *= 2
+        stages.append(_CrossStagePartial(width, round(depth * count)))
+    stages.append(_PyramidPooling(width))
+    return stages
 
 
-def _darknet53(base: int, deep: Callable[[int], int]) -> list[nn.Module]:
-    stages: list[nn.Module] = [leaky_unit(3, base, 3)]
-    for level, count in enumerate((1, 2, 8, 8, 4), 1):
-        width = base << level
-        stages += [
-            leaky_unit(width // 2, width, 3, 2),
-            _Residuals(leaky_unit, width, width // 2, deep(count)),
-        ]
-    plain = _Residuals(leaky_unit, width, width // 2, deep(2), skip=False)
-    return [*stages, plain, leaky_unit(width, width // 2, 1), leaky_unit(width // 2, width, 3)]
+def _darknet53_stages(base: int, depth: float) -> list[nn.Module]:
+    """The eleven stages of DarkNet53 (Redmon and Farhadi, 2018), then the three that YOLOv3 adds."""
+    width = base
+    stages: list[nn.Module] = [leaky_unit(3, width, 3)]
+    for count in (1, 2, 8, 8, 4):
+        stages.append(leaky_unit(width, 2 * width, 3, stride=2))
+        width *= 2
+        stages.append(_Residuals(leaky_unit, width, width // 2, round(depth * count)))
+    stages.append(_Residuals(leaky_unit, width, width // 2, round(depth * 2), skip=False))
+    stages.append(leaky_unit(width, width // 2, 1))
+    stages.append(leaky_unit(width // 2, width, 3))
+    return stages
 
 
 class Backbone(nn.Module):
-    """One of `BACKBONES`, as a list of stages.
+    """Images [B, 3, H, W] in 0 … 1 → three maps [B, C, H / s, W / s], at strides s = 8, 16 and 32.
 
     Args:
-        base: The darknets' widths are multiples of this; their last is 32 times it.
-        depth: Scales their numbers of residual branches.
+        name: One of `BACKBONES`.
+        base: A darknet's widths are multiples of this; its last is 32 times it.
+        depth: Scales a darknet's numbers of residual branches.
         trained_stages: How many of the last stages train; negative for all.
-        frozen_statistics: The other stages' batch norm keeps its running statistics in training too.
-        statistics: The pixels' mean and standard deviation. Without them, only a ResNet's input is
-            normalised.
+        frozen_statistics: Whether the other stages' batch norm stays in evaluation mode.
+        statistics: The pixels' (mean, std). Without them, a ResNet takes ImageNet's and a darknet none.
+
+    Attributes:
+        taps: The numbers of the stages that give the three maps.
+        widths: Their channels.
     """
 
     def __init__(
@@ -103,42 +131,51 @@ class Backbone(nn.Module):
         statistics: Sequence[Sequence[float]] = (),
     ) -> None:
         super().__init__()
-        self.standardizes, self._statistics = name.startswith("resnet"), statistics
-        if self.standardizes:
+        is_resnet = name.startswith("resnet")
+        self.widths: Sequence[int] = (8 * base, 16 * base, 32 * base)
+        if is_resnet:
             resnet = ResNet(name)
-            stages, self.taps, self.widths = [resnet.stem, *resnet.layers], (2, 3, 4), resnet.widths[1:]
+            stages = [resnet.stem, *resnet.layers]
+            self.taps = (2, 3, 4)
+            self.widths = resnet.widths[1:]
+        elif name == "cspdarknet":
+            stages = _cspdarknet_stages(base, depth)
+            self.taps = (4, 6, 9)
         else:
-            build, self.taps = (_cspdarknet, (4, 6, 9)) if name == "cspdarknet" else (_darknet53, (6, 8, 13))
-            stages = build(base, lambda count: round(depth * count))
-            self.widths = (8 * base, 16 * base, 32 * base)
+            stages = _darknet53_stages(base, depth)
+            self.taps = (6, 8, 13)
         self.stages = nn.ModuleList(stages)
-        frozen = max(0, len(stages) - trained_stages) if trained_stages >= 0 else 0
+
+        frozen = count_frozen(len(stages), trained_stages)
         self.stages[:frozen].requires_grad_(False)
-        self._settled = frozen if frozen_statistics else 0
+        self._stages_in_eval_mode = frozen if frozen_statistics else 0
+        self._normalizes = is_resnet or bool(statistics)
+        self._statistics = statistics
 
     @staticmethod
     def from_resnet(tensors: Params) -> Params:
-        """A `core.nn.ResNet`'s tensors under a model's names, without its classifier."""
-
-        def stage(match: re.Match[str]) -> str:
-            return f"backbone.stages.{int(match[1]) + 1 if match[1] else 0}"
-
-        return {
-            re.sub(r"^(?:stem|layers\.(\d))", stage, n): x
-            for n, x in tensors.items()
-            if not n.startswith("logits.")
-        }
+        """A `core.nn.ResNet`'s tensors under a `Grounder`'s names, without its classifier."""
+        renamed = {}
+        for name, tensor in tensors.items():
+            layer = re.match(r"layers\.(\d)", name)
+            if layer:
+                renamed[f"backbone.stages.{int(layer[1]) + 1}{name[layer.end() :]}"] = tensor
+            elif not name.startswith("logits."):
+                renamed[re.sub("^stem", "backbone.stages.0", name)] = tensor
+        return renamed
 
     def train(self, mode: bool = True) -> "Backbone":
         super().train(mode)
-        self.stages[: self._settled].eval()
+        self.stages[: self._stages_in_eval_mode].eval()
         return self
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        if self.standardizes or self._statistics:
+        if self._normalizes:
             images = normalize(255 * images, *self._statistics)
-        x, maps = channels_last(images), []
+        x = channels_last(images)
+        maps = []
         for number, stage in enumerate(self.stages):
             x = stage(x)
-            maps += [x] * (number in self.taps)
+            if number in self.taps:
+                maps.append(x)
         return maps

@@ -8,18 +8,19 @@ from torch import Tensor, nn
 from core.backbones import Description, ImageBackbone, layer_groups
 from core.data.augment import normalize
 from core.errors import UserError
-from projects.simrec.models.backbones import leaky_unit
+from projects.simrec.models.backbones import count_frozen, leaky_unit
 
 _STRIDES = (8, 16, 32)
+_COORDINATE_CHANNELS = 2
 
 
 class PretrainedBackbone(ImageBackbone):
-    """Images [B, 3, H, W] in 0 … 1 → the network's feature maps.
+    """Images [B, 3, H, W] in 0 … 1 → the network's maps [B, C, h, w]: one from a transformer, else several.
 
     Args:
         trained_stages: How many of its last layers or stages train; negative for all of the network.
-        frozen_statistics: The others stay in evaluation mode, without dropout or new batch statistics.
-        statistics: The pixels' mean and standard deviation, in place of the network's own.
+        frozen_statistics: Whether the others stay in evaluation mode, without dropout or batch statistics.
+        statistics: The pixels' (mean, std), in place of the network's own.
     """
 
     def __init__(
@@ -32,66 +33,87 @@ class PretrainedBackbone(ImageBackbone):
         super().__init__(description)
         if not description["map_widths"]:
             raise UserError(f"{description['location']} gives no feature maps, which grounding needs.")
-        self._mean, self._std = statistics or (description["view"]["mean"], description["view"]["std"])
+        self._statistics = statistics or (description["view"]["mean"], description["view"]["std"])
+
+        # The first group is the stem, and each other one a block.
         params = dict(self.named_parameters("backbone"))
         groups = layer_groups(description, "backbone", params)
-        frozen = max(0, len(groups) - trained_stages) if trained_stages >= 0 else 0
-        for group in groups[:frozen]:
+        frozen_groups = count_frozen(len(groups), trained_stages)
+        for group in groups[:frozen_groups]:
             for name in group:
                 params[name].requires_grad_(False)
-        self._settles = frozen_statistics and frozen > 0
-        self._trained_blocks = description["blocks"][max(0, frozen - 1) :]
+        frozen_blocks = max(0, frozen_groups - 1)
+        self._trained_blocks = description["blocks"][frozen_blocks:]
+        self._stays_in_eval_mode = frozen_statistics and frozen_groups > 0
 
     def train(self, mode: bool = True) -> "PretrainedBackbone":
-        super().train(mode and not self._settles)
+        super().train(mode and not self._stays_in_eval_mode)
         for block in self._trained_blocks:
             self.network.get_submodule(block).train(mode)
         return self
 
     def forward(self, images: Tensor) -> list[Tensor]:  # type: ignore[override]
-        return self.feature_maps(normalize(255 * images, self._mean, self._std))
+        mean, std = self._statistics
+        return self.feature_maps(normalize(255 * images, mean, std))
 
 
-def _resampling(before: int, after: int, like: Tensor) -> Tensor:
-    """[after, before]: linear interpolation with half-pixel centres, widened to average when shrinking."""
+def _resampling_matrix(before: int, after: int, like: Tensor) -> Tensor:
+    """[after, before]: linear interpolation with half-pixel centres, and antialiasing when it shrinks."""
     scale = before / after
-    centres = (torch.arange(after, device=like.device) + 0.5) * scale
-    distances = (torch.arange(before, device=like.device) + 0.5 - centres[:, None]).abs()
+    output_centres = (torch.arange(after, device=like.device) + 0.5) * scale
+    input_centres = torch.arange(before, device=like.device) + 0.5
+    distances = (input_centres - output_centres[:, None]).abs()
     weights = (1 - distances / max(1.0, scale)).clamp(min=0)
     return (weights / weights.sum(1, keepdim=True)).to(like.dtype)
 
 
-def _resized(x: Tensor, rows: int, columns: int) -> Tensor:
-    """As two matrix products, whose gradient is deterministic on a GPU, unlike that of `interpolate`."""
+def resize_map(x: Tensor, rows: int, columns: int) -> Tensor:
+    """[B, C, rows, columns], from a map [B, C, h, w], as antialiased bilinear `interpolate` gives it.
+
+    It is two matrix products, whose gradient is deterministic on a GPU, unlike that of `interpolate`.
+    """
     if x.shape[2:] == (rows, columns):
         return x
-    return _resampling(x.shape[2], rows, x) @ x @ _resampling(x.shape[3], columns, x).T
+    vertical = _resampling_matrix(x.shape[2], rows, x)
+    horizontal = _resampling_matrix(x.shape[3], columns, x)
+    return vertical @ x @ horizontal.T
 
 
 def _with_coordinates(x: Tensor) -> Tensor:
-    """Two more channels, each cell's column and row from −1 to 1, which words such as "left" refer to."""
-    down, across = (torch.linspace(-1, 1, size, device=x.device, dtype=x.dtype) for size in x.shape[2:])
-    grid = torch.stack(torch.meshgrid(across, down, indexing="xy"))
+    """Appends each cell's column and row, from −1 to 1, which words such as "left" refer to."""
+    rows = torch.linspace(-1, 1, x.shape[2], device=x.device, dtype=x.dtype)
+    columns = torch.linspace(-1, 1, x.shape[3], device=x.device, dtype=x.dtype)
+    grid = torch.stack(torch.meshgrid(columns, rows, indexing="xy"))
     return torch.cat([x, grid.expand(x.shape[0], -1, -1, -1)], 1)
 
 
 class Pyramid(nn.Module):
-    """A backbone's maps → maps of `width` + 2 channels at strides 8, 16 and 32.
+    """Projects a backbone's maps, resizes them to strides 8, 16 and 32, and appends coordinates.
 
-    A transformer's one map is resized to all three, as in ViTDet (Li et al., 2022).
+    A transformer's one map is resized to all three strides, as in ViTDet (Li et al., 2022).
+
+    Args:
+        map_widths: The channels of each of the backbone's maps, the finest first.
+        width: The channels that they are projected to.
+        dropout: The rate at which whole channels of the backbone's maps are dropped.
+
+    Attributes:
+        widths: The channels of the three results.
     """
 
     def __init__(self, map_widths: Sequence[int], width: int, dropout: float) -> None:
         super().__init__()
         self.dropout = nn.Dropout2d(dropout)
         self.projections = nn.ModuleList(leaky_unit(channels, width, 1) for channels in map_widths)
-        self.widths = (width + 2,) * len(_STRIDES)
+        self.widths = (width + _COORDINATE_CHANNELS,) * len(_STRIDES)
 
     def forward(self, maps: Sequence[Tensor], size: Sequence[int]) -> list[Tensor]:
-        """`size` is the images' (height, width)."""
+        """Three maps [B, width + 2, H / stride, W / stride], for images of `size` (H, W)."""
+        height, width = size
         projected = [layer(self.dropout(x)) for layer, x in zip(self.projections, maps, strict=True)]
-        projected = projected[:1] * (len(_STRIDES) - len(projected)) + projected
+        while len(projected) < len(_STRIDES):
+            projected.insert(0, projected[0])
         return [
-            _with_coordinates(_resized(x, size[0] // stride, size[1] // stride))
+            _with_coordinates(resize_map(x, height // stride, width // stride))
             for x, stride in zip(projected, _STRIDES, strict=True)
         ]

@@ -1,45 +1,60 @@
-"""Token ids [B, L], with 0 for padding → one sentence vector [B, D]."""
+"""The encoder that turns a sentence into one vector.
+
+Axes: B sentences, L tokens, and D channels.
+"""
 
 import torch
 from einops import rearrange
-from ml_collections import ConfigDict
 from torch import Tensor, nn
 
 from core.backbones import Description, TextBackbone
 from core.losses import full_precision
+from projects.simrec.options import TextOptions
 
 _MASKED = -1e4
-"""Finite in float16, so that a sentence of padding alone gets uniform attention."""
+"""The attention score of padding. It is finite in float16, so that padding alone gets uniform attention."""
 
 
 class _Gru(nn.Module):
-    """`nn.GRU`'s equations as a plain loop, which works under `vmap` and compiles."""
+    """A GRU (Cho et al., 2014) with `nn.GRU`'s equations, as a plain loop that compiles and works in `vmap`.
+
+    r = σ(xᵣ + hᵣ), z = σ(x_z + h_z), n = tanh(xₙ + r ⊙ hₙ), and h ← (1 − z) ⊙ n + z ⊙ h.
+    """
 
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
-        self.ih, self.hh = nn.Linear(inputs, 3 * width), nn.Linear(width, 3 * width)
+        self.ih = nn.Linear(inputs, 3 * width)
+        self.hh = nn.Linear(width, 3 * width)
+        bound = width**-0.5
         for param in self.parameters():
-            nn.init.uniform_(param, -(width**-0.5), width**-0.5)
+            nn.init.uniform_(param, -bound, bound)
 
     def forward(self, x: Tensor) -> Tensor:
-        states = [x.new_zeros(x.shape[0], self.hh.in_features)]
-        for step in self.ih(x).unbind(1):
-            (xr, xz, xn), (hr, hz, hn) = step.chunk(3, 1), self.hh(states[-1]).chunk(3, 1)
-            candidate = (xn + (xr + hr).sigmoid() * hn).tanh()
-            states.append(candidate + (xz + hz).sigmoid() * (states[-1] - candidate))
-        return torch.stack(states[1:], 1)
+        """The state [B, L, width] after each token of x [B, L, inputs]."""
+        state = x.new_zeros(x.shape[0], self.hh.in_features)
+        states = []
+        for token in self.ih(x).unbind(1):
+            x_reset, x_update, x_new = token.chunk(3, 1)
+            h_reset, h_update, h_new = self.hh(state).chunk(3, 1)
+            reset = (x_reset + h_reset).sigmoid()
+            candidate = (x_new + reset * h_new).tanh()
+            update = (x_update + h_update).sigmoid()
+            state = candidate + update * (state - candidate)
+            states.append(state)
+        return torch.stack(states, 1)
 
 
-class _Norm(nn.Module):
-    """Unlike `nn.LayerNorm`, it divides by the unbiased deviation plus ε, as upstream's weights expect."""
+class _LayerNorm(nn.Module):
+    """Unlike `nn.LayerNorm`, it divides by the unbiased std plus ε, as upstream's weights expect."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.weight, self.bias = nn.Parameter(torch.ones(width)), nn.Parameter(torch.zeros(width))
+        self.weight = nn.Parameter(torch.ones(width))
+        self.bias = nn.Parameter(torch.zeros(width))
 
     def forward(self, x: Tensor) -> Tensor:
-        deviation, mean = torch.std_mean(full_precision(x), -1, keepdim=True)
-        return self.weight * (x - mean) / (deviation + 1e-6) + self.bias
+        std, mean = torch.std_mean(full_precision(x), -1, keepdim=True)
+        return self.weight * (x - mean) / (std + 1e-6) + self.bias
 
 
 def _mlp(inputs: int, hidden: int, outputs: int, dropout: float, bias: bool = True) -> nn.Sequential:
@@ -48,64 +63,87 @@ def _mlp(inputs: int, hidden: int, outputs: int, dropout: float, bias: bool = Tr
     )
 
 
-class _Layer(nn.Module):
-    """Post-norm self-attention, without positions."""
+class _AttentionLayer(nn.Module):
+    """A post-norm transformer layer (Vaswani et al., 2017). The GRU before it supplies the words' order."""
 
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
-        self.heads, self.dropout = heads, nn.Dropout(dropout)
-        self.q, self.k, self.v, self.merge = (nn.Linear(width, width) for _ in range(4))
+        self.heads = heads
+        self.dropout = nn.Dropout(dropout)
+        self.q = nn.Linear(width, width)
+        self.k = nn.Linear(width, width)
+        self.v = nn.Linear(width, width)
+        self.merge = nn.Linear(width, width)
         self.ffn = _mlp(width, 4 * width, width, dropout)
-        self.norm1, self.norm2 = _Norm(width), _Norm(width)
+        self.norm1 = _LayerNorm(width)
+        self.norm2 = _LayerNorm(width)
 
-    def forward(self, x: Tensor, padding: Tensor) -> Tensor:
-        q, k, v = (
-            rearrange(layer(x), "b l (h d) -> b h l d", h=self.heads) for layer in (self.q, self.k, self.v)
-        )
-        scores = (q @ k.mT * q.shape[-1] ** -0.5).masked_fill(padding[:, None, None], _MASKED)
-        mixed = rearrange(self.dropout(scores.softmax(-1)) @ v, "b h l d -> b l (h d)")
-        x = self.norm1(x + self.dropout(self.merge(mixed)))
+    def _split_heads(self, x: Tensor) -> Tensor:
+        return rearrange(x, "b l (h d) -> b h l d", h=self.heads)
+
+    def forward(self, x: Tensor, is_padding: Tensor) -> Tensor:
+        """[B, L, D], from x [B, L, D] and booleans [B, L]."""
+        q = self._split_heads(self.q(x))
+        k = self._split_heads(self.k(x))
+        v = self._split_heads(self.v(x))
+        scores = q @ k.mT * q.shape[-1] ** -0.5
+        probabilities = scores.masked_fill(is_padding[:, None, None], _MASKED).softmax(-1)
+        attended = rearrange(self.dropout(probabilities) @ v, "b h l d -> b l (h d)")
+        x = self.norm1(x + self.dropout(self.merge(attended)))
         return self.norm2(x + self.dropout(self.ffn(x)))
 
 
-class _FrozenBackbone(TextBackbone):
-    """It takes no gradient, and stays in evaluation mode."""
+class _FrozenTextBackbone(TextBackbone):
+    """A pretrained text network that takes no gradient, and stays in evaluation mode."""
 
     def __init__(self, description: Description) -> None:
         super().__init__(description)
         self.requires_grad_(False)
 
-    def train(self, mode: bool = True) -> "_FrozenBackbone":
+    def train(self, mode: bool = True) -> "_FrozenTextBackbone":
         return super().train(False)
 
 
-class TextEncoder(nn.Module):
-    """Word vectors, a GRU, self-attention, and a weighted sum. Vectors from a file stay frozen.
+def _word_vectors(options: TextOptions, words: int) -> nn.Embedding:
+    """Unless `freeze_embedding` says otherwise, they are frozen exactly when they come from a file."""
+    is_frozen = options.freeze_embedding
+    if is_frozen is None:
+        is_frozen = bool(options.vectors)
+    return nn.Embedding(words, options.embedding_size).requires_grad_(not is_frozen)
 
-    Given a pretrained `network`, its tokens' features take the place of the word vectors.
+
+class TextEncoder(nn.Module):
+    """Word vectors, a GRU, self-attention, and attention pooling over the words.
+
+    Args:
+        words: The number of word vectors. Id 0 is padding.
+        network: A pretrained network, whose token features and padding id take the word vectors' place.
     """
 
-    def __init__(self, options: ConfigDict, words: int, network: Description | None = None) -> None:
+    def __init__(self, options: TextOptions, words: int, network: Description | None = None) -> None:
         super().__init__()
         width = options.width
         self.embedding: nn.Module
         if network:
-            self.embedding = TextBackbone(network) if options.encoder_trains else _FrozenBackbone(network)
+            self.embedding = TextBackbone(network) if options.encoder_trains else _FrozenTextBackbone(network)
+            self._padding = network["padding"]
+            embedding_size = network["width"]
         else:
-            is_frozen = (
-                bool(options.vectors) if options.freeze_embedding is None else options.freeze_embedding
-            )
-            self.embedding = nn.Embedding(words, options.embedding_size).requires_grad_(not is_frozen)
-        self._padding = network["padding"] if network else 0
-        self.gru = _Gru(network["width"] if network else options.embedding_size, width)
+            self.embedding = _word_vectors(options, words)
+            self._padding = 0
+            embedding_size = options.embedding_size
+        self.gru = _Gru(embedding_size, width)
         self.layers = nn.ModuleList(
-            _Layer(width, options.heads, options.dropout) for _ in range(options.layers)
+            _AttentionLayer(width, options.heads, options.dropout) for _ in range(options.layers)
         )
         self.score = _mlp(width, width // 2, 1, options.dropout, bias=False)
         self.merge = nn.Linear(width, width)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        x, padding = self.gru(self.embedding(tokens)), tokens == self._padding
+        """Sentence vectors [B, D], from token ids [B, L]."""
+        is_padding = tokens == self._padding
+        x = self.gru(self.embedding(tokens))
         for layer in self.layers:
-            x = layer(x, padding)
-        return self.merge((self.score(x).masked_fill(padding[..., None], _MASKED).softmax(1) * x).sum(1))
+            x = layer(x, is_padding)
+        word_weights = self.score(x).masked_fill(is_padding[..., None], _MASKED).softmax(1)
+        return self.merge((word_weights * x).sum(1))
