@@ -1,57 +1,75 @@
-"""Augmentation of batches of clouds [B, N, 3] and images [B, 3, H, W], each from its own key [B]."""
+"""Augments batches of clouds [B, N, C] and of images [B, 3, H, W]. Each example has its own key, [B].
+
+A point's first three channels are x, y and z, with y up.
+"""
 
 import math
 
 import torch
-from ml_collections import ConfigDict
 from torch import Tensor
 
 from core import rng
 from core.data import augment
 from projects.vipformer.geometry import take
+from projects.vipformer.options import Augmentation
+
+_NOISE_CLIP = 5
+"""In standard deviations."""
 
 
 def to_unit_sphere(points: Tensor) -> Tensor:
-    """Clouds [..., N, 3] with their centroid at 0 and their farthest point at distance 1."""
+    """Moves and scales coordinates [..., N, 3], so that the centroid is 0 and the farthest point is at 1."""
     centred = points - points.mean(-2, keepdim=True)
-    return centred / centred.norm(dim=-1, keepdim=True).amax(-2, keepdim=True).clamp(min=1e-12)
+    radius = centred.norm(dim=-1, keepdim=True).amax(-2, keepdim=True)
+    return centred / radius.clamp(min=1e-12)
 
 
-def has_normals(config: ConfigDict) -> bool:
-    """Whether the channels after x, y and z start with a normal."""
-    return config.data.normals and config.data.channels >= 6
-
-
-def _turned(vectors: Tensor, angle: Tensor) -> Tensor:
+def _rotate_about_y(vectors: Tensor, angle: Tensor) -> Tensor:
+    """Rotates vectors [B, N, 3] by `angle` [B, 1], in radians."""
     x, y, z = vectors.unbind(2)
     return torch.stack([angle.cos() * x + angle.sin() * z, y, angle.cos() * z - angle.sin() * x], 2)
 
 
-def moved(points: Tensor, keys: Tensor, options: ConfigDict, *, has_normals: bool = False) -> Tensor:
-    """Normalised, scaled, turned about y, shifted and jittered. Further channels stay, but normals turn."""
-    scale = rng.uniform(rng.fold(keys, "scale"), (1, 1), *options.scale)
+def random_pose(points: Tensor, keys: Tensor, options: Augmentation, *, has_normals: bool = False) -> Tensor:
+    """Normalises clouds [B, N, C], then scales them, rotates them about y, shifts them and adds noise.
+
+    The points keep their order. Channels after x, y and z are unchanged, except that with `has_normals` the
+    next three rotate with the cloud.
+    """
+    lowest, highest = options.scale
+    scale = rng.uniform(rng.fold(keys, "scale"), (1, 1), lowest, highest)
     angle = rng.uniform(rng.fold(keys, "angle"), (1,), -math.pi, math.pi) * options.rotation
-    places = _turned(scale * to_unit_sphere(points[..., :3]), angle)
-    extent = places.amax(1, keepdim=True) - places.amin(1, keepdim=True)
-    places = places + extent * rng.uniform(rng.fold(keys, "shift"), (1, 3), -options.shift, options.shift)
-    places = places + options.noise * rng.normal(rng.fold(keys, "noise"), (points.shape[1], 3)).clamp(-5, 5)
+    xyz = _rotate_about_y(scale * to_unit_sphere(points[..., :3]), angle)
+
+    extent = xyz.amax(1, keepdim=True) - xyz.amin(1, keepdim=True)
+    xyz = xyz + extent * rng.uniform(rng.fold(keys, "shift"), (1, 3), -options.shift, options.shift)
+    noise = rng.normal(rng.fold(keys, "noise"), (points.shape[1], 3))
+    xyz = xyz + options.noise * noise.clamp(-_NOISE_CLIP, _NOISE_CLIP)
+
+    if points.shape[2] == 3:
+        return xyz
     if has_normals:
-        return torch.cat([places, _turned(points[..., 3:6], angle), points[..., 6:]], 2)
-    return places if points.shape[2] == 3 else torch.cat([places, points[..., 3:]], 2)
+        return torch.cat([xyz, _rotate_about_y(points[..., 3:6], angle), points[..., 6:]], 2)
+    return torch.cat([xyz, points[..., 3:]], 2)
 
 
 def view(
-    points: Tensor, keys: Tensor, count: int, options: ConfigDict, *, has_normals: bool = False
+    points: Tensor, keys: Tensor, count: int, options: Augmentation, *, has_normals: bool = False
 ) -> Tensor:
-    """A random view of `count` points: `moved`, and then thinned."""
+    """A random view [B, count, C] of clouds [B, N, C]: a subset, in a `random_pose`, with point dropout.
+
+    Dropped points are overwritten with the first one, so that every cloud keeps its size.
+    """
     if count < points.shape[1]:
-        points = take(points, rng.permutation(rng.fold(keys, "subset"), points.shape[1])[:, :count])
-    points = moved(points, keys, options, has_normals=has_normals)
-    share = rng.uniform(rng.fold(keys, "share"), (1, 1), 0, options.thinning)
-    return torch.where(rng.uniform(rng.fold(keys, "thin"), (count, 1)) < share, points[:, :1], points)
+        order = rng.permutation(rng.fold(keys, "subset"), points.shape[1])
+        points = take(points, order[:, :count])
+    points = random_pose(points, keys, options, has_normals=has_normals)
+    drop_rate = rng.uniform(rng.fold(keys, "share"), (1, 1), 0, options.thinning)
+    is_dropped = rng.uniform(rng.fold(keys, "thin"), (count, 1)) < drop_rate
+    return torch.where(is_dropped, points[:, :1], points)
 
 
-def image_view(images: Tensor, keys: Tensor, options: ConfigDict) -> Tensor:
-    """uint8 images, colour-jittered, mirrored at random and normalised."""
+def image_view(images: Tensor, keys: Tensor, options: Augmentation) -> Tensor:
+    """Flips uint8 images [B, 3, H, W] at random, jitters their colours, and normalises them as ImageNet's."""
     images = augment.flip(images, keys, options.flip).float()
     return augment.normalize(augment.color_jitter(images, keys, options.color_jitter))

@@ -1,139 +1,183 @@
-"""Builds the splits and the spec.
+"""Loads the splits and the spec.
 
-Fine-tuning has "train", "val" and "test". In pretraining, "train" is unlabelled; the SVM is fitted on "probe"
-and scored on "val" and "test", and "test_pairs" has held-out shapes with renderings, for retrieval.
+Fine-tuning has "train", "val" and "test". In pretraining, "train" is used without labels; the SVM is fitted
+on "probe" and scored on "val" and "test"; and "test_pairs" has held-out shapes whose renderings are retrieved.
 """
 
 import dataclasses
 import functools
-import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from core import classify
-from core.data import Data, Screen, Source, Spec, hold_out, open_root, with_validation
+from core.data import Data, Screen, Source, Spec, hold_out, open_root
 from core.data.folders import numbered
+from core.data.images import IMAGE_SUFFIXES
 from core.data.packed import is_folder
 from core.errors import UserError
-from projects.vipformer import configs, layouts, synthetic
-from projects.vipformer.layouts import Collection
+from projects.vipformer import configs, layouts, screening, synthetic
 from projects.vipformer.parts import data as parts_data
-from projects.vipformer.shapes import Shapes
+from projects.vipformer.shape_files import SHAPE_SUFFIXES
+from projects.vipformer.shapes import NO_LABEL, Collection, Shapes
+from projects.vipformer.spec import ShapeSpec
 
-_log = logging.getLogger(__name__)
+_TRAINING_SHAPES = {"shapenet": 43_783, "modelnet40": 9_840, "scanobjectnn": 2_309}
+_CLASSES = {"modelnet40": 40, "scanobjectnn": 15}
 
 
-def default_spec(config: ConfigDict) -> Spec:
-    """What can be said of the data without reading it. Classes are numbered."""
+def default_spec(config: ConfigDict) -> ShapeSpec:
+    """The spec without reading any data: the published sets' sizes, and ModelNet40's for any other set."""
     if config.train.stage == "segment":
         return parts_data.default_spec()
-    sizes = {"shapenet": (43_783, 40), "scanobjectnn": (2_309, 15)}
-    examples, classes = sizes.get(config.data.dataset, (9_840, 40))
-    return {"examples": examples, "classes": numbered(classes), "images": True}
+    return ShapeSpec(
+        examples=_TRAINING_SHAPES.get(config.data.dataset, _TRAINING_SHAPES["modelnet40"]),
+        classes=numbered(_CLASSES.get(config.data.dataset, _CLASSES["modelnet40"])),
+        images=True,
+    )
 
 
-def load(config: ConfigDict, spec: Spec | None = None) -> Data:
+def load(config: ConfigDict, spec: ShapeSpec | None = None) -> Data:
     """The data for training or, given the spec of some weights, for scoring them."""
     configs.check(config)
     if config.train.stage == "segment":
         return parts_data.load(config, spec)
-    layout, screen = layouts.LAYOUTS[config.data.dataset], Screen(config)
-    generated = config.data.synthetic_shapes and not config.data.root
-    root = (
-        synthetic.folder(config)
-        if generated
-        else open_root(
-            config, layout, functools.partial(layouts.fits, config), in_place=layouts.EXAMPLE_SUFFIXES
-        )
-    )
-    splits, found = (_finetuning if config.train.stage == "finetune" else _pretraining)(
-        config, root, spec, screen
-    )
+
+    layout = layouts.LAYOUTS[config.data.dataset]
+    is_synthetic = configs.is_synthetic(config)
+    if is_synthetic:
+        root = synthetic.folder(config)
+    else:
+        fits = functools.partial(layouts.fits, config)
+        root = open_root(config, layout, fits, in_place=SHAPE_SUFFIXES | IMAGE_SUFFIXES)
+
+    screen = Screen(config)
+    load_stage = _load_finetuning if config.train.stage == "finetune" else _load_pretraining
+    splits, scanned = load_stage(config, root, spec, screen)
     if spec is None and "train" not in splits:
         raise UserError(f"{root} has no training shapes. Lay it out as\n{layout}")
-    return screen.data(splits, found, root.name if generated else "").limited(config.data.limit)
+    return screen.data(splits, scanned, root.name if is_synthetic else "").limited(config.data.limit)
 
 
-def _with_enough_points(config: ConfigDict, collection: Collection, *keys: str) -> Collection:
-    stored = min(shapes.points.shape[1] for shapes in collection.splits.values())
-    for key in keys:
-        if config[key] > stored:
-            raise UserError(f"{key} is {config[key]}, but the data's clouds have {stored} points.")
-    return collection
-
-
-def _labelled(config: ConfigDict, collection: Collection, screen: Screen | None = None) -> dict[str, Shapes]:
-    """The shapes that have a class. The `screen` is told of the others."""
-    unused = (-1, *config.data.ignored_labels)
-    if screen:
-        for shapes in collection.splits.values():
-            rows = np.flatnonzero(np.isin(shapes.class_labels(), unused))
-            screen.pass_over("shapes without a class, or in data.ignored_labels", map(shapes.name, rows))
-    kept = {name: x.where(~np.isin(x.labels, unused)) for name, x in collection.splits.items()}
-    return {name: shapes for name, shapes in kept.items() if len(shapes)}
-
-
-def _finetuning(
-    config: ConfigDict, root: Path, spec: Spec | None, screen: Screen
-) -> tuple[dict[str, Source], Spec]:
-    collection = layouts.read(config, root, config.data.dataset, screen, (spec or {}).get("classes", ()))
-    _with_enough_points(config, collection, "data.points", "eval.points")
+def _load_finetuning(
+    config: ConfigDict, root: Path, spec: ShapeSpec | None, screen: Screen
+) -> tuple[dict[str, Source], ShapeSpec]:
+    known_classes = spec.get("classes", ()) if spec else ()
+    collection = layouts.read(config, root, config.data.dataset, screen, known_classes)
+    _require_points(collection, "data.points", config.data.points)
+    _require_points(collection, "eval.points", config.eval.points)
     if len(collection.classes) < 2:
         raise UserError(
             f"Fine-tuning needs shapes of two or more classes, and {root} has {len(collection.classes)}."
         )
-    labelled = _labelled(config, collection, screen)
-    labels = labelled["train"].class_labels() if "train" in labelled else None
-    splits, counts = classify.prepared_splits(config, labelled, labels, collection.classes)
-    return splits, {"classes": collection.classes, "stored_clouds": collection.stored} | counts
+    for shapes in collection.splits.values():
+        unlabelled = shapes.where(~_has_class(shapes, config.data.ignored_labels))
+        screen.pass_over("shapes without a class, or in data.ignored_labels", unlabelled.names())
+    splits, class_counts = _labelled_splits(config, collection)
+    return splits, ShapeSpec(classes=collection.classes, stored_clouds=collection.stored) | class_counts
 
 
-def _rendered(shapes: Shapes, size: tuple[int, int]) -> Shapes:
-    """Those of the shapes that have renderings, read with them."""
-    counts = shapes.renderings.counts if shapes.renderings else np.zeros(len(shapes.labels))
-    return dataclasses.replace(shapes.where(counts > 0), image_size=size)
+def _load_pretraining(
+    config: ConfigDict, root: Path, spec: ShapeSpec | None, screen: Screen
+) -> tuple[dict[str, Source], ShapeSpec]:
+    is_scoring = spec is not None
+    has_images = config.loss.mode != "imc-only" and (spec is None or spec.get("images", True))
+    # Scoring weights needs ShapeNet only for retrieval, and does without it.
+    can_retrieve = has_images and is_folder(root / "ShapeNet")
+    if is_scoring and config.data.dataset == "shapenet" and not can_retrieve:
+        own = Collection({}, [])
+    else:
+        own = layouts.read(config, root, config.data.dataset, screen)
+        _require_points(own, "data.points", config.data.points)
 
-
-def _pretraining(
-    config: ConfigDict, root: Path, spec: Spec | None, screen: Screen
-) -> tuple[dict[str, Source], Spec]:
-    images = config.loss.mode != "imc-only" and (spec or {}).get("images", True)
-    # Scoring weights on another set needs the pretraining shapes only for retrieval.
-    absent = config.data.dataset == "shapenet" and not (images and is_folder(root / "ShapeNet"))
-    own = Collection({}, [])
-    if spec is None or not absent:
-        own = _with_enough_points(
-            config, layouts.read(config, root, config.data.dataset, screen), "data.points"
-        )
-    splits: dict[str, Source] = {name: x for name, x in own.splits.items() if name == "train"}
-    if images and splits:
-        rendered = {
-            name: _rendered(shapes, configs.image_size(config)) for name, shapes in own.splits.items()
-        }
-        if spec is None and not len(rendered["train"]):
+    splits: dict[str, Source] = {}
+    pairs = None
+    if "train" in own.splits and has_images:
+        splits, pairs = _rendered_splits(own, configs.image_size(config), config.data.retrieval_holdout, screen)
+        if not splits and not is_scoring:
             raise UserError(
                 f"No shape in {root} has an image. Set --config.loss.mode=imc-only, or lay it out as\n"
                 + layouts.LAYOUTS[config.data.dataset]
             )
-        bare = np.flatnonzero(~np.isin(own.splits["train"].rows, rendered["train"].rows))
-        screen.pass_over("shapes that have no image to pretrain with", map(own.splits["train"].name, bare))
-        splits = {"train": rendered["train"]} if len(rendered["train"]) else {}
-        if len(rendered.get("test", ())):
-            splits["pairs"] = rendered["test"]
-        elif splits and config.data.retrieval_holdout:
-            splits["train"], splits["pairs"] = hold_out(splits["train"], config.data.retrieval_holdout)
+    elif "train" in own.splits:
+        splits["train"] = own.splits["train"]
 
-    probe = (
-        own if config.data.probe in ("own", "none") else layouts.read(config, root, config.data.probe, screen)
-    )
-    has_probe = config.data.probe != "none" and len(probe.classes) > 1
-    labelled = with_validation(_labelled(config, probe), config.data.holdout) if has_probe else {}
-    if "train" in labelled and len(labelled) > 1:
-        _with_enough_points(config, probe, "eval.points")
-        splits |= {"probe": labelled.pop("train")} | labelled
-    if "pairs" in splits:
-        _with_enough_points(config, own, "eval.points")
-        splits["test_pairs"] = splits.pop("pairs")
-    return splits, {"images": images, "probe_classes": probe.classes, "stored_clouds": probe.stored}
+    probed = own
+    if config.data.probe not in ("own", "none"):
+        probed = layouts.read(config, root, config.data.probe, screen)
+    splits |= _probe_splits(config, probed)
+    if pairs is not None:
+        _require_points(own, "eval.points", config.eval.points)
+        splits["test_pairs"] = pairs
+
+    for name, shapes in own.splits.items():
+        is_probed = probed is own and name in splits
+        is_retrieved = name == "test" and pairs is not None
+        if name != "train" and not is_probed and not is_retrieved:
+            screen.pass_over(f"{name} shapes that nothing scores", shapes.names(), "See data.probe.")
+    return splits, ShapeSpec(images=has_images, probe_classes=probed.classes, stored_clouds=probed.stored)
+
+
+def _rendered_splits(
+    collection: Collection, image_size: tuple[int, int], holdout: float, screen: Screen
+) -> tuple[dict[str, Source], Source | None]:
+    """The "train" split of the shapes that have images, if any do; and those to retrieve, if there are any.
+
+    The latter are the test shapes that have images, or else a share `holdout` of the training ones.
+    """
+    all_train = collection.splits["train"]
+    without_images = all_train.where(~_has_images(all_train))
+    screen.pass_over("shapes that have no image to pretrain with", without_images.names())
+    rendered = {
+        name: dataclasses.replace(shapes.where(_has_images(shapes)), image_size=image_size)
+        for name, shapes in collection.splits.items()
+    }
+    train = rendered["train"]
+    test = rendered.get("test")
+    splits: dict[str, Source] = {"train": train} if len(train) else {}
+    if test is not None and len(test):
+        return splits, test
+    if len(train) and holdout:
+        rest, held_out = hold_out(train, holdout)
+        return {"train": rest}, held_out
+    return splits, None
+
+
+def _probe_splits(config: ConfigDict, collection: Collection) -> dict[str, Source]:
+    """The labelled training shapes as "probe", with "val" and "test". Empty if there is nothing to score."""
+    if config.data.probe == "none" or len(collection.classes) < 2:
+        return {}
+    splits, _ = _labelled_splits(config, collection)
+    if "train" not in splits or len(splits) == 1:
+        return {}
+    _require_points(collection, "eval.points", config.eval.points)
+    return {"probe": splits.pop("train")} | splits
+
+
+def _labelled_splits(config: ConfigDict, collection: Collection) -> tuple[dict[str, Source], Spec]:
+    """`classify.prepared_splits` of the shapes that have a class."""
+    splits = {}
+    for name, shapes in collection.splits.items():
+        labelled = shapes.where(_has_class(shapes, config.data.ignored_labels))
+        if len(labelled):
+            splits[name] = labelled
+    labels = splits["train"].class_labels() if "train" in splits else None
+    return classify.prepared_splits(config, splits, labels, collection.classes)
+
+
+def _has_class(shapes: Shapes, ignored_labels: Sequence[int]) -> np.ndarray:
+    """A mask for `Shapes.where`."""
+    return ~np.isin(shapes.labels, (NO_LABEL, *ignored_labels))
+
+
+def _has_images(shapes: Shapes) -> np.ndarray:
+    """A mask for `Shapes.where`."""
+    if shapes.renderings is None:
+        return np.zeros(len(shapes.labels), bool)
+    return shapes.renderings.counts > 0
+
+
+def _require_points(collection: Collection, key: str, count: int) -> None:
+    screening.require_points((shapes.points for shapes in collection.splits.values()), key, count)

@@ -1,12 +1,13 @@
-"""Measures of a frozen encoder, in percent: a linear SVM, few-shot episodes, and retrieval of renderings."""
+"""Scores a frozen encoder, in percent: by a linear SVM, in few-shot episodes, and by retrieving renderings."""
 
+import functools
 import itertools
 import logging
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
-from ml_collections import ConfigDict
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -14,9 +15,14 @@ from core import distributed, metrics, rng
 from core.data import Batch, Data, Source, augment
 from core.errors import UserError
 from core.inference import Runner
+from core.task import Evaluation
 from projects.vipformer import pictures
+from projects.vipformer.options import PROBE_METRICS, ProbeOptions
+from projects.vipformer.spec import ShapeSpec
 
 _log = logging.getLogger(__name__)
+_FEW_SHOT_C = 1.0
+_QUERIES_AT_ONCE = 1024
 
 
 class Labelled(NamedTuple):
@@ -26,123 +32,196 @@ class Labelled(NamedTuple):
     labels: np.ndarray
 
     def join(self, other: "Labelled | None") -> "Labelled":
-        return self if other is None else Labelled(*map(np.concatenate, zip(self, other, strict=True)))
+        """These rows, followed by those of `other` if there is one."""
+        if other is None:
+            return self
+        return Labelled(
+            np.concatenate([self.features, other.features]), np.concatenate([self.labels, other.labels])
+        )
 
 
-def svm_accuracy(train: Labelled, test: Labelled, c: float) -> float:
-    """Of scikit-learn's one-versus-one linear SVC, on unscaled features."""
+def svm_scores(train: Labelled, test: Labelled, c: float, *, balanced: bool = False) -> dict[str, float]:
+    """Fits scikit-learn's one-versus-one linear SVC on `train`, and gives the `PROBE_METRICS` of `test`.
+
+    Args:
+        c: The SVM's C, the inverse of its regularisation strength.
+        balanced: Weighs each class by the inverse of its size.
+    """
+    from sklearn.metrics import accuracy_score, f1_score, recall_score
     from sklearn.svm import SVC
 
     if len(np.unique(train.labels)) < 2:
         raise UserError(
             "The probe's training shapes are all of one class. Give it more, or set data.probe=none."
         )
-    return 100 * float(SVC(C=c, kernel="linear").fit(*train).score(*test))
+    svm = SVC(C=c, kernel="linear", class_weight="balanced" if balanced else None)
+    predicted = svm.fit(train.features, train.labels).predict(test.features)
+    fractions = {
+        "top1": accuracy_score(test.labels, predicted),
+        "balanced_top1": recall_score(test.labels, predicted, labels=np.unique(test.labels), average="macro"),
+        "macro_f1": f1_score(test.labels, predicted, average="macro"),
+    }
+    return {name: 100 * float(fraction) for name, fraction in fractions.items()}
+
+
+def svm_accuracy(train: Labelled, test: Labelled, c: float) -> float:
+    """The "top1" of `svm_scores`."""
+    return svm_scores(train, test, c)["top1"]
 
 
 def probe(
-    train: Labelled, val: Labelled | None, test: Labelled | None, choices: tuple[float, ...]
+    train: Labelled,
+    val: Labelled | None,
+    test: Labelled | None,
+    choices: Sequence[float],
+    *,
+    reported: Sequence[str] = ("top1",),
+    best: str = "top1",
+    balanced: bool = False,
 ) -> dict[str, float]:
-    """Chooses C on `val` (the first of equals), and scores that or, refitted with it, `test`."""
-    searched = val is not None and (test is None or len(choices) > 1)
-    scores = [svm_accuracy(train, val, c) for c in choices] if val is not None and searched else [0.0]
-    c = float(choices[int(np.argmax(scores))])
-    return {"top1": max(scores) if test is None else svm_accuracy(train.join(val), test, c), "svm_c": c}
+    """The linear probe. It scores `test`, after fitting on `train` and `val`; or without `test`, `val`.
+
+    Args:
+        choices: The values of C. It takes the first that scores best on `val` or, without that, the first.
+        reported: Which of the `PROBE_METRICS` to return.
+        best: The one that chooses C.
+        balanced: Weighs each class by the inverse of its size.
+
+    Returns:
+        The `reported` metrics, and the chosen C as "svm_c".
+    """
+    fit_and_score = functools.partial(svm_scores, balanced=balanced)
+    c = choices[0]
+    if val is not None and (test is None or len(choices) > 1):
+        by_choice = {choice: fit_and_score(train, val, choice) for choice in choices}
+        c = max(choices, key=lambda choice: by_choice[choice][best])
+    scores = by_choice[c] if test is None else fit_and_score(train.join(val), test, c)
+    return {name: scores[name] for name in reported} | {"svm_c": float(c)}
 
 
 def few_shot(pool: Labelled, ways: int, shots: int, queries: int, episodes: int) -> list[float]:
-    """The accuracy of each episode, whose features are standardised by its support set and given to the SVM.
+    """The SVM's accuracy in each episode. The episodes are the same in every run.
 
-    The episodes are the same in every run. There are none if fewer than `ways` classes have enough shapes.
+    An episode draws `ways` classes from the pool and, of each, `shots` support shapes and `queries` others.
+    There are no episodes if fewer than `ways` classes have that many shapes.
     """
     classes = np.flatnonzero(np.bincount(pool.labels) >= shots + queries)
-    scores = []
-    for episode in range(episodes if len(classes) >= ways else 0):
+    if len(classes) < ways:
+        return []
+    accuracies = []
+    for episode in range(episodes):
         key = rng.key(0, "episode", ways, shots, episode)
-        order = rng.permutation(rng.fold(key, "shapes"), len(pool.labels)).numpy()
         chosen = classes[rng.permutation(key, len(classes))[:ways].numpy()]
-        rows = np.stack([order[pool.labels[order] == label][: shots + queries] for label in chosen])
-        support, query = rows[:, :shots].ravel(), rows[:, shots:].ravel()
-        mean, spread = pool.features[support].mean(0), pool.features[support].std(0)
-        sets = (
-            Labelled((pool.features[x] - mean) / np.where(spread > 0, spread, 1), pool.labels[x])
-            for x in (support, query)
-        )
-        scores.append(svm_accuracy(next(sets), next(sets), 1.0))
-    return scores
+        shuffled = rng.permutation(rng.fold(key, "shapes"), len(pool.labels)).numpy()
+        rows = np.stack([shuffled[pool.labels[shuffled] == label][: shots + queries] for label in chosen])
+        accuracies.append(_episode_accuracy(pool, rows[:, :shots].ravel(), rows[:, shots:].ravel()))
+    return accuracies
+
+
+def _episode_accuracy(pool: Labelled, support_rows: np.ndarray, query_rows: np.ndarray) -> float:
+    """Both sets are standardised with the statistics of the support set."""
+    mean = pool.features[support_rows].mean(0)
+    deviation = pool.features[support_rows].std(0)
+    deviation = np.where(deviation > 0, deviation, 1)
+    support = Labelled((pool.features[support_rows] - mean) / deviation, pool.labels[support_rows])
+    query = Labelled((pool.features[query_rows] - mean) / deviation, pool.labels[query_rows])
+    return svm_accuracy(support, query, _FEW_SHOT_C)
 
 
 def retrieval(clouds: Tensor, images: Tensor) -> dict[str, float]:
-    """How often a cloud's own image is the nearest by cosine, or among the ten nearest. Both are [n, D]."""
-    gallery, hits = normalize(images).T, []
-    for rows in torch.arange(len(clouds)).split(1024):
-        hits.append(torch.stack([metrics.accuracy(clouds[rows] @ gallery, rows, k) for k in (1, 10)], 1))
+    """How often a cloud's own image is its nearest by cosine similarity, and among its ten nearest.
+
+    Args:
+        clouds, images: The projections [n, D] of n shapes, in the same order.
+    """
+    gallery = normalize(images).T
+    hits = []
+    for rows in torch.arange(len(clouds)).split(_QUERIES_AT_ONCE):
+        similarities = clouds[rows] @ gallery
+        hits.append(torch.stack([metrics.accuracy(similarities, rows, k) for k in (1, 10)], 1))
     top1, top10 = torch.cat(hits).double().mean(0).tolist()
     return {"retrieval_top1": top1, "retrieval_top10": top10, "count": len(clouds)}
 
 
-def _features(runner: Runner, source: Source, points: int) -> Labelled:
-    """On rank 0, which alone fits the probes. The others' are empty."""
-    found = runner.collect(
-        lambda model, b: {"h": model.point(b["points"][:, :points]), "y": b["label"]},
-        source,
-        everywhere=False,
-    )
-    return Labelled(*(found.get(name, torch.empty(0)).numpy() for name in "hy"))
+def evaluate(options: ProbeOptions, runner: Runner, data: Data, split: str) -> Evaluation:
+    """Retrieval on "test_pairs", the probe on "val", and on "test" the probe and the few-shot episodes."""
+    if split == "test_pairs":
+        return _retrieve_split(runner, data.splits[split], options.points)
+    probed = probe_split(options, runner, data, split)
+    scores = dict(probed.metrics) | {"count": len(data.splits[split])}
+    if split == "test" and options.episodes:
+        scores |= _few_shot_scores(options, runner, data)
+    return Evaluation(scores, figures=probed.figures)
 
 
-def probe_split(config: ConfigDict, runner: Runner, data: Data, split: str) -> dict[str, Any]:
-    """The probe on "val" or "test". All processes extract features, and rank 0 alone fits."""
-    names = [name for name in ("probe", "val", split) if name in data.splits]
-    found = {name: _features(runner, data.splits[name], config.eval.points) for name in dict.fromkeys(names)}
-    scores = distributed.from_main(
-        lambda: probe(found["probe"], found.get("val"), found.get("test"), config.eval.svm_c)
-    )
-    return scores | {
-        "map": lambda: [pictures.embedding_map(split, *found[split], data.spec["probe_classes"])]
+def probe_split(options: ProbeOptions, runner: Runner, data: Data, split: str) -> Evaluation:
+    """The probe on "val" or "test". All processes extract features, and rank 0 alone fits the SVM."""
+    features = {
+        name: _features(runner, source, options.points)
+        for name, source in data.splits.items()
+        if name in ("probe", "val", split)
     }
-
-
-def _few_shot_scores(config: ConfigDict, runner: Runner, data: Data) -> dict[str, float]:
-    options = config.eval
-    pool, *rest = (
-        _features(runner, data.splits[x], options.few_shot_points)
-        for x in ("probe", "val")
-        if x in data.splits
+    fit = functools.partial(
+        probe,
+        features["probe"],
+        features.get("val"),
+        features.get("test"),
+        options.svm_c,
+        reported=PROBE_METRICS,
+        best=options.best,
+        balanced=options.balanced,
     )
+    scored = features[split]
+    classes = cast(ShapeSpec, data.spec)["probe_classes"]
+    figures = {"map": lambda: [pictures.embedding_map(split, scored.features, scored.labels, classes)]}
+    return Evaluation(distributed.from_main(fit), figures=figures)
+
+
+def _features(runner: Runner, source: Source, points: int) -> Labelled:
+    """The features of each cloud's first `points`. They are collected on rank 0, and are empty elsewhere."""
+
+    def encode(model: Any, batch: Batch) -> Batch:
+        return {"features": model.point(batch["points"][:, :points]), "labels": batch["label"]}
+
+    collected = runner.collect(encode, source, everywhere=False)
+    if not collected:
+        return Labelled(np.empty(0), np.empty(0))
+    return Labelled(collected["features"].numpy(), collected["labels"].numpy())
+
+
+def _few_shot_scores(options: ProbeOptions, runner: Runner, data: Data) -> dict[str, float]:
+    """As upstream does, it draws the episodes from the labelled training shapes."""
+    pool = _features(runner, data.splits["probe"], options.few_shot_points)
+    if "val" in data.splits:
+        pool = pool.join(_features(runner, data.splits["val"], options.few_shot_points))
 
     def score() -> dict[str, float]:
-        results: dict[str, float] = {}
+        scores = {}
         for ways, shots in itertools.product(options.ways, options.shots):
             name = f"{ways}way_{shots}shot"
-            if scores := few_shot(
-                pool.join(rest[0] if rest else None), ways, shots, options.queries, options.episodes
-            ):
-                results |= {name: float(np.mean(scores)), f"{name}_std": float(np.std(scores))}
+            accuracies = few_shot(pool, ways, shots, options.queries, options.episodes)
+            if accuracies:
+                scores[name] = float(np.mean(accuracies))
+                scores[f"{name}_std"] = float(np.std(accuracies))
             else:
-                _log.warning(
-                    "No %s score: fewer than %d classes have %d shapes.", name, ways, shots + options.queries
-                )
-        return results
+                needed = shots + options.queries
+                _log.warning("No %s score: fewer than %d classes have %d shapes.", name, ways, needed)
+        return scores
 
     return distributed.from_main(score)
 
 
-def evaluate(config: ConfigDict, runner: Runner, data: Data, split: str) -> dict[str, Any]:
-    """Retrieval on "test_pairs"; otherwise the probe, and with "test" the few-shot episodes too."""
-
-    def project(model: Any, batch: Batch) -> dict[str, Tensor]:
+def _retrieve_split(runner: Runner, source: Source, points: int) -> Evaluation:
+    def project(model: Any, batch: Batch) -> Batch:
         return {
-            "clouds": model.point.projection(model.point(batch["points"][:, : config.eval.points])),
+            "clouds": model.point.projection(model.point(batch["points"][:, :points])),
             "images": model.image.projection(model.image(augment.normalize(batch["image"]))),
         }
 
-    if split == "test_pairs":
-        found = runner.collect(project, data.splits[split], everywhere=False)
-        if not found:
-            return {}
-        return retrieval(**found) | {"retrievals": lambda: [pictures.retrievals(data.splits[split], **found)]}
-    results = probe_split(config, runner, data, split) | {"count": len(data.splits[split])}
-    return results | (
-        _few_shot_scores(config, runner, data) if split == "test" and config.eval.episodes else {}
-    )
+    collected = runner.collect(project, source, everywhere=False)
+    if not collected:  # Only rank 0 has them.
+        return Evaluation({})
+    clouds = collected["clouds"]
+    images = collected["images"]
+    figures = {"retrievals": lambda: [pictures.retrievals(source, clouds, images)]}
+    return Evaluation(retrieval(clouds, images), figures=figures)

@@ -3,20 +3,7 @@
 from core.data import class_folders
 from core.launch import Project, launch
 from projects.vipformer import configs, data, task, weights
-from projects.vipformer.clouds import SHAPE_SUFFIXES
-
-_ARCHITECTURE = (
-    "width",
-    "heads",
-    "layers",
-    "mlp_ratio",
-    "groups",
-    "group_size",
-    "patch_width",
-    "centring",
-    "cross_layers",
-    "cross_heads",
-)
+from projects.vipformer.shape_files import SHAPE_SUFFIXES
 
 PROJECT = Project(
     name="vipformer",
@@ -25,7 +12,20 @@ PROJECT = Project(
     load_data=data.load,
     build=task.build,
     import_weights=weights.import_weights,
-    inherited_keys=(*(f"model.{key}" for key in _ARCHITECTURE), "data.channels"),
+    inherited_keys=(
+        "model.width",
+        "model.heads",
+        "model.layers",
+        "model.mlp_ratio",
+        "model.groups",
+        "model.group_size",
+        "model.patch_width",
+        "model.centring",
+        "model.cross_layers",
+        "model.cross_heads",
+        "data.channels",
+        "data.normals",
+    ),
     predict_flags={
         "category": "Part segmentation: the shapes' category. By default the name of each one's folder.",
         "pictures": "Part segmentation: the pictures' folder. By default predictions/; none if empty.",

@@ -1,51 +1,73 @@
-"""The schedule and the optimiser."""
+"""Builds the optimiser, the learning-rate schedule, and the other fields that all three stages share."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TypedDict
 
 from ml_collections import ConfigDict
+from torch import Tensor
 
 from core import optim
 from core.optim import schedules
+from core.state import State
+from core.task import EpochEnd, Recipe
 from core.train import Plateau
+from core.tree import Tree
+
+_UPSTREAM_WEIGHT_DECAY = {"sgd": 0.0, "adam": 1e-6, "adamw": 0.01}
+_STAGE_TENSORS = ("image.*", "point.projection.*", "classifier.*", "parts.*")
+"""What only one stage has. Weights from another stage may lack these, or have them to spare."""
 
 
-def spare_tensors(config: ConfigDict) -> tuple[str, ...]:
-    """Upstream stores a second cross layer, whether or not a model uses it."""
-    return ("*.trunk.later_cross.*",) if config.model.cross_layers == 1 else ()
+class SharedFields(TypedDict):
+    """The arguments of `Task` that do not depend on the stage."""
+
+    optimizer: optim.Transform
+    recipe: Recipe
+    fresh: tuple[str, ...]
+    spare: tuple[str, ...]
+    extras: Callable[[Tensor], Tree] | None
+    after_epoch: Callable[[State, EpochEnd], State] | None
 
 
 def rate_schedule(config: ConfigDict) -> optim.Schedule:
-    """The named schedule. That of "plateau" is constant, since a hook lowers the rate."""
+    """The schedule that `optim.schedule` names. "plateau" is constant here, since a hook lowers the rate."""
     options = config.optim
-    return {
-        "coswarm": schedules.warm_restarts(
-            options.cycle_epochs or config.train.epochs,
-            options.warmup_epochs,
-            "epoch",
-            floor=options.min_lr,
-            factor=options.cycle_factor,
-        ),
-        **dict.fromkeys(("cos", "cosine"), schedules.cosine(config.train.epochs, "whole_epoch")),
-        "step": schedules.staircase(options.step_epochs, options.factor, "whole_epoch"),
-        "plateau": schedules.constant,
-    }[options.schedule]
-
-
-def plateau_fields(config: ConfigDict) -> dict[str, Any]:
-    """The fields of a `Task` that the schedule "plateau" needs."""
-    if config.optim.schedule != "plateau":
-        return {}
-    plateau = Plateau(config.optim.factor, config.optim.patience)
-    return {"extras": plateau.extras, "after_epoch": plateau.after_epoch}
+    if options.schedule == "coswarm":
+        cycle = options.cycle_epochs or config.train.epochs
+        return schedules.warm_restarts(
+            cycle, options.warmup_epochs, "epoch", floor=options.min_lr, factor=options.cycle_factor
+        )
+    return optim.named_schedule(
+        options.schedule, config.train.epochs, "whole_epoch", every=options.step_epochs, factor=options.factor
+    )
 
 
 def optimizer(config: ConfigDict) -> optim.Transform:
-    """SGD with momentum, Adam or AdamW, with decay on every parameter."""
-    name, given = config.optim.name, config.optim.weight_decay
-    decay = {"sgd": 0.0, "adam": 1e-6, "adamw": 0.01}[name] if given < 0 else given
-    if name == "sgd":
-        return optim.sgd(
-            config.optim.lr, rate_schedule(config), momentum=config.optim.momentum, weight_decay=decay
-        )
-    adam = optim.adam if name == "adam" else optim.adamw
-    return adam(config.optim.lr, rate_schedule(config), weight_decay=decay)
+    """SGD with momentum, Adam or AdamW. As upstream, it decays every parameter."""
+    options = config.optim
+    weight_decay = options.weight_decay
+    if weight_decay < 0:
+        weight_decay = _UPSTREAM_WEIGHT_DECAY[options.name]
+    return optim.named_optimizer(
+        options.name, options.lr, rate_schedule(config), momentum=options.momentum, weight_decay=weight_decay
+    )
+
+
+def shared_fields(config: ConfigDict, examples: int) -> SharedFields:
+    """The fields for a training set of so many examples."""
+    fields = SharedFields(
+        optimizer=optimizer(config),
+        recipe=Recipe.from_config(config, examples),
+        fresh=_STAGE_TENSORS,
+        spare=(),
+        extras=None,
+        after_epoch=None,
+    )
+    if config.model.cross_layers == 1:
+        # Upstream's files store a second cross layer, whether or not their model used it.
+        fields["spare"] = ("*.trunk.later_cross.*",)
+    if config.optim.schedule == "plateau":
+        plateau = Plateau(config.optim.factor, config.optim.patience)
+        fields["extras"] = plateau.extras
+        fields["after_epoch"] = plateau.after_epoch
+    return fields

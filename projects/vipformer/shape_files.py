@@ -8,16 +8,26 @@ from projects.vipformer.formats import meshes, ply, text
 from projects.vipformer.formats.shape import Shape, from_columns, points_first
 from third_party import pcd
 
+
+def _read_pcd(content: bytes) -> Shape:
+    return Shape(from_columns(pcd.read_fields(content)))
+
+
 _PARSERS = {
     ".ply": ply.read_ply,
     ".off": meshes.read_off,
     ".obj": meshes.read_obj,
     ".stl": meshes.read_stl,
     ".glb": meshes.read_glb,
-    ".pcd": lambda content: Shape(from_columns(pcd.read_fields(content))),
+    ".pcd": _read_pcd,
 }
 TEXT_SUFFIXES = frozenset((".txt", ".xyz", ".pts"))
 SHAPE_SUFFIXES = TEXT_SUFFIXES | {".npy", *_PARSERS}
+
+
+def holds_shape(path: Path) -> bool:
+    """Whether a file with one of the `SHAPE_SUFFIXES` is meant as a shape. A .txt file may be notes."""
+    return path.suffix.lower() != ".txt" or text.is_cloud_text(path)
 
 
 def read_shape(path: Path) -> Shape:

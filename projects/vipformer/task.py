@@ -1,4 +1,4 @@
-"""Pretraining and fine-tuning, each as a `Task`."""
+"""Builds the `Task` of each stage. Pretraining and fine-tuning are here, and segmentation is in `parts`."""
 
 import functools
 from typing import Any
@@ -8,154 +8,178 @@ from ml_collections import ConfigDict
 from torch import Tensor
 
 from core import classify, losses, rng
-from core.data import Batch, Data, Spec
+from core.data import Batch, Data
 from core.inference import Runner
 from core.metrics import Term, Terms
-from core.task import Best, Context, Recipe, Task
+from core.task import Best, Context, Evaluation, Task
 from core.train import init_state
-from projects.vipformer import augment, configs, evaluators, inference, recipe
+from projects.vipformer import augment, configs, evaluators, inference, pictures, recipe
 from projects.vipformer.data import default_spec
 from projects.vipformer.model import Classifier, Pretrainer
+from projects.vipformer.options import Architecture, Augmentation, Objective, ProbeOptions, has_normals
 from projects.vipformer.parts import task as parts_task
+from projects.vipformer.spec import ShapeSpec
+
+_VIEWS = 2
+
+
+def build(config: ConfigDict, spec: ShapeSpec | None = None) -> Task:
+    """The task of `train.stage`. Entries that the spec lacks take their defaults from the config."""
+    configs.check(config)
+    spec = default_spec(config) | (spec or {})
+    if config.train.stage == "pretrain":
+        return _pretraining(config, spec)
+    if config.train.stage == "finetune":
+        return _finetuning(config, spec)
+    return parts_task.build(config, spec)
 
 
 def contrastive_terms(
-    options: ConfigDict, first: Tensor, second: Tensor, image: Tensor | None, weight: Tensor
+    options: Objective, first: Tensor, second: Tensor, image: Tensor | None, weight: Tensor
 ) -> Terms:
-    """loss = intra + λ · cross, as the mode has them: NT(z₁, z₂) and NT((z₁ + z₂) / 2, z_image)."""
+    """CrossPoint's objective (Afham et al., 2022): loss = intra + λ · cross.
+
+    intra = NT-Xent(z₁, z₂), and cross = NT-Xent((z₁ + z₂) / 2, z_image). The mode "imc-only" has only the
+    first term, and "cmc-only" only the second.
+
+    Args:
+        first, second: z₁ and z₂ [B, D], the projections of two views of each cloud.
+        image: z_image [B, D], that of its rendering. None in the mode "imc-only".
+        weight: [B], 0 for the rows that pad a batch and 1 for the others.
+    """
     nt_xent = functools.partial(
         losses.nt_xent, weight=weight, temperature=options.temperature, gather=options.gather
     )
-    terms = {} if options.mode == "cmc-only" else {"intra": nt_xent(first, second)}
+    terms: Terms = {}
+    totals = []
+    if options.mode != "cmc-only":
+        terms["intra"] = nt_xent(first, second)
+        totals.append(terms["intra"].total)
     if options.mode != "imc-only":
         assert image is not None
         terms["cross"] = nt_xent((first + second) / 2, image)
-    totals = [term.total * (options.cross_weight if name == "cross" else 1) for name, term in terms.items()]
-    return {"loss": Term(torch.stack(totals).sum(), 2 * weight.sum())} | terms
+        totals.append(terms["cross"].total * options.cross_weight)
+    anchors = 2 * weight.sum()  # NT-Xent averages over both halves of each pair.
+    return {"loss": Term(torch.stack(totals).sum(), anchors)} | terms
 
 
-def _example(config: ConfigDict, spec: Spec, key: Tensor, size: int) -> Batch:
+def _random_batch(
+    key: Tensor, size: int, *, points: int, channels: int, classes: int, image_size: tuple[int, int] | None
+) -> Batch:
     batch = {
-        "points": rng.uniform(
-            rng.fold(key, "points"), (size, config.data.points, config.data.channels), -1, 1
-        ),
-        "label": rng.randint(rng.fold(key, "label"), len(spec["classes"]), (size,)),
+        "points": rng.uniform(rng.fold(key, "points"), (size, points, channels), -1, 1),
+        "label": rng.randint(rng.fold(key, "label"), classes, (size,)),
     }
-    if config.train.stage == "pretrain" and config.loss.mode != "imc-only":
-        shape = (size, 3, *configs.image_size(config))
-        batch["image"] = rng.randint(rng.fold(key, "image"), 256, shape).byte()
+    if image_size:
+        batch["image"] = rng.randint(rng.fold(key, "image"), 256, (size, 3, *image_size)).byte()
     return batch
 
 
-def _task(config: ConfigDict, spec: Spec, **fields: Any) -> Task:
-    """What both stages share."""
-    return Task(
-        optimizer=recipe.optimizer(config),
-        recipe=Recipe.from_config(config, spec["examples"]),
-        example=functools.partial(_example, config, spec),
-        predict=functools.partial(inference.predict, config, spec),
-        export=inference.export(config, spec),
-        spare=recipe.spare_tensors(config),
-        **recipe.plateau_fields(config),
-        **fields,
-    )
+def _two_views(batch: Batch, context: Context, *, count: int, options: Augmentation, normals: bool) -> Batch:
+    """Makes "points" [B, 2, count, C], draws each view's first centre as "start", and augments any "image"."""
+    view_numbers = torch.arange(_VIEWS, device=context.keys.device)
+    keys = rng.fold(context.keys[:, None], "view", view_numbers)
+    views = [augment.view(batch["points"], own, count, options, has_normals=normals) for own in keys.T]
+    changed = {"points": torch.stack(views, 1), "start": rng.randint(rng.fold(keys, "start"), count)}
+    if "image" in batch:
+        changed["image"] = augment.image_view(batch["image"], context.keys, options)
+    return batch | changed
 
 
-def _pretraining(config: ConfigDict, spec: Spec) -> Task:
-    images = config.loss.mode != "imc-only" and spec["images"]
-
-    def augmented(batch: Batch, context: Context) -> Batch:
-        keys = rng.fold(context.keys[:, None], "view", torch.arange(2, device=context.keys.device))
-        views = [
-            augment.view(
-                batch["points"],
-                view_keys,
-                config.data.points,
-                config.augment,
-                has_normals=augment.has_normals(config),
-            )
-            for view_keys in keys.T
-        ]
-        changed = {
-            "points": torch.stack(views, 1),
-            "start": rng.randint(rng.fold(keys, "start"), config.data.points),
-        }
-        if images:
-            changed["image"] = augment.image_view(batch["image"], context.keys, config.augment)
-        return batch | changed
+def _pretraining(config: ConfigDict, spec: ShapeSpec) -> Task:
+    objective = Objective.from_config(config)
+    probing = ProbeOptions.from_config(config)
+    has_images = objective.mode != "imc-only" and spec["images"]
+    image_size = configs.image_size(config) if has_images else None
 
     def loss(model: Any, batch: Batch, context: Context) -> Terms:
         # Both views go through as one batch, and so share batch norm's statistics.
         features = model.point(batch["points"].flatten(0, 1), batch["start"].flatten())
-        first, second = model.point.projection(features).unflatten(0, (-1, 2)).unbind(1)
-        image = model.image.projection(model.image(batch["image"])) if images else None
-        return contrastive_terms(config.loss, first, second, image, batch["weight"])
+        first, second = model.point.projection(features).unflatten(0, (-1, _VIEWS)).unbind(1)
+        image = model.image.projection(model.image(batch["image"])) if has_images else None
+        return contrastive_terms(objective, first, second, image, batch["weight"])
 
-    def evaluate(runner: Runner, data: Data, split: str) -> dict[str, Any]:
-        results = evaluators.evaluate(config, runner, data, split)
-        if split == "test" and config.eval.untrained:
-            initial = Runner(
-                task.model, init_state(task, config.seed, device=runner.device), runner.batch_size
-            )
-            results["untrained_top1"] = evaluators.probe_split(config, initial, data, split)["top1"]
-        return results
+    def evaluate(runner: Runner, data: Data, split: str) -> Evaluation:
+        results = evaluators.evaluate(probing, runner, data, split)
+        if split != "test" or not config.eval.untrained:
+            return results
+        initial_state = init_state(task, config.seed, device=runner.device)
+        untrained = Runner(task.model, initial_state, runner.batch_size)
+        baseline = {"untrained_top1": evaluators.probe_split(probing, untrained, data, split).metrics["top1"]}
+        return Evaluation(dict(results.metrics) | baseline, figures=results.figures)
 
-    task = _task(
-        config,
-        spec,
+    task = Task(
         model=functools.partial(
-            Pretrainer, config.model, configs.image_size(config) if images else None, config.data.channels
+            Pretrainer, Architecture.from_config(config), image_size, config.data.channels
         ),
         loss=loss,
-        augment=augmented,
+        example=functools.partial(
+            _random_batch,
+            points=config.data.points,
+            channels=config.data.channels,
+            classes=len(spec["classes"]),
+            image_size=image_size,
+        ),
+        augment=functools.partial(
+            _two_views,
+            count=config.data.points,
+            options=Augmentation.from_config(config),
+            normals=has_normals(config),
+        ),
         evaluate=evaluate,
-        show=inference.show_pairs,
-        show_augmented=inference.show_pairs,
-        best=(Best("top1"),),
-        fresh=("image.*", "point.projection.*", "classifier.*", "parts.*"),
+        best=(Best(probing.best),),
+        predict=functools.partial(inference.predict, config, spec),
+        export=inference.export(config, spec),
+        show=pictures.show_pairs,
+        show_augmented=pictures.show_pairs,
+        **recipe.shared_fields(config, spec["examples"]),
     )
     return task
 
 
-def _finetuning(config: ConfigDict, spec: Spec) -> Task:
-    classes, count = spec["classes"], config.data.points
-    class_weights = classify.class_weights(config, spec)
+def _finetuning(config: ConfigDict, spec: ShapeSpec) -> Task:
+    classes = spec["classes"]
+    train_points = config.data.points
+    eval_points = config.eval.points
+    is_augmented = config.augment.in_finetuning
+    augmentation = Augmentation.from_config(config)
+    normals = has_normals(config)
 
     def augmented(batch: Batch, context: Context) -> Batch:
-        points = batch["points"][:, :count]
-        if config.augment.in_finetuning:
+        if is_augmented:
             points = augment.view(
-                batch["points"], context.keys, count, config.augment, has_normals=augment.has_normals(config)
+                batch["points"], context.keys, train_points, augmentation, has_normals=normals
             )
-        return batch | {"points": points, "start": rng.randint(rng.fold(context.keys, "start"), count)}
+        else:
+            points = batch["points"][:, :train_points]
+        start = rng.randint(rng.fold(context.keys, "start"), train_points)
+        return batch | {"points": points, "start": start}
 
-    def loss(model: Any, batch: Batch, context: Context) -> Terms:
-        targets = losses.smoothed_targets(batch["label"], len(classes), config.train.label_smoothing)
-        return classify.training_terms(
-            model.classifier(model.point(batch["points"], batch["start"])), targets, batch, class_weights
-        )
+    def train_logits(model: Classifier, batch: Batch) -> Tensor:
+        return model.classifier(model.point(batch["points"], batch["start"]))
 
-    logits, show = functools.partial(inference.logits, config), functools.partial(inference.show, spec)
-    return _task(
-        config,
-        spec,
-        model=functools.partial(Classifier, config.model, len(classes), config.data.channels),
-        loss=loss,
-        augment=augmented,
-        evaluate=functools.partial(classify.evaluate, logits, classes, show),
-        example_loss=lambda model, batch: losses.cross_entropy(logits(model, batch), batch["label"]),
-        show=show,
-        show_augmented=show,
-        best=(classify.best_metric(config),),
-        adapt=lambda weights: classify.without_foreign_head(weights, classes, "classifier"),
-        fresh=("image.*", "point.projection.*", "classifier.*", "parts.*"),
+    def eval_logits(model: Classifier, batch: Batch) -> Tensor:
+        return model.classifier(model.point(batch["points"][:, :eval_points]))
+
+    show = functools.partial(pictures.show_labelled, classes)
+    classification = classify.Classification.from_config(
+        config, spec, train_logits=train_logits, eval_logits=eval_logits, show=show, head="classifier"
     )
-
-
-def build(config: ConfigDict, spec: Spec | None = None) -> Task:
-    """The task of `train.stage`. The spec has "examples", "classes", and "images": whether to encode them."""
-    configs.check(config)
-    spec = default_spec(config) | (spec or {})
-    if config.train.stage == "segment":
-        return parts_task.build(config, spec)
-    return _pretraining(config, spec) if config.train.stage == "pretrain" else _finetuning(config, spec)
+    return Task(
+        model=functools.partial(
+            Classifier, Architecture.from_config(config), len(classes), config.data.channels
+        ),
+        example=functools.partial(
+            _random_batch,
+            points=train_points,
+            channels=config.data.channels,
+            classes=len(classes),
+            image_size=None,
+        ),
+        augment=augmented,
+        predict=functools.partial(inference.predict, config, spec),
+        export=inference.export(config, spec),
+        show_augmented=show,
+        **classification.task_fields(),
+        **recipe.shared_fields(config, spec["examples"]),
+    )

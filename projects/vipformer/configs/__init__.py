@@ -1,4 +1,4 @@
-"""The named configs, a module each, and the keys that they all have."""
+"""The keys that every config has, with their checks. Each named config is a module of this package."""
 
 from typing import Any
 
@@ -16,7 +16,9 @@ from core.config import (
     one_of,
     require,
 )
+from projects.vipformer.formats.shape import MAX_CHANNELS
 from projects.vipformer.geometry import CENTRINGS
+from projects.vipformer.options import PROBE_METRICS
 
 
 def defaults(**changes: Any) -> ConfigDict:
@@ -26,7 +28,7 @@ def defaults(**changes: Any) -> ConfigDict:
             "dataset": Key("shapenet", "shapenet, modelnet40, scanobjectnn, shapenetpart, hdf5 or folder."),
             "probe": Key("modelnet40", "What scores pretraining: modelnet40, scanobjectnn, own or none."),
             "points": Key(2048, "Points in a training cloud."),
-            "stored_points": Key(2048, "Points taken from each shape file. HDF5 files are used as they are."),
+            "stored_points": Key(2048, "Points taken from each shape file. Clouds in HDF5 files keep theirs."),
             "normalize": Key(True, "Moves the clouds of shape files into the unit sphere."),
             "normalize_hdf5": Key(False, "Does the same to the clouds of HDF5 files."),
             "channels": Key(3, "Values of each point: x, y, z, and any after them, such as a normal."),
@@ -51,10 +53,10 @@ def defaults(**changes: Any) -> ConfigDict:
             "thinning": Key(0.875, "The largest share of points that are replaced by the first."),
             "color_jitter": Key(0.4, "The strength of random changes of a rendering's colour."),
             "flip": Key(0.5, "The probability of a rendering's mirror image."),
-            "in_finetuning": Key(False, "Augments clouds in fine-tuning too."),
+            "in_finetuning": Key(False, "Augments clouds in fine-tuning and segmentation too."),
         },
         model={
-            "width": Key(256, "The width of a token."),
+            "width": Key(256, "The width of a token, D."),
             "heads": Key(4, "Attention heads."),
             "layers": Key(8, "Layers of self-attention, after the one of cross-attention."),
             "cross_layers": Key(
@@ -88,7 +90,7 @@ def defaults(**changes: Any) -> ConfigDict:
             "batch_size": 330,
             "drop_last": Key(True, "Leaves out an epoch's last batch if it is short."),
             "label_smoothing": Key(
-                0.2, "In fine-tuning, the share of a label that is spread over the classes."
+                0.2, "After pretraining, the share of a label that is spread over all classes."
             ),
         },
         eval={
@@ -123,7 +125,7 @@ def defaults(**changes: Any) -> ConfigDict:
 
 
 def published(**changes: Any) -> ConfigDict:
-    """As upstream trains: on every shape, with the last batch, and with C = 1 in the probe."""
+    """The defaults as upstream trains: with no hold-out, the last short batch, and C = 1 in the probe."""
     config = defaults(
         data={"holdout": 0.0, "retrieval_holdout": 0.0}, train={"drop_last": False}, eval={"svm_c": (1.0,)}
     )
@@ -131,66 +133,113 @@ def published(**changes: Any) -> ConfigDict:
 
 
 def finetuning(config: ConfigDict, dataset: str, **changes: Any) -> ConfigDict:
-    """A pretraining config turned to classifying a data set, on clouds of the size that is evaluated."""
+    """Turns a pretraining config into one that classifies `dataset`, training on `eval.points` points."""
     extended(config, data={"dataset": dataset, "points": config.eval.points}, train={"stage": "finetune"})
     return extended(config, **changes)
 
 
 def image_size(config: ConfigDict) -> tuple[int, int]:
-    """(height, width)."""
+    """A rendering's (height, width), from `data.image_size`, which has one number or both."""
     return config.data.image_size[0], config.data.image_size[-1]
 
 
+def is_synthetic(config: ConfigDict) -> bool:
+    """Whether the run generates its shapes."""
+    return config.data.synthetic_shapes > 0 and not config.data.root
+
+
 def check(config: ConfigDict) -> None:
-    """Refuses values that make no sense."""
+    """Refuses values that make no sense, and keys that the stage would ignore."""
     check_shared(config)
     classify.check_options(config)
-    model, options = config.model, config.optim
-    one_of(config, "train.stage", ("pretrain", "finetune", "segment"))
-    if config.train.stage == "segment":
-        one_of(config, "data.dataset", ("shapenetpart", "hdf5"))
-        at_least(config, 1, "model.layers", "model.part_widths")
-        between(config, 1, model.layers, "model.taps")
-        require(config, "model.taps", list(model.taps) == sorted(set(model.taps)), "in rising order")
-        require(config, "model.part_widths", len(model.part_widths) == 3, "three widths")
-    else:
-        one_of(config, "data.dataset", ("shapenet", "modelnet40", "scanobjectnn", "hdf5", "folder"))
-    between(config, 1, model.layers + 1, "model.cross_layers")
-    between(config, 0, 0.9999, "optim.momentum", "model.part_dropout")
-    at_least(config, 0, "model.cross_heads")
-    if model.cross_heads:
-        multiple_of(config, "model.width", "model.cross_heads")
-    one_of(config, "data.probe", ("modelnet40", "scanobjectnn", "own", "none"))
+    _check_model(config)
+    _check_data(config)
+    _check_augmentation_and_loss(config)
+    _check_evaluation(config)
+    _check_optimizer(config)
+    _check_stage(config)
+
+
+def _check_model(config: ConfigDict) -> None:
+    at_least(config, 0, "model.layers", "model.cross_heads")
+    at_least(config, 1, "model.heads", "model.mlp_ratio", "model.groups", "model.group_size")
+    at_least(config, 1, "model.image_patch")
+    at_least(config, 2, "model.width", "model.patch_width")
+    between(config, 1, config.model.layers + 1, "model.cross_layers")
+    between(config, 0, 0.99, "model.dropout", "model.attention_dropout", "model.drop_path")
+    between(config, 0, 0.99, "model.part_dropout")
     one_of(config, "model.centring", CENTRINGS)
+    multiple_of(config, "model.width", "model.heads")
+    if config.model.cross_heads:
+        multiple_of(config, "model.width", "model.cross_heads")
+
+
+def _check_data(config: ConfigDict) -> None:
+    one_of(config, "data.probe", ("modelnet40", "scanobjectnn", "own", "none"))
+    between(config, 0, 0.99, "data.holdout", "data.retrieval_holdout")
+    between(config, 3, MAX_CHANNELS, "data.channels")
+    at_least(config, 0, "data.ignored_labels", "data.synthetic_shapes")
+    at_least(config, config.model.group_size, "data.points", "eval.points", "eval.few_shot_points")
+    at_least(config, config.eval.points, "data.stored_points")
+    at_least(config, 1, "data.image_size")
+    sides = config.data.image_size
+    patch = config.model.image_patch
+    fits = len(sides) in (1, 2) and all(side % patch == 0 for side in sides)
+    require(config, "data.image_size", fits, f"one or two multiples of model.image_patch, {patch}")
+
+
+def _check_augmentation_and_loss(config: ConfigDict) -> None:
+    between(config, 0, 1, "augment.rotation", "augment.thinning", "augment.color_jitter", "augment.flip")
+    at_least(config, 0, "augment.scale", "augment.shift", "augment.noise")
+    require(config, "augment.scale", len(config.augment.scale) == 2, "a lowest and a highest factor")
     one_of(config, "loss.mode", ("both", "imc-only", "cmc-only"))
+    at_least(config, 0, "loss.cross_weight")
+    at_least(config, 1e-6, "loss.temperature")
+    between(config, 0, 1, "train.label_smoothing")
+
+
+def _check_evaluation(config: ConfigDict) -> None:
+    at_least(config, 0, "eval.episodes")
+    at_least(config, 1, "eval.shots", "eval.queries")
+    at_least(config, 2, "eval.ways")
+    at_least(config, 1e-6, "eval.svm_c")
+    require(config, "eval.svm_c", len(config.eval.svm_c) > 0, "one or more numbers")
+
+
+def _check_optimizer(config: ConfigDict) -> None:
     one_of(config, "optim.name", ("sgd", "adam", "adamw"))
     one_of(config, "optim.schedule", ("coswarm", "cos", "cosine", "step", "plateau"))
-    between(config, 0, 1, "augment.rotation", "augment.thinning", "augment.color_jitter", "augment.flip")
-    between(config, 0, 1, "train.label_smoothing", "optim.factor")
-    between(config, 0, 0.99, "model.dropout", "model.attention_dropout", "model.drop_path")
-    between(config, 0, 0.99, "data.holdout", "data.retrieval_holdout")
-    at_least(
-        config, 0, "augment.scale", "augment.shift", "augment.noise", "loss.cross_weight", "eval.episodes"
-    )
+    between(config, 0, 0.9999, "optim.momentum")
+    between(config, 0, 1, "optim.factor")
     at_least(config, 0, "optim.cycle_epochs", "optim.warmup_epochs", "optim.cycle_factor", "optim.min_lr")
-    at_least(config, 0, "optim.patience", "model.layers", "data.ignored_labels", "data.synthetic_shapes")
-    at_least(config, 1e-6, "loss.temperature", "eval.svm_c")
-    at_least(
-        config, 1, "model.heads", "model.mlp_ratio", "model.groups", "model.group_size", "model.image_patch"
-    )
-    at_least(config, 1, "data.image_size", "eval.shots", "eval.queries", "optim.step_epochs")
-    between(config, 3, 12, "data.channels")
-    at_least(config, 2, "model.width", "model.patch_width", "eval.ways")
-    at_least(config, model.group_size, "data.points", "eval.points", "eval.few_shot_points")
-    at_least(config, config.eval.points, "data.stored_points")
-    multiple_of(config, "model.width", "model.heads")
-    require(config, "augment.scale", len(config.augment.scale) == 2, "a lowest and a highest factor")
-    require(config, "eval.svm_c", len(config.eval.svm_c) > 0, "one or more numbers")
-    sides = config.data.image_size
-    fits = len(sides) in (1, 2) and not any(side % model.image_patch for side in sides)
-    require(
-        config, "data.image_size", fits, f"one or two multiples of model.image_patch, {model.image_patch}"
-    )
-    cycle = options.cycle_epochs or config.train.epochs
-    short = options.schedule != "coswarm" or options.warmup_epochs < cycle
-    require(config, "optim.warmup_epochs", short, f"less than a cycle, of {cycle} epochs")
+    at_least(config, 0, "optim.patience")
+    at_least(config, 1, "optim.step_epochs")
+    if config.optim.schedule == "coswarm":
+        cycle = config.optim.cycle_epochs or config.train.epochs
+        is_shorter = config.optim.warmup_epochs < cycle
+        require(config, "optim.warmup_epochs", is_shorter, f"less than a cycle, of {cycle} epochs")
+
+
+def _check_stage(config: ConfigDict) -> None:
+    one_of(config, "train.stage", ("pretrain", "finetune", "segment"))
+    if config.train.stage == "segment":
+        _check_segmentation(config)
+        return
+    one_of(config, "data.dataset", ("shapenet", "modelnet40", "scanobjectnn", "hdf5", "folder"))
+    if config.train.stage == "pretrain":
+        is_sampled = config.train.balance == "sampling"
+        require(config, "train.balance", not is_sampled, "none or weights in pretraining, for the probe")
+        if config.eval.best:
+            one_of(config, "eval.best", PROBE_METRICS)
+
+
+def _check_segmentation(config: ConfigDict) -> None:
+    model = config.model
+    one_of(config, "data.dataset", ("shapenetpart", "hdf5"))
+    at_least(config, 1, "model.layers", "model.part_widths")
+    require(config, "model.part_widths", len(model.part_widths) == 3, "three widths")
+    between(config, 1, model.layers, "model.taps")
+    require(config, "model.taps", list(model.taps) == sorted(set(model.taps)), "in rising order")
+    require(config, "train.balance", config.train.balance != "weights", "none or sampling in segmentation")
+    require(config, "eval.best", not config.eval.best, "empty in segmentation, which goes by instance_miou")
+    require(config, "data.ignored_labels", not config.data.ignored_labels, "empty in segmentation")

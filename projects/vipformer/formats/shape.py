@@ -1,18 +1,21 @@
-"""What every parser gives."""
+"""What every parser returns, and how a table of numbers becomes points."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-MOST_CHANNELS = 12
-_NORMALS = ("nx", "ny", "nz", "normal_x", "normal_y", "normal_z")
+MAX_CHANNELS = 12
+_LEADING_COLUMNS = ("x", "y", "z", "nx", "ny", "nz", "normal_x", "normal_y", "normal_z")
+_USUAL_CHANNELS = 9
+"""Coordinates, a normal and a colour. An array with no more columns than this is never transposed."""
 
 
 class Shape(NamedTuple):
-    """The file's points or vertices [V, 3 + further channels] in its order, and a mesh's surface.
+    """A cloud or a mesh.
 
     Attributes:
-        triangles: Their corners [F, 3, 3]. A cloud has none.
+        vertices: The file's points [V, C] in its order: x, y and z, and then any further channels.
+        triangles: A mesh's surface, as the corners [F, 3, 3] of its triangles. A cloud has none.
     """
 
     vertices: np.ndarray
@@ -21,21 +24,25 @@ class Shape(NamedTuple):
 
 def from_columns(columns: dict[str, np.ndarray]) -> np.ndarray:
     """float64 [V, C] from named columns: x, y and z, then any normal, then the others in their order."""
-    columns = {name.lower(): x for name, x in columns.items()}
-    if not {"x", "y", "z"} <= columns.keys():
-        raise ValueError(f"it has the fields {', '.join(columns)}, and not x, y and z")
-    first = [columns.pop(name) for name in ("x", "y", "z", *_NORMALS) if name in columns]
+    others = {name.lower(): column for name, column in columns.items()}
+    if not {"x", "y", "z"} <= others.keys():
+        raise ValueError(f"it has the fields {', '.join(others)}, and not x, y and z")
+    leading = [others.pop(name) for name in _LEADING_COLUMNS if name in others]
     with np.errstate(invalid="ignore"):  # Unused fields may hold any bits, those of a signalling NaN too.
-        return np.column_stack([*first, *columns.values()]).astype(np.float64)
+        return np.column_stack([*leading, *others.values()]).astype(np.float64)
 
 
 def points_first(array: np.ndarray) -> np.ndarray:
-    """float64 [V, C] from that, from [C, V] or from a batch of one."""
+    """float64 [V, C] from an array [V, C] or [C, V], or from a batch of one such."""
+    problem = f"it is {array.dtype} {list(array.shape)}, not numbers [N, 3] or [3, N]"
     if array.ndim == 3 and len(array) == 1:
         array = array[0]
-    if array.ndim == 2 and 3 <= len(array) <= MOST_CHANNELS and array.shape[1] > max(9, len(array)):
-        array = array.T
-    is_table = array.ndim == 2 and 3 <= array.shape[1] <= max(MOST_CHANNELS, len(array) - 1)
-    if not is_table or array.dtype.kind not in "fiu":
-        raise ValueError(f"it is {array.dtype} {list(array.shape)}, not numbers [N, 3] or [3, N]")
+    if array.ndim != 2 or array.dtype.kind not in "fiu":
+        raise ValueError(problem)
+    rows, columns = array.shape
+    if 3 <= rows <= MAX_CHANNELS and columns > max(_USUAL_CHANNELS, rows):
+        return np.array(array.T, np.float64)
+    # A table that is both wide and no taller than that is a picture or a batch, and not a cloud.
+    if columns < 3 or (columns > MAX_CHANNELS and columns >= rows):
+        raise ValueError(problem)
     return np.array(array, np.float64)

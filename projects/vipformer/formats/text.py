@@ -1,121 +1,167 @@
-"""Clouds as text, a point a line: .txt, .xyz and .pts."""
+"""Clouds as text with a point on each line: .txt, .xyz and .pts."""
 
 import io
 import itertools
+import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from core.data import tables
 from core.data.packed import open_file
 from core.errors import UserError
-from projects.vipformer.formats.shape import MOST_CHANNELS, from_columns, points_first
+from projects.vipformer.formats.shape import MAX_CHANNELS, from_columns, points_first
 
-_COMMENTS = ("#", "//")
-_FEWEST_ROWS, _MOST_TITLES = 8, 4
+_COMMENT_MARKS = ("#", "//")
+_TRAILING_COMMENT = re.compile(r"\s+(#|//).*")
+_MIN_ROWS = 8
+"""Fewer rows of numbers in a .txt file are more likely a camera's matrix than a cloud."""
+_MAX_HEADER_LINES = 4
 _CAMERA_POSES = "rendering_metadata.txt"
 """ShapeNet's renderings come with this table, whose rows would pass for points."""
 
-
-def _opened(path: Path) -> io.TextIOWrapper:
-    # Comments come in any encoding, and only the numbers matter.
-    return io.TextIOWrapper(open_file(path), tables.encoding_of(path), "replace")
+_Lines = Iterator[tuple[int, str]]
 
 
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    with _opened(path) as file:
-        for number, line in enumerate(file, 1):
-            if text := line.strip():
-                yield number, text
+class _Start(NamedTuple):
+    """A file up to its first point.
 
+    Attributes:
+        names: The columns' names, if a header line has them.
+        count: The number of points, if a line before them gives it.
+        line_number, line, row: The first point's line, counted from 1, as text and as numbers.
+    """
 
-def _numbers(line: str) -> list[float] | None:
-    try:
-        return [float(cell.replace(",", ".")) for cell in tables.fields(line)]
-    except ValueError:
-        return None
+    names: list[str]
+    count: float | None
+    line_number: int
+    line: str
+    row: list[float]
 
 
 def is_cloud_text(path: Path) -> bool:
     """Whether a .txt file starts as coordinates do, and not as notes, a list or a camera's matrix."""
     if path.name == _CAMERA_POSES:
         return False
-    lines = (line for _, line in _lines(path) if not line.startswith(_COMMENTS))
+    lines = (line for _, line in _lines(path) if not line.startswith(_COMMENT_MARKS))
     try:
-        rows = [_numbers(line) for line in itertools.islice(lines, _FEWEST_ROWS + _MOST_TITLES)]
+        rows = [_numbers(line) for line in itertools.islice(lines, _MIN_ROWS + _MAX_HEADER_LINES)]
     except (UserError, UnicodeError):
         return False
-    widths = [len(row) for row in rows if row is not None and len(row) >= 3]
-    has_a_line_for_each_axis = len(widths) >= 3 and min(widths) > MOST_CHANNELS
-    return len(widths) >= _FEWEST_ROWS or has_a_line_for_each_axis
+    widths = [len(row) for row in rows if len(row) >= 3]
+    is_transposed = len(widths) >= 3 and min(widths) > MAX_CHANNELS
+    return len(widths) >= _MIN_ROWS or is_transposed
 
 
 def read_text(path: Path) -> np.ndarray:
-    """[V, C], after any comments and header of names. A lone number counts the points that follow it."""
+    """float64 [V, C], with x, y and z first.
+
+    Numbers are separated by spaces, tabs, commas or semicolons. Comments and a header of names may come
+    first. A line with one number counts the points that follow it, as in .pts files.
+    """
     lines = _lines(path)
+    start = _read_start(lines)
+    points = _load_with_numpy(path, start)
+    promised = start.count
+    if points is None:
+        points, promised = _load_line_by_line(lines, start)
+    if promised is not None and promised != len(points):
+        raise ValueError(f"it promises {promised:g} points, but has {len(points)}")
+    return _coordinates_first(points, start.names)
+
+
+def _open(path: Path) -> io.TextIOWrapper:
+    # Comments come in any encoding, and only the numbers matter.
+    return io.TextIOWrapper(open_file(path), tables.encoding_of(path), "replace")
+
+
+def _lines(path: Path) -> _Lines:
+    """The lines that are not blank, with their numbers, and without comments at their ends."""
+    with _open(path) as file:
+        for number, line in enumerate(file, 1):
+            text = _TRAILING_COMMENT.sub("", line.strip())
+            if text:
+                yield number, text
+
+
+def _numbers(line: str) -> list[float]:
+    """The line's cells if they are all numbers, and otherwise nothing."""
+    try:
+        return [float(cell.replace(",", ".")) for cell in tables.fields(line)]
+    except ValueError:
+        return []
+
+
+def _read_start(lines: _Lines) -> _Start:
     names: list[str] = []
-    counts: list[float] = []
+    count = None
     for number, line in lines:
         row = _numbers(line)
-        if row is None:
-            names = [name.lower() for name in tables.fields(line.lstrip("#/ "))]
-        elif len(row) >= 3:
-            break
-        elif len(row) == 1:
-            counts = row
+        if len(row) >= 3:
+            return _Start(names, count, number, line, row)
+        if len(row) == 2:
+            raise ValueError(f"line {number} has 2 numbers, and a point has three or more")
+        if len(row) == 1:
+            count = row[0]
+        elif re.match(r"[-+]?\d*\.\d", line):
+            raise ValueError(f"line {number} starts as a point does, but is not all numbers")
         else:
-            raise ValueError(f"line {number} has {len(row)} numbers, and a point has three or more")
-    else:
-        raise ValueError("it has no line of three or more numbers")
-    points = _quickly(path, number - 1, line, len(row))
-    if points is None:
-        points = np.array([row, *_further_rows(lines, len(row), counts)])
-    if counts and sum(counts) != len(points):
-        raise ValueError(f"it promises {sum(counts):g} points, but has {len(points)}")
-    return _in_order(points, names)
+            names = [name.lower() for name in tables.fields(line.lstrip("#/ "))]
+    raise ValueError("it has no line of three or more numbers")
 
 
-def _quickly(path: Path, skipped: int, first: str, width: int) -> np.ndarray | None:
-    """numpy's parser is far faster, for the files that it can read."""
-    separator = "," if first.count(",") == width - 1 else None
+def _load_with_numpy(path: Path, start: _Start) -> np.ndarray | None:
+    """The points, if the rest of the file is a plain table. numpy's parser is far faster than a loop."""
+    width = len(start.row)
+    separator = "," if start.line.count(",") == width - 1 else None
     try:
-        with _opened(path) as file, warnings.catch_warnings(action="ignore"):
-            points = np.loadtxt(file, delimiter=separator, skiprows=skipped, ndmin=2)
+        with _open(path) as file, warnings.catch_warnings(action="ignore"):
+            # With comments on, it would read Visual C's NaN, "1.#QNAN", as 1.
+            points = np.loadtxt(
+                file, delimiter=separator, comments=None, skiprows=start.line_number - 1, ndmin=2
+            )
     except ValueError:
         return None
     return points if points.shape[1] == width else None
 
 
-def _further_rows(lines: Iterator[tuple[int, str]], width: int, counts: list[float]) -> Iterator[list[float]]:
-    """Adds to `counts`, since a .pts file of several scans has one before each."""
+def _load_line_by_line(lines: _Lines, start: _Start) -> tuple[np.ndarray, float | None]:
+    """The points, and how many the file promises. A .pts file of several scans has a count before each."""
+    width = len(start.row)
+    rows = [start.row]
+    promised = start.count
     for number, line in lines:
-        if line.startswith(_COMMENTS):
+        if line.startswith(_COMMENT_MARKS):
             continue
-        row = _numbers(line) or []
+        row = _numbers(line)
         if len(row) == width:
-            yield row
-        elif len(row) == 1 and counts:
-            counts += row
+            rows.append(row)
+        elif len(row) == 1 and promised is not None:
+            promised += row[0]
         else:
             raise ValueError(f"line {number} does not have {width} numbers, as those before it do")
+    return np.array(rows), promised
 
 
-def _in_order(points: np.ndarray, names: list[str]) -> np.ndarray:
-    """Puts the coordinates first. Surveys and data frames start each line with its number, which goes last."""
-    has_names = {"x", "y", "z"} <= set(names)
-    if has_names and len(set(names)) == len(names) == points.shape[1]:
+def _coordinates_first(points: np.ndarray, names: list[str]) -> np.ndarray:
+    """Orders the columns by their names. Without any, only a column of row numbers moves, to the end."""
+    has_names = {"x", "y", "z"} <= set(names) and len(set(names)) == len(names)
+    if has_names and len(names) == points.shape[1] - 1 and _starts_with_row_numbers(points):
+        names = ["", *names]  # pandas leaves its index unnamed.
+    if has_names and len(names) == points.shape[1]:
         return from_columns(dict(zip(names, points.T, strict=True)))
-    if has_names and len(set(names)) == len(names) == points.shape[1] - 1 and _is_numbered(points):
-        return from_columns(dict(zip(["", *names], points.T, strict=True)))
     points = points_first(points)
-    return np.roll(points, -1, 1) if _is_numbered(points) else points
+    if _starts_with_row_numbers(points):
+        return np.roll(points, -1, 1)
+    return points
 
 
-def _is_numbered(points: np.ndarray) -> bool:
+def _starts_with_row_numbers(points: np.ndarray) -> bool:
     """Whether the first of four or more columns is a whole number that rises on every line."""
-    first = points[:, 0]
-    if points.shape[1] < 4 or len(points) < _FEWEST_ROWS:
+    if points.shape[1] < 4 or len(points) < _MIN_ROWS:
         return False
+    first = points[:, 0]
     return bool((first == np.floor(first)).all() and (first[1:] > first[:-1]).all())

@@ -1,103 +1,136 @@
-"""Shapes with a part label for each point, in ShapeNetPart's HDF5 layout."""
+"""Loads shapes with a part label for each point, from HDF5 files laid out as ShapeNetPart's are."""
 
 import functools
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from core import classify
-from core.data import ArraySource, Data, Screen, Spec, open_root
+from core.data import ArraySource, Data, Screen, open_root
 from core.data.folders import numbered
-from core.errors import UserError
-from projects.vipformer import stored
+from core.errors import UserError, abridge
+from projects.vipformer import configs, hdf5_layouts, screening
+from projects.vipformer.options import Architecture, ReadOptions
 from projects.vipformer.parts import synthetic
-from projects.vipformer.parts.model import taps_of
+from projects.vipformer.parts.model import tapped_layers
+from projects.vipformer.shapes import COMPARED_POINTS
+from projects.vipformer.spec import ShapeSpec
 from third_party import shape_sets
 
-_LAYOUT = (
+_LAYOUT = shape_sets.LAYOUTS["shapenetpart"]
+_LAYOUT_HELP = (
     "  FOLDER/[shapenet_part_seg_hdf5_data/]*train*.h5, *val*.h5 and *test*.h5, with data, label and pid"
 )
-_TELLING_POINTS, _MOST_LABELS = 64, 4096
+_SHAPENETPART_TRAINVAL_SHAPES = 14_007
+_MAX_LABELS = 4096
 
 
 class PartShapes(ArraySource):
-    """A source of "points" [B, N, C], "parts" [B, N] and the category as "label" [B]."""
+    """A split, which reads "points" [B, N, C], their "parts" [B, N], and the category as "label" [B]."""
 
     def class_labels(self) -> np.ndarray:
         return self.columns["label"]
 
     def inputs(self) -> np.ndarray:
-        return self.columns["points"][:, :_TELLING_POINTS]
+        return self.columns["points"][:, :COMPARED_POINTS]
 
 
-def default_spec() -> Spec:
-    """ShapeNetPart's. "parts" lists the part labels of each of the "classes"."""
-    return {"examples": 14_007, "classes": list(shape_sets.PART_COUNTS), "parts": shape_sets.shapenet_parts()}
+def default_spec() -> ShapeSpec:
+    """ShapeNetPart's."""
+    return ShapeSpec(
+        examples=_SHAPENETPART_TRAINVAL_SHAPES,
+        classes=list(shape_sets.PART_COUNTS),
+        parts=shape_sets.shapenet_parts(),
+    )
 
 
-def load(config: ConfigDict, spec: Spec | None) -> Data:
-    """The splits for training or, given the spec of some weights, for scoring them."""
-    layout, screen = shape_sets.LAYOUTS["shapenetpart"], Screen(config)
-    generated = config.data.synthetic_shapes and not config.data.root
-    is_root = functools.partial(shape_sets.is_in, layout=layout)
-    root = synthetic.folder(config) if generated else open_root(config, _LAYOUT, is_root)
-    files = shape_sets.find_files(root, layout)
+def load(config: ConfigDict, spec: ShapeSpec | None) -> Data:
+    """The data for training or, given the spec of some weights, for scoring them."""
+    is_synthetic = configs.is_synthetic(config)
+    is_published = config.data.dataset == "shapenetpart"
+    if is_synthetic:
+        root = synthetic.folder(config)
+    else:
+        root = open_root(config, _LAYOUT_HELP, functools.partial(shape_sets.is_in, layout=_LAYOUT))
+
+    screen = Screen(config)
+    options = ReadOptions.from_config(config)
+    files = hdf5_layouts.find_files(root, _LAYOUT, screen)
     if config.data.train_on_val and "val" in files:
         files["train"] += files.pop("val")
     folder = files["train"][0].parent
     screen.layout = f"part labels in the HDF5 files of {folder}"
-    sources = {split: _read(config, paths, screen) for split, paths in files.items()}
-    fewest = min(source.columns["points"].shape[1] for source in sources.values())
-    for key in ("data.points", "eval.points"):
-        if config[key] > fewest:
-            raise UserError(f"{key} is {config[key]}, but the data's clouds have {fewest} points.")
+    sources = {split: _read_split(paths, options, screen) for split, paths in files.items()}
+    clouds = [source.columns["points"] for source in sources.values()]
+    screening.require_points(clouds, "data.points", config.data.points)
+    screening.require_points(clouds, "eval.points", config.eval.points)
 
-    facts = _categories(config, folder, sources["train"], spec)
+    if spec and "parts" in spec:
+        _check_names(folder, spec["classes"])
+        categories = spec
+    elif is_published:
+        categories = default_spec()
+    else:
+        categories = _scan_categories(folder, sources["train"])
+    classes = categories["classes"]
     for split, source in sources.items():
-        _check_labels(source, facts, f"the {split} split in {folder}")
-    published = config.data.dataset == "shapenetpart"
-    facts["stored_clouds"] = stored.describe(
-        config, sources["test"].columns["points"], folder, published=published
+        _check_labels(source, classes, categories["parts"], f"the {split} split in {folder}")
+
+    test_clouds = sources["test"].columns["points"]
+    scanned = ShapeSpec(
+        classes=classes,
+        parts=categories["parts"],
+        stored_clouds=hdf5_layouts.describe_storage(test_clouds, folder, options, is_published=is_published),
+        taps=list(tapped_layers(Architecture.from_config(config))),
     )
-    facts["taps"] = list(taps_of(config.model))
-    splits, counts = classify.prepared_splits(
-        config, sources, sources["train"].class_labels(), facts["classes"]
-    )
-    return screen.data(splits, facts | counts, root.name if generated else "").limited(config.data.limit)
+    if spec and "taps" in spec:  # So that building the task refuses a config that reads other layers.
+        scanned["taps"] = spec["taps"]
+    splits, class_counts = classify.prepared_splits(config, sources, sources["train"].class_labels(), classes)
+    data = screen.data(splits, scanned | class_counts, root.name if is_synthetic else "")
+    return data.limited(config.data.limit)
 
 
-def _read(config: ConfigDict, paths: list[Path], screen: Screen) -> PartShapes:
-    arrays = stored.read_hdf5(config, paths, screen, with_parts=True)
+def _read_split(paths: list[Path], options: ReadOptions, screen: Screen) -> PartShapes:
+    arrays = hdf5_layouts.read_split(paths, options, screen, with_parts=True)
     return PartShapes(points=arrays["points"], parts=arrays["parts"], label=np.array(arrays["label"]))
 
 
-def _categories(config: ConfigDict, folder: Path, train: PartShapes, spec: Spec | None) -> dict[str, Any]:
-    """The weights' categories and parts; or ShapeNetPart's; or those that the training split has."""
-    if spec and "parts" in spec:
-        return {key: spec[key] for key in ("classes", "parts")}
-    if config.data.dataset == "shapenetpart":
-        return {key: default_spec()[key] for key in ("classes", "parts")}
-    labels, parts = train.class_labels(), train.columns["parts"]
-    if not (min(labels.min(), parts.min()) >= 0 and max(labels.max(), parts.max()) < _MOST_LABELS):
+def _scan_categories(folder: Path, train: PartShapes) -> ShapeSpec:
+    """The "classes" of a user's own set, and as their "parts" those that the training shapes have."""
+    labels = train.class_labels()
+    parts = train.columns["parts"]
+    if min(labels.min(), parts.min()) < 0 or max(labels.max(), parts.max()) >= _MAX_LABELS:
         raise UserError(
-            f"The labels and part labels in {folder} should be numbered from 0, and below {_MOST_LABELS}."
+            f"The labels and part labels in {folder} should be numbered from 0, and below {_MAX_LABELS}."
         )
-    names = shape_sets.class_names(folder, shape_sets.LAYOUTS["shapenetpart"]) or numbered(
-        int(labels.max()) + 1
-    )
-    return {"classes": names, "parts": [np.unique(parts[labels == x]).tolist() for x in range(len(names))]}
+    classes = shape_sets.class_names(folder, _LAYOUT) or numbered(int(labels.max()) + 1)
+    parts_of_each = [np.unique(parts[labels == label]).tolist() for label in range(len(classes))]
+    return ShapeSpec(classes=classes, parts=parts_of_each)
 
 
-def _check_labels(source: PartShapes, facts: Spec, where: str) -> None:
-    labels, parts = source.class_labels(), source.columns["parts"]
-    for category in np.unique(labels).tolist():
-        if not 0 <= category < len(facts["classes"]):
-            raise UserError(f"A shape of {where} has the label {category}, which names no category.")
-        own = facts["parts"][category]
-        if foreign := np.setdiff1d(parts[labels == category], own).tolist():
+def _check_names(folder: Path, known: Sequence[str]) -> None:
+    """Refuses data whose shape_names.txt numbers the categories otherwise than the weights do."""
+    names = shape_sets.class_names(folder, _LAYOUT)
+    is_named = list(known) != numbered(len(known))
+    if is_named and any(name.lower() != other.lower() for name, other in zip(names, known, strict=False)):
+        raise UserError(f"{folder} has the categories {abridge(names)}, and the weights {abridge(known)}.")
+
+
+def _check_labels(
+    source: PartShapes, classes: Sequence[str], parts_of_each: Sequence[Sequence[int]], where: str
+) -> None:
+    """Refuses a category that does not exist, and a part that its shape's category does not have."""
+    labels = source.class_labels()
+    for label in np.unique(labels).tolist():
+        if not 0 <= label < len(classes):
+            raise UserError(f"A shape of {where} has the label {label}, which names no category.")
+        own_parts = parts_of_each[label]
+        foreign_parts = np.setdiff1d(source.columns["parts"][labels == label], own_parts)
+        if len(foreign_parts):
             raise UserError(
-                f"A shape of {where} has the part {foreign[0]}, but those of its category, "
-                f"{facts['classes'][category]}, are {own}. For a set of your own, set data.dataset=hdf5."
+                f"A shape of {where} has the part {foreign_parts[0]}, but those of its category, "
+                f"{classes[label]}, are {own_parts}. With data.dataset=hdf5, a new run takes each "
+                "category's parts from the training split."
             )

@@ -1,7 +1,6 @@
 """Prediction and export of a trained segmenter."""
 
 import hashlib
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from ml_collections import ConfigDict
 from torch import Tensor
 
 from core import rng
-from core.data import Batch, Spec, read_each
+from core.data import Batch, read_each
 from core.data.images import encode_png
 from core.data.packed import origin
 from core.errors import UserError, abridge, suggest
@@ -20,79 +19,108 @@ from core.paths import user_path
 from core.reporting import dots
 from core.storage import replacing
 from core.task import Export
-from projects.vipformer.clouds import Placed, place_like_test_data
-from projects.vipformer.inference import input_metadata, shape_inputs
-from projects.vipformer.parts.scoring import choose_parts, part_table
+from projects.vipformer.inputs import Input, InputReader, shape_inputs
+from projects.vipformer.parts.model import Segmenter
+from projects.vipformer.parts.scoring import choose_parts, part_mask
+from projects.vipformer.spec import ShapeSpec
 
-_QUERIES_AT_ONCE, _PICTURE_SIDE = 2**15, 384
-
-
-def _category(file: Path, given: str, classes: Sequence[str]) -> int:
-    """That of --category, or else the one that the file's folder is named for, or the only one."""
-    numbers = {name.lower(): label for label, name in enumerate(classes)}
-    if given and given.lower() not in numbers:
-        raise UserError(
-            f"--category is {given!r}, which is none of {abridge(classes, 16)}.{suggest(given, classes)}"
-        )
-    name = (given or (classes[0] if len(classes) == 1 else file.parent.name)).lower()
-    if name not in numbers:
-        raise UserError(
-            f"The parts of {file} depend on its category. Give --category, or put it in a folder named for "
-            f"one: {abridge(classes, 16)}."
-        )
-    return numbers[name]
+_NOT_MEASURED = -1
+_QUERIES_AT_ONCE = 2**15
+_PICTURE_SIDE = 384
+_LISTED_CATEGORIES = 16
 
 
 def predict(
-    config: ConfigDict, spec: Spec, runner: Runner, path: Path | None, flags: Mapping[str, str]
+    config: ConfigDict, spec: ShapeSpec, runner: Runner, path: Path | None, flags: Mapping[str, str]
 ) -> Iterator[dict[str, Any]]:
-    """Each shape's "category", "parts" with a label for each point of its file, and a "picture".
+    """Each shape file's "category", its "parts", and the path of a "picture" of them.
 
-    A point that was not measured has the label −1.
+    "parts" has a label for every point or vertex of the file, in its order, even though the encoder sees only
+    `eval.points` of them. A point that a depth camera did not measure has −1.
     """
-    owned = part_table(spec["parts"]).to(runner.device)
-    folder = flags.get("pictures", "predictions")
+    reader = InputReader.from_config(config, spec)
+    classes = spec["classes"]
+    mask = part_mask(spec["parts"]).to(runner.device)
+    picture_folder = flags.get("pictures", "predictions")
 
-    def label_points(model: Any, cloud: Tensor, category: Tensor, queries: Tensor) -> Tensor:
-        runs = (model(cloud, category, None, run) for run in queries.split(_QUERIES_AT_ONCE, 1))
-        return torch.cat([choose_parts(logits, owned[category])[0] for logits in runs])
-
-    def segment(file: Path, placed: Placed) -> dict[str, Any]:
-        label = _category(file, flags.get("category", ""), spec["classes"])
-        if not spec["parts"][label]:
-            raise UserError(f"{file}: no training shape was a {spec['classes'][label]}, so it has no parts.")
-        vertices = torch.from_numpy(placed.vertices)
+    def segment(file: Path, shape: Input) -> dict[str, Any]:
+        category = _category_of(file, flags.get("category", ""), classes)
+        if not spec["parts"][category]:
+            raise UserError(f"{file}: no training shape was a {classes[category]}, so it has no parts.")
+        cloud = torch.from_numpy(shape.cloud).to(runner.device)
+        vertices = torch.from_numpy(shape.vertices)
         is_measured = vertices.isfinite().all(1)
-        queries = vertices[is_measured][None].to(runner.device)
-        cloud = torch.from_numpy(placed.cloud)[None].to(runner.device)
-        category = torch.tensor([label], device=runner.device)
-        parts = runner(label_points, cloud, category, queries).cpu()
-        of_each = torch.full((len(vertices),), -1).masked_scatter(is_measured, parts)
-        result = {"input": origin(file), "category": spec["classes"][label], "parts": of_each.tolist()}
+        queries = vertices[is_measured]
+        predicted = runner(_label_points, cloud, queries.to(runner.device), category, mask).cpu()
+        parts = torch.full((len(vertices),), _NOT_MEASURED).masked_scatter(is_measured, predicted)
+
+        result = {"input": origin(file), "category": classes[category], "parts": parts.tolist()}
         if flags.get("embed"):
-            result["embedding"] = runner(lambda model: model.point(cloud))[0].tolist()
-        if folder:
-            digest = hashlib.sha256(repr((file.resolve(), label)).encode()).hexdigest()[:8]
-            picture = user_path(folder) / f"{file.stem[:100]}-{digest}.png"
+            result["embedding"] = runner(lambda model: model.point(cloud[None]))[0].tolist()
+        if picture_folder:
+            picture = user_path(picture_folder) / _picture_name(file, category)
             with replacing(picture) as draft:
-                draft.write_bytes(encode_png(dots(queries[0], _PICTURE_SIDE, parts)))
+                draft.write_bytes(encode_png(dots(queries, _PICTURE_SIDE, predicted)))
             result["picture"] = str(picture)
         return result
 
-    def work(files: list[Path]) -> Iterator[dict[str, Any]]:
-        return itertools.starmap(
-            segment, read_each(config, files, lambda x: place_like_test_data(x, config, spec))
+    def segment_all(files: list[Path]) -> list[dict[str, Any]]:
+        return [segment(file, shape) for file, shape in read_each(config, files, reader.read)]
+
+    return shared_out(shape_inputs(path), 1, segment_all)
+
+
+def _label_points(model: Segmenter, cloud: Tensor, queries: Tensor, category: int, mask: Tensor) -> Tensor:
+    """Part labels [Q] at `queries` [Q, 3] of one `cloud` [N, C]. `mask` is the `part_mask`."""
+    categories = torch.tensor([category], device=cloud.device)
+    labels = []
+    for chunk in queries.split(_QUERIES_AT_ONCE):
+        logits = model(cloud[None], categories, chunk[None])
+        labels.append(choose_parts(logits, mask[categories])[0])
+    return torch.cat(labels)
+
+
+def _category_of(file: Path, given: str, classes: Sequence[str]) -> int:
+    """The category that is `given`, or the only one, or the one that the file's folder is named for."""
+    labels = {name.lower(): label for label, name in enumerate(classes)}
+    choices = abridge(classes, _LISTED_CATEGORIES)
+    if given:
+        if given.lower() not in labels:
+            raise UserError(f"--category is {given!r}, which is none of {choices}.{suggest(given, classes)}")
+        return labels[given.lower()]
+    if len(classes) == 1:
+        return 0
+    folder = file.absolute().parent.name.lower()
+    if folder not in labels:
+        raise UserError(
+            f"The parts of {file} depend on its category. Give --category, or put it in a folder named for "
+            f"one: {choices}."
         )
+    return labels[folder]
 
-    return shared_out(shape_inputs(path), 1, work)
+
+def _picture_name(file: Path, category: int) -> str:
+    """A hash keeps apart the pictures of files with one name, and of one file as different categories."""
+    digest = hashlib.sha256(repr((file.resolve(), category)).encode()).hexdigest()
+    return f"{file.stem[:100]}-{digest[:8]}.png"
 
 
-def export(config: ConfigDict, spec: Spec) -> Export:
-    """Clouds and their categories → each point's logits over the parts of all categories."""
+def export(config: ConfigDict, spec: ShapeSpec) -> Export:
+    """The graph from "points" [B, eval.points, C] and "category" [B] to "logits" [B, eval.points, P].
+
+    The logits cover the parts of all categories. The metadata's "parts" lists those of each.
+    """
+    cloud_shape = (config.eval.points, config.data.channels)
 
     def inputs(key: Tensor, size: int) -> Batch:
-        points = rng.uniform(key, (size, config.eval.points, config.data.channels), -1, 1)
-        return {"points": points, "category": rng.randint(key, len(spec["classes"]), (size,))}
+        return {
+            "points": rng.uniform(key, (size, *cloud_shape), -1, 1),
+            "category": rng.randint(key, len(spec["classes"]), (size,)),
+        }
 
-    metadata = input_metadata(config, spec) | {"classes": spec["classes"], "parts": spec["parts"]}
-    return Export(lambda model, points, category: model(points, category), inputs, ["logits"], metadata)
+    def logits(model: Segmenter, points: Tensor, category: Tensor) -> Tensor:
+        return model(points, category)
+
+    metadata = InputReader.from_config(config, spec).export_metadata()
+    metadata |= {"classes": spec["classes"], "parts": spec["parts"]}
+    return Export(logits, inputs, ["logits"], metadata)

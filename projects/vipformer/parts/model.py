@@ -1,102 +1,125 @@
-"""The point encoder with upstream's segmentation head. N is a cloud's points, and G its patches."""
+"""The point encoder with upstream's segmentation head.
+
+A cloud has N points and G patches. Logits are computed at Q query points, for the P parts of all categories.
+"""
+
+import math
 
 import torch
-from ml_collections import ConfigDict
 from torch import Tensor, nn
 
 from core.losses import full_precision
 from core.nn import Dropout, no_autocast
 from projects.vipformer.model import PointEncoder
+from projects.vipformer.options import Architecture
 
-_NEIGHBOURS, _CATEGORY_WIDTH = 3, 64
+_NEIGHBOURS = 3
+_CATEGORY_WIDTH = 64
+_DEFAULT_TAPS = 3
 
 
-def taps_of(options: ConfigDict) -> tuple[int, ...]:
-    """The self-attention layers whose outputs the head reads, from 1.
+def tapped_layers(options: Architecture) -> tuple[int, ...]:
+    """The self-attention layers that the head reads, from 1: the `taps`, or three that are evenly spaced."""
+    if options.taps:
+        return tuple(options.taps)
+    spaced = {math.ceil(options.layers * tap / _DEFAULT_TAPS) for tap in range(1, _DEFAULT_TAPS + 1)}
+    return tuple(sorted(spaced))
 
-    By default up to three, evenly spaced.
+
+def interpolation_weights(queries: Tensor, centres: Tensor) -> Tensor:
+    """The weights [B, Q, G] of PointNet++'s feature propagation (Qi et al., 2017). Each row sums to 1.
+
+    Of `centres` [B, G, 3], the three nearest to each of `queries` [B, Q, 3] weigh ∝ 1 / (distance² + 1e-8).
     """
-    return tuple(options.taps) or tuple(sorted({-(-options.layers * third // 3) for third in (1, 2, 3)}))
-
-
-def interpolation(points: Tensor, centres: Tensor) -> Tensor:
-    """Weights [B, N, G] that sum to 1: ∝ 1 / (d² + 1e-8) for a point's three nearest centres."""
-    with no_autocast(points):
-        axes = zip(full_precision(points).unbind(2), full_precision(centres).unbind(2), strict=True)
-        squares = torch.stack([(own[:, :, None] - other[:, None]).square() for own, other in axes]).sum(0)
-        nearest, places = squares.topk(min(_NEIGHBOURS, centres.shape[1]), largest=False)
+    with no_autocast(queries):
+        queries = full_precision(queries)
+        centres = full_precision(centres)
+        offsets = [queries[:, :, None, axis] - centres[:, None, :, axis] for axis in range(3)]
+        squared_distances = torch.stack([offset.square() for offset in offsets]).sum(0)
+        nearest, indices = squared_distances.topk(min(_NEIGHBOURS, centres.shape[1]), largest=False)
         weights = 1 / (nearest + 1e-8)
-        return torch.zeros_like(squares).scatter(2, places, weights / weights.sum(2, keepdim=True))
+        return torch.zeros_like(squared_distances).scatter(2, indices, weights / weights.sum(2, keepdim=True))
 
 
-def _per_point(layer: nn.Module, x: Tensor) -> Tensor:
-    """Batch norm and ReLU on [B, N, C], with statistics over all the points of the batch."""
-    return layer(x.flatten(0, 1)).relu().view_as(x)
+def _norm_relu(batch_norm: nn.Module, x: Tensor) -> Tensor:
+    """Batch norm and ReLU of [B, Q, channels], with statistics over all the points of the batch."""
+    return batch_norm(x.flatten(0, 1)).relu().view_as(x)
 
 
 class PartHead(nn.Module):
-    """Tokens at several depths and the shape's category → each point's logits over all parts.
+    """Classifies points from the tokens around them, from all the tokens, and from the shape's category.
 
-    Args:
-        widths: Those of the points' own features, and of the two layers after them; upstream's are 1024, 512,
-            256.
+    With F the tapped layers' tokens side by side, and MLPs of batch norm and ReLU:
+
+        local = MLP([query; F interpolated at the query])
+        logits = MLP([local; max F; mean F; the category's embedding])
     """
 
-    def __init__(self, options: ConfigDict, categories: int, parts: int) -> None:
+    def __init__(self, options: Architecture, categories: int, parts: int) -> None:
         super().__init__()
-        tapped, hidden = len(taps_of(options)) * options.width, options.mlp_ratio * options.width
-        local, first, second = options.part_widths
+        token_width = len(tapped_layers(options)) * options.width
+        hidden = options.mlp_ratio * options.width
+        local_width, first_width, second_width = options.part_widths
+        self.categories = categories
         self.norm = nn.LayerNorm(options.width)
         self.category = nn.Sequential(
             nn.Linear(categories, _CATEGORY_WIDTH, bias=False),
             nn.BatchNorm1d(_CATEGORY_WIDTH),
             nn.LeakyReLU(0.2),
         )
-        self.spread1, self.spread_bn1 = nn.Linear(3 + tapped, hidden), nn.BatchNorm1d(hidden)
-        self.spread2, self.spread_bn2 = nn.Linear(hidden, local), nn.BatchNorm1d(local)
-        self.fc1, self.bn1 = nn.Linear(local + 2 * tapped + _CATEGORY_WIDTH, first), nn.BatchNorm1d(first)
+        self.spread1 = nn.Linear(3 + token_width, hidden)
+        self.spread_bn1 = nn.BatchNorm1d(hidden)
+        self.spread2 = nn.Linear(hidden, local_width)
+        self.spread_bn2 = nn.BatchNorm1d(local_width)
+        self.fc1 = nn.Linear(local_width + 2 * token_width + _CATEGORY_WIDTH, first_width)
+        self.bn1 = nn.BatchNorm1d(first_width)
         self.dropout = Dropout(options.part_dropout)
-        self.fc2, self.bn2 = nn.Linear(first, second), nn.BatchNorm1d(second)
-        self.fc3 = nn.Linear(second, parts)
-        self._categories = categories
+        self.fc2 = nn.Linear(first_width, second_width)
+        self.bn2 = nn.BatchNorm1d(second_width)
+        self.fc3 = nn.Linear(second_width, parts)
 
-    def forward(self, taps: list[Tensor], centres: Tensor, points: Tensor, category: Tensor) -> Tensor:
-        """Logits [B, N, parts].
+    def forward(self, taps: list[Tensor], centres: Tensor, queries: Tensor, category: Tensor) -> Tensor:
+        """Logits [B, Q, P].
 
-        Each of `taps` is [B, G, D], `centres` [B, G, 3], `points` [B, N, 3] and `category` [B].
+        Args:
+            taps: Each tapped layer's tokens [B, G, D].
+            centres, queries: Coordinates [B, G, 3] and [B, Q, 3].
+            category: Indices [B].
         """
         tokens = torch.cat([self.norm(tap) for tap in taps], 2)
-        # A linear map commutes with interpolation, so it is applied to the few tokens, before that.
-        for_points, for_tokens = self.spread1.weight.tensor_split([3], 1)
-        mapped = tokens @ for_tokens.T
-        x = (
-            interpolation(points, centres).to(mapped.dtype) @ mapped
-            + points @ for_points.T
-            + self.spread1.bias
-        )
-        x = _per_point(self.spread_bn2, self.spread2(_per_point(self.spread_bn1, x)))
+        local = self._local_features(tokens, centres, queries)
+        one_hot = category[:, None] == torch.arange(self.categories, device=category.device)
+        shape = torch.cat([tokens.amax(1), tokens.mean(1), self.category(one_hot.to(queries.dtype))], 1)
 
-        one_hot = category[:, None] == torch.arange(self._categories, device=category.device)
-        whole = torch.cat([tokens.amax(1), tokens.mean(1), self.category(one_hot.to(points.dtype))], 1)
-        for_points, for_whole = self.fc1.weight.tensor_split([x.shape[2]], 1)
-        x = x @ for_points.T + (whole @ for_whole.T + self.fc1.bias)[:, None]
-        x = self.dropout(_per_point(self.bn1, x))
-        return self.fc3(_per_point(self.bn2, self.fc2(x)))
+        # fc1([local; shape]), whose second part is computed once for each shape.
+        local_weight, shape_weight = self.fc1.weight.tensor_split([local.shape[2]], 1)
+        x = local @ local_weight.T + (shape @ shape_weight.T + self.fc1.bias)[:, None]
+        x = self.dropout(_norm_relu(self.bn1, x))
+        return self.fc3(_norm_relu(self.bn2, self.fc2(x)))
+
+    def _local_features(self, tokens: Tensor, centres: Tensor, queries: Tensor) -> Tensor:
+        # spread1([query; interpolated tokens]). A linear map commutes with interpolation, so it is applied
+        # first, to the few tokens.
+        query_weight, token_weight = self.spread1.weight.tensor_split([3], 1)
+        mapped = tokens @ token_weight.T
+        interpolated = interpolation_weights(queries, centres).to(mapped.dtype) @ mapped
+        x = interpolated + queries @ query_weight.T + self.spread1.bias
+        x = _norm_relu(self.spread_bn1, x)
+        return _norm_relu(self.spread_bn2, self.spread2(x))
 
 
 class Segmenter(nn.Module):
     """The `point` encoder, and the `parts` head."""
 
-    def __init__(self, options: ConfigDict, categories: int, parts: int, channels: int = 3) -> None:
+    def __init__(self, options: Architecture, categories: int, parts: int, channels: int = 3) -> None:
         super().__init__()
         self.point = PointEncoder(options, projected=False, channels=channels)
         self.parts = PartHead(options, categories, parts)
-        self._taps = taps_of(options)
+        self.taps = tapped_layers(options)
 
-    def forward(
-        self, points: Tensor, category: Tensor, start: Tensor | None = None, queries: Tensor | None = None
-    ) -> Tensor:
-        """Logits [B, Q, parts] at `queries` [B, Q, 3], which by default are the `points` [B, N, C]."""
-        centres, depths = self.point.at_each_depth(points, start, max(self._taps))
-        places = points if queries is None else queries
-        return self.parts([depths[tap] for tap in self._taps], centres, places[..., :3], category)
+    def forward(self, points: Tensor, category: Tensor, queries: Tensor | None = None) -> Tensor:
+        """Logits [B, Q, P] at `queries` [B, Q, 3], which by default are the cloud's own `points` [B, N, C]."""
+        centres, states = self.point.hidden_states(points, None, max(self.taps))
+        if queries is None:
+            queries = points[..., :3]
+        return self.parts([states[tap] for tap in self.taps], centres, queries, category)

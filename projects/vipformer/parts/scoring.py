@@ -1,94 +1,109 @@
-"""A shape's parts are chosen among those of its category, and scored by their intersection over union."""
+"""Chooses each point's part among those of its shape's category, and scores that by intersection over union.
+
+A shape has N points, and all categories together have P parts.
+"""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
+import numpy as np
 import torch
-from ml_collections import ConfigDict
 from torch import Tensor
 
-from core.data import Batch, Data, Spec
+from core.data import Batch, Data
 from core.inference import Runner
 from core.reporting import Html, Tile, dots, gallery, table, titled
+from core.task import Evaluation
+from projects.vipformer.parts.model import Segmenter
 
-_SHOWN = 8
+_SHOWN_SHAPES = 8
 
 
-def part_table(parts: Sequence[Sequence[int]]) -> Tensor:
-    """Booleans [categories, parts]: which parts each category has."""
-    owned = torch.zeros(len(parts), 1 + max(max(own, default=0) for own in parts), dtype=torch.bool)
-    for category, own in enumerate(parts):
-        owned[category, list(own)] = True
-    return owned
+def part_mask(parts_of_each: Sequence[Sequence[int]]) -> Tensor:
+    """Booleans [categories, P] that say which parts each category has, from its list of them."""
+    part_count = 1 + max(max(parts, default=0) for parts in parts_of_each)
+    mask = torch.zeros(len(parts_of_each), part_count, dtype=torch.bool)
+    for category, parts in enumerate(parts_of_each):
+        mask[category, list(parts)] = True
+    return mask
 
 
 def choose_parts(logits: Tensor, allowed: Tensor) -> Tensor:
-    """[B, N]: the best of `logits` [B, N, P] among the parts that are `allowed` [B, P]."""
+    """Part labels [B, N]: the largest of `logits` [B, N, P] among the parts that are `allowed` [B, P]."""
     return logits.masked_fill(~allowed[:, None], -math.inf).argmax(2)
 
 
 def shape_ious(predicted: Tensor, true: Tensor, allowed: Tensor) -> Tensor:
-    """[B], in percent: the mean IoU over a shape's `allowed` parts.
+    """Each shape's mean IoU [B] over the parts of its category, in percent.
 
-    One that neither [B, N] has scores 100.
+    As in PointNet's protocol, a part that is neither present nor predicted has an IoU of 1.
+
+    Args:
+        predicted, true: Part labels [B, N].
+        allowed: Booleans [B, P], the parts of each shape's category.
     """
     parts = torch.arange(allowed.shape[1], device=true.device)
-    is_predicted, is_true = predicted[..., None] == parts, true[..., None] == parts
-    both, either = (is_predicted & is_true).sum(1), (is_predicted | is_true).sum(1)
-    ious = torch.where(either > 0, both.double() / either.clamp(min=1), 1)
-    return 100 * (ious * allowed).sum(1) / allowed.sum(1)
+    is_predicted = predicted[..., None] == parts
+    is_true = true[..., None] == parts
+    intersection = (is_predicted & is_true).sum(1)
+    union = (is_predicted | is_true).sum(1)
+    ious = torch.where(union > 0, intersection.double() / union.clamp(min=1), 1)
+    return 100 * torch.where(allowed, ious, 0).sum(1) / allowed.sum(1)
 
 
-def evaluate(config: ConfigDict, spec: Spec, runner: Runner, data: Data, split: str) -> dict[str, Any]:
-    """The mean IoU over shapes (`instance_miou`) and over categories (`category_miou`), and `accuracy`."""
-    owned, count, source = part_table(spec["parts"]).to(runner.device), config.eval.points, data.splits[split]
+def evaluate(
+    runner: Runner, data: Data, split: str, *, classes: Sequence[str], mask: Tensor, points: int
+) -> Evaluation:
+    """The mean IoU over shapes, "instance_miou", and over categories, "category_miou"; and point "accuracy".
 
-    def predicted(model: Any, batch: Batch) -> Tensor:
-        return choose_parts(model(batch["points"][:, :count], batch["label"]), owned[batch["label"]])
+    Args:
+        classes, mask: The categories' names, and their `part_mask`.
+        points: How many of each cloud's first points are scored.
+    """
+    source = data.splits[split]
+    mask = mask.to(runner.device)
 
-    def score(model: Any, batch: Batch) -> Batch:
-        found, true = predicted(model, batch), batch["parts"][:, :count]
-        accuracy = 100 * (found == true).double().mean(1)
+    def predict(model: Segmenter, batch: Batch) -> Tensor:
+        return choose_parts(model(batch["points"][:, :points], batch["label"]), mask[batch["label"]])
+
+    def score(model: Segmenter, batch: Batch) -> Batch:
+        predicted = predict(model, batch)
+        true = batch["parts"][:, :points]
         return {
-            "iou": shape_ious(found, true, owned[batch["label"]]),
-            "accuracy": accuracy,
+            "iou": shape_ious(predicted, true, mask[batch["label"]]),
+            "accuracy": 100 * (predicted == true).double().mean(1),
             "label": batch["label"],
         }
 
     scored = runner.collect(score, source)
-    present = scored["label"].unique().tolist()
-    by_category = {spec["classes"][x]: float(scored["iou"][scored["label"] == x].mean()) for x in present}
+    ious = scored["iou"]
+    labels = scored["label"]
+    by_category = [(classes[x], float(ious[labels == x].mean())) for x in labels.unique().tolist()]
 
     def figures() -> list[Html]:
-        worst = scored["iou"].argsort()[:_SHOWN].numpy()
-        batch = source.read(worst, None)
-        found = runner(predicted, {name: x.to(runner.device) for name, x in batch.items()}).cpu()
-        tiles = [
-            Tile(torch.cat([_drawn(points, true), _drawn(points, guess)], 1).numpy(), f"IoU {float(iou):.0f}")
-            for points, true, guess, iou in zip(
-                batch["points"], batch["parts"], found, scored["iou"][worst], strict=True
-            )
-        ]
+        worst = ious.argsort()[:_SHOWN_SHAPES]
+        batch = source.read(worst.numpy(), None)
+        predicted = runner(predict, {name: x.to(runner.device) for name, x in batch.items()}).cpu()
+        tiles = []
+        for row, iou in enumerate(ious[worst].tolist()):
+            cloud = batch["points"][row, :points, :3]
+            panels = [dots(cloud, labels=batch["parts"][row, :points]), dots(cloud, labels=predicted[row])]
+            tiles.append(Tile(np.hstack(panels), f"IoU {iou:.0f}"))
         return [
-            titled(f"Mean IoU on {split}", table(["category", "IoU"], by_category.items())),
+            titled(f"Mean IoU on {split}", table(["category", "IoU"], by_category)),
             gallery(f"The worst shapes of {split}: the true parts, and the predicted ones", tiles),
         ]
 
-    return {
-        "instance_miou": float(scored["iou"].mean()),
-        "category_miou": sum(by_category.values()) / len(by_category),
+    metrics = {
+        "instance_miou": float(ious.mean()),
+        "category_miou": sum(iou for _, iou in by_category) / len(by_category),
         "accuracy": float(scored["accuracy"].mean()),
         "count": len(source),
-        "parts": figures,
     }
+    return Evaluation(metrics, figures={"parts": figures})
 
 
-def _drawn(points: Tensor, parts: Tensor) -> Tensor:
-    return torch.from_numpy(dots(points[: len(parts), :3], labels=parts))
-
-
-def show(spec: Spec, batch: Batch) -> list[Tile]:
-    """Each cloud in its parts' colours, with its category."""
-    rows = zip(batch["points"], batch["parts"], batch["label"], strict=True)
-    return [Tile(_drawn(points, parts).numpy(), spec["classes"][label]) for points, parts, label in rows]
+def show(classes: Sequence[str], batch: Batch) -> list[Tile]:
+    """Each cloud of a batch in its parts' colours, with its category's name."""
+    examples = zip(batch["points"], batch["parts"], batch["label"], strict=True)
+    return [Tile(dots(points[:, :3], labels=parts), classes[label]) for points, parts, label in examples]

@@ -1,91 +1,101 @@
-"""Part segmentation as a `Task`."""
+"""Builds the `Task` of part segmentation."""
 
 import functools
 
+import torch
 from ml_collections import ConfigDict
 from torch import Tensor
 
 from core import losses, metrics, rng
-from core.data import Batch, Spec
+from core.data import Batch
 from core.errors import UserError
 from core.metrics import Terms
 from core.storage import Weights
-from core.task import Best, Context, Recipe, Task
+from core.task import Best, Context, Task
 from core.tree import Params
 from projects.vipformer import augment, recipe
 from projects.vipformer.geometry import take
+from projects.vipformer.options import Architecture, Augmentation, has_normals
 from projects.vipformer.parts import inference, scoring
-from projects.vipformer.parts.model import Segmenter, taps_of
+from projects.vipformer.parts.model import Segmenter, tapped_layers
+from projects.vipformer.spec import ShapeSpec
 
 
-def build(config: ConfigDict, spec: Spec) -> Task:
-    """The task for a spec with "examples", the "classes", and the "parts" of each."""
-    taps = list(taps_of(config.model))
+def point_losses(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+    """The cross-entropy [B, N] of logits [B, N, P] with part labels [B, N], smoothed over all P parts."""
+    log_probabilities = losses.full_precision(logits).log_softmax(2)
+    of_true_part = log_probabilities.gather(2, labels[..., None])[..., 0]
+    return -(1 - smoothing) * of_true_part - smoothing * log_probabilities.mean(2)
+
+
+def _random_batch(key: Tensor, size: int, *, points: int, channels: int, mask: Tensor) -> Batch:
+    """Random clouds, whose lower half is their category's first part and whose upper half is the next."""
+    categories, part_count = mask.shape
+    clouds = rng.uniform(rng.fold(key, "points"), (size, points, channels), -1, 1)
+    label = rng.randint(rng.fold(key, "label"), categories, (size,))
+    first_part = mask.byte().argmax(1)[label][:, None]
+    parts = torch.where(clouds[..., 1] > 0, (first_part + 1) % part_count, first_part)
+    return {"points": clouds, "label": label, "parts": parts}
+
+
+def _without_foreign_head(meaning: ShapeSpec, weights: Weights) -> Params:
+    """The tensors to start from: all, but for a head that was trained for other categories, parts or taps."""
+    if all(weights.spec.get(key, value) == value for key, value in meaning.items()):
+        return weights.tensors
+    return {name: tensor for name, tensor in weights.tensors.items() if not name.startswith("parts.")}
+
+
+def build(config: ConfigDict, spec: ShapeSpec) -> Task:
+    """The task, for a spec that has "examples", the categories as "classes", and the "parts" of each."""
+    architecture = Architecture.from_config(config)
+    taps = list(tapped_layers(architecture))
     if spec.get("taps", taps) != taps:
         wanted = ",".join(map(str, spec["taps"]))
         raise UserError(f"These weights read other layers than {taps}. Set --config.model.taps={wanted}.")
-    owned = scoring.part_table(spec["parts"])
-    count = config.data.points
+    classes = spec["classes"]
+    mask = scoring.part_mask(spec["parts"])
+    categories, part_count = mask.shape
+    train_points = config.data.points
+    eval_points = config.eval.points
     smoothing = config.train.label_smoothing
-    categories, parts = owned.shape
-
-    def example(key: Tensor, size: int) -> Batch:
-        points = rng.uniform(rng.fold(key, "points"), (size, count, config.data.channels), -1, 1)
-        label = rng.randint(rng.fold(key, "label"), categories, (size,))
-        first_parts = owned.byte().argmax(1)[label]
-        return {
-            "points": points,
-            "label": label,
-            "parts": (first_parts[:, None] + (points[..., 1] > 0)) % parts,
-        }
+    augmentation = Augmentation.from_config(config) if config.augment.in_finetuning else None
+    normals = has_normals(config)
 
     def augmented(batch: Batch, context: Context) -> Batch:
-        order = rng.permutation(rng.fold(context.keys, "order"), batch["points"].shape[1])[:, :count]
+        # Shuffling also makes farthest point sampling start at a random point.
+        order = rng.permutation(rng.fold(context.keys, "order"), batch["points"].shape[1])[:, :train_points]
         points = take(batch["points"], order)
-        if config.augment.in_finetuning:
-            points = augment.moved(
-                points, context.keys, config.augment, has_normals=augment.has_normals(config)
-            )
+        if augmentation:
+            points = augment.random_pose(points, context.keys, augmentation, has_normals=normals)
         return batch | {"points": points, "parts": batch["parts"].gather(1, order)}
-
-    def point_losses(logits: Tensor, labels: Tensor) -> Tensor:
-        """[B, N]: the cross-entropy with 1 − ε on the true part, and ε spread over all the parts."""
-        log_probabilities = losses.full_precision(logits).log_softmax(2)
-        own = log_probabilities.gather(2, labels[..., None])[..., 0]
-        return -(1 - smoothing) * own - smoothing * log_probabilities.mean(2)
 
     def loss(model: Segmenter, batch: Batch, context: Context) -> Terms:
         logits = model(batch["points"], batch["label"])
-        accuracy = 100.0 * (logits.argmax(2) == batch["parts"])
-        values = {"loss": point_losses(logits, batch["parts"]), "accuracy": accuracy}
-        return {name: metrics.weighted(x.mean(1), batch["weight"]) for name, x in values.items()}
+        hits = torch.where(logits.argmax(2) == batch["parts"], 100.0, 0.0)
+        return {
+            "loss": metrics.weighted(point_losses(logits, batch["parts"], smoothing).mean(1), batch["weight"]),
+            "accuracy": metrics.weighted(hits.mean(1), batch["weight"]),
+        }
 
     def example_loss(model: Segmenter, batch: Batch) -> Tensor:
-        logits = model(batch["points"][:, : config.eval.points], batch["label"])
-        return point_losses(logits, batch["parts"][:, : config.eval.points]).mean(1)
+        logits = model(batch["points"][:, :eval_points], batch["label"])
+        return point_losses(logits, batch["parts"][:, :eval_points], smoothing=0.0).mean(1)
 
-    def adapt(weights: Weights) -> Params:
-        """Keeps a head only if its outputs and inputs mean the same here."""
-        ours = {"classes": spec["classes"], "parts": spec["parts"], "taps": taps}
-        same = all(weights.spec.get(key, value) == value for key, value in ours.items())
-        return {name: x for name, x in weights.tensors.items() if same or not name.startswith("parts.")}
-
+    show = functools.partial(scoring.show, classes)
     return Task(
-        model=functools.partial(Segmenter, config.model, categories, parts, config.data.channels),
+        model=functools.partial(Segmenter, architecture, categories, part_count, config.data.channels),
         loss=loss,
-        optimizer=recipe.optimizer(config),
-        recipe=Recipe.from_config(config, spec["examples"]),
-        example=example,
+        example=functools.partial(_random_batch, points=train_points, channels=config.data.channels, mask=mask),
         augment=augmented,
-        evaluate=functools.partial(scoring.evaluate, config, spec),
+        evaluate=functools.partial(scoring.evaluate, classes=classes, mask=mask, points=eval_points),
         best=(Best("instance_miou"),),
         predict=functools.partial(inference.predict, config, spec),
         export=inference.export(config, spec),
         example_loss=example_loss,
-        show=functools.partial(scoring.show, spec),
-        show_augmented=functools.partial(scoring.show, spec),
-        adapt=adapt,
-        fresh=("image.*", "point.projection.*", "classifier.*", "parts.*"),
-        spare=recipe.spare_tensors(config),
-        **recipe.plateau_fields(config),
+        show=show,
+        show_augmented=show,
+        adapt=functools.partial(
+            _without_foreign_head, ShapeSpec(classes=classes, parts=spec["parts"], taps=taps)
+        ),
+        **recipe.shared_fields(config, spec["examples"]),
     )

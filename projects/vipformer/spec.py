@@ -1,0 +1,37 @@
+"""The facts about the data that are saved with a run's weights."""
+
+from typing import TypedDict
+
+from core.data import Spec
+
+
+class StoredClouds(TypedDict):
+    """How the test clouds of an HDF5 set reached the model, so that prediction can do the same.
+
+    Attributes:
+        points: The number of points in each.
+        in_unit_sphere: Whether they all lay in the unit sphere.
+        normalized: Whether `data.normalize_hdf5` had moved them there.
+    """
+
+    points: int
+    in_unit_sphere: bool
+    normalized: bool
+
+
+class ShapeSpec(Spec, total=False):
+    """The spec of all three stages.
+
+    Attributes:
+        stored_clouds: None if the run was scored on shape files, and not on HDF5 files.
+        images: In pretraining, whether the model has an image encoder.
+        probe_classes: In pretraining, the class names of the linear probe.
+        parts: In segmentation, the part labels that each of the `classes` has.
+        taps: In segmentation, the layers that the head was trained to read.
+    """
+
+    stored_clouds: StoredClouds | None
+    images: bool
+    probe_classes: list[str]
+    parts: list[list[int]]
+    taps: list[int]
