@@ -92,7 +92,7 @@ def select(condition: Tensor, new: Tree, old: Tree) -> Tree:
 
 
 def _select_on_device(condition: Tensor, new: Tree, old: Tree) -> Tree:
-    """A kernel for each leaf would cost more than the arithmetic, so small leaves of one dtype go together."""
+    """A kernel for each leaf would cost more than the arithmetic, so small leaves of one dtype are joined."""
     # The (new, old, output) of each small leaf. The outputs are filled in at the end.
     small: dict[torch.dtype, list[tuple[Tensor, Tensor, Tensor]]] = {}
 

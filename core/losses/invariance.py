@@ -24,7 +24,7 @@ def environment_means(values: Tensor, environments: Tensor) -> tuple[Tensor, Ten
         environments: [..., B, E] weights: how much each example belongs to each environment.
 
     Returns:
-        The means [..., E], 0 for an empty environment, and a boolean mask [..., E] of those that are not empty.
+        The means [..., E], 0 for an empty environment, and a boolean mask [..., E] of the others.
     """
     values = full_precision(values)[:, None]
     environments = full_precision(environments)

@@ -1,7 +1,7 @@
 """Batch normalisation (Ioffe and Szegedy, 2015) with statistics over all processes, leaving out padding.
 
-`_by_definition` is the plain formula. The rest computes the same with torch's own batch norm kernels, in fewer
-operators and less memory.
+`_by_definition` is the plain formula. The rest computes the same with torch's own batch norm kernels, in
+fewer operators and less memory.
 """
 
 import dataclasses

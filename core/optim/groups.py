@@ -110,7 +110,7 @@ def current_rates(state: Tree, label: str = "lr") -> Params:
 
 
 def with_rates(state: Tree, change: Callable[[Tree], Tree]) -> Tree:
-    """The state with `change` applied to the entry of its learning rate or, if it has none, to each group's."""
+    """The state with `change` applied to its learning rate's entry or, if it has none, to each group's."""
     if "rate" in state:
         return state | {"rate": change(state["rate"])}
     if "groups" not in state:

@@ -1,7 +1,7 @@
 """Schedules: functions from a hyperparameter's base value and the clock to its current value.
 
-In the equations, t is the clock in the schedule's `unit`: "step" counts updates, "batch" micro-batches, "epoch"
-epochs with their fraction, and "whole_epoch" finished epochs. Lengths and milestones are in that unit too.
+In the equations, t is the clock in the schedule's `unit`: "step" counts updates, "batch" micro-batches,
+"epoch" epochs with their fraction, and "whole_epoch" finished epochs. So are lengths and milestones.
 
 >>> rate = compose(step_decay([2], 0.1, "whole_epoch"), warmup(10, "step"))
 >>> [round(float(rate(torch.tensor(0.5), Clock.at(step, 10))), 3) for step in (0, 5, 10, 20)]

@@ -67,7 +67,7 @@ def init_state(
 
 
 def inference_variables(task: Task, state: State) -> Variables:
-    """The variables to evaluate and save: the EMA's where the recipe keeps one for that, else the live ones."""
+    """The variables to evaluate and save: the EMA's if the recipe keeps one for that, else the live ones."""
     ema = task.recipe.average
     if ema is None or not ema.for_inference:
         return {"params": state["params"], "buffers": state["buffers"]}

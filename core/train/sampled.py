@@ -1,4 +1,4 @@
-"""A step that reads and updates only some slices of large parameters, as Partial FC does (An et al., 2022)."""
+"""A step that reads and updates only some slices of large parameters, as in Partial FC (An et al., 2022)."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias

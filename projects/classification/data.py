@@ -113,7 +113,7 @@ def _layout_options(config: ConfigDict) -> LayoutOptions:
         group_column=data.group_column,
         multi_label=data.multi_label,
     )
-    return LayoutOptions(tables, class_folders.Options.from_config(config), data.dataset == "imagenet")
+    return LayoutOptions(tables, class_folders.LabelRules.from_config(config), data.dataset == "imagenet")
 
 
 def _load_files(config: ConfigDict, spec: ImageSpec | None, screen: Screen) -> _Found:

@@ -46,7 +46,7 @@ def measure(names: list[str], poses: np.ndarray, clip_format: ClipFormat) -> Geo
     lowest = points.min(2, where=seen, initial=np.inf)
     extents = (highest - lowest).max(1, initial=0)
     centres = points[:, 0, clip_format.layout.centre - 1]
-    return Geometry(names, extents, centres.any(1))
+    return Geometry(names, extents, np.asarray(centres.any(1)))
 
 
 def measure_splits(splits: Mapping[str, Clips], clip_format: ClipFormat) -> Geometry:

@@ -73,7 +73,7 @@ def strip(
         is_drawn = joints[..., 2] > 0
         points = joints[..., :2]
     else:
-        is_drawn = np.broadcast_to(joints.any((2, 3))[..., None], joints.shape[:3])
+        is_drawn = np.broadcast_to(joints.any((2, 3), keepdims=True), joints.shape)[..., 0]
         points = joints[..., :2] * [1, -1]
     points = _fitted_to_frame(points, is_drawn)
 

@@ -52,7 +52,7 @@ def random_batch(key: Tensor, size: int, *, side: int, words: int, max_tokens: i
 
 def mirrored(batch: Batch, chosen: Tensor, tokenizer: text.Tokenizer) -> Batch:
     """Flips left to right the examples for which `chosen` [B] holds: image, mask, box and words."""
-    flipped = {name: batch[name].flip(-1) for name in ("image", "mask") if name in batch}
+    flipped: Batch = {name: batch[name].flip(-1) for name in ("image", "mask") if name in batch}
     flipped["box"] = boxes.mirror(batch["box"])
     flipped["tokens"] = tokenizer.mirror(batch["tokens"])
     changed = {name: where_rows(chosen, flipped[name], batch[name]) for name in flipped}

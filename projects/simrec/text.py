@@ -156,7 +156,7 @@ def _glove_table(path: Path, vocabulary: Sequence[str], size: int) -> Tensor:
 
 
 def word_table(config: ConfigDict, vocabulary: Sequence[str]) -> Tensor:
-    """Word vectors [words, D]: those of `text.vectors`, with zeros for words that it lacks; or random ones."""
+    """Word vectors [words, D]: those of `text.vectors`, with zeros for missing words; or random ones."""
     size = config.text.embedding_size
     if config.text.vectors:
         return _glove_table(user_path(config.text.vectors), vocabulary, size)

@@ -32,7 +32,7 @@ def _darknet53_kernels() -> dict[str, tuple[int, ...]]:
 
 
 def _from_darknet(path: Path) -> Weights:
-    """YOLOv3's weights have all 58 convolutions of the backbone, and an ImageNet classifier's the first 52."""
+    """YOLOv3's weights have the backbone's 58 convolutions, and an ImageNet classifier's the first 52."""
     kernels = _darknet53_kernels()
     count = darknet.darknet53_convolutions(path, list(kernels.values()))
     stored = dict(list(kernels.items())[:count])

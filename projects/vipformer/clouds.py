@@ -48,7 +48,7 @@ def read_cloud(path: Path, config: ConfigDict) -> np.ndarray:
 
 
 def parse(path: Path, options: ReadOptions) -> Parsed:
-    """Reads a file of any supported format. Raises `CorruptFile`, with its name, if it has no usable shape."""
+    """Reads a file of any supported format. Raises `CorruptFile` if it has no usable shape."""
     suffix = path.suffix.lower()
     if suffix not in SHAPE_SUFFIXES:
         raise UserError(f"{path} is not a {', '.join(sorted(SHAPE_SUFFIXES))} file.")
@@ -96,7 +96,7 @@ def _sample_surface(triangles: np.ndarray, count: int) -> np.ndarray:
 
     draws = rng.uniform(rng.key(0, "surface"), (count, 3)).double().numpy()
     chosen = np.searchsorted(cumulative, draws[:, 0] * cumulative[-1])
-    # A random point of the parallelogram on the two edges. One in its far half is reflected into the triangle.
+    # A random point of the parallelogram on the two edges. One outside the triangle is reflected into it.
     along_edges = draws[:, 1:, None]
     along_edges = np.where(along_edges.sum(1, keepdims=True) > 1, 1 - along_edges, along_edges)
     points = triangles[chosen, 0] + (along_edges * edges[chosen]).sum(1)

@@ -1,7 +1,8 @@
 """Loads the splits and the spec.
 
 Fine-tuning has "train", "val" and "test". In pretraining, "train" is used without labels; the SVM is fitted
-on "probe" and scored on "val" and "test"; and "test_pairs" has held-out shapes whose renderings are retrieved.
+on "probe" and scored on "val" and "test"; and "test_pairs" has held-out shapes whose renderings are
+retrieved.
 """
 
 import dataclasses
@@ -95,7 +96,9 @@ def _load_pretraining(
     splits: dict[str, Source] = {}
     pairs = None
     if "train" in own.splits and has_images:
-        splits, pairs = _rendered_splits(own, configs.image_size(config), config.data.retrieval_holdout, screen)
+        splits, pairs = _rendered_splits(
+            own, configs.image_size(config), config.data.retrieval_holdout, screen
+        )
         if not splits and not is_scoring:
             raise UserError(
                 f"No shape in {root} has an image. Set --config.loss.mode=imc-only, or lay it out as\n"

@@ -1,4 +1,4 @@
-"""Scores a frozen encoder, in percent: by a linear SVM, in few-shot episodes, and by retrieving renderings."""
+"""Scores a frozen encoder, in percent: by a linear SVM, few-shot episodes, and retrieval of renderings."""
 
 import functools
 import itertools

@@ -1,4 +1,4 @@
-"""Cuts clouds of N points into G patches of K points. Distances are in at least float32, without gradients."""
+"""Cuts clouds of N points in G patches of K points. Distances are in float32 or wider, with no gradient."""
 
 import torch
 from torch import Tensor

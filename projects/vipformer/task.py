@@ -76,7 +76,7 @@ def _random_batch(
 
 
 def _two_views(batch: Batch, context: Context, *, count: int, options: Augmentation, normals: bool) -> Batch:
-    """Makes "points" [B, 2, count, C], draws each view's first centre as "start", and augments any "image"."""
+    """Makes "points" [B, 2, count, C], draws each view's first centre, "start", and augments "image"."""
     view_numbers = torch.arange(_VIEWS, device=context.keys.device)
     keys = rng.fold(context.keys[:, None], "view", view_numbers)
     views = [augment.view(batch["points"], own, count, options, has_normals=normals) for own in keys.T]

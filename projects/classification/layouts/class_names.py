@@ -48,7 +48,7 @@ def check_class_folders(folder: Path, names: Sequence[str]) -> None:
 
 
 def warn_of_odd_labels(classes: Sequence[str], examples: int) -> None:
-    """Warns of a table's classes that may mean no label, be one class spelt twice, or not be labels at all."""
+    """Warns of classes that may mean no label, be one class spelt twice, or not be labels at all."""
     missing = [name for name in classes if name.lower() in _MISSING_LABELS]
     if missing:
         _log.warning("The classes include %s. If that means no label, remove its rows.", abridge(missing))

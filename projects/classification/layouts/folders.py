@@ -185,11 +185,10 @@ def _class_names(folder: Path, label_level: int, known_classes: Sequence[str]) -
 
 
 def _read_class_folders(
-    options: class_folders.Options, split: str, folder: Path, classes: Sequence[str], unused: list[str]
+    options: class_folders.LabelRules, split: str, folder: Path, classes: Sequence[str], unused: list[str]
 ) -> LabelledFiles:
     """One split's images. Any other files are appended to `unused`."""
-    level = max(1, options.label_level)
-    files, labels = scan_classes(folder, classes, IMAGE_SUFFIXES, level=level, others=unused)
+    files, labels = scan_classes(folder, classes, IMAGE_SUFFIXES, level=options.level, others=unused)
     if len(files) == 0:
         raise UserError(f"{folder} has no images in class folders. Lay data.root out as\n{LAYOUT}")
     paths = files.folders()
@@ -205,7 +204,7 @@ def _read_class_folders(
 
 
 def _read_inner_splits(
-    options: class_folders.Options, root: Path, known_classes: Sequence[str], screen: Screen
+    options: class_folders.LabelRules, root: Path, known_classes: Sequence[str], screen: Screen
 ) -> Listing:
     """Reads <class>/<split>/, or <source>/<split>/<class>/ at a label level of 2."""
     unused: list[str] = []

@@ -43,7 +43,7 @@ class LayoutOptions(NamedTuple):
     """
 
     tables: TableOptions
-    class_folders: class_folders.Options
+    class_folders: class_folders.LabelRules
     val_is_test: bool = False
 
 

@@ -25,7 +25,7 @@ _log = logging.getLogger(__name__)
 def read_listed(
     options: TableOptions, paths: Sequence[Path], index: FileIndex, spec: ImageSpec | None, screen: Screen
 ) -> Listing:
-    """Labels the images of `index` from the tables at `paths`. `spec` and `screen` are as in `read_layout`."""
+    """Labels the images of `index` from the tables at `paths`. See `read_layout` for `spec` and `screen`."""
     root = index.root
     screen.layout = f"images in {root}, labelled by {' and '.join(path.name for path in paths)}"
     table = read_tables(options, root, paths)

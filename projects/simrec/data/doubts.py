@@ -141,7 +141,7 @@ def _lies_outside_its_box(referent: Referent) -> bool:
 
 
 def warn_of_masks_beside_boxes(referents: Sequence[Referent]) -> None:
-    """Warns of masks that lie outside their boxes, since then one of the two is misread. It takes a sample."""
+    """Warns if a sample of the masks lie outside their boxes, since then one of the two is misread."""
     sample = referents[:: 1 + len(referents) // _MASKS_TO_JUDGE]
     outside = [referent.origin for referent in sample if _lies_outside_its_box(referent)]
     if outside:

@@ -128,7 +128,7 @@ def _stated_split(row: Row, column: str) -> str:
 
 
 def _width_is_the_images(path: Path, rows: Sequence[Row], box_format: str) -> bool:
-    """Whether the columns named width and height are the image's. If they always fit the box, they are its."""
+    """Whether the columns named width and height are the image's size, as opposed to the box's."""
     for row in rows:
         with naming_errors(row.origin):
             if row.has_other_width_than_box(box_format):

@@ -28,7 +28,9 @@ def defaults(**changes: Any) -> ConfigDict:
             "dataset": Key("shapenet", "shapenet, modelnet40, scanobjectnn, shapenetpart, hdf5 or folder."),
             "probe": Key("modelnet40", "What scores pretraining: modelnet40, scanobjectnn, own or none."),
             "points": Key(2048, "Points in a training cloud."),
-            "stored_points": Key(2048, "Points taken from each shape file. Clouds in HDF5 files keep theirs."),
+            "stored_points": Key(
+                2048, "Points taken from each shape file. Clouds in HDF5 files keep theirs."
+            ),
             "normalize": Key(True, "Moves the clouds of shape files into the unit sphere."),
             "normalize_hdf5": Key(False, "Does the same to the clouds of HDF5 files."),
             "channels": Key(3, "Values of each point: x, y, z, and any after them, such as a normal."),

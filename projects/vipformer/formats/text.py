@@ -31,12 +31,12 @@ class _Start(NamedTuple):
 
     Attributes:
         names: The columns' names, if a header line has them.
-        count: The number of points, if a line before them gives it.
+        promised: The number of points, if a line before them gives it.
         line_number, line, row: The first point's line, counted from 1, as text and as numbers.
     """
 
     names: list[str]
-    count: float | None
+    promised: float | None
     line_number: int
     line: str
     row: list[float]
@@ -65,7 +65,7 @@ def read_text(path: Path) -> np.ndarray:
     lines = _lines(path)
     start = _read_start(lines)
     points = _load_with_numpy(path, start)
-    promised = start.count
+    promised = start.promised
     if points is None:
         points, promised = _load_line_by_line(lines, start)
     if promised is not None and promised != len(points):
@@ -132,7 +132,7 @@ def _load_line_by_line(lines: _Lines, start: _Start) -> tuple[np.ndarray, float 
     """The points, and how many the file promises. A .pts file of several scans has a count before each."""
     width = len(start.row)
     rows = [start.row]
-    promised = start.count
+    promised = start.promised
     for number, line in lines:
         if line.startswith(_COMMENT_MARKS):
             continue

@@ -118,7 +118,7 @@ class Segmenter(nn.Module):
         self.taps = tapped_layers(options)
 
     def forward(self, points: Tensor, category: Tensor, queries: Tensor | None = None) -> Tensor:
-        """Logits [B, Q, P] at `queries` [B, Q, 3], which by default are the cloud's own `points` [B, N, C]."""
+        """Logits [B, Q, P] at `queries` [B, Q, 3], by default the cloud's own `points` [B, N, C]."""
         centres, states = self.point.hidden_states(points, None, max(self.taps))
         if queries is None:
             queries = points[..., :3]

@@ -73,7 +73,9 @@ def build(config: ConfigDict, spec: ShapeSpec) -> Task:
         logits = model(batch["points"], batch["label"])
         hits = torch.where(logits.argmax(2) == batch["parts"], 100.0, 0.0)
         return {
-            "loss": metrics.weighted(point_losses(logits, batch["parts"], smoothing).mean(1), batch["weight"]),
+            "loss": metrics.weighted(
+                point_losses(logits, batch["parts"], smoothing).mean(1), batch["weight"]
+            ),
             "accuracy": metrics.weighted(hits.mean(1), batch["weight"]),
         }
 
@@ -85,7 +87,9 @@ def build(config: ConfigDict, spec: ShapeSpec) -> Task:
     return Task(
         model=functools.partial(Segmenter, architecture, categories, part_count, config.data.channels),
         loss=loss,
-        example=functools.partial(_random_batch, points=train_points, channels=config.data.channels, mask=mask),
+        example=functools.partial(
+            _random_batch, points=train_points, channels=config.data.channels, mask=mask
+        ),
         augment=augmented,
         evaluate=functools.partial(scoring.evaluate, classes=classes, mask=mask, points=eval_points),
         best=(Best("instance_miou"),),

@@ -43,7 +43,7 @@ def write_rfw(root, seed=0):
 
 
 def write_calfw(root, seed=0):
-    """Six genuine and then three impostor pairs. The photographs beside the aligned faces differ from them."""
+    """Six genuine and then three impostor pairs. The unaligned photographs differ from the aligned faces."""
     genuine = []
     for person in range(6):
         for number in (1, 2):
