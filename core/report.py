@@ -17,7 +17,8 @@ def find_runs(folders: Sequence[Path]) -> dict[str, Workdir]:
     paths: list[Path] = []
     for folder in folders:
         candidates = [folder] if Workdir(folder).holds_run else sorted(folder.glob("*"))
-        if not (inside := [path for path in candidates if Workdir(path).holds_run]):
+        inside = [path for path in candidates if Workdir(path).holds_run]
+        if not inside:
             raise UserError(f"{folder} is neither a run's workdir nor a folder of them.")
         paths += [path.resolve() for path in inside]
     common = os.path.commonpath([path.parent for path in paths])

@@ -30,11 +30,12 @@ def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[st
 
 def examples(config: ConfigDict) -> dict[str, Any]:
     """`flatten`, with a value of its type for each placeholder that is unset."""
-    types = {key: reference.get_type() for key, reference in references(config).items()}
-    unset = {
-        key: types[key]() for key, x in flatten(config).items() if x is None and types.get(key) in _PLAIN
-    }
-    return flatten(config) | unset
+    leaves = flatten(config)
+    for key, reference in references(config).items():
+        kind = reference.get_type()
+        if key in leaves and leaves[key] is None and kind in _PLAIN:
+            leaves[key] = kind()
+    return leaves
 
 
 def _tuples(value: Any) -> Any:
@@ -43,8 +44,10 @@ def _tuples(value: Any) -> Any:
 
 def differences(old: ConfigDict, new: ConfigDict) -> dict[str, tuple[Any, Any]]:
     """(old value, new value) for each key that differs. A missing key counts as None."""
-    before, after = flatten(old), flatten(new)
-    return {k: (before.get(k), after.get(k)) for k in sorted(before | after) if before.get(k) != after.get(k)}
+    before = flatten(old)
+    after = flatten(new)
+    changed = [key for key in sorted(before | after) if before.get(key) != after.get(key)]
+    return {key: (before.get(key), after.get(key)) for key in changed}
 
 
 def apply_override(config: ConfigDict, key: str, text: Any) -> None:
@@ -73,7 +76,8 @@ def apply_override(config: ConfigDict, key: str, text: Any) -> None:
 
 def unknown_key(key: str, leaves: Mapping[str, Any]) -> str:
     """Says that a config lacks a key, and which one may have been meant."""
-    if inside := [leaf for leaf in leaves if leaf.startswith(f"{key}.")]:
+    inside = [leaf for leaf in leaves if leaf.startswith(f"{key}.")]
+    if inside:
         return f"{key} is a section of the config. Set one of its keys: {', '.join(inside)}."
     return f"The config has no key {key}.{nearest_key(key, leaves)} --help lists the keys."
 
@@ -135,8 +139,9 @@ def apply_saved(config: ConfigDict, saved: Mapping[str, Any], origin: str, *, ne
             raise UserError(f"{origin}: {unknown_key(key, known)}")
         if key not in known and any(other.startswith(f"{key}.") for other in known):
             raise UserError(f"{origin}: {key} is {value!r}, but should be a section of keys.")
-        if leaf := next((other for other in known if key.startswith(f"{other}.")), ""):
-            raise UserError(f"{origin}: {leaf} is a section, but should be like {known[leaf]!r}.")
+        for leaf in known:
+            if key.startswith(f"{leaf}."):
+                raise UserError(f"{origin}: {leaf} is a section, but should be like {known[leaf]!r}.")
         if value is None and known.get(key) is not None:
             raise UserError(f"{origin}: {key} is empty, but should be like {known[key]!r}.")
         nested: Any = value

@@ -1,7 +1,5 @@
 """--mode=eval, and what all the modes that apply trained weights share."""
 
-from typing import Any
-
 import torch
 
 from core import distributed, tree
@@ -15,15 +13,16 @@ from core.launch.starting import shared_fingerprint
 from core.model import Variables
 from core.model.variables import under_own_names
 from core.reporting.logs import format_table
-from core.storage import Weights
+from core.storage import Summary, Weights
 from core.storage.atomic import write_json
+from core.storage.records import PassedOver
 from core.task import Task
 from core.train import evaluate
 from core.train.initial import own_parts
 from core.train.layout import sharded_cuts
 from core.tree import Params
 
-_NAMED = 100
+_MAX_NAMES = 100
 
 
 def load_data(job: Job, spec: Spec | None, saved_spec: Spec | None = None) -> Data:
@@ -36,19 +35,22 @@ def load_data(job: Job, spec: Spec | None, saved_spec: Spec | None = None) -> Da
         return job.project.load_data(job.config, spec)
 
 
-def left_out(data: Data) -> dict[str, Any]:
+def left_out(data: Data) -> Summary:
     """The entries of summary.json and eval.json that count what was not read, and name the first of it."""
-    passed = {what: {"count": len(x), "names": list(x[:_NAMED])} for what, x in data.passed_over.items()}
-    return {"skipped_files": len(data.skipped), "passed_over": passed}
+    passed_over = {}
+    for reason, names in data.passed_over.items():
+        passed_over[reason] = PassedOver(count=len(names), names=list(names[:_MAX_NAMES]))
+    return Summary(skipped_files=len(data.skipped), passed_over=passed_over)
 
 
 def as_variables(task: Task, tensors: Params, device: torch.device) -> Variables:
     """Tensors that fit the task's model, in its dtypes and sorted into parameters and buffers."""
-    shapes, known = task.blueprint.shapes(), task.blueprint.unsaved | under_own_names(task.blueprint, tensors)
+    shapes = task.blueprint.shapes()
+    known = task.blueprint.unsaved | under_own_names(task.blueprint, tensors)
 
     def take(group: Params) -> Params:
         # Only batch counts can be missing, and evaluation does not read them.
-        return {n: known.get(n, torch.zeros(())).to(device, like.dtype) for n, like in group.items()}
+        return {name: known.get(name, torch.zeros(())).to(device, like.dtype) for name, like in group.items()}
 
     return {"params": take(shapes["params"]), "buffers": take(shapes["buffers"])}
 
@@ -85,9 +87,17 @@ def evaluate_and_print(job: Job) -> None:
     data, task, runner = prepare_evaluation(job, weights)
     workdir = job.make_workdir()
     metrics = evaluate(task, runner, data, data.reported, workdir.eval_outputs)
-    provenance = {"data_fingerprint": shared_fingerprint(data)}
-    if distributed.is_main():
-        result = {"step": weights.step, "finished": True, "weights": weights.origin, "metrics": metrics}
-        about = left_out(data) | {"provenance": job.provenance() | provenance}
-        write_json(workdir.path / "eval.json", result | about)
-        print(f"{format_table(metrics)}\nSaved in {workdir.path / 'eval.json'}")
+    fingerprint = shared_fingerprint(data)
+    if not distributed.is_main():
+        return
+    result = {
+        "step": weights.step,
+        "finished": True,
+        "weights": weights.origin,
+        "metrics": metrics,
+        **left_out(data),
+        "provenance": {**job.provenance(), "data_fingerprint": fingerprint},
+    }
+    path = workdir.path / "eval.json"
+    write_json(path, result)
+    print(f"{format_table(metrics)}\nSaved in {path}")

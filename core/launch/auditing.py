@@ -1,71 +1,109 @@
 """--mode=audit: the training examples that a trained model fits worst, which is where wrong labels show."""
 
 import contextlib
+import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from tqdm import tqdm
 
-from core.data import evaluation_batches, name_of
+from core.data import Source, Spec, evaluation_batches, name_of
 from core.errors import UserError, abridge
 from core.launch.applying import as_variables, load_data, trained_task
 from core.launch.job import Job
-from core.reporting.figures import Tile, gallery, titled
-from core.reporting.markup import table
+from core.model import Variables
+from core.reporting import Html, Tile, gallery, table, titled
 from core.reporting.pages import save_figures, write_report
+from core.storage import Weights
 from core.storage.atomic import replacing, to_json
+from core.task import Task
 from core.train import gradient_norms, make_per_example_fn
+from core.train.per_example import PerExampleFn
 
-_SHOWN, _PRINTED = 24, 10
+_PICTURED = 24
+_PRINTED = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class _Entry:
+    """A line of audit.jsonl. Rank 1 is the largest."""
+
+    input: str
+    index: int
+    loss: float
+    grad_norm: float
+    loss_rank: int
+    grad_norm_rank: int
+
+    @property
+    def figures(self) -> str:
+        return f"loss {self.loss:.3g}, norm {self.grad_norm:.3g}"
 
 
 def audit(job: Job) -> None:
     """Writes audit.jsonl, by the sum of the ranks of loss and gradient norm, and adds to the report."""
     weights = job.trained_weights()
     task, tensors = trained_task(job, weights, weights.spec)
-    per_example, variables = make_per_example_fn(task), as_variables(task, tensors, job.device)
+    per_example = make_per_example_fn(task)
+    variables = as_variables(task, tensors, job.device)
     data = load_data(job, None, weights.spec)
-    if changed := [
-        key for key in weights.spec if key != "examples" and weights.spec[key] != data.spec.get(key)
-    ]:
+    _check_same_data(weights, data.spec)
+    source = data.splits["train"]
+
+    scores = _losses_and_norms(job, per_example, variables, source)
+    largest_first = (-np.nan_to_num(scores, nan=np.inf)).argsort(0, kind="stable")
+    ranks = largest_first.argsort(0) + 1
+    order = np.lexsort((ranks[:, 0], ranks.sum(1))).tolist()
+
+    def entry(index: int) -> _Entry:
+        return _Entry(name_of(source, index), index, *scores[index].tolist(), *ranks[index].tolist())
+
+    workdir = job.make_workdir()
+    path = workdir.path / "audit.jsonl"
+    with replacing(path) as draft, draft.open("w") as file:
+        for index in order:
+            file.write(to_json(dataclasses.asdict(entry(index))) + "\n")
+    worst = [entry(index) for index in order[:_PICTURED]]
+    save_figures(workdir, [_figure(task, source, worst)], audit=True)
+    write_report(workdir)
+    for example in worst[:_PRINTED]:
+        print(f"{example.figures}: {example.input}")
+    print(f"Saved all {len(order):,} in {path}, and pictures of the first in {workdir.report_file}")
+
+
+def _check_same_data(weights: Weights, spec: Spec) -> None:
+    changed = [key for key, value in weights.spec.items() if key != "examples" and value != spec.get(key)]
+    if changed:
         raise UserError(f"{weights.origin} was trained on other data: its {abridge(changed)} differ.")
-    source, parts = data.splits["train"], []
+
+
+def _losses_and_norms(
+    job: Job, per_example: PerExampleFn, variables: Variables, source: Source
+) -> np.ndarray:
+    """[N, 2]: each example's loss, and the norm of its gradient."""
     batches = evaluation_batches(
         source, job.config.eval.batch_size, workers=job.config.data.workers, device=job.device
     )
+    parts = []
     with (
         contextlib.closing(batches),
         tqdm(total=len(source), unit=" examples", disable=None, leave=False) as bar,
     ):
-        for losses, grads in (chunk for batch in batches for chunk in per_example(variables, batch)):
-            parts.append(torch.stack([losses, gradient_norms(grads)], 1).cpu())
-            bar.update(len(losses))
-    scores = torch.cat(parts).numpy()
-    ranks = (-np.nan_to_num(scores, nan=np.inf)).argsort(0, kind="stable").argsort(0) + 1
-    order = np.lexsort((ranks[:, 0], ranks.sum(1)))
+        for batch in batches:
+            for losses, grads in per_example(variables, batch):
+                parts.append(torch.stack([losses, gradient_norms(grads)], 1).cpu())
+                bar.update(len(losses))
+    return torch.cat(parts).numpy()
 
-    def entry(index: int) -> dict[str, object]:
-        figures = zip(
-            ("loss", "grad_norm", "loss_rank", "grad_norm_rank"),
-            scores[index].tolist() + ranks[index].tolist(),
-            strict=True,
-        )
-        return {"input": name_of(source, index), "index": int(index), **dict(figures)}
 
-    workdir = job.make_workdir()
-    with replacing(path := workdir.path / "audit.jsonl") as draft, draft.open("w") as file:
-        file.writelines(to_json(entry(index)) + "\n" for index in order)
-    top, title = [entry(index) for index in order[:_SHOWN]], "The training examples that fit worst"
-    lines = [f"loss {x['loss']:.3g}, norm {x['grad_norm']:.3g}\n{x['input']}" for x in top]
-    if task.show:
-        tiles = task.show(source.read(order[:_SHOWN], None))
-        figure = gallery(
-            title,
-            (Tile(x.pixels, f"labelled {x.caption}\n{line}") for x, line in zip(tiles, lines, strict=True)),
-        )
-    else:
-        figure = titled(title, table(list(top[0]), (list(x.values()) for x in top)))
-    save_figures(workdir, [figure], audit=True)
-    write_report(workdir)
-    print("\n".join(line.replace("\n", ": ", 1) for line in lines[:_PRINTED]))
-    print(f"Saved all {len(order):,} in {path}, and pictures of the first in {workdir.report_file}")
+def _figure(task: Task, source: Source, worst: Sequence[_Entry]) -> Html:
+    title = "The training examples that fit worst"
+    if task.show is None:
+        header = [field.name for field in dataclasses.fields(_Entry)]
+        return titled(title, table(header, map(dataclasses.astuple, worst)))
+    batch = source.read(np.array([example.index for example in worst]), None)
+    tiles = []
+    for tile, example in zip(task.show(batch), worst, strict=True):
+        tiles.append(Tile(tile.pixels, f"labelled {tile.caption}\n{example.figures}\n{example.input}"))
+    return gallery(title, tiles)

@@ -5,7 +5,7 @@ The labels are only ever compared. Nothing is imported from them.
 
 import functools
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from core.launch.project import Project
 from core.task import Task
@@ -22,20 +22,30 @@ def unwrapped(function: Any) -> Any:
 
 def label(project: Project, function: Any) -> str:
     """The file and name of a function or class; empty if it is of the project's package or a library's."""
-    function = unwrapped(function)
-    if hasattr(function, "__code__"):  # Unlike `__module__`, these survive `functools.wraps`.
-        names, name = function.__globals__, function.__code__.co_qualname
-        module, file = names.get("__name__", ""), names.get("__file__")
-        if module == "__main__" and names.get("__spec__"):
-            module = names["__spec__"].name
-    else:
-        kind = function if isinstance(function, type) else type(function)
-        module, file, name = kind.__module__, None, kind.__qualname__
-    packages = (project.configs.__name__.rpartition(".")[0], f"projects.{project.name}", *_LIBRARIES)
-    if any(f"{module}.".startswith(f"{package}.") for package in packages if package):
+    place = _definition_of(unwrapped(function))
+    own_package = project.configs.__name__.rpartition(".")[0]
+    packages = (own_package, f"projects.{project.name}", *_LIBRARIES)
+    if any(f"{place.module}.".startswith(f"{package}.") for package in packages if package):
         return ""
     # A script is the same code whether it is run or imported.
-    return f"{Path(file).stem}.{name}" if file else name
+    return f"{Path(place.file).stem}.{place.name}" if place.file else place.name
+
+
+class _Definition(NamedTuple):
+    module: str
+    file: str | None
+    name: str
+
+
+def _definition_of(function: Any) -> _Definition:
+    if not hasattr(function, "__code__"):
+        kind = function if isinstance(function, type) else type(function)
+        return _Definition(kind.__module__, None, kind.__qualname__)
+    namespace = function.__globals__  # Unlike `__module__`, this is not changed by `functools.wraps`.
+    module = namespace.get("__name__", "")
+    if module == "__main__" and namespace.get("__spec__"):
+        module = namespace["__spec__"].name
+    return _Definition(module, namespace.get("__file__"), function.__code__.co_qualname)
 
 
 def of_task(project: Project, task: Task) -> dict[str, str]:

@@ -27,7 +27,8 @@ _TOLERANCE = 1e-3
 class _Graph(nn.Module):
     def __init__(self, model: nn.Module, description: Export) -> None:
         super().__init__()
-        self.model, self.function = model, description.function
+        self.model = model
+        self.function = description.function
 
     def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
         outputs = self.function(self.model, *inputs)
@@ -46,11 +47,11 @@ def export(job: Job) -> None:
         ) from error
     weights = job.trained_weights()
     task, tensors = trained_task(job, weights, weights.spec)
-    if (description := task.export) is None:
+    description = task.export
+    if description is None:
         raise UserError(f"This {job.project.name} task has nothing to export.")
-    graph = _Graph(
-        materialize(task.model, as_variables(task, tensors, torch.device("cpu"))), description
-    ).eval()
+    model = materialize(task.model, as_variables(task, tensors, torch.device("cpu")))
+    graph = _Graph(model, description).eval()
 
     sample = description.inputs(rng.key(0, "export"), 2)
     batch = torch.export.Dim("batch")
@@ -91,7 +92,8 @@ def _largest_error(content: bytes, graph: _Graph, description: Export) -> float:
             expected = graph(list(inputs.values()))
         found = session.run(None, {name: value.numpy() for name, value in inputs.items()})
         for ours, theirs in zip(expected, found, strict=True):
-            errors.append(np.abs(theirs - ours.numpy()).max() / max(float(ours.abs().max()), 1e-12))
+            magnitude = max(float(ours.abs().max()), 1e-12)
+            errors.append(np.abs(theirs - ours.numpy()).max() / magnitude)
     return float(np.max(errors))
 
 

@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import re
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from absl import app, flags
 from absl.testing import flagsaver
@@ -39,7 +40,7 @@ _SWITCHES = {
     "extend": "Lets a run go on for longer than it was first set to.",
     "embed": "Adds an embedding to each prediction.",
 }
-_HOMES = {
+_MODE_OF_FLAG = {
     **dict.fromkeys(("extend", "resume_from"), "train"),
     **dict.fromkeys(("sweep", "vmap", "trials", "sweep_seed"), "sweep"),
     **dict.fromkeys(("input", "embed", "output"), "predict"),
@@ -50,7 +51,8 @@ _WEIGHTS = "config.init.weights"
 
 def define(project: Project) -> flags.FlagValues:
     """The launcher's flags and the project's predict flags, which replace any of the same names."""
-    values, own = flags.FlagValues(), project.predict_flags
+    values = flags.FlagValues()
+    own = project.predict_flags
     for name, text in (_TEXTS | dict(own)).items():
         flags.DEFINE_string(name, "", text, flag_values=values)
     for name in [name for name in _NUMBERS if name not in own]:
@@ -82,7 +84,8 @@ def parse(project: Project, arguments: Sequence[str]) -> Request:
     The --config.KEY arguments are set aside for `parse_overrides`.
     """
     values = define(project)
-    ours, theirs = list(values), users_flags()
+    launcher_names = list(values)
+    user_flags = users_flags()
     _share(values)
     # These weights may bring the config that the other keys are looked up in.
     flags.DEFINE_string(_WEIGHTS, None, "", flag_values=values)
@@ -93,7 +96,7 @@ def parse(project: Project, arguments: Sequence[str]) -> Request:
             raise UserError(str(error)) from error
         rest = []
     flags.FLAGS.mark_as_parsed()
-    for flag in theirs:
+    for flag in user_flags:
         if values[flag.name] is not flag and values[flag.name].present and flag.name != "config":
             flag.parse(values[flag.name].value)  # It has the name of one of ours, so both get the value.
     _check_rest(project, values, rest)
@@ -102,12 +105,16 @@ def parse(project: Project, arguments: Sequence[str]) -> Request:
 
     own = {name: str(values[name].value) for name in project.predict_flags if values[name].present}
     fields = {field.name for field in dataclasses.fields(Request)} - project.predict_flags.keys()
-    given = {name: values[name].value for name in ours if name in fields and values[name].present}
+    given: dict[str, Any] = {
+        name: values[name].value for name in launcher_names if name in fields and values[name].present
+    }
+    given["mode"] = values["mode"].value or "train"
+    given_user_flags = [flag for flag in user_flags if flag.present and flag.name not in launcher_names]
     request = Request(
-        **given | {"mode": values["mode"].value or "train"},  # type: ignore[arg-type]
+        **given,
         overrides={"init.weights": values[_WEIGHTS].value} if values[_WEIGHTS].present else {},
         config_flags=tuple(rest),
-        own_flags={flag.name: flag.serialize() for flag in theirs if flag.present and flag.name not in ours},
+        own_flags={flag.name: flag.serialize() for flag in given_user_flags},
         predict_flags=own,
     )
     _check_mode(request)
@@ -144,10 +151,11 @@ def _check_mode(request: Request) -> None:
     mode = request.mode
     if mode not in MODES:
         raise UserError(f"--mode is {mode!r}, but must be one of {', '.join(MODES)}.{suggest(mode, MODES)}")
-    homes = {name: home for name, home in _HOMES.items() if getattr(request, name)}
-    for name, home in (homes | {name: "predict" for name, x in request.predict_flags.items() if x}).items():
-        if mode != home:
-            raise UserError(f"--{name} belongs to --mode={home}, but the mode is {mode}.")
+    needed_modes = {name: needed for name, needed in _MODE_OF_FLAG.items() if getattr(request, name)}
+    needed_modes |= {name: "predict" for name, value in request.predict_flags.items() if value}
+    for name, needed in needed_modes.items():
+        if mode != needed:
+            raise UserError(f"--{name} belongs to --mode={needed}, but the mode is {mode}.")
     if request.vmap not in ("", "auto", "on", "off"):
         raise UserError(f"--vmap is {request.vmap!r}, but must be auto, on or off.")
 
@@ -172,7 +180,8 @@ def parse_overrides(config: ConfigDict, arguments: Sequence[str]) -> dict[str, s
             section = section[part]
         section[name] = config_dict.placeholder(object) if isinstance(leaves[key], bool) else ""
 
-    values, argv = flags.FlagValues(), ["main", *arguments]
+    values = flags.FlagValues()
+    argv = ["main", *arguments]
     config_flags.DEFINE_config_dict("config", texts, flag_values=values, sys_argv=argv)
     try:
         leftover = values(argv)[1:]

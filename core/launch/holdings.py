@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from core.errors import UserError
 from core.paths import user_path
-from core.storage import Checkpoint, Workdir, tensor_files
+from core.storage import Checkpoint, Header, Summary, Workdir, tensor_files
 from core.storage.checkpoints import Checkpoints, open_checkpoint
+from core.storage.records import Description
 from core.storage.tensor_files import DamagedFile
 
 
@@ -22,13 +23,15 @@ class Saved(NamedTuple):
     """
 
     path: Path
-    header: dict[str, Any]
+    header: Header
     bests: tuple[str, ...] = ()
 
     @staticmethod
     def of(checkpoint: Checkpoint) -> "Saved":
-        scores = {name: checkpoint.tensors[name] for name in checkpoint.tensors if name.startswith("best/")}
-        bests = [f"{name.removeprefix('best/')}.safetensors" for name, x in scores.items() if x > -math.inf]
+        bests = []
+        for name in checkpoint.tensors:
+            if name.startswith("best/") and checkpoint.tensors[name] > -math.inf:
+                bests.append(f"{name.removeprefix('best/')}.safetensors")
         return Saved(checkpoint.path, checkpoint.header, tuple(bests))
 
 
@@ -37,7 +40,7 @@ class Holdings:
     """The default is a folder that holds nothing, or does not exist.
 
     Attributes:
-        description: run.json, or None if the folder is not a run's.
+        description: run.json; empty if the folder is not a run's.
         config: config.json, if there is one.
         summary: summary.json; empty until the run has ended or stopped.
         checkpoints: The steps that have a checkpoint file, whole or not.
@@ -47,13 +50,17 @@ class Holdings:
     """
 
     path: Path = Path()
-    description: dict[str, Any] | None = None
+    description: Description = dataclasses.field(default_factory=lambda: Description())
     config: dict[str, Any] | None = None
-    summary: dict[str, Any] = dataclasses.field(default_factory=dict)
+    summary: Summary = dataclasses.field(default_factory=lambda: Summary())
     checkpoints: tuple[int, ...] = ()
     weights: tuple[str, ...] = ()
     trained: Saved | None = None
     clashes: tuple[str, ...] = ()
+
+    @property
+    def is_run(self) -> bool:
+        return bool(self.description)
 
     @property
     def has_trained(self) -> bool:
@@ -71,13 +78,14 @@ def survey(workdir: Workdir, *, verify: bool = True) -> Holdings:
     if not workdir.run_file.exists():
         return Holdings(workdir.path, clashes=tuple(workdir.clashes()))
     files = [*workdir.path.glob("*.safetensors"), *workdir.kept.glob("*.safetensors")]
+    weights = [str(file.relative_to(workdir.path)) for file in files if not file.name.startswith(".")]
     held = Holdings(
         workdir.path,
-        workdir.description(),
-        workdir.config() if workdir.config_file.exists() else None,
-        workdir.summary(),
-        tuple(Checkpoints(workdir.checkpoints).paths()),
-        tuple(sorted(str(file.relative_to(workdir.path)) for file in files if file.name[0] != ".")),
+        description=workdir.description(),
+        config=workdir.config() if workdir.config_file.exists() else None,
+        summary=workdir.summary(),
+        checkpoints=tuple(Checkpoints(workdir.checkpoints).paths()),
+        weights=tuple(sorted(weights)),
     )
     return dataclasses.replace(held, trained=_trained(workdir, held)) if verify else held
 
@@ -88,9 +96,11 @@ def _trained(workdir: Workdir, held: Holdings) -> Saved | None:
     for path in reversed(Checkpoints(workdir.checkpoints).paths().values()):
         with contextlib.suppress(DamagedFile):
             return Saved.of(open_checkpoint(path, verify=is_first))
-    for name in sorted(held.weights, key=lambda name: name != workdir.last_file.name):
+    last_weights_first = sorted(held.weights, key=lambda name: name != workdir.last_file.name)
+    for name in last_weights_first:
         with contextlib.suppress(DamagedFile):
-            if (header := tensor_files.read(workdir.path / name)[1]) is not None:
+            _, header = tensor_files.read(workdir.path / name)
+            if header is not None:
                 return Saved(workdir.path / name, header)
     return None
 

@@ -10,13 +10,14 @@ from core.data.overview import counts_by_split, overview, training_read
 from core.errors import abridge
 from core.launch.applying import load_data
 from core.launch.job import Job
-from core.reporting import logs
-from core.reporting.figures import Tile, gallery, titled
-from core.reporting.markup import Html, page, table
+from core.reporting import Html, Tile, gallery, logs, table, titled
+from core.reporting.markup import page
 from core.storage.atomic import replacing
 from core.task import Context, Task
 
-_SHOWN, _LISTED = 16, 200
+_PICTURED = 16
+_MAX_NAMES = 200
+_MAX_CLASSES = 1000
 
 
 def inspect(job: Job) -> None:
@@ -26,9 +27,10 @@ def inspect(job: Job) -> None:
         facts = overview(data)
         warn_of_overlaps(data)
     warnings = [[record.getMessage()] for record in records if record.levelname == "WARNING"]
-    passed = [[what, len(names), abridge(names, _LISTED)] for what, names in data.passed_over.items()]
+    passed = [[what, len(names), abridge(names, _MAX_NAMES)] for what, names in data.passed_over.items()]
     # Data that is too small for one batch can still be looked at.
-    task = job.build(data.spec | {"examples": max(data.spec.get("examples", 0), job.config.train.batch_size)})
+    examples = max(data.spec.get("examples", 0), job.config.train.batch_size)
+    task = job.build(data.spec | {"examples": examples})
     sections = {
         "What was read": [table([], facts.items())],
         "Warnings": [table([], warnings)] if warnings else [],
@@ -49,8 +51,8 @@ def _class_table(data: Data) -> list[Html]:
         return []
     sizes = np.stack(list(counts.values()), 1)
     names = data.spec.get("classes") or range(len(sizes))
-    rows = ([name, *row] for name, row in zip(names[: 5 * _LISTED], sizes.tolist(), strict=False))
-    title = "Examples of each" if len(sizes) <= 5 * _LISTED else f"Examples of the first {5 * _LISTED:,}"
+    rows = ([name, *row] for name, row in zip(names[:_MAX_CLASSES], sizes.tolist(), strict=False))
+    title = "Examples of each" if len(sizes) <= _MAX_CLASSES else f"Examples of the first {_MAX_CLASSES:,}"
     return [titled(title, table(["class", *counts], rows))]
 
 
@@ -58,12 +60,14 @@ def _galleries(task: Task, data: Data) -> list[Html]:
     if task.show is None or "train" not in data.splits:
         return []
     source = data.splits["train"]
-    indices = np.unique(np.linspace(0, len(source) - 1, _SHOWN).astype(np.int64))
-    shown = zip(task.show(source.read(indices, None)), indices, strict=True)
-    tiles = [Tile(x.pixels, f"{x.caption}\n{_last_parts(name_of(source, index))}") for x, index in shown]
+    indices = np.unique(np.linspace(0, len(source) - 1, _PICTURED).astype(np.int64))
+    tiles = []
+    for tile, index in zip(task.show(source.read(indices, None)), indices, strict=True):
+        tiles.append(Tile(tile.pixels, f"{tile.caption}\n{_last_parts(name_of(source, index))}"))
     figures = [gallery("Training examples, before augmentation", tiles)]
     if task.show_augmented:
-        batch, key = training_read(source, indices), rng.key(0, "inspect")
+        batch = training_read(source, indices)
+        key = rng.key(0, "inspect")
         extras = task.extras(key) if task.extras else {}
         clock = task.recipe.clock(0, 0)
         context = Context(key, rng.fold(key, batch["index"]), clock, extras, {"params": {}, "buffers": {}})

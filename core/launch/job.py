@@ -8,7 +8,6 @@ import os
 from collections.abc import Callable
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
 
 import torch
 from ml_collections import ConfigDict
@@ -20,9 +19,10 @@ from core.data import Spec
 from core.errors import UserError
 from core.launch import authorship, strays
 from core.launch.bases import Lookups
+from core.launch.continuing import check_project
 from core.launch.flags import parse_overrides
 from core.launch.holdings import Holdings, find_checkpoint, survey
-from core.launch.plan import Plan, check_project, decide, starting_config
+from core.launch.plan import Plan, decide, starting_config
 from core.launch.project import Project
 from core.launch.recipes import load_config
 from core.launch.request import Request
@@ -30,6 +30,7 @@ from core.model.variables import under_own_names
 from core.paths import user_path
 from core.reporting.machine import provenance
 from core.storage import Weights, Workdir, read_weights
+from core.storage.records import Provenance
 from core.storage.weights import fit_weights
 from core.task import Task
 from core.tree import Params
@@ -83,7 +84,7 @@ class Job:
         with remembering(self.saved_spec):
             return self.project.build(self.config, spec)
 
-    def provenance(self) -> dict[str, Any]:
+    def provenance(self) -> Provenance:
         """Versions, hardware and the project's commit."""
         return provenance(Path(inspect.getfile(self.project.configs)), self.device)
 
@@ -104,35 +105,40 @@ class Job:
     def fit_weights(self, task: Task, weights: Weights, *, to_train: bool) -> Params:
         """The tensors to load into the task's model. Only training may leave any as initialised."""
         model = {"model": authorship.label(self.project, task.model)}
-        if not to_train and (difference := authorship.mismatch(weights.code, model)):
+        difference = authorship.mismatch(weights.code, model)
+        if difference and not to_train:
             raise UserError(
                 f"{weights.origin} is of another model: {difference}. Use the program that made it."
             )
-        blueprint, shapes = task.blueprint, task.blueprint.shapes()
+        blueprint = task.blueprint
+        shapes = blueprint.shapes()
         tensors = task.adapt(weights) if to_train and task.adapt else weights.tensors
-        unsaved = {name: x for name, x in weights.unsaved.items() if name in blueprint.names}
-        beyond = [
-            name for name in shapes["params"] | shapes["buffers"] if not fnmatchcase(name, weights.covers)
-        ]
+        unsaved = {name: tensor for name, tensor in weights.unsaved.items() if name in blueprint.names}
+        may_be_missing = task.spare
+        if to_train:
+            names = shapes["params"] | shapes["buffers"]
+            uncovered = [name for name in names if not fnmatchcase(name, weights.covers)]
+            may_be_missing += (*task.fresh, *uncovered)
         try:
             return fit_weights(
                 under_own_names(blueprint, unsaved | tensors),
                 shapes,
                 weights.origin,
-                fresh=task.spare + ((*task.fresh, *beyond) if to_train else ()),
+                fresh=may_be_missing,
                 strict=self.config.init.strict or not to_train,
                 optional=blueprint.unsaved,
             )
         except UserError as error:
-            ours = flatten(self.config)
-            theirs = flatten(weights.config.get("model", {}), "model.")
-            flags = [
-                f"--config.{key}={value}" for key, value in theirs.items() if ours.get(key, value) != value
-            ]
-            fixes = [f"They were made with {' '.join(flags)}."] if flags else []
-            if to_train and self.config.init.strict:
-                fixes.append("--config.init.strict=false loads whichever tensors fit.")
-            raise UserError("\n".join([str(error), *fixes])) from error
+            raise UserError("\n".join([str(error), *self._ways_to_fit(weights, to_train)])) from error
+
+    def _ways_to_fit(self, weights: Weights, to_train: bool) -> list[str]:
+        ours = flatten(self.config)
+        theirs = flatten(weights.config.get("model", {}), "model.")
+        flags = [f"--config.{key}={value}" for key, value in theirs.items() if ours.get(key, value) != value]
+        ways = [f"They were made with {' '.join(flags)}."] if flags else []
+        if to_train and self.config.init.strict:
+            ways.append("--config.init.strict=false loads whichever tensors fit.")
+        return ways
 
 
 def resolve(project: Project, request: Request) -> Job:
@@ -171,7 +177,8 @@ def _device(name: str) -> torch.device:
         return torch.device("cpu")
     if kind not in ("", "auto", "cuda") or not (number or "0").isdigit():
         raise UserError(f"--device is {name!r}, but must be cpu, cuda or cuda:N.")
-    processes, found = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), torch.cuda.device_count()
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    found = torch.cuda.device_count()
     if number and processes > 1:
         raise UserError(
             f"--device={name} would put all {processes} processes on one GPU. Give --device=cuda, and choose "

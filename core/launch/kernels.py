@@ -50,9 +50,8 @@ def _deterministic() -> Iterator[None]:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
     try:
-        with _set(
-            torch.utils.deterministic, "fill_uninitialized_memory", False
-        ):  # A kernel for each `empty`.
+        # Filling would cost a kernel for each `empty`.
+        with _set(torch.utils.deterministic, "fill_uninitialized_memory", False):
             yield
     except RuntimeError as error:
         if _NO_SUCH_KERNEL not in str(error):
@@ -69,5 +68,6 @@ def _deterministic() -> Iterator[None]:
 def cpu_has_bfloat16() -> bool:
     """Whether Linux lists instructions that multiply in bfloat16: x86's AVX-512 or AMX ones, or Arm's."""
     with contextlib.suppress(OSError):
-        return bool({"avx512_bf16", "amx_bf16", "bf16"} & set(Path("/proc/cpuinfo").read_text().split()))
+        words = Path("/proc/cpuinfo").read_text().split()
+        return any(feature in words for feature in ("avx512_bf16", "amx_bf16", "bf16"))
     return False

@@ -30,15 +30,16 @@ _TIMED_STEPS = 3
 
 
 def _alike(first: Job, second: Job) -> bool:
-    changes = differences(first.config, second.config)
-    return all(
-        key == "seed" or (key.startswith("optim.") and type(x) in (int, float))
-        for key, (x, _) in changes.items()
-    )
+    """Whether they differ only in the seed and in the optimiser's numbers, all of which are in the state."""
+    for key, (value, _) in differences(first.config, second.config).items():
+        is_hyperparameter = key.startswith("optim.") and type(value) in (int, float)
+        if key != "seed" and not is_hyperparameter:
+            return False
+    return True
 
 
 def _program(job: Job, task: Task) -> object:
-    """What the job's step is, or a value that equals no other if that cannot be shown."""
+    """A value that is equal for jobs with the same step, or None if the step cannot be vmapped."""
     state = init_state(task, job.config.seed, device=job.device)
     batch = training_example(task, state)
     try:
@@ -49,19 +50,20 @@ def _program(job: Job, task: Task) -> object:
         return None
 
 
-def groups(jobs: Sequence[Job]) -> Iterator[list[tuple[Job, Task]]]:
-    """The jobs with their tasks, in groups whose steps are shown to be one program."""
+def groups(jobs: Sequence[Job]) -> Iterator[tuple[list[Job], Task]]:
+    """The jobs in groups whose steps are shown to be one program, each with its first job's task."""
     waiting = list(jobs)
     while waiting:
         alike = [job for job in waiting if _alike(waiting[0], job)]
         waiting = [job for job in waiting if not _alike(alike[0], job)]
-        by_program: dict[object, list[tuple[Job, Task]]] = collections.defaultdict(list)
+        by_program: dict[object, tuple[list[Job], Task]] = {}
         stackable = len(alike) > 1 and alike[0].request.vmap != "off"
         for job in alike:
             task = job.build(load_data(job, None).spec if stackable else None)
             program = _program(job, task) if stackable else None
             stackable = program is not None
-            by_program[program or id(job)].append((job, task))
+            members, _ = by_program.setdefault(program or id(job), ([], task))
+            members.append(job)
         yield from by_program.values()
 
 
@@ -80,7 +82,8 @@ def worth_stacking(job: Job, task: Task, count: int) -> bool:
         return False
     state = init_state(task, device=job.device)
     batch = training_example(task, state)
-    stacked, alone = StackedStep(task), make_train_step(task)
+    stacked = StackedStep(task)
+    alone = make_train_step(task)
     states = [state] * count
 
     def together() -> Any:
@@ -103,7 +106,9 @@ def worth_stacking(job: Job, task: Task, count: int) -> bool:
 
 def train_together(jobs: Sequence[Job], task: Task, on_diverged: Callable[[Job, Diverged], None]) -> None:
     """Trains each job as usual, but takes the steps that they ask for as one stacked step of `task`."""
-    runs, step = [PausingRun(functools.partial(_train, job)) for job in jobs], StackedStep(task)
+    runs = [PausingRun(functools.partial(_train, job)) for job in jobs]
+    step = StackedStep(task)
+    # For each run that has not ended, the result of the step that it last asked for.
     answers: dict[int, Any] = dict.fromkeys(range(len(jobs)))
     with signals.deferred():
         try:

@@ -76,7 +76,9 @@ def _prepare(project: Project, arguments: Sequence[str]) -> Job:
 
 
 def _carry_out(job: Job, program: Sequence[str]) -> None:
-    with _reported(program, "\n".join(job.request.own_flags.values()).splitlines()), session(job.project):
+    # absl writes a flag that was given several times as several lines.
+    own_flags = [line for text in job.request.own_flags.values() for line in text.splitlines()]
+    with _reported(program, own_flags), session(job.project):
         if job.device.type == "cpu" and job.config.train.keep_freed_memory:
             keep_freed_memory()
         if job.request.mode not in ("train", "sweep"):  # Those tell their workdirs' logs too.
@@ -92,7 +94,8 @@ def _reported(program: Sequence[str] = (), own_flags: Iterable[str] = ()) -> Ite
     try:
         yield
     except Interrupted as error:
-        _complain(f"{error} {_how_to_go_on(error.flags and [*error.flags, *own_flags], program)}")
+        resuming_flags = [*error.flags, *own_flags] if error.flags else []
+        _complain(f"{error} {_how_to_go_on(resuming_flags, program)}")
         raise _Exit(error.exit_code).with_traceback(error.__traceback__) from None
     except RunError as error:
         _complain(f"Error: {error}")

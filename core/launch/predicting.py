@@ -18,6 +18,7 @@ from core.storage.atomic import replacing, to_json
 from core.task import Task
 
 Row = dict[str, Any]
+"""One prediction, as a JSON object. Each task has its own entries."""
 
 
 def opened_input(job: Job, path: Path) -> Path:
@@ -51,7 +52,8 @@ def saving_embeddings(rows: Iterable[Row], path: Path) -> Iterator[Row]:
             header = {"descr": "<f4", "fortran_order": False, "shape": (count, width)}
             np.lib.format.write_array_header_1_0(file, header)
 
-        count, width = 0, 0
+        count = 0
+        width = 0
         for row in rows:
             embedding = np.asarray(row["embedding"], "<f4")
             if count == 0:
@@ -65,14 +67,16 @@ def saving_embeddings(rows: Iterable[Row], path: Path) -> Iterator[Row]:
 
 def predict_and_print(job: Job) -> None:
     """Prints the task's predictions for --input, a JSON object a line."""
-    request, weights = job.request, job.trained_weights()
+    request = job.request
+    weights = job.trained_weights()
     task, tensors = trained_task(job, weights, weights.spec)
     path = opened_input(job, user_path(request.input)) if request.input else None
     as_table = request.output.lower().endswith(".csv")
     embed = request.embed or bool(request.output and not as_table)
     rows = predictions(task, make_runner(job, task, tensors), path, request.predict_flags, embed=embed)
     if request.output and distributed.is_main():
-        rows = (saving_csv if as_table else saving_embeddings)(rows, user_path(request.output))
+        saving = saving_csv if as_table else saving_embeddings
+        rows = saving(rows, user_path(request.output))
     for row in rows:
         if distributed.is_main():
             print(to_json(row))

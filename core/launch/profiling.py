@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import statistics
 import time
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -22,7 +22,31 @@ from core.task import Task
 from core.train import init_state, make_gradient_fn, make_train_step
 from core.train.initial import trainable_names
 
-_WARM_UP_STEPS, _MIN_STEPS, _MAX_STEPS, _SECONDS = 2, 5, 200, 3.0
+_WARM_UP_STEPS = 2
+_MIN_STEPS = 5
+_MAX_STEPS = 200
+_SECONDS = 3.0
+
+
+class Profile(TypedDict):
+    """What `measure` finds.
+
+    Attributes:
+        flops: Those of one forward and backward pass over a batch.
+        step_seconds: The median of the `timed_steps`.
+        peak_mb: How much the steps raised the peak memory, in MiB.
+        parts: Parameter counts by the first two levels of their modules' names.
+    """
+
+    params: int
+    trainable_params: int
+    batch_size: int
+    flops: int
+    step_seconds: float
+    examples_per_second: float
+    peak_mb: float
+    timed_steps: int
+    parts: dict[str, int]
 
 
 def training_example(task: Task, state: State, seed: int = 0) -> Batch:
@@ -31,7 +55,7 @@ def training_example(task: Task, state: State, seed: int = 0) -> Batch:
     return task.features.example(Runner(task.blueprint, state), batch) if task.features else batch
 
 
-def measure(task: Task, device: torch.device, seed: int = 0) -> dict[str, Any]:
+def measure(task: Task, device: torch.device, seed: int = 0) -> Profile:
     """Times full train steps, each of one batch of the recipe's size."""
     state = init_state(task, seed, device=device)
     batch = training_example(task, state, seed)
@@ -39,14 +63,13 @@ def measure(task: Task, device: torch.device, seed: int = 0) -> dict[str, Any]:
     reset_peak(device)
     baseline = peak_mb(device)
     seconds: list[float] = []
-    while len(timed := seconds[_WARM_UP_STEPS:]) < _MIN_STEPS or (
-        sum(timed) < _SECONDS and len(timed) < _MAX_STEPS
-    ):
+    while not _is_enough(seconds[_WARM_UP_STEPS:]):
         began = time.perf_counter()
         state, metrics = step(state, batch)
         float(metrics["loss"])  # Waits for a GPU.
         seconds.append(time.perf_counter() - began)
     growth = peak_mb(device) - baseline
+    timed = seconds[_WARM_UP_STEPS:]
     return {
         "params": sum(param.numel() for param in state["params"].values()),
         "trainable_params": sum(state["params"][name].numel() for name in trainable_names(task)),
@@ -60,6 +83,10 @@ def measure(task: Task, device: torch.device, seed: int = 0) -> dict[str, Any]:
     }
 
 
+def _is_enough(seconds: list[float]) -> bool:
+    return len(seconds) >= _MAX_STEPS or (len(seconds) >= _MIN_STEPS and sum(seconds) >= _SECONDS)
+
+
 class _FlopCounter(TorchDispatchMode):
     """Applies torch's formulas. Its own counter also hooks into modules, which `autograd.grad` may refuse."""
 
@@ -68,16 +95,17 @@ class _FlopCounter(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         from torch.utils.flop_counter import flop_registry
 
-        result, operator = func(*args, **(kwargs or {})), func.overloadpacket
+        result = func(*args, **(kwargs or {}))
+        operator = func.overloadpacket
+        if operator is torch.ops.aten.addmm_:  # torch has a formula only for the out-of-place form.
+            operator = torch.ops.aten.addmm
         if operator is torch.ops.aten.convolution_backward:
             # Each gradient costs what the forward pass does. torch's formula ignores groups.
             output, inputs, weight, *_, transposed, _, _, wanted = args
             positions = (inputs if transposed else output)[:, 0].numel()
             self.total += 2 * positions * weight.numel() * sum(wanted[:2])
-        elif formula := flop_registry.get(
-            torch.ops.aten.addmm if operator is torch.ops.aten.addmm_ else operator
-        ):
-            self.total += formula(*args, **(kwargs or {}), out_val=result)
+        elif operator in flop_registry:
+            self.total += flop_registry[operator](*args, **(kwargs or {}), out_val=result)
         return result
 
 
@@ -94,7 +122,8 @@ def _parts(state: State) -> dict[str, int]:
     """Parameter counts by the first two levels of their modules' names."""
     counts: dict[str, int] = collections.Counter()
     for name, param in state["params"].items():
-        counts[".".join(name.split(".")[:-1][:2]) or name] += param.numel()
+        modules = name.split(".")[:-1]
+        counts[".".join(modules[:2]) or name] += param.numel()
     return dict(counts)
 
 
@@ -102,5 +131,6 @@ def profile(job: Job) -> None:
     """Prints a summary and writes profile.json. It reads no data."""
     result = measure(job.build(None), job.device, job.config.seed)
     path = job.make_workdir().path / "profile.json"
-    write_json(path, result | {"provenance": job.provenance()})
-    print(f"Parameters\n{format_table(result.pop('parts'))}\n\n{format_table(result)}\nSaved in {path}")
+    write_json(path, {**result, "provenance": job.provenance()})
+    totals = {name: value for name, value in result.items() if isinstance(value, int | float)}
+    print(f"Parameters\n{format_table(result['parts'])}\n\n{format_table(totals)}\nSaved in {path}")

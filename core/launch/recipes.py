@@ -33,7 +33,9 @@ def load_config(project: Project, name: str | ConfigDict) -> ConfigDict:
     source, arguments = _split(name, names)
     if source in names:
         module = f"{project.configs.__name__}.{source}"
-        own = _written(lambda: vars(importlib.import_module(module)), arguments, name, f"/{source}.py")
+        own = _call_get_config(
+            lambda: vars(importlib.import_module(module)), arguments, name, f"/{source}.py"
+        )
         return _completed(project, own, name)
     path = user_path(source)
     if not path.is_file():
@@ -42,16 +44,15 @@ def load_config(project: Project, name: str | ConfigDict) -> ConfigDict:
             f"The configs are {', '.join(names)}."
         )
     if path.suffix.lower() not in files.SUFFIXES:
-        return _completed(
-            project, _written(lambda: runpy.run_path(str(path)), arguments, name, str(path)), name
-        )
+        own = _call_get_config(lambda: runpy.run_path(str(path)), arguments, name, str(path))
+        return _completed(project, own, name)
     if arguments:
         raise UserError(f"--config={name}: only a .py file takes an argument.")
     return _changed(project, path)
 
 
 def _split(name: str, names: Sequence[str]) -> tuple[str, list[str]]:
-    """ "my.py:resnet20" is the file and its argument. A path or an argument may have colons of its own."""
+    """Splits "my.py:resnet20" into the file and [its argument]. Either may have colons of its own."""
     parts = name.split(":")
     for count in range(1, len(parts)):
         source = ":".join(parts[:count])
@@ -60,10 +61,10 @@ def _split(name: str, names: Sequence[str]) -> tuple[str, list[str]]:
     return name, []
 
 
-def _written(
+def _call_get_config(
     load: Callable[[], Mapping[str, Any]], arguments: Sequence[str], name: str, file: str
 ) -> ConfigDict:
-    """What the `get_config` among some module's names returns."""
+    """Loads a module's names and calls its `get_config`. An error is reported at its line in `file`."""
     try:
         with links.marking_aliases():
             get_config = load().get("get_config")
@@ -86,7 +87,8 @@ def _changed(project: Project, path: Path) -> ConfigDict:
         config = project.defaults()
     changes = files.read_changes(path)
     if _BASE in changes and _BASE not in config:
-        base, names = str(changes.pop(_BASE)), project.config_names()
+        base = str(changes.pop(_BASE))
+        names = project.config_names()
         if base.partition(":")[0] not in names:
             raise UserError(f"{path}: {_BASE} must be one of {', '.join(names)}.{suggest(base, names)}")
         config = load_config(project, base)

@@ -3,7 +3,6 @@
 import logging
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from ml_collections import ConfigDict
 from torch import Tensor
@@ -14,7 +13,7 @@ from core.reporting.machine import peak_mb
 from core.reporting.metrics_log import MetricsLog
 from core.reporting.progress import Progress
 from core.state import State, device_of
-from core.storage import Workdir
+from core.storage import Header, Workdir
 from core.task import Task
 from core.writers import Writer
 
@@ -29,24 +28,30 @@ class Recorder(Saver):
         workdir: Workdir,
         task: Task,
         settings: ConfigDict,
-        header: Mapping[str, Any],
+        header: Header,
         state: State,
         metrics: MetricsLog,
         writer: Writer,
     ) -> None:
         super().__init__(workdir, task, settings, header, state)
-        self._metrics, self.writer = metrics, writer
+        self._metrics = metrics
+        self.writer = writer
         self._progress = Progress(int(state["batches"]), task.recipe.total_batches)
         self._restart_window()
 
     def _restart_window(self) -> None:
-        self._window_began, self._examples, self._waited = time.perf_counter(), 0, 0.0
+        """Speeds are measured over the steps since the last logged one, without evaluations and saves."""
+        self._window_began = time.perf_counter()
+        self._examples = 0
+        self._waited = 0.0
 
     def _write(self, step: int, values: Mapping[str, float]) -> None:
         self.writer.scalars(step, self._metrics.write(step, values))
 
     def on_step(self, state: State, metrics: dict[str, Tensor], examples: int, waited: float) -> None:
-        step, batches, recipe = int(state["step"]), int(state["batches"]), self._task.recipe
+        recipe = self._task.recipe
+        step = int(state["step"])
+        batches = int(state["batches"])
         self._examples += examples
         self._waited += waited
         self._progress.advance(batches)
@@ -56,7 +61,9 @@ class Recorder(Saver):
         super().on_step(state, metrics, examples, waited)
 
     def _log_step(self, state: State, metrics: dict[str, Tensor]) -> None:
-        recipe, step, batches = self._task.recipe, int(state["step"]), int(state["batches"])
+        recipe = self._task.recipe
+        step = int(state["step"])
+        batches = int(state["batches"])
         row = {f"train/{name}": float(value) for name, value in metrics.items()}
         seconds = time.perf_counter() - self._window_began
         speed = {
@@ -66,25 +73,22 @@ class Recorder(Saver):
         }
         self._write(step, {"epoch": batches / recipe.batches_per_epoch, **row, **speed})
         shown = [f"{name} {row[f'train/{name}']:.3g}" for name in ("loss", "lr") if name in metrics]
-        place = (
-            f"step {step}/{recipe.steps}"
-            if recipe.steps
-            else f"epoch {int(state['epoch']) + 1}/{recipe.epochs}, step {step}"
-        )
-        self._progress.show(
-            batches, place, ", ".join([*shown, f"{self._examples / seconds:,.0f} examples/s"])
-        )
+        shown.append(f"{self._examples / seconds:,.0f} examples/s")
+        if recipe.steps:
+            place = f"step {step}/{recipe.steps}"
+        else:
+            place = f"epoch {int(state['epoch']) + 1}/{recipe.epochs}, step {step}"
+        self._progress.show(batches, place, ", ".join(shown))
         self._restart_window()
 
     def on_evaluated(self, state: State, metrics: dict[str, float], improved: Sequence[str]) -> None:
-        epoch, recipe = int(state["epoch"]) + 1, self._task.recipe
+        recipe = self._task.recipe
         was_scored = any(not name.startswith("train/") for name in metrics)
         if was_scored or self._marks_epochs:
-            place = (
-                f"Step {int(state['step'])}/{recipe.steps}"
-                if recipe.steps
-                else f"Epoch {epoch}/{recipe.epochs}"
-            )
+            if recipe.steps:
+                place = f"Step {int(state['step'])}/{recipe.steps}"
+            else:
+                place = f"Epoch {int(state['epoch']) + 1}/{recipe.epochs}"
             self._log_scores(place, state, metrics, improved)
         super().on_evaluated(state, metrics, improved)
 

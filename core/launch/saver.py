@@ -1,9 +1,8 @@
 """Saves a run's checkpoints and weights in its workdir."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from ml_collections import ConfigDict
 from torch import Tensor
@@ -11,7 +10,7 @@ from torch import Tensor
 from core import distributed
 from core.distributed.shards import gather_on_main
 from core.state import State, replace
-from core.storage import Workdir, save_weights
+from core.storage import Header, Workdir, save_weights
 from core.storage.checkpoints import Checkpoints
 from core.task import Task
 from core.train import Observer, inference_variables
@@ -33,16 +32,21 @@ class Saver(Observer):
     keeps_states = False
 
     def __init__(
-        self, workdir: Workdir, task: Task, settings: ConfigDict, header: Mapping[str, Any], state: State
+        self, workdir: Workdir, task: Task, settings: ConfigDict, header: Header, state: State
     ) -> None:
-        self._workdir, self._task, self._settings, self._header = workdir, task, settings, header
+        self._workdir = workdir
+        self._task = task
+        self._settings = settings
+        self._header = header
         self._checkpoints = Checkpoints(workdir.checkpoints, settings.keep_checkpoints)
         self._layout = layout_of(task, trainable_names(task))
-        self._saved: tuple[int, int, int] | None = None
-        self._evaluated = 0
+        # The step, the epoch and the last evaluated step, as of the last checkpoint.
+        self._saved_at: tuple[int, int, int] | None = None
+        self._evaluated_step = 0
         # An epoch of one step is no occasion for a checkpoint, or for a line in the log.
         self._marks_epochs = not task.recipe.is_full_batch
         found = distributed.from_main(self._checkpoints.paths) if self._layout else self._checkpoints.paths()
+        # The best scores that training started with, for as long as the workdir has no checkpoint.
         self._first_best = None if found else state["best"]
 
     def on_step(self, state: State, metrics: dict[str, Tensor], examples: int, waited: float) -> None:
@@ -85,7 +89,7 @@ class Saver(Observer):
         self._checkpoints.wait()
 
     def _keep_best(self, state: State, improved: Sequence[str]) -> None:
-        self._evaluated = int(state["step"])
+        self._evaluated_step = int(state["step"])
         for name in improved:
             self._save_weights(self._workdir.path / f"{name}.safetensors", state)
 
@@ -95,9 +99,10 @@ class Saver(Observer):
             self._checkpoint(state)
 
     def _checkpoint(self, state: State) -> None:
-        if (place := (int(state["step"]), int(state["epoch"]), self._evaluated)) != self._saved:
+        place = (int(state["step"]), int(state["epoch"]), self._evaluated_step)
+        if place != self._saved_at:
             self._write_checkpoint(state)
-            self._saved = place
+            self._saved_at = place
 
     def _write_checkpoint(self, state: State) -> None:
         self._first_best = None
@@ -117,6 +122,6 @@ class Saver(Observer):
         }
         if distributed.is_main():
             bests = [name for name, score in state["best"].items() if score > -math.inf]
-            header = {**self._header, "step": int(state["step"]), "bests": bests}
+            header: Header = {**self._header, "step": int(state["step"]), "bests": bests}
             variables["params"] = variables["params"] | wholes
             save_weights(path, variables, header, self._task.blueprint)

@@ -1,5 +1,6 @@
 """The points of a sweep: a grid, random draws from ranges, or each draw with each point of a grid."""
 
+import contextlib
 import itertools
 import math
 import random
@@ -18,25 +19,31 @@ def points(text: str, trials: int | None = None, seed: int = 0) -> list[dict[str
     A draw follows from the seed, the key and the trial's number alone, so more trials extend fewer.
     """
     axes = _axes(text)
-    ranges = {key: found for key, values in axes.items() if (found := _range(key, values))}
+    ranges = _ranges(axes)
     if ranges and not trials:
         raise UserError(f"--sweep draws {', '.join(ranges)} at random. Say how often, as in --trials=16.")
     if trials and not ranges:
         raise UserError("--trials needs a range in --sweep, such as optim.lr=loguniform(1e-4,1e-1).")
-    found_points: dict[tuple[str, ...], None] = {}
+    combinations: list[tuple[str, ...]] = []
     for trial in range(trials or 1):
-        # Python keeps `random()` the same across its releases, and no other method.
-        shares = {key: random.Random(f"{seed} {key} {trial}").random() for key in ranges}
-        drawn = {key: [_draw(key, *ranges[key], shares[key])] for key in ranges}
-        found_points |= dict.fromkeys(itertools.product(*(axes | drawn).values()))
-    return [dict(zip(axes, values, strict=True)) for values in found_points]
+        grid = dict(axes)
+        for key, (kind, arguments) in ranges.items():
+            # Python keeps `random()` the same across its releases, and no other method.
+            quantile = random.Random(f"{seed} {key} {trial}").random()
+            grid[key] = [_draw(key, kind, arguments, quantile)]
+        combinations += itertools.product(*grid.values())
+    return [dict(zip(axes, values, strict=True)) for values in dict.fromkeys(combinations)]
 
 
 def _split(listed: str) -> list[str]:
     """Splits at the commas that are outside brackets."""
-    items, depth = [""], 0
+    items = [""]
+    depth = 0
     for character in listed:
-        depth += (character in "([") - (character in ")]")
+        if character in "([":
+            depth += 1
+        elif character in ")]":
+            depth -= 1
         if character == "," and depth <= 0:
             items.append("")
         else:
@@ -57,28 +64,38 @@ def _axes(text: str) -> dict[str, list[str]]:
     return axes
 
 
-def _range(key: str, values: list[str]) -> tuple[str, list[str]] | None:
-    """The kind of range that the values are, and its arguments."""
-    matches = [match for match in map(_RANGE.fullmatch, values) if match]
-    if matches and len(values) > 1:
-        raise UserError(f"--sweep: {key} takes either one range or a list of values.")
-    return (matches[0][1], _split(matches[0][2])) if matches else None
+def _ranges(axes: dict[str, list[str]]) -> dict[str, tuple[str, list[str]]]:
+    """For each key that is given a range, the range's kind and its arguments."""
+    ranges = {}
+    for key, values in axes.items():
+        matches = [match for match in map(_RANGE.fullmatch, values) if match]
+        if matches and len(values) > 1:
+            raise UserError(f"--sweep: {key} takes either one range or a list of values.")
+        if matches:
+            kind, arguments = matches[0].groups()
+            ranges[key] = (kind, _split(arguments))
+    return ranges
 
 
-def _draw(key: str, kind: str, arguments: list[str], share: float) -> str:
-    """The value that lies `share` of the way through the range."""
-    if kind == "choice":
-        return arguments[int(share * len(arguments))]
-    try:
+def _bounds(key: str, kind: str, arguments: list[str]) -> tuple[float, float]:
+    with contextlib.suppress(ValueError):
         low, high = map(int if kind == "randint" else float, arguments)
-        if not (math.isfinite(high - low) and low < high and (low > 0 or kind != "loguniform")):
-            raise ValueError
-    except ValueError:
-        numbers = {"randint": "whole numbers", "loguniform": "positive numbers"}.get(kind, "numbers")
-        raise UserError(f"--sweep: {key}={kind}(low,high) takes two rising {numbers}.") from None
+        if math.isfinite(high - low) and low < high and (low > 0 or kind != "loguniform"):
+            return low, high
+    numbers = {"randint": "whole numbers", "loguniform": "positive numbers"}.get(kind, "numbers")
+    raise UserError(f"--sweep: {key}={kind}(low,high) takes two rising {numbers}.")
+
+
+def _draw(key: str, kind: str, arguments: list[str], quantile: float) -> str:
+    """The range's value at a quantile in [0, 1), as text."""
+    if kind == "choice":
+        return arguments[int(quantile * len(arguments))]
+    low, high = _bounds(key, kind, arguments)
     if kind == "randint":
-        return str(low + int(share * (high - low + 1)))
-    value = low * (high / low) ** share if kind == "loguniform" else low + share * (high - low)
+        return str(low + int(quantile * (high - low + 1)))
+    value = low * (high / low) ** quantile if kind == "loguniform" else low + quantile * (high - low)
     # Few digits make a readable folder's name. A narrow range, such as 0.999 to 0.9999, needs more.
-    digits = _DIGITS + max(0, round(math.log10(max(abs(low), abs(high)) / (high - low))))
-    return repr(min(high, max(low, float(f"{value:.{digits}g}"))))
+    narrowness = max(abs(low), abs(high)) / (high - low)
+    digits = _DIGITS + max(0, round(math.log10(narrowness)))
+    rounded = float(f"{value:.{digits}g}")
+    return repr(min(high, max(low, rounded)))

@@ -32,9 +32,8 @@ def explained() -> Iterator[None]:
             raise
         raise UserError(f"Cannot use {os.fsdecode(error.filename)}: {error.strerror}.") from error
     except (MemoryError, RuntimeError, OverflowError, TypeError, ValueError) as error:
-        if isinstance(error, UserError) or not (
-            isinstance(error, MemoryError) or _TOO_LARGE.search(str(error))
-        ):
+        is_too_large = isinstance(error, MemoryError) or _TOO_LARGE.search(str(error))
+        if isinstance(error, UserError) or not is_too_large:
             raise
         reason = (str(error) or type(error).__name__).splitlines()[0][-200:]
         raise UserError(

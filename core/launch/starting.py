@@ -1,8 +1,7 @@
 """The state that a run trains from, and the checks of it that need the data or the model."""
 
 import logging
-from collections.abc import Mapping
-from typing import Any
+import re
 
 from core import distributed
 from core.data import Data
@@ -12,10 +11,11 @@ from core.errors import UserError, abridge
 from core.features import with_cached_features
 from core.inference import Runner
 from core.launch import authorship
+from core.launch.continuing import check_code
 from core.launch.job import Job
-from core.launch.plan import Action, check_code
+from core.launch.plan import Action
 from core.state import State
-from core.storage import Checkpoint, Workdir
+from core.storage import Checkpoint, Header, Workdir
 from core.storage.checkpoints import Checkpoints, open_checkpoint
 from core.task import Task
 from core.train import init_state, scoring
@@ -31,15 +31,16 @@ def shared_fingerprint(data: Data) -> str:
         whole = fingerprint(data) if distributed.is_main() else ""
     # Rounding differs between processors, and so does generated data.
     quick = data.generated or first_fingerprint(data.splits)
-    everyone = distributed.gather_objects((whole, quick))
-    if others := [str(rank) for rank, (_, theirs) in enumerate(everyone) if theirs != everyone[0][1]]:
+    whole_by_rank, quick_by_rank = zip(*distributed.gather_objects((whole, quick)), strict=True)
+    others = [str(rank) for rank, theirs in enumerate(quick_by_rank) if theirs != quick_by_rank[0]]
+    if others:
         raise UserError(
             f"Rank {', '.join(others)} read other data than rank 0. Check data.root on each node."
         )
-    return everyone[0][0]
+    return whole_by_rank[0]
 
 
-def make_header(job: Job, task: Task, data: Data) -> dict[str, Any]:
+def make_header(job: Job, task: Task, data: Data) -> Header:
     """What checkpoints and weights carry besides tensors."""
     average = task.recipe.average
     return {
@@ -55,7 +56,8 @@ def make_header(job: Job, task: Task, data: Data) -> dict[str, Any]:
 
 def check_duration(job: Job, task: Task, data: Data) -> None:
     """Speaks up if the task would not keep to the config's length or patience."""
-    config, recipe = job.config, task.recipe
+    config = job.config
+    recipe = task.recipe
     for name in ("steps", "patience"):
         if config.train[name] and not getattr(recipe, name):
             _log.warning(
@@ -66,22 +68,24 @@ def check_duration(job: Job, task: Task, data: Data) -> None:
         _log.info("An epoch is one step, so every step is evaluated. eval.every_steps makes that less often.")
 
 
-def data_difference(header: Mapping[str, Any], data: Data, current: str) -> str:
+def data_difference(header: Header, data: Data, current: str) -> str:
     """How the data, whose fingerprint is `current`, differs from what a file was saved with; "" if not."""
-    if keys := renamed(header["spec"], data.spec):
+    keys = renamed(header["spec"], data.spec)
+    if keys:
         return f"its {' and '.join(keys)} differ"
     if "fingerprint_version" not in header:
         if data.generated:  # The config settles that data, and such a hash of it depends on the processor.
             return ""
         current = first_fingerprint(data.splits)
-    return (
-        "" if header["fingerprint"] == current else f"fingerprint {header['fingerprint']} then, {current} now"
-    )
+    if header["fingerprint"] != current:
+        return f"fingerprint {header['fingerprint']} then, {current} now"
+    return ""
 
 
-def starting_state(job: Job, task: Task, data: Data, header: Mapping[str, Any]) -> State:
+def starting_state(job: Job, task: Task, data: Data, header: Header) -> State:
     """A new state, with any initial weights, or the one that the plan goes on from."""
-    config, action = job.config, job.plan.action
+    config = job.config
+    action = job.plan.action
     if action is Action.START:
         weights = task.initial() if task.initial else {}
         if config.init.weights:
@@ -89,7 +93,8 @@ def starting_state(job: Job, task: Task, data: Data, header: Mapping[str, Any]) 
         return init_state(task, config.seed, device=job.device, weights=weights)
 
     checkpoint = _checkpoint(job)
-    if difference := data_difference(checkpoint.header, data, header["fingerprint"]):
+    difference = data_difference(checkpoint.header, data, header["fingerprint"])
+    if difference:
         raise UserError(
             f"The data has changed since {checkpoint.path} was saved ({difference}).\n"
             "Point data.root at the original data, or start a new workdir with init.weights."
@@ -99,23 +104,26 @@ def starting_state(job: Job, task: Task, data: Data, header: Mapping[str, Any]) 
     like = [init_state(task, config.seed, device=job.device)]  # So that no variable here keeps it in memory.
     cuts = layout_of(task, trainable_names(task)).cuts(like[0])
     state = checkpoint.restore(like.pop(), branch=action is Action.BRANCH, cuts=cuts)
-    if action is Action.BRANCH:
-        # The state's place in the data is a count of batches.
-        if (size := checkpoint.header["config"]["train"]["batch_size"]) != config.train.batch_size:
-            raise UserError(
-                f"A branch keeps its run's train.batch_size, {size}. Use init.weights to change it."
-            )
-        if scoring.is_over(task.recipe, state):
-            done, unit = (state["step"], "steps") if config.train.steps else (state["epoch"], "epochs")
-            raise UserError(
-                f"{checkpoint.path} has done {int(done)} {unit}. Set a larger train.{unit} to go on."
-            )
-        _log.info(
-            "Branching from %s, at step %d.", job.plan.description["branch"]["checkpoint"], state["step"]
-        )
+    branch = job.plan.description["branch"]
+    if action is Action.BRANCH and branch:
+        _check_branch(job, task, checkpoint, state)
+        _log.info("Branching from %s, at step %d.", branch["checkpoint"], state["step"])
     else:
         _log.info("Resuming from %s, at step %d.", checkpoint.path, state["step"])
     return state
+
+
+def _check_branch(job: Job, task: Task, checkpoint: Checkpoint, state: State) -> None:
+    # The state's place in the data is a count of batches.
+    batch_size = checkpoint.header["config"]["train"]["batch_size"]
+    if batch_size != job.config.train.batch_size:
+        raise UserError(
+            f"A branch keeps its run's train.batch_size, {batch_size}. Use init.weights to change it."
+        )
+    if scoring.is_over(task.recipe, state):
+        unit = "steps" if job.config.train.steps else "epochs"
+        done = state["step"] if job.config.train.steps else state["epoch"]
+        raise UserError(f"{checkpoint.path} has done {int(done)} {unit}. Set a larger train.{unit} to go on.")
 
 
 def with_features(job: Job, task: Task, data: Data, state: State) -> Data:
@@ -124,11 +132,12 @@ def with_features(job: Job, task: Task, data: Data, state: State) -> Data:
         return data
     tensors = state["params"] | state["buffers"]
     frozen = {name: tensors[name] for name in task.features.frozen(tensors)}
-    if trained := [name for name in trainable_names(task) if name in frozen]:
-        tops = dict.fromkeys(name.partition(".")[0] + ".*" * ("." in name) for name in trained)
+    trained = [name for name in trainable_names(task) if name in frozen]
+    if trained:
+        patterns = dict.fromkeys(re.sub(r"\..*", ".*", name) for name in trained)  # One for each top module.
         raise UserError(
             f"train.cache_features needs a frozen backbone, but {abridge(trained)} would train.\n"
-            f"Turn it off, or set --config.train.freeze='{','.join(tops)}'."
+            f"Turn it off, or set --config.train.freeze='{','.join(patterns)}'."
         )
     runner = Runner(task.blueprint, state)
     with node_leader_first():
@@ -138,12 +147,9 @@ def with_features(job: Job, task: Task, data: Data, state: State) -> Data:
 def _checkpoint(job: Job) -> Checkpoint:
     """The branch's source, or the newest whole checkpoint. Rank 0 chooses, so that all take the same one."""
     chosen = None
-    if distributed.is_main():
-        source = job.plan.source
-        chosen = (
-            open_checkpoint(source.path)
-            if source
-            else Checkpoints(Workdir(job.held.path).checkpoints).newest()
-        )
+    if distributed.is_main() and job.plan.source:
+        chosen = open_checkpoint(job.plan.source.path)
+    elif distributed.is_main():
+        chosen = Checkpoints(Workdir(job.held.path).checkpoints).newest()
     path = distributed.gather_objects(chosen.path if chosen else job.held.path)[0]
     return chosen or open_checkpoint(path, verify=False)

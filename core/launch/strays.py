@@ -27,7 +27,8 @@ def complaints(project: Project, keys: Collection[str], *, has_trained: bool) ->
     """
     if not keys:
         return []
-    known, uses = flatten(project.defaults()), Uses(_sources(project))
+    known = flatten(project.defaults())
+    uses = Uses(_sources(project))
     strays = [key for key in keys if key not in _READ_BY_THE_CORE and not uses.may_read(key, known)]
     for key in strays:
         if key.startswith("model.") and _is_packaged(project) and not has_trained:

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import urllib.parse
+from collections.abc import Sequence
 from typing import Any
 
 from core import signals
@@ -14,84 +15,37 @@ from core.launch.holdings import survey
 from core.launch.job import Job, resolve
 from core.launch.plan import Action
 from core.launch.recipes import load_config
+from core.launch.sweep_file import RunEntry, SweepFile, command_of, read_sweep
 from core.launch.training import train
 from core.reporting.comparison import Outcome, describe, rank
 from core.reporting.pages import write_comparison
 from core.storage import Workdir
-from core.storage.atomic import read_json, write_json
-from core.storage.shapes import checked
+from core.storage.atomic import write_json
 from core.task import Task
 from core.writers import chosen
 from core.writers.writer import Group
 
 _log = logging.getLogger(__name__)
-_SHAPE = {
-    "!command": {
-        "!config": str,
-        "!overrides": {"*": str | None},
-        "!sweep": str,
-        "vmap": str,
-        "trials": int | None,
-        "seed": int,
-    },
-    "!runs": [{"!workdir": str, "trained": str | None}],
-    "recipe": dict,
-}
-
-
-def _folder_name(point: dict[str, str]) -> str:
-    return ",".join(f"{key}={urllib.parse.quote(value, safe='(),')}" for key, value in point.items())
-
-
-def _saved(workdir: Workdir | None) -> dict[str, Any]:
-    if workdir is None or not workdir.sweep_file.exists():
-        return {}
-    return checked(read_json(workdir.sweep_file), _SHAPE, workdir.sweep_file)
-
-
-def _command(job: Job, saved: dict[str, Any]) -> dict[str, Any]:
-    """The sweep's flags. Given only its workdir, a sweep repeats its own."""
-    request, earlier = job.request, saved.get("command", {})
-    repeated = {} if request.config else earlier
-    same_sweep = request.sweep in ("", earlier.get("sweep"))
-    return {
-        "config": request.config or repeated.get("config", "demo"),
-        "overrides": repeated.get("overrides", {}) | dict(request.overrides),
-        "sweep": request.sweep or earlier.get("sweep", ""),
-        "vmap": request.vmap or earlier.get("vmap", ""),
-        "trials": request.trials or (earlier.get("trials") if same_sweep else None),
-        "seed": earlier.get("seed", 0) if request.sweep_seed is None else request.sweep_seed,
-    }
-
-
-def _recipe_values(job: Job, saved: dict[str, Any], name: str) -> dict[str, Any]:
-    """The config's values when the sweep began, which the runs that have yet to start must have too."""
-    if job.workdir and saved.get("command", {}).get("config") == name:
-        if "recipe" in saved:
-            return saved["recipe"]
-        for run in saved["runs"]:
-            held = survey(Workdir(job.workdir.path / run["workdir"]), verify=False)
-            if held.has_trained and held.config:
-                return recipe_values(job.project, held)
-    return flatten(load_config(job.project, name))
+_VMAPPED = "vmapped"
+_IN_SEQUENCE = "in sequence"
 
 
 def sweep(job: Job) -> None:
     """Runs what is not yet finished."""
-    if job.workdir and job.held.description is not None:
-        raise UserError(f"{job.workdir.path} holds a single run. Give the sweep another --workdir.")
-    saved = _saved(job.workdir)
-    command = _command(job, saved)
+    if job.held.is_run:
+        raise UserError(f"{job.held.path} holds a single run. Give the sweep another --workdir.")
+    saved = read_sweep(job.workdir)
+    command = command_of(job.request, saved)
     recipe = _recipe_values(job, saved, command["config"])
     points = search.points(command["sweep"], command["trials"], command["seed"])
     failed_writers: set[str] = set()
 
-    def member(point: dict[str, str], home: Workdir | None) -> Job:
+    def job_for(point: dict[str, str], home: Workdir | None) -> Job:
         request = dataclasses.replace(
             job.request,
             mode="train",
             config=command["config"],
-            overrides=command["overrides"] | point,
+            overrides={**command["overrides"], **point},
             workdir=str(home.path / _folder_name(point)) if home else "",
             vmap=command["vmap"],
             recipe_values=recipe,
@@ -99,91 +53,121 @@ def sweep(job: Job) -> None:
         )
         return resolve(job.project, request)
 
-    members = [member(point, job.workdir) for point in points]
-    for each in members:  # A bad value should not wait for its turn.
-        each.build(None)
-        if each.plan.action is not Action.SHOW:
-            chosen.check(each.config.log.writers, job.project.writers)
+    members = [job_for(point, job.workdir) for point in points]
+    for member in members:  # A bad value should not wait for its turn.
+        member.build(None)
+        if member.plan.action is not Action.SHOW:
+            chosen.check(member.config.log.writers, job.project.writers)
     home = job.make_workdir()
     if job.workdir is None:
-        members = [member(point, home) for point in points]
+        members = [job_for(point, home) for point in points]
+    record = SweepFile(command=command, recipe=recipe, runs=saved.get("runs", []))
     try:
         with home.locked(), signals.handled():
-            _Sweep(home, {"command": command, "recipe": recipe}, list(points[0]), members, saved).run()
+            _Sweep(home, record, members, swept_keys=list(points[0])).run()
     except Interrupted as error:
         error.flags = ("--mode=sweep", f"--workdir={home.path}")
         raise
 
 
+def _folder_name(point: dict[str, str]) -> str:
+    return ",".join(f"{key}={urllib.parse.quote(value, safe='(),')}" for key, value in point.items())
+
+
+def _recipe_values(job: Job, saved: SweepFile, name: str) -> dict[str, Any]:
+    """The config's values when the sweep began, which the runs that have yet to start must have too."""
+    if saved and saved["command"]["config"] == name:
+        if "recipe" in saved:
+            return saved["recipe"]
+        for run in saved["runs"]:  # A file of format 1 lacks them, but any of its runs has them.
+            held = survey(Workdir(job.held.path / run["workdir"]), verify=False)
+            if held.has_trained and held.config:
+                return recipe_values(job.project, held)
+    return flatten(load_config(job.project, name))
+
+
+def _name(job: Job) -> str:
+    return job.held.path.name
+
+
 class _Sweep:
     """A sweep's runs, and what has become of each."""
 
-    def __init__(
-        self, home: Workdir, about: dict[str, Any], keys: list[str], jobs: list[Job], saved: dict[str, Any]
-    ) -> None:
-        self._home, self._about, self._jobs, self._keys = home, about, jobs, keys
-        self._ways = {run["workdir"]: run.get("trained") for run in saved.get("runs", ())}
-        self._errors: dict[str, str] = {}
+    def __init__(self, home: Workdir, record: SweepFile, jobs: list[Job], swept_keys: list[str]) -> None:
+        self._home = home
+        self._record = record
+        self._jobs = jobs
+        self._swept_keys = swept_keys
+        self._trained_as = {run["workdir"]: run.get("trained") for run in record["runs"]}
+        self._diverged: set[str] = set()
 
-    def _settings(self, job: Job) -> dict[str, Any]:
-        return {key: flatten(job.config)[key] for key in self._keys}
-
-    def _diverged(self, job: Job, error: Diverged) -> None:
-        self._errors[job.held.path.name] = reason = str(error).splitlines()[0]
-        _log.warning("%s: %s", describe(self._settings(job)), reason)
-
-    def _record(self) -> list[Outcome]:
-        outcomes, runs = [], []
+    def run(self) -> None:
+        """Trains what is unfinished, then writes and prints the comparison."""
+        unfinished = []
         for job in self._jobs:
-            name = job.held.path.name
-            outcome = Outcome(self._settings(job), Workdir(job.held.path).summary())
-            unfinished = "diverged" if name in self._errors else "unfinished"
-            run = {
-                "overrides": outcome.settings,
-                "metrics": outcome.summary.get("metrics", {}),
-                "workdir": name,
-                "status": "finished" if outcome.summary.get("finished") else unfinished,
-                "trained": self._ways.get(name),
-            }
-            outcomes.append(outcome)
-            runs.append(run)
-        write_json(self._home.sweep_file, self._about | {"runs": runs})
-        return outcomes
+            if job.plan.action is Action.SHOW:
+                train(job)  # This only checks its data, and sends it to any tracker that lacks it.
+            else:
+                unfinished.append(job)
+        self._save()
+        try:
+            for jobs, task in lockstep.groups(unfinished):
+                self._train(jobs, task)
+        finally:
+            self._save()
+        write_comparison(self._home.report_file, {_name(job): Workdir(job.held.path) for job in self._jobs})
+        self._print_ranking()
 
-    def _train(self, jobs: list[Job], task: Task) -> None:
+    def _train(self, jobs: Sequence[Job], task: Task) -> None:
         together = lockstep.worth_stacking(jobs[0], task, len(jobs))
-        way = "vmapped" if together else "in sequence"
-        self._ways |= {job.held.path.name: way for job in jobs}
-        self._record()
+        way = _VMAPPED if together else _IN_SEQUENCE
+        self._trained_as |= {_name(job): way for job in jobs}
+        self._save()
         _log.info("Training %d of the %d runs, %s.", len(jobs), len(self._jobs), way)
         if together:
-            lockstep.train_together(jobs, task, self._diverged)
+            lockstep.train_together(jobs, task, self._note_divergence)
             return
         for job in jobs:
             try:
                 train(job)
             except Diverged as error:
-                self._diverged(job, error)
-            self._record()
+                self._note_divergence(job, error)
+            self._save()
 
-    def run(self) -> None:
-        """Trains what is unfinished, then writes and prints the comparison."""
-        for job in self._jobs:
-            if job.plan.action is Action.SHOW:
-                train(job)
-        self._record()
-        try:
-            for group in lockstep.groups([job for job in self._jobs if job.plan.action is not Action.SHOW]):
-                self._train([job for job, _ in group], group[0][1])
-        finally:
-            outcomes = self._record()
-        workdirs = {job.held.path.name: Workdir(job.held.path) for job in self._jobs}
-        write_comparison(self._home.report_file, workdirs)
+    def _note_divergence(self, job: Job, error: Diverged) -> None:
+        self._diverged.add(_name(job))
+        _log.warning("%s: %s", describe(self._settings(job)), str(error).splitlines()[0])
+
+    def _settings(self, job: Job) -> dict[str, Any]:
+        values = flatten(job.config)
+        return {key: values[key] for key in self._swept_keys}
+
+    def _entry(self, job: Job) -> RunEntry:
+        summary = Workdir(job.held.path).summary()
+        if summary.get("finished"):
+            status = "finished"
+        else:
+            status = "diverged" if _name(job) in self._diverged else "unfinished"
+        return RunEntry(
+            overrides=self._settings(job),
+            metrics=summary.get("metrics", {}),
+            workdir=_name(job),
+            status=status,
+            trained=self._trained_as.get(_name(job)),
+        )
+
+    def _save(self) -> None:
+        self._record["runs"] = [self._entry(job) for job in self._jobs]
+        write_json(self._home.sweep_file, self._record)
+
+    def _print_ranking(self) -> None:
+        outcomes = [Outcome(self._settings(job), Workdir(job.held.path).summary()) for job in self._jobs]
         header, rows = rank(outcomes)
         widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-        print("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows)))
-        ways = [self._ways.get(name) for name in workdirs]
+        for row in (header, *rows):
+            print("  ".join(map(str.ljust, row, widths)).rstrip())
+        ways = [self._trained_as.get(_name(job)) for job in self._jobs]
         print(
-            f"{ways.count('vmapped')} runs were vmapped and {ways.count('in sequence')} in sequence."
+            f"{ways.count(_VMAPPED)} runs were vmapped and {ways.count(_IN_SEQUENCE)} in sequence."
             f" Saved in {self._home.path}"
         )

@@ -25,11 +25,9 @@ def run_tool(
     try:
         paths = [user_path(path) for path in values(["tool", *arguments])[1:]]
         if values.help or not paths:
-            print(
-                usage,
-                *(f"  --{name}={default}  {text}" for name, (default, text) in options.items()),
-                sep="\n",
-            )
+            print(usage)
+            for name, (default, text) in options.items():
+                print(f"  --{name}={default}  {text}")
             return 0 if values.help else UserError.exit_code
         with explained():
             action(paths, **{name: values[name].value for name in options})

@@ -16,16 +16,17 @@ _log = logging.getLogger(__name__)
 @contextlib.contextmanager
 def opened(job: Job, workdir: Workdir, step: int, names: Sequence[str]) -> Iterator[Writer]:
     """The named writers, which have been given the config, and are closed afterwards."""
-    path, group = workdir.path.resolve(), job.request.group
+    path = workdir.path.resolve()
+    group = job.request.group
     # A run that only writes its own files has no need of an id.
     is_tracked = any(name != "tensorboard" for name in names)
     run = RunInfo(
         job.project.name,
         path,
-        chosen.identity(path) if is_tracked else "",
-        step,
-        group.folder.resolve() if group else None,
-        chosen.identity(group.folder) if group and is_tracked else "",
+        id=chosen.identity(path) if is_tracked else "",
+        step=step,
+        sweep=group.folder.resolve() if group else None,
+        sweep_id=chosen.identity(group.folder) if group and is_tracked else "",
     )
     writers = chosen.ChosenWriters(names, job.project.writers, run, job.config.log.wait_seconds, group)
     with contextlib.closing(writers):
@@ -37,7 +38,8 @@ def send_results(writer: Writer, workdir: Workdir) -> None:
     """Gives the writer the final evaluation's pictures and figures."""
     summary = workdir.summary()
     pictures = {file.stem: file.resolve() for file in sorted(workdir.outputs.glob("*.png"))}
-    writer.images(summary.get("weights", summary)["step"], pictures)
+    scored_step = summary["weights"]["step"] if "weights" in summary else None
+    writer.images(summary["step"] if scored_step is None else scored_step, pictures)
     writer.summary(summary["metrics"] | {"step": summary["step"], "finished": summary["finished"]})
 
 

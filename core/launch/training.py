@@ -5,7 +5,7 @@ import dataclasses
 import hashlib
 import logging
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
 
 from core import distributed, signals
 from core.config import flatten
@@ -17,9 +17,10 @@ from core.distributed.group import patiently
 from core.errors import Interrupted, RunError, UserError
 from core.launch import kernels, starting, tracking
 from core.launch.applying import left_out, load_data, make_runner
+from core.launch.continuing import lengths_of
 from core.launch.holdings import survey
 from core.launch.job import Job
-from core.launch.plan import LENGTHS, Action
+from core.launch.plan import Action
 from core.launch.recorder import Recorder
 from core.launch.saver import Saver
 from core.reporting import logs
@@ -27,9 +28,10 @@ from core.reporting.markup import Html
 from core.reporting.metrics_log import MetricsLog, read_rows
 from core.reporting.pages import save_figures, write_report
 from core.state import State
-from core.storage import Workdir, read_weights
+from core.storage import Header, Summary, Workdir, read_weights
 from core.storage.atomic import write_json
 from core.storage.checkpoints import Checkpoints
+from core.storage.records import Goal, ScoredWeights
 from core.task import Task
 from core.train import evaluate, fit, scoring
 from core.train.initial import trainable_names
@@ -48,7 +50,7 @@ class _Training:
     task: Task
     data: Data
     workdir: Workdir
-    header: dict[str, Any]
+    header: Header
 
 
 def train_and_print(job: Job) -> None:
@@ -57,7 +59,7 @@ def train_and_print(job: Job) -> None:
     if distributed.is_main():
         summary = workdir.summary()
         status = "Finished" if summary["finished"] else "Stopped"
-        scored = summary.get("weights", {"file": "its weights", "step": summary["step"]})
+        scored = summary.get("weights", ScoredWeights(file="its weights", step=summary["step"]))
         print(f"{status} at step {summary['step']}. Results of {scored['file']} (step {scored['step']}):")
         skipped = {"skipped files": summary["skipped_files"]} if summary.get("skipped_files") else {}
         print(logs.format_table(summary["metrics"] | skipped))
@@ -76,8 +78,7 @@ def train(job: Job, step: TrainStep | None = None) -> Workdir:
         early_log = stack.enter_context(logs.remembered())
         job.announce()
         chosen.check(job.config.log.writers, job.project.writers)
-        is_run = job.held.description is not None
-        if is_run:  # At once, rather than tell a second process only when it has read all its data.
+        if job.held.is_run:  # At once, rather than tell a second process only when it has read all its data.
             stack.enter_context(_claimed(job, Workdir(job.held.path)))
         data = load_data(job, None)
         task = job.build(data.spec)
@@ -89,7 +90,7 @@ def train(job: Job, step: TrainStep | None = None) -> Workdir:
         data = starting.with_features(job, task, data, first_state[0])
 
         workdir = job.make_workdir()
-        if not is_run:
+        if not job.held.is_run:
             stack.enter_context(_claimed(job, workdir))
         run = _Training(job, task, data, workdir, header)
         stack.enter_context(_logged(run, early_log))
@@ -120,10 +121,13 @@ def _describe_data(job: Job, data: Data) -> None:
 def _show(job: Job) -> Workdir:
     """A finished run, which may be in a read-only folder."""
     job.announce()
-    workdir, trained = Workdir(job.held.path), job.held.trained
-    if job.plan.checks_data and trained:
+    workdir = Workdir(job.held.path)
+    if job.plan.checks_data and job.held.trained:
         data = load_data(job, None)
-        if difference := starting.data_difference(trained.header, data, starting.shared_fingerprint(data)):
+        difference = starting.data_difference(
+            job.held.trained.header, data, starting.shared_fingerprint(data)
+        )
+        if difference:
             raise UserError(
                 f"{workdir.path} has finished, and its results are of other data ({difference}).\n"
                 "To score its weights on this data, add --mode=eval. To train on it, choose a new --workdir."
@@ -172,46 +176,56 @@ def _logged(run: _Training, early_log: list[logging.LogRecord]) -> Iterator[None
 
 def _open_recorder(run: _Training, state: State, stack: contextlib.ExitStack) -> Recorder:
     """Starts the workdir's records at the state's step. `stack` closes the writers."""
-    config, workdir, step = run.job.config, run.workdir, int(state["step"])
-    metrics = MetricsLog(workdir.metrics_file, step)
-    writer = stack.enter_context(tracking.opened(run.job, workdir, step, config.log.writers))
-    return Recorder(workdir, run.task, config.train, run.header, state, metrics, writer)
+    config = run.job.config
+    step = int(state["step"])
+    metrics = MetricsLog(run.workdir.metrics_file, step)
+    writer = stack.enter_context(tracking.opened(run.job, run.workdir, step, config.log.writers))
+    return Recorder(run.workdir, run.task, config.train, run.header, state, metrics, writer)
 
 
 def _begin(run: _Training, state: State) -> None:
-    job, workdir = run.job, run.workdir
+    """Marks the workdir as this run's, and says what is about to be trained."""
+    job = run.job
+    workdir = run.workdir
     if not job.held.has_trained and job.held.config and _is_another_run(job):
         chosen.forget(workdir.path)
-    own_flags = {name: _digest(text) for name, text in job.request.own_flags.items()}
-    first_flags = (job.held.description or {}).get("flags", {}) if job.held.has_trained else own_flags
-    if differing := sorted({name for name, _ in own_flags.items() ^ first_flags.items()}):
-        _log.warning(
-            "The run began with another --%s. A run saves its config, and not your own flags.",
-            ", --".join(differing),
-        )
+    first_flags = _first_flags(job)
     if job.plan.source:
         workdir.keep_source(job.plan.source.path)
     if job.held.summary.get("finished"):  # Its results are about to be out of date.
-        _summarize(run, int(state["step"]), finished=False)
-    workdir.describe(job.project.name, config=run.header["config"], flags=first_flags, **job.plan.description)
+        _summarize(run, Summary(step=int(state["step"]), finished=False))
+    workdir.describe(config=run.header["config"], **(job.plan.description | {"flags": first_flags}))
 
     params = sum(param.numel() for param in run.task.blueprint.shapes()["params"].values())
     processes = f" × {distributed.world_size()} processes" if distributed.world_size() > 1 else ""
     _log.info(
         "Training in %s on %s%s: %s parameters.", workdir.path, job.device.type, processes, f"{params:,}"
     )
-    if (
-        job.device.type == "cpu"
-        and job.config.train.precision in ("auto", "float32")
-        and kernels.cpu_has_bfloat16()
-    ):
+    is_float32_on_cpu = job.device.type == "cpu" and job.config.train.precision in ("auto", "float32")
+    if is_float32_on_cpu and kernels.cpu_has_bfloat16():
         _log.info("This CPU has bfloat16 instructions, so train.precision=bfloat16 is faster.")
 
 
 def _is_another_run(job: Job) -> bool:
     """Whether a workdir that was killed before its first checkpoint starts again with another config."""
-    before, now = flatten(job.held.config or {}), flatten(job.config)
+    before = flatten(job.held.config or {})
+    now = flatten(job.config)
     return any(before.get(key) != value for key, value in now.items() if key not in HARMLESS_KEYS)
+
+
+def _first_flags(job: Job) -> dict[str, str]:
+    """Hashes of the user's own flags as the run began with them. Warns if they differ from this command's."""
+    own_flags = {name: _digest(text) for name, text in job.request.own_flags.items()}
+    if not job.held.has_trained:
+        return own_flags
+    first_flags = job.held.description.get("flags", {})
+    differing = [name for name in own_flags | first_flags if own_flags.get(name) != first_flags.get(name)]
+    if differing:
+        _log.warning(
+            "The run began with another --%s. A run saves its config, and not your own flags.",
+            ", --".join(sorted(differing)),
+        )
+    return first_flags
 
 
 def _digest(text: str) -> str:
@@ -221,7 +235,7 @@ def _digest(text: str) -> str:
 
 def _fit(run: _Training, first_state: list[State], saver: Saver | None, step: TrainStep | None) -> State:
     """Trains, and saves the state that training ends or is stopped in."""
-    config, workdir = run.job.config, run.workdir
+    config = run.job.config
     try:
         state = fit(
             run.task,
@@ -232,9 +246,9 @@ def _fit(run: _Training, first_state: list[State], saver: Saver | None, step: Tr
             eval_every=config.eval.every,
             eval_every_steps=config.eval.every_steps,
             stop_at_step=config.train.stop_at_step,
-            scratch=workdir.scratch,
+            scratch=run.workdir.scratch,
             observer=saver,
-            outputs=workdir.outputs if config.eval.keep_outputs else None,
+            outputs=run.workdir.outputs if config.eval.keep_outputs else None,
             step=step,
         )
         if saver:
@@ -251,16 +265,20 @@ def _fit(run: _Training, first_state: list[State], saver: Saver | None, step: Tr
 def _note_interruption(run: _Training) -> None:
     if distributed.is_main():
         step = max(Checkpoints(run.workdir.checkpoints).paths())
-        _summarize(run, step, finished=False)
+        _summarize(run, Summary(step=step, finished=False))
         _log.info("Saved step %d in %s.", step, run.workdir.path)
     distributed.barrier()  # torchrun ends every process once one has exited.
 
 
 def _evaluate(run: _Training, state: State) -> None:
     """Scores the saved file, so that --mode=eval gives the same figures, and writes the results."""
-    task, data, workdir = run.task, run.data, run.workdir
-    weights = read_weights(distributed.from_main(lambda: str(workdir.weights())), cuts=sharded_cuts(task))
-    runner, figures = make_runner(run.job, task, weights.unsaved | weights.tensors), list[Html]()
+    task = run.task
+    data = run.data
+    workdir = run.workdir
+    weights_file = distributed.from_main(lambda: str(workdir.weights()))
+    weights = read_weights(weights_file, cuts=sharded_cuts(task))
+    runner = make_runner(run.job, task, weights.unsaved | weights.tensors)
+    figures: list[Html] = []
     try:
         metrics = evaluate(task, runner, data, data.reported, workdir.outputs, figures)
     except Interrupted:
@@ -268,30 +286,32 @@ def _evaluate(run: _Training, state: State) -> None:
         raise
     if not distributed.is_main():
         return
-    if skipped := int(state["skipped"]):
+    skipped = int(state["skipped"])
+    if skipped:
         _log.warning("%d of %d steps were skipped for non-finite gradients.", skipped, state["step"])
     # The summary says that the run is over, so it follows all that cannot be made again from the workdir.
     workdir.report_file.unlink(missing_ok=True)
     save_figures(workdir, figures + (task.figures(state, data) if task.figures else []))
-    finished = scoring.is_over(task.recipe, state)
     if scoring.is_out_of_patience(task.recipe, state):
         _log.info("Ended early: %d evaluations in a row gave no better score.", state["patience"]["waited"])
-    scored = {"file": weights.origin.rpartition("/")[2], "step": weights.step}
-    _summarize(run, int(state["step"]), finished, metrics=metrics, weights=scored, skipped_steps=skipped)
+    results = Summary(
+        step=int(state["step"]),
+        finished=scoring.is_over(task.recipe, state),
+        metrics=metrics,
+        weights=ScoredWeights(file=Path(weights.origin).name, step=weights.step),
+        skipped_steps=skipped,
+    )
+    _summarize(run, results)
     write_report(workdir)
     _log.info("Results:\n%s", logs.format_table(metrics), extra={"file_only": True})
 
 
-def _summarize(run: _Training, step: int, finished: bool, **results: Any) -> None:
-    goals = ({"metric": best.metric, "higher_is_better": best.higher_is_better} for best in run.task.best)
-    summary = {
-        "step": step,
-        "finished": finished,
-        **{name: run.job.config.train[name] for name in LENGTHS},
-        "metrics": {},
-        **results,
-        **left_out(run.data),
-        "goal": next(goals, None),
-        "provenance": run.job.provenance() | {"data_fingerprint": run.header["fingerprint"]},
-    }
+def _summarize(run: _Training, results: Summary) -> None:
+    """Writes summary.json: the results, with what is known of the run apart from them."""
+    summary = results | left_out(run.data)
+    summary.update(lengths_of(run.job.config))
+    summary.setdefault("metrics", {})
+    goals = [Goal(metric=best.metric, higher_is_better=best.higher_is_better) for best in run.task.best]
+    summary["goal"] = goals[0] if goals else None
+    summary["provenance"] = run.job.provenance() | {"data_fingerprint": run.header["fingerprint"]}
     write_json(run.workdir.summary_file, summary)

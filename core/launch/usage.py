@@ -16,7 +16,8 @@ _LONGEST_NAME = 36
 
 def usage(project: Project, config: ConfigDict) -> str:
     """The flags, modes and named configs, and then each key with its value in `config` and its meaning."""
-    values, described = flags.define(project), meanings(config)
+    values = flags.define(project)
+    described = meanings(config)
     listed = [values[name] for name in values if name != "h"] + flags.users_flags()
     sections = {
         "Flags (--helpfull adds absl's)": {f"--{flag.name}": flag.help or "" for flag in listed},

@@ -6,15 +6,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from core.reporting.logs import format_value
+from core.storage.records import Goal, Summary
 
 _REPEATS = ("seed", "data.fold")
+"""Runs that differ in these alone are averaged."""
+_MAX_COLUMNS = 3
 
 
 class Outcome(NamedTuple):
     """The settings that set a run apart from the others, and its summary, which may be empty."""
 
     settings: Mapping[str, Any]
-    summary: Mapping[str, Any]
+    summary: Summary
 
 
 def describe(settings: Mapping[str, Any]) -> str:
@@ -27,39 +30,62 @@ def rank(outcomes: Sequence[Outcome]) -> tuple[list[str], list[list[str]]]:
 
     Only validation data ranks them. A setting with unfinished runs goes after those without.
     """
-    goal: Mapping[str, Any] = next((x.summary["goal"] for x in outcomes if x.summary.get("goal")), {})
-    names = list(dict.fromkeys(name for x in outcomes for name in x.summary.get("metrics", ())))
-    shown = [name for name in names if name.partition("/")[2] == goal.get("metric")]
-    shown = shown or [name for name in names if not name.endswith("/count")][:3]
-    groups: dict[str, list[Outcome]] = {}
+    summaries = [outcome.summary for outcome in outcomes]
+    goal = _first_goal(summaries)
+    names = list(dict.fromkeys(name for summary in summaries for name in summary.get("metrics", {})))
+    columns = _shown_metrics(names, goal)
+    groups = _grouped(outcomes)
+    rows = []
+    for label in sorted(groups, key=lambda label: _sort_key(groups[label], goal)):
+        group = groups[label]
+        cells = [_mean_and_deviation(_finite_values(group, name)) for name in columns]
+        rows.append([label, f"{_finished_count(group)}/{len(group)}", *cells])
+    is_ranked = goal is not None and f"val/{goal['metric']}" in names
+    first_heading = "setting" if is_ranked else "setting (unranked: no validation data)"
+    return [first_heading, "finished", *columns], rows
+
+
+def _first_goal(summaries: Sequence[Summary]) -> Goal | None:
+    for summary in summaries:
+        if summary.get("goal"):
+            return summary["goal"]
+    return None
+
+
+def _shown_metrics(names: Sequence[str], goal: Goal | None) -> list[str]:
+    """The goal's metric on each split or, if there is none, the first few metrics."""
+    of_goal = [name for name in names if goal and name.partition("/")[2] == goal["metric"]]
+    return of_goal or [name for name in names if not name.endswith("/count")][:_MAX_COLUMNS]
+
+
+def _grouped(outcomes: Sequence[Outcome]) -> dict[str, list[Summary]]:
+    groups: dict[str, list[Summary]] = {}
     for outcome in outcomes:
-        groups.setdefault(
-            describe({k: x for k, x in outcome.settings.items() if k not in _REPEATS}) or "all", []
-        ).append(outcome)
+        settings = {key: value for key, value in outcome.settings.items() if key not in _REPEATS}
+        groups.setdefault(describe(settings) or "all", []).append(outcome.summary)
+    return groups
 
-    def values(group: list[Outcome], name: str) -> list[float]:
-        found = (x.summary.get("metrics", {}).get(name) for x in group)
-        return [value for value in found if value is not None and math.isfinite(value)]
 
-    def cell(found: list[float]) -> str:
-        spread = f" ± {statistics.stdev(found):.2g}" if len(found) > 1 else ""
-        return format_value(statistics.fmean(found) if found else None) + spread
+def _sort_key(group: Sequence[Summary], goal: Goal | None) -> tuple[bool, float]:
+    is_unfinished = _finished_count(group) < len(group)
+    scores = _finite_values(group, f"val/{goal['metric']}") if goal else []
+    if goal is None or not scores:
+        return is_unfinished, math.inf
+    mean = statistics.fmean(scores)
+    return is_unfinished, -mean if goal["higher_is_better"] else mean
 
-    def finished(group: list[Outcome]) -> int:
-        return sum(bool(x.summary.get("finished")) for x in group)
 
-    def order(label: str) -> tuple[bool, float]:
-        scores = values(groups[label], f"val/{goal.get('metric')}")
-        merit = statistics.fmean(scores) * (1 if goal["higher_is_better"] else -1) if scores else -math.inf
-        return finished(groups[label]) < len(groups[label]), -merit
+def _finished_count(group: Sequence[Summary]) -> int:
+    return sum(bool(summary.get("finished")) for summary in group)
 
-    rows = [
-        [
-            label,
-            f"{finished(groups[label])}/{len(groups[label])}",
-            *(cell(values(groups[label], name)) for name in shown),
-        ]
-        for label in sorted(groups, key=order)
-    ]
-    ranked = f"val/{goal.get('metric')}" in names
-    return ["setting" if ranked else "setting (unranked: no validation data)", "finished", *shown], rows
+
+def _finite_values(group: Sequence[Summary], metric: str) -> list[float]:
+    values = [summary.get("metrics", {}).get(metric) for summary in group]
+    return [value for value in values if value is not None and math.isfinite(value)]
+
+
+def _mean_and_deviation(values: Sequence[float]) -> str:
+    if not values:
+        return format_value(None)
+    mean = format_value(statistics.fmean(values))
+    return f"{mean} ± {statistics.stdev(values):.2g}" if len(values) > 1 else mean

@@ -5,6 +5,7 @@ import logging
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from absl import flags
 from absl.logging import converter, get_absl_logger
@@ -12,7 +13,17 @@ from absl.logging import converter, get_absl_logger
 from core import distributed
 
 _packages = ["core", "projects", "third_party"]
-_speakers: list[tuple[int | None, bool]] = [(None, True)]
+_MAX_REMEMBERED = 1000
+
+
+class _Speaker(NamedTuple):
+    """The run that is logging, if several take turns, and whether the console shows its lines."""
+
+    run: int | None
+    aloud: bool
+
+
+_speakers = [_Speaker(None, aloud=True)]
 
 
 @contextlib.contextmanager
@@ -42,7 +53,7 @@ def quieten_libraries() -> None:
 @contextlib.contextmanager
 def speaking(run: int, *, aloud: bool) -> Iterator[None]:
     """Marks which of several interleaved runs is logging, and whether the console should show it."""
-    _speakers.append((run, aloud))
+    _speakers.append(_Speaker(run, aloud))
     try:
         yield
     finally:
@@ -51,7 +62,7 @@ def speaking(run: int, *, aloud: bool) -> Iterator[None]:
 
 def is_aloud() -> bool:
     """Whether the console is for the run that is logging."""
-    return _speakers[-1][1]
+    return _speakers[-1].aloud
 
 
 class _Console(logging.Handler):
@@ -71,7 +82,7 @@ class _Memory(logging.Handler):
         self.records = records
 
     def emit(self, record: logging.LogRecord) -> None:
-        if len(self.records) < 1000:
+        if len(self.records) < _MAX_REMEMBERED:
             self.records.append(record)
 
 
@@ -82,8 +93,9 @@ class _File(logging.FileHandler):
 
 @contextlib.contextmanager
 def _attached(handler: logging.Handler) -> Iterator[None]:
-    if (owner := _speakers[-1][0]) is not None:
-        handler.addFilter(lambda _: _speakers[-1][0] == owner)
+    owner = _speakers[-1].run
+    if owner is not None:
+        handler.addFilter(lambda _: _speakers[-1].run == owner)
     loggers = [logging.getLogger(name) for name in set(_packages)]
     before = [(logger.level, logger.propagate) for logger in loggers]
     for logger in loggers:
@@ -128,7 +140,9 @@ def to_file(path: Path, earlier: Sequence[logging.LogRecord] = ()) -> contextlib
 
 def format_value(value: float | None) -> str:
     """Counts in full, anything else to four significant digits."""
-    return "n/a" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+    if value is None:
+        return "n/a"
+    return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
 
 
 def format_table(metrics: Mapping[str, float | None]) -> str:

@@ -7,11 +7,11 @@ import resource
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from core import distributed
+from core.storage.records import Provenance
 
 
 def peak_mb(device: torch.device) -> float:
@@ -20,8 +20,11 @@ def peak_mb(device: torch.device) -> float:
         return torch.cuda.max_memory_allocated(device) / 2**20
     with contextlib.suppress(OSError, IndexError):
         # getrusage would report a larger parent's peak, and cannot be reset.
-        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**10
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+        status = Path("/proc/self/status").read_text()
+        peak_kib = int(status.split("VmHWM:")[1].split()[0])
+        return peak_kib / 2**10
+    units_per_mib = 2**20 if sys.platform == "darwin" else 2**10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / units_per_mib
 
 
 def reset_peak(device: torch.device) -> None:
@@ -46,7 +49,7 @@ def _commit(code: Path) -> str | None:
         return None
 
 
-def provenance(code: Path, device: torch.device) -> dict[str, Any]:
+def provenance(code: Path, device: torch.device) -> Provenance:
     """Versions, hardware, and the commit of the source file `code`."""
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     for package in ("purestep", "numpy"):

@@ -9,19 +9,22 @@ from typing import Any
 from core.storage.atomic import replacing, to_json, writing
 from core.storage.shapes import Number, checked
 
+Row = dict[str, Any]
+"""A line of the file: "step", "time" in seconds since 1970, and a number or None for each metric."""
+_ROW_SHAPE = {"!step": int, "time": int | float, "*": Number}
 
-def read_rows(path: Path) -> Iterator[dict[str, Any]]:
+
+def read_rows(path: Path) -> Iterator[Row]:
     """The rows of a metrics file, without any that a crash cut short."""
-    if path.exists():
-        with path.open("rb") as file:
-            for number, line in enumerate(file, 1):
-                try:
-                    row = json.loads(line)
-                except ValueError:
-                    continue
-                yield checked(
-                    row, {"!step": int, "time": int | float, "*": Number}, f"{path}, line {number},"
-                )
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                row = json.loads(line)
+            except ValueError:
+                continue
+            yield checked(row, _ROW_SHAPE, f"{path}, line {number},")
 
 
 class MetricsLog:
@@ -34,12 +37,15 @@ class MetricsLog:
         with replacing(path) as draft:
             draft.write_bytes(b"".join(lines))
         self._last = rows[-1] if rows else {"step": -1}
-        self._last_start, self._end = sum(map(len, lines[:-1])), sum(map(len, lines))
+        # Offsets in bytes, of the last row and of the file's end.
+        self._last_start = sum(map(len, lines[:-1]))
+        self._end = sum(map(len, lines))
 
     def write(self, step: int, values: Mapping[str, float]) -> dict[str, float]:
         """Adds to the step's row the values that it does not have yet, and returns those."""
         if step != self._last["step"]:
-            self._last, self._last_start = {"step": step, "time": round(time.time(), 3)}, self._end
+            self._last = {"step": step, "time": round(time.time(), 3)}
+            self._last_start = self._end
         new = {name: value for name, value in values.items() if name not in self._last}
         self._last |= new
         line = _encode(self._last)
@@ -51,5 +57,5 @@ class MetricsLog:
         return new
 
 
-def _encode(row: dict[str, Any]) -> bytes:
+def _encode(row: Row) -> bytes:
     return (to_json(row) + "\n").encode()

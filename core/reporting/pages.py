@@ -2,91 +2,103 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from core.config import flatten
+from core.reporting.charts import chart
 from core.reporting.comparison import Outcome, rank
-from core.reporting.figures import chart, titled
-from core.reporting.markup import Html, page, table, tag
+from core.reporting.markup import Html, page, table, titled
 from core.reporting.metrics_log import read_rows
 from core.storage import Workdir
 from core.storage.atomic import read_json, replacing, write_json
+from core.storage.records import Description
 from core.storage.shapes import checked
 
-_PROJECT, _AUDIT = "Pictures", "Audit"
+_EVALUATION_HEADING = "Pictures"
+_AUDIT_HEADING = "Audit"
 
 
 def save_figures(workdir: Workdir, figures: Sequence[Html], *, audit: bool = False) -> None:
-    """Keeps the final evaluation's figures, which outdate any audit's, or an audit's."""
-    kept = _figures(workdir) if audit else {}
-    write_json(workdir.figures_file, kept | {_AUDIT if audit else _PROJECT: list(figures)})
-
-
-def _figures(workdir: Workdir) -> dict[str, Any]:
-    if not workdir.figures_file.exists():
-        return {}
-    return checked(read_json(workdir.figures_file), {"*": [str]}, workdir.figures_file)
-
-
-def _curves(runs: Mapping[str, Workdir]) -> list[Html]:
-    """A chart for the training loss and each other logged figure, less counts and those of single groups."""
-    series: dict[str, dict[str, list[tuple[int, float]]]] = {"train/loss": {}}
-    for label, workdir in runs.items():
-        for row in read_rows(workdir.metrics_file):
-            for name, value in row.items():
-                if name.count("/") == 1 and not name.endswith(("/count", "_std")) and value is not None:
-                    series.setdefault(name, {}).setdefault(label, []).append((row["step"], value))
-    names = sorted(series, key=lambda name: name.startswith("perf/"))
-    return [chart(name, series[name], "step") for name in names if series[name]]
-
-
-def _results(runs: Mapping[str, Workdir]) -> Html:
-    summaries = [workdir.summary() for workdir in runs.values()]
-    columns = [
-        x.get("metrics", {}) | {"step": x.get("step"), "finished": "yes" if x.get("finished") else "no"}
-        for x in summaries
-    ]
-    names = dict.fromkeys(name for column in columns for name in column)
-    return tag(
-        "div", table(["", *runs], ([name, *(column.get(name) for column in columns)] for name in names))
-    )
+    """Keeps the final evaluation's figures, which outdate any audit's, or adds an audit's to them."""
+    if audit:
+        write_json(workdir.figures_file, {**_saved_figures(workdir), _AUDIT_HEADING: list(figures)})
+    else:
+        write_json(workdir.figures_file, {_EVALUATION_HEADING: list(figures)})
 
 
 def write_report(workdir: Workdir) -> None:
     """Writes report.html: results, pictures, curves, the config's changes from its recipe, and provenance."""
-    about = workdir.description() if workdir.holds_run else {}
-    changes = [[key, repr(old), repr(new)] for key, (old, new) in about.get("changes", {}).items()]
-    changed = table(["key", "recipe", "this run"], changes) if changes else "None."
-    provenance = flatten(workdir.summary().get("provenance", {}))
+    description = workdir.description() if workdir.holds_run else Description()
+    summary = workdir.summary()
+    provenance = flatten(summary.get("provenance", {}))
     sections = {
-        "Results": [_results({"value": workdir})] if workdir.summary() else [],
-        **{name: [*map(Html, figures)] for name, figures in _figures(workdir).items()},
+        "Results": [_results({"value": workdir})] if summary else [],
+        **_saved_figures(workdir),
         "Curves": _curves({"run": workdir}),
-        "Config": [titled(f"Changes from {about['recipe']}", changed)] if about else [],
+        "Config": [_config_changes(description)] if description else [],
         "Provenance": [table([], provenance.items())] if provenance else [],
     }
+    title = f"{description.get('project', 'purestep')}: {workdir.path.resolve().name}"
     with replacing(workdir.report_file) as draft:
-        draft.write_bytes(
-            page(f"{about.get('project', 'purestep')}: {workdir.path.resolve().name}", sections)
-        )
+        draft.write_bytes(page(title, sections))
 
 
 def write_comparison(path: Path, runs: Mapping[str, Workdir]) -> None:
     """Writes one page for several runs, by their labels."""
     configs = [flatten(workdir.config()) for workdir in runs.values()]
-    shared = [key for key in configs[0] if all(key in config for config in configs)]
-    differing = [key for key in shared if any(config[key] != configs[0][key] for config in configs)]
-    outcomes = [
-        Outcome({key: x[key] for key in differing}, run.summary())
-        for x, run in zip(configs, runs.values(), strict=True)
-    ]
-    settings = [[key, *(repr(config[key]) for config in configs)] for key in differing]
-    comparable = len({workdir.description().get("project") for workdir in runs.values()}) == 1
+    shared_keys = [key for key in configs[0] if all(key in config for config in configs)]
+    differing_keys = [key for key in shared_keys if any(config[key] != configs[0][key] for config in configs)]
+    outcomes = []
+    for config, workdir in zip(configs, runs.values(), strict=True):
+        outcomes.append(Outcome({key: config[key] for key in differing_keys}, workdir.summary()))
+    settings = [[key, *(repr(config[key]) for config in configs)] for key in differing_keys]
+    projects = {workdir.description()["project"] for workdir in runs.values()}
     sections = {
-        "Ranking": [table(*rank(outcomes))] if comparable else [],
+        "Ranking": [table(*rank(outcomes))] if len(projects) == 1 else [],
         "Results": [_results(runs)],
         "Curves": _curves(runs),
-        "Config": [tag("div", table(["", *runs], settings))] if settings else [],
+        "Config": [table(["", *runs], settings)] if settings else [],
     }
     with replacing(path) as draft:
         draft.write_bytes(page(f"{len(runs)} runs", sections))
+
+
+def _saved_figures(workdir: Workdir) -> dict[str, list[Html]]:
+    if not workdir.figures_file.exists():
+        return {}
+    saved = checked(read_json(workdir.figures_file), {"*": [str]}, workdir.figures_file)
+    return {heading: [Html(figure) for figure in figures] for heading, figures in saved.items()}
+
+
+def _config_changes(description: Description) -> Html:
+    rows = [[key, repr(old), repr(new)] for key, (old, new) in description.get("changes", {}).items()]
+    content = table(["key", "recipe", "this run"], rows) if rows else "None."
+    return titled(f"Changes from {description['recipe']}", content)
+
+
+def _results(runs: Mapping[str, Workdir]) -> Html:
+    """A column for each run, and a row for each metric."""
+    columns = []
+    for workdir in runs.values():
+        summary = workdir.summary()
+        status = {"step": summary.get("step"), "finished": "yes" if summary.get("finished") else "no"}
+        columns.append({**summary.get("metrics", {}), **status})
+    names = dict.fromkeys(name for column in columns for name in column)
+    rows = [[name, *(column.get(name) for column in columns)] for name in names]
+    return table(["", *runs], rows)
+
+
+def _curves(runs: Mapping[str, Workdir]) -> list[Html]:
+    """A chart for each logged metric, with a line for each run. The loss comes first, and speeds last."""
+    series: dict[str, dict[str, list[tuple[int, float]]]] = {"train/loss": {}}
+    for label, workdir in runs.items():
+        for row in read_rows(workdir.metrics_file):
+            for name, value in row.items():
+                if _is_charted(name) and value is not None:
+                    series.setdefault(name, {}).setdefault(label, []).append((row["step"], value))
+    names = sorted(series, key=lambda name: name.startswith("perf/"))
+    return [chart(name, series[name], "step") for name in names if series[name]]
+
+
+def _is_charted(metric: str) -> bool:
+    """Counts, deviations and the metrics of single groups, which have a longer path, are not."""
+    return metric.count("/") == 1 and not metric.endswith(("/count", "_std"))

@@ -16,8 +16,10 @@ class Progress:
     """Progress through `total` batches, of which `done` were before this process started."""
 
     def __init__(self, done: int, total: int) -> None:
-        self._first, self._total = done, total
-        self._began, self._last_line = time.monotonic(), -float("inf")
+        self._done_at_start = done
+        self._total = total
+        self._began = time.monotonic()
+        self._last_line_time = -float("inf")
         layout = "{desc} {percentage:3.0f}%|{bar}| {remaining} left{postfix}"
         tqdm.monitor_interval = 0  # Its thread would be forked into data workers.
         self._bar = tqdm(
@@ -38,11 +40,14 @@ class Progress:
         """Updates the figures beside the bar, and now and then logs them as a line."""
         self._bar.set_description_str(place, refresh=False)
         self._bar.set_postfix_str(figures, refresh=False)
-        if (now := time.monotonic()) - self._last_line >= _SECONDS_BETWEEN_LINES:
-            self._last_line = now
-            left = (now - self._began) * (self._total - done) / max(1, done - self._first)
-            line = f"{place} ({100 * done / self._total:.0f}%), {figures}, {tqdm.format_interval(left)} left"
-            _log.info(line, extra={"file_only": not self._bar.disable})
+        now = time.monotonic()
+        if now - self._last_line_time < _SECONDS_BETWEEN_LINES:
+            return
+        self._last_line_time = now
+        seconds_per_batch = (now - self._began) / max(1, done - self._done_at_start)
+        left = tqdm.format_interval(seconds_per_batch * (self._total - done))
+        line = f"{place} ({100 * done / self._total:.0f}%), {figures}, {left} left"
+        _log.info(line, extra={"file_only": not self._bar.disable})
 
     def close(self) -> None:
         """Removes the bar."""

@@ -32,8 +32,11 @@ def _columns(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     """A list of names is one cell. Any other list or object has a column for each entry."""
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         yield name, "|".join(value)
-    elif isinstance(value, list | dict):
-        for key, item in enumerate(value, 1) if isinstance(value, list) else value.items():
+    elif isinstance(value, list):
+        for number, item in enumerate(value, 1):
+            yield from _columns(f"{name}_{number}", item)
+    elif isinstance(value, dict):
+        for key, item in value.items():
             yield from _columns(f"{name}_{key}", item)
     else:
         yield name, value

@@ -53,13 +53,14 @@ class Run:
     """
 
     def __init__(self, job: Job, path: Path) -> None:
-        self._job, self._weights = job, job.trained_weights()
+        self._job = job
+        self._weights = job.trained_weights()
         self._task, tensors = applying.trained_task(job, self._weights, self._weights.spec)
         self._variables = applying.as_variables(self._task, tensors, job.device)
         self.path = path
         self.config: ConfigDict = job.config
         self.spec: Spec = self._weights.spec
-        scored = job.held.summary.get("weights", {})
+        scored = job.held.summary.get("weights")
         loaded = {"file": Path(self._weights.origin).name, "step": self._weights.step}
         self.metrics: dict[str, float] = job.held.summary["metrics"] if scored == loaded else {}
 
@@ -110,13 +111,12 @@ class Run:
 
     def _rows(self, input: Any, flags: Mapping[str, Any], embed: bool) -> Iterator[Row]:
         project = self._job.project
-        for name in flags.keys() - project.predict_flags.keys():
-            raise UserError(
-                f"{project.name} has no predict flag {name!r}.{suggest(name, project.predict_flags)}"
-            )
-        runner = applying.make_runner(
-            self._job, self._task, self._variables["params"] | self._variables["buffers"]
-        )
+        for name in flags:
+            if name not in project.predict_flags:
+                hint = suggest(name, project.predict_flags)
+                raise UserError(f"{project.name} has no predict flag {name!r}.{hint}")
+        tensors = self._variables["params"] | self._variables["buffers"]
+        runner = applying.make_runner(self._job, self._task, tensors)
         texts = {name: str(value) for name, value in flags.items()}
         predict = functools.partial(predictions, self._task, runner, flags=texts, embed=embed)
         items = inputs.as_items(input, images=project.takes_images)

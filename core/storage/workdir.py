@@ -16,6 +16,7 @@ from typing import Any
 from core.errors import UserError
 from core.storage import tensor_files
 from core.storage.atomic import read_json, replacing, write_json, writing
+from core.storage.records import Description, Summary
 from core.storage.shapes import Number, checked
 from core.storage.stored_state import parts_folder
 from core.storage.tensor_files import FORMAT_VERSION, check_version
@@ -88,8 +89,8 @@ class Workdir:
     def holds_run(self) -> bool:
         return self.run_file.exists() and self.config_file.exists()
 
-    def description(self) -> dict[str, Any]:
-        """The run's "project" and the "recipe" that its config started from."""
+    def description(self) -> Description:
+        """run.json: the run's project, and how its config came about."""
         description = read_json(self.run_file)
         checked(description, {"format_version": int}, self.run_file)
         check_version(description.get("format_version", FORMAT_VERSION), self.run_file)
@@ -103,7 +104,7 @@ class Workdir:
         """The values of config.json."""
         return checked(read_json(self.config_file), {"!seed": int, "!train": dict}, self.config_file)
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> Summary:
         """What the run last ended or stopped with; empty before then."""
         if not self.summary_file.exists():
             return {}
@@ -116,23 +117,16 @@ class Workdir:
         self, project: str, recipe: str, config: dict[str, Any], changes: dict[str, Any], **more: Any
     ) -> None:
         """Marks the folder as a run's, and saves its config and how that differs from the recipe's."""
-        write_json(
-            self.run_file,
-            {
-                "format_version": FORMAT_VERSION,
-                "project": project,
-                "recipe": recipe,
-                "changes": changes,
-                **more,
-            },
-        )
+        description = {"format_version": FORMAT_VERSION, "project": project, "recipe": recipe}
+        write_json(self.run_file, {**description, "changes": changes, **more})
         write_json(self.config_file, config)
 
     def keep_source(self, checkpoint: Path) -> None:
         """Copies a branch's source, which its own run may delete before the branch has a checkpoint."""
         if checkpoint != self.source_file:
             with replacing(self.source_file) as draft:
-                if parts := parts_folder(checkpoint):
+                parts = parts_folder(checkpoint)
+                if parts:
                     shutil.copytree(
                         parts, self.path / parts.name, copy_function=shutil.copyfile, dirs_exist_ok=True
                     )
@@ -171,20 +165,29 @@ class Workdir:
 
     def weights(self, which: str = "") -> Path:
         """The file `<which>.safetensors`: by default the best weights if the run kept any, else the last."""
-        for name in [which] if which else ["best", "last"]:
-            if (path := self.path / f"{name}.safetensors").exists():
-                if not which and name == "last" and self._kept_best():
-                    raise UserError(
-                        f"{self.path} has lost its best.safetensors, which its results are of. "
-                        "--weights=last takes the last weights instead."
-                    )
-                return path
-        reason = {"best": " Only a run with validation data keeps them; try --weights=last."}.get(which, "")
-        raise UserError(f"{self.path} has no {which or 'last'}.safetensors.{reason}")
+        path = self.path / f"{which or self._default_weights()}.safetensors"
+        if not path.exists():
+            hint = (
+                " Only a run with validation data keeps them; try --weights=last." if which == "best" else ""
+            )
+            raise UserError(f"{self.path} has no {path.name}.{hint}")
+        return path
+
+    def _default_weights(self) -> str:
+        if (self.path / "best.safetensors").exists():
+            return "best"
+        if self.last_file.exists() and self._kept_best():
+            raise UserError(
+                f"{self.path} has lost its best.safetensors, which its results are of. "
+                "--weights=last takes the last weights instead."
+            )
+        return "last"
 
     def _kept_best(self) -> bool:
-        scored = self.summary().get("weights", {}).get("file") if self.run_file.exists() else None
-        return scored == "best.safetensors" or "best" in tensor_files.peek(self.last_file).get("bests", ())
+        scored = self.summary().get("weights") if self.run_file.exists() else None
+        if scored and scored["file"] == "best.safetensors":
+            return True
+        return "best" in tensor_files.peek(self.last_file).get("bests", ())
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

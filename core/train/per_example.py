@@ -20,11 +20,10 @@ from core.tree import Params
 _MAX_CHUNK_BYTES = 2**28
 _MAX_CHUNK_SIZE = 32
 _ChunkFn: TypeAlias = Callable[[Variables, Batch], tuple[Tensor, Params]]
+PerExampleFn: TypeAlias = Callable[[Variables, Batch], Iterator[tuple[Tensor, Params]]]
 
 
-def make_per_example_fn(
-    task: Task, chunk_size: int = 0
-) -> Callable[[Variables, Batch], Iterator[tuple[Tensor, Params]]]:
+def make_per_example_fn(task: Task, chunk_size: int = 0) -> PerExampleFn:
     """Builds (variables, batch) → the losses [n] and gradients [n, ...] of each chunk of n examples in turn.
 
     The batch is as the source reads it for evaluation, and the loss is the task's `example_loss`.

@@ -37,7 +37,8 @@ class Background:
     """
 
     def __init__(self, open_writer: Callable[[], Writer]) -> None:
-        self.problem, self.is_complete = "", False
+        self.problem = ""
+        self.is_complete = False
         self._open_writer = open_writer
         self._writer: Writer | None = None
         self._next_attempt = 0.0
@@ -57,7 +58,8 @@ class Background:
             return not self._thread.is_alive()
         finally:
             self._next_attempt = math.inf
-            if isinstance(writer := self._writer, TrackerProcess):
+            writer = self._writer  # The other thread may drop it at any moment.
+            if isinstance(writer, TrackerProcess):
                 writer.kill()
 
     def _work(self) -> None:
@@ -70,7 +72,8 @@ class Background:
                 reason = without_secrets(str(error).strip() or type(error).__name__)
                 self.problem = self.problem or reason.splitlines()[0][:300]
                 pause = RETRY_SECONDS if isinstance(self._writer, TrackerProcess) else math.inf
-                self._writer, self._next_attempt = None, max(self._next_attempt, time.monotonic() + pause)
+                self._writer = None
+                self._next_attempt = max(self._next_attempt, time.monotonic() + pause)
             if method != "scalars":
                 self._to_repeat.append((method, arguments))
         self.is_complete = self._writer is not None

@@ -30,16 +30,17 @@ def check(names: Sequence[str], own: OwnWriters) -> None:
             raise UserError(
                 f"log.writers has {name!r}, but takes {', '.join(known)}.{suggest(str(name), known)}"
             )
-        # A folder of that name, which the clients themselves make, would pass for a package without a file.
-        if (
-            name in TRACKERS
-            and name not in own
-            and not getattr(importlib.util.find_spec(name), "origin", None)
-        ):
+        if name in TRACKERS and name not in own and not _is_installed(name):
             raise UserError(
                 f"log.writers has {name}, which is not installed. Install it with `pip install {name}`, "
                 f"or in a clone with `pip install '.[{name}]'`."
             )
+
+
+def _is_installed(package: str) -> bool:
+    spec = importlib.util.find_spec(package)
+    # A folder of that name, which the clients themselves make, would pass for a package without a file.
+    return spec is not None and spec.origin is not None
 
 
 def identity(folder: Path) -> str:
@@ -75,7 +76,8 @@ class ChosenWriters(Writer):
     def __init__(
         self, names: Sequence[str], own: OwnWriters, run: RunInfo, wait_seconds: float, group: Group | None
     ) -> None:
-        self._run, self._wait_seconds = run, wait_seconds
+        self._run = run
+        self._wait_seconds = wait_seconds
         self._failed = group.failed if group else set()
         self._files: Writer | None = None
         self._others: dict[str, Background] = {}
@@ -109,7 +111,8 @@ class ChosenWriters(Writer):
             if not writer.wait(max(0, deadline - time.monotonic())):
                 self._warn(name, f"it did not catch up within log.wait_seconds={self._wait_seconds:g}")
             elif writer.is_complete and self._ended_at is not None and name in TRACKERS:
-                with writing(receipt := _receipt(self._run.workdir, name, self._ended_at)):
+                receipt = _receipt(self._run.workdir, name, self._ended_at)
+                with writing(receipt):
                     receipt.touch()
             if writer.problem:
                 self._warn(name, writer.problem)
@@ -123,12 +126,13 @@ class ChosenWriters(Writer):
                 self._warn(name, writer.problem)
 
     def _warn(self, name: str, problem: str) -> None:
-        if name not in self._failed:
-            self._failed.add(name)
-            remedy = " The same command, once the run has ended, sends it what it lacks." * (name in TRACKERS)
-            _log.warning(
-                "The writer %s failed: %s. metrics.jsonl is whole.%s", name, problem.rstrip("."), remedy
-            )
+        if name in self._failed:
+            return
+        self._failed.add(name)
+        message = f"The writer {name} failed: {problem.rstrip('.')}. metrics.jsonl is whole."
+        if name in TRACKERS:
+            message += " The same command, once the run has ended, sends it what it lacks."
+        _log.warning("%s", message)
 
 
 def _numbers(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -25,5 +25,6 @@ def history(run: RunInfo) -> Iterator[Row]:
                 row = json.loads(line)
             except ValueError:
                 continue
-            step, time = row.pop("step"), row.pop("time", 0)
-            yield Row(step, time, {name: math.nan if x is None else x for name, x in row.items()})
+            step = row.pop("step")
+            time = row.pop("time", 0)
+            yield Row(step, time, {name: math.nan if value is None else value for name, value in row.items()})

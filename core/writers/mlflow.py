@@ -14,7 +14,8 @@ from core.writers.history import history
 from core.writers.writer import RunInfo, Writer
 
 # The limits of mlflow.utils.validation.
-_NAME_LENGTH, _VALUE_LENGTH = 250, 6000
+_NAME_LENGTH = 250
+_VALUE_LENGTH = 6000
 _ID_TAG = "purestep.id"
 _SECONDS_BETWEEN_BATCHES = 1.0
 
@@ -45,7 +46,9 @@ class MlflowWriter(Writer):
                 tags["mlflow.parentRunId"] = self._find_run(run.sweep_id, run.sweep.name, {}).info.run_id
                 self._client.set_terminated(tags["mlflow.parentRunId"])
             found = self._find_run(run.id, run.name, tags)
-        self._id, self._params, self._status = found.info.run_id, found.data.params, "KILLED"
+        self._id = found.info.run_id
+        self._params = found.data.params
+        self._status = "KILLED"
         self._client.update_run(self._id, status="RUNNING")
         self._latest = {
             name: max(metric.step for metric in self._client.get_metric_history(self._id, name))
@@ -57,7 +60,8 @@ class MlflowWriter(Writer):
             self._add(row.step, row.time, row.values)
 
     def _find_experiment(self, name: str) -> str:
-        if given := os.environ.get("MLFLOW_EXPERIMENT_ID"):
+        given = os.environ.get("MLFLOW_EXPERIMENT_ID")
+        if given:
             return given
         experiment = self._client.get_experiment_by_name(name)
         return experiment.experiment_id if experiment else self._client.create_experiment(name)
@@ -108,4 +112,5 @@ class MlflowWriter(Writer):
 
     def _send(self) -> None:
         self._client.log_batch(self._id, metrics=self._waiting)  # It splits what one request cannot hold.
-        self._waiting, self._sent_at = [], time.monotonic()
+        self._waiting = []
+        self._sent_at = time.monotonic()

@@ -73,22 +73,27 @@ class TrackerProcess(Writer):
         assert self._process.stdin and self._process.stdout
         with contextlib.suppress(BrokenPipeError):  # Its last words are in the other pipe.
             print(json.dumps([method, *arguments], default=str), file=self._process.stdin, flush=True)
-        if failure := json.loads(self._process.stdout.readline() or '"its process ended"'):
+        answer = self._process.stdout.readline()
+        failure = json.loads(answer) if answer else "its process ended"
+        if failure:
             self.kill()
             raise RuntimeError(failure)
 
 
 def serve() -> None:
     """The tracker's process. It closes the writer if the run is killed."""
-    name, fields = sys.argv[1], json.loads(sys.argv[2])
-    run = RunInfo(**fields | {key: Path(fields[key]) for key in ("workdir", "sweep") if fields[key]})
+    name = sys.argv[1]
+    fields = json.loads(sys.argv[2])
+    fields |= {key: Path(fields[key]) for key in ("workdir", "sweep") if fields[key]}
+    run = RunInfo(**fields)
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Clients print.
     threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
     try:
         with (run.notes / f".{name}.lock").open("w") as lock:
             fcntl.lockf(lock, fcntl.LOCK_EX)  # That of a killed run may still be closing.
-            writer = getattr(importlib.import_module(f"{__package__}.{name}"), TRACKERS[name])(run)
+            module = importlib.import_module(f"{__package__}.{name}")
+            writer = getattr(module, TRACKERS[name])(run)
             for line in sys.stdin:
                 method, *arguments = json.loads(line)
                 getattr(writer, method)(*arguments)

@@ -31,7 +31,8 @@ class WandbWriter(Writer):
         self._note = run.notes / "wandb.step"
         noted = self._run.offline and self._note.exists()
         self._next_step = int(self._note.read_text() or 0) if noted else self._run.step
-        self._step, self._row = -1, dict[str, Any]()
+        self._step = -1
+        self._row: dict[str, Any] = {}
         self._has_results = False
         for row in history(run):
             self.scalars(row.step, row.values)
@@ -43,7 +44,8 @@ class WandbWriter(Writer):
         # A row is held back until the next begins, since nothing can be added to it once it is sent.
         if step > self._step:
             self._send()
-            self._step, self._row = step, {}
+            self._step = step
+            self._row = {}
         if step == self._step:
             self._row |= values
 

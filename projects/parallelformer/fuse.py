@@ -4,7 +4,7 @@ import sys
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -47,7 +47,7 @@ def _read_scores(run: Path, split: str) -> _Scores:
     return _Scores(scores.id[order], scores.label[order], scores.logits[order], scores.classes)
 
 
-def fuse(runs: Sequence[Path], weights: Sequence[float], split: str = "test") -> Mapping[str, object]:
+def fuse(runs: Sequence[Path], weights: Sequence[float], split: str = "test") -> Mapping[str, Any]:
     """The metrics and "confusion.csv" of Σ weight · logits, with samples matched by their ids.
 
     Args:

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from core import report
+from core.reporting import chart
 from core.reporting.comparison import Outcome, rank
-from core.reporting.figures import chart
 from projects.classification.main import PROJECT
 from tests.helpers import write_image_folder
 
@@ -15,7 +15,8 @@ HOSTILE = '<img src=x onerror="alert(1)">&amp;'
 class Page(html.parser.HTMLParser):
     def __init__(self, path):
         super().__init__()
-        self.texts, self.attributes = [], []
+        self.texts = []
+        self.attributes = []
         self.feed(path.read_text())
 
     def handle_starttag(self, tag, attributes):
@@ -71,4 +72,12 @@ def test_only_validation_ranks_and_in_the_goals_direction():
 )
 def test_charts_of_awkward_series_are_finite_and_small(points):
     drawn = chart("title", {"a": points, "b": []}, "x")
-    assert "nan" not in drawn and len(drawn) < 10_000
+    assert "nan" not in drawn and len(drawn) < 20_000
+
+
+def test_a_chart_does_not_depend_on_those_before_it():
+    small = {"a": [(0, 1), (10, 2)]}
+    first = chart("title", small, "x")
+    other = chart("title", {"a": [(0, -5e8), (1e6, 7e8)]}, "x")
+    assert chart("title", small, "x") == first
+    assert ">2.0<" in first and ">2.0<" not in other

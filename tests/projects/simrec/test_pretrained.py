@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from core import backbones
-from projects.simrec.models.pretrained import PretrainedBackbone, _resized
+from projects.simrec.models.pretrained import PretrainedBackbone, resize_map
 from projects.simrec.text import PretrainedTokenizer
 from tests import tiny_models
 from tests.helpers import read_json
@@ -90,7 +90,7 @@ def test_a_mirrored_sentence_has_left_and_right_exchanged(tmp_path):
 def test_maps_are_resized_as_torch_does(size):
     x = torch.randn(2, 3, 16, 12, generator=torch.Generator().manual_seed(0))
     expected = torch.nn.functional.interpolate(x, size, mode="bilinear", antialias=True)
-    torch.testing.assert_close(_resized(x, *size), expected)
+    torch.testing.assert_close(resize_map(x, *size), expected)
 
 
 def test_a_sentence_is_cut_when_its_tokens_and_the_special_ones_do_not_fit(tmp_path):

@@ -1,0 +1,107 @@
+"""The JSON records of a workdir: run.json and summary.json. At run time they are plain dicts."""
+
+from typing import Any, TypedDict
+
+
+class Lengths(TypedDict):
+    """The keys under `train` that decide when a run is over, and that --extend may raise."""
+
+    epochs: int
+    steps: int
+    patience: int
+
+
+class Branch(TypedDict):
+    """Where a branch began.
+
+    Attributes:
+        given: The absolute path that --resume_from named.
+        checkpoint: The file that this led to, and `sha256` its checksum.
+    """
+
+    given: str
+    checkpoint: str
+    sha256: str
+
+
+class Description(TypedDict, total=False):
+    """run.json, which marks a folder as a run's.
+
+    Attributes:
+        recipe: The name or file of the config that the run started from.
+        changes: (the recipe's value, the run's) for each dotted key in which they differ.
+        branch: None if the run is no branch. A run of format 1 may lack the key, and does not say.
+        extended_to: The lengths that the last --extend asked for.
+        flags: A hash of the value of each flag that the user's code defines.
+    """
+
+    format_version: int
+    project: str
+    recipe: str
+    changes: dict[str, tuple[Any, Any]]
+    branch: Branch | None
+    extended_to: Lengths | None
+    flags: dict[str, str]
+
+
+class ScoredWeights(TypedDict):
+    """The weights file that a summary's metrics are of, and the step at which it was saved."""
+
+    file: str
+    step: int | None
+
+
+class Goal(TypedDict):
+    """The validation metric that chooses the best weights."""
+
+    metric: str
+    higher_is_better: bool
+
+
+class PassedOver(TypedDict):
+    """How many things of one kind a reader did not use, and the names of the first of them."""
+
+    count: int
+    names: list[str]
+
+
+class Provenance(TypedDict, total=False):
+    """What a result was made with.
+
+    Attributes:
+        versions: Those of Python and the main packages.
+        commit: That of the project's checkout, if it is in one.
+        threads: torch's threads in each of the `processes`.
+    """
+
+    versions: dict[str, str]
+    commit: str | None
+    device: str
+    processes: int
+    threads: int
+    data_fingerprint: str
+
+
+class Summary(TypedDict, total=False):
+    """summary.json: what a run last ended or stopped with.
+
+    Attributes:
+        finished: Whether the run has reached its `epochs`, `steps` or `patience`.
+        metrics: Those of the final evaluation, such as "test/top1". Empty if the run was interrupted.
+        skipped_steps: Updates that were withheld because a gradient was not finite.
+        skipped_files: Corrupt files that `data.skip_corrupt` left out.
+        passed_over: By the reason, what else the readers did not use.
+    """
+
+    step: int
+    finished: bool
+    epochs: int
+    steps: int
+    patience: int
+    metrics: dict[str, float]
+    weights: ScoredWeights
+    skipped_steps: int
+    skipped_files: int
+    passed_over: dict[str, PassedOver]
+    goal: Goal | None
+    provenance: Provenance
