@@ -38,8 +38,9 @@ from projects.vipformer import configs as shape_configs
 from projects.vipformer.clouds import read_cloud
 from tests.core.data.plain_png import png
 from tests.processes import results
+from tests.projects.vipformer import writers as shape_writers
 from tests.test_text_files import FORMATS
-from third_party import cifar, darknet, idx, insightface, ntu, recordio, shape_sets, svhn
+from third_party import cifar, darknet, idx, insightface, ntu, recordio, shape_sets, skeleton_sets, svhn
 
 NOISE = np.random.default_rng(0).integers(1, 256, (9, 8, 3), dtype=np.uint8)
 PNG = encode_png(NOISE[:2, :2])
@@ -118,6 +119,31 @@ def clip(path):
     return read_clip(path, skeleton_configs.defaults())
 
 
+STGCN_CLIPS = np.ones((2, 3, 2, 5, 1), np.float32)
+PYSKL = {
+    "split": {"train": ["a"]},
+    "annotations": [
+        {
+            "frame_dir": "a",
+            "label": 0,
+            "keypoint": np.ones((1, 2, 3, 2)),
+            "keypoint_score": np.ones((1, 2, 3)),
+        }
+    ],
+}
+
+
+def stgcn(path):
+    """Reads a pair of files, of which the one that is not under test is sound."""
+    clips = path.with_name("train_data.npy")
+    labels = path.with_name("train_label.pkl")
+    if not clips.exists():
+        np.save(clips, STGCN_CLIPS)
+    if not labels.exists():
+        labels.write_bytes(pickle.dumps((["a", "b"], [0, 1])))
+    return list(skeleton_sets.read_stgcn(clips, labels))
+
+
 def cloud(path):
     return read_cloud(path, shape_configs.defaults(data={"stored_points": 8}, eval={"points": 8}))
 
@@ -178,6 +204,14 @@ READERS = {
         clip,
     ),
     "x.off": (b"OFF\n3 1 0\n0 0 0\n1 0 0\n0 1 0\n3 0 1 2\n", cloud),
+    **{name: (write(CLIP[0, :9]), cloud) for name, write in shape_writers.CLOUD_FORMATS.items()},
+    **{
+        f"{kind}.{kind[:3]}": (shape_writers.exported(shape_writers.pyramid(), kind), cloud)
+        for kind in ("stl", "stl_ascii", "glb", "obj", "ply")
+    },
+    "pyskl.pkl": (pickle.dumps(PYSKL), skeleton_sets.read_pyskl),
+    "train_label.pkl": (pickle.dumps((["a", "b"], [0, 1])), stgcn),
+    "train_data.npy": (written(lambda file: np.save(file, STGCN_CLIPS)), stgcn),
     "x-ubyte": (IDX, lambda path: list(idx.read_chunks(path))),
     "x-ubyte.gz": (gzip.compress(IDX, mtime=0), lambda path: list(idx.read_chunks(path))),
     "x.rec": (records, recordio.image_offsets),

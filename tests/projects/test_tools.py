@@ -17,6 +17,7 @@ FIGURES = {
     "invreg": ["ROC", "Identities in each environment"],
     "simrec": ["Predictions on test"],
     ("vipformer", "smoke"): ["Features of test", "nearest renderings"],
+    ("vipformer", "smoke_parts"): ["Mean IoU on test", "The worst shapes"],
     ("parallelformer", "smoke"): ["masked joints"],
 }
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from core import losses
-from core.model import Skeleton
+from core.config import extended
 from core.optim import Clock
 from projects.vipformer import configs, geometry, recipe, task
 from projects.vipformer.model import Classifier, Pretrainer
@@ -25,7 +25,7 @@ def loaded(module, tensors):
     return module.eval()
 
 
-def test_every_case_but_part_segmentation_is_replayed():
+def test_every_case_is_replayed():
     kinds = (
         "fps",
         "knn",
@@ -37,8 +37,9 @@ def test_every_case_but_part_segmentation_is_replayed():
         "pretrain_step",
         "lr_",
         "parameter",
+        "part_segmentation",
     )
-    assert set(GOLDEN.cases) - set(GOLDEN.named(*kinds)) == {"part_segmentation"}
+    assert set(GOLDEN.cases) == set(GOLDEN.named(*kinds))
 
 
 @pytest.mark.parametrize("case", GOLDEN.named("fps"))
@@ -103,6 +104,24 @@ def test_classifier():
     batch = {"points": inputs["points"], "label": inputs["labels"], "start": None, "weight": torch.ones(3)}
     loss = built.loss(model, batch, None)["loss"].mean()
     GOLDEN.check(case, found | {"loss": loss})
+
+
+def segmenter(settings):
+    config = extended(
+        config_of(settings),
+        data={"dataset": "shapenetpart"},
+        model={"taps": tuple(settings["tap_layers"])},
+        train={"stage": "segment"},
+    )
+    return task.build(config).model
+
+
+def test_part_segmentation():
+    case = "part_segmentation"
+    inputs = GOLDEN.inputs(case)
+    model = loaded(segmenter(GOLDEN.cases[case]["settings"])(), convert(GOLDEN.weights(case), {}).tensors)
+    logits = model(inputs["points"], inputs["categories"])
+    GOLDEN.check(case, summaries({"logits": logits}) | {"logits_last_point": logits[:, -1]})
 
 
 def with_gradients(value, inputs):
@@ -181,16 +200,18 @@ def test_warm_restarts(case):
 
 
 def test_parameter_counts():
-    settings, expected = (GOLDEN.cases["parameter_counts"][part] for part in ("settings", "outputs"))
-    for name, architecture in settings["architectures"].items():
-        options = config_of(architecture).model
-        both = Skeleton(lambda o=options: Pretrainer(o, settings["image_size"]), training=False).module
-        head = Skeleton(
-            lambda o=options: Classifier(o, settings["classes"]), training=False
-        ).module.classifier
-        point, image, extra = (
-            sum(x.numel() for x in part.parameters()) for part in (both.point, both.image, head)
-        )
-        assert [point, image, point + extra] == [
-            expected[f"{name}/{x}"] for x in ("point", "image", "classifier")
-        ]
+    def size(module):
+        return sum(param.numel() for param in module.parameters())
+
+    settings = GOLDEN.cases["parameter_counts"]["settings"]
+    counts = {}
+    with torch.device("meta"):
+        for name, architecture in settings["architectures"].items():
+            options = config_of(architecture).model
+            both = Pretrainer(options, settings["image_size"])
+            head = Classifier(options, settings["classes"]).classifier
+            counts[f"{name}/point"] = size(both.point)
+            counts[f"{name}/image"] = size(both.image)
+            counts[f"{name}/classifier"] = size(both.point) + size(head)
+        counts["part_segmentation"] = size(segmenter(settings["part_segmentation"])())
+    assert counts == GOLDEN.cases["parameter_counts"]["outputs"]

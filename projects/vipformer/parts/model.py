@@ -37,7 +37,8 @@ def interpolation_weights(queries: Tensor, centres: Tensor) -> Tensor:
         offsets = [queries[:, :, None, axis] - centres[:, None, :, axis] for axis in range(3)]
         squared_distances = torch.stack([offset.square() for offset in offsets]).sum(0)
         nearest, indices = squared_distances.topk(min(_NEIGHBOURS, centres.shape[1]), largest=False)
-        weights = 1 / (nearest + 1e-8)
+        # Not 1 / (nearest + 1e-8): the ONNX optimiser takes so small a term for 0, and drops it.
+        weights = 1 / (1e8 * nearest + 1)
         return torch.zeros_like(squared_distances).scatter(2, indices, weights / weights.sum(2, keepdim=True))
 
 

@@ -42,7 +42,7 @@ def own(tmp_path):
 
 def test_a_folder_with_and_without_images(cli, own, tmp_path, monkeypatch):
     log = cli(PROJECT, "--config=smoke", *own, "--workdir=both", "--config.optim.name=sgd").err
-    assert "1 shapes have no image" in log and "21 train" in log
+    assert "1 shapes that have no image" in log and "21 train" in log
     assert read_json(tmp_path / "both/summary.json")["metrics"]["test_pairs/count"] == 6
     monkeypatch.setattr(shapes, "decode_image", None)
     cli(

@@ -11,9 +11,10 @@ from core.state import replace
 from core.testing import assert_identical
 from core.train import init_state, make_train_step
 from projects.vipformer import augment, configs, data, evaluators, task
-from projects.vipformer.clouds import SHAPE_SUFFIXES, read_cloud
+from projects.vipformer.clouds import read_cloud
 from projects.vipformer.configs import psb_small, smoke
 from projects.vipformer.evaluators import Labelled
+from projects.vipformer.shape_files import SHAPE_SUFFIXES
 from third_party import shape_sets
 
 RAW = configs.defaults(data={"normalize": False})
@@ -68,9 +69,10 @@ def test_a_mesh_is_sampled_by_area(tmp_path, name):
     ],
 )
 def test_a_bad_shape_is_refused_by_name(tmp_path, name, content):
-    (tmp_path / name).write_bytes(content) if isinstance(content, bytes) else np.save(
-        tmp_path / name, content
-    )
+    if isinstance(content, bytes):
+        (tmp_path / name).write_bytes(content)
+    else:
+        np.save(tmp_path / name, content)
     with pytest.raises(UserError, match=name):
         read_cloud(tmp_path / name, RAW)
 
