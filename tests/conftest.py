@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import logging
 import os
 from pathlib import Path
 
@@ -56,6 +57,34 @@ def cli(capsys, tmp_path, monkeypatch):
         return result
 
     return command
+
+
+@pytest.fixture
+def caplog():
+    """Collects our packages' log records. pytest's own plugin is off, since it takes over the root logger."""
+    handler = LogCapture()
+    loggers = [logging.getLogger(name) for name in ("core", "projects", "third_party")]
+    for logger in loggers:
+        logger.addHandler(handler)
+    yield handler
+    for logger in loggers:
+        logger.removeHandler(handler)
+
+
+class LogCapture(logging.Handler):
+    def __init__(self):
+        super().__init__()
+        self.records = []
+
+    def emit(self, record):
+        self.records.append(record)
+
+    def clear(self):
+        self.records.clear()
+
+    @property
+    def text(self):
+        return "\n".join(record.getMessage() for record in self.records)
 
 
 @pytest.fixture

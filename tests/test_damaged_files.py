@@ -174,7 +174,7 @@ def scenes(dataset, model="simrec"):
 
 
 ROW = {"image": "a.png", "expression": "a cup", "bbox": [1, 1, 4, 5], "split": "val", "mask": MASKS}
-FLAT = labelled_images("images/1.png", "images/2.png")
+FLAT = labelled_images("images/1.png", "images/2.png", "images/3.png")
 FLAT_VAL = labelled_images("train/n1/1.png", "train/n2/2.png", "val/v1.png", "val/v2.png")
 PROPERTIES = b"property float x\nproperty float y\nproperty float z\n"
 IDX = struct.pack(">HBBII6h", 0, 0x0B, 2, 3, 2, *range(6))
@@ -238,10 +238,11 @@ READERS = {
     "images.zip": (zipped(**{"a/1.png": PNG, "b/2.png": PNG}), in_place),
     "shard.tar": (tarred({"1.png": PNG, "1.json": b'{"label": 1}', "2.png": PNG, "2.cls": b"0"}), in_place),
     "images.tar.gz": (gzip.compress(tarred({"a/1.png": PNG}), mtime=0), in_place),
-    "labels.csv": (b'file,label,split,group\n1.png,"cat",val,7\n2,dog,train,8\n', FLAT),
+    "labels.csv": (b'file,label,split,group\n1.png,"cat",val,7\n2,dog,train,8\n3,cat,train,9\n', FLAT),
     "flags.csv": (b"id,cat,dog,is_valid\n1,1,1,0\n2,0,1,1\n", FLAT),
     "labels.jsonl": (
-        b'{"file": "1.png", "labels": ["a", "b"], "split": "val"}\n{"file": 2, "labels": ["b", "a"]}\n',
+        b'{"file": "1.png", "labels": ["a", "b"], "split": "val"}\n'
+        b'{"file": 2, "labels": ["b", "a"], "split": "train"}\n',
         FLAT,
     ),
     "val_annotations.txt": (b"v1.png\tn1\t0\t0\t1\t1\nv2.png\tn2\t0\t0\t1\t1\n", FLAT_VAL),

@@ -10,6 +10,7 @@ from third_party import glove, imagenet, lfw, ntu, recordio
 from third_party.lfw import rfw
 
 JOINTS = "".join(f"0.{joint} -1.5 3.25 0 0\n" for joint in range(25))
+LANDMARKS = " ".join(f"{number}.5" for number in range(10))
 FORMATS = {
     "pairs.txt": (
         "2 1\nAnn 1 4\nAnn 1 Bo 2\nCy 2 3\nCy 2 Di 1\n",
@@ -20,11 +21,7 @@ FORMATS = {
         lambda x: [p[:3] for p in lfw.read_pairs(x)],
     ),
     "African_lmk.txt": (
-        "African/m.1/m.1_0001.jpg 0"
-        + " 1.5 2.5" * 5
-        + "\nAfrican/m.2/m.2_0001.jpg 1"
-        + " 3.5 4.5" * 5
-        + "\n",
+        f"African/m1/m1_0001.jpg 0 {LANDMARKS}\nAfrican/m2/m2_0001.jpg 1 {LANDMARKS}\n",
         rfw.read_landmarks,
     ),
     "train.idx": ("0 0\n2 96\n1 40\n", recordio.read_index),

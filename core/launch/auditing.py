@@ -73,7 +73,9 @@ def audit(job: Job) -> None:
 
 
 def _check_same_data(weights: Weights, spec: Spec) -> None:
-    changed = [key for key, value in weights.spec.items() if key != "examples" and value != spec.get(key)]
+    """The numbers of examples may differ, since a user audits again after mending some labels."""
+    counts = ("examples", "class_counts", "labelled")
+    changed = [key for key, value in weights.spec.items() if key not in counts and value != spec.get(key)]
     if changed:
         raise UserError(f"{weights.origin} was trained on other data: its {abridge(changed)} differ.")
 

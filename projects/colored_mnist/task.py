@@ -12,6 +12,7 @@ from core.config import at_least, one_of
 from core.data import Batch, Data, Spec
 from core.inference import Runner
 from core.metrics import Terms
+from core.reporting import Tile, thumbnail
 from core.task import Context, Evaluation, Recipe, Task
 
 _SIDE = 14
@@ -111,6 +112,16 @@ def example_loss(model: nn.Module, batch: Batch) -> Tensor:
     return cross_entropy(model(batch["image"]), batch["label"].float())
 
 
+def show(batch: Batch) -> list[Tile]:
+    """Each digit in red or green, with its label and its environment."""
+    tiles = []
+    for image, label, environment in zip(batch["image"], batch["label"], batch["environment"], strict=True):
+        no_blue = torch.zeros_like(image[:1])
+        pixels = thumbnail(torch.cat([image, no_blue]))
+        tiles.append(Tile(pixels, f"{int(label)}, in environment {int(environment)}"))
+    return tiles
+
+
 def example(key: Tensor, size: int) -> Batch:
     """A batch of random pixels and labels."""
     return {
@@ -134,4 +145,5 @@ def build(config: ConfigDict, spec: Spec | None = None) -> Task:
         example=example,
         evaluate=evaluate,
         example_loss=example_loss,
+        show=show,
     )

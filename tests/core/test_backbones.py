@@ -51,7 +51,7 @@ def test_pixels_features_and_maps_are_the_librarys(tmp_path, name):
     pixels = processor(pictures(), return_tensors="pt").pixel_values
     options = {}
     if name == "vit_mae":  # With every patch kept, and in order.
-        network.config.mask_ratio = 0
+        network.config.mask_ratio = 0.0
         options["noise"] = torch.linspace(0, 1, 16).expand(3, -1)
     expected = network(pixel_values=pixels, output_hidden_states=True, **options)
 

@@ -23,7 +23,7 @@ FACTS = (
     "Layout: <split>/<class>/ in",
     "Examples: 7 train, 7 test.",
     "Classes: <b> (3), blue (2), green (2); 3 in all.",
-    "An example: image uint8 [3, 20, 20], label int64 [].",
+    "An example: image uint8 [3, 24, 24], label int64 [].",
     "Passed over: 1 folders beside train, val and test; 1 files that are not images in a class folder.",
 )
 
@@ -83,7 +83,7 @@ def test_inspect_prints_the_same_and_draws_what_the_model_sees(cli, tmp_path, da
     assert not page.tags & {"b", "i"}
     assert "class train test <b> 3 3 blue 2 2 green 2 2" in " ".join(page.texts)
     assert any("also in the training split" in text for text in page.texts)
-    expected = [resize(decode_image(path), 20, 20) for path in sorted(data.glob("train/*/*.png"))]
+    expected = [resize(decode_image(path), 24, 24) for path in sorted(data.glob("train/*/*.png"))]
     assert torch.equal(torch.stack(page.pictures), torch.stack(expected + [x.flip(-1) for x in expected]))
     cli(PROJECT, *QUICK, "--workdir=look")
 

@@ -154,6 +154,8 @@ def test_every_project_gives_embeddings(cli, tmp_path, name, recipe):
     runs.train(PROJECTS[name], config, "run")
     run, (folder, arrays) = runs.load("run"), inputs_for(name, config, tmp_path / "inputs")
     flags = {"text": "the red circle", "pictures": ""} if name == "simrec" else {}
+    if recipe == "smoke_parts":
+        flags = {"category": "chair", "pictures": ""}
     arguments = (
         "--workdir=run",
         "--mode=predict",

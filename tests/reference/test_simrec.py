@@ -4,7 +4,7 @@ import torch
 
 from core.optim import Clock
 from core.train import StepParts, init_state
-from projects.simrec import boxes, configs, inference, losses, recipe, task, text
+from projects.simrec import boxes, configs, decoding, evaluation, losses, recipe, task, text
 from projects.simrec.configs import refcoco_mcn, refcoco_simrec
 from projects.simrec.letterbox import Letterbox
 from projects.simrec.models.fusion import Garan
@@ -88,7 +88,7 @@ def test_evaluation(case, tmp_path):
         outputs = model.eval()(inputs["image"], inputs["tokens"])
     for name in [name for name in found if name.endswith("garan")]:
         found[name], found[f"{name}_a"] = found[name]
-    found["boxes"], *masks = inference.finish(config, outputs)
+    found["boxes"], *masks = decoder(config).on_canvas(outputs)
     if masks:
         found |= {
             "mask_logits": outputs.mask_logits,
@@ -148,6 +148,10 @@ def test_training(case, tmp_path):
     GOLDEN.check(case, summaries(found, "."), looser=LOOSER, without=["positive_cells"])
 
 
+def decoder(config):
+    return decoding.Decoder(config.eval.asnls, config.eval.mask_threshold)
+
+
 def loaded(module, case, prefix):
     tensors = convert({f"{prefix}.{name}": x for name, x in GOLDEN.weights(case).items()})
     module.load_state_dict({name.partition(".")[2]: x for name, x in tensors.items()})
@@ -202,7 +206,7 @@ def test_mcn_head():
     maps = {
         name: inputs[name].requires_grad_() for name in ("det_features", "seg_features", "det_a", "seg_a")
     }
-    best, masks = inference.finish(config, head.eval()(*maps.values()))
+    best, masks = decoder(config).on_canvas(head.eval()(*maps.values()))
     outputs = head.train()(*maps.values())
     targets = (inputs["boxes"], rectangles(inputs["mask_rectangles"], 416))
     found = mcn_outputs(
@@ -223,7 +227,7 @@ def test_asnls():
     inputs = GOLDEN.inputs("asnls")
     GOLDEN.check(
         "asnls",
-        {x: inference.suppress(inputs["logits"].sigmoid(), inputs["boxes"], x) for x in ("adaptive", "hard")},
+        {x: decoding.suppress(inputs["logits"].sigmoid(), inputs["boxes"], x) for x in ("adaptive", "hard")},
     )
 
 
@@ -263,7 +267,7 @@ def test_letterboxed_pixels():
     )
     assert (image - torch.tensor(GOLDEN.cases[case]["outputs"]["image"])).abs().max() <= 1
     mask, restored = inputs["mask_noise"] > -0.7, fit.restore_mask(inputs["prediction_noise"] > 0)
-    overlap, *precisions = inference.mask_scores(restored > 0, mask).values()
+    overlap, *precisions = evaluation.mask_scores(restored > 0, mask).values()
     GOLDEN.check(
         case,
         {"mask": fit.mask(mask), "restored": restored, "mask_iou": overlap, "precision": precisions},

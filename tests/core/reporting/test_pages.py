@@ -80,4 +80,4 @@ def test_a_chart_does_not_depend_on_those_before_it():
     first = chart("title", small, "x")
     other = chart("title", {"a": [(0, -5e8), (1e6, 7e8)]}, "x")
     assert chart("title", small, "x") == first
-    assert ">2.0<" in first and ">2.0<" not in other
+    assert ">1e8<" in other and ">1e8<" not in first

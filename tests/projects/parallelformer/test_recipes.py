@@ -125,7 +125,7 @@ def test_which_tensors_train_and_decay(name):
         assert config.optim.weight_decay == 0
         return
     state = init_state(built)
-    decay = state["optimizer"]["weight_decay"]
+    decay = state["opt"]["weight_decay"]
     assert float(decay["hyper"]["decay"]) == pytest.approx(published.weight_decay)
     trained = {name: x for name, x in state["params"].items() if name.partition(".")[0] in published.trained}
     assert set(decay["mask"]) == {name for name, x in trained.items() if x.ndim > 1}

@@ -10,7 +10,7 @@ from core.config import extended
 from core.data import training_batches
 from core.errors import UserError
 from core.train import init_state, make_train_step
-from projects.simrec import configs, data, inference, losses, task, text
+from projects.simrec import configs, data, decoding, losses, task, text
 from projects.simrec.configs import refcoco_small, smoke, smoke_mcn
 from projects.simrec.models.backbones import Backbone
 from projects.simrec.models.heads import decode_anchor_free
@@ -64,7 +64,7 @@ def test_half_precision_is_finite_even_without_words(config, precision):
 
 
 def test_a_box_past_the_edge_suppresses_from_the_edge():
-    kept = inference.suppress(torch.ones(1, 4, 4), torch.tensor([[-2, -1, 1.9, 0.5, 0.7]]), "hard")
+    kept = decoding.suppress(torch.ones(1, 4, 4), torch.tensor([[-2, -1, 1.9, 0.5, 0.7]]), "hard")
     assert kept[0].nonzero().tolist() == [[0, 0], [0, 1]]
 
 

@@ -96,4 +96,4 @@ def test_maps_are_resized_as_torch_does(size):
 def test_a_sentence_is_cut_when_its_tokens_and_the_special_ones_do_not_fit(tmp_path):
     tiny_models.write_text_model(tmp_path)
     tokenizer = PretrainedTokenizer(backbones.describe_text(str(tmp_path)), 5)
-    assert [tokenizer.cuts(x) for x in ("the red circle", "the red circles")] == [False, True]
+    assert [tokenizer.truncates(x) for x in ("the red circle", "the red circles")] == [False, True]

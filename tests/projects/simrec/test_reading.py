@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from core.errors import UserError
-from projects.simrec import inference
+from projects.simrec import evaluation
 from projects.simrec.configs import smoke_mcn
 from projects.simrec.main import PROJECT
 from tests.helpers import read_json
@@ -243,7 +243,7 @@ def test_rows_without_a_split_are_named(tmp_path, caplog):
         tmp_path, things(), lambda x: sets.corner_and_size(x) | ({"split": ""} if x.number < 3 else {})
     )
     assert len(load(tmp_path).splits["train"]) == 8
-    assert re.search("2 rows leave split empty, and are trained on: .*line 2, .*line 3", caplog.text)
+    assert re.search("2 rows have no split, and are trained on: .*line 2, .*line 3", caplog.text)
 
 
 def test_each_split_may_count_its_files_anew_in_its_own_archive(tmp_path):
@@ -304,8 +304,13 @@ def test_predictions_on_the_test_files_are_the_evaluations(cli, tmp_path, monkey
         sets.draw(file, thing, exif=exif)
 
     scored = []
-    overlap = inference.iou
-    monkeypatch.setattr(inference, "iou", lambda box, truth: scored.append(box) or overlap(box, truth))
+    box_accuracy = evaluation.box_accuracy
+
+    def record(box, *arguments):
+        scored.append(box)
+        return box_accuracy(box, *arguments)
+
+    monkeypatch.setattr(evaluation, "box_accuracy", record)
     common = ["--config=smoke", "--config.data.root=data", "--config.eval.every=0", "--config.optim.lr=0.01"]
     cli(
         PROJECT,
@@ -313,6 +318,9 @@ def test_predictions_on_the_test_files_are_the_evaluations(cli, tmp_path, monkey
         *flags.split(),
         "--config.data.mean=0.4,0.5,0.6",
         "--config.data.std=1,2,3",
+        # So that batch norm's statistics settle, and the boxes depend on the pictures.
+        "--config.train.epochs=30",
+        "--config.train.ema_decay=0",
         "--workdir=run",
     )
     for file, thing, expected in zip(files[-4:], objects[-4:], scored, strict=True):

@@ -45,11 +45,12 @@ def upstreams_rate(name, update, per_epoch, epochs):
 
 def unused_upstream(name):
     """The parameters that upstream counts and no output depends on."""
-    projection = 512 + 512 + 512 * 512
+    mid_proj = 512 + 512 + 1024 * 512
+    bot_proj = 512 + 512 + 768 * 512
     garan_mask = 512 * 9 + 1
     if name == "refcoco_mcn":
-        return projection + 2 * garan_mask + 3
-    return projection + (512 + 512 + 768 * 512) + garan_mask + 1
+        return mid_proj + 2 * garan_mask + 3
+    return mid_proj + bot_proj + garan_mask + 1
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
