@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from core.launch import run
+from core.reporting import pages
 
 # Tests run side by side, and so do the processes that they start.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -17,6 +18,9 @@ torch.set_num_threads(1)
 for name in [name for name in os.environ if name.startswith(("WANDB_", "MLFLOW_"))]:
     del os.environ[name]
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true")
+# Nor does any download a model, or depend on one in the hub's cache.
+if not os.environ.get("HUB_MODELS"):
+    os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_CACHE=os.devnull)
 # Property tests draw the same examples in every run, and are never timed.
 hypothesis.settings.register_profile(
     "repeatable",
@@ -32,6 +36,13 @@ ROOT = Path(__file__).parents[1]
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def without_curves(request, monkeypatch):
+    """Drawing a report's curves takes longer than most tests' training. The mark `curves` keeps them."""
+    if not request.node.get_closest_marker("curves"):
+        monkeypatch.setattr(pages, "_curves", lambda runs: [])
 
 
 @dataclasses.dataclass

@@ -91,7 +91,8 @@ def write_image_folder(root, splits=("train", "test"), classes=("blue", "green",
     generator = np.random.default_rng(0)
     for split in splits:
         for name in classes:
-            (folder := root / split / name).mkdir(parents=True)
+            folder = root / split / name
+            folder.mkdir(parents=True)
             for number in range(count):
                 pixels = generator.integers(0, 90, (20 + 3 * number, 30 - number, 3), dtype=np.uint8)
                 pixels[:, :, ("red", "green", "blue").index(name)] += 160

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from core.distributed import process_group
 from core.launch import run
+from core.reporting import pages
 from tests.projects.registry import PROJECTS
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
@@ -21,7 +22,9 @@ PATIENCE = int(os.environ.get("PATIENCE", "300"))
 """Seconds after which a process counts as hung."""
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload([__name__, "torch._dynamo", "sklearn.datasets"])
+_CONTEXT.set_forkserver_preload(
+    [__name__, "torch._dynamo", "torch.utils.tensorboard", "jinja2", "sklearn.datasets"]
+)
 
 
 def command(name, *arguments):
@@ -38,6 +41,7 @@ def _enter(function, args, folder, rank, size, environment):
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
     torch.set_num_threads(1)
+    pages._curves = lambda runs: []  # See `without_curves` in conftest.py.
     # The processes meet in a file, where torchrun's would meet at a port.
     dist.rendezvous = lambda *_, **__: iter([(dist.FileStore(str(folder / "store"), size), rank, size)])
     torch.save(function(*args), folder / f"{rank}.pt")

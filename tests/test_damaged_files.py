@@ -14,7 +14,6 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-import h5py
 import numpy as np
 import pytest
 import scipy.io
@@ -26,7 +25,7 @@ from core.data.folders import walk
 from core.data.images import IMAGE_SUFFIXES, decode_image, encode_png
 from core.errors import UserError
 from core.launch.recipes import load_config
-from core.storage import load_pickle, load_torch, read_weights, save_weights
+from core.storage import load_torch, read_weights, save_weights
 from projects.classification import configs as image_configs
 from projects.classification import data as image_data
 from projects.parallelformer import configs as skeleton_configs
@@ -36,11 +35,10 @@ from projects.simrec import data as scene_data
 from projects.simrec.main import PROJECT
 from projects.vipformer import configs as shape_configs
 from projects.vipformer.clouds import read_cloud
-from tests.core.data.plain_png import png
 from tests.processes import results
 from tests.projects.vipformer import writers as shape_writers
 from tests.test_text_files import FORMATS
-from third_party import cifar, darknet, idx, insightface, ntu, recordio, shape_sets, skeleton_sets, svhn
+from third_party import cifar, darknet, idx, insightface, ntu, recordio, skeleton_sets
 
 NOISE = np.random.default_rng(0).integers(1, 256, (9, 8, 3), dtype=np.uint8)
 PNG = encode_png(NOISE[:2, :2])
@@ -49,7 +47,8 @@ ODD_TOKENS = [b"", b"-1", b"0", b"1e999", b"NaN", b"9" * 30, b"null", b"[]", b"{
 
 
 def written(write):
-    write(file := io.BytesIO())
+    file = io.BytesIO()
+    write(file)
     return file.getvalue()
 
 
@@ -63,17 +62,9 @@ def zipped(**members):
 
 
 def tar_header(name, size):
-    (entry := tarfile.TarInfo(name)).size = size
+    entry = tarfile.TarInfo(name)
+    entry.size = size
     return entry.tobuf()
-
-
-def hdf5(shape):
-    def write(file):
-        with h5py.File(file, "w") as content:
-            content.create_dataset("data", shape, "f4", chunks=(1, *shape[1:]))
-            content.create_dataset("label", shape[:1], "u1")
-
-    return written(write)
 
 
 def records(folder):
@@ -280,7 +271,8 @@ def within_a_gigabyte_more():
 def count_refusals(folder, name):
     whole, read = READERS[name]
     whole = whole(folder) if callable(whole) else whole
-    (path := folder / name).parent.mkdir(exist_ok=True)
+    path = folder / name
+    path.parent.mkdir(exist_ok=True)
     path.write_bytes(whole)
     assert read(path) is not None
     within_a_gigabyte_more()
@@ -301,69 +293,3 @@ def count_refusals(folder, name):
 def test_a_damaged_file_gives_a_result_or_our_error(tmp_path, name):
     # In a process of its own, so that a hang, a crash or a huge allocation is a failure too.
     assert results(1, count_refusals, tmp_path, name)[0] > 0
-
-
-def zeros_zipped(*names):
-    def write(file):
-        with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
-            for name in names:
-                with archive.open(name, "w") as member:
-                    member.writelines([bytes(2**20)] * (260 // len(names)))
-
-    return lambda: written(write)
-
-
-def pickled(path):
-    with path.open("rb") as file:
-        return load_pickle(file, str(path))
-
-
-def mat(shape):
-    content = written(lambda file: scipy.io.savemat(file, {"X": np.ones((7, 5), np.uint8), "y": 1}))
-    return content.replace(struct.pack("<2i", 7, 5), struct.pack("<2i", *shape))
-
-
-BOMBS = {
-    "huge.png": (lambda: png(60_000, 60_000, 8, 2, bytes(99)), decode_image, "bomb"),
-    "large.png": (lambda: png(12_000, 12_000, 8, 2, bytes(99)), decode_image, "bomb"),
-    "x-ubyte": (lambda: struct.pack(">HBB3I", 0, 8, 3, 2**32 - 1, 28, 28), READERS["x-ubyte"][1], "bomb"),
-    "x.h5": (lambda: hdf5((10**6, 2048, 3)), lambda path: list(shape_sets.read_chunks([path])), "bomb"),
-    "x.mat": (lambda: mat((2**20, 2**20)), svhn.read, "bomb"),
-    "x.zip": (zeros_zipped("a"), unpack, "bomb"),
-    "x.npz": (zeros_zipped("x_train.npy", "y_train.npy"), READERS["x.npz"][1], "bomb"),
-    "x.pt": (zeros_zipped("x/data.pkl"), load_torch, "bomb"),
-    "x.tar": (lambda: tar_header("a", 2**32), unpack, "bomb"),
-    "x.tgz": (lambda: tar_header("meta", 2**32), lambda x: cifar.read_class_names(x, cifar.CIFAR100), "bomb"),
-    "x.off": (lambda: b"OFF\n4000000000 0 0\n0 0 0\n", cloud, "promises"),
-    "x.ply": (
-        lambda: (
-            b"ply\nformat binary_little_endian 1.0\nelement vertex 4000000000\nproperty float x\nend_header\n"
-        ),
-        cloud,
-        "",
-    ),
-    "x.skeleton": (lambda: b"4000000000\n0\n", clip, "ends early"),
-    "x.rec": (lambda: struct.pack("<2I", 0xCED7230A, 2**29 - 1), recordio.image_offsets, "cut short"),
-    "nested.json": (lambda: b"[" * 10**6, clip, "recursion"),
-    "bytes.p": (lambda: b"cbuiltins\nbytearray\n(I4000000000\ntR.", pickled, "bytes-like"),
-    "array.p": (lambda: b"\x80\x05\x96" + struct.pack("<Q", 2**32) + b".", pickled, "cut short"),
-    "memo.p": (lambda: b"\x80\x02]r\xff\xff\xff\x7f", pickled, "cut short"),
-    "call.p": (lambda: b"cos\ngetcwd\n(tR.", pickled, "os.getcwd, which is not on the allow-list"),
-}
-
-
-def refusal(path):
-    within_a_gigabyte_more()
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    with pytest.raises(UserError) as caught:
-        BOMBS[path.name][1](path)
-    return str(caught.value), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / before
-
-
-@pytest.mark.parametrize("name", BOMBS)
-def test_an_absurd_claim_is_refused_in_bounded_memory(tmp_path, name):
-    make, _, cause = BOMBS[name]
-    (tmp_path / name).write_bytes(make())
-    [(message, growth)] = results(1, refusal, tmp_path / name)
-    assert name in message and cause in message
-    assert growth < 1.5

@@ -18,7 +18,7 @@ from core.inference import Runner
 from core.launch import flags as command_line
 from core.launch.recipes import load_config
 from core.model import initialize
-from tests import key_tables
+from tests import key_tables, tiny_models
 from tests.helpers import read_json, write_image_folder
 from tests.processes import wait_for
 from tests.projects.registry import PROJECTS
@@ -69,7 +69,7 @@ def documented_commands():
             yield from ((page.parent.name, shlex.split(x)) for x in re.findall(r"`(--config=[^`]*)`", text))
 
 
-def test_every_documented_command_names_real_flags_configs_and_keys():
+def test_every_documented_command_names_real_flags_configs_and_keys(tmp_path):
     commands = list(documented_commands())
     assert len(commands) > 30
     for name, arguments in commands:
@@ -78,7 +78,7 @@ def test_every_documented_command_names_real_flags_configs_and_keys():
         config = load_config(PROJECTS[name], request.config or "demo")
         for key, text in command_line.parse_overrides(config, request.config_flags).items():
             apply_override(config, key, "1" if text in ("S", "W") else text)
-        PROJECTS[name].build(config, None)
+        PROJECTS[name].build(tiny_models.replace_hub_models(config, tmp_path), None)
 
 
 def test_every_documented_key_exists():

@@ -57,7 +57,8 @@ WAYS = {
 @pytest.mark.parametrize("name", FORMATS)
 def test_the_clean_files_result(tmp_path, name, way):
     text, read = FORMATS[name]
-    (path := tmp_path / name).write_text(text)
+    path = tmp_path / name
+    path.write_text(text)
     expected = read(path)
     path.write_bytes(WAYS[way](text))
     assert len(expected) > 0

@@ -5,6 +5,9 @@ import shutil
 
 import torch
 
+from core.backbones import is_pretrained
+from core.config import apply_override
+
 WORDS = "the a on left right top bottom of red green blue small large circle square triangle".split()
 _TRANSFORMER = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
 _STAGES = {"hidden_sizes": [8, 8, 16, 24], "depths": [1, 1, 1, 1]}
@@ -78,6 +81,20 @@ def write_text_model(folder):
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return model.eval(), tokenizer
+
+
+def replace_hub_models(config, folder):
+    """Changes any pretrained networks that a config names to tiny ones, which are written into `folder`."""
+    for key in ("model.name", "model.backbone"):
+        if is_pretrained(config.get(key, "")):
+            if not (folder / "images").exists():
+                write_image_model(folder / "images", "dinov2")
+            apply_override(config, key, str(folder / "images"))
+    if "text" in config and is_pretrained(config.text.encoder):
+        if not (folder / "text").exists():
+            write_text_model(folder / "text")
+        config.text.encoder = str(folder / "text")
+    return config
 
 
 def put_in_hub_cache(cache, repository, revision, folder):

@@ -13,7 +13,9 @@ from projects.invreg.task import FaceModel, objective
 from tests.benchmarks.baselines import written_out_objective
 from tests.benchmarks.measuring import Row, growth_mb, in_new_process, in_turns, ratios
 
-IDENTITIES, BATCH, PARTITION_BATCH = 85_742, 128, 2048
+IDENTITIES = 85_742
+BATCH = 128
+PARTITION_BATCH = 2048
 
 
 def _head():
@@ -32,8 +34,10 @@ def _head():
         torch.autograd.grad(loss, [embeddings, head.kernel])
 
     growth = growth_mb(lambda: in_turns(loss_and_gradients, rounds=3))
-    x, kernel = embeddings.detach(), head.kernel.detach()
-    cosines, by_kernel = x @ kernel, torch.zeros_like(kernel)
+    x = embeddings.detach()
+    kernel = head.kernel.detach()
+    cosines = x @ kernel
+    by_kernel = torch.zeros_like(kernel)
 
     def products():
         torch.mm(x, kernel, out=cosines)
@@ -60,7 +64,9 @@ def head(options):
 def _partition():
     options = recipe.partition_options(configs.defaults())
     task = partitions.partition_task(options, IDENTITIES, 3_000_000, PARTITION_BATCH)
-    step, state, batch = make_train_step(task), init_state(task), task.example_batch()
+    step = make_train_step(task)
+    state = init_state(task)
+    batch = task.example_batch()
     batch["label"] %= IDENTITIES
     logits = state["params"]["logits"].clone().requires_grad_()
     optimizer = torch.optim.Adam([logits], 0.5)

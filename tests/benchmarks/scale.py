@@ -23,7 +23,9 @@ from tests.benchmarks.measuring import CPU, Row, in_new_process, in_turns, ratio
 from tests.processes import results
 from tests.projects.registry import PROJECTS
 
-IDENTITIES, WIDTH, BATCH = 1_000_000, 256, 64
+IDENTITIES = 1_000_000
+WIDTH = 256
+BATCH = 64
 MIB = 2**20
 
 
@@ -44,7 +46,8 @@ def _task(*settings):
 
 def _stepper(task):
     """A function that takes the next step, as the loop does."""
-    step, states = make_train_step(task, donate=True), [init_state(task)]
+    step = make_train_step(task, donate=True)
+    states = [init_state(task)]
     rows = distributed.own_rows(BATCH // distributed.world_size(), CPU)
     batch = {name: x[rows] for name, x in task.example_batch(size=BATCH).items()}
     return lambda: states.append(step(states.pop(), batch)[0])
@@ -154,7 +157,8 @@ def _write_both_forms(folder, count=6000, in_a_shard=1000):
         with tarfile.open(folder / f"shards/{start:06d}.tar", "w") as shard:
             for number in range(start, start + in_a_shard):
                 label = tarfile.TarInfo(f"{number:06d}.cls")
-                label.size = len(text := str(number % 100).encode())
+                text = str(number % 100).encode()
+                label.size = len(text)
                 shard.addfile(label, io.BytesIO(text))
                 shard.add(folder / f"folders/{number % 100}/{number:06d}.jpg", f"{number:06d}.jpg")
 

@@ -12,7 +12,8 @@ from tests.helpers import toy_data, toy_task
 @pytest.mark.parametrize("k", [1, 5])
 def test_accuracy_matches_scikit_learn(k):
     generator = torch.Generator().manual_seed(0)
-    logits, labels = torch.randn(200, 9, generator=generator), torch.arange(200) % 9
+    logits = torch.randn(200, 9, generator=generator)
+    labels = torch.arange(200) % 9
     assert metrics.accuracy(logits, labels, k).mean() == pytest.approx(
         100 * top_k_accuracy_score(labels, logits, k=k)
     )
@@ -34,8 +35,10 @@ def test_padding_never_counts():
 
 @pytest.mark.parametrize("batch_size", [1, 5, 64])
 def test_a_runner_counts_each_example_once(batch_size):
-    task, data = toy_task(norm=True), toy_data(test=13)
-    state, columns = init_state(task), data.splits["test"].columns
+    task = toy_task(norm=True)
+    data = toy_data(test=13)
+    state = init_state(task)
+    columns = data.splits["test"].columns
     logits = materialize(task.model, state)(torch.from_numpy(columns["x"])).detach()
     expected = torch.nn.functional.cross_entropy(logits, torch.from_numpy(columns["y"]))
     runner = Runner(task.model, state, batch_size)

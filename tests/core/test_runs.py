@@ -45,7 +45,8 @@ def surroundings():
 def test_train_gives_the_commands_bits_from_any_thread_and_leaves_no_trace(by_command, tmp_path):
     config = smoke.get_config()
     config.model.dropout = 0.1
-    before, values = surroundings(), config.to_dict()
+    before = surroundings()
+    values = config.to_dict()
     stopped = runs.train(PROJECT, config, tmp_path / "a", overrides={"train.stop_at_step": 5})
     assert read_json(stopped.path / "summary.json")["step"] == 5
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
@@ -75,7 +76,8 @@ def test_train_raises_where_the_command_exits(tmp_path, monkeypatch):
 
 def test_load_gives_an_ordinary_module_and_writes_nothing(by_command):
     before = snapshot(by_command)
-    run, last = runs.load(by_command), runs.load(by_command / "last.safetensors")
+    run = runs.load(by_command)
+    last = runs.load(by_command / "last.safetensors")
     assert run.spec["classes"] == list("0123456789") and run.config.model.dropout == 0.1
     assert run.evaluate() == run.metrics and last.metrics == {}
     assert last.evaluate() == runs.load(by_command, weights="last").evaluate()
@@ -94,7 +96,8 @@ def test_load_gives_an_ordinary_module_and_writes_nothing(by_command):
 @pytest.mark.parametrize("name", ["toy", "os", "classification.main", "../classification"])
 def test_a_saved_file_cannot_choose_code(tmp_path, name):
     run = runs.train(TOY, "demo", tmp_path, overrides={"train.stop_at_step": 1})
-    (trap := tmp_path / "trap.py").write_text("raise SystemExit('imported')")
+    trap = tmp_path / "trap.py"
+    trap.write_text("raise SystemExit('imported')")
     (tmp_path / "run.json").write_text(json.dumps({"project": name, "recipe": str(trap)}))
     tensors, header = tensor_files.read(tmp_path / "last.safetensors")
     tensor_files.write(tmp_path / "alone.safetensors", tensors, header | {"project": name})
@@ -107,10 +110,8 @@ def test_a_saved_file_cannot_choose_code(tmp_path, name):
 
 
 def test_images_in_memory_are_treated_as_their_files(by_command, tmp_path):
-    run, pixels = (
-        runs.load(by_command),
-        np.random.default_rng(0).integers(256, size=(9, 12, 3), dtype=np.uint8),
-    )
+    run = runs.load(by_command)
+    pixels = np.random.default_rng(0).integers(256, size=(9, 12, 3), dtype=np.uint8)
     Image.fromarray(pixels).save(tmp_path / "x.png")
     expected = run.predict(tmp_path / "x.png")[0] | {"input": 0}
     tensor = torch.from_numpy(pixels).permute(2, 0, 1)
@@ -149,10 +150,12 @@ def inputs_for(name, config, folder):
 @pytest.mark.parametrize(("name", "recipe"), [x for x in SMOKES if smoke_task(*x).predict])
 def test_every_project_gives_embeddings(cli, tmp_path, name, recipe):
     config = load_config(PROJECTS[name], recipe)
-    config.train.stop_at_step, config.eval.batch_size = 1, 2
+    config.train.stop_at_step = 1
+    config.eval.batch_size = 2
     config.data.limit = max(config.train.batch_size, 12)
     runs.train(PROJECTS[name], config, "run")
-    run, (folder, arrays) = runs.load("run"), inputs_for(name, config, tmp_path / "inputs")
+    run = runs.load("run")
+    (folder, arrays) = inputs_for(name, config, tmp_path / "inputs")
     flags = {"text": "the red circle", "pictures": ""} if name == "simrec" else {}
     if recipe == "smoke_parts":
         flags = {"category": "chair", "pictures": ""}

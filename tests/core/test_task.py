@@ -12,7 +12,8 @@ from core.task import Best
 from core.train import evaluate, fit, init_state
 from tests.helpers import ToyNet, toy_data, toy_task
 
-X, Y = np.ones((22, 4)), np.zeros(22, np.int64)
+X = np.ones((22, 4))
+Y = np.zeros(22, np.int64)
 
 
 @pytest.mark.parametrize(
@@ -32,14 +33,16 @@ X, Y = np.ones((22, 4)), np.zeros(22, np.int64)
 )
 def test_a_mistake_in_a_task(changes, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        fit(task := toy_task(**changes), init_state(task), toy_data(val=3))
+        task = toy_task(**changes)
+        fit(task, init_state(task), toy_data(val=3))
 
 
 def test_a_mistake_in_the_data():
     with pytest.raises(ValueError, match="Name it 'val'"):
         toy_data(validation=3)
     with pytest.raises(ValueError, match="adds 'weight'"):
-        fit(task := toy_task(), init_state(task), Data({"train": ArraySource(x=X, y=Y, weight=Y)}))
+        task = toy_task()
+        fit(task, init_state(task), Data({"train": ArraySource(x=X, y=Y, weight=Y)}))
 
 
 def test_float64_data_and_a_tensor_as_a_metric():

@@ -38,7 +38,8 @@ class Remembering(ToyNet):
         return super().forward(x) * (1 if first == self.head.weight.data_ptr() else 2)
 
 
-calls, addresses = itertools.count(1), {}
+calls = itertools.count(1)
+addresses = {}
 FAULTS = [
     (testing.check_purity, toy_task(augment=lambda batch, _: batch | {"x": batch["x"].mul_(2)}), "batch/x"),
     (testing.check_purity, scaled(lambda *_: random.random()), "random's global generator"),

@@ -66,7 +66,9 @@ def wandb_records(workdir):
     from wandb.proto.wandb_internal_pb2 import Record
 
     for path in sorted(workdir.glob("wandb/offline-run-*/*.wandb")):
-        content, place, pieces = path.read_bytes(), 7, b""
+        content = path.read_bytes()
+        place = 7
+        pieces = b""
         while place + 7 <= len(content):
             if (left := -place % 2**15) in range(1, 7):
                 place += left

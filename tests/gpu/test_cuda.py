@@ -61,7 +61,8 @@ def exact():
 def test_steps_agree_with_the_cpus(name, config, exact):
     # float64 keeps rounding from growing, but augmentation stays in float32.
     task = with_recipe(smoke_task(name, config), precision="float32")
-    start, step = double(init_state(task)), make_train_step(task)
+    start = double(init_state(task))
+    step = make_train_step(task)
     states = [start, to_device(start, GPU)]
     for number in range(3):
         batch = task.example_batch(number)
@@ -76,13 +77,13 @@ def test_donating_changes_no_bit_and_a_bad_batch_no_weight(optimizer, precision,
     task = toy_task(norm=True, optimizer=optimizer, average=Average(0.9), clip_norm=0.5, precision=precision)
     kept, given = (init_state(task, device=GPU) for _ in range(2))
     for number in range(8):
-        batch, before = moved(task.example_batch(number), GPU), moved(kept, "cpu")
+        batch = moved(task.example_batch(number), GPU)
+        before = moved(kept, "cpu")
         batch["x"] = batch["x"] / (number != 6)
-        kept, given = (
-            make_train_step(task)(kept, batch)[0],
-            make_train_step(task, donate=True)(given, batch)[0],
-        )
-        assert_identical(moved(given, "cpu"), after := moved(kept, "cpu"))
+        kept = make_train_step(task)(kept, batch)[0]
+        given = make_train_step(task, donate=True)(given, batch)[0]
+        after = moved(kept, "cpu")
+        assert_identical(moved(given, "cpu"), after)
         if number == 6:
             for part in ("params", "buffers", "opt", "ema"):
                 assert_identical(after[part], before[part])
@@ -93,10 +94,8 @@ def test_donating_changes_no_bit_and_a_bad_batch_no_weight(optimizer, precision,
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 def test_half_precision_gives_about_the_same_loss_and_gradient(name, config, precision):
     task = smoke_task(name, config)
-    state, batch = (
-        init_state(with_recipe(task, precision="float32"), device=GPU),
-        moved(task.example_batch(), GPU),
-    )
+    state = init_state(with_recipe(task, precision="float32"), device=GPU)
+    batch = moved(task.example_batch(), GPU)
     whole, half = (
         make_gradient_fn(with_recipe(task, precision=x))(state, [batch]) for x in ("float32", precision)
     )
@@ -140,7 +139,8 @@ def test_a_sweep_is_vmapped(cli, tmp_path, name, config):
 
 def test_a_compiled_step_agrees(exact):
     task = with_recipe(smoke_task("classification", "smoke"), precision="float32")
-    state, batch = init_state(task, device=GPU), moved(task.example_batch(), GPU)
+    state = init_state(task, device=GPU)
+    batch = moved(task.example_batch(), GPU)
     eager, compiled = (
         make_train_step(with_recipe(task, compile=on))(state, batch)[0] for on in (False, True)
     )
@@ -150,7 +150,8 @@ def test_a_compiled_step_agrees(exact):
 @each_smoke
 def test_a_step_never_waits_for_the_device(name, config, waits):
     task = smoke_task(name, config)
-    state, batch = init_state(task, device=GPU), moved(task.example_batch(), GPU)
+    state = init_state(task, device=GPU)
+    batch = moved(task.example_batch(), GPU)
     step = make_train_step(task, donate=True)
     state, _ = step(state, batch)  # A model's constants are copied to the device once.
     assert waits(lambda: step(state, batch)) == 0
@@ -158,8 +159,6 @@ def test_a_step_never_waits_for_the_device(name, config, waits):
 
 def test_evaluation_waits_once_for_each_output_whatever_the_batches(waits):
     task = toy_task()
-    runner, source = (
-        Runner(task.model, init_state(task, device=GPU), batch_size=2),
-        toy_data().splits["train"],
-    )
+    runner = Runner(task.model, init_state(task, device=GPU), batch_size=2)
+    source = toy_data().splits["train"]
     assert waits(lambda: runner.collect(lambda model, batch: {"logits": model(batch["x"])}, source)) == 1

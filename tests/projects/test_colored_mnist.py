@@ -24,7 +24,9 @@ def write_idx(path, array):
 def test_labels_and_colours_have_the_papers_noise(tmp_path):
     digits = (np.arange(24_000) % 10).astype(np.uint8)
     images = np.zeros((24_000, 28, 28), np.uint8)
-    images[:, 2, 4], images[:, 3, 4] = 1 + digits, 99  # The second pixel is in a row that is left out.
+    # The second pixel is in a row that is left out.
+    images[:, 2, 4] = 1 + digits
+    images[:, 3, 4] = 99
     write_idx(tmp_path / "train-images-idx3-ubyte.gz", images)
     write_idx(tmp_path / "train-labels.idx1-ubyte", digits)
     config = load_config(PROJECT, "irm")

@@ -11,6 +11,7 @@ from core.launch.recipes import load_config, saved_config
 from core.launch.request import MODES
 from core.storage.atomic import to_json
 from core.train import init_state, make_train_step
+from tests import tiny_models
 from tests.projects.registry import PROJECTS, SMOKES
 
 
@@ -57,6 +58,15 @@ def test_every_key_can_be_changed_by_a_flag_and_survives_saving(name):
         assert repr(sorted(flatten(reloaded).items())) == repr(sorted(wanted.items()))
 
 
+SMALL_INPUTS = {
+    "classification": {"data.image_size": 32},
+    "invreg": {"data.image_size": 32},
+    "parallelformer": {"data.frames": 40},
+    "simrec": {"data.image_size": 96, "augment.multi_scale": ()},
+    "vipformer": {"data.points": 256, "model.groups": 16},
+}
+
+
 @pytest.mark.parametrize(
     ("name", "label"),
     [
@@ -66,7 +76,11 @@ def test_every_key_can_be_changed_by_a_flag_and_survives_saving(name):
         if (name, x) not in SMOKES
     ],
 )
-def test_every_recipe_takes_a_step(name, label):
-    task = PROJECTS[name].build(load_config(PROJECTS[name], label), None)
+def test_every_recipe_takes_a_step(name, label, tmp_path):
+    config = tiny_models.replace_hub_models(load_config(PROJECTS[name], label), tmp_path)
+    # Small inputs keep this quick, and leave the networks as they are.
+    for key, smallest in SMALL_INPUTS.get(name, {}).items():
+        apply_override(config, key, min(config[key], smallest))
+    task = PROJECTS[name].build(config, None)
     state, metrics = make_train_step(task)(init_state(task), task.example_batch(size=2))
     assert state["skipped"] == 0 and metrics["loss"] > 0 and metrics["grad_norm"] > 0

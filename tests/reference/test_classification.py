@@ -48,8 +48,9 @@ def test_logits(case, tmp_path):
 @pytest.mark.parametrize("case", GOLDEN.named("parameter_counts"))
 def test_parameter_counts(case):
     def count(name):
-        shapes = Skeleton(task_for(name, GOLDEN.cases[case]["settings"]).model, training=False).shapes()
-        return sum(param.numel() for param in shapes["params"].values())
+        task = task_for(name, GOLDEN.cases[case]["settings"])
+        with torch.device("meta"):
+            return sum(param.numel() for param in task.model().parameters())
 
     GOLDEN.check(case, {name: count(name) for name in GOLDEN.cases[case]["outputs"]})
 

@@ -18,7 +18,8 @@ from tests.reference.golden import Golden, record_outputs, summaries
 from third_party import ntu
 from third_party.parallelformer import rename
 
-GOLDEN, NTU = Golden("parallelformer"), LAYOUTS["ntu"]
+GOLDEN = Golden("parallelformer")
+NTU = LAYOUTS["ntu"]
 KEYS = {"dim_feat": "width", "depth": "depth", "num_heads": "heads", "mlp_ratio": "mlp_ratio", "mode": "mode"}
 KEYS |= {"pred_depth": "predictor_depth", "decoder_depth": "decoder_depth", "head_hidden": "head_width"}
 
@@ -41,7 +42,8 @@ def config_of(settings):
 
 def imported(case, tmp_path, **changes):
     torch.save({"model": GOLDEN.weights(case)}, tmp_path / "checkpoint.pth")
-    weights, config = import_weights(tmp_path / "checkpoint.pth"), config_of(GOLDEN.cases[case]["settings"])
+    weights = import_weights(tmp_path / "checkpoint.pth")
+    config = config_of(GOLDEN.cases[case]["settings"])
     config.update(changes)
     built = task.build(config, weights.spec)
     model = built.model()
@@ -86,7 +88,8 @@ def test_classifier(case, tmp_path):
 
 @pytest.mark.parametrize("case", GOLDEN.named("finetune_gradients_"))
 def test_finetuning_gradients(case, tmp_path):
-    (_, built, model), inputs = imported(case, tmp_path), GOLDEN.inputs(case)
+    (_, built, model) = imported(case, tmp_path)
+    inputs = GOLDEN.inputs(case)
     found = record_outputs(model, logits="head")
     batch = {
         "clip": ours(inputs["x"]),
@@ -94,7 +97,8 @@ def test_finetuning_gradients(case, tmp_path):
         "weight": torch.ones(len(inputs["labels"])),
     }
     batch = built.augment(batch, task.Context(None, torch.arange(6), None, None, None))
-    (loss := built.loss(model, batch, None)["loss"].mean()).backward()
+    loss = built.loss(model, batch, None)["loss"].mean()
+    loss.backward()
     found |= under_upstream_names(case, "grad", {name: x.grad for name, x in model.named_parameters()})
     found |= under_upstream_names(case, "new", dict(model.named_buffers()))
     GOLDEN.check(case, summaries(found, ".") | {"loss": loss})
@@ -102,7 +106,8 @@ def test_finetuning_gradients(case, tmp_path):
 
 @pytest.mark.parametrize("case", GOLDEN.named("pretrain_"))
 def test_pretraining(case, tmp_path):
-    settings, inputs = GOLDEN.cases[case]["settings"], GOLDEN.inputs(case)
+    settings = GOLDEN.cases[case]["settings"]
+    inputs = GOLDEN.inputs(case)
     config, built, model = imported(
         case, tmp_path, pretrain={"teacher_decay": settings["alpha"]}, optim={"lr": 0.0}
     )
@@ -114,7 +119,8 @@ def test_pretraining(case, tmp_path):
     }
     teacher = {name: stored[name] for name in state["ema"]["params"]}
 
-    found, encodings = record_outputs(model, predictor="predictor", decoder="decoder"), []
+    found = record_outputs(model, predictor="predictor", decoder="decoder")
+    encodings = []
     model.encoder.register_forward_hook(lambda _, __, output: encodings.append(output))
     model.decoder.register_forward_pre_hook(lambda _, inputs: found.update(filled=inputs[0]))
     arguments = (config, model, teacher, ours(inputs["x"]), inputs["keep"], torch.ones(2))
@@ -139,7 +145,8 @@ def test_pretraining(case, tmp_path):
 
 
 def test_masking():
-    inputs, settings = GOLDEN.inputs("masking_scores"), GOLDEN.cases["masking_scores"]["settings"]
+    inputs = GOLDEN.inputs("masking_scores")
+    settings = GOLDEN.cases["masking_scores"]["settings"]
     scores = masking.motion_scores(to_patches(ours(inputs["x"]), 4, 1), settings["tau"])
     mask = masking.hidden_mask(
         masking.choose_visible(scores, inputs["z"].sigmoid(), settings["mask_ratio"]), 6
@@ -153,12 +160,15 @@ def test_motion_target():
 
 
 def test_crop_and_resize():
-    clip, outputs = ours(GOLDEN.inputs("crop_resize")["x"][None])[0].transpose(0, 1).numpy(), {}
+    clip = ours(GOLDEN.inputs("crop_resize")["x"][None])[0].transpose(0, 1).numpy()
+    outputs = {}
     for name, draws in GOLDEN.cases["crop_resize"]["settings"].items():
-        cropping, lengths = Cropping(draws["window"], 0.5, 64, draws["p"]), np.array([draws["valid_frames"]])
+        cropping = Cropping(draws["window"], 0.5, 64, draws["p"])
+        lengths = np.array([draws["valid_frames"]])
         [start], [stop] = cropping.windows(lengths, None)
         if "start" in draws:
-            start, stop = draws["start"], draws["start"] + cropping.random_lengths(lengths, draws["p"])[0]
+            start = draws["start"]
+            stop = draws["start"] + cropping.random_lengths(lengths, draws["p"])[0]
         outputs[name] = ours(cropping.resize([clip[start:stop]]))[0]
     GOLDEN.check("crop_resize", outputs)
 
@@ -185,7 +195,8 @@ def test_augmentations():
 
 
 def test_time_embedding():
-    table, lengths = GOLDEN.inputs("temporal_interpolation")["temp_embed"], (4, 9)
+    table = GOLDEN.inputs("temporal_interpolation")["temp_embed"]
+    lengths = (4, 9)
     GOLDEN.check("temporal_interpolation", {f"length{n}": resize_time(table, n) for n in lengths})
 
 
@@ -207,7 +218,8 @@ def test_layer_decay():
         configs.defaults(model={"depth": settings["depth"]}, train={"stage": "finetune"}, optim=options)
     )
     state = built.optimizer.init(Skeleton(built.model, training=False).shapes()["params"])
-    names, decay = [*map(rename, inputs["keys"]["values"])], state["weight_decay"]
+    names = [*map(rename, inputs["keys"]["values"])]
+    decay = state["weight_decay"]
     outputs = {
         "lr_scale": [state["multipliers"]["hyper"][name] for name in names],
         "weight_decay": [decay["hyper"]["decay"] * (name in decay["mask"]) for name in names],
@@ -216,7 +228,8 @@ def test_layer_decay():
 
 
 def test_cross_entropy():
-    inputs, settings = GOLDEN.inputs("cross_entropy"), GOLDEN.cases["cross_entropy"]["settings"]
+    inputs = GOLDEN.inputs("cross_entropy")
+    settings = GOLDEN.cases["cross_entropy"]["settings"]
     targets = {"plain": inputs["labels"]}
     targets["label_smoothing"] = smooth = losses.smoothed_targets(
         inputs["labels"], settings["num_classes"], settings["smoothing"]
@@ -245,7 +258,8 @@ def test_parameter_counts():
 
 
 def test_body_selection(tmp_path):
-    settings, inputs = GOLDEN.cases["body_selection"]["settings"], GOLDEN.inputs("body_selection")
+    settings = GOLDEN.cases["body_selection"]["settings"]
+    inputs = GOLDEN.inputs("body_selection")
     recording = np.zeros((settings["total_frames"], len(inputs), 25, 3))
     for body, (name, track) in enumerate(settings["tracks"].items()):
         recording[track["start"] :, body][: track["frames"]] = (

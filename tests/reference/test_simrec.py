@@ -37,14 +37,16 @@ def test_every_case_is_replayed():
 
 
 def whole_model(case, tmp_path):
-    settings, weights = GOLDEN.cases[case]["settings"], GOLDEN.weights(case)
+    settings = GOLDEN.cases[case]["settings"]
+    weights = GOLDEN.weights(case)
     for name, tensor in weights.items():
         if tensor.ndim == 4:
             tensor *= settings[
                 "backbone_conv_gain" if name.startswith("visual_encoder.") else "other_conv_gain"
             ]
     weights["lang_encoder.embedding.weight"] *= settings["embedding_gain"]
-    torch.save({"state_dict": weights, "epoch": 1}, path := tmp_path / "checkpoint.pth")
+    path = tmp_path / "checkpoint.pth"
+    torch.save({"state_dict": weights, "epoch": 1}, path)
     imported = import_weights(path)
     path.unlink()
     config = (refcoco_mcn if case.startswith("mcn") else refcoco_simrec).get_config()
@@ -52,7 +54,8 @@ def whole_model(case, tmp_path):
         imported.config, text={"vectors": "frozen", "dropout": 0.0}, loss={"consistency_weight": 4.0}
     )
     config.model.dropout = 0.0
-    built, inputs = task.build(config, imported.spec), GOLDEN.inputs(case)
+    built = task.build(config, imported.spec)
+    inputs = GOLDEN.inputs(case)
     with torch.device("meta"):
         model = built.model()
     model.load_state_dict(imported.tensors, assign=True)
@@ -171,10 +174,12 @@ def test_garan():
 
 
 def test_anchor_free_head():
-    head, inputs = loaded(AnchorFreeHead(16, 256), "rec_head", "head"), GOLDEN.inputs("rec_head")
+    head = loaded(AnchorFreeHead(16, 256), "rec_head", "head")
+    inputs = GOLDEN.inputs("rec_head")
     outputs = head(inputs["features"].requires_grad_())
     check_cells("rec_head", outputs, inputs["boxes"])
-    (loss := losses.simrec_terms(OPTIONS, outputs, inputs["boxes"], torch.ones(4))["loss"].mean()).backward()
+    loss = losses.simrec_terms(OPTIONS, outputs, inputs["boxes"], torch.ones(4))["loss"].mean()
+    loss.backward()
     grads = {f"head.{name}": x.grad for name, x in head.named_parameters()}
     found = {
         f"grad/{name}": grads[ours]
@@ -187,9 +192,11 @@ def test_anchor_free_head():
 
 def test_assignment():
     case = "rec_assignment"
-    inputs, settings = GOLDEN.inputs(case), GOLDEN.cases[case]["settings"]
+    inputs = GOLDEN.inputs(case)
+    settings = GOLDEN.cases[case]["settings"]
     scale, shift = (torch.tensor(settings[name])[:, None, None] for name in ("scale", "shift"))
-    outputs = decode_anchor_free(maps := (inputs["raw"] * scale + shift).requires_grad_())
+    maps = (inputs["raw"] * scale + shift).requires_grad_()
+    outputs = decode_anchor_free(maps)
     check_cells(case, outputs, inputs["boxes"])
     terms = losses.simrec_terms(OPTIONS, outputs, inputs["boxes"], torch.ones(5))
     found = {
@@ -201,7 +208,8 @@ def test_assignment():
 
 
 def test_mcn_head():
-    config, inputs = configs.defaults(loss={"consistency_weight": 3.0}), GOLDEN.inputs("mcn_head")
+    config = configs.defaults(loss={"consistency_weight": 3.0})
+    inputs = GOLDEN.inputs("mcn_head")
     head = loaded(McnHead(8, 4, config.model.anchors), "mcn_head", "head")
     maps = {
         name: inputs[name].requires_grad_() for name in ("det_features", "seg_features", "det_a", "seg_a")
@@ -260,13 +268,15 @@ def test_letterboxed_boxes():
 
 
 def test_letterboxed_pixels():
-    case, fit = "letterbox_pixels", Letterbox.fitting(7, 12, 8)
+    case = "letterbox_pixels"
+    fit = Letterbox.fitting(7, 12, 8)
     inputs = GOLDEN.inputs(case)
     image = fit.image((128 + 50 * inputs["pixels"]).round().clamp(0, 255).byte().permute(2, 0, 1)).permute(
         1, 2, 0
     )
     assert (image - torch.tensor(GOLDEN.cases[case]["outputs"]["image"])).abs().max() <= 1
-    mask, restored = inputs["mask_noise"] > -0.7, fit.restore_mask(inputs["prediction_noise"] > 0)
+    mask = inputs["mask_noise"] > -0.7
+    restored = fit.restore_mask(inputs["prediction_noise"] > 0)
     overlap, *precisions = evaluation.mask_scores(restored > 0, mask).values()
     GOLDEN.check(
         case,
@@ -288,7 +298,8 @@ def test_tokens():
 
 
 def test_schedules():
-    inputs, found = GOLDEN.inputs("lr_schedules"), {}
+    inputs = GOLDEN.inputs("lr_schedules")
+    found = {}
     for name, config in (("cosine", refcoco_simrec.get_config()), ("step", refcoco_mcn.get_config())):
         rate = torch.tensor(config.optim.lr, dtype=torch.float64)
         found[name] = recipe.rate_schedule(config, 10)(rate, Clock.at(inputs[f"{name}_steps"], 10))
@@ -300,7 +311,8 @@ def test_average():
         configs.defaults(train={"ema_decay": GOLDEN.cases["ema"]["settings"]["alpha"]})
     ).recipe.average
     first, *later = GOLDEN.inputs("ema")["weights"]
-    history, toy = [{"params": {"w": first}, "buffers": {}}], toy_task(average=average)
+    history = [{"params": {"w": first}, "buffers": {}}]
+    toy = toy_task(average=average)
     for step, weights in enumerate(later):
         state = init_state(toy) | {"params": {"w": weights}, "ema": history[-1], "step": torch.tensor(step)}
         history.append(StepParts(toy).average(state)["ema"])

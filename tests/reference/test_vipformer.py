@@ -44,12 +44,14 @@ def test_every_case_is_replayed():
 
 @pytest.mark.parametrize("case", GOLDEN.named("fps"))
 def test_farthest_points(case):
-    points, count = GOLDEN.inputs(case)["points"].float(), GOLDEN.cases[case]["settings"]["groups"]
+    points = GOLDEN.inputs(case)["points"].float()
+    count = GOLDEN.cases[case]["settings"]["groups"]
     GOLDEN.check(case, {"indices": geometry.farthest_points(points, count)})
 
 
 def test_grouping():
-    points, settings = GOLDEN.inputs("knn_grouping")["points"], GOLDEN.cases["knn_grouping"]["settings"]
+    points = GOLDEN.inputs("knn_grouping")["points"]
+    settings = GOLDEN.cases["knn_grouping"]["settings"]
     size = settings["group_size"]
     centres, first3 = geometry.group(points, settings["groups"], size, "first3")
     loose, scan = (geometry.nearest_points(points, centres, size, scan_order=x) for x in (False, True))
@@ -156,7 +158,8 @@ def test_objective(case):
 
 def test_pretraining_step():
     case = "pretrain_step"
-    inputs, upstream = GOLDEN.inputs(case), GOLDEN.weights(case)
+    inputs = GOLDEN.inputs(case)
+    upstream = GOLDEN.weights(case)
     files = [
         {name.removeprefix(p): x for name, x in upstream.items() if name.startswith(p)}
         for p in ("pc.", "img.")

@@ -13,7 +13,9 @@ ADAM7 = [(0, 0, 8, 8), (4, 0, 8, 8), (0, 4, 4, 8), (2, 0, 4, 4), (0, 2, 2, 4), (
 def unfiltered(kind, line, above, step):
     row = bytearray(line)
     for i in range(len(row)):
-        a, b, c = row[i - step] if i >= step else 0, above[i], above[i - step] if i >= step else 0
+        a = row[i - step] if i >= step else 0
+        b = above[i]
+        c = above[i - step] if i >= step else 0
         paeth = min((a, b, c), key=lambda x, guess=a + b - c: abs(guess - x))
         row[i] = (row[i] + (0, a, b, (a + b) // 2, paeth)[kind]) % 256
     return row
@@ -21,23 +23,28 @@ def unfiltered(kind, line, above, step):
 
 def over_white(content):
     """[H, W, 3] in 0 … 255."""
-    chunks, at = collections.defaultdict(bytes), 8
+    chunks = collections.defaultdict(bytes)
+    at = 8
     while at < len(content):
         size, name = struct.unpack_from(">I4s", content, at)
         chunks[name] += content[at + 8 : at + 8 + size]
         at += 12 + size
     width, height, depth, colour, _, _, interlaced = struct.unpack(">II5B", chunks[b"IHDR"])
-    channels, stream = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}[colour], zlib.decompress(chunks[b"IDAT"])
+    channels = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}[colour]
+    stream = zlib.decompress(chunks[b"IDAT"])
     samples = np.zeros((height, width, channels), int)
     for left, top, across, down in ADAM7 if interlaced else [(0, 0, 1, 1)]:
         part = samples[top::down, left::across]
-        above = bytes(length := -(-part.shape[1] * channels * depth // 8))
+        length = -(-part.shape[1] * channels * depth // 8)
+        above = bytes(length)
         for row in part if length else ():
             above = unfiltered(stream[0], stream[1 : 1 + length], above, -(-channels * depth // 8))
-            stream, bits = stream[1 + length :], np.unpackbits(np.frombuffer(above, np.uint8))
+            stream = stream[1 + length :]
+            bits = np.unpackbits(np.frombuffer(above, np.uint8))
             row[:] = bits[: row.size * depth].reshape(*row.shape, depth) @ 2 ** np.arange(depth)[::-1]
 
-    shades, alpha = samples / (2**depth - 1), 1
+    shades = samples / (2**depth - 1)
+    alpha = 1
     if colour == 3:
         shades = np.frombuffer(chunks[b"PLTE"], np.uint8).reshape(-1, 3)[samples[..., 0]] / 255
         alpha = np.frombuffer(chunks[b"tRNS"].ljust(256, b"\xff"), np.uint8)[samples] / 255

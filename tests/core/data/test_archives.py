@@ -28,13 +28,15 @@ def test_an_archive_and_its_neighbours_appear_in_the_cache(tmp_path, kind):
 @pytest.mark.parametrize(("name", "size", "message"), [("../x", 1, "outside"), ("x", 9000, "larger disk")])
 def test_escaping_and_oversized_entries_are_refused(tmp_path, monkeypatch, suffix, name, size, message):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=8000))
-    (root := tmp_path / "root").mkdir()
+    root = tmp_path / "root"
+    root.mkdir()
     if suffix == "zip":
         with zipfile.ZipFile(root / "set.zip", "w") as file:
             file.writestr(name, bytes(size))
     else:
         with tarfile.open(root / "set.tar", "w") as file:
-            (entry := tarfile.TarInfo(name)).size = size
+            entry = tarfile.TarInfo(name)
+            entry.size = size
             file.addfile(entry, io.BytesIO(bytes(size)))
     with pytest.raises(UserError, match=message):
         archives.unpacked(root, tmp_path / "cache")

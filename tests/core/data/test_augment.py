@@ -1,5 +1,7 @@
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from core import rng
 from core.data import augment
@@ -26,7 +28,8 @@ def test_pad_and_crop_gives_every_window_of_the_padded_image():
 def test_area_crops_respect_area_and_ratio():
     crops = augment.AreaCrops(KEYS, 0.3)
     sides = torch.tensor([crops.crop(row, torch.empty(1, 200, 220)).shape[1:] for row in range(600)]).float()
-    areas, ratios = sides.prod(1) / (200 * 220), sides[:, 1] / sides[:, 0]
+    areas = sides.prod(1) / (200 * 220)
+    ratios = sides[:, 1] / sides[:, 0]
     assert 0.29 < areas.min() < 0.32 and areas.max() > 0.9
     assert 0.74 < ratios.min() < 0.77 and 1.3 < ratios.max() < 1.35
     strip = torch.arange(300).expand(1, 9, 300)
@@ -54,14 +57,15 @@ def mix(mixing, size=8, seed=0, weight=None):
 @pytest.mark.parametrize(
     "kinds", [{"mixup": 0.8}, {"cutmix": 1.0}, {"mixup": 0.8, "cutmix": 1.0}, {"cutmix_range": (0.2, 0.8)}]
 )
-def test_targets_say_how_much_of_the_input_is_whose(kinds, mode):
-    for seed in range(5):
-        images, targets = mix(Mixing(mode=mode, **kinds), seed=seed)
-        own = targets.diagonal()
-        torch.testing.assert_close(targets.flip(1).diagonal(), 1 - own)
-        torch.testing.assert_close(images.mean((1, 2, 3)), targets @ torch.arange(8.0))
-        assert torch.equal(own, own.flip(0)) == (mode != "elem")
-        assert (len(own.unique()) == 1) == (mode == "batch")
+@settings(max_examples=5)
+@given(seed=st.integers(0, 2**32))
+def test_targets_say_how_much_of_the_input_is_whose(kinds, mode, seed):
+    images, targets = mix(Mixing(mode=mode, **kinds), seed=seed)
+    own = targets.diagonal()
+    torch.testing.assert_close(targets.flip(1).diagonal(), 1 - own)
+    torch.testing.assert_close(images.mean((1, 2, 3)), targets @ torch.arange(8.0))
+    assert torch.equal(own, own.flip(0)) == (mode != "elem")
+    assert (len(own.unique()) == 1) == (mode == "batch")
 
 
 def test_cutmix_pastes_one_box_of_the_partner():

@@ -13,7 +13,8 @@ from tests.processes import Ranks, wait_for
 def test_rows_read_from_a_mapped_file_are_numpys(tmp_path, shape):
     array = np.random.default_rng(0).normal(size=shape)
     array.tofile(tmp_path / "rows")
-    file, rows = mapped(tmp_path / "rows", array.dtype, shape), np.array([7, 0, 7, 40])
+    file = mapped(tmp_path / "rows", array.dtype, shape)
+    rows = np.array([7, 0, 7, 40])
     np.testing.assert_array_equal(take_rows(file, rows), array[rows])
     np.testing.assert_array_equal(take_rows(file[5:], rows), array[5 + rows])
     np.testing.assert_array_equal(take_rows(file, rows[3:], run=10), array[40:])
@@ -65,7 +66,8 @@ def test_a_draft_is_removed_once_its_process_is_dead(tmp_path):
         wait_for(lambda: list(tmp_path.glob(".partial-*/endless/begun")))
         cached_folder(str(tmp_path), "entry", write_three)
         assert len(list(tmp_path.glob(".partial-*/endless/begun"))) == 1
-    (unlocked := tmp_path / ".partial-old").mkdir()
+    unlocked = tmp_path / ".partial-old"
+    unlocked.mkdir()
     os.utime(unlocked, (0, 0))
     cached_folder(str(tmp_path), "entry", write_three)
     assert [path.name for path in tmp_path.iterdir()] == ["entry"]

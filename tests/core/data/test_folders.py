@@ -95,7 +95,8 @@ def test_a_class_may_be_called_train(tmp_path):
     ],
 )
 def test_splits_as_downloads_name_them(tmp_path, train, other, split):
-    touch(tmp_path, *(names := [f"{folder}/{label}/1.png" for folder in (train, other) for label in "ab"]))
+    names = [f"{folder}/{label}/1.png" for folder in (train, other) for label in "ab"]
+    touch(tmp_path, *(names))
     assert find_splits(tmp_path) == {"train": tmp_path / train, split: tmp_path / other}
     if "/" not in train:
         rows, _, classes = label_by_folders(tmp_path, names)
@@ -103,6 +104,7 @@ def test_splits_as_downloads_name_them(tmp_path, train, other, split):
 
 
 def test_classes_that_only_mention_a_split_stay_classes(tmp_path):
-    touch(tmp_path, *(names := ["bullet_train/1.png", "test_tube/1.png", "tiger/1.png"]))
+    names = ["bullet_train/1.png", "test_tube/1.png", "tiger/1.png"]
+    touch(tmp_path, *(names))
     assert find_splits(tmp_path) == {}
     assert label_by_folders(tmp_path, names)[2] == ["bullet_train", "test_tube", "tiger"]

@@ -23,7 +23,8 @@ def test_enlarging_is_bilinear_with_half_pixel_centres():
 
 @pytest.mark.parametrize("suffix", [".png", ".tif", ".pgm"])
 def test_sixteen_bits_are_scaled(tmp_path, suffix):
-    Image.fromarray(np.array([[0, 257 * 100, 65535]], np.uint16)).save(path := tmp_path / f"deep{suffix}")
+    path = tmp_path / f"deep{suffix}"
+    Image.fromarray(np.array([[0, 257 * 100, 65535]], np.uint16)).save(path)
     assert decode_image(path).tolist() == [[[0, 100, 255]]] * 3
 
 
@@ -36,8 +37,10 @@ STORED += [UPRIGHT.T, UPRIGHT[:, ::-1].T, UPRIGHT[::-1, ::-1].T, UPRIGHT[::-1].T
 @pytest.mark.parametrize("suffix", [".jpg", ".png", ".tif", ".webp"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_every_exif_orientation_is_applied(tmp_path, orientation, suffix):
-    (exif := Image.Exif())[0x0112] = orientation
-    Image.fromarray(STORED[orientation - 1]).save(path := tmp_path / f"x{suffix}", exif=exif, lossless=True)
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    path = tmp_path / f"x{suffix}"
+    Image.fromarray(STORED[orientation - 1]).save(path, exif=exif, lossless=True)
     np.testing.assert_allclose(decode_image(path, 1)[0], UPRIGHT, atol=1)
     assert image_size(path) == UPRIGHT.shape
 
@@ -96,7 +99,8 @@ def test_transparency_is_laid_over_white(tmp_path):
 
 @pytest.mark.parametrize("kept", [0, 5, 400])
 def test_a_truncated_image_is_named(tmp_path, kept):
-    Image.effect_noise((64, 64), 50).save(path := tmp_path / "cut.jpg")
+    path = tmp_path / "cut.jpg"
+    Image.effect_noise((64, 64), 50).save(path)
     path.write_bytes(path.read_bytes()[:kept])
     with pytest.raises(UserError, match=r"cut\.jpg"):
         decode_image(path)

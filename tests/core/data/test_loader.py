@@ -73,7 +73,8 @@ def test_an_empty_split_is_refused():
 
 
 def test_the_cache_is_built_once_mapped_and_rebuilt_when_stale_or_damaged(tmp_path):
-    (origin := tmp_path / "origin").write_text("1")
+    origin = tmp_path / "origin"
+    origin.write_text("1")
     builds = []
 
     def chunks():

@@ -34,9 +34,11 @@ def test_colour_jitter_is_pillows_three_enhancements_in_varying_order():
 
 def test_a_warp_keeps_angles_and_stays_within_its_strength():
     y, x = torch.meshgrid(torch.arange(20.0), torch.arange(40.0), indexing="ij")
-    ramps, keys = torch.stack([x, y]).expand(16, -1, -1, -1), rng.key(0, torch.arange(16))
+    ramps = torch.stack([x, y]).expand(16, -1, -1, -1)
+    keys = rng.key(0, torch.arange(16))
     torch.testing.assert_close(augment.warp(ramps, keys, 0), ramps, atol=1e-4, rtol=0)
     warped = augment.warp(ramps, keys, 0.1)
-    across, down = warped[:, :, 10, 21] - warped[:, :, 10, 20], warped[:, :, 11, 20] - warped[:, :, 10, 20]
+    across = warped[:, :, 10, 21] - warped[:, :, 10, 20]
+    down = warped[:, :, 11, 20] - warped[:, :, 10, 20]
     torch.testing.assert_close(down, torch.stack([-across[:, 1], across[:, 0]], 1), atol=1e-4, rtol=0)
     assert (across.norm(dim=1) - 1).abs().max() == pytest.approx(0.08, abs=0.02)

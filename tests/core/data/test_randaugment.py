@@ -8,7 +8,9 @@ from PIL import Image, ImageEnhance, ImageOps
 from core import rng
 from core.data.randaugment import OPERATIONS, apply_operations, rand_augment
 
-STRENGTH, WIDTH, HEIGHT = 0.4, 41, 33
+STRENGTH = 0.4
+WIDTH = 41
+HEIGHT = 33
 
 
 def affine(image, *matrix):
@@ -43,7 +45,8 @@ def by_pillow(image, name, amount):
 @pytest.mark.parametrize("sign", [1.0, -1.0])
 def test_a_batch_with_every_operation_is_pillows(mode, sign):
     noise = np.random.default_rng(0).integers(30, 200, (HEIGHT, WIDTH, 3), dtype=np.uint8)
-    image, count = Image.fromarray(noise).convert(mode), len(OPERATIONS)
+    image = Image.fromarray(noise).convert(mode)
+    count = len(OPERATIONS)
     batch = torch.tensor(np.atleast_3d(image)).permute(2, 0, 1).expand(count, -1, -1, -1).float()
     found = apply_operations(batch, torch.arange(count), torch.full((count,), sign), STRENGTH)
     for name, ours in zip(OPERATIONS, found.permute(0, 2, 3, 1).numpy(), strict=True):

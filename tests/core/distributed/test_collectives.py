@@ -14,7 +14,8 @@ from tests.processes import results
 def differentiate_collectives():
     rank = distributed.rank()
     x = torch.tensor([1.0 + rank], requires_grad=True)
-    gathered, summed = distributed.all_gather(x), distributed.all_reduce(x)
+    gathered = distributed.all_gather(x)
+    summed = distributed.all_reduce(x)
     by_gather = torch.autograd.grad((rank + 1) * (gathered**2).sum(), x)[0]
     by_reduce = torch.func.grad(lambda x: (rank + 1) * distributed.all_reduce(x).sum() ** 2)(x.detach())
     return gathered.tolist(), summed.item(), by_gather.item(), by_reduce.item()
@@ -26,7 +27,8 @@ def test_the_backward_pass_of_a_collective_sums_over_ranks():
 
 
 def order_of_events():
-    events, all_reduce = [], dist.all_reduce
+    events = []
+    all_reduce = dist.all_reduce
 
     def noting(tensor, *args, async_op=False):
         events.extend(["bucket"] * async_op)
@@ -37,7 +39,8 @@ def order_of_events():
         hidden.register_hook(lambda _: events.append("backward reaches the stem"))
         return toy_task().loss(lambda _: model.head(model.blocks(hidden)), batch, context)
 
-    dist.all_reduce, buckets.BUCKET_BYTES = noting, 100
+    dist.all_reduce = noting
+    buckets.BUCKET_BYTES = 100
     task = toy_task(loss=loss)
     make_gradient_fn(task)(init_state(task), [task.example_batch()] * 3)
     return events
@@ -78,7 +81,8 @@ def test_a_compiled_step_communicates_too():
 
 
 def score(examples):
-    task, data = toy_task(), toy_data(test=examples)
+    task = toy_task()
+    data = toy_data(test=examples)
     runner = Runner(task.model, init_state(task), batch_size=4)
     collected = runner.collect(lambda model, batch: {"index": batch["index"]}, data.splits["test"])
     return evaluate(task, runner, data, ["test"]), collected["index"].tolist()

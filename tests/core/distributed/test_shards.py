@@ -42,7 +42,9 @@ class Wide(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.first, self.second, self.last = nn.Linear(4, 7), nn.Linear(7, 5, bias=False), nn.Linear(5, 3)
+        self.first = nn.Linear(4, 7)
+        self.second = nn.Linear(7, 5, bias=False)
+        self.last = nn.Linear(5, 3)
 
     def forward(self, x):
         if len(self.first.weight) == 7:
@@ -64,7 +66,8 @@ def trained(name):
         shard_optimizer=True,
     )
     state = fit(task, double(init_state(task)), toy_data())
-    leaves, cuts = tree.flatten(state), layout_of(task, trainable_names(task)).cuts(state)
+    leaves = tree.flatten(state)
+    cuts = layout_of(task, trainable_names(task)).cuts(state)
     size = sum(x.nbytes for path, x in leaves.items() if path.startswith("opt/") and x.ndim)
     return leaves | {path: gather_on_main(leaves[path], cut) for path, cut in cuts.items()}, size
 

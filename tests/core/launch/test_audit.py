@@ -14,7 +14,8 @@ def entries(workdir):
 
 def test_flipped_digit_labels_come_first(cli, tmp_path):
     draws = np.random.default_rng(0)
-    flipped, shifts = draws.choice(1438, 72, replace=False), draws.integers(1, 10, 72)
+    flipped = draws.choice(1438, 72, replace=False)
+    shifts = draws.integers(1, 10, 72)
 
     def load(config, spec):
         data = PROJECT.load_data(config, spec)
@@ -34,7 +35,8 @@ def test_flipped_digit_labels_come_first(cli, tmp_path):
 
 def test_a_misfiled_image_is_named_and_shown(cli, tmp_path):
     root = write_image_folder(tmp_path / "data", count=12)
-    (root / "train/red/3.png").rename(wrong := root / "train/blue/red.png")
+    wrong = root / "train/blue/red.png"
+    (root / "train/red/3.png").rename(wrong)
     flags = (
         "--config.model.name=mlp",
         "--config.model.hidden_channels=4",

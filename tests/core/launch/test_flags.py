@@ -224,7 +224,8 @@ def program(tmp_path):
     (tmp_path / "mine.py").write_text(PROGRAM)
 
     def start(*arguments, **streams):
-        line, environment = [sys.executable, "mine.py", *arguments], os.environ | {"PYTHONPATH": str(ROOT)}
+        line = [sys.executable, "mine.py", *arguments]
+        environment = os.environ | {"PYTHONPATH": str(ROOT)}
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams
         return subprocess.run(line, cwd=tmp_path, env=environment, text=True, **streams)
 

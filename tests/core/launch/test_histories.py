@@ -53,11 +53,14 @@ class KeepsTheBest(Observer):
 @functools.cache
 def uninterrupted(lineage, epochs):
     """The final weights and results, by `fit` alone, of training at each (rate, first step) in turn."""
-    config, data, state = toy_project.defaults(), toy_project.load_data(None), None
+    config = toy_project.defaults()
+    data = toy_project.load_data(None)
+    state = None
     config.train.epochs = epochs
     for (rate, _), (_, stop) in itertools.pairwise([*lineage, (None, 0)]):
         config.optim.lr = rate
-        task, observer = toy_project.build(config), KeepsTheBest()
+        task = toy_project.build(config)
+        observer = KeepsTheBest()
         fresh = init_state(task)
         if state is not None:
             rates = state["opt"]["rate"] | {"hyper": fresh["opt"]["rate"]["hyper"]}
@@ -72,7 +75,8 @@ class Histories(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.folder = Path(tempfile.mkdtemp())
-        self.commands, self.lineages = {}, {}
+        self.commands = {}
+        self.lineages = {}
 
     def teardown(self):
         shutil.rmtree(self.folder)
@@ -82,8 +86,11 @@ class Histories(RuleBasedStateMachine):
 
     def command(self, path, *flags, kill=None):
         """Runs it. A kill leaves the workdir as it was at that sync of a file, counting from 0."""
-        before, syncs, image = snapshot(path), itertools.count(), self.folder / "image"
-        save, fsync = Checkpoints.save, os.fsync
+        before = snapshot(path)
+        syncs = itertools.count()
+        image = self.folder / "image"
+        save = Checkpoints.save
+        fsync = os.fsync
 
         def synced(descriptor):
             if next(syncs) == kill:
@@ -128,7 +135,8 @@ class Histories(RuleBasedStateMachine):
     @initialize(stop=st.integers(0, 17), kill=st.none() | st.integers(4, 30))
     def begin(self, stop, kill):
         path = self.folder / "first"
-        self.commands[path], self.lineages[path] = ["--config=demo"], ((0.3, 0),)
+        self.commands[path] = ["--config=demo"]
+        self.lineages[path] = ((0.3, 0),)
         self.check(
             path, self.command(path, "--config=demo", f"--config.train.stop_at_step={stop}", kill=kill)
         )
@@ -153,14 +161,16 @@ class Histories(RuleBasedStateMachine):
 
     @rule(number=st.integers(0, 3), rate=st.sampled_from([0.05, 0.3]), kill=st.none() | st.integers(4, 12))
     def branch(self, number, rate, kill):
-        parent, path = self.pick(number), self.folder / f"branch{len(self.commands)}"
+        parent = self.pick(number)
+        path = self.folder / f"branch{len(self.commands)}"
         steps = Checkpoints(parent / "checkpoints").paths()
         # A checkpoint at an epoch's last step may be from before or after its evaluation.
         steps = [step for step in steps if step % STEPS_AN_EPOCH]
         if steps:
             source = f"--resume_from={parent}/checkpoints/step-{steps[-1]:09d}.safetensors"
             flags = [source, f"--config.optim.lr={rate}", "--config.train.epochs=5"]
-            self.commands[path], self.lineages[path] = flags, (*self.lineages[parent], (rate, steps[-1]))
+            self.commands[path] = flags
+            self.lineages[path] = (*self.lineages[parent], (rate, steps[-1]))
             self.check(path, self.command(path, *flags, kill=kill))
 
     @rule(number=st.integers(0, 3))

@@ -24,7 +24,8 @@ from tests.helpers import read_json, snapshot, toy_task
 def test_a_run_fills_its_workdir(cli, tmp_path):
     result = cli(PROJECT, "--config=smoke", "--workdir=run", "--config.train.keep_every=2")
     run = tmp_path / "run"
-    summary, rows = read_json(run / "summary.json"), list(read_rows(run / "metrics.jsonl"))
+    summary = read_json(run / "summary.json")
+    rows = list(read_rows(run / "metrics.jsonl"))
     assert summary["finished"]
     assert [row["step"] for row in rows] == list(range(1, summary["step"] + 1))
     assert {"train/loss", "train/lr", "perf/examples_per_second", "perf/data_wait", "perf/peak_mb"} <= set(
@@ -104,7 +105,9 @@ def test_export_without_its_extra_names_the_command(cli, monkeypatch):
 
 
 def test_a_run_holds_on_to_no_earlier_state(cli, monkeypatch):
-    seen, alive, on_step = [], [], Recorder.on_step
+    seen = []
+    alive = []
+    on_step = Recorder.on_step
 
     def note(self, state, *args):
         self._checkpoints.wait()

@@ -39,7 +39,8 @@ def pausing(step, resume, *arguments):
 
 @pytest.mark.parametrize(("number", "rank"), [(signal.SIGTERM, 1), (signal.SIGINT, 0)])
 def test_a_signal_to_one_rank_and_its_workers_stops_all_after_a_save(whole, tmp_path, number, rank):
-    run, resume = tmp_path / "run", tmp_path / "resume"
+    run = tmp_path / "run"
+    resume = tmp_path / "resume"
     with Ranks(2, pausing, 5, resume, *SMOKE, f"--workdir={run}", "--config.data.workers=1") as ranks:
         wait_for(lambda: last_step(run) == 5)
         os.killpg(ranks.processes[rank].pid, number)
@@ -114,7 +115,8 @@ launch(PROJECT)
 
 
 def test_two_agents_finish_by_themselves_after_a_worker_is_killed(whole, tmp_path):
-    (script := tmp_path / "dying.py").write_text(DYING)
+    script = tmp_path / "dying.py"
+    script.write_text(DYING)
     with agents(tmp_path, script, *SMOKE[1:], f"--workdir={tmp_path / 'run'}") as nodes:
         assert [node.wait(PATIENCE) for node in nodes] == [0, 0], (tmp_path / "node0.txt").read_text()
     assert script.with_suffix(".killed").exists()

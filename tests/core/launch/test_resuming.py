@@ -92,7 +92,8 @@ def test_a_full_disk_leaves_the_earlier_checkpoints(cli, stopped, whole, monkeyp
 
 
 def test_saving_does_not_wait_for_the_disk_and_syncs_before_renaming(tmp_path, monkeypatch):
-    disk, seen = threading.Event(), []
+    disk = threading.Event()
+    seen = []
     monkeypatch.setattr(os, "fsync", lambda _: disk.wait(60) and seen.append(list(checkpoints.paths())))
     checkpoints = Checkpoints(tmp_path)
     checkpoints.save(init_state(toy_task()), {})
@@ -175,7 +176,8 @@ def test_a_live_run_holds_its_workdir_and_a_dead_one_does_not(cli, tmp_path):
 def test_divergence_names_the_step_and_keeps_a_good_checkpoint(cli, tmp_path):
     wild = ("--config.optim.lr=1e30", "--config.train.checkpoint_every=1", "--config.train.epochs=9")
     message = cli(PROJECT, *SMOKE, *wild, code=3).err
-    state, step = final_state(tmp_path / "run"), last_step(tmp_path / "run") + 1
+    state = final_state(tmp_path / "run")
+    step = last_step(tmp_path / "run") + 1
     assert f"diverged at step {step}" in message
     assert state["step"] == step - 10
     for tensors in (state, *map(load_file, (tmp_path / "run").glob("*.safetensors"))):

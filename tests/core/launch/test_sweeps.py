@@ -140,7 +140,8 @@ def test_an_optim_key_that_the_loss_reads_is_not_stacked(cli, tmp_path):
         "def get_config():\n"
         "    return extended(smoke.get_config(), optim={'l1': 0.0})\n"
     )
-    project, flags = dataclasses.replace(PROJECT, build=build), (*SMALL[1:], "--config=l1.py")
+    project = dataclasses.replace(PROJECT, build=build)
+    flags = (*SMALL[1:], "--config=l1.py")
     result = cli(project, *flags, *SWEEP[3:], "--sweep=optim.l1=0,0.1;seed=0,1", "--vmap=on")
     assert "4 runs were vmapped" in result.out and result.err.count("Training 2 of the 4 runs") == 2
     cli(project, *flags, "--config.optim.l1=0.1", "--workdir=alone")

@@ -4,7 +4,8 @@ from torch.nn.functional import cross_entropy
 
 from core import losses
 
-LOGITS, LABELS = torch.randn(6, 5, generator=torch.Generator().manual_seed(0)), torch.arange(6) % 5
+LOGITS = torch.randn(6, 5, generator=torch.Generator().manual_seed(0))
+LABELS = torch.arange(6) % 5
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.2])

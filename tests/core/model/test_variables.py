@@ -59,7 +59,8 @@ def test_a_runner_hands_out_the_states_values():
 
 def test_lazy_layers_take_their_sizes_from_variables_where_there_is_no_task():
     task = zoo.task_of(zoo.lazy_layers)
-    state, x = init_state(task), task.example_batch()["x"]
+    state = init_state(task)
+    x = task.example_batch()["x"]
     apart = Runner(lambda: zoo.lazy_layers(), state)
     for _ in range(2):
         assert torch.equal(apart(lambda model: model(x)), Runner(task.model, state)(lambda model: model(x)))
@@ -67,7 +68,8 @@ def test_lazy_layers_take_their_sizes_from_variables_where_there_is_no_task():
 
 def test_a_skeleton_is_differentiable_in_its_variables_after_the_call():
     task = zoo.task_of(zoo.norm_under_two_names)
-    state, x = init_state(task), task.example_batch()["x"]
+    state = init_state(task)
+    x = task.example_batch()["x"]
     found = []
     for recompute in (False, ("1",)):
         leaves = {name: param.clone().requires_grad_() for name, param in state["params"].items()}
@@ -96,7 +98,8 @@ def test_the_step_takes_constants_to_the_states_device_and_dtype():
 class Unusual(zoo.NonPersistent):
     def __init__(self):
         super().__init__()
-        self.twin, self.kernel = nn.Linear(8, 8, bias=False), torch.randn(8, 8)
+        self.twin = nn.Linear(8, 8, bias=False)
+        self.kernel = torch.randn(8, 8)
         self.twin.weight = self.stem.weight
 
     def middle(self, h):

@@ -25,7 +25,8 @@ from tests.core.model import zoo
 from tests.core.model.zoo import REFUSED, TRAINS, task_of
 from tests.processes import results
 
-SEED, STEPS = 3, 5
+SEED = 3
+STEPS = 5
 OPTIMIZERS = {
     "sgd": (optim.sgd, torch.optim.SGD, {"momentum": 0.9, "weight_decay": 0.1}),
     # A larger ε than usual, which would turn the rounding noise of a zero gradient into a whole step.
@@ -48,7 +49,8 @@ def draws(step):
 
 
 def train_here(task, count=1, **options):
-    state, step = init_state(task, SEED), make_train_step(task, **options)
+    state = init_state(task, SEED)
+    step = make_train_step(task, **options)
     for number in range(STEPS):
         before = tree.map_leaves(torch.clone, state)
         with rng.seeded_libraries(draws(number)):
@@ -103,14 +105,17 @@ def test_the_steps_are_those_of_plain_torch(name, optimizer, count):
 
 @pytest.mark.parametrize("name", TRAINS)
 def test_evaluation_and_saved_weights(name, tmp_path):
-    task, module = our_task(TRAINS[name]), train_in_torch(TRAINS[name])
+    task = our_task(TRAINS[name])
+    module = train_in_torch(TRAINS[name])
     state = train_here(task)
     before = tree.map_leaves(torch.clone, state)
-    save_weights(path := tmp_path / "w.safetensors", state, HEADER, task.model)
+    path = tmp_path / "w.safetensors"
+    save_weights(path, state, HEADER, task.model)
     torch.testing.assert_close(load_file(path), dict(module.state_dict()), rtol=1e-4, atol=1e-5)
     TRAINS[name]().load_state_dict(load_file(path), strict=True)
 
-    weights, fresh_task = read_weights(str(path)), our_task(TRAINS[name])
+    weights = read_weights(str(path))
+    fresh_task = our_task(TRAINS[name])
     loaded = as_variables(fresh_task, weights.unsaved | weights.tensors, torch.device("cpu"))
     expected = outputs(module.eval())
     for variables in (state, loaded):
@@ -178,7 +183,8 @@ def test_per_example_gradients(name):
         return nn.functional.cross_entropy(model(batch["x"]), batch["y"], reduction="none")
 
     task = dataclasses.replace(task_of(TRAINS[name]), example_loss=example_loss)
-    state, batch = init_state(task), batches(0)[0]
+    state = init_state(task)
+    batch = batches(0)[0]
     before = tree.map_leaves(torch.clone, state)
     [(_, grads)] = make_per_example_fn(task)(state, batch)
     module = materialize(task.model, before)
@@ -249,7 +255,8 @@ def test_from_pretrained_in_the_constructor(tmp_path):
 
 def test_a_module_from_outside_the_function_is_left_as_it_was():
     backbone = zoo.unusual_norms()
-    original, attributes = copy.deepcopy(backbone), [dict(vars(x)) for x in backbone.modules()]
+    original = copy.deepcopy(backbone)
+    attributes = [dict(vars(x)) for x in backbone.modules()]
     task = our_task(lambda: nn.Sequential(backbone, nn.Linear(3, 3)), recompute=("0.1",))
     state = train_here(task)
     materialize(task.model, state)
@@ -274,7 +281,8 @@ def test_a_logger_among_the_attributes_is_no_concern():
 
 def test_missed_updates_survive_a_checkpoint(tmp_path):
     task = our_task(zoo.SometimesUnused, "adamw")
-    state, checkpoints = train_here(task), Checkpoints(tmp_path)
+    state = train_here(task)
+    checkpoints = Checkpoints(tmp_path)
     assert state["opt"]["adam"]["missed"]
     checkpoints.save(state, {})
     checkpoints.wait()
@@ -283,7 +291,8 @@ def test_missed_updates_survive_a_checkpoint(tmp_path):
 
 def on_shards(name, sync_bn):
     task = our_task(TRAINS[name] if name in TRAINS else globals()[name], "adamw", sync_bn=sync_bn)
-    state, step = init_state(task, SEED), make_train_step(task)
+    state = init_state(task, SEED)
+    step = make_train_step(task)
     rows = distributed.own_rows(6 // distributed.world_size(), "cpu")
     try:
         for number in range(STEPS):

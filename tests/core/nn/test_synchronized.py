@@ -55,7 +55,9 @@ def test_a_large_mean_costs_the_variance_no_digits():
 class Tally(TorchDispatchMode):
     def __init__(self, size):
         super().__init__()
-        self.size, self.operators, self.large = size, 0, 0
+        self.size = size
+        self.operators = 0
+        self.large = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if not (func.is_view or "empty" in func.__name__ or "detach" in func.__name__):
@@ -67,7 +69,8 @@ class Tally(TorchDispatchMode):
 def cost():
     """(operators, those on full activations, the bytes kept for the backward pass over the input's)."""
     layer, _, x = pair((4, 8, 16, 16), 4, torch.float32)
-    x, kept = (x + distributed.rank()).requires_grad_(), []
+    x = (x + distributed.rank()).requires_grad_()
+    kept = []
     layer(x)
     with Tally(x.numel()) as tally:
         with torch.autograd.graph.saved_tensors_hooks(lambda saved: kept.append(saved) or saved, lambda x: x):

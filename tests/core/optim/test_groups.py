@@ -48,7 +48,8 @@ def test_muon_takes_a_kernel_as_a_matrix_and_refuses_a_vector():
 
 
 def test_lion_by_hand():
-    lion, params = optim.lion(0.1, betas=(0.5, 0.75), weight_decay=0.5), {"w": torch.tensor([1.0, 2.0, 0.0])}
+    lion = optim.lion(0.1, betas=(0.5, 0.75), weight_decay=0.5)
+    params = {"w": torch.tensor([1.0, 2.0, 0.0])}
     state = lion.init(params)
     # The first step's signs are (1, −1, 0), which leave (0.85, 2, 0) and a mean of (1, −1, 0).
     # The second's are those of (0.5 − 0.25, −0.5 + 1, 0), so the first goes against its gradient.
@@ -63,7 +64,8 @@ def test_lion_by_hand():
 @pytest.mark.parametrize("clipped", [False, True])
 def test_each_group_is_updated_as_it_would_be_alone_whatever_the_cpus_grouping(monkeypatch, clipped):
     clip = optim.clip_by_global_norm(0.1) if clipped else optim.chain()
-    first, second = optim.chain(clip, optim.sgd(0.1, momentum=0.9)), optim.muon(0.1)
+    first = optim.chain(clip, optim.sgd(0.1, momentum=0.9))
+    second = optim.muon(0.1)
     two = optim.matching("tall", "square")
     whole = optim.partition({"a": (two, first), "b": (optim.other_than(two), second)})
     pair, pair_state = updated(first, {name: SHAPES[name] for name in ("tall", "square")})
@@ -86,7 +88,8 @@ def test_a_parameter_in_no_group_or_in_two(patterns, message):
 
 
 def test_plateau_lowers_every_groups_rate():
-    head, plateau = optim.matching("head.*"), Plateau(factor=0.5, patience=0, threshold=1.0)
+    head = optim.matching("head.*")
+    plateau = Plateau(factor=0.5, patience=0, threshold=1.0)
     groups = {"head": (head, optim.adam(0.1)), "body": (optim.other_than(head), optim.lion(0.01))}
     task = toy_task(optimizer=optim.partition(groups), extras=plateau.extras, after_epoch=plateau.after_epoch)
     found = fit(task, init_state(task), toy_data())["opt"]["groups"]

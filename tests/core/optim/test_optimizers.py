@@ -22,7 +22,8 @@ def compare(ours, make_theirs, before_step=lambda *_: None, dtype=torch.float64)
     shapes = {"low.weight": (3, 2), "low.bias": (3,), "high.weight": (2, 2), "scale": ()}
     params = {name: torch.randn(shape, generator=generator, dtype=dtype) for name, shape in shapes.items()}
     reference = {name: param.clone().requires_grad_() for name, param in params.items()}
-    state, theirs = ours.init(params), make_theirs(reference)
+    state = ours.init(params)
+    theirs = make_theirs(reference)
     for step in range(20):
         noise = {name: torch.randn(shape, generator=generator, dtype=dtype) for name, shape in shapes.items()}
         updates, state = ours.update(tree.add(params, noise), state, params, Clock.at(step, 5))
@@ -124,7 +125,8 @@ def test_a_few_parameters_at_a_time_give_the_same_bits(monkeypatch, make, clippe
     params = {name: torch.linspace(-1, 2, size) for name, size in zip("abcd", (2, 3, 9, 1), strict=True)}
     state = optimizer.init(params)
     for step in range(3):
-        grads, clock = tree.map_leaves(torch.sin, params), Clock.at(step, 5)
+        grads = tree.map_leaves(torch.sin, params)
+        clock = Clock.at(step, 5)
         updates, whole = optimizer.update(grads, state, params, clock)
         expected = {"params": tree.add(params, updates), "state": whole}
         params, state = optim.apply_gradients(optimizer, grads, state, params, clock)

@@ -26,6 +26,7 @@ class Page(html.parser.HTMLParser):
         self.texts.append(data)
 
 
+@pytest.mark.curves
 def test_names_stay_text_and_pages_load_nothing(cli, tmp_path):
     root = write_image_folder(tmp_path / HOSTILE)
     for split in ("train", "test"):
@@ -39,7 +40,8 @@ def test_names_stay_text_and_pages_load_nothing(cli, tmp_path):
     for name, rate in ((HOSTILE, 0), ("b", 0.02)):
         cli(PROJECT, *flags, f"--config.optim.lr={rate}", f"--workdir=runs/{name}")
     assert report.main(["runs"]) == 0
-    single, both = Page(tmp_path / "runs" / HOSTILE / "report.html"), Page(tmp_path / "comparison.html")
+    single = Page(tmp_path / "runs" / HOSTILE / "report.html")
+    both = Page(tmp_path / "comparison.html")
     for page in (single, both):
         assert HOSTILE in page.texts and {"test/top1", "train/loss", "optim.lr"} <= set(page.texts)
         assert all(x.startswith("data:") for name, x in page.attributes if name in ("src", "href", "onerror"))

@@ -57,7 +57,8 @@ def test_a_trainers_settings_are_read_as_inert_data(tmp_path, monkeypatch, zippe
     metadata.resolver_cache = collections.defaultdict(dict, {"oc.env": {}})
     betas.__dict__.update(_metadata=metadata, _parent=betas, _content=[0.9, 0.98])
     checkpoint = {"state_dict": {"w": torch.ones(2)}, "optimizer": {"param_groups": [{"betas": betas}]}}
-    torch.save(checkpoint, path := tmp_path / "last.pth", _use_new_zipfile_serialization=zipped)
+    path = tmp_path / "last.pth"
+    torch.save(checkpoint, path, _use_new_zipfile_serialization=zipped)
     content = load_torch(path)
     assert as_state_dict(content, path)["w"].tolist() == [1, 1]
     assert content["optimizer"]["param_groups"][0]["betas"]._content == [0.9, 0.98]

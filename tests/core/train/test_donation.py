@@ -47,7 +47,8 @@ def cloned(state):
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_the_fused_kernels_compute_what_the_transforms_say(name):
-    optimizer, start = OPTIMIZERS[name], double(init_state(toy_task()))["params"]
+    optimizer = OPTIMIZERS[name]
+    start = double(init_state(toy_task()))["params"]
     sides = [(start, optimizer.init(start))] * 2
     assert fused.can_fuse(optimizer, sides[0][1], start)
     for step in range(4):
@@ -60,7 +61,8 @@ def test_the_fused_kernels_compute_what_the_transforms_say(name):
 
 
 def test_a_transform_of_ones_own_is_not_taken_for_a_fused_one():
-    sgd, params = optim.sgd(0.1), {"w": torch.ones(2)}
+    sgd = optim.sgd(0.1)
+    params = {"w": torch.ones(2)}
     for other in (
         sgd._replace(update=lambda *args: sgd.update(*args)),
         optim.chain(sgd, optim.add_weight_decay(0.1)),
@@ -75,14 +77,17 @@ def test_donating_gives_the_same_bits_in_the_same_memory(name):
     else:
         optimizer = OPTIMIZERS.get(name, optim.lion(0.01))
         task = toy_task(norm=True, dropout=0.2, optimizer=optimizer, average=Average(0.9), clip_norm=0.5)
-    kept, given = init_state(task), init_state(task)
-    pure, donating = make_train_step(task), make_train_step(task, donate=True)
+    kept = init_state(task)
+    given = init_state(task)
+    pure = make_train_step(task)
+    donating = make_train_step(task, donate=True)
     addresses = [x.data_ptr() for x in (*given["params"].values(), *given["ema"]["params"].values())]
     for number in range(3):
         batch = task.example_batch(number)
         if number == 1:  # This update is withheld.
             batch["weight"] = batch["weight"] / 0
-        (kept, expected), (given, found) = pure(kept, batch), donating(given, batch)
+        (kept, expected) = pure(kept, batch)
+        (given, found) = donating(given, batch)
         assert_identical(given, kept)
         torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
     now = [x.data_ptr() for x in (*given["params"].values(), *given["ema"]["params"].values())]
@@ -108,10 +113,13 @@ def test_fit_leaves_alone_what_its_caller_and_its_hook_hold():
 
 
 def test_a_checkpoint_is_of_the_state_as_it_was(tmp_path, monkeypatch):
-    stepped, write = threading.Event(), tensor_files.write_copies
+    stepped = threading.Event()
+    write = tensor_files.write_copies
     monkeypatch.setattr(tensor_files, "write_copies", lambda *args: stepped.wait(60) and write(*args))
-    task, checkpoints = toy_task(), Checkpoints(tmp_path)
-    checkpoints.save(state := init_state(task), {})
+    task = toy_task()
+    checkpoints = Checkpoints(tmp_path)
+    state = init_state(task)
+    checkpoints.save(state, {})
     make_train_step(task, donate=True)(state, task.example_batch())
     stepped.set()
     checkpoints.wait()

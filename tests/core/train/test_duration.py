@@ -23,7 +23,9 @@ from tests.runs import assert_same_run, rows
 
 class Diary(Observer):
     def __init__(self):
-        self.states, self.scored, self.rates = [], [], []
+        self.states = []
+        self.scored = []
+        self.rates = []
 
     def on_step(self, state, metrics, examples, waited):
         self.states.append(state)
@@ -43,7 +45,8 @@ class Diary(Observer):
 def test_a_run_ends_at_its_step_and_its_schedule_with_it(steps, size, accumulate):
     accumulate = (lambda batch: 1 + batch // 4) if accumulate == "ramp" else accumulate
     task = toy_task(steps=steps, batch_size=size, accumulate=accumulate, epochs=7)
-    state = fit(task, init_state(task), toy_data(val=3), observer=(diary := Diary()), eval_every_steps=5)
+    diary = Diary()
+    state = fit(task, init_state(task), toy_data(val=3), observer=(diary), eval_every_steps=5)
     assert state["step"] == diary.scored[-1] == steps and len(set(diary.scored)) == len(diary.scored)
     assert set(range(5, steps, 5)) <= set(diary.scored)
     assert task.recipe.clock(state["step"], state["batches"]).epoch == 7
@@ -51,7 +54,8 @@ def test_a_run_ends_at_its_step_and_its_schedule_with_it(steps, size, accumulate
 
 def test_a_cosine_in_epochs_follows_the_steps():
     task = toy_task(steps=8, optimizer=optim.sgd(0.1, optim.schedules.cosine(2, "epoch")))
-    fit(task, init_state(task), toy_data(), observer=(diary := Diary()))
+    diary = Diary()
+    fit(task, init_state(task), toy_data(), observer=(diary))
     assert diary.rates == pytest.approx([0.05 * (1 + math.cos(math.pi * step / 8)) for step in range(8)])
 
 
@@ -69,7 +73,8 @@ def test_a_projects_rate_is_the_same_at_the_same_share_of_any_length(name, label
         state = init_state(task) | dict.fromkeys(("step", "batches"), torch.tensor(9 * steps // 10))
         return float(make_train_step(task)(state, task.example_batch(size=2))[1]["lr"]), config.optim.lr
 
-    (short, peak), (long, _) = rate(10), rate(10_000)
+    (short, peak) = rate(10)
+    (long, _) = rate(10_000)
     assert short == pytest.approx(long) and (short < 0.9 * peak or name == "colored_mnist")
 
 
@@ -92,8 +97,10 @@ def scored_by_step(**recipe):
 
 
 def test_patience_ends_a_run_from_whichever_state_it_resumes():
-    task, data = scored_by_step(patience=3), toy_data(val=3)
-    final = fit(task, init_state(task), data, observer=(diary := Diary()), eval_every_steps=2)
+    task = scored_by_step(patience=3)
+    data = toy_data(val=3)
+    diary = Diary()
+    final = fit(task, init_state(task), data, observer=(diary), eval_every_steps=2)
     assert diary.scored == [2, 4, 6, 8, 10, 12, 14] and final["best"]["best"] == 4
     for state in diary.states:
         assert_identical(fit(task, state, data, eval_every_steps=2), final)
@@ -107,7 +114,8 @@ def project_with(make):
 
 
 def test_a_run_out_of_patience_has_finished_and_can_be_given_more(cli, tmp_path):
-    project, flags = project_with(scored_by_step), ("--config.eval.every_steps=2", "--config.train.steps=16")
+    project = project_with(scored_by_step)
+    flags = ("--config.eval.every_steps=2", "--config.train.steps=16")
     assert "Ended early" in cli(project, *flags, "--config.train.patience=1", "--workdir=run").err
     summary = read_json(tmp_path / "run/summary.json")
     assert (summary["finished"], summary["step"], summary["weights"]["step"]) == (True, 6, 4)
@@ -121,10 +129,8 @@ def test_a_run_out_of_patience_has_finished_and_can_be_given_more(cli, tmp_path)
 
 
 def test_steps_are_resumed_and_extended_exactly(cli, tmp_path):
-    project, every = (
-        project_with(lambda: toy_project.build(toy_project.defaults())),
-        "--config.eval.every_steps=4",
-    )
+    project = project_with(lambda: toy_project.build(toy_project.defaults()))
+    every = "--config.eval.every_steps=4"
     cli(project, every, "--config.train.steps=15", "--workdir=whole")
     cli(project, every, "--config.train.steps=8", "--workdir=run", "--config.train.stop_at_step=4")
     assert "Finished at step 8" in cli(project, "--workdir=run").out
@@ -139,8 +145,10 @@ def test_steps_are_resumed_and_extended_exactly(cli, tmp_path):
 
 
 def test_an_epoch_of_one_step_costs_no_checkpoint_loader_or_evaluation(cli, tmp_path, monkeypatch):
-    saves, starts = [], []
-    save, read = Checkpoints.save, loader._read
+    saves = []
+    starts = []
+    save = Checkpoints.save
+    read = loader._read
     monkeypatch.setattr(Checkpoints, "save", lambda *args: (saves.append(1), save(*args)))
     monkeypatch.setattr(
         loader, "_read", lambda shards, *args: (starts.append(len(shards)), read(shards, *args))[1]
@@ -162,7 +170,8 @@ def test_a_typed_evaluation_gives_what_a_mapping_does(tmp_path):
         ("typed", Evaluation(*parts)),
         ("plain", {k: x for part in parts for k, x in part.items()}),
     ):
-        task, figures = toy_task(evaluate=lambda *_, result=result: result), []
+        task = toy_task(evaluate=lambda *_, result=result: result)
+        figures = []
         assert evaluate(task, None, None, ["val"], tmp_path / name, figures) == {"val/top1": 2}
         assert figures == ["<p>"] and {x.name for x in (tmp_path / name).iterdir()} == {
             "val.npz",

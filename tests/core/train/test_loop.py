@@ -14,7 +14,11 @@ from tests.helpers import toy_data, toy_loss, toy_task
 
 class Diary(Observer):
     def __init__(self):
-        self.states, self.metrics, self.examples, self.results, self.improved = [], [], [], [], []
+        self.states = []
+        self.metrics = []
+        self.examples = []
+        self.results = []
+        self.improved = []
 
     def on_step(self, state, metrics, examples, waited):
         self.states.append(state)

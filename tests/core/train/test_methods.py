@@ -27,7 +27,8 @@ STEPS = 5
 
 
 def task_of(name, **recipe):
-    exec(CODE[name], names := {})
+    names = {}
+    exec(CODE[name], names)
     return dataclasses.replace(names["task"], recipe=dataclasses.replace(names["task"].recipe, **recipe))
 
 
@@ -48,10 +49,12 @@ def muon_in_torch(model, batches, state):
 
 
 def moco_in_torch(model, batches, state):
-    teacher, queue = copy.deepcopy(model).requires_grad_(False), state["extras"]["queue"]
+    teacher = copy.deepcopy(model).requires_grad_(False)
+    queue = state["extras"]["queue"]
     optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
     for batch in batches:
-        queries, keys = normalize(model(batch["first"])), normalize(teacher(batch["second"]))
+        queries = normalize(model(batch["first"]))
+        keys = normalize(teacher(batch["second"]))
         logits = torch.cat([torch.einsum("nc,nc->n", queries, keys)[:, None], queries @ queue.T], 1) / 0.2
         optimizer.zero_grad()
         cross_entropy(logits, torch.zeros(len(keys), dtype=torch.long)).backward()
@@ -79,11 +82,13 @@ def sam_in_torch(model, batches, state):
 
 
 def gan_in_torch(model, batches, state):
-    judge, maker = model.discriminator, model.generator
+    judge = model.discriminator
+    maker = model.generator
     of_judge = torch.optim.Adam(judge.parameters(), 0.004, betas=(0.5, 0.999))
     of_maker = torch.optim.Adam(maker.parameters(), 0.002, betas=(0.5, 0.999))
     for batch in batches:
-        fake, true = maker(batch["noise"]), torch.ones(len(batch["x"]), dtype=torch.float64)
+        fake = maker(batch["noise"])
+        true = torch.ones(len(batch["x"]), dtype=torch.float64)
         of_judge.zero_grad()
         (binary(judge(batch["x"]), true) + binary(judge(fake.detach()), 1 - true)).backward()
         of_judge.step()
@@ -97,7 +102,8 @@ def gan_in_torch(model, batches, state):
 def test_a_method_takes_the_steps_of_plain_torch(name):
     task = task_of(name)
     start = state = double(init_state(task))
-    step, seen = make_train_step(task), []
+    step = make_train_step(task)
+    seen = []
     for number in range(STEPS):
         seen.append(prepare(task, state, task.example_batch(number))[0])
         state, _ = step(state, task.example_batch(number))
@@ -135,7 +141,8 @@ def test_one_process_and_three_agree():
 @pytest.mark.parametrize("precision", ["float32", "float16"])
 def test_a_bad_batch_withholds_the_whole_step(name, precision):
     task = task_of(name, precision=precision)
-    batch, step = task.example_batch(), make_train_step(task)
+    batch = task.example_batch()
+    step = make_train_step(task)
     state = init_state(task)
     after, _ = step(state, batch | {"x": batch["x"] / 0})
     for part in ("params", "buffers", "opt", "ema", "extras"):
@@ -146,7 +153,8 @@ def test_a_bad_batch_withholds_the_whole_step(name, precision):
 @pytest.mark.parametrize("name", ["moco", "gan"])
 def test_a_method_compiles(name):
     torch.compiler.reset()
-    state, batch = init_state(task_of(name)), task_of(name).example_batch()
+    state = init_state(task_of(name))
+    batch = task_of(name).example_batch()
     steps = [make_train_step(task_of(name, compile=on), backend="eager") for on in (True, False)]
     torch.testing.assert_close(*(step(state, batch) for step in steps))
 

@@ -40,7 +40,8 @@ FEATURES = {
 PAIRS = [pair for pair in itertools.combinations(FEATURES, 2) if pair != ("bfloat16", "float16")]
 SHARED = [pair for pair in PAIRS if "two processes" in pair and "vmap" not in pair]
 ALONE = [pair for pair in PAIRS if "two processes" not in pair and pair != ("recompute", "vmap")]
-STEPS, SIZE = 4, 16
+STEPS = 4
+SIZE = 16
 # Half precision keeps 8 and 11 bits, and the error is of how far the weights have moved.
 TOLERANCES = {"bfloat16": 0.05, "float16": 0.005}
 
@@ -59,21 +60,24 @@ def make_step(task, features):
         # Tracing the backward pass too takes three times as long, and only some features reach it.
         reaches_backward = {"bfloat16", "float16", "recompute", "two processes"} & set(features)
         return make_train_step(task, backend="aot_eager" if reaches_backward else "eager")
-    stacked, other = StackedStep(task), init_state(task, seed=1)
+    stacked = StackedStep(task)
+    other = init_state(task, seed=1)
     return lambda state, batches: stacked([other, state], [batches] * 2)[1]
 
 
 def train_here(features):
     torch.compiler.reset()
     task = task_with(features)
-    state, step = init_state(task), make_step(task, features)
+    state = init_state(task)
+    step = make_step(task, features)
     if state["loss_scale"]:
         state["loss_scale"]["scale"] = torch.tensor(256.0)  # Or the first steps would go to finding it.
     rows = distributed.own_rows(SIZE // distributed.world_size(), "cpu")
     for number in range(STEPS):
         if "resume" in features and number == STEPS // 2:
             task = task_with(features)
-            state, step = through_a_file(state, init_state(task)), make_step(task, features)
+            state = through_a_file(state, init_state(task))
+            step = make_step(task, features)
         batches = [
             {name: x[rows] for name, x in batch.items()} for batch in micro_batches(task, number, features)
         ]
@@ -109,7 +113,8 @@ def train_in_torch(features):
 
 
 def assert_agrees(state, features):
-    start, (expected, average) = init_state(task_with([])), train_in_torch(features)
+    start = init_state(task_with([]))
+    (expected, average) = train_in_torch(features)
     tolerance = max(TOLERANCES.get(feature, 1e-4) for feature in features)
     compared = [(state, expected)] + [(state["ema"], average)] * ("ema" in features)
     for (ours, theirs), part in itertools.product(compared, ("params", "buffers")):

@@ -10,7 +10,8 @@ from tests.helpers import toy_data, toy_task
 
 
 def test_the_rate_falls_when_torchs_does():
-    plateau, optimizer = Plateau(0.5, patience=2), torch.optim.SGD([torch.zeros(1)], 1.0)
+    plateau = Plateau(0.5, patience=2)
+    optimizer = torch.optim.SGD([torch.zeros(1)], 1.0)
     state = init_state(toy_task(extras=plateau.extras))
     theirs = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=2)
     for epoch, loss in enumerate(1 + 1e-4 * np.random.default_rng(0).normal(-0.2, 1, 60).cumsum()):
@@ -37,7 +38,8 @@ def test_a_validation_metric_counts_only_the_epochs_that_have_it():
 
 
 def test_a_score_that_should_rise():
-    plateau, optimizer = Plateau(0.5, 1, 0.01, "val/top1", True), torch.optim.SGD([torch.zeros(1)], 1.0)
+    plateau = Plateau(0.5, 1, 0.01, "val/top1", True)
+    optimizer = torch.optim.SGD([torch.zeros(1)], 1.0)
     state = init_state(toy_task(extras=plateau.extras))
     theirs = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.5, 1, threshold=0.01)
     for epoch, score in enumerate([0.0, 50, 60, 60.1, 59, 70, 70, 70, 70]):

@@ -24,7 +24,8 @@ def change(task, batch, **options):
 
 def test_steps_match_a_module_with_torch_optim():
     task = toy_task(norm=True, clip_norm=0.5, average=Average(0.9, schedules.saturating(3)))
-    state, step = double(init_state(task)), make_train_step(task)
+    state = double(init_state(task))
+    step = make_train_step(task)
     module = materialize(task.model, state).double().train()
     optimizer = torch.optim.SGD(module.parameters(), 0.1, momentum=0.9)
     average = {name: x.clone() for name, x in module.state_dict().items() if x.is_floating_point()}
@@ -32,7 +33,8 @@ def test_steps_match_a_module_with_torch_optim():
         batch = double(task.example_batch(number))
         state, reported = step(state, batch)
         optimizer.zero_grad()
-        (loss := nn.functional.cross_entropy(module(batch["x"]), batch["y"])).backward()
+        loss = nn.functional.cross_entropy(module(batch["x"]), batch["y"])
+        loss.backward()
         norm = nn.utils.clip_grad_norm_(module.parameters(), 0.5)
         optimizer.step()
         decay = 0.9 * (1 - math.exp(-number / 3))
@@ -48,7 +50,8 @@ def test_steps_match_a_module_with_torch_optim():
 
 def test_accumulation_matches_one_batch_even_if_uneven():
     task = toy_task(drop_path=0.3, batch_size=10, examples=100)
-    state, batch = double(init_state(task)), double(task.example_batch())
+    state = double(init_state(task))
+    batch = double(task.example_batch())
     parts = [
         {name: x[rows] for name, x in batch.items()} for rows in (slice(0, 2), slice(2, 9), slice(9, 10))
     ]
@@ -72,7 +75,8 @@ def test_accumulation_divides_by_the_loss_terms_own_count():
 
 
 def test_recomputation_changes_nothing_but_runs_blocks_twice():
-    states, runs = [], []
+    states = []
+    runs = []
     for recompute in (False, True):
         calls = []
 
@@ -125,7 +129,8 @@ def test_a_compiled_step_matches_and_really_compiles(recompute):
 
 def test_the_functional_route_gives_the_same_gradient():
     task = toy_task(norm=True)
-    state, batch = double(init_state(task)), double(task.example_batch())
+    state = double(init_state(task))
+    batch = double(task.example_batch())
     eager, functional = (make_gradient_fn(task, functional=flag)(state, [batch]) for flag in (False, True))
     torch.testing.assert_close(functional, eager, rtol=1e-12, atol=1e-14)
 
@@ -141,7 +146,8 @@ def test_half_precision_is_close_and_clips_after_unscaling(precision, tolerance)
 
 def test_float16_overflow_skips_the_step_and_the_scale_adapts():
     task = toy_task(norm=True, precision="float16", scale_growth_interval=2, average=Average(0.5))
-    step, batch = make_train_step(task), task.example_batch()
+    step = make_train_step(task)
+    batch = task.example_batch()
     start = replace(
         init_state(task), loss_scale={"scale": torch.tensor(2.0**24), "good_steps": torch.tensor(1)}
     )
@@ -150,7 +156,8 @@ def test_float16_overflow_skips_the_step_and_the_scale_adapts():
         assert_identical(state[entry], start[entry])
     assert (state["loss_scale"]["scale"], state["skipped"], state["bad_steps"]) == (2**23, 1, 0)
 
-    state, scales = replace(state, loss_scale=state["loss_scale"] | {"scale": torch.tensor(4.0)}), []
+    state = replace(state, loss_scale=state["loss_scale"] | {"scale": torch.tensor(4.0)})
+    scales = []
     for _ in range(4):
         state, _ = step(state, batch)
         scales.append(float(state["loss_scale"]["scale"]))
@@ -160,7 +167,9 @@ def test_float16_overflow_skips_the_step_and_the_scale_adapts():
 @pytest.mark.parametrize("precision", ["float32", "float16"])
 def test_a_non_finite_loss_changes_only_counters(precision):
     task = toy_task(norm=True, optimizer=optim.adam(0.1), average=Average(0.5), precision=precision)
-    step, start, batch = make_train_step(task), init_state(task), task.example_batch()
+    step = make_train_step(task)
+    start = init_state(task)
+    batch = task.example_batch()
     state, _ = step(start, batch | {"x": batch["x"] * torch.nan})
     for entry in ("params", "buffers", "opt", "ema", "epoch_loss"):
         assert_identical(state[entry], start[entry])
@@ -191,7 +200,9 @@ def test_an_average_can_serve_as_a_teacher():
         return toy_loss(model, batch, context) | {"gap": metrics.weighted(gap, batch["weight"])}
 
     task = toy_task(loss=loss, average=Average(0.75, rule=optim.matching("stem.*"), for_inference=False))
-    step, start, batch = make_train_step(task), init_state(task), task.example_batch()
+    step = make_train_step(task)
+    start = init_state(task)
+    batch = task.example_batch()
     state, first = step(start, batch)
     assert first["gap"] == 0 < step(state, batch)[1]["gap"]
     expected = {
@@ -203,7 +214,9 @@ def test_an_average_can_serve_as_a_teacher():
 
 def test_dropout_follows_the_seed_and_the_step():
     task = toy_task(dropout=0.5)
-    step, state, batch = make_train_step(task), init_state(task), task.example_batch()
+    step = make_train_step(task)
+    state = init_state(task)
+    batch = task.example_batch()
     variants = [state, state, replace(state, step=state["step"] + 1), replace(state, seed=state["seed"] + 1)]
     values = [float(step(variant, batch)[1]["loss"]) for variant in variants]
     assert values[0] == values[1]

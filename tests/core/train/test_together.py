@@ -19,10 +19,8 @@ def test_stacked_steps_match_single_ones_before_and_after_tracing(monkeypatch):
         )
         for lr in (0.1, 0.3)
     ]
-    stacked, states = (
-        together.StackedStep(tasks[0]),
-        [double(init_state(task, seed)) for seed, task in enumerate(tasks)],
-    )
+    stacked = together.StackedStep(tasks[0])
+    states = [double(init_state(task, seed)) for seed, task in enumerate(tasks)]
     for number in range(4):
         batches = [[task.example_batch(2 * number + place)] for place, task in enumerate(tasks)]
         batches[1][0]["x"] *= math.nan if number == 2 else 1
@@ -34,10 +32,12 @@ def test_stacked_steps_match_single_ones_before_and_after_tracing(monkeypatch):
 
 
 def test_tracing_changes_no_bit_even_with_dropout(monkeypatch):
-    task, results = toy_task(norm=True, dropout=0.5), []
+    task = toy_task(norm=True, dropout=0.5)
+    results = []
     for calls in (2, 99):
         monkeypatch.setattr(together, "CALLS_BEFORE_TRACING", calls)
-        step, states = together.StackedStep(task), [init_state(task)] * 2
+        step = together.StackedStep(task)
+        states = [init_state(task)] * 2
         for _ in range(3):
             states = [state for state, _ in step(states, [[task.example_batch()]] * 2)]
         results.append(dict(zip("ab", states, strict=True)))

@@ -4,8 +4,6 @@ import pytest
 import torch
 
 from core import rng, testing
-from core.backbones import is_pretrained
-from core.launch.recipes import load_config
 from core.model import initialize
 from core.optim import Clock
 from core.train import init_state, make_train_step
@@ -14,7 +12,6 @@ from projects.classification.main import PROJECT
 from projects.classification.models import build_model, output_layer
 from projects.classification.recipe import rate_schedule
 from projects.classification.task import build
-from tests import tiny_models
 from tests.helpers import double, read_json, relative_error, vector
 
 FAMILIES = [
@@ -73,18 +70,6 @@ def test_inductor_gives_the_same_step():
     expected = vector(eager["opt"]["momentum"]["velocity"])
     assert relative_error(vector(compiled["opt"]["momentum"]["velocity"]), expected) < 1e-5
     torch.testing.assert_close(compiled["buffers"], eager["buffers"], rtol=1e-5, atol=1e-7)
-
-
-@pytest.mark.parametrize("name", PROJECT.config_names())
-def test_every_config_builds_and_takes_a_step(name, tmp_path):
-    config = load_config(PROJECT, name)
-    if is_pretrained(config.model.name):  # Tests download nothing.
-        pytest.importorskip("transformers")
-        tiny_models.write_image_model(tmp_path, "dinov2")
-        config.model.name = str(tmp_path)
-    config.data.image_size = min(config.data.image_size, 32)
-    task = build(config)
-    assert make_train_step(task)(init_state(task), task.example_batch(size=2))[1]["loss"].isfinite()
 
 
 def test_initialisation():

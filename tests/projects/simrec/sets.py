@@ -87,7 +87,9 @@ NAMES_2017 = "train2017/{:012d}.jpg"
 
 def write_release(root, objects, names=NAMES_2014, dataset="refcoco", scheme="unc"):
     """Whatever the files' `names`, the annotations have those of COCO 2014, as RefCOCO's do."""
-    images, annotations, refs = [], [], []
+    images = []
+    annotations = []
+    refs = []
     for place, thing in enumerate(objects):
         draw(root / "images" / names.format(thing.number), thing)
         file_name = f"COCO_train2014_{thing.number:012d}.jpg"

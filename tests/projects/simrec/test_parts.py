@@ -25,8 +25,10 @@ def first_batch(source, number=0):
 
 def test_a_flip_keeps_image_mask_box_and_words_in_agreement():
     found = data.load(smoke_mcn.get_config())
-    source, words = found.splits["train"], found.spec["vocabulary"]
-    batch, said = source.read(np.arange(32), None), 0
+    source = found.splits["train"]
+    words = found.spec["vocabulary"]
+    batch = source.read(np.arange(32), None)
+    said = 0
     batch = task.mirrored(batch, torch.arange(32) % 3 > 0, source.tokenizer)
     for image, mask, box, tokens in zip(
         *(batch[name] for name in ("image", "mask", "box", "tokens")), strict=True
@@ -93,9 +95,8 @@ def test_every_mask_encoding_and_overlapping_parts():
 
 
 def test_word_vectors_and_their_remapping(tmp_path):
-    (path := tmp_path / "glove.txt").write_bytes(
-        b"4 2\r\nthe 1 2\r\nat name@x.com 9 9\r\n\r\nat 3 4\r\ncup 5 6\r\n"
-    )
+    path = tmp_path / "glove.txt"
+    path.write_bytes(b"4 2\r\nthe 1 2\r\nat name@x.com 9 9\r\n\r\nat 3 4\r\ncup 5 6\r\n")
     table = text.word_table(
         configs.defaults(text={"vectors": str(path), "embedding_size": 2}), ["PAD", "at", "cup"]
     )
@@ -115,7 +116,8 @@ def test_real_annotations_open(real_data):
 
 def test_real_coco_masks_have_their_stated_areas(real_data, tmp_path):
     with tarfile.open(real_data("tiny_coco") / "tiny_coco.tar.gz") as archive:
-        archive.extract(name := "tiny_coco/annotations/instances_train2017.json", tmp_path, filter="data")
+        name = "tiny_coco/annotations/instances_train2017.json"
+        archive.extract(name, tmp_path, filter="data")
     instances = refer.read_instances(tmp_path / name).values()
     for instance, stated in zip(
         instances, json.loads((tmp_path / name).read_text())["annotations"], strict=True

@@ -98,8 +98,10 @@ LAYOUTS = {
 def generated_sets(draw):
     objects = []
     for number, split in enumerate(["train", "test", *draw(st.lists(st.just("val"), max_size=1))], 1):
-        width, height = draw(st.integers(24, 48)), draw(st.integers(24, 48))
-        w, h = draw(st.integers(8, width - 2)), draw(st.integers(8, height - 2))
+        width = draw(st.integers(24, 48))
+        height = draw(st.integers(24, 48))
+        w = draw(st.integers(8, width - 2))
+        h = draw(st.integers(8, height - 2))
         box = (draw(st.integers(0, width - w)), draw(st.integers(0, height - h)), w, h)
         words = draw(
             st.lists(st.sampled_from(["cup", "left,", '"big"', "café", "=1"]), min_size=1, max_size=4)

@@ -55,11 +55,14 @@ def unused_upstream(name):
 
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_a_published_recipe(name):
-    config, expected, is_mcn = load_config(PROJECT, name), PUBLISHED[name], name == "refcoco_mcn"
+    config = load_config(PROJECT, name)
+    expected = PUBLISHED[name]
+    is_mcn = name == "refcoco_mcn"
     # The recipe for fine-tuning takes its vectors from init.weights.
     config.text.vectors = "" if name == "refcoco_finetune" else "glove.txt"
     built = task.build(config, {"examples": OBJECTS})
-    plan, per_epoch = built.recipe, expected["updates"]
+    plan = built.recipe
+    per_epoch = expected["updates"]
     assert (plan.batch_size, plan.accumulate, plan.batches_per_epoch) == (expected["batch"], 1, per_epoch)
     assert plan.total_batches == expected["epochs"] * per_epoch
     assert (plan.clip_norm, plan.precision, plan.sync_bn) == (0.15, "float32", is_mcn)
@@ -83,13 +86,15 @@ def test_a_published_recipe(name):
         plan.total_batches * 4 // 5,
         plan.total_batches - 1,
     ):
-        state, clock = built.optimizer.init(params), plan.clock(update, update)
+        state = built.optimizer.init(params)
+        clock = plan.clock(update, update)
         moved, _ = optim.apply_gradients(built.optimizer, dict(params), state, params, clock)
         rate = upstreams_rate(name, update, per_epoch, expected["epochs"])
         assert float(1 - moved["conv.weight"]) == pytest.approx(rate, rel=1e-5)
     assert (config.optim.betas, config.optim.eps) == ((0.9, 0.98), 1e-9)
 
-    shapes, trained = built.blueprint.shapes()["params"], trainable_names(built)
+    shapes = built.blueprint.shapes()["params"]
+    trained = trainable_names(built)
     stages = tuple(f"backbone.stages.{stage}." for stage in range(expected["frozen"]))
     assert shapes.keys() - set(trained) == {TABLE, *(x for x in shapes if x.startswith(stages))}
     assert sum(shapes[x].numel() for x in trained) + unused_upstream(name) == expected["trained"]
@@ -110,7 +115,8 @@ def test_each_optimiser_follows_torchs(name, theirs, options):
     layer = torch.nn.Linear(3, 2, dtype=torch.float64)
     params = {f"layer.{key}": x.detach().clone() for key, x in layer.named_parameters()}
     groups = [{"params": [layer.weight], "weight_decay": 0.3}, {"params": [layer.bias], "weight_decay": 0}]
-    reference, state = theirs(groups, lr=0.1, **options), ours.init(params)
+    reference = theirs(groups, lr=0.1, **options)
+    state = ours.init(params)
     for step in range(4):
         for param in layer.parameters():
             param.grad = (3 * param.detach() + step).sin()
@@ -139,7 +145,8 @@ def test_the_average_covers_the_statistics_or_leaves_them_to_the_model(covered):
 
 
 def test_pixels_are_normalised_by_the_given_mean_and_deviation():
-    mean, std = (0.4, 0.5, 0.6), (0.2, 0.3, 0.5)
+    mean = (0.4, 0.5, 0.6)
+    std = (0.2, 0.3, 0.5)
     plain = Grounder(smoke.get_config(), 9).backbone
     given = Grounder(extended(smoke.get_config(), data={"mean": mean, "std": std}), 9).backbone
     given.load_state_dict(plain.state_dict())

@@ -61,18 +61,22 @@ def test_a_run_keeps_both_bests_and_shows_samples(trained):
 def test_every_layout_gives_the_same_scores_with_one_backbone_pass_an_image(
     cli, trained, scenes, tmp_path, monkeypatch
 ):
-    seen, forward = [], Backbone.forward
+    seen = []
+    forward = Backbone.forward
     monkeypatch.setattr(
         Backbone, "forward", lambda self, images: seen.append(len(images)) or forward(self, images)
     )
     expected = scored(cli, tmp_path, trained, "--config.data.splits=test")
     assert sum(seen) == 2 and expected["test/count"] == sum(len(x.sentences) for x in scenes.referents) > 16
 
-    root, rows, records = tmp_path / "data", [], []
+    root = tmp_path / "data"
+    rows = []
+    records = []
     for folder in ("images/train2014", "anns", "masks/mine"):
         (root / folder).mkdir(parents=True)
     for number, referent in enumerate(scenes.referents):
-        name, mask = f"COCO_train2014_{number // 4:012d}.jpg", referent.read_mask(128, 128).numpy()
+        name = f"COCO_train2014_{number // 4:012d}.jpg"
+        mask = referent.read_mask(128, 128).numpy()
         (root / "images/train2014" / name).write_bytes((scenes.root / referent.image).read_bytes())
         np.save(root / f"masks/mine/{number}.npy", mask.astype(np.uint8))
         Image.fromarray(mask).save(root / f"masks/{number}.png")
@@ -144,7 +148,8 @@ def test_finetuning_moves_word_vectors_with_their_words(cli, trained, scenes, tm
         "--config.train.batch_size=4",
     )
     cli(PROJECT, "--config=smoke_mcn", *flags, f"--config.init.weights={trained}", "--workdir=run")
-    old, new = read_weights(str(trained)), read_weights("run")
+    old = read_weights(str(trained))
+    new = read_weights("run")
     assert new.spec["vocabulary"][3:] == ["teal", "square"]
     rows = [x.tensors["text.embedding.weight"][x.spec["vocabulary"].index("square")] for x in (old, new)]
     assert torch.equal(*rows) and (new.tensors["text.embedding.weight"][3] == 7).all()

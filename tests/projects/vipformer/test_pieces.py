@@ -101,9 +101,11 @@ def test_the_princeton_shapes_have_the_documented_split(real_data):
 
 
 def test_a_view_is_a_turn_about_y_at_a_scale_in_range():
-    points, keys = rng.normal(rng.key(0), (64, 50, 3)), rng.key(1, torch.arange(64))
+    points = rng.normal(rng.key(0), (64, 50, 3))
+    keys = rng.key(1, torch.arange(64))
     options = configs.defaults(augment={"shift": 0.0, "noise": 0.0, "thinning": 0.0}).augment
-    viewed, unit = augment.view(points, keys, 50, options), augment.to_unit_sphere(points)
+    viewed = augment.view(points, keys, 50, options)
+    unit = augment.to_unit_sphere(points)
     scales = viewed.norm(dim=2).amax(1)[:, None]
     assert 0.5 <= scales.min() < 0.7 and 1.8 < scales.max() <= 2
     torch.testing.assert_close(viewed[:, :, 1], scales * unit[:, :, 1])
@@ -115,13 +117,15 @@ def test_a_view_is_a_turn_about_y_at_a_scale_in_range():
 def test_c_is_chosen_on_validation_data_whatever_the_test_says():
     # With a tiny C the SVM gives every point the larger class.
     train = Labelled(np.array([[0.0], [0.1], [0.2], [0.3], [1.0]]), np.array([0, 0, 0, 0, 1]))
-    val, test = Labelled(np.array([[1.0]]), np.array([1])), Labelled(np.array([[1.0]]), np.array([0]))
+    val = Labelled(np.array([[1.0]]), np.array([1]))
+    test = Labelled(np.array([[1.0]]), np.array([0]))
     assert evaluators.probe(train, val, None, (1e-4, 100)) == {"top1": 100, "svm_c": 100}
     assert evaluators.probe(train, val, test, (1e-4, 100)) == {"top1": 0, "svm_c": 100}
 
 
 def test_few_shot_queries_are_not_in_the_support_set():
-    labels, noise = np.arange(300) % 6, np.random.default_rng(0).normal(size=(300, 64))
+    labels = np.arange(300) % 6
+    noise = np.random.default_rng(0).normal(size=(300, 64))
     assert np.mean(evaluators.few_shot(Labelled(noise, labels), 5, 10, 20, 10)) == pytest.approx(20, abs=5)
     assert evaluators.few_shot(Labelled(np.eye(6)[labels], labels), 5, 10, 20, 2) == [100, 100]
     assert evaluators.few_shot(Labelled(noise, labels), 10, 10, 20, 10) == []

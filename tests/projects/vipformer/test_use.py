@@ -32,7 +32,8 @@ def own(tmp_path):
     draws = np.random.default_rng(0)
     for name, sides in {"plate": (1, 1, 0.05), "rod": (1, 0.05, 0.05)}.items():
         for split, count in {"train": 11, "test": 3}.items():
-            (folder := tmp_path / "own/set" / name / split).mkdir(parents=True)
+            folder = tmp_path / "own/set" / name / split
+            folder.mkdir(parents=True)
             for number in range(count):
                 np.save(folder / f"s_{number}.npy", draws.normal(size=(20 + 9 * number, 3)) * sides)
                 Image.new("RGB", (9, 7), (number, 0, 0)).save(folder / f"s_{number}_front.png")
@@ -89,7 +90,8 @@ def test_the_export_agrees_with_predict_even_on_repeated_points(cli, pretrained,
         "--config.data.normalize=false",
     )
     clouds = np.random.default_rng(0).normal(size=(3, 48, 3)).astype(np.float32)
-    clouds[1, 24:], clouds[2] = clouds[1, :24], 1
+    clouds[1, 24:] = clouds[1, :24]
+    clouds[2] = 1
     for number, count in enumerate((48, 24, 1)):
         np.save(tmp_path / f"{number}.npy", clouds[number, :count])
     expected = [line["embedding"] for line in cli(PROJECT, *flags, "--mode=predict", "--input=.").lines]
@@ -124,7 +126,8 @@ def test_upstreams_two_files_bring_their_centring(cli, tmp_path):
     ],
 )
 def test_scanobjectnn_scores_weights_under_either_name(cli, pretrained, tmp_path, names):
-    (train := tmp_path / f"data/{names[0]}.h5").parent.mkdir(parents=True)
+    train = tmp_path / f"data/{names[0]}.h5"
+    train.parent.mkdir(parents=True)
     for split, path in (("train", train), ("test", train.with_stem(names[1]))):
         shutil.copy(
             synthetic.folder(smoke.get_config()) / f"modelnet40_ply_hdf5_2048/ply_data_{split}0.h5", path
