@@ -63,6 +63,12 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
+def first_line(error: BaseException, limit: int = 300) -> str:
+    """The start of an error's message, or its type's name if it has none."""
+    message = str(error).strip() or type(error).__name__
+    return message.splitlines()[0][:limit]
+
+
 def abridge(items: Sequence[str], limit: int = 4) -> str:
     """The first few items, and how many more there are."""
     more = f" and {len(items) - limit} more" if len(items) > limit else ""

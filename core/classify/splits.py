@@ -7,12 +7,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from core.data import Source, Subset, Weighted, with_validation
+from core.data.source import holdout_fraction
 from core.data.stratifying import class_counts, held_out, in_fold, rarest_classes
 from core.errors import UserError, abridge
 
 _log = logging.getLogger(__name__)
 
-_DEFAULT_HOLDOUT = 0.1  # For data that has a training split and no other.
+# For data that has a training split and no other.
 _STRONG_IMBALANCE = 10  # The ratio of the largest class to the smallest that gets a warning.
 
 
@@ -71,9 +72,7 @@ def _validation_rows(
     splits: Mapping[str, Source], labels: np.ndarray, groups: np.ndarray | None, holdout: Holdout
 ) -> np.ndarray | None:
     """A mask [N] of the examples to hold out, or None if there is no hold-out or a plain random one."""
-    fraction = holdout.fraction
-    if not fraction and len(splits) == 1:
-        fraction = _DEFAULT_HOLDOUT
+    fraction = holdout_fraction(splits, holdout.fraction)
     if holdout.folds:
         if "val" in splits:
             raise UserError("data.folds makes a validation split, but the data has one. Set data.folds=0.")

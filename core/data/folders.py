@@ -21,6 +21,7 @@ from core.errors import UserError, abridge
 
 __all__ = [
     "FileList",
+    "classes_for",
     "composed",
     "descend",
     "files_in",
@@ -192,6 +193,22 @@ def input_files(path: Path | None, suffixes: Collection[str]) -> list[Path]:
     return list(input_list(path, suffixes))
 
 
+def classes_for(known: Sequence[str], present: Collection[str]) -> list[str]:
+    """The class names for folders of the names `present`, given the classes that any weights have `known`.
+
+    Those of the weights win, unless they are only "0", "1" and so on and the folders have other names.
+    """
+    if list(known) != numbered(len(known)) or set(present) <= set(known):
+        return list(known)
+    if known:
+        _log.warning(
+            "The weights only number their classes, so 0, 1, … are taken to be %s, in sorted order. "
+            "For another order, name each class folder by its number.",
+            abridge(sorted(present)),
+        )
+    return sorted(present)
+
+
 def label_by_folders(
     root: Path, names: Sequence[str], classes: Sequence[str] = (), *, level: int = 1
 ) -> tuple[dict[str, np.ndarray], np.ndarray, list[str]]:
@@ -200,8 +217,7 @@ def label_by_folders(
     Args:
         root: What the paths are relative to, for error messages.
         names: The N paths.
-        classes: Those of trained weights, which then number the folders. If they are only "0", "1" and so on
-            and the folders have other names, the folders' own are taken.
+        classes: Those of trained weights, which then number the folders. See `classes_for`.
         level: Which folder below the split is the class, counted from 1.
 
     Returns:
@@ -214,8 +230,7 @@ def label_by_folders(
         paths = [path[1:] for path in paths]
     file_classes = [path[level - 1] if len(path) >= level else None for path in paths]
     present = {name for name in file_classes if name is not None}
-    if list(classes) == numbered(len(classes)) and not present <= set(classes):
-        classes = sorted(present)
+    classes = classes_for(classes, present)
     unknown = sorted(present - set(classes))
     if unknown:
         raise UserError(f"{root} has classes that the weights were not trained on: {abridge(unknown)}.")

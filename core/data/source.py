@@ -139,10 +139,14 @@ def hold_out(source: Source, fraction: float) -> tuple[Source, Source]:
     return rest, held
 
 
+def holdout_fraction(splits: Mapping[str, Source], fraction: float) -> float:
+    """The fraction itself or, if it is 0 and there is no other split to score, a tenth."""
+    return _DEFAULT_HOLDOUT if not fraction and len(splits) == 1 else fraction
+
+
 def with_validation(splits: Mapping[str, Source], fraction: float) -> dict[str, Source]:
     """Holds out `fraction` of "train" if there is no "val". If "train" is alone, 0 means a tenth."""
-    if not fraction and len(splits) == 1:
-        fraction = _DEFAULT_HOLDOUT
+    fraction = holdout_fraction(splits, fraction)
     if not fraction or "train" not in splits or "val" in splits:
         return dict(splits)
     train, val = hold_out(splits["train"], fraction)

@@ -36,7 +36,8 @@ __all__ = [
 
 _CHUNK_BYTES = 2**16
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")  # As "surrogateescape" marks one.
-_SPACED_NUMBERS = re.compile(r"(?:[-+]?\w+(?:,\d+)?(?:[eE][-+]\d+)?(?: +|$))++")
+# Words and numbers with decimal commas between spaces, perhaps after a file's name.
+_SPACED_NUMBERS = re.compile(r"(?:[^\s,]+\.\w+ +)?(?:[-+]?\w+(?:,\d+)?(?:[eE][-+]\d+)?(?: +|$))++")
 _THOUSANDS_OR_DECIMALS = re.compile(r"[1-9]\d{0,2},\d{3}")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _DELIMITERS = ",;\t|"

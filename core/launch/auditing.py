@@ -51,13 +51,21 @@ def audit(job: Job) -> None:
     _check_same_data(weights, data.spec)
     source = data.splits["train"]
 
-    scores = _losses_and_norms(job, per_example, variables, source)
-    largest_first = (-np.nan_to_num(scores, nan=np.inf)).argsort(0, kind="stable")
-    ranks = largest_first.argsort(0) + 1
-    order = np.lexsort((ranks[:, 0], ranks.sum(1))).tolist()
+    losses, norms = _losses_and_norms(job, per_example, variables, source).T
+    loss_ranks = _ranks(losses)
+    norm_ranks = _ranks(norms)
+    # By the sum of the two ranks, and among equals by the loss.
+    order = np.lexsort((loss_ranks, loss_ranks + norm_ranks)).tolist()
 
     def entry(index: int) -> _Entry:
-        return _Entry(name_of(source, index), index, *scores[index].tolist(), *ranks[index].tolist())
+        return _Entry(
+            input=name_of(source, index),
+            index=index,
+            loss=float(losses[index]),
+            grad_norm=float(norms[index]),
+            loss_rank=int(loss_ranks[index]),
+            grad_norm_rank=int(norm_ranks[index]),
+        )
 
     workdir = job.make_workdir()
     path = workdir.path / "audit.jsonl"
@@ -70,6 +78,12 @@ def audit(job: Job) -> None:
     for example in worst[:_PRINTED]:
         print(f"{example.figures}: {example.input}")
     print(f"Saved all {len(order):,} in {path}, and pictures of the first in {workdir.report_file}")
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    """1 for the largest of `values` [N], and so on. NaN counts as larger than any number."""
+    largest_first = np.argsort(-np.nan_to_num(values, nan=np.inf), kind="stable")
+    return largest_first.argsort() + 1
 
 
 def _check_same_data(weights: Weights, spec: Spec) -> None:

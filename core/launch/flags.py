@@ -5,6 +5,7 @@ They take turns, because the config may come from the workdir that another flag 
 
 import contextlib
 import dataclasses
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -134,7 +135,7 @@ def _share(values: flags.FlagValues) -> None:
 
 def _check_rest(project: Project, values: flags.FlagValues, rest: Sequence[str]) -> None:
     """What absl has left should be --config.KEY arguments, and their values."""
-    for before, argument in zip(["", *rest], rest, strict=False):
+    for before, argument in itertools.pairwise(["", *rest]):
         is_value = _OVERRIDE.fullmatch(before) and not argument.startswith("--")
         if _OVERRIDE.match(argument) or is_value or argument == "--":
             continue

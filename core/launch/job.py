@@ -17,7 +17,7 @@ from core.backbones.describing import remembering
 from core.config import flatten
 from core.data import Spec
 from core.errors import UserError
-from core.launch import authorship, strays
+from core.launch import authorship, unknown_keys
 from core.launch.bases import Lookups
 from core.launch.continuing import check_project
 from core.launch.flags import parse_overrides
@@ -114,17 +114,18 @@ class Job:
         shapes = blueprint.shapes()
         tensors = task.adapt(weights) if to_train and task.adapt else weights.tensors
         unsaved = {name: tensor for name, tensor in weights.unsaved.items() if name in blueprint.names}
-        may_be_missing = task.spare
+        may_be_missing: tuple[str, ...] = ()
         if to_train:
             names = shapes["params"] | shapes["buffers"]
             uncovered = [name for name in names if not fnmatchcase(name, weights.covers)]
-            may_be_missing += (*task.fresh, *uncovered)
+            may_be_missing = (*task.fresh, *uncovered)
         try:
             return fit_weights(
                 under_own_names(blueprint, unsaved | tensors),
                 shapes,
                 weights.origin,
                 fresh=may_be_missing,
+                spare=task.spare,
                 strict=self.config.init.strict or not to_train,
                 optional=blueprint.unsaved,
             )
@@ -154,7 +155,7 @@ def resolve(project: Project, request: Request) -> Job:
         overrides = parse_overrides(starting_config(project, request, held, lookups), request.config_flags)
         request = dataclasses.replace(request, overrides={**request.overrides, **overrides}, config_flags=())
     plan = decide(project, request, held, lookups)
-    complaints = strays.complaints(project, plan.own_keys, has_trained=held.has_trained)
+    complaints = unknown_keys.complaints(project, plan.own_keys, has_trained=held.has_trained)
     plan = dataclasses.replace(plan, warnings=(*plan.warnings, *complaints))
     return Job(project, request, held, plan, workdir, _device(request.device))
 

@@ -13,12 +13,12 @@ import torch
 
 from core import signals
 from core.config import differences
-from core.errors import Diverged, Interrupted, RunError, UnsupportedModule
+from core.errors import Diverged, Interrupted, RunError, UnsupportedModule, first_line
 from core.launch.applying import load_data
 from core.launch.job import Job
+from core.launch.pausing import PausingRun, Wanted
 from core.launch.profiling import training_example
 from core.launch.training import train
-from core.launch.turns import PausingRun, Wanted
 from core.reporting import logs
 from core.task import Task
 from core.train import init_state, make_train_step
@@ -46,7 +46,7 @@ def _program(job: Job, task: Task) -> object:
         return program_of(task, state, batch)
     except (RuntimeError, ValueError, UnsupportedModule) as error:
         # An operator without a rule, recomputation, or too little memory.
-        _log.warning("This task cannot be vmapped: %s", str(error).splitlines()[0][:200])
+        _log.warning("This task cannot be vmapped: %s", first_line(error))
         return None
 
 
@@ -56,15 +56,26 @@ def groups(jobs: Sequence[Job]) -> Iterator[tuple[list[Job], Task]]:
     while waiting:
         alike = [job for job in waiting if _alike(waiting[0], job)]
         waiting = [job for job in waiting if not _alike(alike[0], job)]
-        by_program: dict[object, tuple[list[Job], Task]] = {}
-        stackable = len(alike) > 1 and alike[0].request.vmap != "off"
-        for job in alike:
-            task = job.build(load_data(job, None).spec if stackable else None)
-            program = _program(job, task) if stackable else None
-            stackable = program is not None
-            members, _ = by_program.setdefault(program or id(job), ([], task))
-            members.append(job)
-        yield from by_program.values()
+        if len(alike) > 1 and alike[0].request.vmap != "off":
+            yield from _grouped_by_program(alike)
+        else:
+            yield from _each_alone(alike)
+
+
+def _each_alone(jobs: Sequence[Job]) -> list[tuple[list[Job], Task]]:
+    return [([job], job.build(None)) for job in jobs]
+
+
+def _grouped_by_program(jobs: Sequence[Job]) -> list[tuple[list[Job], Task]]:
+    by_program: dict[object, tuple[list[Job], Task]] = {}
+    for place, job in enumerate(jobs):
+        task = job.build(load_data(job, None).spec)
+        program = _program(job, task)
+        if program is None:  # The rest are alike, and would fail in the same way.
+            return [*by_program.values(), *_each_alone(jobs[place:])]
+        members, _ = by_program.setdefault(program, ([], task))
+        members.append(job)
+    return list(by_program.values())
 
 
 def _seconds(step: Callable[[], Any]) -> float:
@@ -87,13 +98,16 @@ def worth_stacking(job: Job, task: Task, count: int) -> bool:
     states = [state] * count
 
     def together() -> Any:
-        states[:], metrics = zip(*stacked(states, [[batch]] * count), strict=True)
-        return metrics[0]
+        nonlocal states
+        results = stacked(states, [[batch]] * count)
+        states = [new_state for new_state, _ in results]
+        _, metrics = results[0]
+        return metrics
 
     try:
         seconds = _seconds(together)
     except RuntimeError as error:  # Too little memory for all of them.
-        _log.warning("This task cannot be vmapped: %s", str(error).splitlines()[0][:200])
+        _log.warning("This task cannot be vmapped: %s", first_line(error))
         return False
     if job.request.vmap == "on":
         return True

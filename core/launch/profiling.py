@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import statistics
 import time
+from collections.abc import Sequence
 from typing import Any, TypedDict
 
 import torch
@@ -100,13 +101,18 @@ class _FlopCounter(TorchDispatchMode):
         if operator is torch.ops.aten.addmm_:  # torch has a formula only for the out-of-place form.
             operator = torch.ops.aten.addmm
         if operator is torch.ops.aten.convolution_backward:
-            # Each gradient costs what the forward pass does. torch's formula ignores groups.
-            output, inputs, weight, *_, transposed, _, _, wanted = args
-            positions = (inputs if transposed else output)[:, 0].numel()
-            self.total += 2 * positions * weight.numel() * sum(wanted[:2])
+            self.total += _convolution_backward_flops(args)
         elif operator in flop_registry:
             self.total += flop_registry[operator](*args, **(kwargs or {}), out_val=result)
         return result
+
+
+def _convolution_backward_flops(arguments: Sequence[Any]) -> int:
+    """Each of the two gradients costs what the forward pass does. torch's own formula ignores groups."""
+    grad_output, inputs, weight = arguments[:3]
+    transposed, _output_padding, _groups, output_mask = arguments[-4:]
+    positions = (inputs if transposed else grad_output)[:, 0].numel()
+    return 2 * positions * weight.numel() * sum(output_mask[:2])
 
 
 def _count_flops(task: Task, state: State, batch: Batch) -> int:

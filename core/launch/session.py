@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from core import distributed, paths, signals
 from core.errors import CorruptFile, UserError
-from core.launch import authorship, kernels, strays
+from core.launch import authorship, kernels, unknown_keys
 from core.launch.job import Job
 from core.launch.project import Project
 from core.reporting import logs
@@ -63,7 +63,7 @@ def carrying_out(job: Job) -> Iterator[None]:
         with (
             kernels.chosen(job.config.train, job.device),
             distributed.process_group(job.device, job.config.train.timeout_minutes),
-            strays.explained(job.project, job.plan.own_keys),
+            unknown_keys.explained(job.project, job.plan.own_keys),
         ):
             yield
     except CorruptFile as error:

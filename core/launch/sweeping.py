@@ -8,7 +8,7 @@ from typing import Any
 
 from core import signals
 from core.config import flatten
-from core.errors import Diverged, Interrupted, UserError
+from core.errors import Diverged, Interrupted, UserError, first_line
 from core.launch import lockstep, search
 from core.launch.bases import recipe_values
 from core.launch.holdings import survey
@@ -79,7 +79,7 @@ def _recipe_values(job: Job, saved: SweepFile, name: str) -> dict[str, Any]:
     if saved and saved["command"]["config"] == name:
         if "recipe" in saved:
             return saved["recipe"]
-        for run in saved["runs"]:  # A file of format 1 lacks them, but any of its runs has them.
+        for run in saved["runs"]:  # The file may lack them, but any of its runs has them.
             held = survey(Workdir(job.held.path / run["workdir"]), verify=False)
             if held.has_trained and held.config:
                 return recipe_values(job.project, held)
@@ -136,7 +136,7 @@ class _Sweep:
 
     def _note_divergence(self, job: Job, error: Diverged) -> None:
         self._diverged.add(_name(job))
-        _log.warning("%s: %s", describe(self._settings(job)), str(error).splitlines()[0])
+        _log.warning("%s: %s", describe(self._settings(job)), first_line(error))
 
     def _settings(self, job: Job) -> dict[str, Any]:
         values = flatten(job.config)

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator, Sequence
 
 from core.config import flatten
-from core.errors import RunError
+from core.errors import RunError, first_line
 from core.launch.job import Job
 from core.storage import Workdir
 from core.writers import RunInfo, Writer, chosen
@@ -56,4 +56,4 @@ def catch_up(job: Job, workdir: Workdir) -> None:
             _log.info("Sending the run to %s.", " and ".join(names))
             send_results(writer, workdir)
     except RunError as error:
-        _log.warning("The run was not sent to %s. %s", " and ".join(names), str(error).splitlines()[0])
+        _log.warning("The run was not sent to %s. %s", " and ".join(names), first_line(error))

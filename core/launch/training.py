@@ -14,7 +14,7 @@ from core.data import Data
 from core.data.overlaps import warn_of_overlaps
 from core.data.overview import overview
 from core.distributed.group import patiently
-from core.errors import Interrupted, RunError, UserError
+from core.errors import Interrupted, RunError, UserError, first_line
 from core.launch import kernels, starting, tracking
 from core.launch.applying import left_out, load_data, make_runner
 from core.launch.continuing import lengths_of
@@ -67,7 +67,9 @@ def train_and_print(job: Job) -> None:
 
 
 def train(job: Job, step: TrainStep | None = None) -> Workdir:
-    """Nothing is written until the config, the data and the weights have proved sound.
+    """Starts, branches or resumes the job's run, evaluates it, and returns its workdir.
+
+    Nothing is written until the config, the data and the weights have proved sound.
 
     Args:
         step: Takes the steps in place of the task's own.
@@ -143,7 +145,7 @@ def _show(job: Job) -> Workdir:
         try:
             write_report(workdir)
         except RunError as error:
-            _log.warning("report.html is missing, and was not written again. %s", str(error).splitlines()[0])
+            _log.warning("report.html is missing, and was not written again. %s", first_line(error))
     return workdir
 
 

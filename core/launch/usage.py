@@ -29,7 +29,8 @@ def usage(project: Project, config: ConfigDict) -> str:
         },
     }
     synopsis = "[--config=NAME_OR_FILE] [--config.KEY=VALUE ...] [--workdir=DIR] [--mode=MODE]"
-    return "\n\n".join([f"{project.name}: {synopsis}", *map(_section, sections, sections.values())])
+    paragraphs = [_section(title, rows) for title, rows in sections.items()]
+    return "\n\n".join([f"{project.name}: {synopsis}", *paragraphs])
 
 
 def _headline(project: Project, name: str) -> str:

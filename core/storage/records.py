@@ -30,7 +30,7 @@ class Description(TypedDict, total=False):
     Attributes:
         recipe: The name or file of the config that the run started from.
         changes: (the recipe's value, the run's) for each dotted key in which they differ.
-        branch: None if the run is no branch. A run of format 1 may lack the key, and does not say.
+        branch: None if the run is no branch. Without the key, that is not known.
         extended_to: The lengths that the last --extend asked for.
         flags: A hash of the value of each flag that the user's code defines.
     """

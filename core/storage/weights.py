@@ -180,6 +180,7 @@ def fit_weights(
     origin: str,
     *,
     fresh: Sequence[str] = (),
+    spare: Sequence[str] = (),
     strict: bool = True,
     optional: Collection[str] = (),
 ) -> Params:
@@ -190,6 +191,7 @@ def fit_weights(
         shapes: The model's variables, of which only the names and shapes are used.
         origin: Where the tensors came from, for messages.
         fresh: Shell patterns of names that may be missing, unexpected or of another shape, as a new head's.
+        spare: Patterns of further names that may be unexpected.
         strict: Whether any other mismatch is an error. It always is if nothing matches.
         optional: Names that may be missing, since the model's constructor supplies them.
 
@@ -219,7 +221,7 @@ def fit_weights(
             if name in tensors
         ],
         "missing": [name for name in required if name not in tensors],
-        "not in the model": _not_matching(unexpected, fresh),
+        "not in the model": _not_matching(unexpected, (*fresh, *spare)),
     }
     if not matching or (strict and any(problems.values())):
         lines = [f"  {kind}: {abridge(names, 2)}" for kind, names in problems.items() if names]

@@ -53,6 +53,14 @@ class Gradients(_GradientsTuple):
     batches: int = 1
     cuts: Mapping[str, Cut] = {}
 
+    def _replace(self, /, **changes: Any) -> "Gradients":  # type: ignore[override]
+        """A copy with some attributes changed. A named tuple's own would lose those that do not unpack."""
+        values = self._asdict() | vars(self) | changes
+        values.pop("norm", None)
+        copy = Gradients(*(values.pop(name) for name in self._fields))
+        vars(copy).update(values)
+        return copy
+
     @functools.cached_property
     def norm(self) -> Tensor:
         """The L2 norm of the whole gradient. With sharded parameters, all processes must ask together."""

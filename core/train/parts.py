@@ -31,7 +31,7 @@ TrainStep: TypeAlias = Callable[[State, Any], tuple[State, dict[str, Tensor]]]
 
 
 class StepParts:
-    """What `Task.make_step` is given. No method changes its arguments. The usual step is:
+    """What `Task.make_step` is given. No method changes its arguments. The usual step amounts to:
 
         found = gradients(state, batches)  # gradients = parts.gradient_fn(), made once.
         return parts.finish(state, parts.update(state, found), found)

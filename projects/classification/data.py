@@ -1,6 +1,7 @@
 """Builds the splits and the spec, from a standard data set or a folder of images."""
 
 import functools
+import logging
 import statistics
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from core import backbones, classify
 from core.data import Data, Screen, class_folders, open_root
 from core.data.folders import FileList, numbered
 from core.data.images import IMAGE_SUFFIXES, decode_image, image_size
-from core.errors import UserError
+from core.errors import UserError, abridge
 from core.paths import user_path
 from projects.classification import configs, layouts
 from projects.classification.datasets import DATASETS, Storage, read_dataset
@@ -22,6 +23,7 @@ from projects.classification.preprocessing import Preprocessing
 from projects.classification.source import Images
 from projects.classification.spec import ImageSpec
 
+_log = logging.getLogger(__name__)
 _IMAGENET_SIZE = 224
 _IMAGENET_CLASSES = 1000
 _IMAGENET_EXAMPLES = 1_281_167
@@ -94,6 +96,18 @@ def _load_standard_set(config: ConfigDict, spec: ImageSpec | None) -> _Found:
         download=config.data.download,
     )
     splits, classes = read_dataset(config.data.dataset, storage)
+    known_classes = spec.get("classes", []) if spec else []
+    if known_classes != classes and sorted(known_classes) == sorted(classes):
+        new_labels = np.array([known_classes.index(name) for name in classes])
+        splits = {name: split._replace(labels=new_labels[split.labels]) for name, split in splits.items()}
+        classes = known_classes
+    elif known_classes not in (classes, numbered(len(known_classes))):
+        _log.warning(
+            "The weights' classes, %s, are taken to be %s, in that order. If theirs is another, the scores "
+            "are wrong.",
+            abridge(known_classes),
+            abridge(classes),
+        )
     stored_size = list(splits["train"].images.shape[-2:])
     found = ImageSpec(
         classes=classes, multi_label=False, stored_size=stored_size, image_size=max(stored_size)
@@ -128,6 +142,7 @@ def _load_files(config: ConfigDict, spec: ImageSpec | None, screen: Screen) -> _
     found = ImageSpec(classes=listing.classes, multi_label=multi_label)
     if listing.unsplit is not None:
         found["unsplit"] = listing.unsplit
+        found["unsplit_sample"] = list(listing.unsplit_sample)
     if spec is None:
         stride = STRIDES.get(config.model.name, 1)
         found["image_size"] = _suitable_size(listing.splits["train"].files, stride)

@@ -66,7 +66,11 @@ class Preprocessing:
         if backbones.is_pretrained(config.model.name):
             own_view = backbones.describe_images(config.model.name, spec)["view"]
             size = data.image_size or own_view["size"]
-            view = own_view | {"size": size, "resize": own_view["resize"] * size // own_view["size"]}
+            view = own_view | {
+                "size": size,
+                "resize": own_view["resize"] * size // own_view["size"],
+                "interpolation": data.interpolation or own_view["interpolation"],
+            }
             mean = _per_channel("data.mean", data.mean or own_view["mean"], channels=3)
             std = _per_channel("data.std", data.std or own_view["std"], channels=3)
             # Padding would leave a small image small, where a pretrained model expects it to fill the input.

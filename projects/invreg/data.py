@@ -66,11 +66,14 @@ class _Loader:
 
     def __init__(self, config: ConfigDict) -> None:
         self.config = config
+        self.label_rules = class_folders.LabelRules.from_config(config)
         self.options = config.data
         self.screen = Screen(config)
         self.is_synthetic = self.options.synthetic_identities > 0 and not self.options.root
         if self.is_synthetic:
-            self.root = synthetic.folder(config)
+            self.root = synthetic.folder(
+                config.data.synthetic_identities, config.data.image_size, config.data.cache_dir
+            )
         else:
             self.root = open_root(config, _LAYOUT, in_place=IMAGE_SUFFIXES)
         self.chain = layout.descent(self.root)
@@ -166,13 +169,13 @@ class _Loader:
         return self._scan(folder, names)
 
     def _identity_folders(self, folder: Path) -> list[str]:
-        names = folders_at(folder, max(1, self.options.label_level))
-        class_folders.check_names(self.config, folder, names, "identities")
+        names = folders_at(folder, self.label_rules.level)
+        class_folders.check_names(self.label_rules, folder, names, "identities")
         return identities.with_enough_images(folder, names, self.options.min_images, self.screen)
 
     def _scan(self, folder: Path, names: list[str]) -> People:
-        people = identities.scan_people(folder, names, max(1, self.options.label_level), self.screen)
-        class_folders.warn_of_deeper_level(self.config, folder, people.files.folders(), "identities")
+        people = identities.scan_people(folder, names, self.label_rules.level, self.screen)
+        class_folders.warn_of_deeper_level(self.label_rules, folder, people.files.folders(), "identities")
         return people
 
     def _report_unused(self, training: Store, pair_lists: PairLists) -> None:

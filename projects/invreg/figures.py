@@ -30,7 +30,7 @@ def roc_curves(groups: Mapping[str, Trials]) -> list[Html]:
         # Thresholds that just accept 1 … all impostor pairs, evenly spaced on the logarithmic axis.
         counts = np.unique(np.geomspace(1, len(impostors), _ROC_POINTS).astype(int))
         thresholds = np.nextafter(impostors[counts - 1], np.inf)
-        log_far = np.log10(trials.rate(False, thresholds))
-        tar = 100 * trials.rate(True, thresholds)
+        log_far = np.log10(trials.false_accept_rate(thresholds))
+        tar = 100 * trials.true_accept_rate(thresholds)
         curves[name] = np.stack([log_far, tar], 1)
     return [chart("ROC: true accepts, in percent", curves, "log₁₀ of the false accept rate")]

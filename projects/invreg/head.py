@@ -24,10 +24,6 @@ INITIAL_STD = 0.01
 _LEAST_SQUARED_SINE = 1e-12  # The square root's slope is infinite at 0.
 _SOFTPLUS_LINEAR_ABOVE = 50  # torch's 20 is not exact in float64.
 
-# Aliases.
-Confusions = FalsePositives
-find_confusions = find_false_positives
-
 
 class Scores(NamedTuple):
     """What the head gives for each example.
@@ -157,14 +153,15 @@ class MarginHead(nn.Module):
         is_below_pi = t > -math.cos(m)
         return torch.where(is_below_pi, t * math.cos(m) - sine * math.sin(m), t - m * math.sin(m))
 
-    def false_positive_rate(
+    def mean_squared_false_positive(
         self, unit: Tensor, margined: Tensor, rivals: Tensor, found: FalsePositives
     ) -> Tensor:
-        """CIFP's r [B]. The arguments are those of `false_positive_sums`."""
+        """CIFP's r [B]: the mean squared cosine of each example's false positives, or 0 if it has none.
+
+        The arguments are those of `false_positive_sums`.
+        """
         total, count = self.false_positive_sums(unit, margined, rivals, found)
         return total / count.clamp(min=1)
-
-    confusion = false_positive_rate
 
     def false_positive_sums(
         self, unit: Tensor, margined: Tensor, rivals: Tensor, found: FalsePositives
@@ -202,5 +199,5 @@ class MarginHead(nn.Module):
             return self.scale * margined
         # CIFP's factor 1 + t passes its gradient to the embedding, but not to the kernel.
         factor = 1 + _paired_cosines(unit, targets.detach())
-        rate = self.false_positive_rate(unit, margined, rivals, false_positives)
+        rate = self.mean_squared_false_positive(unit, margined, rivals, false_positives)
         return self.scale * (margined - factor * rate)

@@ -21,14 +21,14 @@ from projects.invreg import figures
 from projects.invreg.crops import read_face, warn_of_photograph
 from projects.invreg.faces import UNKNOWN, Faces, PairedFaces, PairList
 from projects.invreg.pairs import open_pairs
-from projects.invreg.verification import Trials, score_groups, squared_distances, unit_embeddings
+from projects.invreg.verification import Trials, score_groups, unit_embeddings
 
 _PAIRS_AT_ONCE = 2048
 _PIXEL_MIDPOINT = 127.5
 _EMBEDDING_DECIMALS = 7
 
 Groups: TypeAlias = Mapping[str, tuple[np.ndarray, np.ndarray]]
-"""As `PairedFaces.groups`."""
+"""For each group, its n pairs as rows of the faces [n, 2], and whether each is genuine [n]."""
 Prediction: TypeAlias = dict[str, Any]
 """A JSON object."""
 
@@ -61,9 +61,9 @@ def _pair_distances(sums: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     distances = []
     # A few thousand pairs at a time, so that the embeddings are never all in float64.
     for chunk in np.array_split(pairs, 1 + len(pairs) // _PAIRS_AT_ONCE):
-        unit = unit_embeddings(sums[chunk.ravel(), None])
-        neighbours = np.arange(chunk.size).reshape(-1, 2)
-        distances.append(squared_distances(unit, neighbours))
+        first = unit_embeddings(sums[chunk[:, 0], None])
+        second = unit_embeddings(sums[chunk[:, 1], None])
+        distances.append(np.square(first - second).sum(1))
     return np.concatenate(distances)
 
 

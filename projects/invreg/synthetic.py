@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from ml_collections import ConfigDict
 from torch import Tensor
 
 from core import rng
@@ -30,12 +29,10 @@ _STEADY = 0.06
 _RANDOM = 1
 
 
-def folder(config: ConfigDict) -> Path:
-    """The data root for `data.synthetic_identities` people, of whom the last fifth are the minority."""
-    people = config.data.synthetic_identities
-    size = config.data.image_size
+def folder(people: int, size: int, cache_dir: str) -> Path:
+    """A data root with faces of this side for so many people, of whom the last fifth are the minority."""
     write = functools.partial(_write, people=people, size=size)
-    return cached_folder(config.data.cache_dir, f"synthetic-faces-v1-{people}-{size}", write)
+    return cached_folder(cache_dir, f"synthetic-faces-v1-{people}-{size}", write)
 
 
 def groups(people: int) -> np.ndarray:

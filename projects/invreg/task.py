@@ -21,15 +21,30 @@ from projects.invreg.spec import FaceSpec
 
 
 class FaceModel(nn.Module):
-    """The config's `backbone`, and its `head` over so many `identities`. With 0 there is no head."""
+    """The `backbone` that embeds a face, and the margin `head` over the training identities, if any."""
 
-    def __init__(self, config: ConfigDict, identities: int) -> None:
+    def __init__(self, backbone: IResNet, head: MarginHead | None) -> None:
         super().__init__()
-        self.backbone = IResNet(image_size=config.data.image_size, **config.model)
-        if identities:
-            options = config.head.to_dict()
-            del options["sample_rate"]  # The core does the sampling.
-            self.head = MarginHead(config.model.embedding_size, identities, **options)
+        self.backbone = backbone
+        if head is not None:
+            self.head = head
+
+
+def build_model(config: ConfigDict, identities: int) -> FaceModel:
+    """The config's model for so many identities. With 0, as for a lone backbone's weights, it has no head."""
+    backbone = IResNet(image_size=config.data.image_size, **config.model)
+    if not identities:
+        return FaceModel(backbone, None)
+    head = MarginHead(
+        config.model.embedding_size,
+        identities,
+        margin_type=config.head.margin_type,
+        scale=config.head.scale,
+        margin=config.head.margin,
+        cifp=config.head.cifp,
+        sharded=config.head.sharded,
+    )
+    return FaceModel(backbone, head)
 
 
 def objective(penalty: invariance.Penalty | None, scores: Scores, batch: Batch, context: Context) -> Terms:
@@ -112,7 +127,7 @@ def build(config: ConfigDict, spec: FaceSpec | None = None) -> Task:
     backbone = optim.matching("backbone.*")
 
     return Task(
-        model=functools.partial(FaceModel, config, identities),
+        model=functools.partial(build_model, config, identities),
         loss=functools.partial(_loss, penalty),
         optimizer=recipe.optimizer(config),
         recipe=Recipe.from_config(config, spec["examples"], drop_last=True, clipped=backbone),

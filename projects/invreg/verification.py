@@ -27,8 +27,15 @@ class Trials(NamedTuple):
         """How many genuine pairs (if `same`) or impostor pairs each threshold accepts."""
         return np.searchsorted(np.sort(self.distances[self.same == same]), thresholds, "left")
 
-    def rate(self, same: bool, thresholds: np.ndarray | float) -> np.ndarray:
-        """TAR (if `same`) or FAR at each threshold. It is NaN without such pairs."""
+    def true_accept_rate(self, thresholds: np.ndarray | float) -> np.ndarray:
+        """TAR at each threshold, in 0 … 1. It is NaN without genuine pairs."""
+        return self._accept_rate(True, thresholds)
+
+    def false_accept_rate(self, thresholds: np.ndarray | float) -> np.ndarray:
+        """FAR at each threshold, in 0 … 1. It is NaN without impostor pairs."""
+        return self._accept_rate(False, thresholds)
+
+    def _accept_rate(self, same: bool, thresholds: np.ndarray | float) -> np.ndarray:
         count = (self.same == same).sum()
         if count == 0:
             return np.full(np.shape(thresholds), np.nan)
@@ -42,7 +49,7 @@ class Trials(NamedTuple):
 
     def threshold_at(self, far: float) -> float:
         """Where FAR passes `far`, interpolated on a grid of 0.001. If it never does, the grid's end."""
-        rates = self.rate(False, _FAR_THRESHOLDS)
+        rates = self.false_accept_rate(_FAR_THRESHOLDS)
         within_target = int((rates <= far).sum())
         if within_target in (0, len(rates)):
             return _FAR_THRESHOLDS[-1]
@@ -93,8 +100,8 @@ def cross_validate(trials: Trials, far: float) -> dict[str, np.ndarray]:
             {
                 "accuracy": np.mean(is_accepted == fold.same),
                 "threshold": threshold,
-                "tar": fold.rate(True, far_threshold),
-                "far": fold.rate(False, far_threshold),
+                "tar": fold.true_accept_rate(far_threshold),
+                "far": fold.false_accept_rate(far_threshold),
                 "far_threshold": far_threshold,
             }
         )
@@ -144,7 +151,7 @@ def score_groups(groups: Mapping[str, Trials], far: float) -> dict[str, float]:
     for group, trials in groups.items():
         for metric, value in by_group[group].items():
             results[f"{group}/{metric}"] = value
-        results[f"{group}/shared_far"] = 100 * float(trials.rate(False, shared_threshold))
-        results[f"{group}/shared_frr"] = 100 * float(1 - trials.rate(True, shared_threshold))
+        results[f"{group}/shared_far"] = 100 * float(trials.false_accept_rate(shared_threshold))
+        results[f"{group}/shared_frr"] = 100 * float(1 - trials.true_accept_rate(shared_threshold))
         results[f"{group}/count"] = len(trials.same)
     return results

@@ -63,7 +63,7 @@ def load(config: ConfigDict, spec: SkeletonSpec | None = None) -> Data:
     )
     generator = ""
     if config.data.synthetic_clips and not config.data.root:
-        folder = synthetic.folder(config)
+        folder = synthetic.folder(config.data.synthetic_clips, config.data.cache_dir)
         generator = folder.name
         found = file_sets.read_ntu(reading, folder, is_synthetic=True)
     else:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from ml_collections import ConfigDict
 from torch import Tensor
 
 from core import rng
@@ -106,8 +105,7 @@ def _write(root: Path, count: int) -> None:
         ntu.write_skeleton(root / name, _clip(rng.key(0, "clip", number), actions[label]).numpy())
 
 
-def folder(config: ConfigDict) -> Path:
-    """A data root with `data.synthetic_clips` recordings, which is written into the cache on first use."""
-    count = config.data.synthetic_clips
+def folder(count: int, cache_dir: str) -> Path:
+    """A data root with so many recordings, which is written into the cache on first use."""
     write = functools.partial(_write, count=count)
-    return cached_folder(config.data.cache_dir, f"synthetic-motions-v1-{count}", write)
+    return cached_folder(cache_dir, f"synthetic-motions-v1-{count}", write)

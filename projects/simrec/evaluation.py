@@ -69,7 +69,11 @@ def _means_over_ranks(totals: Mapping[str, float], count: int) -> dict[str, floa
 def _ground_sentences(
     model: Grounder, batch: Batch, *, decoder: Decoder, side: int, shuffled: bool
 ) -> dict[str, tuple[Tensor, ...]]:
-    """`Decoder.on_canvas` for the batch's "tokens" and any "shuffled_tokens", with one backbone pass."""
+    """`Decoder.on_canvas` for the batch's "tokens" and any "shuffled_tokens", with one backbone pass.
+
+    The batch has B images and, for all of them together, S sentences [S, L]. "image_row" [S] says which
+    image each sentence is about.
+    """
     image_maps = feature_cache.cached_maps(batch) or model.backbone(batch["image"] / 255)
     sentence_maps = [maps[batch["image_row"]] for maps in image_maps]
     names = ("tokens", "shuffled_tokens") if shuffled else ("tokens",)

@@ -130,7 +130,7 @@ def mcn_terms(
 
         detection + mask_weight · Σ_pixels BCE / 640 − consistency_weight · ln(E + 1e-6),
 
-    where E is the consistency energy, `outputs.agreement`.
+    where E is the consistency energy, `outputs.energy`.
 
     Args:
         anchors: [A, 2] widths and heights, in pixels.
@@ -145,8 +145,8 @@ def mcn_terms(
     segmentation = _bce(outputs.mask_logits, masks).sum((1, 2)) / _MASK_DIVISOR
     loss = detection + options.mask_weight * segmentation
     parts = {"detection": detection, "segmentation": segmentation}
-    if outputs.agreement is not None:
-        parts["consistency"] = -torch.log(outputs.agreement.clamp(min=0) + 1e-6)
+    if outputs.energy is not None:
+        parts["consistency"] = -torch.log(outputs.energy.clamp(min=0) + 1e-6)
         loss = loss + options.consistency_weight * parts["consistency"]
     values = {"loss": loss} | parts
     return {name: metrics.weighted(value, weight) for name, value in values.items()}

@@ -49,7 +49,9 @@ def load(config: ConfigDict, spec: ShapeSpec | None = None) -> Data:
     layout = layouts.LAYOUTS[config.data.dataset]
     is_synthetic = configs.is_synthetic(config)
     if is_synthetic:
-        root = synthetic.folder(config)
+        root = synthetic.folder(
+            config.data.synthetic_shapes, config.data.stored_points, config.data.cache_dir
+        )
     else:
         fits = functools.partial(layouts.fits, config)
         root = open_root(config, layout, fits, in_place=SHAPE_SUFFIXES | IMAGE_SUFFIXES)

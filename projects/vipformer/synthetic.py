@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from ml_collections import ConfigDict
 from torch import Tensor
 
 from core import rng
@@ -36,12 +35,10 @@ _RENDERING_SIDE = 32
 _CAMERA_TILT = 0.4
 
 
-def folder(config: ConfigDict) -> Path:
-    """A data root with `data.synthetic_shapes` rendered shapes, and half as many in each labelled split."""
-    shapes = config.data.synthetic_shapes
-    points = config.data.stored_points
+def folder(shapes: int, points: int, cache_dir: str) -> Path:
+    """A data root with so many rendered shapes, and half as many in each labelled split."""
     write = functools.partial(_write, shapes=shapes, points=points)
-    return cached_folder(config.data.cache_dir, f"synthetic-shapes-v1-{shapes}-{points}", write)
+    return cached_folder(cache_dir, f"synthetic-shapes-v1-{shapes}-{points}", write)
 
 
 def sample_shape(key: Tensor, label: int, count: int) -> tuple[Tensor, Tensor]:

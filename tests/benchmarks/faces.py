@@ -9,7 +9,7 @@ from core.optim import Clock
 from core.task import Context
 from core.train import init_state, make_train_step
 from projects.invreg import configs, partitions, recipe
-from projects.invreg.task import FaceModel, objective
+from projects.invreg.task import build_model, objective
 from tests.benchmarks.baselines import written_out_objective
 from tests.benchmarks.measuring import Row, growth_mb, in_new_process, in_turns, ratios
 
@@ -22,7 +22,7 @@ def _head():
     config = configs.defaults()
     key = rng.key(0)
     penalty = recipe.penalty(config)
-    head = FaceModel(config, IDENTITIES).head
+    head = build_model(config, IDENTITIES).head
     embeddings = rng.normal(key, (BATCH, config.model.embedding_size)).requires_grad_()
     batch = {"label": rng.randint(key, IDENTITIES, (BATCH,)), "weight": torch.ones(BATCH)}
     extras = {"partitions": rng.normal(key, (3, IDENTITIES, 2)), "active": torch.ones(3, dtype=torch.bool)}

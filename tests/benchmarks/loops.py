@@ -20,8 +20,8 @@ from torch import nn
 from core.data import Data
 from core.errors import Interrupted
 from core.launch.applying import load_data
+from core.launch.pausing import PausingRun
 from core.launch.training import train
-from core.launch.turns import PausingRun
 from core.reporting.machine import peak_mb
 from core.train import fit, init_state, make_train_step
 from tests.benchmarks.baselines import PerImageTransforms

@@ -63,8 +63,20 @@ def table(root, config):
     (root / "boxes.csv").write_text("\n".join(["image,text,x,y,w,h,split", *rows]))
 
 
+SIZE_KEYS = {
+    faces: ("synthetic_identities", "image_size"),
+    shapes: ("synthetic_shapes", "stored_points"),
+    motions: ("synthetic_clips",),
+    scenes: ("synthetic_scenes",),
+}
+
+
 def copy_of(synthetic):
-    return lambda root, config: shutil.copytree(synthetic.folder(config), root)
+    def fill(root, config):
+        sizes = [config.data[key] for key in SIZE_KEYS[synthetic]]
+        shutil.copytree(synthetic.folder(*sizes, cache_dir=""), root)
+
+    return fill
 
 
 class Layout(NamedTuple):

@@ -115,7 +115,7 @@ def rectangles(corners, side):
 def mcn_outputs(terms, outputs):
     named = {"loss": "loss", "loss_det": "detection", "loss_seg": "segmentation"}
     return {theirs: terms[ours].mean() for theirs, ours in named.items()} | {
-        "consistency_per_sample": -(outputs.agreement + 1e-6).log()
+        "consistency_per_sample": -(outputs.energy + 1e-6).log()
     }
 
 

@@ -10,11 +10,11 @@ import numpy as np
 from core.data import Screen, class_folders
 from core.data.folders import (
     FileList,
+    classes_for,
     composed,
     files_in,
     find_splits,
     folders_at,
-    numbered,
     scan_classes,
     split_in_name,
     splits_among,
@@ -23,11 +23,12 @@ from core.data.folders import (
     walk,
 )
 from core.data.images import IMAGE_SUFFIXES
-from core.errors import UserError, abridge
+from core.errors import UserError
 from projects.classification.layouts.class_names import check_class_folders
 from projects.classification.layouts.listing import LAYOUT, LabelledFiles, LayoutOptions, Listing
 from projects.classification.layouts.table_splits import read_flat_split
 from projects.classification.layouts.tables import find_tables
+from projects.classification.layouts.unsplit import as_training_or_test
 from projects.classification.spec import ImageSpec
 from third_party import imagenet
 
@@ -53,11 +54,7 @@ def read_folders(options: LayoutOptions, root: Path, spec: ImageSpec | None, scr
 
     screen.layout = f"<class>/ in {root}"
     listing = _read_splits(options, root, {"train": root}, known_classes, screen)
-    everything = listing.splits["train"]
-    sizes = _folder_sizes(root, everything.files)
-    if spec is None or spec.get("unsplit") == sizes:
-        return listing._replace(unsplit=sizes)
-    return listing._replace(splits={"test": everything})
+    return as_training_or_test(listing, _folder_sizes(root, listing.splits["train"].files), spec)
 
 
 def has_inner_splits(options: LayoutOptions, root: Path) -> bool:
@@ -172,16 +169,9 @@ def _class_names(folder: Path, label_level: int, known_classes: Sequence[str]) -
         table = imagenet.find_validation_table(folder)
         if table:
             present = sorted({annotation.label for annotation in imagenet.read_labels(table)})
-    if not known_classes:
-        return present
-    if list(known_classes) == numbered(len(present)) and set(present) != set(known_classes):
-        _log.warning(
-            "The weights only number their classes, so 0, 1, … are taken to be %s, in sorted order. "
-            "For another order, name each class folder by its number.",
-            abridge(present),
-        )
-        return present
-    return list(known_classes)
+    if known_classes and len(known_classes) != len(present):
+        return list(known_classes)
+    return classes_for(known_classes, present)
 
 
 def _read_class_folders(

@@ -60,10 +60,11 @@ class Listing(NamedTuple):
     Attributes:
         classes: The C class names.
         groups: Each training image's group, such as its patient, if a table gives those.
-        unsplit: The spec's entry of that name, if the data has no splits and is trained on.
+        unsplit, unsplit_sample: For the spec, if the data has no splits and is trained on.
     """
 
     splits: dict[str, LabelledFiles]
     classes: list[str]
     groups: np.ndarray | None = None
     unsplit: list[int] | str | None = None
+    unsplit_sample: Sequence[str] = ()

@@ -16,6 +16,7 @@ from core.errors import UserError, abridge
 from projects.classification.layouts.class_names import warn_of_odd_labels
 from projects.classification.layouts.listing import LabelledFiles, Listing, TableOptions
 from projects.classification.layouts.tables import Row, Table, find_tables, read_tables, split_of
+from projects.classification.layouts.unsplit import as_training_or_test
 from projects.classification.spec import ImageSpec
 from third_party import imagenet
 
@@ -48,9 +49,7 @@ def read_listed(
         return Listing(splits, classes, _training_groups(rows))
 
     signature = hashlib.sha256(splits["train"].files.packed.data).hexdigest()[:16]
-    if spec is None or spec.get("unsplit") == signature:
-        return Listing(splits, classes, _training_groups(rows), unsplit=signature)
-    return Listing({"test": splits["train"]}, classes)
+    return as_training_or_test(Listing(splits, classes, _training_groups(rows)), signature, spec)
 
 
 def read_flat_split(

@@ -1,5 +1,7 @@
 """The classifiers. Each maps normalised images [B, C, S, S] to logits [B, classes]."""
 
+import math
+
 from torch import nn
 
 from core.nn import RESNETS, ResNet
@@ -22,7 +24,8 @@ STRIDES = {
 
 def input_size(name: str, size: int) -> int:
     """`size` rounded up to a multiple of the model's stride."""
-    return size + -size % STRIDES[name]
+    stride = STRIDES[name]
+    return math.ceil(size / stride) * stride
 
 
 def output_layer(name: str) -> str:

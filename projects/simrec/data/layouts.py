@@ -23,7 +23,7 @@ def read_annotations(config: ConfigDict) -> Annotations:
     """The annotations under `data.root`, or else synthetic ones."""
     options = config.data
     if is_synthetic(config):
-        root = synthetic.folder(config)
+        root = synthetic.folder(config.data.synthetic_scenes, config.data.cache_dir)
     elif options.dataset == "table":
         has_table = functools.partial(table.tables_in, name=options.table)
         root = open_root(config, table.LAYOUT, has_table, in_place=IMAGE_SUFFIXES)

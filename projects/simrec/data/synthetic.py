@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-from ml_collections import ConfigDict
 from torch import Tensor
 
 from core import rng
@@ -122,8 +121,7 @@ def _write(root: Path, training_scenes: int) -> None:
     (root / "synthetic/refs(synthetic).p").write_bytes(pickle.dumps(refs))
 
 
-def folder(config: ConfigDict) -> Path:
-    """A data root with `data.synthetic_scenes` training scenes, and others for validation and test."""
-    scenes = config.data.synthetic_scenes
+def folder(scenes: int, cache_dir: str) -> Path:
+    """A data root with so many training scenes, and others for validation and test."""
     write = functools.partial(_write, training_scenes=scenes)
-    return cached_folder(config.data.cache_dir, f"synthetic-scenes-v1-{scenes}", write)
+    return cached_folder(cache_dir, f"synthetic-scenes-v1-{scenes}", write)

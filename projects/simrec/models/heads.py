@@ -29,13 +29,13 @@ class Outputs(NamedTuple):
         raw: [B, A, H, W, 5]: the offsets tx, ty, tw, th, and the objectness logit.
         boxes: [B, A, H, W, 4]: (cx, cy, w, h) in the input's pixels.
         mask_logits: [B, 32 H, 32 W], from MCN.
-        agreement: [B], MCN's consistency energy, in training mode.
+        energy: [B], MCN's consistency energy, in training mode.
     """
 
     raw: Tensor
     boxes: Tensor
     mask_logits: Tensor | None = None
-    agreement: Tensor | None = None
+    energy: Tensor | None = None
 
     def best(self) -> Tensor:
         """[B, 5]: (x1, y1, x2, y2, probability) of each example's candidate with the highest objectness."""
@@ -149,12 +149,14 @@ class McnHead(nn.Module):
         """[A, 2]: the anchors' widths and heights, with the dtype and device of `like`."""
         return torch.tensor(self._anchors, dtype=like.dtype).to(like.device, non_blocking=True)
 
-    def forward(self, coarse: Tensor, fine: Tensor, coarse_spread: Tensor, fine_spread: Tensor) -> Outputs:
+    def forward(
+        self, coarse: Tensor, fine: Tensor, coarse_attention: Tensor, fine_attention: Tensor
+    ) -> Outputs:
         """From the two GARANs.
 
         Args:
-            coarse, coarse_spread: The box GARAN's output and attention map, [B, C, H, W].
-            fine, fine_spread: The mask GARAN's, [B, C, 4 H, 4 W].
+            coarse, coarse_attention: The box GARAN's output and attention map, [B, C, H, W].
+            fine, fine_attention: The mask GARAN's, [B, C, 4 H, 4 W].
         """
         raw = _by_candidate(self.box(coarse))
         centres = STRIDE * (cell_origins(raw) + raw[..., :2].sigmoid())
@@ -165,7 +167,7 @@ class McnHead(nn.Module):
             return Outputs(raw, boxes, mask_logits)
 
         # E's sum over pairs of cells factors into one dot product.
-        box_direction = _attended_direction(self.box_focus, coarse_spread)
-        mask_direction = _attended_direction(self.mask_focus, fine_spread)
+        box_direction = _attended_direction(self.box_focus, coarse_attention)
+        mask_direction = _attended_direction(self.mask_focus, fine_attention)
         energy = (1 + (box_direction * mask_direction).sum(1)) / 2
         return Outputs(raw, boxes, mask_logits, energy)

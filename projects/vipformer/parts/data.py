@@ -51,7 +51,9 @@ def load(config: ConfigDict, spec: ShapeSpec | None) -> Data:
     is_synthetic = configs.is_synthetic(config)
     is_published = config.data.dataset == "shapenetpart"
     if is_synthetic:
-        root = synthetic.folder(config)
+        root = synthetic.folder(
+            config.data.synthetic_shapes, config.data.stored_points, config.data.cache_dir
+        )
     else:
         root = open_root(config, _LAYOUT_HELP, functools.partial(shape_sets.is_in, layout=_LAYOUT))
 

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from ml_collections import ConfigDict
 
 from core import rng
 from core.data.cache import cached_folder
@@ -22,12 +21,10 @@ _PART_OF_BOX = {
 }
 
 
-def folder(config: ConfigDict) -> Path:
-    """A data root with `data.synthetic_shapes` training shapes, and half as many to test on."""
-    shapes = config.data.synthetic_shapes
-    points = config.data.stored_points
+def folder(shapes: int, points: int, cache_dir: str) -> Path:
+    """A data root with so many training shapes, and half as many to test on."""
     write = functools.partial(_write, shapes=shapes, points=points)
-    return cached_folder(config.data.cache_dir, f"synthetic-parts-v1-{shapes}-{points}", write)
+    return cached_folder(cache_dir, f"synthetic-parts-v1-{shapes}-{points}", write)
 
 
 def _write(root: Path, shapes: int, points: int) -> None:

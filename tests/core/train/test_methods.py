@@ -13,11 +13,11 @@ from core import rng, testing
 from core.data import ArraySource, Data
 from core.model import materialize
 from core.task import Recipe
-from core.train import fit, init_state, make_train_step
+from core.train import fit, init_state, make_gradient_fn, make_train_step
 from core.train.objective import prepare
 from tests import toy_project
 from tests.conftest import ROOT
-from tests.helpers import double, relative_error, vector
+from tests.helpers import double, relative_error, toy_task, vector
 from tests.processes import results
 from tests.runs import assert_same_run, final_state, rows
 
@@ -194,3 +194,12 @@ def test_a_step_may_not_grow_the_state():
     task = dataclasses.replace(task_of("sam"), make_step=make_step)
     with pytest.raises(ValueError, match="extras/new"):
         make_train_step(task)(init_state(task), task.example_batch())
+
+
+def test_gradients_with_other_values_keep_all_else():
+    task = toy_task()
+    found = make_gradient_fn(task)(init_state(task), [task.example_batch(0), task.example_batch(1)])
+    norm = found.norm
+    doubled = found._replace(grads={name: 2 * grad for name, grad in found.grads.items()})
+    assert doubled.batches == 2
+    torch.testing.assert_close(doubled.norm, 2 * norm)

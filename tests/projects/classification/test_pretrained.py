@@ -3,13 +3,16 @@
 import itertools
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from core import runs
 from core.backbones import describing
+from core.config import extended
 from core.storage import read_weights
+from projects.classification.configs import probe
 from tests import tiny_models
 from tests.helpers import read_json, relative_error, vector, write_image_folder
 from tests.processes import run_command
@@ -41,6 +44,16 @@ def flags(models, config, name, changes):
         "train.log_every": 1,
     }
     return [f"--config={config}"] + [f"--config.{key}={value}" for key, value in (settings | changes).items()]
+
+
+def test_a_given_interpolation_replaces_the_models_own(models):
+    def pixels(**keys):
+        config = extended(probe.get_config(), model={"name": str(models / "dinov2")}, data=keys)
+        config.data.root = str(models / "data")
+        return PROJECT.load_data(config, None).splits["test"].read(np.arange(1), None)["image"]
+
+    assert torch.equal(pixels(interpolation="bicubic"), pixels())
+    assert not torch.equal(pixels(interpolation="nearest"), pixels())
 
 
 def last_weights(workdir):

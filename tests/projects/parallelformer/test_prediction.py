@@ -121,7 +121,7 @@ def test_inputs_unlike_the_training_data_are_reported(cli, tmp_path):
 
 def test_inspect_says_what_was_read_and_draws_it_before_and_after_augmentation(cli, tmp_path):
     sets.write_pyskl(tmp_path / "set", sets.keypoint_set(), scores=True)
-    flags = (*sets.TINY_RUN, *COCO, "--config.data.root=set", "--config.augment.flip=1")
+    flags = (*sets.TINY_RUN, *COCO, "--config.data.root=set", "--config.augment.move=1")
     result = cli(PROJECT, *flags, "--mode=inspect", "--workdir=run")
     assert "2-D joints with confidences" in result.out
     pictures = re.findall(r'src="(data:image[^"]+)"', (tmp_path / "run/inspect.html").read_text())

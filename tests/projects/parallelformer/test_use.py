@@ -86,7 +86,8 @@ def test_predictions_and_the_export_derive_the_stream_as_the_evaluation_does(cli
     workdir = streams / "velocity"
     scores = saved_scores(workdir)
     config = smoke_finetune.get_config()
-    rows = cli(PROJECT, f"--workdir={workdir}", "--mode=predict", f"--input={synthetic.folder(config)}").lines
+    clips = synthetic.folder(config.data.synthetic_clips, cache_dir="")
+    rows = cli(PROJECT, f"--workdir={workdir}", "--mode=predict", f"--input={clips}").lines
     by_file = {row["input"].rpartition("/")[2]: row for row in rows}
     for name, logits in zip(scores["id"], torch.tensor(scores["logits"]), strict=True):
         assert by_file[name]["label"] == scores["classes"][logits.argmax()]

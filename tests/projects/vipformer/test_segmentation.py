@@ -10,7 +10,6 @@ from safetensors.torch import load_file
 from sklearn.metrics import jaccard_score
 
 from core import rng
-from projects.vipformer.configs import smoke_parts
 from projects.vipformer.main import PROJECT
 from projects.vipformer.parts import scoring, synthetic
 from projects.vipformer.parts.task import point_losses
@@ -61,7 +60,7 @@ def test_from_pretraining_to_predictions_that_give_the_scores_and_an_export(cli,
     assert torch.equal(started["point.context.0.weight"], pretrained["point.context.0.weight"])
     cli(PROJECT, *flags, "--config.optim.lr=0.02", "--workdir=run")
 
-    with h5py.File(synthetic.folder(smoke_parts.get_config()) / "ply_data_test0.h5") as file:
+    with h5py.File(synthetic.folder(36, 64, cache_dir="") / "ply_data_test0.h5") as file:
         clouds, categories, true_parts = (file[name][:] for name in ("data", "label", "pid"))
     categories = categories[:, 0].astype(np.int64)
     for number, (cloud, category) in enumerate(zip(clouds, categories, strict=True)):

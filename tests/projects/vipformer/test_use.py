@@ -12,7 +12,6 @@ from safetensors.torch import load_file
 
 from core import distributed, losses, rng
 from projects.vipformer import shapes, synthetic
-from projects.vipformer.configs import smoke
 from projects.vipformer.main import PROJECT
 from tests.helpers import read_json
 from tests.processes import results, run_command
@@ -130,7 +129,7 @@ def test_scanobjectnn_scores_weights_under_either_name(cli, pretrained, tmp_path
     train.parent.mkdir(parents=True)
     for split, path in (("train", train), ("test", train.with_stem(names[1]))):
         shutil.copy(
-            synthetic.folder(smoke.get_config()) / f"modelnet40_ply_hdf5_2048/ply_data_{split}0.h5", path
+            synthetic.folder(60, 64, cache_dir="") / f"modelnet40_ply_hdf5_2048/ply_data_{split}0.h5", path
         )
     flags = (
         f"--config.init.weights={pretrained}",
