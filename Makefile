@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
 RELEASED ?= ../shared/released
 
-.PHONY: setup demo keys lint released test test-gpu bench
+.PHONY: setup demo keys lint released test test-all test-gpu bench
 
 setup: .venv/installed
 
@@ -34,11 +35,14 @@ else
 endif
 
 test: lint released
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
+	$(PYTEST) -m 'not thorough'
+
+test-all: lint released
+	MUTATIONS=150 $(PYTEST)
 
 test-gpu: setup
 	$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch finds no GPU.")'
-	$(BIN)/pytest tests/gpu --numprocesses=auto --maxprocesses=4 --dist=worksteal
+	$(PYTEST) tests/gpu
 	$(BIN)/python -m tests.benchmarks.gpu
 
 bench: setup

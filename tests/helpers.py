@@ -4,6 +4,7 @@ import dataclasses
 import json
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 from torch import nn
@@ -98,3 +99,8 @@ def write_image_folder(root, splits=("train", "test"), classes=("blue", "green",
                 pixels[:, :, ("red", "green", "blue").index(name)] += 160
                 Image.fromarray(pixels).save(folder / f"{number}.png")
     return root
+
+
+def quick_first(first, *others):
+    """Values for `parametrize`, of which all but the first are `thorough`."""
+    return [first, *(pytest.param(other, marks=pytest.mark.thorough) for other in others)]

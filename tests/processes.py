@@ -21,10 +21,12 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 PATIENCE = int(os.environ.get("PATIENCE", "300"))
 """Seconds after which a process counts as hung."""
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [__name__, "torch._dynamo", "torch.utils.tensorboard", "jinja2", "sklearn.datasets"]
+_LATE_IMPORTS = (
+    *("torch._dynamo", "torch.utils.tensorboard", "jinja2", "matplotlib.figure"),
+    *("sklearn.datasets", "sklearn.metrics", "sklearn.svm", "h5py", "trimesh"),
 )
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload([__name__, *_LATE_IMPORTS])
 
 
 def command(name, *arguments):

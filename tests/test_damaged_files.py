@@ -40,6 +40,7 @@ from tests.projects.vipformer import writers as shape_writers
 from tests.test_text_files import FORMATS
 from third_party import cifar, darknet, idx, insightface, ntu, recordio, skeleton_sets
 
+MUTATIONS = int(os.environ.get("MUTATIONS", "50"))
 NOISE = np.random.default_rng(0).integers(1, 256, (9, 8, 3), dtype=np.uint8)
 PNG = encode_png(NOISE[:2, :2])
 CLIP = np.random.default_rng(0).normal(size=(2, 25, 3)).round(1)
@@ -252,12 +253,14 @@ READERS = {
 
 def damaged(whole, generator):
     """Cut short at places, with a byte changed, and with a number or a quoted word exchanged."""
-    yield from (whole[:length] for length in generator.sample(range(len(whole)), min(len(whole), 30)))
-    for _ in range(150):
+    yield from (
+        whole[:length] for length in generator.sample(range(len(whole)), min(len(whole), MUTATIONS // 5))
+    )
+    for _ in range(MUTATIONS):
         place = generator.randrange(len(whole))
         yield whole[:place] + bytes([generator.randrange(256)]) + whole[place + 1 :]
     tokens = list(re.finditer(rb'[\d.]+|"\w+"|\[[^][]*\]', whole))
-    for token in generator.choices(tokens, k=70) if tokens else ():
+    for token in generator.choices(tokens, k=MUTATIONS // 2) if tokens else ():
         yield whole[: token.start()] + generator.choice(ODD_TOKENS) + whole[token.end() :]
 
 

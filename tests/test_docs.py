@@ -94,7 +94,7 @@ def test_every_documented_key_exists():
             owners = PROJECTS.values()
         keys = {key for project in owners for key in flatten(project.defaults())}
         sections = "|".join({key.partition(".")[0] for key in keys} - {"seed"})
-        mentioned = set(re.findall(rf"`((?:{sections})\.(?!json|onnx|rec|idx|py|txt)\w+)[`=]", text))
+        mentioned = set(re.findall(rf"`((?:{sections})\.(?!csv|json|onnx|rec|idx|py|txt)\w+)[`=]", text))
         assert mentioned <= keys | {f"optim.{name}" for name in optim.__all__}, page
 
 

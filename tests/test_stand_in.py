@@ -6,12 +6,20 @@ import sys
 import pytest
 
 from tests.conftest import ROOT
+from tests.helpers import quick_first
 from tests.stand_in import TOOLS
+
+FURTHER_SMOKES = "smoke_finetune or smoke_mcn or smoke_parts"
 
 
 @pytest.mark.skipif(not (TOOLS / "fake_cuda.py").exists(), reason="there is no stand-in GPU in $STAND_IN_DIR")
 @pytest.mark.parametrize(
-    "chosen", ["donating or evaluation_waits", "never_waits or agree_with", "a_smoke_run"]
+    "chosen",
+    quick_first(
+        f"evaluation_waits or (a_smoke_run and not ({FURTHER_SMOKES}))",
+        f"a_smoke_run and ({FURTHER_SMOKES})",
+        "donating or never_waits or agree_with",
+    ),
 )
 def test_on_the_stand_in(chosen, tmp_path):
     line = [sys.executable, "-m", "tests.stand_in", "tests/gpu", "-q", "-k", chosen, f"--basetemp={tmp_path}"]

@@ -150,6 +150,7 @@ def test_a_killed_and_extended_run_is_one_run_with_each_step_once(cli, tmp_path,
     assert "images/test_dot.png" in [x.path for x in client.list_artifacts(found.info.run_id, "images")]
 
 
+@pytest.mark.thorough
 def test_a_sweeps_runs_are_grouped(cli, tmp_path, store):
     flags = ("--mode=sweep", "--sweep=seed=0,1", "--vmap=on", "--workdir=grid", "--config.train.epochs=1")
     assert "2 runs were vmapped" in cli(toy_project.PROJECT, *flags, BOTH, PATIENT).out
@@ -165,6 +166,7 @@ def test_a_sweeps_runs_are_grouped(cli, tmp_path, store):
         assert in_mlflow(client, by_name[path.name]) == in_wandb(path) == comparable(logged(path))
 
 
+@pytest.mark.thorough
 def test_a_tracker_that_never_answers_is_warned_of_once_and_catches_up_later(
     cli, tmp_path, store, monkeypatch
 ):

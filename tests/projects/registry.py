@@ -3,6 +3,8 @@
 import importlib
 import pkgutil
 
+import pytest
+
 import projects
 from core.launch.recipes import load_config
 
@@ -20,3 +22,21 @@ SMOKES = [
 
 def smoke_task(name, config):
     return PROJECTS[name].build(load_config(PROJECTS[name], config), None)
+
+
+def smokes(*quick):
+    """The (project, config) pairs of a costly test. All but the `quick` projects' `smoke` are `thorough`.
+
+    Without any names, every project's `smoke` is quick.
+    """
+    parameters = []
+    for name, config in SMOKES:
+        is_quick = config == "smoke" and name in (quick or PROJECTS)
+        marks = () if is_quick else pytest.mark.thorough
+        parameters.append(pytest.param(name, config, marks=marks, id=f"{name}-{config}"))
+    return parameters
+
+
+def smoke_pairs():
+    """`smokes()` for a fixture, which takes each pair as one value."""
+    return [pytest.param(each.values, marks=each.marks, id=each.id) for each in smokes()]

@@ -12,7 +12,7 @@ from core.testing import assert_identical
 from core.train import evaluate, inference_variables, init_state, make_gradient_fn
 from tests.helpers import double, read_json, vector
 from tests.processes import results, run_command
-from tests.projects.registry import PROJECTS, SMOKES
+from tests.projects.registry import PROJECTS, smoke_pairs
 from tests.runs import last_step, rows
 
 # Of 3 processes, 7 examples fill the shards unevenly and 4 leave one empty; 1 leaves one of 2 empty.
@@ -27,7 +27,7 @@ def gently(name, config):
     return name, f"--config={config}", f"--config.optim.lr={rate}", *smooth_loss
 
 
-@pytest.fixture(scope="module", params=SMOKES, ids="-".join)
+@pytest.fixture(scope="module", params=smoke_pairs())
 def alone(request, tmp_path_factory):
     """A run on one process: (project, config, workdir). Its last state has every phase behind it."""
     workdir = tmp_path_factory.mktemp("alone")
@@ -72,6 +72,7 @@ def test_gradients_and_metrics(alone):
             assert metrics == pytest.approx(expected_metrics, rel=1e-5, abs=1e-6)
 
 
+@pytest.mark.thorough
 def test_a_run_moves_from_two_processes_to_three_and_is_scored_on_one(alone, tmp_path):
     name, config, expected = alone
     stop = f"--config.train.stop_at_step={last_step(expected) // 2 + 1}"

@@ -13,13 +13,13 @@ from core.config import flatten
 from core.launch.recipes import load_config
 from core.launch.recorder import Recorder
 from tests.processes import Ranks, command, run_command
-from tests.projects.registry import PROJECTS, SMOKES
+from tests.projects.registry import PROJECTS, smoke_pairs
 from tests.runs import assert_same_run, last_step
 
 KILLS = int(os.environ.get("KILLS", "3"))
 
 
-@pytest.fixture(scope="module", params=SMOKES, ids="-".join)
+@pytest.fixture(scope="module", params=smoke_pairs())
 def whole(request, tmp_path_factory):
     """An uninterrupted run with dropout and accumulation on: (project, its flags, its workdir)."""
     name, config = request.param
@@ -35,6 +35,7 @@ def whole(request, tmp_path_factory):
     return name, flags, workdir
 
 
+@pytest.mark.thorough
 def test_stopping_and_changing_the_workers(whole, tmp_path):
     name, flags, expected = whole
     for stop, workers in ((1, 0), (last_step(expected) // 2 + 1, 2), (0, 1)):

@@ -9,7 +9,7 @@ from core.launch.recipes import load_config
 from core.train import init_state, make_train_step
 from tests.benchmarks.baselines import ModuleTrainer
 from tests.helpers import read_json
-from tests.projects.registry import PROJECTS, SMOKES, smoke_task
+from tests.projects.registry import PROJECTS, SMOKES, smoke_task, smokes
 
 CHECKS = [
     testing.check_purity,
@@ -27,7 +27,7 @@ def test_every_smoke_task_is_sound(name, config, check):
     check(smoke_task(name, config))
 
 
-@pytest.mark.parametrize(("name", "config"), SMOKES)
+@pytest.mark.parametrize(("name", "config"), smokes("classification"))
 def test_a_step_compiles_without_breaks(name, config):
     graphs = []
 
@@ -46,7 +46,7 @@ def test_a_step_compiles_without_breaks(name, config):
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.parametrize(("name", "config"), SMOKES)
+@pytest.mark.parametrize(("name", "config"), smokes())
 def test_profiling_and_the_benchmarks_baseline(cli, tmp_path, name, config):
     cli(PROJECTS[name], f"--config={config}", "--mode=profile", "--workdir=.")
     assert read_json(tmp_path / "profile.json")["flops"] > 0

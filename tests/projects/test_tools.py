@@ -7,7 +7,7 @@ from core.errors import UserError
 from core.model import materialize
 from core.train import gradient_norms, init_state, make_per_example_fn
 from tests.helpers import read_json, relative_error
-from tests.projects.registry import PROJECTS, SMOKES, smoke_task
+from tests.projects.registry import PROJECTS, SMOKES, smoke_task, smokes
 from tests.runs import rows
 
 PRETRAINING = {("vipformer", "smoke"), ("parallelformer", "smoke")}
@@ -46,7 +46,7 @@ def test_per_example_gradients_match_a_loop(name, config):
 
 
 @pytest.mark.curves
-@pytest.mark.parametrize(("name", "config"), SMOKES)
+@pytest.mark.parametrize(("name", "config"), smokes("classification", "simrec", "vipformer"))
 def test_a_vmapped_sweep_its_reports_and_an_audit(cli, tmp_path, name, config):
     project = PROJECTS[name]
     flags = (f"--config={config}", "--config.train.epochs=2")

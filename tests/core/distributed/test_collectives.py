@@ -75,6 +75,7 @@ def one_step(compiled):
     return step(double(init_state(task)), task.example_batch(seed=distributed.rank()))[0]["params"]
 
 
+@pytest.mark.thorough
 def test_a_compiled_step_communicates_too():
     compiled, plain = (results(2, one_step, compiled)[0] for compiled in (True, False))
     assert relative_error(vector(compiled), vector(plain)) < 1e-8

@@ -19,7 +19,7 @@ from core.train import fit, init_state
 from core.train.initial import trainable_names
 from core.train.layout import layout_of
 from tests.core.test_runs import inputs_for
-from tests.helpers import double, toy_data, toy_task
+from tests.helpers import double, quick_first, toy_data, toy_task
 from tests.processes import Ranks, command, results, run_command
 from tests.projects.registry import PROJECTS
 
@@ -115,7 +115,7 @@ def test_a_file_is_read_in_pieces(tmp_path, monkeypatch, axis):
     assert torch.equal(part, tensors["x"].narrow(axis, 3, 3))
 
 
-@pytest.mark.parametrize("name", [name for name in PROJECTS if name != "colored_mnist"])
+@pytest.mark.parametrize("name", quick_first(*(name for name in PROJECTS if name != "colored_mnist")))
 def test_each_project_trains_with_a_sharded_optimiser_and_predicts_on_two_processes(cli, tmp_path, name):
     flags = ("--config.train.shard_optimizer", "--config.train.stop_at_step=2", "--config.eval.batch_size=2")
     run_command(2, name, "--config=smoke", *flags, f"--workdir={tmp_path / 'run'}")

@@ -121,6 +121,7 @@ def open_folder():
         ("metrics.jsonl", '{"step": 1, "train/loss": "high"}\n'),
     ],
 )
+@pytest.mark.curves
 def test_json_of_the_wrong_shape(cli, refused, tmp_path, name, content):
     cli(TOY, "--workdir=run", "--config.train.stop_at_step=1")
     (tmp_path / "run" / name).write_text(content)

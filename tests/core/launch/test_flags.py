@@ -14,7 +14,7 @@ from core.launch import flags
 from core.launch.job import resolve
 from tests import toy_project
 from tests.conftest import ROOT
-from tests.helpers import read_json
+from tests.helpers import quick_first, read_json
 from tests.projects.registry import PROJECTS
 from tests.runs import rows
 
@@ -256,7 +256,7 @@ def test_the_debugger_opens_where_the_error_was(program):
     assert "build()" in shown and "41" in shown
 
 
-@pytest.mark.parametrize("name", PROJECTS)
+@pytest.mark.parametrize("name", quick_first(*PROJECTS))
 def test_each_binary_is_an_absl_program(name):
     line = [
         sys.executable,

@@ -24,7 +24,7 @@ from core.storage.checkpoints import Checkpoints
 from core.testing import assert_identical
 from core.train import Observer, evaluate, fit, init_state
 from tests import toy_project
-from tests.helpers import read_json, snapshot
+from tests.helpers import quick_first, read_json, snapshot
 
 STEPS_AN_EPOCH = 6
 FILES = [
@@ -187,7 +187,7 @@ class Histories(RuleBasedStateMachine):
         shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
 
 
-@pytest.mark.parametrize("number", range(2))
+@pytest.mark.parametrize("number", quick_first(0, 1))
 def test_histories(number):
     options = settings(
         max_examples=int(os.environ.get("HISTORIES", "12")),

@@ -114,6 +114,7 @@ launch(PROJECT)
 """
 
 
+@pytest.mark.thorough
 def test_two_agents_finish_by_themselves_after_a_worker_is_killed(whole, tmp_path):
     script = tmp_path / "dying.py"
     script.write_text(DYING)

@@ -155,6 +155,7 @@ COMPILED = [
 
 
 @pytest.mark.parametrize("name", COMPILED)
+@pytest.mark.thorough
 def test_compiled_steps_are_those_of_plain_torch(name):
     torch.compiler.reset()
     state = train_here(our_task(TRAINS[name], "adamw", compile=True), backend="eager")

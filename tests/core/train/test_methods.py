@@ -160,6 +160,7 @@ def test_a_method_compiles(name):
 
 
 @pytest.mark.parametrize("name", CODE)
+@pytest.mark.curves
 def test_a_method_resumes_and_is_swept(cli, tmp_path, name):
     def build(config, spec=None):
         task = task_of(name)

@@ -145,6 +145,7 @@ def all_shared():
     return {"+".join(pair): checked(pair) for pair in SHARED}
 
 
+@pytest.mark.thorough
 def test_each_feature_on_two_processes_agrees_with_plain_torch():
     assert_identical(*results(2, all_shared), "The processes differ")
 

@@ -12,7 +12,7 @@ from core.state import replace
 from core.task import Average
 from core.testing import assert_identical
 from core.train import inference_variables, init_state, make_gradient_fn, make_train_step
-from tests.helpers import ToyNet, double, relative_error, toy_loss, toy_task, vector
+from tests.helpers import ToyNet, double, quick_first, relative_error, toy_loss, toy_task, vector
 
 
 def change(task, batch, **options):
@@ -97,7 +97,7 @@ def test_recomputation_needs_a_block():
         make_train_step(toy_task(model=lambda: nn.Linear(4, 3), recompute=True))
 
 
-@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("recompute", quick_first(True, False))
 def test_a_compiled_step_matches_and_really_compiles(recompute):
     graphs = []
 

@@ -155,6 +155,7 @@ def test_fine_tuning_starts_from_the_weights_and_may_recompute(cli, tmp_path, mo
     torch.testing.assert_close(last_weights(tmp_path / "recomputed"), tuned)
 
 
+@pytest.mark.thorough
 def test_fine_tuning_with_batch_norm_agrees_on_two_processes(cli, tmp_path, models):
     command = flags(models, "folder", "resnet", FINE_TUNING)
     one = tmp_path / "one"

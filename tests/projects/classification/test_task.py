@@ -56,6 +56,7 @@ def test_recomputation_gives_the_same_step(name):
     testing.assert_identical(state_after_a_step(False), state_after_a_step(True))
 
 
+@pytest.mark.thorough
 def test_inductor_gives_the_same_step():
     config = smoke.get_config()
     config.optim.warmup_steps = 0

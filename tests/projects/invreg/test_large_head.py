@@ -19,7 +19,7 @@ from core.testing import check_no_host_sync, check_purity
 from core.train import init_state, make_train_step
 from projects.invreg import large_head
 from projects.invreg.main import PROJECT
-from tests.helpers import double, read_json, relative_error, vector
+from tests.helpers import double, quick_first, read_json, relative_error, vector
 from tests.processes import Ranks, command, results, run_command
 from tests.runs import assert_same_run, rows
 
@@ -89,7 +89,7 @@ def all_stepped():
     return [stepped(*case) for case in CASES]
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", quick_first(3, 2))
 def test_a_sharded_head_takes_the_steps_of_the_whole_one(size):
     for case, (ours, our_metrics) in zip(CASES, results(size, all_stepped)[0], strict=True):
         expected, metrics = stepped(*case)

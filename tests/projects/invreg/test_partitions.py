@@ -14,6 +14,7 @@ from core.launch.recorder import Recorder
 from projects.invreg import configs, partitions, recipe
 from projects.invreg.main import PROJECT
 from projects.invreg.partition_objective import PartitionObjective
+from tests.helpers import quick_first
 from tests.processes import Ranks, command, run_command
 from tests.runs import assert_same_run, final_state, rows
 
@@ -94,7 +95,7 @@ def signalled(number, moment, *arguments):
     command("invreg", *arguments)
 
 
-@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize("processes", quick_first(1, 2))
 def test_kills_during_and_after_partition_learning(tmp_path, processes):
     run_command(processes, "invreg", "--config=smoke", f"--workdir={tmp_path / 'whole'}")
     arguments = ("--config=smoke", f"--workdir={tmp_path / 'run'}")

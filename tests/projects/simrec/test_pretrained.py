@@ -46,6 +46,7 @@ def test_cached_maps_give_the_steps_and_scores_of_images(cli, tmp_path, config, 
     assert scored == pytest.approx(logged, abs=0.01)
 
 
+@pytest.mark.thorough
 def test_a_run_keeps_its_networks_and_its_tokenizer(cli, tmp_path):
     tiny_models.write_image_model(tmp_path / "models/image", "vit")
     model, _ = tiny_models.write_text_model(tmp_path / "models/text")

@@ -321,7 +321,7 @@ def test_predictions_on_the_test_files_are_the_evaluations(cli, tmp_path, monkey
         "--config.data.mean=0.4,0.5,0.6",
         "--config.data.std=1,2,3",
         # So that batch norm's statistics settle, and the boxes depend on the pictures.
-        "--config.train.epochs=30",
+        "--config.train.epochs=20",
         "--config.train.ema_decay=0",
         "--workdir=run",
     )

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from core import distributed, losses, rng
 from projects.vipformer import shapes, synthetic
 from projects.vipformer.main import PROJECT
-from tests.helpers import read_json
+from tests.helpers import quick_first, read_json
 from tests.processes import results, run_command
 from tests.reference.golden import Golden
 
@@ -81,7 +81,7 @@ def test_finetuning_takes_its_architecture_from_the_weights_and_predicts(cli, ow
     assert np.mean(hits) > 0.8
 
 
-@pytest.mark.parametrize("centring", ["all", "first3"])
+@pytest.mark.parametrize("centring", quick_first("all", "first3"))
 def test_the_export_agrees_with_predict_even_on_repeated_points(cli, pretrained, tmp_path, centring):
     flags = (
         f"--config.init.weights={pretrained}",
