@@ -32,6 +32,8 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("repeatable")
 ROOT = Path(__file__).parents[1]
+# Looking for doctests there would import the modules again, and register a second copy of each.
+collect_ignore = ["core/model/zoo"]
 
 
 def pytest_collection_finish():

@@ -40,3 +40,18 @@ def smokes(*quick):
 def smoke_pairs():
     """`smokes()` for a fixture, which takes each pair as one value."""
     return [pytest.param(each.values, marks=each.marks, id=each.id) for each in smokes()]
+
+
+_SIZE_KEYS = {
+    "invreg": ("synthetic_identities", "image_size"),
+    "parallelformer": ("synthetic_clips",),
+    "simrec": ("synthetic_scenes",),
+    "vipformer": ("synthetic_shapes", "stored_points"),
+}
+
+
+def synthetic_root(generator, config):
+    """The folder that a project's `synthetic` module writes for a config."""
+    project = generator.__name__.split(".")[1]
+    sizes = [config.data[key] for key in _SIZE_KEYS[project]]
+    return generator.folder(*sizes, cache_dir="")

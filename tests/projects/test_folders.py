@@ -18,7 +18,7 @@ from projects.parallelformer import synthetic as motions
 from projects.simrec.data import synthetic as scenes
 from projects.vipformer import synthetic as shapes
 from tests.helpers import read_json, snapshot
-from tests.projects.registry import PROJECTS
+from tests.projects.registry import PROJECTS, synthetic_root
 
 CLASSES = ("café crème", "tea")
 
@@ -63,20 +63,8 @@ def table(root, config):
     (root / "boxes.csv").write_text("\n".join(["image,text,x,y,w,h,split", *rows]))
 
 
-SIZE_KEYS = {
-    faces: ("synthetic_identities", "image_size"),
-    shapes: ("synthetic_shapes", "stored_points"),
-    motions: ("synthetic_clips",),
-    scenes: ("synthetic_scenes",),
-}
-
-
-def copy_of(synthetic):
-    def fill(root, config):
-        sizes = [config.data[key] for key in SIZE_KEYS[synthetic]]
-        shutil.copytree(synthetic.folder(*sizes, cache_dir=""), root)
-
-    return fill
+def copy_of(generator):
+    return lambda root, config: shutil.copytree(synthetic_root(generator, config), root)
 
 
 class Layout(NamedTuple):

@@ -82,7 +82,7 @@ def test_head(case, route):
         "cifp_k": found.rank,
         "cifp_threshold": found.threshold,
         "cifp_hard_count": found.members.sum(1),
-        "cifp_r": head.false_positive_rate(normalize(embeddings), margined, rivals, found),
+        "cifp_r": head.mean_squared_false_positive(normalize(embeddings), margined, rivals, found),
     }
     GOLDEN.check(case, outputs | gradients(scores.loss.mean(), embeddings=embeddings, kernel=head.kernel))
 

@@ -16,7 +16,7 @@ from projects.parallelformer import synthetic as motions
 from projects.simrec.data import synthetic as scenes
 from projects.vipformer import synthetic as shapes
 from tests.helpers import read_json, write_image_folder
-from tests.projects.registry import PROJECTS
+from tests.projects.registry import PROJECTS, synthetic_root
 
 
 def flip_a_pixel(path):
@@ -63,7 +63,7 @@ CHANGES = [
 @pytest.mark.parametrize(("name", "recipe", "generator", "pattern", "change"), CHANGES)
 def test_data_may_be_copied_but_no_file_may_change(tmp_path, name, recipe, generator, pattern, change):
     config = load_config(PROJECTS[name], recipe)
-    source = generator.folder(config) if generator else write_image_folder(tmp_path / "source")
+    source = synthetic_root(generator, config) if generator else write_image_folder(tmp_path / "source")
 
     def of(folder):
         config.data.root = str(tmp_path / folder)

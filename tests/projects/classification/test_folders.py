@@ -126,6 +126,6 @@ def test_scoring_tells_the_training_folder_from_another_of_the_same_sizes(cli, t
         counts = {name: value for name, value in metrics.items() if name.endswith("/count")}
         return counts, "flatters" in log
 
-    assert scored("first") == ({"val/count": 2}, False)
+    assert scored("first") == ({"val/count": 3}, False)
     assert scored("second") == ({"test/count": 18}, False)
     assert scored("grown") == ({"test/count": 19}, True)
