@@ -85,10 +85,11 @@ def build_network(name: str, architecture: Mapping[str, Any]) -> nn.Module:
 
 def _timm_network(name: str, **options: Any) -> nn.Module:
     timm = library("timm")
-    network = timm.create_model(name, num_classes=0, **options)
+    options["num_classes"] = 0  # Without its head, whatever the saved arguments say.
+    network = timm.create_model(name, **options)
     if hasattr(network, "dynamic_img_size"):  # A transformer that can resize its position table.
         options["dynamic_img_size"] = True
-        network = timm.create_model(name, num_classes=0, **options)
+        network = timm.create_model(name, **options)
     return network
 
 

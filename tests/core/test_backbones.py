@@ -47,7 +47,7 @@ def pooled(outputs, name):
 def test_pixels_features_and_maps_are_the_librarys(tmp_path, name):
     model = tiny_models.write_image_model(tmp_path, name)
     network = model.vision_model if name == "clip" else model.base_model
-    processor = transformers.AutoImageProcessor.from_pretrained(tmp_path)
+    processor = transformers.AutoImageProcessor.from_pretrained(tmp_path, backend="pil")
     pixels = processor(pictures(), return_tensors="pt").pixel_values
     options = {}
     if name == "vit_mae":  # With every patch kept, and in order.
@@ -201,7 +201,9 @@ def test_a_published_model_of_timms():
     "name", ["facebook/dinov2-small", "google/vit-base-patch16-224", "microsoft/resnet-50"]
 )
 def test_published_models_of_transformers(name):
-    inputs = transformers.AutoImageProcessor.from_pretrained(name)(pictures(), return_tensors="pt")
+    inputs = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")(
+        pictures(), return_tensors="pt"
+    )
     expected = pooled(transformers.AutoModel.from_pretrained(name, use_kernels=False)(**inputs), name)
     description = backbones.describe_images(f"hf:{name}")
     torch.testing.assert_close(
