@@ -153,18 +153,28 @@ def descend(root: Path, fits: Callable[[Path], object]) -> Path:
     return root
 
 
-def walk(folder: Path, suffixes: Collection[str], others: list[str] | None = None) -> Iterator[str]:
+def walk(
+    folder: Path,
+    suffixes: Collection[str],
+    _above: frozenset[Path] = frozenset(),
+    *,
+    others: list[str] | None = None,
+) -> Iterator[str]:
     """The relative paths of the files at any depth under `folder` that have one of `suffixes`, in any case.
 
     Args:
         folder: Where to look.
         suffixes: In lower case, with the dot.
+        _above: Resolved folders that are not entered.
         others: A list to which the full paths of the files with other suffixes are appended.
     """
+    if _above and folder.resolve() in _above:
+        return
     for name, is_folder in _entries(folder):
         if is_folder:
             if not _is_loop(folder / name):
-                yield from (f"{name}/{inner}" for inner in walk(folder / name, suffixes, others))
+                for inner in walk(folder / name, suffixes, _above, others=others):
+                    yield f"{name}/{inner}"
         elif name[name.rfind(".") :].lower() in suffixes:
             yield name
         elif others is not None:
@@ -180,7 +190,7 @@ def input_list(path: Path | None, suffixes: Collection[str]) -> FileList:
     if not packed.is_folder(path):
         return FileList(path.parent, [path.name])
     others: list[str] = []
-    files = FileList(path, walk(path, suffixes, others))
+    files = FileList(path, walk(path, suffixes, others=others))
     if not files:
         raise UserError(f"--input: {path} holds no {', '.join(sorted(suffixes))} files.")
     if others:
@@ -325,7 +335,7 @@ def scan_classes(
         others.extend(_files_above(folder, level))
 
     def files_of(path: str) -> list[str]:
-        return [f"{path}/{name}" for name in walk(folder / path, suffixes, others)]
+        return [f"{path}/{name}" for name in walk(folder / path, suffixes, others=others)]
 
     files, counts = FileList.grouped(folder, map(files_of, folder_labels))
     labels = np.array(list(folder_labels.values()), np.int64)

@@ -53,7 +53,7 @@ class Gradients(_GradientsTuple):
     batches: int = 1
     cuts: Mapping[str, Cut] = {}
 
-    def _replace(self, /, **changes: Any) -> "Gradients":  # type: ignore[override]
+    def _replace(self, /, **changes: Any) -> "Gradients":
         """A copy with some attributes changed. A named tuple's own would lose those that do not unpack."""
         values = self._asdict() | vars(self) | changes
         values.pop("norm", None)

@@ -125,7 +125,7 @@ def _labelled_by_name(
 def _clip_files(reading: Reading, root: Path, suffixes: Collection[str]) -> list[str]:
     """The relative paths of the files with these suffixes. The others are reported."""
     others: list[str] = []
-    names = list(walk(root, suffixes, others))
+    names = list(walk(root, suffixes, others=others))
     unused = [path for path in others if not path.endswith(f"/{CLASS_NAMES_FILE}")]
     reading.screen.pass_over("files that are no clips", unused)
     return names

@@ -41,7 +41,7 @@ def list_shapes(folder: Path, screen: Screen) -> Listing:
         return Listing([], [])
     others: list[str] = []
     shapes = []
-    for name in walk(folder, SHAPE_SUFFIXES, others):
+    for name in walk(folder, SHAPE_SUFFIXES, others=others):
         if holds_shape(folder / name):
             shapes.append(name)
         else:

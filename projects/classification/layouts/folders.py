@@ -198,7 +198,7 @@ def _read_inner_splits(
 ) -> Listing:
     """Reads <class>/<split>/, or <source>/<split>/<class>/ at a label level of 2."""
     unused: list[str] = []
-    names = list(walk(root, IMAGE_SUFFIXES, unused))
+    names = list(walk(root, IMAGE_SUFFIXES, others=unused))
     rows_by_split, labels, classes = class_folders.labelled(options, root, names, known_classes)
     unused += [f"{root}/{names[row]}" for row in np.flatnonzero(labels < 0)]
     screen.pass_over(_NOT_IMAGES, unused)
