@@ -82,7 +82,7 @@ class TrainingBatchNorm(TorchFunctionMode):
             for layer in self._layers
         )
 
-    @torch.compiler.disable
+    @torch._disable_dynamo  # torch.compiler.disable would import the compiler at start-up.
     def _synchronized(self, call: NormArguments, example_weight: Tensor) -> Tensor:
         output, has_updated = synchronized_batch_norm(call, example_weight)
         if call.running_mean is not None and isinstance(has_updated, Tensor):

@@ -118,7 +118,7 @@ def recomputed(
     """
     caller = Caller(block)
 
-    @torch.compiler.disable
+    @torch._disable_dynamo  # torch.compiler.disable would import the compiler at start-up.
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
         params = dict(block.named_parameters())
         # The second run gets the buffers as the first found them, so that running statistics advance once.
