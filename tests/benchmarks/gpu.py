@@ -75,8 +75,8 @@ def _count():
     for config, (project, *settings) in COUNTED.items():
         spec = {"identities": 100} if project == "invreg" else None
         task = _task(project, config, ["train.batch_size=2", *settings], spec)
-        (ours, our_bytes) = cost(_ours(task))
-        (theirs, their_bytes) = cost(_modules(task))
+        ours, our_bytes = cost(_ours(task))
+        theirs, their_bytes = cost(_modules(task))
         by_hand = cost(_ours(task, from_loader=False))[0]
         note = f"{ours} against {theirs}"
         print(Row(f"`{config}` on the stand-in GPU", "operators / module's", [ours / theirs], 1.4, note=note))

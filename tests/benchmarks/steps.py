@@ -60,7 +60,7 @@ def floors(options):
         gflop, slowest, largest = FLOORS[project]
         before = in_new_process(matmul_rate)
         runs = [in_new_process(_profile, project, overrides) for _ in range(options.runs)]
-        (rate, library) = max(before, in_new_process(matmul_rate))
+        rate, library = max(before, in_new_process(matmul_rate))
         times = [run["step_seconds"] for run in runs]
         note = f"{statistics.median(times):.2f} s; {gflop} GFLOP at {library}'s {rate / 1e9:.0f} GFLOP/s"
         yield Row(

@@ -21,7 +21,7 @@ from projects.parallelformer.clip_files import read_clip
 from tests import toy_project
 from tests.helpers import read_json, snapshot, write_image_folder
 from tests.processes import run_command
-from tests.projects.registry import PROJECTS, SMOKES, smoke_task
+from tests.projects.registry import PROJECTS, SMOKES, smoke_task, synthetic_root
 from tests.runs import assert_same_run
 
 TOY = toy_project.PROJECT
@@ -140,7 +140,8 @@ def inputs_for(name, config, folder):
     if name == "vipformer":
         arrays = list(np.random.default_rng(0).normal(size=(3, 200, 3)))
     else:
-        arrays = [read_clip(file, config) for file in sorted(motions.folder(config).rglob("*.skeleton"))[:3]]
+        files = sorted(synthetic_root(motions, config).rglob("*.skeleton"))
+        arrays = [read_clip(file, config) for file in files[:3]]
     folder.mkdir()
     for number, array in enumerate(arrays):
         np.save(folder / f"{number}.npy", array)
@@ -155,7 +156,7 @@ def test_every_project_gives_embeddings(cli, tmp_path, name, recipe):
     config.data.limit = max(config.train.batch_size, 12)
     runs.train(PROJECTS[name], config, "run")
     run = runs.load("run")
-    (folder, arrays) = inputs_for(name, config, tmp_path / "inputs")
+    folder, arrays = inputs_for(name, config, tmp_path / "inputs")
     flags = {"text": "the red circle", "pictures": ""} if name == "simrec" else {}
     if recipe == "smoke_parts":
         flags = {"category": "chair", "pictures": ""}

@@ -86,8 +86,8 @@ def test_donating_gives_the_same_bits_in_the_same_memory(name):
         batch = task.example_batch(number)
         if number == 1:  # This update is withheld.
             batch["weight"] = batch["weight"] / 0
-        (kept, expected) = pure(kept, batch)
-        (given, found) = donating(given, batch)
+        kept, expected = pure(kept, batch)
+        given, found = donating(given, batch)
         assert_identical(given, kept)
         torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
     now = [x.data_ptr() for x in (*given["params"].values(), *given["ema"]["params"].values())]

@@ -73,8 +73,8 @@ def test_a_projects_rate_is_the_same_at_the_same_share_of_any_length(name, label
         state = init_state(task) | dict.fromkeys(("step", "batches"), torch.tensor(9 * steps // 10))
         return float(make_train_step(task)(state, task.example_batch(size=2))[1]["lr"]), config.optim.lr
 
-    (short, peak) = rate(10)
-    (long, _) = rate(10_000)
+    short, peak = rate(10)
+    long, _ = rate(10_000)
     assert short == pytest.approx(long) and (short < 0.9 * peak or name == "colored_mnist")
 
 

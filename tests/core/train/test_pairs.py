@@ -114,7 +114,7 @@ def train_in_torch(features):
 
 def assert_agrees(state, features):
     start = init_state(task_with([]))
-    (expected, average) = train_in_torch(features)
+    expected, average = train_in_torch(features)
     tolerance = max(TOLERANCES.get(feature, 1e-4) for feature in features)
     compared = [(state, expected)] + [(state["ema"], average)] * ("ema" in features)
     for (ours, theirs), part in itertools.product(compared, ("params", "buffers")):
