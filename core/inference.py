@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -23,7 +23,10 @@ from core.model.building import Make
 from core.storage.atomic import writing
 from core.tree import Params
 
-__all__ = ["Runner", "inputs_of", "predict_files", "shared_out"]
+__all__ = ["PredictionRow", "Runner", "inputs_of", "predict_files", "shared_out"]
+
+PredictionRow: TypeAlias = dict[str, Any]
+"""What prediction says of one input, as a JSON object. A project chooses its keys, such as "label"."""
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -165,7 +168,7 @@ def predict_files(
     files: Iterable[Path],
     read: Callable[[Path], Tensor],
     describe: Callable[[Any, Tensor], Sequence[Mapping[str, Any]]],
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[PredictionRow]:
     """A JSON object for each file, in order: its name as "input", and what `describe` says of it.
 
     Args:
@@ -174,7 +177,7 @@ def predict_files(
         describe: (module, those tensors stacked [B, ...]) → B JSON objects.
     """
 
-    def predict(chunk: list[Path]) -> list[dict[str, Any]]:
+    def predict(chunk: list[Path]) -> list[PredictionRow]:
         inputs = list(read_each(config, chunk, read))
         if not inputs:
             return []

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from core import rng
 from core.data import Batch, Data, batch_key, example_keys
 from core.features import Features
-from core.inference import Runner, cast_floats
+from core.inference import PredictionRow, Runner, cast_floats
 from core.model import Variables
 from core.model.blueprint import Blueprint
 from core.optim import Clock, Transform
@@ -217,7 +217,7 @@ class Task:
     evaluate: Callable[[Runner, Data, str], Evaluation | Mapping[str, Any]] | None = None
     best: tuple[Best, ...] = ()
     after_epoch: Callable[[State, EpochEnd], State] | None = None
-    predict: Callable[[Runner, Path | None, Mapping[str, str]], Iterator[dict[str, Any]]] | None = None
+    predict: Callable[[Runner, Path | None, Mapping[str, str]], Iterator[PredictionRow]] | None = None
     export: Export | None = None
     example_loss: Callable[[Any, Batch], Tensor] | None = None
     show: Callable[[Batch], list["Tile"]] | None = None

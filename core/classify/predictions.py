@@ -1,14 +1,15 @@
 """Turns a classifier's logits into the records that --mode=predict prints."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
+
+from core.inference import PredictionRow
 
 _TOP_K = 5
 
 
-def describe(logits: Tensor, classes: Sequence[str]) -> list[dict[str, Any]]:
+def describe(logits: Tensor, classes: Sequence[str]) -> list[PredictionRow]:
     """A JSON object for each row of logits [B, C].
 
     It has the likeliest class's "label" and softmax "probability", and a list of the same for the "top5".
@@ -25,7 +26,7 @@ def describe(logits: Tensor, classes: Sequence[str]) -> list[dict[str, Any]]:
     return records
 
 
-def describe_labels(logits: Tensor, classes: Sequence[str]) -> list[dict[str, Any]]:
+def describe_labels(logits: Tensor, classes: Sequence[str]) -> list[PredictionRow]:
     """A JSON object for each row of a multi-label classifier's logits [B, C].
 
     It has the "labels" with a sigmoid probability over ½, the likeliest first, and all "probabilities".

@@ -2,23 +2,19 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from core import distributed
 from core.data.archives import holds_only_archives, is_archive, unpacked
 from core.errors import UserError
-from core.inference import Runner
+from core.inference import PredictionRow, Runner
 from core.launch.applying import make_runner, trained_task
 from core.launch.job import Job
 from core.paths import user_path
 from core.reporting.spreadsheets import saving_csv
 from core.storage.atomic import replacing, to_json
 from core.task import Task
-
-Row = dict[str, Any]
-"""One prediction, as a JSON object. Each task has its own entries."""
 
 
 def opened_input(job: Job, path: Path) -> Path:
@@ -30,7 +26,7 @@ def opened_input(job: Job, path: Path) -> Path:
 
 def predictions(
     task: Task, runner: Runner, path: Path | None, flags: Mapping[str, str], *, embed: bool
-) -> Iterator[Row]:
+) -> Iterator[PredictionRow]:
     """The task's rows for a file or a folder. With `embed`, each has an "embedding"."""
     if task.predict is None:
         raise UserError("This task has no predict function.")
@@ -40,7 +36,7 @@ def predictions(
         yield row
 
 
-def saving_embeddings(rows: Iterable[Row], path: Path) -> Iterator[Row]:
+def saving_embeddings(rows: Iterable[PredictionRow], path: Path) -> Iterator[PredictionRow]:
     """Moves each row's embedding into a float32 .npy file [N, D], and numbers the row as "row"."""
     if path.suffix != ".npy":
         raise UserError(f"--output is a .npy file for embeddings or a .csv file for predictions, not {path}.")

@@ -18,9 +18,10 @@ from torch import nn
 
 from core.data import Spec
 from core.errors import CorruptFile, UserError, suggest
+from core.inference import PredictionRow
 from core.launch import Project, applying, training
 from core.launch.job import Job, resolve
-from core.launch.predicting import Row, opened_input, predictions, saving_embeddings
+from core.launch.predicting import opened_input, predictions, saving_embeddings
 from core.launch.request import Request
 from core.launch.session import carrying_out, session
 from core.model import materialize
@@ -73,7 +74,7 @@ class Run:
         with _turn:
             return materialize(self._task.blueprint, self._variables).to(self._job.device)
 
-    def predict(self, input: Any = None, **flags: Any) -> list[Row]:
+    def predict(self, input: Any = None, **flags: Any) -> list[PredictionRow]:
         """What --mode=predict prints, as a dict for each input.
 
         Args:
@@ -109,7 +110,7 @@ class Run:
     def _predicting(self) -> Job:
         return dataclasses.replace(self._job, request=dataclasses.replace(self._job.request, mode="predict"))
 
-    def _rows(self, input: Any, flags: Mapping[str, Any], embed: bool) -> Iterator[Row]:
+    def _rows(self, input: Any, flags: Mapping[str, Any], embed: bool) -> Iterator[PredictionRow]:
         project = self._job.project
         for name in flags:
             if name not in project.predict_flags:

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +11,7 @@ from core import classify, rng
 from core.data import Batch
 from core.data.folders import input_list
 from core.data.images import IMAGE_SUFFIXES, decode_image
-from core.inference import Runner, inputs_of
+from core.inference import PredictionRow, Runner, inputs_of
 from core.nn import channels_last
 from core.task import Export
 from projects.classification.features import head_logits
@@ -39,11 +38,11 @@ def predict(
     spec: ImageSpec,
     pipeline: Preprocessing,
     head: str,
-    predict_files: Callable[..., Iterator[dict[str, Any]]],
+    predict_files: Callable[..., Iterator[PredictionRow]],
     runner: Runner,
     path: Path | None,
     flags: Mapping[str, str],
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[PredictionRow]:
     """With its first four arguments bound, `Task.predict`.
 
     Args:
@@ -58,10 +57,10 @@ def predict(
     def read(file: Path) -> Tensor:
         return pipeline.centre(decode_image(file, spec["channels"]))
 
-    def describe(model: nn.Module, images: Tensor) -> list[dict[str, Any]]:
+    def describe(model: nn.Module, images: Tensor) -> list[PredictionRow]:
         return to_records(logits(pipeline, model, {"image": images}), spec["classes"])
 
-    def describe_and_embed(model: nn.Module, images: Tensor) -> list[dict[str, Any]]:
+    def describe_and_embed(model: nn.Module, images: Tensor) -> list[PredictionRow]:
         with inputs_of(model, head) as features:
             records = describe(model, images)
         embeddings = features[0].flatten(1).tolist()

@@ -14,7 +14,7 @@ from core import rng
 from core.data import Batch, Data
 from core.data.folders import input_list
 from core.data.images import IMAGE_SUFFIXES
-from core.inference import Runner, predict_files
+from core.inference import PredictionRow, Runner, predict_files
 from core.paths import user_path
 from core.task import Evaluation, Export
 from projects.invreg import figures
@@ -29,8 +29,6 @@ _EMBEDDING_DECIMALS = 7
 
 Groups: TypeAlias = Mapping[str, tuple[np.ndarray, np.ndarray]]
 """For each group, its n pairs as rows of the faces [n, 2], and whether each is genuine [n]."""
-Prediction: TypeAlias = dict[str, Any]
-"""A JSON object."""
 
 
 def normalize(pixels: Tensor) -> Tensor:
@@ -91,7 +89,7 @@ def evaluate(far: float, runner: Runner, data: Data, split: str) -> Evaluation:
 
 def predict(
     config: ConfigDict, runner: Runner, path: Path | None, flags: Mapping[str, str]
-) -> Iterator[Prediction]:
+) -> Iterator[PredictionRow]:
     """Each face's unit "embedding" or, with --pairs, each pair's cosine "score" and squared "distance"."""
     image_size = config.data.image_size
     if flags.get("pairs"):
@@ -103,12 +101,12 @@ def predict(
     return predict_files(config, runner, files, functools.partial(read_face, size=image_size), _describe)
 
 
-def _describe(model: Any, images: Tensor) -> list[Prediction]:
+def _describe(model: Any, images: Tensor) -> list[PredictionRow]:
     units = unit_embeddings(_embed_views(model, images).cpu().numpy())
     return [{"embedding": unit} for unit in units.round(_EMBEDDING_DECIMALS).tolist()]
 
 
-def _score_pairs(runner: Runner, file: Path, pair_list: PairList, image_size: int) -> Iterator[Prediction]:
+def _score_pairs(runner: Runner, file: Path, pair_list: PairList, image_size: int) -> Iterator[PredictionRow]:
     store, pairs, same = pair_list
     warn_of_photograph(store.fetch(0), image_size)
     faces = Faces(store, np.zeros(len(store)), image_size)

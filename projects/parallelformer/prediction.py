@@ -6,7 +6,6 @@ import itertools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -18,7 +17,7 @@ from core.data import Screen
 from core.data.folders import input_list
 from core.data.packed import origin
 from core.errors import CorruptFile, UserError
-from core.inference import Runner, inputs_of, predict_files, shared_out
+from core.inference import PredictionRow, Runner, inputs_of, predict_files, shared_out
 from projects.parallelformer import detection, geometry, inference, options, packed_files
 from projects.parallelformer.clip_files import CLIP_SUFFIXES, parse_clip, read_array
 from projects.parallelformer.clips import Cropping
@@ -31,13 +30,11 @@ from third_party import skeleton_sets
 from third_party.skeleton_sets import Clip
 
 _log = logging.getLogger(__name__)
-Row: TypeAlias = dict[str, Any]
-"""A line of the output, as JSON."""
 
 
 def predict(
     config: ConfigDict, spec: SkeletonSpec, runner: Runner, path: Path | None, flags: Mapping[str, str]
-) -> Iterator[Row]:
+) -> Iterator[PredictionRow]:
     """A row for each clip at `path`. The rows of a packed file have their clips' names as "clip"."""
     predictor = _Predictor(
         clip_format=options.clip_format(config, spec),
@@ -66,14 +63,14 @@ class _Predictor:
     skip_corrupt: bool
     screen: Screen
 
-    def describe(self, model: nn.Module, clips: Tensor) -> list[Row]:
+    def describe(self, model: nn.Module, clips: Tensor) -> list[PredictionRow]:
         """Each clip's "label", "probability" and "top5" or, from a pretrained model, its "embedding"."""
         if isinstance(model, Pretrainer):
             embeddings = inference.output(self.preprocessing, model, clips)
             return [{"embedding": embedding} for embedding in embeddings.tolist()]
         with inputs_of(model, "head") as head_inputs:
             logits = inference.output(self.preprocessing, model, clips)
-        rows: list[Row] = [dict(row) for row in classify.describe(logits, self.spec["classes"])]
+        rows = classify.describe(logits, self.spec["classes"])
         if self.with_embedding:
             for row, embedding in zip(rows, head_inputs[0].mean((1, 2, 3)).tolist(), strict=True):
                 row["embedding"] = embedding
@@ -89,7 +86,7 @@ class _Predictor:
         self._check([clip], [name], as_stored=False)
         return self.cropping.for_evaluation(clip.frames)
 
-    def predict_packed(self, runner: Runner, file: Path) -> Iterator[Row]:
+    def predict_packed(self, runner: Runner, file: Path) -> Iterator[PredictionRow]:
         """The rows of a packed file, whose batches the processes share out."""
         clips = packed_files.all_clips(file)
         sample = list(itertools.islice(clips, detection.SAMPLE_SIZE))
@@ -110,7 +107,7 @@ class _Predictor:
 
     def _predict_batch(
         self, runner: Runner, file: Path, clip_format: ClipFormat, batch: list[Clip]
-    ) -> list[Row]:
+    ) -> list[PredictionRow]:
         kept = []
         converted = []
         for clip in batch:

@@ -5,7 +5,7 @@ import hashlib
 import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import NotRequired, TypedDict
 
 from ml_collections import ConfigDict
 from torch import Tensor
@@ -15,7 +15,7 @@ from core.data.folders import input_list
 from core.data.images import IMAGE_SUFFIXES, decode_image, encode_png, image_size
 from core.data.packed import origin
 from core.errors import UserError
-from core.inference import Runner, inputs_of, shared_out
+from core.inference import PredictionRow, Runner, inputs_of, shared_out
 from core.paths import user_path
 from core.storage import replacing
 from projects.simrec import pictures
@@ -127,7 +127,7 @@ class _Predictor:
 
 def predict(
     config: ConfigDict, spec: GroundingSpec, runner: Runner, path: Path | None, flags: Mapping[str, str]
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[PredictionRow]:
     """A `Result` for each image under `path`.
 
     Args:
@@ -155,7 +155,7 @@ def predict(
         embeds=bool(flags.get("embed")),
     )
 
-    def locate_all(own_files: list[Path]) -> Iterator[dict[str, Any]]:
+    def locate_all(own_files: list[Path]) -> Iterator[PredictionRow]:
         for file, image in read_each(config, own_files, predictor.read):
             yield dict(predictor.locate(file, image))
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from core import classify, rng
 from core.data import Batch
-from core.inference import Runner, predict_files
+from core.inference import PredictionRow, Runner, predict_files
 from core.task import Export
 from projects.vipformer.inputs import InputReader, shape_inputs
 from projects.vipformer.model import Classifier
@@ -21,14 +21,14 @@ _EMBEDDING_DECIMALS = 6
 
 def predict(
     config: ConfigDict, spec: ShapeSpec, runner: Runner, path: Path | None, flags: Mapping[str, str]
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[PredictionRow]:
     """Each shape file's "embedding" and, from a classifier, its "label", "probability" and "top5"."""
     reader = InputReader.from_config(config, spec)
 
     def read(file: Path) -> Tensor:
         return torch.from_numpy(reader.read(file).cloud)
 
-    def describe(model: Any, points: Tensor) -> list[dict[str, Any]]:
+    def describe(model: Any, points: Tensor) -> list[PredictionRow]:
         features = model.point(points)
         embeddings = features.double().round(decimals=_EMBEDDING_DECIMALS).tolist()
         rows = [{"embedding": embedding} for embedding in embeddings]

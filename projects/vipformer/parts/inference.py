@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from ml_collections import ConfigDict
@@ -14,7 +13,7 @@ from core.data import Batch, read_each
 from core.data.images import encode_png
 from core.data.packed import origin
 from core.errors import UserError, abridge, suggest
-from core.inference import Runner, shared_out
+from core.inference import PredictionRow, Runner, shared_out
 from core.paths import user_path
 from core.reporting import dots
 from core.storage import replacing
@@ -32,7 +31,7 @@ _LISTED_CATEGORIES = 16
 
 def predict(
     config: ConfigDict, spec: ShapeSpec, runner: Runner, path: Path | None, flags: Mapping[str, str]
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[PredictionRow]:
     """Each shape file's "category", its "parts", and the path of a "picture" of them.
 
     "parts" has a label for every point or vertex of the file, in its order, even though the encoder sees only
@@ -43,7 +42,7 @@ def predict(
     mask = part_mask(spec["parts"]).to(runner.device)
     picture_folder = flags.get("pictures", "predictions")
 
-    def segment(file: Path, shape: Input) -> dict[str, Any]:
+    def segment(file: Path, shape: Input) -> PredictionRow:
         category = _category_of(file, flags.get("category", ""), classes)
         if not spec["parts"][category]:
             raise UserError(f"{file}: no training shape was a {classes[category]}, so it has no parts.")
@@ -64,7 +63,7 @@ def predict(
             result["picture"] = str(picture)
         return result
 
-    def segment_all(files: list[Path]) -> list[dict[str, Any]]:
+    def segment_all(files: list[Path]) -> list[PredictionRow]:
         return [segment(file, shape) for file, shape in read_each(config, files, reader.read)]
 
     return shared_out(shape_inputs(path), 1, segment_all)
