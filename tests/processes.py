@@ -37,6 +37,7 @@ def command(name, *arguments):
 def _enter(function, args, folder, rank, size, environment):
     os.setpgid(0, 0)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell ignores it in a background job.
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # nohup ignores it.
     os.environ.update(environment | LOOPBACK | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
     os.environ["WORLD_SIZE"] = str(size)
     with (folder / f"{rank}.txt").open("w") as output:

@@ -69,6 +69,17 @@ def test_a_signal_saves_and_says_how_to_go_on(cli, tmp_path, number, place, step
     assert_same_run(tmp_path / "run", tmp_path / "whole")
 
 
+def hung_up_under_nohup(*arguments):
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    signalled(signal.SIGHUP, "Recorder", "on_step", 5, *arguments)
+
+
+def test_a_run_under_nohup_outlives_its_terminal(tmp_path):
+    with Ranks(1, hung_up_under_nohup, f"--workdir={tmp_path}") as ranks:
+        ranks.succeed()
+    assert last_step(tmp_path) == 18
+
+
 @pytest.mark.parametrize("vmap", ["off", "on"])
 @pytest.mark.parametrize(
     "place", [("Recorder", "save", 1), ("training", "write_report", 1), ("training", "load_data", 2)]
@@ -85,8 +96,10 @@ def test_a_signal_ends_a_whole_sweep(cli, tmp_path, place, vmap):
 def test_a_closed_terminal_saves_the_run(tmp_path):
     reader, terminal = os.openpty()
     line = [sys.executable, "-m", "projects.classification.main", "--config=smoke", f"--workdir={tmp_path}"]
-    # The program takes the terminal as its own, and so gets the system's SIGHUP when that closes.
-    adopt = "import fcntl, os, sys, termios; fcntl.ioctl(0, termios.TIOCSCTTY, 0); "
+    # The program takes the terminal as its own, and so gets the system's SIGHUP when that closes,
+    # even if the tests run under nohup.
+    adopt = "import fcntl, os, signal, sys, termios; fcntl.ioctl(0, termios.TIOCSCTTY, 0); "
+    adopt += "signal.signal(signal.SIGHUP, signal.SIG_DFL); "
     adopt += "os.execv(sys.argv[1], sys.argv[1:])"
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
     arguments = [sys.executable, "-c", adopt, *line, "--config.train.epochs=9999"]
