@@ -15,7 +15,8 @@ from core import distributed, metrics, signals, tree
 from core.data import Batch, Source, evaluation_batches, read_each
 from core.data.cache import mapped
 from core.data.packed import origin
-from core.errors import UserError
+from core.errors import InvalidArgument, UserError
+from core.isolation import torch_defaults
 from core.metrics import Terms
 from core.model import Skeleton, Variables
 from core.model.blueprint import Blueprint
@@ -64,7 +65,9 @@ class Runner:
 
     def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
         """`function(module, *args)`, on this process alone and without gradients."""
-        with torch.no_grad():
+        if tree.is_traced() and tree.is_differentiated():
+            raise InvalidArgument("A Runner has no derivative. Use core.model.call under torch.func.")
+        with torch_defaults(self._skeleton.blueprint.default_dtype), torch.no_grad():
             result, _ = self._skeleton.apply(self._variables, function, *args)
         return result
 

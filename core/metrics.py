@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from core import distributed
+from core import distributed, tree
 
 __all__ = ["Term", "Terms", "accuracy", "add_terms", "sum_terms_over_ranks", "weighted"]
 
@@ -39,7 +39,10 @@ def weighted(values: Tensor, weight: Tensor) -> Term:
     """
     if values.ndim > weight.ndim:
         raise ValueError(f"A term takes one value for each example, [B], and not {list(values.shape)}.")
-    return Term(torch.where(weight > 0, values * weight, 0).sum(), weight.sum())
+    counts = weight > 0
+    if tree.is_traced():  # The same sum, but with the right slope in a weight that is 0.
+        counts = counts | ((weight == 0) & values.isfinite())
+    return Term((torch.where(counts, values, 0) * weight).sum(), weight.sum())
 
 
 def accuracy(logits: Tensor, labels: Tensor, k: int = 1) -> Tensor:

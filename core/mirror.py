@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from core.torch_internals import version
 from core.tree import is_traced
 
 # For a device tensor: its version, which any write to it changes, and its copy on the host.
@@ -13,7 +14,7 @@ _copies = WeakIdKeyDictionary()
 def remember(on_device: Tensor, on_host: Tensor) -> Tensor:
     """Notes that the first is a copy of the second, and returns it."""
     if not is_traced() and on_host.is_cpu and not on_device.is_cpu:
-        _copies[on_device] = (on_device._version, on_host)
+        _copies[on_device] = (version(on_device), on_host)
     return on_device
 
 
@@ -23,8 +24,8 @@ def known(tensor: Tensor) -> Tensor | None:
         return None
     if tensor.is_cpu:
         return tensor
-    version, copy = _copies.get(tensor, (None, None))
-    return copy if version == tensor._version else None
+    remembered_version, copy = _copies.get(tensor, (None, None))
+    return copy if remembered_version == version(tensor) else None
 
 
 def read(tensor: Tensor) -> Tensor:

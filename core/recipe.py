@@ -1,11 +1,14 @@
 """How a task trains, and how long: the one place where steps, batches and epochs are converted."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+import torch
 from ml_collections import ConfigDict
 from torch import Tensor
 
@@ -27,6 +30,9 @@ class EMA:
     schedule: Schedule = schedules.constant
     rule: Rule = everything
     for_inference: bool = True
+
+    def __post_init__(self) -> None:
+        schedules.check_schedule(self.schedule)
 
 
 Average = EMA
@@ -57,7 +63,6 @@ class Recipe:
         patience: Early stopping: ends the run after so many evaluations in a row without a better score on
             the first of the task's `best`; 0 is off.
         shard_optimizer: Divides the optimiser's state and its update among the processes.
-        total_batches: The run's length in micro-batches, which follows from the rest.
     """
 
     examples: int
@@ -78,7 +83,6 @@ class Recipe:
     steps: int = 0
     patience: int = 0
     shard_optimizer: bool = False
-    total_batches: int = dataclasses.field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.batches_per_epoch == 0:
@@ -86,12 +90,11 @@ class Recipe:
                 f"The {self.examples} training examples do not fill one batch of {self.batch_size}. "
                 "Lower train.batch_size."
             )
-        object.__setattr__(self, "total_batches", self._count_batches())
 
     @classmethod
     def from_config(cls, config: ConfigDict, examples: int, **changes: Any) -> "Recipe":
         """Takes each field that `config.train` has a key for, then `changes`."""
-        names = [field.name for field in dataclasses.fields(cls) if field.init and field.name in config.train]
+        names = [field.name for field in dataclasses.fields(cls) if field.name in config.train]
         values = {name: config.train[name] for name in names}
         if config.train.get("recompute_blocks"):
             values["recompute"] = tuple(config.train.recompute_blocks)
@@ -105,34 +108,30 @@ class Recipe:
             return self.examples // self.batch_size
         return math.ceil(self.examples / self.batch_size)
 
+    @functools.cached_property
+    def total_batches(self) -> int:
+        """The micro-batches of a run that follows this recipe from its start."""
+        return int(self._batches_before(self.steps)) if self.steps else self.epochs * self.batches_per_epoch
+
     @property
     def is_full_batch(self) -> bool:
         """Whether an epoch is a single update."""
-        return next(self.update_sizes(0, self.batches_per_epoch)) == self.batches_per_epoch
+        return next(self.update_sizes(0)) == self.batches_per_epoch
 
-    def update_sizes(self, start: int, stop: int) -> Iterator[int]:
-        """How many micro-batches each update takes, from micro-batch `start` to an epoch's end at `stop`."""
+    def update_sizes(self, start: int) -> Iterator[int]:
+        """How many micro-batches each update takes, from micro-batch `start` on and without an end."""
+        per_epoch = self.batches_per_epoch
         pending = 0
-        for count in range(start, stop):
+        for count in itertools.count(start):
             pending += 1
             wanted = self.accumulate(count) if callable(self.accumulate) else self.accumulate
-            if pending >= wanted or count == stop - 1:
+            if pending >= wanted or (count + 1) % per_epoch == 0:
                 yield pending
                 pending = 0
 
-    def _count_batches(self) -> int:
-        per_epoch = self.batches_per_epoch
-        if not self.steps:
-            return self.epochs * per_epoch
-        if not callable(self.accumulate):
-            steps_per_epoch = math.ceil(per_epoch / self.accumulate)
-            whole_epochs, further_steps = divmod(self.steps, steps_per_epoch)
-            return whole_epochs * per_epoch + further_steps * self.accumulate
-        return sum(itertools.islice(self._endless_update_sizes(), self.steps))
-
-    def _endless_update_sizes(self) -> Iterator[int]:
-        for start in itertools.count(0, self.batches_per_epoch):
-            yield from self.update_sizes(start, start + self.batches_per_epoch)
+    def has_ended(self, step: int, batches: int) -> bool:
+        """Whether a run has reached its length, after so many updates and micro-batches."""
+        return step >= self.steps if self.steps else batches >= self.total_batches
 
     def clock(self, step: int | Tensor, batch: int | Tensor) -> Clock:
         """The clock of the schedules after so many updates and micro-batches.
@@ -143,6 +142,22 @@ class Recipe:
         clock = Clock.at(step, self.batches_per_epoch, batch)
         if not self.steps:
             return clock
-        # epochs · batch / total_batches, with `Clock.at`'s exact count of whole epochs.
-        epoch = Clock.at(step, self.total_batches, batch * self.epochs).epoch
-        return Clock(clock.step, clock.batch, epoch)
+        # A branch with another `accumulate` has read more or fewer batches than this recipe would have by
+        # this step. Its progress is then that of the step.
+        first = self._batches_before(step)
+        last = self._batches_before(step + 1) - 1
+        place = torch.minimum(torch.maximum(torch.as_tensor(batch), first), last)
+        return clock._replace(epoch=schedules.quotient(place * self.epochs, self.total_batches))
+
+    def _batches_before(self, step: int | Tensor) -> Tensor:
+        """The micro-batches in the first `step` updates."""
+        step = torch.as_tensor(step)
+        if callable(self.accumulate):
+            starts = torch.from_numpy(self._update_starts)
+            return starts.index_select(0, step.clamp(max=len(starts) - 1).reshape(1)).reshape(())
+        steps_per_epoch = math.ceil(self.batches_per_epoch / self.accumulate)
+        return step // steps_per_epoch * self.batches_per_epoch + step % steps_per_epoch * self.accumulate
+
+    @functools.cached_property
+    def _update_starts(self) -> np.ndarray:
+        return np.cumsum([0, *itertools.islice(self.update_sizes(0), self.steps + 1)])

@@ -12,8 +12,12 @@ True
 """
 
 import contextlib
+import functools
 import math
+import operator
+import os
 import random
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -100,6 +104,14 @@ def _mix(bits: Tensor) -> Tensor:
     return _splitmix_on_host(bits) if on_host(bits) else torch.ops.purestep.splitmix(bits)
 
 
+def _splitmix_number(bits: int) -> int:
+    """The same for one Python integer, which is cheaper again."""
+    bits = (bits + _INCREMENT) % 2**64
+    bits = (bits ^ bits >> 30) * _MULTIPLIER_1 % 2**64
+    bits = (bits ^ bits >> 27) * _MULTIPLIER_2 % 2**64
+    return _signed(bits ^ bits >> 31)
+
+
 def _name_to_int(name: str) -> int:
     """The name's FNV-1a hash. Python's `hash` differs between processes."""
     value = _FNV_OFFSET
@@ -108,9 +120,29 @@ def _name_to_int(name: str) -> int:
     return _signed(value)
 
 
+_remembered_name_to_int = functools.lru_cache(maxsize=1024)(_name_to_int)
+
+
+def _is_host_scalar(x: object) -> bool:
+    return x.ndim == 0 and x.is_cpu if isinstance(x, Tensor) else isinstance(x, str | int)
+
+
+def _fold_scalars(start: Tensor, parts: Sequence[str | int | Tensor]) -> Tensor | None:
+    """`fold` in Python's integers, if every argument is a scalar on the host; else None."""
+    if is_traced() or any(not _is_host_scalar(x) for x in (start, *parts)):
+        return None
+    bits = operator.index(start)
+    for part in parts:
+        number = _remembered_name_to_int(part) if isinstance(part, str) else operator.index(part)
+        bits = _splitmix_number(bits ^ number)
+    return torch.scalar_tensor(bits, dtype=torch.int64, device="cpu")
+
+
 def key(seed: int | Tensor, *parts: str | int | Tensor) -> Tensor:
     """The key of a seed, folded with `parts`, as in `key(seed, "dropout", step)`."""
-    return fold(_mix(torch.as_tensor(seed, dtype=torch.int64)), *parts)
+    if not isinstance(seed, Tensor):
+        seed = torch.tensor(seed, dtype=torch.int64, device="cpu")
+    return fold(seed.long(), 0, *parts)  # Folding in a 0 is the hash alone.
 
 
 def fold(keys: Tensor, *parts: str | int | Tensor) -> Tensor:
@@ -120,6 +152,9 @@ def fold(keys: Tensor, *parts: str | int | Tensor) -> Tensor:
         parts: Folded in one by one. Each is a purpose, a counter, or an integer tensor that broadcasts
             against `keys`.
     """
+    scalar_key = _fold_scalars(keys, parts)
+    if scalar_key is not None:
+        return scalar_key
     host_arguments = _host_copies(keys, *parts)
     if host_arguments is not None:
         return mirror.send(fold(*host_arguments), keys.device)
@@ -236,34 +271,62 @@ def beta(keys: Tensor, a: float, b: float) -> Tensor:
     return torch.sigmoid(log_x - log_y)
 
 
+TRIAL_KEY = key(0, "trial")
+"""Seeds a pass whose result is thrown away, so that it uses up none of a step's draws."""
+lock = threading.RLock()
+"""Held while the process's global generators are seeded, or a task's one module is in use."""
+_numpy_random: Any = np.random  # Its type stubs lack the functions that exchange the bit generator.
+_numpy_bits = np.random.MT19937(0)
+
+
+def _renew_lock() -> None:
+    """A forked data worker has none of the threads that might hold the lock."""
+    global lock
+    lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
 @contextlib.contextmanager
 def seeded(host_key: Tensor, device: torch.device | None = None) -> Iterator[None]:
-    """Seeds torch's own generators (dropout, initialisers) from a key, and restores them afterwards."""
+    """Seeds torch's own generators (dropout, initialisers) from a key, and restores them afterwards.
+
+    They belong to the whole process, so another thread that calls this waits its turn.
+    """
     generators = [torch.default_generator]
     if device is not None and device.type == "cuda":
         generators.append(torch.cuda.default_generators[device.index])
-    saved = [generator.get_state() for generator in generators]
-    try:
-        for generator in generators:
-            generator.manual_seed(int(host_key) % 2**63)
-        yield
-    finally:
-        for generator, state in zip(generators, saved, strict=True):
-            generator.set_state(state)
+    with lock:
+        saved = [generator.get_state() for generator in generators]
+        try:
+            for generator in generators:
+                generator.manual_seed(int(host_key) % 2**63)
+            yield
+        finally:
+            for generator, state in zip(generators, saved, strict=True):
+                generator.set_state(state)
 
 
 @contextlib.contextmanager
 def seeded_libraries(host_key: Tensor) -> Iterator[None]:
     """Like `seeded`, for the global generators of numpy and of Python's `random`."""
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()
-    try:
-        random.seed(int(host_key))
-        np.random.seed(int(host_key) % 2**32)
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+    with lock:
+        python_state = random.getstate()
+        # Copying numpy's state takes as long as a small model's forward pass, so the caller's bit generator
+        # is set aside instead. All that it loses is a spare value that a draw of normal ones may have left.
+        callers_bits = _numpy_random.get_bit_generator()
+        nested_state = np.random.get_state() if callers_bits is _numpy_bits else None
+        try:
+            random.seed(int(host_key))
+            _numpy_random.set_bit_generator(_numpy_bits)
+            np.random.seed(int(host_key) % 2**32)
+            yield
+        finally:
+            random.setstate(python_state)
+            _numpy_random.set_bit_generator(callers_bits)
+            if nested_state:
+                np.random.set_state(nested_state)
 
 
 def library_states() -> dict[str, object]:

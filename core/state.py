@@ -7,6 +7,7 @@ from torch import Tensor
 
 from core import mirror, tree
 from core.model import Variables
+from core.optim.applying import without_missed
 from core.tree import Params, Tree
 
 __all__ = ["State", "device_of", "replace", "to_device"]
@@ -82,7 +83,8 @@ def check_same_structure(old: State, new: State, culprit: str) -> None:
 
     def structure(state: State) -> set[tuple[str, torch.Size, torch.dtype]]:
         # A count of missed updates appears when it is first needed, and checkpoints allow for that.
-        return {(path, x.shape, x.dtype) for path, x in tree.flatten(state).items() if "/missed/" not in path}
+        leaves = tree.flatten(replace(state, opt=without_missed(state["opt"])))
+        return {(path, x.shape, x.dtype) for path, x in leaves.items()}
 
     changed = sorted({path for path, _, _ in structure(old) ^ structure(new)})
     if changed:

@@ -12,11 +12,13 @@ from torch import Tensor, nn
 
 from core import rng
 from core.data import Batch, Data, batch_key, example_keys
+from core.data.sampling import DRAW, draw_numbers
 from core.features import Features
 from core.inference import PredictionRow, Runner, cast_floats
 from core.model import Variables
 from core.model.blueprint import Blueprint
 from core.optim import Clock, Transform
+from core.optim.transforms import check_transform
 from core.recipe import EMA, Average, Recipe
 from core.state import State
 from core.storage import Weights
@@ -24,7 +26,6 @@ from core.tree import Params, Tree
 
 if TYPE_CHECKING:
     from core.reporting import Html, Tile
-    from core.train.parts import StepParts, TrainStep
 
 __all__ = [
     "EMA",
@@ -49,7 +50,7 @@ class Context(NamedTuple):
         keys: [B] each example's key, from (seed, epoch, index).
         clock: How far training has come, for a loss weight that has a schedule.
         extras: The project's own part of the state.
-        ema: The EMA of the variables, if the recipe keeps one. It carries no gradient.
+        ema: The EMA of the variables, if the recipe keeps one. The step does not train it.
         sampled: For each `Sampled` parameter, the indices [S] of the slices that the module has in this step.
     """
 
@@ -63,6 +64,9 @@ class Context(NamedTuple):
 
 Loss: TypeAlias = Callable[[Any, Batch, Context], Any]
 """(module, batch, context) → terms, or (terms, extras)."""
+
+TrainStep: TypeAlias = Callable[[State, Any], tuple[State, dict[str, Tensor]]]
+"""(state, a batch or a sequence of micro-batches) → (state, metrics)."""
 
 
 class EpochEnd(NamedTuple):
@@ -182,11 +186,11 @@ class Task:
         recipe: The length of training, the batch size, the precision and the like.
         example: (key, batch size) → a random batch, as the training source would read it.
 
-        augment: (batch, context) → batch. It runs inside the step, in full precision and without gradients.
+        augment: (batch, context) → batch. It runs inside the step, in full precision and before the model.
         extras: key → the initial value of `state["extras"]`, the method's own state. Its structure and
             shapes must never change.
         after_epoch: A hook between epochs: (state, `EpochEnd`) → state.
-        make_step: `StepParts` → the task's own step, (state, micro-batches) → (state, metrics).
+        make_step: `core.train.StepParts` → a step of the task's own: (state, batches) → (state, metrics).
         sharded, sampled: Parameters that are too large to hold, or to update, whole.
         features: A frozen part of the model, whose outputs the launcher caches before it trains.
 
@@ -226,7 +230,7 @@ class Task:
     adapt: Callable[[Weights], Params] | None = None
     fresh: tuple[str, ...] = ()
     spare: tuple[str, ...] = ()
-    make_step: "Callable[[StepParts], TrainStep] | None" = None
+    make_step: Callable[[Any], TrainStep] | None = None
     sharded: tuple[Sharded, ...] = ()
     sampled: tuple[Sampled, ...] = ()
     features: Features | None = None
@@ -235,6 +239,7 @@ class Task:
     def __post_init__(self) -> None:
         if isinstance(self.model, nn.Module):
             raise TypeError("Task.model takes a function that builds the module, such as `lambda: Net()`.")
+        check_transform(self.optimizer)
         if isinstance(self.best, Best):
             raise TypeError("Task.best takes a tuple, such as `(Best('top1'),)`.")
 
@@ -245,18 +250,18 @@ class Task:
         first_pass = functools.partial(_first_pass, dataclasses.replace(self))
         return Blueprint(self.model, first_pass)
 
-    def with_loss(self, loss: Loss) -> "Task":
-        """The same task and model instance, with another loss."""
-        other = dataclasses.replace(self, loss=loss)
-        vars(other)["blueprint"] = self.blueprint  # Fills the cached property.
-        return other
-
     def example_batch(self, seed: int = 0, size: int | None = None) -> Batch:
-        """A random batch for the train step, of the recipe's batch size unless `size` is given."""
+        """A random batch for the train step, of the recipe's batch size unless `size` is given.
+
+        Each seed gives other examples, which have other keys in a step's context.
+        """
         if not size:
             size = self.recipe.batch_size
-        batch = self.example(rng.key(seed, "example batch"), size)
-        return {"index": torch.arange(size), "weight": torch.ones(size)} | batch
+        key = rng.key(seed, "example batch")
+        with rng.seeded(key), rng.seeded_libraries(key):
+            batch = self.example(key, size)
+        rows = torch.arange(size)
+        return {"index": rows, "weight": torch.ones(size), DRAW: draw_numbers(seed, rows)} | batch
 
 
 def _first_pass(task: Task, module: nn.Module) -> None:

@@ -1,7 +1,7 @@
 """Nested dicts of tensors, and the arithmetic that optimisers do on flat ones.
 
-Only `lerp_in_place` writes to a tensor. Arithmetic covers the keys of its first argument, through
-`torch._foreach_*`, or leaf by leaf under `torch.func.vmap`, which has no rules for those.
+Only `lerp_in_place` writes to a tensor. Arithmetic covers the keys of its first argument. It uses torch's
+kernels for lists of tensors, or goes leaf by leaf where it is vmapped or differentiated.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,6 +9,9 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+
+from core import torch_internals as internals
+from core.errors import InvalidArgument, suggest
 
 __all__ = [
     "Params",
@@ -26,7 +29,9 @@ __all__ = [
     "select",
     "sign",
     "sqrt",
+    "stack",
     "unflatten",
+    "with_leaves",
 ]
 
 Tree: TypeAlias = Any
@@ -70,9 +75,49 @@ def unflatten(flat: Mapping[str, Tensor], like: Tree, prefix: str = "") -> Tree:
     }
 
 
+def with_leaves(tree: Tree, leaves: Mapping[str, Tensor]) -> Tree:
+    """A copy of the tree with other tensors at some paths, such as `{"opt/rate/hyper/lr": lr}`."""
+    flat = flatten(tree)
+    for path in leaves:
+        if path not in flat:
+            raise InvalidArgument(f"The tree has no tensor at {path}.{suggest(path, flat)}")
+    return unflatten(flat | dict(leaves), tree)
+
+
 def is_traced() -> bool:
     """Whether this code runs inside `torch.compile` or a `torch.func` transform."""
-    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    return torch.compiler.is_compiling() or internals.in_transform()
+
+
+def is_vmapped() -> bool:
+    """Whether this code runs inside `torch.func.vmap`."""
+    return "Vmap" in internals.transforms()
+
+
+def has_values() -> bool:
+    """Whether each tensor here has one value for Python to read, as under a derivative but not `vmap`."""
+    if torch.compiler.is_compiling():
+        return False
+    return not internals.in_transform() or not (is_vmapped() or internals.is_recording())
+
+
+def requires_grad(tree: Tree) -> bool:
+    """Whether any tensor in a tree, or in a list of trees, requires a gradient."""
+    if isinstance(tree, Tensor):
+        return tree.requires_grad
+    children = tree.values() if isinstance(tree, dict) else tree
+    return any(map(requires_grad, children))
+
+
+def is_differentiated(*trees: Tree) -> bool:
+    """Whether a derivative may be taken of what is computed from these trees, by autograd or `torch.func`."""
+    if not internals.in_transform():
+        return torch.is_grad_enabled() and requires_grad(trees)
+    if internals.in_forward_mode() or "Grad" in internals.transforms():
+        return True
+    # Under `vmap`, only the tensor inside the wrappers says that it requires a gradient.
+    leaves = internals.pytree.tree_leaves(trees)
+    return torch.is_grad_enabled() and any(internals.underlying(x).requires_grad for x in leaves)
 
 
 def on_host(x: Tensor) -> bool:
@@ -80,12 +125,17 @@ def on_host(x: Tensor) -> bool:
     return x.is_cpu and not is_traced()
 
 
+def _is_number(scalar: Tensor) -> bool:
+    """Whether a scalar can be given to a kernel as a Python number, without a wait or a lost derivative."""
+    return on_host(scalar) and not scalar.requires_grad
+
+
 def select(condition: Tensor, new: Tree, old: Tree) -> Tree:
-    """`new` if the scalar `condition` holds, else `old`, without waiting for a device."""
-    if on_host(condition):
-        # The value is on the host already, so choosing there saves a pass over every tensor.
-        chosen = bool(condition)
-        return map_leaves(lambda a, b: a if chosen else b, new, old)
+    """`new` if the scalar `condition` holds, else `old`. It waits for a device only when differentiated."""
+    # On the host, choosing saves a pass over every tensor. It also keeps the NaN of a tree that was not
+    # chosen out of the derivative, which `torch.where` would multiply by zero.
+    if has_values() and (condition.is_cpu or is_differentiated(new, old)):
+        return new if condition else map_leaves(lambda _, kept: kept, new, old)
     if is_traced():
         return map_leaves(lambda a, b: a if a is b else torch.where(condition, a, b), new, old)
     return _select_on_device(condition, new, old)
@@ -121,17 +171,17 @@ def _select_into(
         return
     both = torch.cat([x.reshape(-1) for x in (*new, *old)]).view(2, -1)
     parts = torch.where(condition, both[0], both[1]).split([x.numel() for x in out])
-    torch._foreach_copy_([x.view(-1) for x in out], list(parts))
+    internals.foreach("copy_")([x.view(-1) for x in out], list(parts))
 
 
 def clone(tensors: Params) -> Params:
     """Copies of the tensors. On a GPU, one kernel copies a few dozen."""
-    if is_traced() or any(x.requires_grad for x in tensors.values()):
+    if is_traced() or requires_grad(tensors):
         return map_leaves(torch.clone, tensors)
     copies = map_leaves(torch.empty_like, tensors)
     for dtype in {x.dtype for x in tensors.values()}:
         names = [name for name, x in tensors.items() if x.dtype == dtype]
-        torch._foreach_copy_([copies[name] for name in names], [tensors[name] for name in names])
+        internals.foreach("copy_")([copies[name] for name in names], [tensors[name] for name in names])
     return copies
 
 
@@ -190,13 +240,13 @@ def _foreach(operation: str, first: Params, *others: Params | Tensor, **options:
             operands.append([other[key] for key in first])
         else:
             operands.append(other.to(leaves[0].dtype))
-    if torch._C._are_functorch_transforms_active():
+    if internals.in_transform() or requires_grad(operands) or requires_grad(leaves):
         results = []
         for index, leaf in enumerate(leaves):
             arguments = [x[index] if isinstance(x, list) else x for x in operands]
-            results.append(getattr(torch, operation)(leaf, *arguments))
+            results.append(getattr(torch, operation)(leaf, *arguments, **options))
     else:
-        results = getattr(torch, f"_foreach_{operation}")(leaves, *operands, **options)
+        results = internals.foreach(operation)(leaves, *operands, **options)
     return dict(zip(first, results, strict=True))
 
 
@@ -217,8 +267,13 @@ def divide(a: Params, b: Params | Tensor) -> Params:
 
 
 def sqrt(a: Params) -> Params:
-    """The square root of each leaf."""
-    return _foreach("sqrt", a)
+    """The square root of each leaf. Its slope at 0 counts as 0, so that a chain through it is not 0 · ∞."""
+    return map_leaves(_root, a) if is_differentiated(a) else _foreach("sqrt", a)
+
+
+def _root(x: Tensor) -> Tensor:
+    is_zero = x == 0
+    return x.masked_fill(is_zero, 1).sqrt().masked_fill(is_zero, 0)
 
 
 def sign(a: Params) -> Params:
@@ -229,14 +284,14 @@ def sign(a: Params) -> Params:
 def add_scaled(a: Params, b: Params, scale: Tensor) -> Params:
     """a + scale · b for each key of `a`, with a scalar `scale`."""
     # The one-pass kernels take the scale as a number, which only the host can read without waiting.
-    if on_host(scale):
+    if _is_number(scale):
         return _foreach("add", a, b, alpha=float(scale))
     return add(a, multiply({key: b[key] for key in a}, scale))
 
 
 def lerp(a: Params, b: Params, weight: Tensor) -> Params:
     """Linear interpolation, a + weight · (b − a), for each key of `a`, with a scalar `weight`."""
-    if on_host(weight):
+    if _is_number(weight):
         return _foreach("lerp", a, b, weight=float(weight))
     differences = _foreach("sub", {key: b[key] for key in a}, a)
     return add_scaled(a, differences, weight)
@@ -249,14 +304,17 @@ def lerp_in_place(a: Params, b: Params, weight: Tensor) -> None:
         starts = [a[name] for name in names]
         ends = [b[name] for name in names]
         if on_host(weight):
-            torch._foreach_lerp_(starts, ends, float(weight))
+            internals.foreach("lerp_")(starts, ends, float(weight))
         else:
-            differences = torch._foreach_sub(ends, starts)
-            torch._foreach_mul_(differences, weight.to(dtype))
-            torch._foreach_add_(starts, differences)
+            differences = internals.foreach("sub")(ends, starts)
+            internals.foreach("mul_")(differences, weight.to(dtype))
+            internals.foreach("add_")(starts, differences)
 
 
 def global_norm(tree: Params) -> Tensor:
     """The L2 norm of all leaves taken as one vector."""
+    if is_differentiated(tree):  # The second derivative of torch's norm is NaN where a leaf is all zeros.
+        squares = [(x * x.conj()).real.sum() for x in tree.values()]
+        return _root(torch.stack(squares).sum())
     leaf_norms = list(_foreach("norm", tree).values())
     return torch.linalg.vector_norm(torch.stack(leaf_norms))

@@ -1,5 +1,6 @@
 """The quicker of the GPU's tests on a stand-in, where there is one."""
 
+import os
 import subprocess
 import sys
 
@@ -19,11 +20,15 @@ FURTHER_SMOKES = "smoke_finetune or smoke_mcn or smoke_parts"
         f"evaluation_waits or (a_smoke_run and not ({FURTHER_SMOKES}))",
         f"a_smoke_run and ({FURTHER_SMOKES})",
         "donating or never_waits or agree_with",
+        "is_vmapped and (simrec or classification)",
     ),
 )
 def test_on_the_stand_in(chosen, tmp_path):
     line = [sys.executable, "-m", "tests.stand_in", "tests/gpu", "-q", "-k", chosen, f"--basetemp={tmp_path}"]
-    result = subprocess.run([*line, "-p", "no:cacheprovider"], cwd=ROOT, capture_output=True, text=True)
+    environment = os.environ | {"FAKE_CUDNN": "1"}  # Batch norm then takes the branch that a real card does.
+    result = subprocess.run(
+        [*line, "-p", "no:cacheprovider"], cwd=ROOT, env=environment, capture_output=True, text=True
+    )
     assert result.returncode == 0 and "skipped" not in result.stdout, (
         result.stdout[-4000:] + result.stderr[-2000:]
     )

@@ -16,6 +16,11 @@ DRAW = "draw_number"
 _RANDOM_BITS = 52  # float32's 24 could not tell the examples of a large set apart.
 
 
+def draw_numbers(batch_number: int | Tensor, rows: Tensor) -> Tensor:
+    """`DRAW` [B] for examples that are in no data set: a number of its own for each row of each batch."""
+    return rows + batch_number % 2**31 * 2**32
+
+
 class Weighted:
     """A source whose training epoch is `len(source)` independent draws, in proportion to `weights` [N].
 

@@ -34,10 +34,13 @@ class GradientBuckets:
     Args:
         leaves: The tensors that the pass differentiates. Their gradients are taken from `.grad`, which may
             hold those of earlier micro-batches.
+        overlap: False holds every bucket back until the pass has ended. A pass with collectives of its own
+            needs that, since a bucket may fill before one of them here, and after it elsewhere.
     """
 
-    def __init__(self, leaves: Params) -> None:
+    def __init__(self, leaves: Params, *, overlap: bool = True) -> None:
         self._leaves = leaves
+        self._overlap = overlap
         self._buckets = _plan_buckets(leaves, BUCKET_BYTES)
         self._arrived: set[str] = set()
         self._used: dict[str, bool] = {}  # For each leaf that has been sent, whether it had a gradient.
@@ -45,7 +48,7 @@ class GradientBuckets:
         self._hooks: list[Any] = []
 
     def __enter__(self) -> "GradientBuckets":
-        for name, leaf in self._leaves.items():
+        for name, leaf in self._leaves.items() if self._overlap else ():
             hook = functools.partial(self._on_gradient, name)
             self._hooks.append(leaf.register_post_accumulate_grad_hook(hook))
         return self

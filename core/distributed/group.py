@@ -24,6 +24,7 @@ _CONNECTION_ERROR = re.compile(
 )
 # `patiently` has connections of its own, so that its messages cannot be paired with the main thread's.
 _waiting_group: list[Any] = []
+_of_thread = threading.local()
 
 
 def world_size() -> int:
@@ -91,9 +92,15 @@ def _agree_on_prefix(store: dist.Store, own_rank: int, size: int, timeout: datet
     return prefix
 
 
+def collectives_so_far() -> int:
+    """How often this thread has been `communicating`."""
+    return getattr(_of_thread, "collectives", 0)
+
+
 @contextlib.contextmanager
 def communicating() -> Iterator[None]:
     """Turns a collective's failure into a message, so that no traceback buries that of its cause."""
+    _of_thread.collectives = collectives_so_far() + 1
     try:
         yield
     except RuntimeError as error:

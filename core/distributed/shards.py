@@ -10,6 +10,7 @@ from torch import Tensor
 from core import tree
 from core.distributed.collectives import all_gather, all_reduce
 from core.distributed.group import communicating, is_main, rank, world_size
+from core.torch_internals import foreach
 from core.tree import Params
 
 _BYTES_AT_ONCE = 2**26
@@ -101,4 +102,4 @@ def _all_gather_chunk(names: list[str], parts: Params, wholes: Params, cuts: Map
         sizes = [target.numel() for target in targets]
         pieces = row[: sum(sizes)].split(sizes)
         sources = [piece.view_as(target) for piece, target in zip(pieces, targets, strict=True)]
-        torch._foreach_copy_(targets, sources)
+        foreach("copy_")(targets, sources)

@@ -1,4 +1,4 @@
-"""Which of a device's kernels torch may choose: `train.deterministic` and `train.tf32`."""
+"""Torch's global settings during a job: its defaults, then `train.deterministic` and `train.tf32`."""
 
 import contextlib
 import os
@@ -11,8 +11,22 @@ import torch.utils.deterministic
 from ml_collections import ConfigDict
 
 from core.errors import UserError
+from core.isolation import torch_defaults
 
 _NO_SUCH_KERNEL = "does not have a deterministic implementation"
+
+
+@contextlib.contextmanager
+def defaults() -> Iterator[None]:
+    """Sets aside whatever the calling program has set that would change a run's numbers."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch_defaults())
+        stack.enter_context(torch.enable_grad())
+        precision = torch.get_float32_matmul_precision()
+        if precision != "highest":
+            stack.callback(torch.set_float32_matmul_precision, precision)
+            torch.set_float32_matmul_precision("highest")
+        yield
 
 
 @contextlib.contextmanager

@@ -20,9 +20,8 @@ from core.launch.pausing import PausingRun, Wanted
 from core.launch.profiling import training_example
 from core.launch.training import train
 from core.reporting import logs
-from core.task import Task
+from core.task import Task, TrainStep
 from core.train import init_state, make_train_step
-from core.train.parts import TrainStep
 from core.train.together import StackedStep, program_of
 
 _log = logging.getLogger(__name__)

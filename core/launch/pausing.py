@@ -8,11 +8,10 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack, _pop_mode, _push_mode
-
 from core.data import Batch
 from core.state import State
-from core.train.parts import TrainStep
+from core.task import TrainStep
+from core.torch_internals import dispatch_modes, with_dispatch_modes
 
 
 class Wanted(NamedTuple):
@@ -40,7 +39,7 @@ class PausingRun:
         """
         self.is_paused = False
         if self._thread is None:
-            modes = _get_current_dispatch_mode_stack()  # Each thread has its own.
+            modes = dispatch_modes()  # Each thread has its own.
             self._thread = threading.Thread(target=self._work, args=(modes,), daemon=True)
             self._thread.start()
         else:
@@ -53,14 +52,11 @@ class PausingRun:
 
     def _work(self, modes: Sequence[Any]) -> None:
         outcome = None
-        for mode in modes:
-            _push_mode(mode)
         try:
-            self._function(self._step)
+            with with_dispatch_modes(modes):
+                self._function(self._step)
         except BaseException as error:
             outcome = error
-        for _ in modes:
-            _pop_mode()
         self._asked.put(outcome)
 
     def _step(self, state: State, batches: Any) -> Any:

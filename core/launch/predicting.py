@@ -5,10 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from core import distributed
+from core import distributed, rng
 from core.data.archives import holds_only_archives, is_archive, unpacked
 from core.errors import UserError
 from core.inference import PredictionRow, Runner
+from core.isolation import isolated
 from core.launch.applying import make_runner, trained_task
 from core.launch.job import Job
 from core.paths import user_path
@@ -30,10 +31,11 @@ def predictions(
     """The task's rows for a file or a folder. With `embed`, each has an "embedding"."""
     if task.predict is None:
         raise UserError("This task has no predict function.")
-    for row in task.predict(runner, path, {**flags, "embed": "true"} if embed else flags):
-        if embed and "embedding" not in row:
-            raise UserError(f"These predictions have no embedding, only {', '.join(row)}.")
-        yield row
+    with isolated(rng.key(0, "predict"), runner.device, task.blueprint.default_dtype):
+        for row in task.predict(runner, path, {**flags, "embed": "true"} if embed else flags):
+            if embed and "embedding" not in row:
+                raise UserError(f"These predictions have no embedding, only {', '.join(row)}.")
+            yield row
 
 
 def saving_embeddings(rows: Iterable[PredictionRow], path: Path) -> Iterator[PredictionRow]:

@@ -9,7 +9,6 @@ from typing import Any, TypedDict
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from core import rng
 from core.data import Batch
@@ -20,6 +19,7 @@ from core.reporting.machine import peak_mb, reset_peak
 from core.state import State, device_of
 from core.storage.atomic import write_json
 from core.task import Task
+from core.torch_internals import TorchDispatchMode
 from core.train import init_state, make_gradient_fn, make_train_step
 from core.train.initial import trainable_names
 

@@ -44,10 +44,10 @@ def explained() -> Iterator[None]:
 
 @contextlib.contextmanager
 def session(project: Project) -> Iterator[None]:
-    """Shows the log and handles signals, and afterwards leaves both as they were."""
+    """Shows the log, handles signals and resets torch's settings. Afterwards all are as they were."""
     modules = (project.configs.__name__, authorship.unwrapped(project.build).__module__, "__main__")
     packages = [module.partition(".")[0] for module in modules]
-    with logs.following(packages), logs.to_console(), signals.handled(), explained():
+    with logs.following(packages), logs.to_console(), signals.handled(), explained(), kernels.defaults():
         yield
 
 

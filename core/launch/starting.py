@@ -3,17 +3,19 @@
 import logging
 import re
 
-from core import distributed
+from core import distributed, rng
 from core.data import Data
 from core.data.fingerprints import fingerprint, first_fingerprint, renamed
 from core.distributed.group import node_leader_first, patiently
 from core.errors import UserError, abridge
 from core.features import with_cached_features
 from core.inference import Runner
+from core.isolation import isolated
 from core.launch import authorship
 from core.launch.continuing import check_code
 from core.launch.job import Job
 from core.launch.plan import Action
+from core.launch.recipes import saved_config
 from core.state import State
 from core.storage import Checkpoint, Header, Workdir
 from core.storage.checkpoints import Checkpoints, open_checkpoint
@@ -87,7 +89,8 @@ def starting_state(job: Job, task: Task, data: Data, header: Header) -> State:
     config = job.config
     action = job.plan.action
     if action is Action.START:
-        weights = task.initial() if task.initial else {}
+        with isolated(rng.key(config.seed, "initial"), None, task.blueprint.default_dtype):
+            weights = task.initial() if task.initial else {}
         if config.init.weights:
             weights |= job.fit_weights(task, job.read_weights(config.init.weights), to_train=True)
         return init_state(task, config.seed, device=job.device, weights=weights)
@@ -101,6 +104,7 @@ def starting_state(job: Job, task: Task, data: Data, header: Header) -> State:
         )
     if action is Action.RESUME:
         check_code(job.held.path, checkpoint.header, header["code"])
+        _check_evaluations(job, task, checkpoint)
     like = [init_state(task, config.seed, device=job.device)]  # So that no variable here keeps it in memory.
     cuts = layout_of(task, trainable_names(task)).cuts(like[0])
     state = checkpoint.restore(like.pop(), branch=action is Action.BRANCH, cuts=cuts)
@@ -111,6 +115,20 @@ def starting_state(job: Job, task: Task, data: Data, header: Header) -> State:
     else:
         _log.info("Resuming from %s, at step %d.", checkpoint.path, state["step"])
     return state
+
+
+def _check_evaluations(job: Job, task: Task, checkpoint: Checkpoint) -> None:
+    """When evaluations come is harmless only to a run that does not act on their results."""
+    if not (task.recipe.patience or task.after_epoch):
+        return
+    then = saved_config(job.project, checkpoint.header["config"], str(checkpoint.path)).eval
+    for name in ("every", "every_steps"):
+        if then[name] != job.config.eval[name]:
+            reader = "train.patience counts" if task.recipe.patience else "hook between epochs is given"
+            raise UserError(
+                f"{job.held.path} was trained with eval.{name}={then[name]}, and its {reader} those "
+                f"evaluations.\nKeep that value, or use a new --workdir with --resume_from={job.held.path}."
+            )
 
 
 def _check_branch(job: Job, task: Task, checkpoint: Checkpoint, state: State) -> None:

@@ -32,11 +32,10 @@ from core.storage import Header, Summary, Workdir, read_weights
 from core.storage.atomic import write_json
 from core.storage.checkpoints import Checkpoints
 from core.storage.records import Goal, ScoredWeights
-from core.task import Task
+from core.task import Task, TrainStep
 from core.train import evaluate, fit, scoring
 from core.train.initial import trainable_names
 from core.train.layout import layout_of, sharded_cuts
-from core.train.parts import TrainStep
 from core.writers import chosen
 
 _log = logging.getLogger(__name__)

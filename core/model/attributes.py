@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from core.torch_internals import REGISTRIES
+
 ABSENT = object()
 """The value at a place that its container does not have."""
 
-# A module's registries. Their keys are attribute names, so they add nothing to a dotted path.
-_REGISTRIES = ("_parameters", "_buffers", "_modules")
 _SEQUENCES = (list, collections.deque)
 
 
@@ -68,7 +68,8 @@ class Attributes:
         self._containers.append(container)
         self._prefixes.append(prefix)
         for key, value in _items(container).items():
-            inner = prefix if key in _REGISTRIES else f"{prefix}{key}."
+            # A registry's keys are attribute names, so it adds nothing to a dotted path.
+            inner = prefix if key in REGISTRIES else f"{prefix}{key}."
             if isinstance(value, (dict, *_SEQUENCES)):
                 self._add(value, inner, package)
             elif isinstance(value, torch.Generator):

@@ -3,47 +3,27 @@
 Every such layer, of whatever class, ends in a call of `batch_norm`. A torch function mode intercepts it.
 """
 
-import dataclasses
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from core import tree
-from core.nn.synchronized import NormArguments, synchronized_batch_norm
-
-# The positional arguments of `torch.batch_norm`, whose order is not that of `nn.functional.batch_norm`.
-_TORCH_ORDER = ("input", "weight", "bias", "running_mean", "running_var", "training", "momentum", "eps")
+from core.nn.definitions import BATCH_NORMS, NormArguments
+from core.nn.synchronized import synchronized_batch_norm
+from core.torch_internals import BatchNormBase, never_compiled, own_buffers
 
 
 def norm_layers(module: nn.Module) -> list[nn.Module]:
     """The layers that are batch norm by their class, or that keep running statistics under torch's name."""
-    return [
-        layer
-        for layer in module.modules()
-        if isinstance(layer, nn.modules.batchnorm._BatchNorm) or "running_mean" in layer._buffers
-    ]
-
-
-def _arguments(func: Any, args: Any, kwargs: dict[str, Any]) -> NormArguments:
-    if func is nn.functional.batch_norm:
-        return NormArguments(*args, **kwargs)
-    given = dict(zip(_TORCH_ORDER, args, strict=False)) | kwargs
-    return NormArguments(**{name: given[name] for name in _TORCH_ORDER})
-
-
-def _is_vmapped() -> bool:
-    return not torch.compiler.is_compiling() and tree.is_traced()
+    return [x for x in module.modules() if isinstance(x, BatchNormBase) or "running_mean" in own_buffers(x)]
 
 
 class TrainingBatchNorm(TorchFunctionMode):
-    """Intercepts `batch_norm` in three cases, and leaves every other call to torch.
+    """Intercepts `batch_norm` in two cases, and leaves every other call to torch.
 
     - Given example weights, it takes the batch statistics over all processes.
     - A batch with one value per channel, such as an epoch's last example, uses the running statistics. Torch
       would refuse it.
-    - Under `vmap`, a half-precision input is normalised in float32, since `vmap`'s rule cannot mix the two.
 
     Args:
         layers: The module's `norm_layers`.
@@ -57,9 +37,9 @@ class TrainingBatchNorm(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is not nn.functional.batch_norm and func is not torch.batch_norm:
+        if func not in BATCH_NORMS:
             return func(*args, **kwargs)
-        call = _arguments(func, args, kwargs)
+        call = NormArguments.of(func, args, kwargs)
         if call.training and self._example_weight is not None and self._is_over_examples(call):
             return self._synchronized(call, self._example_weight)
         if call.training and call.running_mean is not None and call.input.numel() == call.input.shape[1]:
@@ -67,9 +47,6 @@ class TrainingBatchNorm(TorchFunctionMode):
             return nn.functional.batch_norm(
                 call.input, call.running_mean, call.running_var, call.weight, call.bias, eps=call.eps
             )
-        if call.input.dtype in (torch.float16, torch.bfloat16) and _is_vmapped():
-            in_float32 = dataclasses.replace(call, input=call.input.float())
-            return nn.functional.batch_norm(**vars(in_float32)).to(call.input.dtype)
         return func(*args, **kwargs)
 
     def _is_over_examples(self, call: NormArguments) -> bool:
@@ -82,7 +59,7 @@ class TrainingBatchNorm(TorchFunctionMode):
             for layer in self._layers
         )
 
-    @torch._disable_dynamo  # torch.compiler.disable would import the compiler at start-up.
+    @never_compiled
     def _synchronized(self, call: NormArguments, example_weight: Tensor) -> Tensor:
         output, has_updated = synchronized_batch_norm(call, example_weight)
         if call.running_mean is not None and isinstance(has_updated, Tensor):
@@ -92,7 +69,7 @@ class TrainingBatchNorm(TorchFunctionMode):
     def _undo_count(self, call: NormArguments, batches: int | Tensor) -> None:
         """The layer has already counted a batch that turns out to leave its statistics alone."""
         for layer in self._layers:
-            buffers = layer._buffers
+            buffers = own_buffers(layer)
             if "num_batches_tracked" in buffers and buffers["running_mean"] is call.running_mean:
                 counter = buffers["num_batches_tracked"]
                 if counter is not None:

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
-from torch.utils import _pytree as pytree
 
 from core import mirror, rng
 from core.errors import UnsupportedModule
 from core.model.attributes import Attributes, Place
 from core.model.building import FirstPass, Make, build, lazy_names, overlapping, tensors_of
-from core.nn import BatchNorm, DropPath
+from core.model.lazy_copies import same_values
+from core.nn import DropPath
+from core.torch_internals import has_backward_hooks, outside_transforms, pytree
 from core.tree import Params
 
 _KEY = rng.key(0, "init")
@@ -34,14 +35,6 @@ class Variables(TypedDict):
 def is_tensor_like(value: Any) -> bool:
     """Whether a value is a tensor, or a tuple with a tensor in it."""
     return isinstance(value, Tensor) or (isinstance(value, tuple) and any(map(is_tensor_like, value)))
-
-
-def same_values(a: Tensor, b: Tensor) -> bool:
-    """Whether two dense tensors are equal, counting NaN as equal to itself."""
-    if a.shape != b.shape or a.dtype != b.dtype:
-        return False
-    both_nan = a.isnan() & b.isnan()
-    return bool(((a == b) | both_nan).all())
 
 
 def _plain_tensors(module: nn.Module) -> Params:
@@ -65,13 +58,9 @@ def _non_persistent_buffers(module: nn.Module) -> Params:
     return {name: x for name, x in module.named_buffers() if name not in saved and not is_lazy(x)}
 
 
-def _slot_names(module: nn.Module, layer_class: type[nn.Module], buffer: str) -> list[str]:
-    """The full name of this buffer in each layer of the class that has it."""
-    names = []
-    for path, layer in module.named_modules():
-        if isinstance(layer, layer_class) and buffer in layer._buffers:
-            names.append(f"{path}.{buffer}" if path else buffer)
-    return names
+def _key_slots(module: nn.Module) -> list[str]:
+    paths = [path for path, layer in module.named_modules() if isinstance(layer, DropPath) and layer.rate > 0]
+    return [f"{path}.example_keys" if path else "example_keys" for path in paths]
 
 
 class Blueprint:
@@ -82,7 +71,7 @@ class Blueprint:
     - variables, which the state holds: the parameters, the buffers, and the `drawn` tensors;
     - `constants`, the other plain tensor attributes, which stay in the module;
     - `derived` attributes, which were computed from variables or are views of them, and so go out of date;
-    - slots: buffers of the core's own layers, through which a step passes the examples' keys and weights.
+    - `key_slots`, the buffers through which a step passes the examples' keys to each `core.nn.DropPath`.
 
     Attributes:
         module: In training mode. Its variables have their shapes, and read as NaN.
@@ -97,28 +86,32 @@ class Blueprint:
         saved_names: The variables that are in `state_dict()`.
         extra_keys: The keys of `state_dict()` that are not variables, such as extra state.
         unsaved: The initial values of the buffers that `state_dict()` leaves out.
-        key_slots, weight_slots: The names of the slots.
+        default_dtype: Torch's default when the module was built. Its code runs with that, whatever it is now.
+        has_gradient_hooks: Whether the constructor registered a backward hook on any parameter or layer.
+        loans: How many loans of the module are open.
         lazy_layers: The layers, with their classes, that no first pass has sized.
         borrowed: Whether `make` returns layers that it did not build, such as a backbone that was loaded
             once. Those keep their values.
     """
 
+    @outside_transforms()
     def __init__(self, make: Make, first_pass: FirstPass | None = None) -> None:
         self.make = make
+        self.default_dtype = torch.get_default_dtype()
         self.first_pass = first_pass
 
         # A throwaway instance from another seed shows which tensors are random, and which outlive it.
-        other = build(make, _OTHER_KEY, first_pass)
+        other = build(make, _OTHER_KEY, self.default_dtype, first_pass)
         other_refs = [weakref.ref(tensor) for tensor in tensors_of(other).values()]
         other_values = _plain_tensors(other) | _non_persistent_buffers(other)
         del other
 
-        self.module = build(make, _KEY, first_pass)
+        self.module = build(make, _KEY, self.default_dtype, first_pass)
         surviving_ids = {id(ref()) for ref in other_refs}
         self._borrowed_ids = surviving_ids & set(map(id, tensors_of(self.module).values()))
         self.borrowed = bool(self._borrowed_ids)
-        self.key_slots = _slot_names(self.module, DropPath, "example_keys")
-        self.weight_slots = _slot_names(self.module, BatchNorm, "example_weight")
+        self.has_gradient_hooks = has_backward_hooks(self.module)
+        self.key_slots = _key_slots(self.module)
         self.params: Params = dict(self.module.named_parameters())
         self.trainable = [name for name, param in self.params.items() if param.requires_grad]
         self._dtype = next((param.dtype for param in self.params.values()), None)
@@ -144,7 +137,8 @@ class Blueprint:
             for name, x in self.unsaved.items()
             if name in other_values and same_values(x, other_values[name])
         }
-        self._free_weights(self.module)
+        self._free_weights()
+        self.loans = 0
         self._converted_constants: dict[tuple[torch.device, torch.dtype], dict[Place, Any]] = {}
         _latest[id(make)] = self
 
@@ -184,9 +178,8 @@ class Blueprint:
 
     def _name_variables(self) -> None:
         """Relates the variables' names to their aliases, and to the keys of `state_dict()`."""
-        slots = {*self.key_slots, *self.weight_slots}
         tensors = self.params | self.buffers | self.drawn
-        variables = {name: x for name, x in tensors.items() if name not in slots}
+        variables = {name: x for name, x in tensors.items() if name not in self.key_slots}
         name_by_id = {id(tensor): name for name, tensor in variables.items()}
         saved = self.module.state_dict(keep_vars=True)
         aliases = {
@@ -205,8 +198,8 @@ class Blueprint:
             if name not in self.saved_names and not is_lazy(variables[name])
         }
 
-    def _free_weights(self, module: nn.Module) -> None:
-        for tensor in tensors_of(module).values():
+    def _free_weights(self) -> None:
+        for tensor in tensors_of(self.module).values():
             if (
                 id(tensor) not in self._borrowed_ids
                 and not is_lazy(tensor)
@@ -225,14 +218,8 @@ class Blueprint:
 
     def new_module(self, key: Tensor = _KEY) -> nn.Module:
         """Another instance in training mode, with its own initial values. The caller may change it."""
-        module = build(self.make, key, self.first_pass)
+        module = build(self.make, key, self.default_dtype, self.first_pass)
         return copy.deepcopy(module) if self.borrowed else module
-
-    def new_weightless_module(self) -> nn.Module:
-        """Another instance in training mode, whose variables take no memory."""
-        module = self.new_module()
-        self._free_weights(module)
-        return module
 
     def shapes(self) -> Variables:
         """The variables as meta tensors."""
@@ -248,21 +235,18 @@ class Blueprint:
             "buffers": {name: _on_meta(buffers[name]) for name in self.buffer_names},
         }
 
-    def slots(self, keys: Tensor | None, weight: Tensor | None) -> Params:
-        """The slots' tensors, from the examples' keys [B] and weights [B]. Without those they are empty."""
-        no_keys = torch.empty(0, dtype=torch.int64)
-        no_weight = torch.empty(0)
-        slots = dict.fromkeys(self.key_slots, no_keys)
-        if keys is not None and self.key_slots:
-            keys_by_layer = mirror.unbind(rng.fold_each(keys, self.key_slots))
-            slots = dict(zip(self.key_slots, keys_by_layer, strict=True))
-        return slots | dict.fromkeys(self.weight_slots, no_weight if weight is None else weight)
+    def slots(self, example_keys: Tensor | None) -> Params:
+        """The keys [B] of each of `key_slots`, from the examples' keys [B]."""
+        if example_keys is None or not self.key_slots:
+            return {}
+        by_layer = rng.fold_each(rng.fold(example_keys, "model"), self.key_slots)
+        return dict(zip(self.key_slots, mirror.unbind(by_layer), strict=True))
 
     def rebuilds(self, name: str, tensor: Tensor) -> bool:
         """Whether every new instance has this value for a buffer that `state_dict()` leaves out."""
-        return name in self._independent_of_seed and same_values(
-            tensor.cpu(), self.unsaved[name].to(tensor.dtype)
-        )
+        if name not in self._independent_of_seed:
+            return False
+        return bool(same_values(tensor.cpu(), self.unsaved[name].to(tensor.dtype)))
 
     def constants_for(self, like: Tensor) -> dict[Place, Any]:
         """The constants on the device of a parameter, and in its dtype if that is not the constructor's."""
@@ -274,14 +258,9 @@ class Blueprint:
 
         target = (like.device, like.dtype)
         if target not in self._converted_constants:
-            self._converted_constants[target] = pytree.tree_map_only(Tensor, convert, self.constants)
+            with outside_transforms():
+                self._converted_constants[target] = pytree.tree_map_only(Tensor, convert, self.constants)
         return self._converted_constants[target]
-
-    def has_gradient_hooks(self) -> bool:
-        """Whether the constructor registered a backward hook on any parameter or layer."""
-        on_params = any(x._backward_hooks or x._post_accumulate_grad_hooks for x in self.params.values())
-        on_layers = any(x._backward_hooks or x._backward_pre_hooks for x in self.module.modules())
-        return on_params or on_layers
 
 
 def _on_meta(tensor: Tensor) -> Tensor:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from core import rng
 from core.errors import UnsupportedModule, abridge
+from core.isolation import isolated
+from core.torch_internals import own_buffers
 from core.tree import Params
 
 Make: TypeAlias = Callable[[], nn.Module]
@@ -30,15 +31,20 @@ def lazy_names(module: nn.Module) -> list[str]:
 
 
 def build(
-    make: Make, key: Tensor, first_pass: FirstPass | None = None, then: FirstPass | None = None
+    make: Make,
+    key: Tensor,
+    dtype: torch.dtype,
+    first_pass: FirstPass | None = None,
+    then: FirstPass | None = None,
 ) -> nn.Module:
     """A module in training mode, built with every global generator seeded from `key`.
 
     Args:
+        dtype: Torch's default dtype while it is built.
         first_pass: Run only if the module has lazy layers.
         then: Called with the module, while the generators are still seeded.
     """
-    with rng.seeded(key), rng.seeded_libraries(key):
+    with isolated(key, None, dtype):
         module = make()
         if not isinstance(module, nn.Module):
             raise TypeError(f"The model's function must return an nn.Module, not {type(module).__name__}.")
@@ -60,7 +66,7 @@ def _initialize_lazy_layers(module: nn.Module, first_pass: FirstPass) -> None:
                 initial[tensor] = tensor.detach().clone()
 
     save_initial_values(module)
-    buffers = [(layer, dict(layer._buffers)) for layer in module.modules()]
+    buffers = [(layer, dict(own_buffers(layer))) for layer in module.modules()]
     # These run after torch's own hook has initialised the layer, and before the layer sees the input.
     lazy_layers = [layer for layer in module.modules() if lazy_names(layer)]
     hooks = [layer.register_forward_pre_hook(save_initial_values) for layer in lazy_layers]
@@ -76,9 +82,9 @@ def _initialize_lazy_layers(module: nn.Module, first_pass: FirstPass) -> None:
             "so the size is unknown. Give such a layer its input size."
         )
     for layer, before in buffers:
-        for name in layer._buffers.keys() - before.keys():
-            del layer._buffers[name]
-        layer._buffers.update(before)
+        for name in own_buffers(layer).keys() - before.keys():
+            del own_buffers(layer)[name]
+        own_buffers(layer).update(before)
     with torch.no_grad():
         for tensor, value in initial.items():
             tensor.copy_(value)

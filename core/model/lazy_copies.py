@@ -1,11 +1,15 @@
 """Copy-on-write tensors, which let a forward pass write to its weights without changing the state's."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from core import torch_internals as internals
 from core import tree
+
+Name = TypeVar("Name")
 
 
 def is_wrapper(tensor: Tensor) -> bool:
@@ -15,21 +19,48 @@ def is_wrapper(tensor: Tensor) -> bool:
 
 def copy_on_write(tensor: Tensor) -> Tensor:
     """A copy that takes no memory until it is written to, or the tensor itself where torch cannot do that."""
-    is_ordinary = tensor.layout == torch.strided and not tensor.is_meta and not tensor.requires_grad
-    if not is_ordinary or tree.is_traced() or is_wrapper(tensor):
+    if (
+        torch.compiler.is_compiling()
+        or tensor.layout != torch.strided
+        or tensor.is_meta
+        or is_wrapper(tensor)
+    ):
         return tensor
+    if tree.is_traced() or tree.is_differentiated(tensor):
+        return tensor.clone()
     try:
-        return torch._lazy_clone(tensor)
+        return internals.lazy_clone(tensor)
     except RuntimeError:  # Its memory is not torch's own, but numpy's for example.
         return tensor.clone()
 
 
 def is_untouched(copy: Tensor, source: Tensor) -> bool:
     """Whether what `copy_on_write` gave has certainly not been written to: it still shares the memory."""
-    if copy is source:
-        return True
-    internals: Any = torch._C
-    if not internals._is_cow_tensor(copy):
-        return False
-    same_address = internals._data_address(copy) == internals._data_address(source)
-    return same_address and copy.stride() == source.stride()
+    return copy is source or (internals.still_shares(copy, source) and copy.stride() == source.stride())
+
+
+def written(copies: Mapping[Name, Tensor], sources: Mapping[Name, Tensor]) -> list[Name]:
+    """Which of `copy_on_write`'s copies have been changed.
+
+    Some kernels end the sharing just by reading, as Inductor's and cuDNN's autotuner do. So any copies with
+    memory of their own are compared with their sources, in one wait for the device.
+    """
+    if tree.is_traced():  # There may be no values to read, but the copies are new tensors.
+        return [name for name, copy in copies.items() if copy is not sources[name] and any(versions(copy))]
+    suspects = [name for name, copy in copies.items() if not is_untouched(copy, sources[name])]
+    if not suspects:
+        return []
+    are_same = torch.stack([same_values(copies[name], sources[name]) for name in suspects]).tolist()
+    return [name for name, is_same in zip(suspects, are_same, strict=True) if not is_same]
+
+
+def versions(tensor: Tensor) -> list[int]:
+    """How often the tensor has been written to, as each running transform has seen it."""
+    return [internals.version(layer) for layer in internals.layers(tensor)]
+
+
+def same_values(a: Tensor, b: Tensor) -> Tensor:
+    """Whether two dense tensors are equal, counting NaN as equal to itself, as a boolean scalar."""
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return torch.zeros((), dtype=torch.bool, device=a.device)
+    return ((a == b) | (a.isnan() & b.isnan())).all()

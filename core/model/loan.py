@@ -1,23 +1,23 @@
 """Lends the state's tensors to a module for one call, and sorts out what the call did to them."""
 
 import contextlib
-import threading
 from collections.abc import Collection, Iterator, Mapping, Set
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
+from torch.overrides import TorchFunctionMode
 
-from core import tree
-from core.errors import UnsupportedModule
+from core import rng, tree
+from core import torch_internals as internals
+from core.errors import UnsupportedModule, abridge
+from core.model import lazy_copies
 from core.model.attributes import Place
-from core.model.blueprint import Blueprint, Variables, same_values
-from core.model.lazy_copies import copy_on_write, is_untouched, is_wrapper
+from core.model.blueprint import Blueprint, Variables
+from core.model.lazy_copies import copy_on_write, is_wrapper
+from core.torch_internals import pytree
 from core.tree import Params
 
-# A blueprint's one module serves all of a task's steps and runners, and so one thread at a time.
-_lock = threading.RLock()
 REGISTER_IT = "The state holds parameters and buffers only. Keep the value in a buffer, with register_buffer."
 
 
@@ -50,25 +50,36 @@ class _OutOfDate:
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = _refuse
 
 
+class _Redirected(TorchFunctionMode):
+    """Gives an operator the lent tensor where a closure passes it the module's own, which has no values."""
+
+    def __init__(self, lent_by_id: dict[int, Tensor]) -> None:
+        super().__init__()
+        self._lent_by_id = lent_by_id
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = pytree.tree_map(lambda x: self._lent_by_id.get(id(x), x), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
 class Loan:
     """One use of a blueprint's module. Afterwards the module is as it was, and so are the lent tensors.
 
     There are two ways to lend. *Filling* points the module's own `Parameter` objects at the state's memory,
-    so hooks, ties and references to them work as in plain torch. *Binding* puts the given tensors in their
-    places, which is what `torch.func` transforms and a caller's own autograd graph need.
+    so hooks, ties and references to them work as in plain torch. *Binding* puts copies of the given tensors
+    in their places, which is what `torch.func` transforms and a caller's own autograd graph need.
 
     Args:
-        slots: From `Blueprint.slots`.
         training: In evaluation mode, whatever the call changes is discarded without a check.
 
     Attributes:
         params: The objects that the module computes with, which collect gradients when filled.
         buffers: Afterwards, the buffers as the call left them.
-        written: Afterwards, the parameters that the call may have written to, with their new values.
+        written: Afterwards, the parameters that the call wrote to, with their new values.
         changed_attributes: Afterwards, the Python attributes that the call set, with the values it gave them.
     """
 
-    def __init__(self, blueprint: Blueprint, variables: Variables, slots: Params, *, training: bool) -> None:
+    def __init__(self, blueprint: Blueprint, variables: Variables, *, training: bool) -> None:
         self.module = blueprint.module
         self.params: Params = {}
         self.buffers: Params = variables["buffers"]
@@ -76,11 +87,8 @@ class Loan:
         self.changed_attributes: dict[Place, Any] = {}
         self._blueprint = blueprint
         self._variables = variables
-        self._slots = slots
         self._training = training
-        self._lent: Params = {}  # The parameters, buffers and slots that the module holds during the call.
-        self._placed: dict[Place, Any] = {}  # The attributes that were set for the call.
-        self._plain_tensors: dict[Place, Any] = {}  # The originals of those that are plain tensors.
+        self._lent: Params = {}  # The parameters and buffers that the module holds during the call.
 
     @contextlib.contextmanager
     def filled(self, settings: Mapping[Place, Any], trainable: Collection[str] = ()) -> Iterator["Loan"]:
@@ -90,19 +98,20 @@ class Loan:
             settings: Attributes that the module has during the call only.
             trainable: The parameters that require gradients.
         """
-        own_tensors = self._blueprint.params | self._blueprint.buffers
-        with _lock:
-            values = self._copies()
-            before = [(x, x.data, x.requires_grad, x.grad) for x in own_tensors.values()]
+        own = self._blueprint.params | self._blueprint.buffers
+        with rng.lock:
+            with torch.no_grad():
+                copies = self._copies()
+            self._lent = {name: own[name] for name in copies}
+            self.params = self._blueprint.params
+            before = [(x, x.data, x.requires_grad, x.grad) for x in self._lent.values()]
             try:
-                for name, tensor in own_tensors.items():
-                    _point_at(tensor, values[name], requires_grad=name in trainable, grad=None)
-                del values
-                self._lent = own_tensors
-                self.params = self._blueprint.params
-                with self.arranged(settings):
+                for name, tensor in self._lent.items():
+                    _point_at(tensor, copies.pop(name), requires_grad=name in trainable, grad=None)
+                with self._arranged(settings):
                     yield self
-                self._collect_written()
+                if self._training:
+                    self._collect_written()
             finally:
                 for tensor, data, requires_grad, grad in before:
                     _point_at(tensor, data, requires_grad, grad)
@@ -110,57 +119,65 @@ class Loan:
     @contextlib.contextmanager
     def bound(self, settings: Mapping[Place, Any]) -> Iterator["Loan"]:
         """Lends by binding. `settings` are attributes that the module has during the call only."""
-        with _lock:
+        own = self._blueprint.params | self._blueprint.buffers
+        with rng.lock:
             self._lent = self._copies()
             self.params = {name: self._lent[name] for name in self._blueprint.params}
-            # A wrapper tensor has no lazy copy, so a write to it would reach the state.
-            versions = {name: x._version for name, x in self.params.items() if is_wrapper(x)}
+            versions = {name: lazy_copies.versions(x) for name, x in self.params.items()}
             bindings = dict(settings)
             for name, tensor in self._lent.items():
-                for place in self._blueprint.places[name]:
-                    bindings[place] = tensor
-            with self.arranged(bindings):
+                bindings |= dict.fromkeys(self._blueprint.places[name], tensor)
+            with self._arranged(bindings), _Redirected({id(own[name]): x for name, x in self._lent.items()}):
                 yield self
-            for name, version in versions.items():
-                param = self.params[name]
-                if param._version != version:
-                    raise UnsupportedModule(
-                        f"The model's forward writes to {name}, a {type(param).__name__}."
-                    )
-
-    @contextlib.contextmanager
-    def arranged(self, settings: Mapping[Place, Any]) -> Iterator["Loan"]:
-        """Sets the mode, the plain tensors and `settings`, and afterwards undoes changes to attributes."""
-        attributes = self._blueprint.attributes
-        with _lock:
-            self._plain_tensors = self._find_plain_tensors()
-            self._placed = self._attributes_for_call(settings)
-            # Anything outside may have changed a borrowed module, and a call may be inside another.
-            outer_changes = attributes.changes()
-            attributes.undo(outer_changes)
-            try:
-                attributes.assign(self._placed)
-                if not self._training:
-                    self.module.eval()
-                yield self
-                if self._training:
-                    self._collect_changes(attributes.changes())
-            finally:
-                if not self._training:
-                    self.module.train()  # Scripted layers keep their mode where attributes do not show it.
-                attributes.undo(attributes.changes())
-                attributes.assign(outer_changes)
-                for layer, layer_class in self._blueprint.lazy_layers.items():
-                    layer.__class__ = layer_class  # A lazy layer changes its class on its first call.
-                used_generators = attributes.rewind_generators()
-            if used_generators and self._training:
+            written = [name for name, x in self.params.items() if lazy_copies.versions(x) != versions[name]]
+            if written and (self._training or is_wrapper(self.params[written[0]])):
                 raise UnsupportedModule(
-                    f"The model draws from its own generator, {used_generators[0]}, which a checkpoint would "
-                    "miss.\nDraw from torch's default generator, which the step seeds."
+                    f"The model's forward changes {abridge(written)}, which cannot be differentiated, "
+                    "vmapped or traced."
                 )
 
+    @contextlib.contextmanager
+    def _arranged(self, settings: Mapping[Place, Any]) -> Iterator[None]:
+        """Sets the mode, the plain tensors and `settings`, and afterwards undoes changes to attributes."""
+        blueprint = self._blueprint
+        attributes = blueprint.attributes
+        plain_tensors = self._plain_tensors()
+        placed = {place: pytree.tree_map_only(Tensor, copy_on_write, x) for place, x in plain_tensors.items()}
+        placed |= {place: _OutOfDate(place.name) for place in blueprint.derived}
+        placed |= settings
+        # Anything outside may have changed a borrowed module, and a call may be inside another.
+        outer_changes = attributes.changes() if blueprint.borrowed or blueprint.loans else {}
+        attributes.undo(outer_changes)
+        blueprint.loans += 1
+        try:
+            attributes.assign(placed)
+            if not self._training:
+                self.module.eval()
+            yield
+        finally:
+            blueprint.loans -= 1
+            if not self._training:
+                self.module.train()  # Scripted layers keep their mode where attributes do not show it.
+            changes = attributes.changes()
+            attributes.undo(changes)
+            attributes.assign(outer_changes)
+            for layer, layer_class in blueprint.lazy_layers.items():
+                layer.__class__ = layer_class  # A lazy layer changes its class on its first call.
+            used_generators = attributes.rewind_generators()
+        if not self._training:
+            return
+        if used_generators:
+            raise UnsupportedModule(
+                f"The model draws from its own generator, {used_generators[0]}, which a checkpoint would "
+                "miss.\nDraw from torch's default generator, which the step seeds."
+            )
+        self._collect_changes({at: x for at, x in changes.items() if at not in placed or x is not placed[at]})
+        for place, source in plain_tensors.items():
+            if lazy_copies.written(_tensors_in(placed[place]), _tensors_in(source)):
+                raise UnsupportedModule(f"The model's forward changes {place.name} in place. {REGISTER_IT}")
+
     def _copies(self) -> Params:
-        """The parameters, buffers and slots to lend, such that the call cannot change the caller's."""
+        """The parameters and buffers to lend, such that the call cannot change the caller's."""
         blueprint = self._blueprint
         params = self._variables["params"]
         buffers = self._variables["buffers"]
@@ -169,47 +186,36 @@ class Loan:
         if blueprint.lazy_layers:
             blueprint.take_sizes(self._variables)
         buffers = {name: x for name, x in buffers.items() if name not in blueprint.drawn}
-        # Nearly every buffer is written to in training, some by kernels that a lazy copy might not notice.
-        copies = tree.clone(buffers) if self._training else tree.map_leaves(copy_on_write, buffers)
-        return tree.map_leaves(copy_on_write, params) | copies | self._slots
+        if not self._training:
+            copies = tree.map_leaves(copy_on_write, buffers)
+        elif tree.is_vmapped():  # Members that share a buffer may each write their own values to it.
+            copies = {
+                name: internals.empty_for_every_member(x).copy_(x) if x.is_floating_point() else x.clone()
+                for name, x in buffers.items()
+            }
+        else:  # Nearly every buffer is written to, some by kernels that a lazy copy might not notice.
+            copies = tree.clone(buffers)
+        return {name: copy_on_write(x) for name, x in params.items()} | copies
 
-    def _find_plain_tensors(self) -> dict[Place, Any]:
+    def _plain_tensors(self) -> dict[Place, Any]:
         """The constants, on the parameters' device, and the state's values of the randomly drawn tensors."""
         blueprint = self._blueprint
-        any_param = next(iter(self._variables["params"].values()), torch.empty(0))
-        tensors = dict(blueprint.constants_for(any_param))
+        tensors: dict[Place, Any] = {}
+        if blueprint.constants:
+            tensors |= blueprint.constants_for(next(iter(self._variables["params"].values()), torch.empty(0)))
         for name in blueprint.drawn:
             tensors |= dict.fromkeys(blueprint.places[name], self._variables["buffers"][name])
         return tensors
 
-    def _attributes_for_call(self, settings: Mapping[Place, Any]) -> dict[Place, Any]:
-        placed = {}
-        for place, value in self._plain_tensors.items():
-            placed[place] = pytree.tree_map_only(Tensor, copy_on_write, value)
-        for place in self._blueprint.derived:
-            placed[place] = _OutOfDate(place.name)
-        placed.update(settings)
-        return placed
-
     def _collect_changes(self, changes: dict[Place, Any]) -> None:
         """Takes the new buffers from a training call's changes. Other changes are refused or reported."""
-        blueprint = self._blueprint
-        changes = {
-            place: value
-            for place, value in changes.items()
-            if place not in self._placed or value is not self._placed[place]
-        }
         self.buffers = {name: self._new_buffer(name, changes) for name in self._variables["buffers"]}
         for place, value in changes.items():
-            if place.name in blueprint.params or _is_new_layer(value, blueprint):
+            if place.name in self._blueprint.params or _is_new_layer(value, self._blueprint):
                 raise UnsupportedModule(
                     f"The model's forward assigns {place.name}, a parameter or layer that no optimiser would "
                     "know.\nCreate it in the constructor, and change it in place if need be."
                 )
-        for place, source in self._plain_tensors.items():
-            pairs = zip(pytree.tree_leaves(self._placed[place]), pytree.tree_leaves(source), strict=True)
-            if not all(is_untouched(copy, x) or same_values(copy, x) for copy, x in pairs):
-                raise UnsupportedModule(f"The model's forward changes {place.name} in place. {REGISTER_IT}")
         self.changed_attributes = changes
 
     def _new_buffer(self, name: str, changes: dict[Place, Any]) -> Tensor:
@@ -244,26 +250,26 @@ class Loan:
         return detached.to(old.dtype).contiguous()
 
     def _collect_written(self) -> None:
-        if not self._training:
-            return
-        for name, param in self.params.items():
-            old = self._variables["params"][name]
-            if not is_untouched(param, old):
-                if param.shape != old.shape:
-                    raise UnsupportedModule(f"The model's forward changes the shape of the parameter {name}.")
-                self.written[name] = param.data.to(old.dtype).contiguous()
+        old = self._variables["params"]
+        for name in lazy_copies.written(self.params, old):
+            if self.params[name].shape != old[name].shape:
+                raise UnsupportedModule(f"The model's forward changes the shape of the parameter {name}.")
+            self.written[name] = self.params[name].data.to(old[name].dtype).contiguous()
 
     def detached(self, result: Any) -> Any:
         """A filled call's result, in which the module's own tensors keep their values after the loan."""
-        own = set(map(id, self._lent.values()))
+        own = set(map(id, (self._blueprint.params | self._blueprint.buffers).values()))
         if not any(id(leaf) in own for leaf in pytree.tree_leaves(result)):
             return result
         return pytree.tree_map(lambda leaf: leaf.data if id(leaf) in own else leaf, result)
 
 
+def _tensors_in(value: Any) -> dict[int, Tensor]:
+    return {place: x for place, x in enumerate(pytree.tree_leaves(value)) if isinstance(x, Tensor)}
+
+
 def _point_at(tensor: Tensor, data: Tensor, requires_grad: bool, grad: Tensor | None) -> None:
     """Gives a tensor object other memory. Its gradient goes first, or torch would refuse another dtype."""
-    tensor.requires_grad = False
     tensor.grad = None
     tensor.data = data
     tensor.requires_grad = requires_grad

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from core.errors import UserError, abridge
 from core.nn import Block
+from core.torch_internals import never_compiled
 
 NOT_REPEATABLE = "A recomputed layer must do the same when it runs again, and leave its inputs as they are."
 
@@ -54,7 +55,7 @@ def _has_forward(layer: nn.Module) -> bool:
     return getattr(layer.forward, "__func__", None) is not nn.Module.forward
 
 
-class Caller(nn.Module):
+class _Caller(nn.Module):
     """Lets `functional_call` run any function of a module, where it would only run `forward`."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -63,9 +64,9 @@ class Caller(nn.Module):
         # torch's own tying swaps the tensors of a layer with two names twice, and puts the wrong ones back.
         names_by_id: dict[int, list[str]] = {}
         for path, layer in module.named_modules():
-            for name, tensor in (*layer._parameters.items(), *layer._buffers.items()):
-                if tensor is not None:
-                    names_by_id.setdefault(id(tensor), []).append(f"{path}.{name}" if path else name)
+            for named in (layer.named_parameters, layer.named_buffers):
+                for name, tensor in named(path, recurse=False, remove_duplicate=False):
+                    names_by_id.setdefault(id(tensor), []).append(name)
         self._aliases = {names[0]: names for names in names_by_id.values()}
 
     def forward(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -116,9 +117,9 @@ def recomputed(
     Args:
         surroundings: Makes the context that the first run had around it, and that the second needs too.
     """
-    caller = Caller(block)
+    caller = _Caller(block)
 
-    @torch._disable_dynamo  # torch.compiler.disable would import the compiler at start-up.
+    @never_compiled
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
         params = dict(block.named_parameters())
         # The second run gets the buffers as the first found them, so that running statistics advance once.

@@ -8,14 +8,17 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from core import rng, tree
+from core import tree
+from core.errors import UnsupportedModule
 from core.model.attributes import Place
 from core.model.batch_norm import TrainingBatchNorm, norm_layers
 from core.model.blueprint import Blueprint, Variables
 from core.model.building import Make
 from core.model.lazy_copies import is_wrapper
 from core.model.loan import Loan
-from core.model.recompute import Caller, chosen_blocks, recomputed
+from core.model.recompute import chosen_blocks, recomputed
+from core.model.transformed import Transformed
+from core.torch_internals import BatchNormBase
 from core.tree import Params
 
 Wrapper: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -38,7 +41,7 @@ class Skeleton:
         training: The mode.
         sync_bn: In training, batch norm takes its statistics over all processes.
         recompute: In training, these layers recompute their activations: each `core.nn.Block` if True, or
-            those whose names match some patterns.
+            those whose names match some patterns. Under a transform they do not, since torch cannot.
         settled: The names of layers that stay in evaluation mode during training.
         wrap: Applied to each recomputed layer's forward, in order to compile it.
     """
@@ -58,7 +61,6 @@ class Skeleton:
         self._sync_bn = sync_bn
         module = self.blueprint.module
         attributes = self.blueprint.attributes
-        self._caller = Caller(module)
         self._norms = norm_layers(module)
         self._example_weight: Tensor | None = None
 
@@ -69,27 +71,19 @@ class Skeleton:
         for layer in self._norms:
             if isinstance(layer, nn.SyncBatchNorm) and type(layer).forward is nn.SyncBatchNorm.forward:
                 # Its own synchronisation refuses a CPU, and would count padding.
-                plain = functools.partial(nn.modules.batchnorm._BatchNorm.forward, layer)
+                plain = functools.partial(BatchNormBase.forward, layer)
                 self._settings[attributes.place(vars(layer), "forward")] = plain
+        self._recomputing: dict[Place, Any] = {}
         if recompute and training:
             patterns = () if recompute is True else recompute
             for block in chosen_blocks(module, patterns):
                 place = attributes.place(vars(block), "forward")
                 forward = wrap(self._settings.get(place, block.forward))
-                self._settings[place] = recomputed(block, forward, self._batch_norm)
-
-    @functools.cached_property
-    def module(self) -> nn.Module:
-        """An instance to inspect, whose parameters and buffers have shapes but no values."""
-        return self.blueprint.new_weightless_module().train(self.training)
+                self._recomputing[place] = recomputed(block, forward, self._batch_norm)
 
     def shapes(self) -> Variables:
         """The variables as meta tensors."""
         return self.blueprint.shapes()
-
-    def model_keys(self, example_keys: Tensor) -> Tensor | None:
-        """The `keys` [B] for a training call, if any layer draws from them."""
-        return rng.fold(example_keys, "model") if self.blueprint.key_slots else None
 
     def apply(
         self,
@@ -104,15 +98,17 @@ class Skeleton:
         The result is differentiable in `variables`, by autograd or by `torch.func`.
 
         Args:
-            keys: [B] per-example keys, which drop-path needs in training.
-            weight: [B] example weights, which synchronised batch norm needs in training.
+            keys: [B] the examples' keys, from which drop-path draws in training.
+            weight: [B] the examples' weights, which synchronised batch norm needs in training.
 
         Returns:
             The function's result, and the buffers as it left them. `variables` is unchanged.
         """
-        if torch.compiler.is_compiling():
-            return self._apply_in_graph(variables, function, args, keys, weight)
-        with self.lend(variables, keys=keys, weight=weight, bind=torch.is_grad_enabled()) as loan:
+        is_transformed = tree.is_traced() or tree.is_differentiated(variables["buffers"])
+        with (
+            Transformed() if is_transformed else contextlib.nullcontext(),
+            self.lend(variables, keys=keys, weight=weight, bind=torch.is_grad_enabled()) as loan,
+        ):
             result = loan.detached(function(loan.module, *args))
         return result, loan.buffers
 
@@ -130,60 +126,37 @@ class Skeleton:
         """The module with `variables` in it, for a forward pass and its backward pass.
 
         Args:
-            trainable: The parameters that collect gradients, in `loan.params`.
-            bind: Makes the module compute with the given tensors themselves. See `Loan`.
+            trainable: The parameters that require gradients, in `loan.params`. A transform has its own.
+            bind: Keeps the module's results in the graph of the given tensors. See `Loan`.
             carried: Attributes to set for this call: another's `changed_attributes`.
         """
-        any_param = next(iter(variables["params"].values()), torch.empty(0))
-        if any_param.is_meta or is_wrapper(any_param):  # The module's parameters cannot be pointed at those.
+        is_transformed = tree.is_traced() or (bind and tree.is_differentiated(variables["buffers"]))
+        settings = self._settings if is_transformed else self._settings | self._recomputing
+        for name, layer_keys in self.blueprint.slots(keys).items():
+            settings = settings | dict.fromkeys(self.blueprint.places[name], layer_keys)
+        any_param = next(iter(variables["params"].values()), None)
+        # The module's parameters cannot be pointed at those.
+        if any_param is not None and not is_transformed and (any_param.is_meta or is_wrapper(any_param)):
             leaves = {name: variables["params"][name].detach().requires_grad_() for name in trainable}
             variables = {"params": variables["params"] | leaves, "buffers": variables["buffers"]}
             bind = True
-        loan = Loan(self.blueprint, variables, self.blueprint.slots(keys, weight), training=self.training)
-        if bind or tree.is_traced():
-            lent = loan.bound(self._settings)
-        else:
-            lent = loan.filled(self._settings, trainable)
-        with lent:
+        loan = Loan(self.blueprint, variables, training=self.training)
+        with loan.bound(settings) if bind or is_transformed else loan.filled(settings, trainable):
             self.blueprint.attributes.assign(carried or {})
-            self._example_weight = torch.empty(0) if weight is None else weight
+            if self._sync_bn:
+                self._example_weight = torch.empty(0) if weight is None else weight
             with self._batch_norm():
                 yield loan
 
-    def around_graph(self, variables: Variables) -> contextlib.AbstractContextManager:
-        """What `apply` cannot do for itself inside a compiled graph. Enter it around the compiled call."""
-        return Loan(self.blueprint, variables, {}, training=self.training).arranged(self._settings)
+    def check_transformable(self) -> None:
+        """Refuses a module with parts that a transform of its gradient would silently pass over."""
+        if self.blueprint.has_gradient_hooks:
+            raise UnsupportedModule("The model has gradient hooks, which torch.func would drop.")
+        if any(isinstance(layer, torch.jit.ScriptModule) for layer in self.blueprint.module.modules()):
+            raise UnsupportedModule("The model has scripted layers, which torch.func cannot see into.")
 
     def _batch_norm(self) -> contextlib.AbstractContextManager:
         """Intercepts batch norm where that may be needed, since a function mode slows every operator."""
         if not self.training or not (self._norms or self._sync_bn):
             return contextlib.nullcontext()
-        return TrainingBatchNorm(self._norms, self._example_weight if self._sync_bn else None)
-
-    def _apply_in_graph(
-        self,
-        variables: Variables,
-        function: Callable[..., Any],
-        args: Sequence[Any],
-        keys: Tensor | None,
-        weight: Tensor | None,
-    ) -> tuple[Any, Params]:
-        """`apply` in the few statements that a compiler can follow."""
-        module = self.blueprint.module
-        drawn = self.blueprint.drawn
-        buffers = {name: x.clone() for name, x in variables["buffers"].items() if name not in drawn}
-        is_batch_of_one = self.training and weight is not None and weight.shape[0] == 1
-
-        def run() -> Any:  # The compiler cannot follow a subscripted annotation here.
-            with TrainingBatchNorm(self._norms, None) if is_batch_of_one else contextlib.nullcontext():
-                result = function(module, *args)
-            after = dict(module.named_buffers(remove_duplicate=False))
-            return result, {name: after[name].to(x.dtype) for name, x in buffers.items()}
-
-        if not self.training:
-            module.eval()
-        tensors = variables["params"] | buffers | self.blueprint.slots(keys, weight)
-        result, new_buffers = self._caller.run(tensors, run)
-        if not self.training:
-            module.train()
-        return result, variables["buffers"] | new_buffers
+        return TrainingBatchNorm(self._norms, self._example_weight)

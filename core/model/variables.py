@@ -1,5 +1,6 @@
 """Conversions between a module and its variables: initialising, loading, saving and rebuilding."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,10 +12,11 @@ from torch.nn.parameter import is_lazy
 from core import tree
 from core.errors import InvalidArgument, abridge, suggest
 from core.model.attributes import Attributes
-from core.model.blueprint import Blueprint, Variables, same_values
+from core.model.blueprint import Blueprint, Variables
 from core.model.building import Make, build, tensors_of
-from core.model.lazy_copies import copy_on_write, is_untouched
+from core.model.lazy_copies import copy_on_write, is_untouched, same_values
 from core.model.loan import Loan
+from core.model.transformed import Transformed
 from core.tree import Params
 
 
@@ -46,7 +48,7 @@ def initialize(
         for name, take_part in (parts or {}).items():
             tensors[name] = take_part(tensors[name].detach())
 
-    build(blueprint.make, key, blueprint.first_pass, keep)
+    build(blueprint.make, key, blueprint.default_dtype, blueprint.first_pass, keep)
 
     def copied(names: Params) -> Params:
         # The module's own memory may be the user's, as with `nn.Embedding.from_pretrained`.
@@ -60,9 +62,13 @@ def initialize(
 
 def materialize(make: Make | Blueprint, variables: Variables) -> nn.Module:
     """An ordinary module in evaluation mode, holding a copy of `variables` in the constructor's dtypes."""
+    given = variables["params"] | variables["buffers"]
+    if tree.is_traced():
+        raise InvalidArgument(
+            "A module cannot hold tensors of torch.func. Make it outside, and use core.model.call."
+        )
     blueprint = Blueprint.of(make)
     module = blueprint.new_module()
-    given = variables["params"] | variables["buffers"]
     for name, tensor in _own_tensors(blueprint, module).items():
         if is_lazy(tensor):
             tensor.materialize(given[name].shape)
@@ -73,15 +79,20 @@ def materialize(make: Make | Blueprint, variables: Variables) -> nn.Module:
 
 
 def call(module: nn.Module, tensors: Params, /, *args: Any, **kwargs: Any) -> Any:
-    """`module(*args, **kwargs)` in evaluation mode with some tensors replaced: a teacher inside a loss.
+    """`module(*args, **kwargs)` in evaluation mode with some tensors replaced.
 
-    Every layer gets its own mode back, and `tensors` stay as they are.
+    It runs a teacher inside a loss, or a state's weights on validation data. The result is differentiable in
+    `tensors`, running statistics included. They stay as they are, and every layer gets its own mode back.
     """
     was_training = module.training
     modes = [(layer, layer.training) for layer in module.modules()]
     try:
         copies = {name: copy_on_write(tensor) for name, tensor in tensors.items()}
-        return functional_call(module.eval(), copies, args, kwargs)
+        # Torch's batch norm has no derivative in its running statistics.
+        buffers = [copies[name] for name, _ in module.named_buffers() if name in copies]
+        is_transformed = not torch.compiler.is_compiling() and tree.is_differentiated(buffers)
+        with Transformed() if is_transformed else contextlib.nullcontext():
+            return functional_call(module.eval(), copies, args, kwargs)
     finally:
         module.train(was_training)  # A module may do more in `train` than set its flags.
         for layer, training in modes:
@@ -128,7 +139,7 @@ def as_saved(blueprint: Blueprint, variables: Variables) -> tuple[Params, Params
     """
     variables = tree.map_leaves(Tensor.cpu, {"params": variables["params"], "buffers": variables["buffers"]})
     given = variables["params"] | variables["buffers"]
-    loan = Loan(blueprint, variables, blueprint.slots(None, None), training=True)
+    loan = Loan(blueprint, variables, training=True)
     with loan.filled({}):
         state_dict = loan.module.state_dict()
 

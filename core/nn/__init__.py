@@ -11,13 +11,11 @@ from core.nn.layers import (
     no_autocast,
     per_row,
 )
-from core.nn.norm import BatchNorm
 from core.nn.resnet import RESNETS, ResNet
 from core.nn.transformer import Mlp, SelfAttention, TransformerBlock, attend
 
 __all__ = [
     "RESNETS",
-    "BatchNorm",
     "Block",
     "ConvUnit",
     "DropPath",

@@ -36,7 +36,7 @@ def in_slices(function: Callable[..., Tensor], *inputs: Tensor, values_each: int
         values_each: The number of elements in the function's largest temporary, for one row.
     """
     size = max(1, _VALUES_AT_ONCE // values_each)
-    if not tree.on_host(inputs[0]) or len(inputs[0]) <= size:
+    if not (inputs[0].is_cpu and tree.has_values()) or len(inputs[0]) <= size:
         return function(*inputs)
     split_inputs = [x.split(size) for x in inputs]
     return torch.cat([function(*chunk) for chunk in zip(*split_inputs, strict=True)])
@@ -110,7 +110,7 @@ class Dropout(nn.Dropout):
     """`nn.Dropout`, but faster on a CPU, where it draws 16 bits and stores one byte for each element."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if not (self.training and 0 < self.p < 1 and tree.on_host(x)):
+        if not (self.training and 0 < self.p < 1 and x.is_cpu and tree.has_values()):
             return super().forward(x)
         return (x * keep_mask(x, self.p)).mul_(1 / (1 - self.p))
 

@@ -4,7 +4,6 @@
 fewer operators and less memory.
 """
 
-import dataclasses
 import functools
 import math
 from typing import Any
@@ -15,23 +14,11 @@ from torch import Tensor
 from core import distributed, mirror, tree
 from core.distributed.collectives import all_reduce_in_place
 from core.errors import UnsupportedModule
+from core.nn.definitions import NormArguments
 from core.nn.layers import per_row
+from core.torch_internals import foreach
 
 _ZERO = torch.tensor(0.0, device="cpu")
-
-
-@dataclasses.dataclass
-class NormArguments:
-    """The arguments of `torch.nn.functional.batch_norm`: an `input` [N, C, ...], and tensors [C]."""
-
-    input: Tensor
-    running_mean: Tensor | None
-    running_var: Tensor | None
-    weight: Tensor | None = None
-    bias: Tensor | None = None
-    training: bool = False
-    momentum: float | Tensor = 0.1
-    eps: float = 1e-5
 
 
 def _real_rows(example_weight: Tensor, values: Tensor) -> Tensor:
@@ -123,9 +110,9 @@ def _update_running_statistics(
     targets = [mean.to(call.running_mean.dtype), unbiased.to(call.running_var.dtype)]
     if isinstance(call.momentum, Tensor):
         momentum = call.momentum.to(call.running_mean.dtype)
-        torch._foreach_lerp_(running, targets, [momentum, momentum])
+        foreach("lerp_")(running, targets, [momentum, momentum])
     else:
-        torch._foreach_lerp_(running, targets, call.momentum)
+        foreach("lerp_")(running, targets, call.momentum)
     return mean, variance
 
 

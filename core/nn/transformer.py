@@ -34,6 +34,8 @@ def _attend_with_dropout(q: Tensor, k: Tensor, v: Tensor, rate: float) -> Tensor
     head_width = q.shape[3]
     probabilities = ((q * head_width**-0.5) @ k.mT).softmax(3)
     mask = keep_mask(probabilities, rate)
+    if tree.is_traced():  # A derivative of the step cannot go through a hand-written backward pass.
+        return (probabilities * mask) @ v.to(probabilities.dtype) / (1 - rate)
     return _MaskedProduct.apply(probabilities, mask, v.to(probabilities.dtype)) / (1 - rate)
 
 
@@ -55,7 +57,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, dropout: float = 0.0, sc
     q, k, v = (rearrange(x, "b n (h d) -> b h n d", h=heads) for x in (q, k, v))
     if scale:  # Both routes below divide by √d.
         q = q * (scale * q.shape[3] ** 0.5)
-    if dropout and tree.on_host(q):  # The CPU's fused kernel has no dropout, and its fallback is slow.
+    # The CPU's fused kernel has no dropout, and its fallback is slow.
+    if dropout and q.is_cpu and tree.has_values():
         attend_chunk = functools.partial(_attend_with_dropout, rate=dropout)
         outputs = in_slices(attend_chunk, q, k, v, values_each=heads * q.shape[2] * k.shape[2])
     else:

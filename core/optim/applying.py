@@ -5,6 +5,7 @@ from collections.abc import Collection
 import torch
 
 from core import tree
+from core.errors import InvalidArgument
 from core.optim.schedules import Clock
 from core.optim.transforms import Transform
 from core.tree import Params, Tree
@@ -56,11 +57,36 @@ def with_missed(state: Tree, names: Collection[str], increment: int = 0) -> Tree
     """
     if not names or not isinstance(state, dict):
         return state
-    if not isinstance(state.get("missed"), dict):
+    if not _counts_missed(state):
         return {key: with_missed(child, names, increment) for key, child in state.items()}
     missed = state["missed"]
     counts = {name: missed.get(name, torch.zeros_like(state["count"])) + increment for name in names}
     return state | {"missed": missed | counts}
+
+
+def _counts_missed(entry: Tree) -> bool:
+    """A dict of groups may have one named "missed" too, but has no tensor beside it."""
+    return isinstance(entry.get("missed"), dict) and isinstance(entry.get("count"), torch.Tensor)
+
+
+def without_missed(state: Tree) -> Tree:
+    """The optimiser's state as a new one is laid out, without any count of missed updates."""
+    if not isinstance(state, dict):
+        return state
+    if _counts_missed(state):
+        return state | {"missed": {}}
+    return {key: without_missed(child) for key, child in state.items()}
+
+
+def hyperparameter_paths(state: Tree, prefix: str = "") -> list[str]:
+    """The paths of the tensors that lie directly in a dict named "hyper". A group of that name has none."""
+    paths = []
+    for key, child in state.items():
+        if isinstance(child, dict):
+            paths += hyperparameter_paths(child, f"{prefix}{key}/")
+            if key == "hyper":
+                paths += [f"{prefix}hyper/{name}" for name, x in child.items() if not isinstance(x, dict)]
+    return paths
 
 
 def _pop(tensors: Params, names: list[str]) -> Params:
@@ -74,6 +100,11 @@ def _merged(whole: Tree, part: Tree) -> Tree:
     # A shortcut for what has not changed. torch 2.9 and 2.10 cannot compile an `is` between dicts.
     if not torch.compiler.is_compiling() and whole is part:
         return part
+    for name in part:
+        if name not in whole:
+            raise InvalidArgument(
+                f"A Transform's update gives {name!r} in its state, which its init did not."
+            )
     return whole | {name: _merged(whole[name], child) for name, child in part.items()}
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from core import tree
 from core.errors import InvalidArgument, abridge
 from core.optim.schedules import Clock
-from core.optim.transforms import Transform, hyperparameters, updated, zeros
+from core.optim.transforms import Stage, Transform, hyperparameters, link, updated, zeros
 from core.tree import Params, Tree
 
 # The a, b and c of `orthogonalize`, from Jordan et al.
@@ -31,7 +31,7 @@ def scale_by_lion(b1: float = 0.9, b2: float = 0.99) -> Transform:
         new_mean = tree.lerp(mean, updates, 1 - hyper["b2"])
         return signs, updated(state, "lion", mean=new_mean)
 
-    return Transform(init, update, leafwise=True, elementwise=True)
+    return link(init, update, Stage("lion"))
 
 
 def orthogonalize(matrix: Tensor, steps: int, dtype: torch.dtype) -> Tensor:
@@ -44,7 +44,7 @@ def orthogonalize(matrix: Tensor, steps: int, dtype: torch.dtype) -> Tensor:
     x = matrix.to(dtype)
     if is_tall:
         x = x.T  # A is then the smaller of the two products.
-    x = x / x.norm().clamp(min=_SMALLEST_NORM)
+    x = x / tree.global_norm({"x": x}).clamp(min=_SMALLEST_NORM)
     for _ in range(steps):
         gram = x @ x.T
         polynomial = torch.addmm(gram, gram, gram, beta=b, alpha=c)
@@ -101,4 +101,4 @@ def scale_by_muon(
         momenta = tree.lerp(updates, mean, mu) if nesterov else mean
         return tree.map_leaves(direction, momenta), updated(state, "muon", mean=mean)
 
-    return Transform(init, update, leafwise=True)
+    return link(init, update, Stage("muon"), elementwise=False)

@@ -6,12 +6,14 @@ their hyperparameters as numbers, so schedules are worked out on the host.
 
 import collections
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from core import mirror, tree
+from core import torch_internals as internals
+from core.errors import InvalidArgument
 from core.optim.applying import GROUP_BYTES
 from core.optim.groups import groups_of
 from core.optim.schedules import Clock
@@ -45,7 +47,7 @@ def _has_kernel(optimizer: Transform, state: Tree) -> bool:
     groups = groups_of(optimizer)
     if groups:
         return all(_has_kernel(group, state["groups"][name]["state"]) for name, group in groups.items())
-    entries = [stage.entry for stage in stages_of(optimizer) or ()]
+    entries = [stage.entry for stage in stages_of(optimizer)]
     if entries and entries[-1] == "multipliers":
         entries.pop()
     # The kernel is given one step count, which is wrong for a parameter that has missed updates.
@@ -96,7 +98,7 @@ class _FusedUpdate:
     def __init__(
         self, optimizer: Transform, state: Tree, params: Params, clock: Clock, finite: Tensor | None
     ) -> None:
-        self._stages = {stage.entry: stage for stage in stages_of(optimizer) or ()}
+        self._stages = {stage.entry: stage for stage in stages_of(optimizer)}
         self._state = state
         self._params = dict(params)
         self._clock = clock
@@ -108,7 +110,7 @@ class _FusedUpdate:
         else:
             self._moments = {"velocity": dict(state["momentum"]["velocity"])}
         scheduled_lr = self._stages["rate"].schedule(mirror.read(state["rate"]["hyper"]["lr"]), clock)
-        self._lr = scheduled_lr * mirror.read(state["rate"]["factor"])
+        self._lr = _without_derivative(scheduled_lr * mirror.read(state["rate"]["factor"]))
 
     def run(self, grads: Params) -> tuple[Params, Tree]:
         if "adam" in self._stages:
@@ -173,7 +175,7 @@ class _FusedUpdate:
 
     def _adam_kernel(self, count: Tensor) -> _Kernel:
         is_decoupled = list(self._stages)[:2] == ["adam", "weight_decay"]
-        fused_adam: Any = torch._fused_adamw_ if is_decoupled else torch._fused_adam_
+        fused_adam = internals.fused_adamw if is_decoupled else internals.fused_adam
         beta1 = self._hyperparameter("adam", "b1")
         beta2 = self._hyperparameter("adam", "b2")
         eps = self._hyperparameter("adam", "eps")
@@ -202,14 +204,13 @@ class _FusedUpdate:
     def _sgd_kernel(self) -> _Kernel:
         stage = self._stages["momentum"]
         base_momentum = mirror.read(self._state["momentum"]["hyper"]["momentum"])
-        momentum = float(stage.schedule(base_momentum, self._clock))
+        momentum = float(_without_derivative(stage.schedule(base_momentum, self._clock)))
         if momentum == 0:
             momentum = _NEGLIGIBLE_MOMENTUM
-        fused_sgd: Any = torch._fused_sgd_
 
         def kernel(operands: list[list[Tensor]], settings: _Settings, found_inf: Tensor | None) -> None:
             params, grads, velocities = operands
-            fused_sgd(
+            internals.fused_sgd(
                 params,
                 grads,
                 velocities,
@@ -224,6 +225,15 @@ class _FusedUpdate:
             )
 
         return kernel
+
+
+def _without_derivative(scheduled: Tensor) -> Tensor:
+    if isinstance(scheduled, Tensor) and scheduled.requires_grad:
+        raise InvalidArgument(
+            "A schedule uses a tensor that requires a gradient and is not in the state. Differentiate the "
+            "step with torch.func.grad, or set the state's hyperparameter before each step."
+        )
+    return scheduled
 
 
 def _as_row_major(tensors: list[Tensor]) -> list[Tensor]:

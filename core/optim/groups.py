@@ -7,7 +7,7 @@ import torch
 from core.errors import InvalidArgument, abridge
 from core.optim.rules import Rule
 from core.optim.schedules import Clock
-from core.optim.transforms import Transform
+from core.optim.transforms import Stage, Transform, chain, link, stages_of
 from core.tree import Params, Tree
 
 
@@ -23,7 +23,7 @@ def partition(groups: Mapping[str, tuple[Rule, Transform]]) -> Transform:
     for name in groups:
         if not name.isidentifier():
             raise InvalidArgument(f"A group's name is made of letters, digits and _, unlike {name!r}.")
-    transforms = {name: transform for name, (_, transform) in groups.items()}
+    transforms = {name: chain(transform) for name, (_, transform) in groups.items()}
 
     def init(params: Params) -> Tree:
         members_by_group = {name: rule(params) for name, (rule, _) in groups.items()}
@@ -50,18 +50,19 @@ def partition(groups: Mapping[str, tuple[Rule, Transform]]) -> Transform:
                 new_groups[name] = group | {"state": group_state}
         return new_updates, state | {"groups": new_groups}
 
-    vars(update)["groups"] = transforms  # For `groups_of`.
-    return Transform(
+    return link(
         init,
         update,
+        Stage("groups", groups=transforms),
         leafwise=all(transform.leafwise for transform in transforms.values()),
         elementwise=all(transform.elementwise for transform in transforms.values()),
     )
 
 
-def groups_of(optimizer: Transform) -> dict[str, Transform]:
+def groups_of(optimizer: Transform) -> Mapping[str, Transform]:
     """Each group's transform, if the optimiser is a `partition`. Otherwise it is empty."""
-    return getattr(optimizer.update, "groups", {})
+    stages = stages_of(optimizer)
+    return stages[0].groups if len(stages) == 1 else {}
 
 
 def _check_members(members_by_group: Mapping[str, list[str]], params: Params) -> None:

@@ -8,6 +8,7 @@ In the equations, t is the clock in the schedule's `unit`: "step" counts updates
 [0.0, 0.25, 0.5, 0.05]
 """
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, TypeAlias
@@ -61,15 +62,33 @@ class Clock(NamedTuple):
     @staticmethod
     def at(step: int | Tensor, batches_per_epoch: int, batch: int | Tensor | None = None) -> "Clock":
         """The clock at a step. `batch` defaults to `step`, as without accumulation."""
-        batches = torch.as_tensor(step if batch is None else batch).double()
-        # Whole epochs are counted in integers: a GPU divides by multiplying, and can land just short.
-        whole_epochs = batches // batches_per_epoch
-        epoch = whole_epochs + batches % batches_per_epoch / batches_per_epoch
-        return Clock(torch.as_tensor(step).double(), batches, epoch)
+        batch = step if batch is None else batch
+        return Clock(_as_double(step), _as_double(batch), quotient(batch, batches_per_epoch))
+
+
+def _as_double(value: float | Tensor) -> Tensor:
+    return value.double() if isinstance(value, Tensor) else torch.scalar_tensor(value, dtype=torch.float64)
+
+
+def quotient(count: int | Tensor, size: int) -> Tensor:
+    """count / size in float64. A GPU divides by multiplying, and could land just short of a whole number."""
+    exact = count.double() if isinstance(count, Tensor) else count
+    return _as_double(exact // size + exact % size / size)
 
 
 Schedule: TypeAlias = Callable[[Tensor, Clock], Tensor]
 """(base value, clock) → the value now, as float64 scalars."""
+
+
+def check_schedule(schedule: Schedule) -> None:
+    """Refuses a function that is not called as a schedule is, such as one for torch's `LambdaLR`."""
+    try:
+        inspect.signature(schedule).bind("value", "clock")
+    except TypeError:
+        raise TypeError(
+            "A schedule is a function of the base value and the clock, which gives the value now, such as "
+            "`lambda value, clock: value * 0.9**clock.epoch` or `optim.schedules.cosine(10, 'epoch')`."
+        ) from None
 
 
 def _time(clock: Clock, unit: Unit) -> Tensor:
@@ -160,6 +179,8 @@ def ratio_ramp(value: Tensor, clock: Clock) -> Tensor:
 
 def compose(*stages: Schedule) -> Schedule:
     """Applies schedules in order: each one's result is the next one's base value."""
+    for stage in stages:
+        check_schedule(stage)
 
     def schedule(value: Tensor, clock: Clock) -> Tensor:
         for stage in stages:

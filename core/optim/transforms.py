@@ -4,69 +4,111 @@ A chain's state is one dict with an entry for each transform. An entry keeps its
 under "hyper", as float64 scalars, so that runs can differ in them and share a step function.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import types
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from core import tree
 from core.optim.rules import Multipliers, Rule, everything
-from core.optim.schedules import Clock, Schedule, constant
+from core.optim.schedules import Clock, Schedule, check_schedule, constant
 from core.tree import Params, Tree
 
 _CLIP_EPS = 1e-6  # As in `torch.nn.utils.clip_grad_norm_`.
+
+Update: TypeAlias = Callable[[Params, Tree, Params, Clock], tuple[Params, Tree]]
+
+
+class Stage(NamedTuple):
+    """What one link of a chain is, so that a chain of known links can run as one fused kernel.
+
+    Attributes:
+        entry: The name of its entry in the state. It is empty for a user's transform.
+        schedule: That of its learning rate or momentum.
+        groups: The transform of each group, if it is a `partition`.
+    """
+
+    entry: str = ""
+    schedule: Schedule = constant
+    nesterov: bool = False
+    groups: "Mapping[str, Transform]" = types.MappingProxyType({})
+
+
+class Outline(NamedTuple):
+    """The stages that an `update` function goes through. It says nothing about any other function."""
+
+    update: Update
+    stages: tuple[Stage, ...]
 
 
 class Transform(NamedTuple):
     """A pure optimiser, or a part of one.
 
+    >>> def update(grads, state, params, clock):
+    ...     return {name: grad.sign() for name, grad in grads.items()}, state
+    >>> sign_sgd = chain(Transform(lambda params: {}, update), scale_by_rate(0.01))
+
     Attributes:
-        init: params → state.
+        init: params → state, a nested dict of tensors, which may be empty.
         update: (gradients, state, params, clock) → (updates, state). The step adds the updates of the
             whole chain to the parameters.
         leafwise: Whether `update` may be given some of the gradients at a time. Each call gets the same
             state and whole tensors, and returns the state with its per-parameter dicts cut down to those.
         elementwise: Whether it treats each value of a parameter alone, and so may be given a slice of one.
+        outline: Set by this package's own transforms.
     """
 
     init: Callable[[Params], Tree]
-    update: Callable[[Params, Tree, Params, Clock], tuple[Params, Tree]]
+    update: Update
     leafwise: bool = False
     elementwise: bool = False
+    outline: Outline | None = None
 
 
-class Stage(NamedTuple):
-    """What one of this module's transforms is, so that a chain of them can run as one fused kernel.
-
-    Attributes:
-        entry: The name of its entry in the state.
-        schedule: That of its learning rate or momentum.
-    """
-
-    entry: str
-    schedule: Schedule = constant
-    nesterov: bool = False
+def stages_of(transform: Transform) -> tuple[Stage, ...]:
+    """The transform's stages. One whose `update` is a user's is a single stage, without a name."""
+    outline = transform.outline
+    return outline.stages if outline and outline.update is transform.update else (Stage(),)
 
 
-def stages_of(transform: Transform) -> tuple[Stage, ...] | None:
-    """The transform's stages, or None if it has any of another kind."""
-    return getattr(transform.update, "stages", None)
+def link(
+    init: Callable[[Params], Tree],
+    update: Update,
+    stage: Stage,
+    *,
+    leafwise: bool = True,
+    elementwise: bool = True,
+) -> Transform:
+    """One of this package's transforms."""
+    check_schedule(stage.schedule)
+    return Transform(init, update, leafwise, elementwise, Outline(update, (stage,)))
 
 
-def _fusable(init: Any, update: Any, stage: Stage) -> Transform:
-    # The mark is on the function, so that `transform._replace(update=...)` loses it.
-    update.stages = (stage,)
-    return Transform(init, update, leafwise=True, elementwise=True)
+def check_transform(optimizer: object) -> None:
+    """Refuses what is not a `Transform`, such as one of torch's optimisers."""
+    if not isinstance(optimizer, Transform):
+        name = getattr(optimizer, "__name__", type(optimizer).__name__)
+        raise TypeError(
+            f"An optimiser is a core.optim.Transform, such as optim.adamw(1e-3), and not {name}. "
+            "Those of torch.optim change their parameters in place, which a pure step does not."
+        )
 
 
 def chain(*transforms: Transform) -> Transform:
     """Applies transforms in order, each to the updates of the one before. With none, it is the identity."""
+    for transform in transforms:
+        check_transform(transform)
+    stages = tuple(stage for transform in transforms for stage in stages_of(transform))
+    # A transform is not shown the entries that are known to be another's.
+    known = {stage.entry for stage in stages}
+    hidden = [known - {stage.entry for stage in stages_of(transform)} for transform in transforms]
 
     def init(params: Params) -> Tree:
         state: Tree = {}
         for transform in transforms:
-            entries = transform.init(params)
+            entries = _checked_state(transform.init(params), "init")
             shared = entries.keys() & state.keys()
             if shared:
                 raise ValueError(
@@ -77,32 +119,33 @@ def chain(*transforms: Transform) -> Transform:
         return state
 
     def update(updates: Params, state: Tree, params: Params, clock: Clock) -> tuple[Params, Tree]:
-        for transform in transforms:
-            updates, state = transform.update(updates, state, params, clock)
+        for transform, others in zip(transforms, hidden, strict=True):
+            own_state = {name: entry for name, entry in state.items() if name not in others}
+            updates, own_state = transform.update(updates, own_state, params, clock)
+            state = state | _checked_state(own_state, "update")
         return updates, state
 
-    vars(update)["stages"] = _joined_stages(transforms)
     return Transform(
         init,
         update,
         leafwise=all(transform.leafwise for transform in transforms),
         elementwise=all(transform.elementwise for transform in transforms),
+        outline=Outline(update, stages),
     )
 
 
-def _joined_stages(transforms: Sequence[Transform]) -> tuple[Stage, ...] | None:
-    joined: tuple[Stage, ...] = ()
-    for transform in transforms:
-        stages = stages_of(transform)
-        if stages is None:
-            return None
-        joined += stages
-    return joined
+def _checked_state(state: Tree, function: str) -> Tree:
+    if not isinstance(state, dict):
+        raise TypeError(
+            f"A Transform's {function} gives its state as a dict of tensors, which may be nested or empty, "
+            f"and not as a {type(state).__name__}."
+        )
+    return state
 
 
-def hyperparameters(**values: float) -> Params:
-    """Numbers as the state keeps them: float64 scalars."""
-    return {name: torch.tensor(value, dtype=torch.float64) for name, value in values.items()}
+def hyperparameters(**values: float | Tensor) -> Params:
+    """Numbers as the state keeps them: float64 scalars. A tensor keeps its place in autograd's graph."""
+    return {name: torch.as_tensor(value, dtype=torch.float64).clone() for name, value in values.items()}
 
 
 def zeros(params: Params) -> Params:
@@ -141,7 +184,7 @@ def clip_by_global_norm(max_norm: float, rule: Rule = everything) -> Transform:
         factor = clip_factor(tree.global_norm(chosen), state)
         return updates | tree.multiply(chosen, factor), state
 
-    return Transform(init, update)
+    return link(init, update, Stage("clip"), leafwise=False, elementwise=False)
 
 
 def add_weight_decay(decay: float, rule: Rule = everything) -> Transform:
@@ -149,7 +192,7 @@ def add_weight_decay(decay: float, rule: Rule = everything) -> Transform:
 
     Before the momentum or Adam transform in a chain it is an L2 penalty, and after it decoupled weight decay.
     """
-    if not decay:
+    if not isinstance(decay, Tensor) and decay == 0:
         return chain()
 
     def init(params: Params) -> Tree:
@@ -160,7 +203,7 @@ def add_weight_decay(decay: float, rule: Rule = everything) -> Transform:
         chosen = {name: x for name, x in updates.items() if name in entry["mask"]}
         return updates | tree.add_scaled(chosen, params, entry["hyper"]["decay"]), state
 
-    return _fusable(init, update, Stage("weight_decay"))
+    return link(init, update, Stage("weight_decay"))
 
 
 def scale_by_momentum(momentum: float, nesterov: bool = False, schedule: Schedule = constant) -> Transform:
@@ -175,7 +218,7 @@ def scale_by_momentum(momentum: float, nesterov: bool = False, schedule: Schedul
         updates = tree.add_scaled(updates, velocity, mu) if nesterov else velocity
         return updates, updated(state, "momentum", velocity=velocity)
 
-    return _fusable(init, update, Stage("momentum", schedule, nesterov))
+    return link(init, update, Stage("momentum", schedule, nesterov))
 
 
 def _as_real(tensors: Params) -> Params:
@@ -231,7 +274,7 @@ def scale_by_adam(b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) -> Tran
         square = _as_original(square, updates)
         return _as_original(steps, updates), updated(state, "adam", count=count, mean=mean, square=square)
 
-    return _fusable(init, update, Stage("adam"))
+    return link(init, update, Stage("adam"))
 
 
 def scale_by_name(multipliers: Multipliers) -> Transform:
@@ -245,7 +288,7 @@ def scale_by_name(multipliers: Multipliers) -> Transform:
         scaled = {name: x * factors[name].to(x.dtype) for name, x in updates.items() if name in factors}
         return updates | scaled, state
 
-    return _fusable(init, update, Stage("multipliers"))
+    return link(init, update, Stage("multipliers"))
 
 
 def scale_by_rate(lr: float, schedule: Schedule = constant) -> Transform:
@@ -262,4 +305,4 @@ def scale_by_rate(lr: float, schedule: Schedule = constant) -> Transform:
         rate = schedule(state["rate"]["hyper"]["lr"], clock) * state["rate"]["factor"]
         return tree.multiply(updates, -rate), updated(state, "rate", current=rate)
 
-    return _fusable(init, update, Stage("rate", schedule))
+    return link(init, update, Stage("rate", schedule))

@@ -7,7 +7,6 @@ import importlib
 import os
 import pkgutil
 import tempfile
-import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ import numpy as np
 from ml_collections import ConfigDict
 from torch import nn
 
+from core import rng
 from core.data import Spec
 from core.errors import CorruptFile, UserError, suggest
 from core.inference import PredictionRow
@@ -32,13 +32,12 @@ from core.train import evaluate
 
 PathLike = str | os.PathLike[str]
 _PACKAGE = "projects"
-# The generators that a step seeds, and the loggers, belong to the whole process. So calls take turns.
-_turn = threading.RLock()
 
 
 @contextlib.contextmanager
 def _called(project: Project) -> Iterator[None]:
-    with _turn, session(project):
+    # Torch's settings, the generators and the loggers belong to the whole process. So calls take turns.
+    with rng.lock, session(project):
         yield
 
 
@@ -71,7 +70,7 @@ class Run:
     @functools.cached_property
     def module(self) -> nn.Module:
         """An ordinary module in evaluation mode, on the run's device. It is a copy, and yours to change."""
-        with _turn:
+        with _called(self._job.project):
             return materialize(self._task.blueprint, self._variables).to(self._job.device)
 
     def predict(self, input: Any = None, **flags: Any) -> list[PredictionRow]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from core import distributed, tree
 from core.distributed.shards import Cut
 from core.errors import UserError, abridge
-from core.optim.applying import with_missed
+from core.optim.applying import hyperparameter_paths, with_missed
 from core.state import State, moved, replace
 from core.storage import tensor_files
 from core.storage.atomic import PARTIAL_SUFFIX, writing
@@ -25,6 +25,7 @@ from core.tree import Params
 
 _log = logging.getLogger(__name__)
 _NAME = re.compile(r"step-(\d+)\.safetensors")
+_MISSED = re.compile(r"opt/(?:.*/)?adam/missed/(.*)")
 # Under precision "auto" a loss scale comes and goes with the device, as patience does with --extend.
 _OPTIONAL = ("loss_scale/", "patience/")
 
@@ -54,10 +55,13 @@ class Checkpoint(NamedTuple):
         like = replace(like, opt=with_missed(like["opt"], self._parameters_with_missed_updates()))
         leaves = tree.flatten(like)
         structure = tree.map_leaves(lambda _: None, like)
+        settings = {"seed", *hyperparameter_paths(like["opt"], "opt/")}
         del like  # If the caller has let go of it too, each tensor is freed before its successor is made.
         shapes = {}
         for name in leaves:
-            if not self._keeps_new_value(name, branch):
+            is_new_here = name.startswith(_OPTIONAL) and name not in self.tensors
+            starts_afresh = branch and (name in settings or name.startswith(("best/", "patience/")))
+            if not (is_new_here or starts_afresh):
                 shapes[name] = cuts[name].whole_shape(leaves[name]) if name in cuts else leaves[name].shape
         self._check_shapes(shapes, leaves)
         for name in shapes:
@@ -69,13 +73,7 @@ class Checkpoint(NamedTuple):
 
     def _parameters_with_missed_updates(self) -> list[str]:
         """An optimiser counts missed updates only for these, so a new state lacks their entries."""
-        return [path.partition("/missed/")[2] for path in self.tensors if re.match("opt/.*/missed/", path)]
-
-    def _keeps_new_value(self, name: str, branch: bool) -> bool:
-        if name.startswith(_OPTIONAL) and name not in self.tensors:
-            return True
-        is_setting = name == "seed" or name.startswith(("best/", "patience/")) or "/hyper/" in name
-        return branch and is_setting
+        return [match[1] for match in map(_MISSED.fullmatch, self.tensors) if match]
 
     def _read_into(self, name: str, out: Tensor, cut: Cut | None) -> None:
         if isinstance(self.tensors, StoredState):

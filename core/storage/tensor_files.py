@@ -19,6 +19,7 @@ from core.distributed.shards import Cut, own_range
 from core.errors import UserError
 from core.storage.atomic import PARTIAL_SUFFIX, replacing
 from core.storage.header import Header
+from core.torch_internals import storage_identity
 from core.tree import Params
 
 FORMAT_VERSION = 1
@@ -77,7 +78,7 @@ def from_text(text: str) -> Params:
 def write(path: Path, tensors: Params, header: Header) -> str:
     """Atomically writes tensors from any device, with a JSON header, and returns the checksum."""
     # safetensors takes dense CPU tensors that share no memory. Only the others need copying.
-    storage_of = {name: tensor.untyped_storage()._cdata for name, tensor in tensors.items()}
+    storage_of = {name: storage_identity(tensor) for name, tensor in tensors.items()}
     users = collections.Counter(storage_of.values())
     ready = {}
     to_copy = {}

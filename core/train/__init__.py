@@ -1,6 +1,6 @@
 """The initial state, the pure train step, and the one training loop.
 
-Start with `step`, which outlines one update, and `loop`, which repeats it.
+Start with `step`, which is one update, and `loop`, which repeats it.
 """
 
 from core.train.evaluation import evaluate

@@ -20,9 +20,14 @@ def read_updates(
     per_epoch = recipe.batches_per_epoch
     epoch = int(state["epoch"])
     position = int(state["batches"])
-    stop = recipe.total_batches
-    if not recipe.is_full_batch:
-        stop = min(stop, (epoch + 1) * per_epoch)
+    is_full_batch = recipe.is_full_batch
+    sizes = []
+    stop = position
+    for step, size in enumerate(recipe.update_sizes(position), start=int(state["step"])):
+        if recipe.has_ended(step, stop) or (stop >= (epoch + 1) * per_epoch and not is_full_batch):
+            break
+        sizes.append(size)
+        stop += size
     batches = training_batches(
         source,
         recipe.batch_size,
@@ -36,9 +41,7 @@ def read_updates(
     del state  # Or its memory would stay in use for the whole epoch.
 
     with contextlib.closing(batches):
-        while position < stop:
-            epoch_end = (position // per_epoch + 1) * per_epoch
-            count = next(recipe.update_sizes(position, epoch_end))
+        for count in sizes:
             began = time.perf_counter()
             micro_batches = list(itertools.islice(batches, count))
             position += count

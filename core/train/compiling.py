@@ -1,79 +1,104 @@
-"""The gradient under `torch.compile`."""
+"""Records a function of tensors as a plain list of operators, and compiles a micro-batch's pass."""
 
 import functools
 import logging
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from core import distributed, rng
 from core.data import Batch
+from core.errors import UserError, first_line
+from core.isolation import isolated
+from core.model.skeleton import Wrapper, unwrapped
 from core.state import State, device_of
-from core.task import Task
-from core.train.gradients import GradientFn, Gradients, make_gradient_fn
-from core.train.traceability import why_not_traceable
+from core.task import Context, Loss, Task
+from core.torch_internals import pytree, with_graph_limit
+from core.train.passes import Pass, PassResult
 
 _log = logging.getLogger(__name__)
 _MAX_GRAPHS = 64
-_BatchShapes: TypeAlias = tuple[tuple[str, torch.Size], ...]
 
 
-def compiled(function: Callable[..., Any], *, backend: str, fullgraph: bool) -> Any:
-    """Compiles a graph for each input shape, so that a batch runs the same kernels whatever ran before it."""
-    optimized = torch.compile(function, backend=backend, fullgraph=fullgraph, dynamic=False)
-    return torch._dynamo.config.patch(recompile_limit=_MAX_GRAPHS)(optimized)
+def traced(function: Callable[..., Any], *example: Any, wrap: Wrapper = unwrapped) -> Callable[..., Any]:
+    """The operators that `function` runs on `example`, as a function of other tensors of the same shapes.
+
+    The arguments and the result are nests of tensors. Tracing raises a `RuntimeError` if any Python code
+    reads one of their values.
+    """
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    leaves, structure = pytree.tree_flatten(example)
+    result_structures = []
+
+    def flat_function(*tensors: Tensor) -> list[Tensor]:
+        results, result_structure = pytree.tree_flatten(function(*pytree.tree_unflatten(tensors, structure)))
+        result_structures.append(result_structure)
+        return results
+
+    # A tensor that stands in two places here may be two tensors later, so each place gets its own object.
+    graph = make_fx(flat_function)(*(x.detach() for x in leaves))
+    graph.graph.eliminate_dead_code()
+    graph.recompile()
+    run = wrap(graph)
+    return lambda *args: pytree.tree_unflatten(run(*pytree.tree_leaves(args)), result_structures[0])
 
 
-class CompiledGradients:
-    """A `GradientFn` that is compiled as far as it can be.
+def signature(*args: Any) -> tuple[Any, ...]:
+    """A value that is equal for nests of tensors that one trace can serve."""
+    leaves, structure = pytree.tree_flatten(args)
+    return str(structure), *((x.shape, x.stride(), x.dtype, x.device) for x in leaves)
 
-    Where it gives what eager torch does, the forward and backward passes are one graph. Otherwise the
-    forward pass is compiled in pieces, with graph breaks. The choice is made once for each set of shapes.
+
+class CompiledPass:
+    """`Pass.plain`, compiled as far as it can be.
+
+    Where the pass can be traced, the forward and the backward pass are one graph. Otherwise the forward pass
+    is compiled in pieces, with graph breaks. The choice is made once for each set of shapes, which has graphs
+    of its own, so that a batch runs the same kernels whatever ran before it.
     """
 
-    def __init__(self, task: Task, names: Sequence[str], backend: str) -> None:
-        self._task = task
-        self._names = names
-        self._backend = backend
-        self._in_pieces = self._compile(fullgraph=False)
-        self._by_shapes: dict[tuple[_BatchShapes, ...], GradientFn] = {}
+    def __init__(self, task: Task, loss: Loss, names: Sequence[str], backend: str) -> None:
+        self._compile = functools.partial(_compiled, backend=backend)
+        self._whole = Pass(task, loss, names)
+        self._in_pieces = Pass(task, loss, names, self._compile)
+        # Such passes stop to communicate, or to run a block again.
+        self._is_in_pieces = distributed.world_size() > 1 or bool(task.recipe.recompute)
+        self._graphs: dict[Any, Callable[..., PassResult] | None] = {}
 
-    def __call__(self, state: State, micro_batches: Sequence[Batch]) -> Gradients:
-        if distributed.world_size() > 1:  # The passes stop to communicate.
-            return self._in_pieces(state, micro_batches)
-        distinct = {_shapes_of(batch): batch for batch in micro_batches}
-        shapes = tuple(distinct)
-        if shapes not in self._by_shapes:
-            reason = self._why_not_one_graph(state, micro_batches, distinct.values())
-            if reason:
-                _log.info("The model is compiled in pieces, since %s.", reason.rstrip("."))
-            self._by_shapes[shapes] = self._in_pieces if reason else self._as_one_graph
-        return self._by_shapes[shapes](state, micro_batches)
+    def __call__(
+        self, state: State, batch: Batch, context: Context, earlier: PassResult | None, remaining: int
+    ) -> PassResult:
+        if not self._is_in_pieces:
+            read = {"params": state["params"], "buffers": state["buffers"], "loss_scale": state["loss_scale"]}
+            arguments = (read, batch, context, earlier or ())
+            key = signature(*arguments)
+            if key not in self._graphs:
+                self._graphs[key] = self._one_graph(arguments, device_of(state))
+            graph = self._graphs[key]
+            if graph:
+                return graph(*arguments)
+        return self._in_pieces.plain(state, batch, context, earlier, remaining)
 
-    def _compile(self, *, fullgraph: bool) -> GradientFn:
-        wrap = functools.partial(compiled, backend=self._backend, fullgraph=fullgraph)
-        return make_gradient_fn(self._task, functional=fullgraph, wrap=wrap, names=self._names)
+    def _one_graph(
+        self, arguments: tuple[Any, ...], device: torch.device
+    ) -> Callable[..., PassResult] | None:
+        def run(state: State, batch: Batch, context: Context, earlier: Any) -> PassResult:
+            return self._whole.transformed(state, batch, context, earlier or None, 0, differentiated=False)
 
-    @functools.cached_property
-    def _as_one_graph(self) -> GradientFn:
-        return self._compile(fullgraph=True)
-
-    def _why_not_one_graph(
-        self, state: State, micro_batches: Sequence[Batch], one_of_each_shape: Iterable[Batch]
-    ) -> str:
-        """The reason, or "" once the graph has compiled and run."""
-        for batch in one_of_each_shape:
-            reason = why_not_traceable(self._task, state, batch, self._names)
-            if reason:
-                return reason
         try:
-            with rng.seeded(rng.key(0), device_of(state)):  # The trial must not use up the step's draws.
-                self._as_one_graph(state, micro_batches)
-        except torch._dynamo.exc.TorchDynamoException as error:
-            return f"torch says: {str(error).strip().splitlines()[0]}"
-        return ""
+            with isolated(rng.TRIAL_KEY, device, torch.get_default_dtype()):
+                graph = traced(run, *arguments, wrap=self._compile)
+                graph(*arguments)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, UserError) as error:  # A mistake in the task is raised again by the pieces.
+            _log.info("The model is compiled in pieces. %s", first_line(error))
+            return None
+        return graph
 
 
-def _shapes_of(batch: Batch) -> _BatchShapes:
-    return tuple((name, x.shape) for name, x in batch.items())
+def _compiled(function: Callable[..., Any], *, backend: str) -> Any:
+    return with_graph_limit(torch.compile(function, backend=backend, dynamic=False), _MAX_GRAPHS)

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from core import distributed
+from core import distributed, rng
 from core.data import Data
 from core.errors import InvalidArgument
 from core.inference import Runner
+from core.isolation import isolated
 from core.storage.atomic import replacing
 from core.task import Evaluation, Task
 
@@ -29,6 +30,8 @@ def evaluate(
 ) -> dict[str, float]:
     """The task's metrics on some splits, with keys like "test/top1". All processes get rank 0's.
 
+    The global generators are seeded from the split's name, so equal weights get equal scores.
+
     Args:
         outputs: A folder for the evaluator's arrays, as `<split>.npz`, and its files, as `<split>_<name>`.
         figures: A list that the evaluator's figures are appended to, on rank 0. Of figures with one name,
@@ -36,8 +39,10 @@ def evaluate(
     """
     metrics: dict[str, Any] = {}
     drawings: dict[str, Callable[[], list[Html]]] = {}
+    device = runner.device if runner else None
     for split in splits:
-        returned = task.evaluate(runner, data, split) if task.evaluate else {}
+        with isolated(rng.key(0, "evaluate", split), device, task.blueprint.default_dtype):
+            returned = task.evaluate(runner, data, split) if task.evaluate else {}
         results = Evaluation.of(returned)
         for name, value in results.metrics.items():
             metrics[f"{split}/{name}"] = _as_number(name, value)

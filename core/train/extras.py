@@ -5,13 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from core import distributed, tree
-from core.distributed.collectives import broadcast
+from core import tree
 from core.errors import InvalidArgument, abridge, suggest
+from core.torch_internals import version
 from core.tree import Tree
-
-_FIRST_CHECKS = 3
-_STEPS_BETWEEN_CHECKS = 100
 
 
 def split_result(result: Any, extras: Tree) -> tuple[Any, Tree]:
@@ -50,7 +47,7 @@ def _describe(value: Any) -> str:
 
 def versions(extras: Tree) -> dict[str, int]:
     """Numbers that change when a tensor of `extras` is written to."""
-    return {name: x._version for name, x in tree.flatten({"extras": extras}).items()}
+    return {name: version(x) for name, x in tree.flatten({"extras": extras}).items()}
 
 
 def check_unwritten(extras: Tree, before: dict[str, int]) -> None:
@@ -60,31 +57,3 @@ def check_unwritten(extras: Tree, before: dict[str, int]) -> None:
         raise InvalidArgument(
             f"The loss changes {abridge(written)} in place. Return new values instead: (terms, extras)."
         )
-
-
-class ExtrasCheck:
-    """Checks that all processes' losses return the same extras: only now and then, as it waits for a GPU."""
-
-    def __init__(self) -> None:
-        self._checks = 0
-
-    def run(self, old: Tree, new: Tree, step: int) -> None:
-        """Compares `new` with rank 0's, if the loss returned any. All processes call it together."""
-        is_due = self._checks < _FIRST_CHECKS or step % _STEPS_BETWEEN_CHECKS == 0
-        if new is old or not is_due:
-            return
-        self._checks += 1
-        leaves = tree.flatten({"extras": new})
-        differing_here = [name for name, x in leaves.items() if not _is_close(x, broadcast(x))]
-        differing = sorted(set().union(*distributed.gather_objects(differing_here)))
-        if differing:
-            raise InvalidArgument(
-                f"The processes' losses return different values of {abridge(differing)}. Compute them from "
-                "all processes' examples, with core.distributed.all_gather or all_reduce."
-            )
-
-
-def _is_close(a: Tensor, b: Tensor) -> bool:
-    if not a.is_floating_point():
-        return torch.equal(a, b)
-    return torch.allclose(a, b, rtol=1e-4, atol=1e-6, equal_nan=True)  # A GPU may add in any order.

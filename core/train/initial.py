@@ -8,18 +8,20 @@ from fnmatch import fnmatchcase
 import torch
 from torch import Tensor
 
-from core import distributed, optim, rng
+from core import distributed, optim, rng, tree
 from core.distributed.shards import Cut
-from core.errors import UserError, suggest
+from core.errors import InvalidArgument, UserError, suggest
+from core.isolation import isolated
 from core.model import Variables, initialize
 from core.model.variables import overwrite, under_own_names
 from core.optim.rules import matches_any
 from core.state import State, to_device
 from core.task import Recipe, Task
+from core.torch_internals import outside_transforms, own_buffers
 from core.train import precision
 from core.train.layout import Layout, layout_of
 from core.train.sampled import with_contiguous_slices
-from core.tree import Params
+from core.tree import Params, Tree
 
 
 def init_state(
@@ -33,6 +35,10 @@ def init_state(
             module's `state_dict()`. Missing keys keep their initial values. An unexpected key, or another
             shape, is refused. A sharded tensor is given whole.
     """
+    if weights and tree.is_traced():
+        raise InvalidArgument(
+            "init_state copies its weights. Under torch.func, put them in the state after it."
+        )
     recipe = task.recipe
     names = trainable_names(task)
     layout = layout_of(task, names)
@@ -52,7 +58,7 @@ def init_state(
         "opt": optimizer.init(own_parts(trainable, layout.moments)),
         "ema": {"params": _initial_ema(trainable, averaged), "buffers": _initial_ema(buffers, averaged)},
         "loss_scale": precision.init_loss_scale(precision.resolve(recipe.precision, torch.device(device))),
-        "extras": task.extras(rng.key(seed, "extras")) if task.extras else {},
+        "extras": _initial_extras(task, seed),
         "seed": torch.tensor(seed),
         "step": torch.tensor(0),
         "batches": torch.tensor(0),
@@ -108,7 +114,7 @@ def frozen_norm_layers(task: Task) -> list[str]:
     trainable = set(trainable_names(task))
     paths = []
     for path, layer in blueprint.module.named_modules(remove_duplicate=False):
-        if "running_mean" not in layer._buffers:
+        if "running_mean" not in own_buffers(layer):
             continue
         prefix = f"{path}." if path else ""
         layer_params = {blueprint.names[prefix + name] for name, _ in layer.named_parameters(recurse=False)}
@@ -128,12 +134,20 @@ def own_parts(tensors: Params, cuts: Mapping[str, Cut]) -> Params:
     return tensors | shards
 
 
+@outside_transforms()
 def _initial_variables(task: Task, layout: Layout, seed: int, weights: Params) -> Variables:
     """The constructor's parameters and buffers, overwritten by `weights`."""
     variables = initialize(task.blueprint, rng.key(seed, "init"), _shard_initializers(task, layout))
     given = own_parts(under_own_names(task.blueprint, weights), layout.params)
     overwrite(task.blueprint, variables, given)
     return variables
+
+
+@outside_transforms()
+def _initial_extras(task: Task, seed: int) -> Tree:
+    key = rng.key(seed, "extras")
+    with isolated(key, None, task.blueprint.default_dtype):
+        return task.extras(key) if task.extras else {}
 
 
 def _shard_initializers(task: Task, layout: Layout) -> dict[str, Callable[[Tensor], Tensor]]:

@@ -11,9 +11,6 @@ from core.state import State
 from core.task import Task
 from core.tree import Params, Tree
 
-# These dicts of an optimiser's state may be keyed by parameter, but hold one scalar for each.
-_SCALAR_DICTS = ("hyper", "mask", "missed")
-
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
@@ -49,9 +46,8 @@ def per_parameter(opt_state: Tree, names: Collection[str]) -> Tree:
     selected = {}
     for key, child in opt_state.items():
         if isinstance(child, dict):
-            if key not in _SCALAR_DICTS:
-                selected[key] = per_parameter(child, names)
-        elif key in names and child.ndim > 0:
+            selected[key] = per_parameter(child, names)
+        elif key in names and child.ndim > 0:  # A scalar is a setting or a count.
             selected[key] = child
     return selected
 

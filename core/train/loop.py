@@ -15,26 +15,25 @@ import functools
 import math
 import shutil
 import tempfile
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from core import distributed, rng, signals, tree
 from core.data import Batch, Data
-from core.errors import Diverged, Interrupted
+from core.errors import Diverged, Interrupted, InvalidArgument
 from core.inference import Runner
+from core.isolation import isolated, torch_defaults
 from core.model import Variables
-from core.state import State, check_same_structure, replace
-from core.task import EpochEnd, Task
+from core.state import State, check_same_structure, device_of, replace
+from core.task import EpochEnd, Task, TrainStep
 from core.train import scoring
 from core.train.batches import read_updates
 from core.train.evaluation import evaluate
 from core.train.initial import inference_variables, trainable_names
 from core.train.observer import Observer
-from core.train.parts import TrainStep
-from core.train.step import dropout_key, make_train_step
+from core.train.step import make_train_step
 from core.tree import Tree
 
 MAX_BAD_STEPS = 10
@@ -73,6 +72,8 @@ def fit(
         Diverged: After ten steps in a row with a non-finite loss or gradient.
         Interrupted: After a signal, inside `signals.deferred`.
     """
+    if tree.is_traced() or tree.is_differentiated(state):
+        raise InvalidArgument("fit cannot be differentiated or vmapped. Loop over make_train_step(task).")
     _check_size(task, data)
     scoring.check_patience(task, data, evaluates=bool(eval_every or eval_every_steps))
     if eval_every_steps and task.recipe.is_full_batch:
@@ -84,7 +85,7 @@ def fit(
         task=task,
         state=state,
         data=data,
-        step=step or _make_seeded_step(task, donate=donate),
+        step=step or make_train_step(task, donate=donate),
         donate=donate,
         observer=observer or Observer(),
         make_runner=functools.partial(Runner, task.blueprint, batch_size=eval_batch_size, workers=workers),
@@ -97,7 +98,8 @@ def fit(
     )
     del state  # Or its memory would stay in use to the end.
     try:
-        loop.run()
+        with torch_defaults(task.blueprint.default_dtype):
+            loop.run()
     except Interrupted:
         loop.observer.on_interrupt(loop.state)
         raise
@@ -186,14 +188,15 @@ class _Loop:
         clock = self.task.recipe.clock(self.state["step"], self.state["batches"])
         with _scratch_folder(self.scratch) as folder:
             end = EpochEnd(epoch, results, self.data, self.make_runner(self.state), folder, clock)
-            new_state = hook(self.state, end)
+            key = rng.key(self.state["seed"], "hook", epoch)
+            with isolated(key, device_of(self.state), self.task.blueprint.default_dtype):
+                new_state = hook(self.state, end)
         check_same_structure(self.state, new_state, "A hook")
-        self.state = new_state
+        self.state = tree.map_leaves(lambda x: x.detach() if x.requires_grad else x, new_state)
         self.owns_state = False  # The hook may have kept some of its tensors.
 
     def _is_step_evaluated(self) -> bool:
-        is_last_step = int(self.state["batches"]) >= self.task.recipe.total_batches
-        if is_last_step:
+        if self.task.recipe.has_ended(int(self.state["step"]), int(self.state["batches"])):
             return bool(self.eval_every or self.eval_every_steps)
         return self.eval_every_steps > 0 and int(self.state["step"]) % self.eval_every_steps == 0
 
@@ -214,7 +217,9 @@ class _Loop:
     def _copy_state(self) -> None:
         """Copies the tensors that a step may overwrite, since the caller or a hook may still hold them."""
         self.state = tree.map_leaves(lambda leaf: leaf, self.state)  # New dicts, with the same tensors.
-        overwritten = {*trainable_names(self.task), *self.state["ema"]["buffers"]}
+        tensors = {name: self.task.blueprint.params[name] for name in trainable_names(self.task)}
+        tensors |= self.state["ema"]["buffers"]
+        overwritten = {name: x.ndim for name, x in tensors.items()}
         for part in (self.state["params"], self.state["opt"], self.state["ema"]):
             _clone_leaves(part, overwritten)
         self.owns_state = True
@@ -229,25 +234,13 @@ def _check_size(task: Task, data: Data) -> None:
         )
 
 
-def _clone_leaves(nested: Tree, names: Collection[str]) -> None:
-    """Clones the leaves of these names one by one, so that any that nobody else holds is freed at once."""
+def _clone_leaves(nested: Tree, ranks: Mapping[str, int]) -> None:
+    """Clones the leaves with these names and numbers of axes. Any that nobody else holds is freed at once."""
     for name in nested:
         if isinstance(nested[name], dict):
-            if name not in ("hyper", "mask"):  # An optimiser's settings, which no step writes to.
-                _clone_leaves(nested[name], names)
-        elif name in names:
+            _clone_leaves(nested[name], ranks)
+        elif ranks.get(name) == nested[name].ndim:
             nested[name] = nested[name].clone()
-
-
-def _make_seeded_step(task: Task, *, donate: bool) -> TrainStep:
-    """The train step, with numpy and `random` seeded too, so that a resumed run draws the same from them."""
-    step = make_train_step(task, donate=donate)
-
-    def seeded_step(state: State, batches: Batch | Sequence[Batch]) -> tuple[State, dict[str, Tensor]]:
-        with rng.seeded_libraries(dropout_key(state)):
-            return step(state, batches)
-
-    return seeded_step
 
 
 def _check_divergence(state: State) -> None:

@@ -1,62 +1,50 @@
-"""The parts that a train step is composed of, and the usual way to compose them."""
+"""The parts that every train step is composed of."""
 
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+import functools
+import operator
+from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from core import tree
 from core.data import Batch
-from core.distributed import shards
 from core.errors import InvalidArgument, suggest
 from core.metrics import Terms
 from core.optim import Clock
 from core.optim.applying import with_missed
-from core.optim.groups import members
+from core.optim.groups import current_rates, members
 from core.state import State, device_of, replace
-from core.task import Loss, Task
-from core.train.committing import commit, is_forward_finite
-from core.train.compiling import CompiledGradients, compiled
-from core.train.ema import update_ema, update_ema_in_place
-from core.train.gradients import GradientFn, Gradients, make_gradient_fn
+from core.task import Context, Loss, Task
+from core.train import objective, precision, updating
+from core.train.gradients import GradientFn, Gradients, make_gradient_fn, mean_over_processes
 from core.train.initial import trainable_names
 from core.train.layout import layout_of
-from core.train.updating import Updater
-from core.tree import Params, Tree
+from core.tree import Params
 
-TrainStep: TypeAlias = Callable[[State, Any], tuple[State, dict[str, Tensor]]]
-"""(state, a batch or a sequence of micro-batches) → (state, metrics)."""
+# The entries of the state that keep their old values in a skipped step.
+_SKIPPABLE = ("params", "buffers", "opt", "ema", "extras", "epoch_loss")
 
 
 class StepParts:
-    """What `Task.make_step` is given. No method changes its arguments. The usual step amounts to:
+    """What `Task.make_step` is given. `core.train.step.usual_step` shows how the parts fit together.
 
-        found = gradients(state, batches)  # gradients = parts.gradient_fn(), made once.
-        return parts.finish(state, parts.update(state, found), found)
-
-    The core seeds torch's generators around a step, and advances the counts of steps and batches after it.
+    No method changes its arguments, and each can be differentiated and vmapped. The core seeds the global
+    generators around a step, and advances the counts of steps and batches after it.
 
     Args:
-        functional: Takes gradients with `torch.func`, for a step that will be vmapped.
         backend: The `torch.compile` backend, if the recipe compiles.
+        donate: For the usual step alone: lets `update` and `finish` reuse the memory of their arguments.
 
     Attributes:
         layout: Which tensors are sharded across processes.
-        objectives: For each `gradient_fn` so far, the task with its loss, and the names of the parameters
-            that it differentiates.
     """
 
-    def __init__(self, task: Task, *, functional: bool = False, backend: str = "inductor") -> None:
+    def __init__(self, task: Task, *, backend: str = "inductor", donate: bool = False) -> None:
         self.task = task
-        self.objectives: list[tuple[Task, list[str]]] = []
         self._trainable = trainable_names(task)
         self.layout = layout_of(task, self._trainable)
-        self._updater = Updater(task, self._trainable, self.layout)
-        self._functional = functional
         self._backend = backend
-        self._compiles = task.recipe.compile and not functional
+        self._donate = donate
 
     def gradient_fn(self, loss: Loss | None = None, group: str = "") -> GradientFn:
         """Builds (state, micro-batches) → the `Gradients` of their mean loss over all processes.
@@ -68,12 +56,31 @@ class StepParts:
             loss: In place of the task's.
             group: One of the optimiser's `optim.partition`. Only its parameters get gradients, and updates.
         """
-        task = self.task.with_loss(loss) if loss else self.task
         names = self._group_members(group) if group else self._trainable
-        self.objectives.append((task, names))
-        if self._compiles:
-            return CompiledGradients(task, names, self._backend)
-        return make_gradient_fn(task, functional=self._functional, names=names)
+        backend = self._backend if self.task.recipe.compile else None
+        return make_gradient_fn(self.task, loss=loss, names=names, backend=backend)
+
+    def prepare(self, state: State, batches: Sequence[Batch]) -> list[tuple[Batch, Context]]:
+        """Each micro-batch as a loss would be given it: augmented, in the model's dtype, with its context."""
+        return [
+            objective.prepare(self.task, replace(state, batches=state["batches"] + number), batch)
+            for number, batch in enumerate(batches)
+        ]
+
+    def own_gradients(self, state: State, batches: Sequence[Batch], sums: Params, terms: Terms) -> Gradients:
+        """`Gradients` for `update` and `finish`, from gradients that the step has worked out by itself.
+
+        Args:
+            sums: By parameter name, the sum over this process's examples in all of `batches`.
+            terms: The metrics of those examples. The result is the sum over all processes, divided by the
+                size of the term "loss".
+        """
+        objective.check_terms(terms)
+        unknown = sums.keys() - set(self._trainable)
+        if unknown:
+            raise InvalidArgument(f"The gradients {sorted(unknown)} are not of parameters that train.")
+        grads, terms = mean_over_processes(sums, terms, self.layout.params)
+        return Gradients(grads, terms, state["buffers"], batches=len(batches), cuts=self.layout.params)
 
     def clock(self, state: State, batches: int = 1) -> Clock:
         """The clock of an update from `state` over so many micro-batches, on the state's device."""
@@ -82,7 +89,8 @@ class StepParts:
     def clip(self, state: State, grads: Params) -> Params:
         """The gradients, scaled down to the recipe's `clip_norm`. `update` does this."""
         clipped = dict(grads)
-        self._updater.clip(clipped, state["opt"])
+        if self.task.recipe.clip_norm:
+            updating.clip(clipped, state["opt"], self.layout)
         return clipped
 
     def update(self, state: State, found: Gradients, grads: Params | None = None) -> State:
@@ -91,26 +99,42 @@ class StepParts:
         Args:
             grads: In place of those of `found`, for the same parameters.
         """
+        # A donated state is overwritten before `finish` can choose, so the optimiser itself has to.
+        in_place_if = found.is_finite if self._donate else None
         if grads is None:
-            grads = found.grads
-        if grads.keys() != found.grads.keys():
+            grads = found.grads if self._donate else dict(found.grads)
+            norm = found.norm
+        elif grads.keys() == found.grads.keys():
+            grads = dict(grads)
+            norm = None
+        else:
             differing = sorted(grads.keys() ^ found.grads.keys())
             raise InvalidArgument(f"The gradients differ in their names: {differing}.")
-        after_forward = _with_forward_results(state, found)
+        if self.task.recipe.clip_norm:
+            updating.clip(grads, state["opt"], self.layout, norm)
+
+        state = replace(
+            state,
+            params=state["params"] | found.written,
+            buffers=found.buffers,
+            extras=state["extras"] if found.extras is None else found.extras,
+            opt=with_missed(state["opt"], found.unused),
+        )
         clock = self._host_clock(state, found.batches)
-        return self._updater.apply(after_forward, dict(grads), found.unused, clock)
+        return updating.optimize(self.task, state, grads, found.unused, clock, self.layout, in_place_if)
 
     def average(self, state: State, batches: int = 1) -> State:
         """The state with its EMA advanced, if the recipe has one. `finish` does this."""
-        return update_ema(self.task.recipe.average, state, self._host_clock(state, batches))
+        return self._average(state, batches, None)
 
     def is_finite(self, *found: Gradients) -> Tensor:
         """Whether every loss, gradient and running statistic is finite, as a scalar on the device."""
-        flags = [is_forward_finite(each.terms, each.buffers) & each.norm.isfinite() for each in found]
-        return torch.stack(flags).all()
+        return functools.reduce(operator.and_, [each.is_finite for each in found])
 
     def finish(self, old: State, new: State, *found: Gradients) -> tuple[State, dict[str, Tensor]]:
         """Ends a step that went from `old` to `new`.
+
+        The choice between them is made in tensor operations, since an `if` would wait for the device.
 
         Args:
             found: Every gradient that the step took. Where several have a metric of one name, the first's
@@ -121,90 +145,46 @@ class StepParts:
             EMA advanced. Otherwise it is `old`, with only counters and the loss scale changed.
         """
         if not found:
-            raise InvalidArgument(
-                "finish needs the gradients that the step took, to check that they are finite."
-            )
+            raise InvalidArgument("finish needs the step's gradients, to check that they are finite.")
         terms: Terms = {}
         for each in reversed(found):
             terms |= each.terms
-        forward_finite = torch.stack([is_forward_finite(each.terms, each.buffers) for each in found]).all()
-        new = update_ema(self.task.recipe.average, new, self._host_clock(old, found[0].batches))
+        metrics = {name: term.mean().float() for name, term in terms.items()}
+        metrics |= {"grad_norm": found[0].norm} | current_rates(new["opt"])
 
-        # `commit` chooses between the two states leaf by leaf, so they need the same entries.
+        # The two states need the same entries for counting missed updates.
         unused = [name for each in found for name in each.unused]
         old = replace(old, opt=with_missed(old["opt"], unused))
-        new = replace(new, opt=with_missed(new["opt"], unused))
-        grad_norm = found[0].norm
+        epoch_loss = {name: x + getattr(terms["loss"], name) for name, x in old["epoch_loss"].items()}
+        new = replace(new, opt=with_missed(new["opt"], unused), epoch_loss=epoch_loss)
         finite = self.is_finite(*found)
-        changes, metrics = commit(self.task.recipe, old, new, terms, grad_norm, forward_finite, finite)
-        return replace(old, **changes), metrics
+        state = replace(old, **tree.select(finite, {k: x for k, x in new.items() if k in _SKIPPABLE}, old))
+        state = self._average(state, found[0].batches, finite)
 
-    def usual_step(self, *, donate: bool = False) -> TrainStep:
-        """`finish` after `update`, compiled if the recipe says so. It frees each gradient once it is used.
+        is_skipped = ~finite
+        is_bad = is_skipped  # A streak of bad steps ends the run as diverged.
+        if old["loss_scale"]:
+            metrics["loss_scale"] = old["loss_scale"]["scale"]
+            forward_finite = functools.reduce(operator.and_, [each.is_forward_finite for each in found])
+            is_bad = is_skipped & ~precision.may_be_overflow(old["loss_scale"], forward_finite)
+            interval = self.task.recipe.scale_growth_interval
+            state["loss_scale"] = precision.update_loss_scale(old["loss_scale"], finite, interval)
+        # Each flag counts as 0 or 1, so a step that is not skipped resets the streak.
+        state["skipped"] = old["skipped"] + is_skipped
+        state["bad_steps"] = (old["bad_steps"] + is_bad) * is_skipped
+        return state, metrics
 
-        Args:
-            donate: Updates the old state's tensors in place, where the optimiser has a fused kernel.
-        """
-        gradients = self.gradient_fn()
-        compiled_update = None
-        if self._compiles and not self.layout:  # A sharded update stops to communicate.
-            compiled_update = compiled(self._update_and_finish, backend=self._backend, fullgraph=True)
-
-        def step(state: State, micro_batches: Sequence[Batch]) -> tuple[State, dict[str, Tensor]]:
-            found = gradients(state, micro_batches)
-            after_forward = _with_forward_results(state, found)
-            clock = self._host_clock(state, found.batches)
-            if found.unused:  # As in `finish`, both states need the entries that count missed updates.
-                state = replace(state, opt=after_forward["opt"])
-
-            # Each new set of unused parameters would need a graph of its own, so such a step stays eager.
-            if compiled_update and not found.unused:
-                update = compiled_update
-                clock = clock.to(device_of(state))
-                in_place = False
-            else:
-                update = self._update_and_finish
-                # A skipped step must also undo what the forward pass wrote, which needs the old parameters.
-                in_place = donate and not found.written
-            changes, metrics = update(
-                state, after_forward, found.grads, found.terms, found.unused, clock, in_place
-            )
-            return replace(state, **changes), metrics
-
-        return step
-
-    def _update_and_finish(
-        self,
-        old: State,
-        after_forward: State,
-        grads: Params,
-        terms: Terms,
-        unused: tuple[str, ...],
-        clock: Clock,
-        in_place: bool,
-    ) -> tuple[dict[str, Tree], dict[str, Tensor]]:
-        """The usual step after its backward pass, with `commit`'s result. It empties `grads`."""
-        recipe = self.task.recipe
-        grad_norm = shards.global_norm(grads, self.layout.params)
-        forward_finite = is_forward_finite(terms, after_forward["buffers"])
-        finite = forward_finite & (grad_norm < math.inf)
-
-        if in_place and self._updater.can_fuse(after_forward, unused):
-            # The old values are about to be overwritten, so each write checks `finite` for itself.
-            new = self._updater.apply(after_forward, grads, unused, clock, in_place_if=finite)
-            buffers = tree.select(finite, new["buffers"], old["buffers"])
-            new = replace(new, buffers=buffers)
-            old = replace(old, buffers=buffers)
-            update_ema_in_place(recipe.average, new, clock, finite)
-        else:
-            new = self._updater.apply(after_forward, grads, unused, clock)
-            new = update_ema(recipe.average, new, clock)
-        return commit(recipe, old, new, terms, grad_norm, forward_finite, finite)
+    def _average(self, state: State, batches: int, only_if: Tensor | None) -> State:
+        ema = self.task.recipe.average
+        if ema is None:
+            return state
+        clock = self._host_clock(state, batches)
+        return updating.average(ema, state, clock, only_if, in_place=self._donate)
 
     def _host_clock(self, state: State, batches: int) -> Clock:
         """An update over several micro-batches reads the clock at its last."""
-        last_batch = state["batches"] + (batches - 1)
-        return self.task.recipe.clock(state["step"], last_batch)
+        step, batch = objective.counts(state)
+        return self.task.recipe.clock(step, batch + (batches - 1))
 
     def _group_members(self, group: str) -> list[str]:
         shapes = self.task.blueprint.shapes()["params"]
@@ -212,14 +192,3 @@ class StepParts:
         if group not in groups:
             raise InvalidArgument(f"The optimiser has no group {group!r}.{suggest(group, groups)}")
         return groups[group]
-
-
-def _with_forward_results(state: State, found: Gradients) -> State:
-    """The state with what the forward passes changed: buffers, extras, and any parameter they wrote to."""
-    return replace(
-        state,
-        params=state["params"] | found.written,
-        buffers=found.buffers,
-        extras=state["extras"] if found.extras is None else found.extras,
-        opt=with_missed(state["opt"], found.unused),
-    )

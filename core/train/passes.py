@@ -1,12 +1,8 @@
-"""One micro-batch's forward and backward pass, in two ways: by autograd on the module, and by `torch.func`.
-
-Both are called as `run_pass(state, batch, dtype, earlier, remaining)`, where `dtype` is autocast's, `earlier`
-is the result for the update's previous micro-batch or None, and `remaining` counts those still to come.
-"""
+"""One micro-batch's forward and backward pass."""
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,154 +13,200 @@ from torch.utils.checkpoint import CheckpointError
 from core import distributed, rng, tree
 from core.data import Batch
 from core.distributed.buckets import GradientBuckets
+from core.distributed.group import collectives_so_far
 from core.errors import UnsupportedModule, UserError, abridge
+from core.isolation import isolated
 from core.metrics import Terms
-from core.model import Skeleton
+from core.model import Skeleton, transformed
 from core.model.attributes import Place
 from core.model.loan import Loan
 from core.model.recompute import NOT_REPEATABLE
 from core.model.skeleton import Wrapper, unwrapped
-from core.state import State, device_of
-from core.task import Context, Task
+from core.state import State, device_of, replace
+from core.task import Context, Loss, Task
 from core.train import extras, objective, precision
 from core.train.hidden_state import HiddenStateCheck
 from core.train.initial import frozen_norm_layers
 from core.train.layout import sharded_cuts
-from core.train.objective import ScaledLoss
 from core.tree import Params, Tree
 
 
 class PassResult(NamedTuple):
-    """What a forward and backward pass gave.
+    """What an update's passes have given so far.
 
     Attributes:
-        grads: The update's gradients so far. Parameters that nothing has used yet are left out.
-        buffers: As the forward pass left them.
-        written: New values of the parameters that the forward pass itself wrote to.
+        grads: Of the "loss" term's total over `divisor`, times any loss scale. Parameters that nothing has
+            used are left out.
+        divisor: The same for all micro-batches of an update. See `objective.divisor_of`.
+        terms: This process's, in float64.
+        buffers: As the forward passes left them.
+        written: New values of the parameters that the forward passes themselves wrote to.
         extras: The state's, with any new values that the loss returned.
-        changed_attributes: The Python attributes that the forward pass set, to no effect on later passes.
     """
 
-    loss: ScaledLoss
     grads: Params
+    divisor: Tensor
+    terms: Terms
     buffers: Params
     written: Params
     extras: Tree
-    changed_attributes: list[str]
 
 
-class EagerPass:
-    """Runs the module as plain torch does, with `backward()` while it still holds the state's tensors.
+class Pass:
+    """Augments a micro-batch, computes its loss, and adds the gradient to that of the `earlier` ones.
+
+    `plain` and `transformed` compute the same. With no micro-batch `remaining`, `plain` also sums the
+    gradient over processes.
 
     Args:
         names: The parameters to differentiate.
         wrap: Applied to the augmentation, the loss and each recomputed block, in order to compile them.
     """
 
-    def __init__(self, task: Task, names: Sequence[str], wrap: Wrapper = unwrapped) -> None:
-        self._skeleton = _training_skeleton(task, wrap)
-        self._names = names
-        self._trainable = frozenset(names)
+    def __init__(self, task: Task, loss: Loss, names: Sequence[str], wrap: Wrapper = unwrapped) -> None:
+        self._skeleton = Skeleton(
+            task.blueprint,
+            training=True,
+            sync_bn=task.recipe.sync_bn and distributed.world_size() > 1,
+            recompute=task.recipe.recompute,
+            settled=frozen_norm_layers(task),
+            wrap=wrap,
+        )
+        self._names = dict.fromkeys(names)
         self._sharded = sharded_cuts(task)
-        self._prepare = wrap(functools.partial(objective.prepare, task))
-        self._loss = wrap(task.loss)
-        self._has_gradient_hooks = task.blueprint.has_gradient_hooks()
+        self._precision = task.recipe.precision
+        self._augment = wrap(task.augment) if task.augment else None
+        self._loss = wrap(loss)
         self._hidden_state_check = HiddenStateCheck()
 
-    def __call__(
-        self, state: State, batch: Batch, dtype: torch.dtype, earlier: PassResult | None, remaining: int
+    def plain(
+        self, state: State, batch: Batch, context: Context, earlier: PassResult | None, remaining: int
     ) -> PassResult:
-        """Adds to the `earlier` gradients. With no micro-batch `remaining`, it sums them over processes."""
-        batch, context = self._prepare(state, batch)
-        with torch.enable_grad(), self._lend(state, batch, context) as loan:
-            versions = extras.versions(context.extras)
-            terms, new_extras = self._forward(loan, state, batch, context, dtype)
-            extras.check_unwritten(context.extras, versions)
+        """As plain torch does it, with `backward()` while the module still holds the state's tensors."""
+        with torch.enable_grad():
+            return self._run(state, batch, context, earlier, remaining, self._backward)
 
-            divisor = earlier.loss.divisor if earlier else None
-            # A hook that clamps a gradient must see it at the size that it has in the whole update.
-            micro_batches = remaining + 1 if self._has_gradient_hooks else 1
-            loss = objective.scale_loss(terms, state, divisor, micro_batches)
-            del terms  # The logged terms would keep their part of the graph alive.
-
-            earlier_grads = earlier.grads if earlier else {}
-            all_reduce = remaining == 0 and distributed.world_size() > 1
-            grads = self._backward(loan, loss.value, earlier_grads, all_reduce)
-
-        if loan.changed_attributes:
-            forward = functools.partial(self.forward_only, state, batch, context, dtype)
-            self._hidden_state_check.run(forward, loan.changed_attributes)
-        return PassResult(
-            loss=loss._replace(value=loss.value.detach()),
-            grads=grads,
-            buffers=loan.buffers,
-            written=loan.written,
-            extras=new_extras,
-            changed_attributes=[place.name for place in loan.changed_attributes],
-        )
-
-    def forward_only(
+    def transformed(
         self,
         state: State,
         batch: Batch,
         context: Context,
-        dtype: torch.dtype,
+        earlier: PassResult | None,
+        remaining: int,
         *,
-        bind: bool = False,
+        differentiated: bool,
+    ) -> PassResult:
+        """In a transform of its own, so that it can be vmapped, traced or, if so marked, differentiated."""
+        self._skeleton.check_transformable()
+
+        def backward(loan: Loan, value: Tensor, earlier_grads: Params, *_: Any) -> Params:
+            leaves = {name: loan.params[name] for name in self._names}
+            grads = transformed.gradient(value, leaves, differentiated=differentiated)
+            both = {name: x for name, x in grads.items() if name in earlier_grads}
+            return earlier_grads | grads | tree.add(both, earlier_grads)
+
+        def run(leaves: Params) -> PassResult:
+            with_leaves = replace(state, params=state["params"] | leaves)
+            return self._run(with_leaves, batch, context, earlier, remaining, backward)
+
+        generators = rng.library_states()
+        trainable = {name: state["params"][name] for name in self._names}
+        result = transformed.at_own_level(run, trainable, differentiated=differentiated)
+        # One draw would serve all members of a `vmap`, or all calls of a trace.
+        if (tree.is_vmapped() or not differentiated) and rng.library_states() != generators:
+            raise UnsupportedModule(
+                "The loss draws from numpy or from Python's random. Use the context's keys."
+            )
+        return result
+
+    def _run(
+        self,
+        state: State,
+        batch: Batch,
+        context: Context,
+        earlier: PassResult | None,
+        remaining: int,
+        backward: Callable[[Loan, Tensor, Params, bool, bool], Params],
+    ) -> PassResult:
+        batch = objective.augmented(self._augment, state, batch, context)
+        versions = extras.versions(context.extras)
+        with self._lend(state, batch, context) as loan:
+            collectives = collectives_so_far()
+            terms, new_extras = self._forward(loan, state, batch, context)
+            has_communicated = collectives_so_far() > collectives
+            extras.check_unwritten(context.extras, versions)
+
+            # A hook that clamps a gradient must see it at the size that it has in the whole update.
+            micro_batches = remaining + 1 if self._skeleton.blueprint.has_gradient_hooks else 1
+            divisor = earlier.divisor if earlier else objective.divisor_of(terms["loss"], micro_batches)
+            value = terms["loss"].total / divisor
+            if state["loss_scale"]:
+                value = value * state["loss_scale"]["scale"]
+            # The logged terms would keep their part of the graph alive.
+            terms = objective.added(earlier.terms if earlier else {}, objective.detached(terms))
+            grads = backward(loan, value, earlier.grads if earlier else {}, remaining == 0, has_communicated)
+
+        if loan.changed_attributes:
+            repeat = functools.partial(self._repeat_forward, state, batch, context)
+            self._hidden_state_check.run(repeat, loan.changed_attributes)
+        written = (earlier.written if earlier else {}) | loan.written
+        return PassResult(grads, divisor, terms, loan.buffers, written, new_extras)
+
+    def _lend(
+        self, state: State, batch: Batch, context: Context, carried: Mapping[Place, Any] | None = None
+    ) -> contextlib.AbstractContextManager[Loan]:
+        return self._skeleton.lend(
+            state, keys=context.keys, weight=batch["weight"], trainable=self._names, carried=carried
+        )
+
+    def _forward(self, loan: Loan, state: State, batch: Batch, context: Context) -> tuple[Terms, Tree]:
+        """The loss's terms, and the extras with any new values."""
+        with precision.autocast(self._precision, device_of(state)):
+            terms, new_extras = extras.split_result(self._loss(loan.module, batch, context), context.extras)
+        objective.check_terms(terms)
+        return terms, new_extras
+
+    def _repeat_forward(
+        self,
+        state: State,
+        batch: Batch,
+        context: Context,
         carried: Mapping[Place, Any] | None = None,
+        other_values: bool = False,
     ) -> tuple[list[Tensor], Loan]:
-        """A forward pass on a prepared batch, with the same random draws every time, for comparing two.
+        """The terms' totals and the buffers of a pass with the same random draws every time, and its loan.
 
         Args:
-            bind, carried: See `Skeleton.lend`.
-
-        Returns:
-            The terms' totals followed by the buffers, and the finished loan.
+            other_values: Halves the inputs and the weights that train, in place of another step's.
         """
-        lent = self._lend(state, batch, context, bind=bind, carried=carried)
-        with _fixed_draws(state), torch.enable_grad(), lent as loan:
-            terms, _ = self._forward(loan, state, batch, context, dtype)
+        if other_values:
+            batch = {name: x / 2 if x.is_floating_point() else x for name, x in batch.items()}
+            halved = {name: state["params"][name] / 2 for name in self._names}
+            state = replace(state, params=state["params"] | halved)
+        same_draws = isolated(rng.TRIAL_KEY, device_of(state), torch.get_default_dtype())
+        with same_draws, self._lend(state, batch, context, carried) as loan:
+            terms, _ = self._forward(loan, state, batch, context)
             totals = [term.total.detach() for term in terms.values()]
         return [*totals, *loan.buffers.values()], loan
 
-    def _lend(
-        self,
-        state: State,
-        batch: Batch,
-        context: Context,
-        *,
-        bind: bool = False,
-        carried: Mapping[Place, Any] | None = None,
-    ) -> contextlib.AbstractContextManager[Loan]:
-        """The context in which the module holds the state's tensors."""
-        keys = self._skeleton.model_keys(context.keys)
-        return self._skeleton.lend(
-            state, keys=keys, weight=batch["weight"], trainable=self._trainable, bind=bind, carried=carried
-        )
-
-    def _forward(
-        self, loan: Loan, state: State, batch: Batch, context: Context, dtype: torch.dtype
-    ) -> tuple[Terms, Tree]:
-        """The loss's terms, and the extras with any new values."""
-        with precision.autocast(device_of(state), dtype):
-            return extras.split_result(self._loss(loan.module, batch, context), context.extras)
-
-    def _backward(self, loan: Loan, value: Tensor, earlier_grads: Params, all_reduce: bool) -> Params:
-        """The gradients of `value` plus the earlier ones, summed over processes if `all_reduce`."""
+    def _backward(
+        self, loan: Loan, value: Tensor, earlier_grads: Params, is_last: bool, has_communicated: bool
+    ) -> Params:
         leaves = {name: loan.params[name] for name in self._names}
         for name, gradient in earlier_grads.items():
             leaves[name].grad = gradient
 
-        # A sharded parameter's gradient is this process's alone, and is never summed.
-        summed = {name: x for name, x in leaves.items() if all_reduce and name not in self._sharded}
-        if summed:
-            with GradientBuckets(summed) as buckets:
+        if is_last and distributed.world_size() > 1:
+            # A sharded parameter's gradient is this process's alone, and is never summed.
+            summed = {name: x for name, x in leaves.items() if name not in self._sharded}
+            # A forward pass that communicated has a backward pass that does.
+            with GradientBuckets(summed, overlap=not has_communicated) as buckets:
                 _run_backward(value)
                 grads = buckets.result()
+            grads |= collect_gradients({name: x for name, x in leaves.items() if name not in summed})
         else:
             _run_backward(value)
-            grads = {}
-        grads |= collect_gradients({name: x for name, x in leaves.items() if name not in summed})
+            grads = collect_gradients(leaves)
 
         unfrozen = [name for name, x in loan.params.items() if name not in leaves and x.grad is not None]
         if unfrozen:
@@ -174,86 +216,15 @@ class EagerPass:
         return grads
 
 
-class FunctionalPass:
-    """Takes the gradient with `torch.func`, as `vmap` and a whole compiled graph need.
-
-    Args:
-        names: The parameters to differentiate.
-        wrap: Applied to the augmentation, forward and backward pass as one function, in order to compile it.
-    """
-
-    def __init__(self, task: Task, names: Sequence[str], wrap: Wrapper = unwrapped) -> None:
-        if task.blueprint.has_gradient_hooks():
-            raise UnsupportedModule("The model has gradient hooks, which torch.func would drop.")
-        skeleton = _training_skeleton(task, unwrapped)
-
-        def loss_and_aux(
-            trainable: Params, state: State, batch: Batch, dtype: torch.dtype, divisor: Tensor | None
-        ) -> tuple[Tensor, Any]:
-            batch, context = objective.prepare(task, state, batch)
-            with precision.autocast(device_of(state), dtype):
-                result, buffers = skeleton.apply(
-                    {"params": state["params"] | trainable, "buffers": state["buffers"]},
-                    task.loss,
-                    batch,
-                    context,
-                    keys=skeleton.model_keys(context.keys),
-                    weight=batch["weight"],
-                )
-            terms, new_extras = extras.split_result(result, context.extras)
-            loss = objective.scale_loss(terms, state, divisor)
-            # `torch.func` returns nests of tensors and no None, so "no new extras" is an empty tuple.
-            returned_extras = () if terms is result else (new_extras,)
-            return loss.value, (tuple(loss), buffers, returned_extras)
-
-        def gradient(*args: Any) -> tuple[Params, Any]:
-            return torch.func.grad(loss_and_aux, has_aux=True)(*args)
-
-        self._skeleton = skeleton
-        self._names = names
-        self._gradient = wrap(gradient)
-
-    def __call__(
-        self, state: State, batch: Batch, dtype: torch.dtype, earlier: PassResult | None, remaining: int
-    ) -> PassResult:
-        """Adds to the `earlier` gradients."""
-        trainable = {name: state["params"][name] for name in self._names}
-        divisor = earlier.loss.divisor if earlier else None
-        with self._skeleton.around_graph(state):
-            grads, (loss, buffers, returned_extras) = self._gradient(trainable, state, batch, dtype, divisor)
-        grads = {name: grad.contiguous() for name, grad in grads.items()}
-        if earlier:
-            grads = tree.add(grads, earlier.grads)
-        return PassResult(
-            loss=ScaledLoss(*loss),
-            grads=grads,
-            buffers=tree.map_leaves(Tensor.detach, buffers),
-            written={},
-            extras=returned_extras[0] if returned_extras else state["extras"],
-            changed_attributes=[],
-        )
-
-
 def collect_gradients(leaves: Params) -> Params:
     """The gradients that a backward pass left on `leaves`, dense, and in the state's memory layout."""
     # One layout for the whole state, so that a restored one rounds as a running one does.
     return {name: tree.laid_out_as(x, x.grad.to_dense()) for name, x in leaves.items() if x.grad is not None}
 
 
-def with_zeros_for_missing(grads: Params, params: Params) -> Params:
-    """The gradients of all `params`, with zeros for those that have none."""
-    return {name: grads[name] if name in grads else torch.zeros_like(x) for name, x in params.items()}
-
-
-def _training_skeleton(task: Task, wrap: Wrapper) -> Skeleton:
-    return Skeleton(
-        task.blueprint,
-        training=True,
-        sync_bn=task.recipe.sync_bn and distributed.world_size() > 1,
-        recompute=task.recipe.recompute,
-        settled=frozen_norm_layers(task),
-        wrap=wrap,
-    )
+def with_zeros_for_missing(grads: Params, params: Params, names: Sequence[str]) -> Params:
+    """The gradients of all the named parameters, with zeros for those that have none."""
+    return {name: grads[name] if name in grads else torch.zeros_like(params[name]) for name in names}
 
 
 def _run_backward(value: Tensor) -> None:
@@ -264,10 +235,3 @@ def _run_backward(value: Tensor) -> None:
     except CheckpointError as error:
         reason = str(error).splitlines()[0]
         raise UserError(f"{reason}\n{NOT_REPEATABLE}") from error
-
-
-@contextlib.contextmanager
-def _fixed_draws(state: State) -> Iterator[None]:
-    key = rng.key(0, "trial", int(state["step"]))
-    with rng.seeded(key, device_of(state)), rng.seeded_libraries(key):
-        yield

@@ -1,15 +1,24 @@
 """Keeps every process's copy of the model the same, whatever the forward passes did to its tensors."""
 
 import hashlib
+from collections.abc import Collection
 
 import torch
 from torch import Tensor, nn
 
-from core import distributed
+from core import distributed, tree
 from core.distributed.collectives import broadcast
-from core.errors import UnsupportedModule, abridge
+from core.distributed.group import largest
+from core.errors import InvalidArgument, UnsupportedModule, abridge
+from core.state import State
 from core.task import Task
-from core.tree import Params
+from core.torch_internals import BatchNormBase, InstanceNormBase
+from core.train.passes import PassResult
+from core.tree import Params, Tree
+
+# The checks wait for a GPU, so they are made only now and then.
+_FIRST_CHECKS = 3
+_STEPS_BETWEEN_CHECKS = 100
 
 
 def running_statistics(buffers: Params) -> Params:
@@ -22,41 +31,37 @@ class ReplicaSync:
 
     Running statistics are averaged. Other buffers are rank 0's, as under DistributedDataParallel. Writes to
     parameters are merged. All processes call it together.
+
+    Args:
+        sharded: The parameters of which each process has its own part.
     """
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, sharded: Collection[str]) -> None:
         module = task.blueprint.module
         self._sync_bn = task.recipe.sync_bn
-        self._batch_norm_buffers = _buffer_names(module, nn.modules.batchnorm._BatchNorm)
-        self._instance_norm_buffers = _buffer_names(module, nn.modules.instancenorm._InstanceNorm)
+        self._sharded = sharded
+        self._batch_norm_buffers = _buffer_names(module, BatchNormBase)
+        self._instance_norm_buffers = _buffer_names(module, InstanceNormBase)
         batch_counts = {name for name in self._batch_norm_buffers if name.endswith("num_batches_tracked")}
         self._always_equal = batch_counts | task.blueprint.drawn.keys()
-        # The parameters that any process wrote to in the first update. Each costs a collective per step.
-        self._writable: list[str] | None = None
+        self._calls = 0
 
-    def __call__(self, params: Params, written: Params, buffers: Params) -> tuple[Params, Params]:
-        """The written parameters and the buffers, with the same values on every process.
+    def __call__(self, state: State, result: PassResult) -> PassResult:
+        """The result of an update's passes from `state`, with the same tensors on every process."""
+        self._calls += 1
+        if self._calls == 1 and self._sync_bn:
+            self._check_statistics_agree(result.buffers)
+        is_due = self._calls <= _FIRST_CHECKS or int(state["step"]) % _STEPS_BETWEEN_CHECKS == 0
+        if is_due and result.extras is not state["extras"]:
+            _check_extras_agree(result.extras)
 
-        Args:
-            params: The parameters before the passes.
-            written: This process's new values of those that its passes wrote to.
-            buffers: This process's buffers after the passes.
-        """
-        if self._writable is None:
-            names_by_rank = distributed.gather_objects(list(written))
-            self._writable = sorted(set().union(*names_by_rank))
-            if self._sync_bn:
-                self._check_statistics_agree(buffers)
-        unexpected = [name for name in written if name not in self._writable]
-        if unexpected:
-            raise UnsupportedModule(
-                f"The model's forward writes to {abridge(unexpected)} on some steps only, which several "
-                "processes cannot follow. Train it in one process, or keep the value in a buffer."
-            )
-        merged = {}
-        for name in self._writable:
-            merged[name] = _merge_writes(name, params[name], written.get(name, params[name]))
-        return merged, self._synchronized_buffers(buffers)
+        written = dict(result.written)
+        replicated = [name for name in written if name not in self._sharded]
+        if largest(len(replicated)):  # The hosts agree on this without waiting for their devices.
+            for name in sorted(set().union(*distributed.gather_objects(replicated))):
+                old = state["params"][name]
+                written[name] = _merge_writes(name, old, written.get(name, old))
+        return result._replace(written=written, buffers=self._synchronized_buffers(result.buffers))
 
     def _synchronized_buffers(self, buffers: Params) -> Params:
         running = running_statistics(buffers)
@@ -80,6 +85,23 @@ class ReplicaSync:
                 f"train.sync_bn cannot synchronise {abridge(differing)}: the layer computes its statistics "
                 "by itself.\nHave it call torch.nn.functional.batch_norm, or turn train.sync_bn off."
             )
+
+
+def _check_extras_agree(extras: Tree) -> None:
+    leaves = tree.flatten({"extras": extras})
+    differing_here = [name for name, x in leaves.items() if not _is_close(x, broadcast(x))]
+    differing = sorted(set().union(*distributed.gather_objects(differing_here)))
+    if differing:
+        raise InvalidArgument(
+            f"The processes' losses return different values of {abridge(differing)}. Compute them from "
+            "all processes' examples, with core.distributed.all_gather or all_reduce."
+        )
+
+
+def _is_close(a: Tensor, b: Tensor) -> bool:
+    if not a.is_floating_point():
+        return torch.equal(a, b)
+    return torch.allclose(a, b, rtol=1e-4, atol=1e-6, equal_nan=True)  # A GPU may add in any order.
 
 
 def _buffer_names(module: nn.Module, layer_class: type[nn.Module]) -> set[str]:

@@ -1,7 +1,7 @@
 """A step that reads and updates only some slices of large parameters, as in Partial FC (An et al., 2022)."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from torch import Tensor
 
@@ -10,12 +10,10 @@ from core.data import Batch
 from core.distributed.shards import Cut
 from core.errors import InvalidArgument
 from core.state import State, device_of
-from core.task import Task
+from core.task import Task, TrainStep
 from core.train.layout import per_parameter
 from core.train.objective import SAMPLED, with_defaults
 from core.tree import Tree
-
-Step: TypeAlias = Callable[[State, Sequence[Batch]], tuple[State, dict[str, Tensor]]]
 
 
 def with_contiguous_slices(x: Tensor, axis: int) -> Tensor:
@@ -23,7 +21,7 @@ def with_contiguous_slices(x: Tensor, axis: int) -> Tensor:
     return x.movedim(axis, 0).contiguous().movedim(0, axis)
 
 
-def with_sampling(task: Task, step: Step, cuts: Mapping[str, Cut], *, donate: bool) -> Step:
+def with_sampling(task: Task, step: TrainStep, cuts: Mapping[str, Cut], *, donate: bool) -> TrainStep:
     """Wraps a step: gathers the chosen slices, steps on those alone, and scatters the results back.
 
     Args:
@@ -73,7 +71,7 @@ def with_sampling(task: Task, step: Step, cuts: Mapping[str, Cut], *, donate: bo
 def _choose_indices(task: Task, state: State, micro_batches: Sequence[Batch]) -> dict[str, Tensor]:
     """For each sampled parameter, the indices [S] of this step's slices in the whole tensor."""
     key = rng.key(state["seed"], "sample", state["step"]).to(device_of(state), non_blocking=True)
-    batches = [with_defaults(batch) for batch in micro_batches]
+    batches = [with_defaults(batch, state) for batch in micro_batches]
     return {sampled.name: sampled.choose(rng.fold(key, sampled.name), batches) for sampled in task.sampled}
 
 

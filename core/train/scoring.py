@@ -45,7 +45,7 @@ def is_out_of_patience(recipe: Recipe, state: State) -> bool:
 
 def is_over(recipe: Recipe, state: State) -> bool:
     """Whether the run has no update left to make."""
-    return int(state["batches"]) >= recipe.total_batches or is_out_of_patience(recipe, state)
+    return recipe.has_ended(int(state["step"]), int(state["batches"])) or is_out_of_patience(recipe, state)
 
 
 def check_patience(task: Task, data: Data, *, evaluates: bool) -> None:

@@ -1,36 +1,49 @@
-"""The pure train step: one optimiser update, from one batch or from several micro-batches.
+"""The pure train step: one optimiser update, from one batch or from several micro-batches."""
 
-In order, with the module of `core.train` that does each:
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-1. Seed torch's generators from the state's seed and step (here).
-2. For each micro-batch: augment it, compute the loss (`objective`), and add to the gradient (`passes`).
-3. Sum the gradient over processes, and divide out float16's loss scale (`gradients`).
-4. Clip it and apply the optimiser (`updating`).
-5. Advance the exponential moving average of the weights (`ema`).
-6. Keep the result if the loss and the gradient were finite, and else the old values (`committing`).
-7. Advance the counts of steps and batches (here).
-
-`parts.StepParts` joins 2 to 6, and lets a task join them in another way.
-"""
-
-from collections.abc import Sequence
-
+import torch
 from torch import Tensor
 
-from core import distributed, rng
+from core import distributed, rng, tree
 from core.data import Batch
+from core.errors import InvalidArgument
+from core.isolation import isolated
 from core.state import State, check_same_structure, device_of, replace
-from core.task import Task
-from core.train.parts import StepParts, TrainStep
+from core.task import Task, TrainStep
+from core.torch_internals import never_compiled, outside_transforms, underlying
+from core.train.parts import StepParts
+from core.train.per_example import inside_step
 from core.train.sampled import with_sampling
 
 
-def make_train_step(task: Task, *, backend: str = "inductor", donate: bool = False) -> TrainStep:
-    """Builds `step(state, batch) -> (state, metrics)`: the task's own step, or else the usual one.
+def usual_step(parts: StepParts) -> TrainStep:
+    """The step of a task that has no `make_step`. One that has is written in the same way."""
+    gradient_of_loss = parts.gradient_fn(parts.task.loss)
 
-    The step changes neither argument nor torch's generators, and never waits for the device. Given a
-    list of batches, it accumulates their gradients and makes one update. If the loss or gradient is not
-    finite, only counters and the loss scale change.
+    def step(state: State, batches: Sequence[Batch]) -> tuple[State, dict[str, Tensor]]:
+        # Forward and backward: the gradient of the mean loss, over all micro-batches and processes.
+        found = gradient_of_loss(state, batches)
+        # Clipping, then the optimiser.
+        updated = parts.update(state, found)
+        # Keeps the update if all was finite, advances the EMA, and reports the loss's terms.
+        new_state, metrics = parts.finish(state, updated, found)
+        return new_state, metrics
+
+    return step
+
+
+def make_train_step(task: Task, *, backend: str = "inductor", donate: bool = False) -> TrainStep:
+    """Builds `step(state, batch) -> (state, metrics)`: the task's own step, or else `usual_step`.
+
+    The step is a pure function. It changes neither argument, and neither the global generators nor the
+    caller's autocast reach it. It runs under `torch.func.vmap`, and autograd and `torch.func` differentiate
+    it in any floating tensor of the state or the batch.
+
+    Given a list of batches, it accumulates their gradients and makes one update. If the loss or gradient is
+    not finite, only counters and the loss scale change.
 
     The metrics are scalar tensors: the mean of each of the loss's terms, "grad_norm" (before
     clipping), "lr", and under float16 "loss_scale".
@@ -38,40 +51,63 @@ def make_train_step(task: Task, *, backend: str = "inductor", donate: bool = Fal
     Args:
         backend: The `torch.compile` backend, if the recipe compiles.
         donate: Lets the step write the new state into the old one's memory, with the same numbers. The old
-            state, and whatever shares its tensors, must not be used again. SGD, Adam and AdamW do so, unless
-            they are compiled or the task has a step of its own.
+            state, and whatever shares its tensors, must not be used again, so no derivative can be taken.
+            SGD, Adam and AdamW do so, unless the task has a step of its own.
     """
-    unseeded_step = make_unseeded_step(StepParts(task, backend=backend), donate=donate)
+    counted_step = make_unseeded_step(task, backend=backend, donate=donate)
 
     def step(state: State, batch: Batch | Sequence[Batch]) -> tuple[State, dict[str, Tensor]]:
-        micro_batches = [batch] if isinstance(batch, dict) else batch
-        with rng.seeded(dropout_key(state), device_of(state)):
-            return unseeded_step(state, micro_batches)
+        batches = _micro_batches(batch)
+        if donate and (tree.is_traced() or tree.is_differentiated(state, batches)):
+            raise InvalidArgument("A step with donate=True cannot be differentiated or vmapped.")
+        with isolated(dropout_key(state), device_of(state), task.blueprint.default_dtype):
+            return counted_step(state, batches)
 
-    return step
+    @functools.wraps(step)
+    def entry(state: State, batch: Batch | Sequence[Batch]) -> tuple[State, dict[str, Tensor]]:
+        # A caller's `torch.compile` could not follow the seeding. `Recipe.compile` works from inside.
+        return uncompiled(state, batch) if torch.compiler.is_compiling() else step(state, batch)
+
+    uncompiled = never_compiled(step)
+    return entry
 
 
-def make_unseeded_step(parts: StepParts, *, donate: bool = False) -> TrainStep:
-    """The step on a list of micro-batches. The caller seeds torch's generators with `dropout_key`."""
-    task = parts.task
-    update = task.make_step(parts) if task.make_step else parts.usual_step(donate=donate)
+def make_unseeded_step(task: Task, *, backend: str = "inductor", donate: bool = False) -> TrainStep:
+    """The step on a list of micro-batches, with the counts of steps and batches advanced after it."""
+    parts = StepParts(task, backend=backend, donate=donate and task.make_step is None)
+    update = (task.make_step or usual_step)(parts)
     if task.sampled:
         update = with_sampling(task, update, parts.layout.params, donate=donate)
-    # A task's own step is checked once, on its first call.
-    needs_check = task.make_step is not None
 
-    def step(state: State, micro_batches: Sequence[Batch]) -> tuple[State, dict[str, Tensor]]:
-        nonlocal needs_check
-        new_state, metrics = update(state, micro_batches)
-        if needs_check:
+    def step(state: State, batches: Sequence[Batch]) -> tuple[State, dict[str, Tensor]]:
+        if task.make_step:
+            with inside_step():
+                new_state, metrics = update(state, batches)
             check_same_structure(state, new_state, "The task's step")
-            needs_check = False
-        new_state = replace(new_state, step=state["step"] + 1, batches=state["batches"] + len(micro_batches))
-        return new_state, metrics
+        else:
+            new_state, metrics = update(state, batches)
+        return replace(new_state, step=state["step"] + 1, batches=state["batches"] + len(batches)), metrics
 
     return step
 
 
 def dropout_key(state: State) -> Tensor:
-    """The key that seeds torch's own generators in this process's next step."""
-    return rng.key(state["seed"], "dropout", state["step"], distributed.rank())
+    """The key that seeds the global generators in this process's next step.
+
+    There is one generator for all members of a `vmap`, so the first member's state gives it.
+    """
+    seed, step = state["seed"], state["step"]
+    if tree.is_traced():
+        seed, step = (underlying(count) for count in (seed, step))
+        with outside_transforms():
+            return rng.key(seed.flatten()[0], "dropout", step.flatten()[0], distributed.rank())
+    return rng.key(seed, "dropout", step, distributed.rank())
+
+
+def _micro_batches(given: Any) -> list[Batch]:
+    batches = list(given) if isinstance(given, list | tuple) else [given]
+    if not batches or not all(isinstance(batch, Mapping) and batch for batch in batches):
+        raise TypeError(
+            'A step takes a dict of tensors, or a list of them. Name those of a DataLoader: {"x": x, "y": y}.'
+        )
+    return [dict(batch) for batch in batches]

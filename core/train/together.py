@@ -8,18 +8,16 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from core import rng, tree
 from core.data import Batch
+from core.isolation import isolated
 from core.state import State, device_of
-from core.task import Task
-from core.train.parts import StepParts, TrainStep
+from core.task import Task, TrainStep
+from core.torch_internals import TorchDispatchMode, pytree
+from core.train.compiling import traced
 from core.train.step import dropout_key, make_unseeded_step
-from core.train.traceability import why_not_traceable
 from core.tree import Tree
 
 CALLS_BEFORE_TRACING = 100
@@ -34,6 +32,7 @@ class StackedStep:
 
     def __init__(self, task: Task) -> None:
         self._step = _vmapped_step(task)
+        self._dtype = task.blueprint.default_dtype
         self._traces: dict[_Shapes, TrainStep] = {}
         self._calls: collections.Counter[_Shapes] = collections.Counter()
         # The states that the last call returned, which are views of one stacked state.
@@ -47,7 +46,7 @@ class StackedStep:
         is_unchanged = list(map(id, states)) == list(map(id, self._last_states))
         stacked = self._last_stacked if is_unchanged else tree.stack(states)
         micro_batches = [tree.stack(of_each_run) for of_each_run in zip(*batches, strict=True)]
-        with rng.seeded(dropout_key(states[0]), device_of(states[0])), sdpa_kernel(SDPBackend.MATH):
+        with isolated(dropout_key(states[0]), device_of(states[0]), self._dtype):
             step = self._step_for(stacked, micro_batches)
             stacked, metrics = step(stacked, micro_batches)
         self._last_stacked = stacked
@@ -62,20 +61,9 @@ class StackedStep:
         shapes = tuple(x.shape for batch in micro_batches for x in batch.values())
         self._calls[shapes] += 1
         if self._calls[shapes] == CALLS_BEFORE_TRACING:
-            self._traces[shapes] = self._trace(stacked, micro_batches)
+            with rng.seeded(rng.TRIAL_KEY, device_of(stacked)):
+                self._traces[shapes] = traced(self._step, stacked, micro_batches)
         return self._traces.get(shapes, self._step)
-
-    def _trace(self, stacked: State, micro_batches: list[Batch]) -> TrainStep:
-        from torch.fx.experimental.proxy_tensor import make_fx
-
-        def step(state: State, batches: list[Batch]) -> Any:  # `make_fx` needs named arguments.
-            return self._step(state, batches)
-
-        with rng.seeded(rng.key(0), device_of(stacked)):  # Tracing must not use up the step's draws.
-            traced = make_fx(step)(stacked, micro_batches)
-        traced.graph.eliminate_dead_code()
-        traced.recompile()
-        return traced
 
 
 def program_of(task: Task, state: State, batch: Batch) -> str:
@@ -85,14 +73,15 @@ def program_of(task: Task, state: State, batch: Batch) -> str:
     constant of the loss, the augmentation, the model, the optimiser and its schedules.
 
     Raises:
-        RuntimeError, ValueError: If the step cannot be vmapped, or would not be the eager one.
+        RuntimeError, ValueError, UnsupportedModule: If the step cannot be vmapped.
     """
-    _check_traceable(task, state, batch)
+    if task.recipe.recompute:  # Under `vmap` it would not, and could run out of memory.
+        raise ValueError("it recomputes activations")
     step = _vmapped_step(task)
     stacked = tree.stack([state])
     micro_batches = [tree.stack([batch])]
     recorder = _OperatorDigest(pytree.tree_leaves((stacked, micro_batches)))
-    with rng.seeded(rng.key(0), device_of(state)), sdpa_kernel(SDPBackend.MATH), recorder:
+    with isolated(rng.TRIAL_KEY, device_of(state), task.blueprint.default_dtype), recorder:
         new_state, metrics = step(stacked, micro_batches)
     recorder.add([(path, x.shape, x.dtype) for path, x in tree.flatten(state).items()])
     recorder.add([list(metrics), new_state, metrics])
@@ -100,18 +89,7 @@ def program_of(task: Task, state: State, batch: Batch) -> str:
 
 
 def _vmapped_step(task: Task) -> Callable[..., Any]:
-    step = make_unseeded_step(StepParts(task, functional=True))
-    return torch.func.vmap(step, randomness="different")
-
-
-def _check_traceable(task: Task, state: State, batch: Batch) -> None:
-    """Checks each of the gradients that the task's step takes."""
-    parts = StepParts(task)
-    make_unseeded_step(parts)  # Building the step fills `parts.objectives`.
-    for task_with_loss, names in parts.objectives:
-        reason = why_not_traceable(task_with_loss, state, batch, names)
-        if reason:
-            raise ValueError(reason)
+    return torch.func.vmap(make_unseeded_step(task), randomness="different")
 
 
 def _unstack(stacked: Tree, count: int) -> Sequence[Any]:

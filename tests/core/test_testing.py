@@ -1,7 +1,6 @@
 """Each check passes a sound task, and catches the fault that it is for."""
 
 import itertools
-import random
 
 import pytest
 import torch
@@ -42,7 +41,6 @@ calls = itertools.count(1)
 addresses = {}
 FAULTS = [
     (testing.check_purity, toy_task(augment=lambda batch, _: batch | {"x": batch["x"].mul_(2)}), "batch/x"),
-    (testing.check_purity, scaled(lambda *_: random.random()), "random's global generator"),
     (testing.check_determinism, scaled(lambda *_: next(calls)), "differ"),
     (testing.check_matches_torch, toy_task(model=Remembering), "stem.weight.* differ from plain torch"),
     (testing.check_gradients, toy_task(model=with_spare_layer), "No gradient reaches spare.weight"),

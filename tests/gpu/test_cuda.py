@@ -137,6 +137,19 @@ def test_a_sweep_is_vmapped(cli, tmp_path, name, config):
     assert rows(tmp_path / "seed=1")[-1]["train/loss"] > 0
 
 
+def test_a_steps_derivative_agrees_with_the_cpus(exact):
+    task = toy_task(norm=True, optimizer=optim.adamw(0.01), average=Average(0.9), clip_norm=0.5)
+
+    def slope(device):
+        lr = torch.tensor(0.01, dtype=torch.float64, device=device, requires_grad=True)
+        state = tree.with_leaves(to_device(double(init_state(task)), device), {"opt/rate/hyper/lr": lr})
+        for number in range(3):
+            state, logged = make_train_step(task)(state, moved(task.example_batch(number), device))
+        return torch.autograd.grad(logged["loss"], lr)[0].cpu()
+
+    torch.testing.assert_close(slope(GPU), slope("cpu"))
+
+
 def test_a_compiled_step_agrees(exact):
     task = with_recipe(smoke_task("classification", "smoke"), precision="float32")
     state = init_state(task, device=GPU)

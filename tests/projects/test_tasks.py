@@ -42,7 +42,7 @@ def test_a_step_compiles_without_breaks(name, config):
     torch.compiler.reset()
     found = make_train_step(compiled, backend=backend)(state, batch)[1]
     expected = make_train_step(task)(state, batch)[1]
-    assert len(graphs) == 2  # The gradient, and the update.
+    assert len(graphs) == 1  # The forward and the backward pass together.
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-5)
 
 

@@ -7,7 +7,7 @@ from core.distributed import buckets
 from core.inference import Runner
 from core.testing import assert_identical
 from core.train import evaluate, fit, init_state, make_gradient_fn, make_train_step
-from tests.helpers import double, relative_error, toy_data, toy_task, vector
+from tests.helpers import ToyNet, double, relative_error, toy_data, toy_loss, toy_task, vector
 from tests.processes import results
 
 
@@ -50,6 +50,64 @@ def test_buckets_leave_during_the_last_backward_pass_only():
     stem = ["backward reaches the stem"]
     # The head and each of two blocks fill a bucket; the stem fills the last.
     assert results(2, order_of_events) == [stem * 2 + ["bucket"] * 3 + stem + ["bucket"]] * 2
+
+
+class OneRankOnly(ToyNet):
+    def __init__(self):
+        super().__init__(norm=True)
+        self.extra = torch.nn.Linear(3, 3)
+
+    def forward(self, x):
+        logits = super().forward(x)
+        return self.extra(logits) if distributed.rank() == 0 else logits
+
+
+def with_a_layer_on_one_rank(bucket_bytes):
+    buckets.BUCKET_BYTES = bucket_bytes
+    task = toy_task(model=OneRankOnly, sync_bn=True)
+    return make_train_step(task)(double(init_state(task)), task.example_batch(distributed.rank()))[0]
+
+
+def test_buckets_keep_their_order_among_batch_norms_collectives():
+    assert_identical(
+        results(2, with_a_layer_on_one_rank, 10)[1], results(2, with_a_layer_on_one_rank, 10**6)[0]
+    )
+
+
+def reading_by_pointer(precision):
+    """From the second step it asks for the weights' addresses, as Inductor and cuDNN's autotuner do."""
+
+    def loss(model, batch, context):
+        if context.clock.step > 0:
+            for param in model.parameters():
+                param.data_ptr()
+        return toy_loss(model, batch, context)
+
+    task = toy_task(loss=loss, precision=precision)
+    state = init_state(task)
+    gradients = make_gradient_fn(task)
+    return [
+        list(gradients(state | {"step": torch.tensor(step)}, [task.example_batch()]).written)
+        for step in (0, 1)
+    ]
+
+
+def test_a_read_is_not_taken_for_a_write():
+    assert results(2, reading_by_pointer, "bfloat16") == [[[], []]] * 2
+
+
+def with_inductor(compiled):
+    task = toy_task(compile=compiled)
+    state = init_state(task)
+    step = make_train_step(task)
+    for size in (4, 1):
+        state, _ = step(state, task.example_batch(distributed.rank(), size))
+    return state["params"]
+
+
+@pytest.mark.thorough
+def test_inductors_kernels_on_two_processes():
+    torch.testing.assert_close(*(results(2, with_inductor, compiled)[0] for compiled in (True, False)))
 
 
 def train_toy(changes):

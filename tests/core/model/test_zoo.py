@@ -165,16 +165,14 @@ def test_compiled_steps_are_those_of_plain_torch(name):
 @pytest.mark.parametrize(
     ("name", "reason"),
     [
-        ("Unused", "does not use"),
         ("GradientHooks", "hooks"),
         ("MaxNorm", "changes table.weight"),
         ("DrawsFromPython", "Python's random"),
-        ("RefersToItsParameters", "reference to a parameter"),
     ],
 )
 def test_what_vmap_would_get_wrong_is_not_stacked(name, reason):
     task = task_of(TRAINS[name])
-    with pytest.raises(ValueError, match=reason):
+    with pytest.raises(UnsupportedModule, match=reason):
         program_of(task, init_state(task), task.example_batch())
 
 

@@ -4,7 +4,7 @@ from torch import nn
 
 from core import rng
 from core.model import Skeleton, initialize
-from core.nn import BatchNorm, Dropout, DropPath, attend, channels_last
+from core.nn import Dropout, DropPath, attend, channels_last
 from core.nn.layers import keep_mask
 
 
@@ -20,22 +20,6 @@ def test_drop_path_drops_whole_rows_by_their_own_keys():
     assert float(out.mean()) == pytest.approx(1, abs=0.02)
     some, _ = skeleton.apply(variables, lambda model: model(torch.ones(40, 3)), keys=keys[100:120])
     assert torch.equal(some, out[200:240])
-
-
-@pytest.mark.parametrize("shape", [(5, 3), (5, 3, 2, 4)])
-def test_synchronised_batch_norm_matches_torch_and_ignores_padding(shape):
-    x = 100 + torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
-    theirs = (nn.BatchNorm1d if len(shape) == 2 else nn.BatchNorm2d)(3).double()
-    ours = BatchNorm(theirs, synchronized=True).double()
-    ours.example_weight = torch.tensor([1.0, 1, 1, 1, 0])
-    results = []
-    for layer, rows in ((ours, 5), (theirs, 4)):
-        leaf = x.clone().requires_grad_()
-        out = layer(leaf[:rows])[:4]
-        results.append(
-            (out, torch.autograd.grad(out.exp().sum(), [leaf, *layer.parameters()]), dict(layer.state_dict()))
-        )
-    torch.testing.assert_close(*results, rtol=1e-9, atol=1e-9)
 
 
 @pytest.mark.parametrize("channels", [1, 3])

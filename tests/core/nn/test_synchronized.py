@@ -1,5 +1,7 @@
 """Synchronised batch norm beside torch's own, and what it costs."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -7,15 +9,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from core import distributed, rng
-from core.nn import BatchNorm
+from core.model.batch_norm import TrainingBatchNorm
 from tests.processes import results
 
 
 def pair(shape, rows, dtype=torch.float64, **options):
     """Our layer with padding after `rows`, torch's, and an input."""
     theirs = {2: nn.BatchNorm1d, 4: nn.BatchNorm2d}[len(shape)](shape[1], **options).to(dtype)
-    ours = BatchNorm(theirs, synchronized=True).to(dtype)
-    ours.example_weight = (torch.arange(shape[0]) < rows).float()
+    ours = copy.deepcopy(theirs)
+
+    def forward(x):
+        with TrainingBatchNorm([ours], weight.to(x.device)):
+            return type(ours).forward(ours, x)
+
+    weight = (torch.arange(shape[0]) < rows).float()
+    ours.forward = forward
     return ours, theirs, 3 + rng.normal(rng.key(0), shape).to(dtype)
 
 

@@ -201,6 +201,6 @@ def test_gradients_with_other_values_keep_all_else():
     task = toy_task()
     found = make_gradient_fn(task)(init_state(task), [task.example_batch(0), task.example_batch(1)])
     norm = found.norm
-    doubled = found._replace(grads={name: 2 * grad for name, grad in found.grads.items()})
+    doubled = dataclasses.replace(found, grads={name: 2 * grad for name, grad in found.grads.items()})
     assert doubled.batches == 2
     torch.testing.assert_close(doubled.norm, 2 * norm)

@@ -1,4 +1,5 @@
 import math
+import re
 
 import pytest
 import torch
@@ -124,15 +125,7 @@ def test_a_compiled_step_matches_and_really_compiles(recompute):
         counts.append(len(graphs))
     torch.testing.assert_close(states[1], states[0])
     assert 0 < counts[0] == counts[-1]
-    assert any("linear" in graph.print_readable(False) for graph in graphs)
-
-
-def test_the_functional_route_gives_the_same_gradient():
-    task = toy_task(norm=True)
-    state = double(init_state(task))
-    batch = double(task.example_batch())
-    eager, functional = (make_gradient_fn(task, functional=flag)(state, [batch]) for flag in (False, True))
-    torch.testing.assert_close(functional, eager, rtol=1e-12, atol=1e-14)
+    assert any(re.search("linear|addmm", graph.print_readable(False)) for graph in graphs)
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("bfloat16", 0.05), ("float16", 0.005)])

@@ -1,0 +1,180 @@
+"""Every private name of torch that the source uses, so that a new release of torch is checked in one place.
+
+tests/core/test_torch_internals.py tests each of them, and that no other module uses one.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._functorch.autograd_function import custom_function_call
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.autograd import forward_ad
+from torch.utils import _python_dispatch, _pytree
+
+_core: Any = torch._C
+_functorch = _core._functorch
+
+pytree = _pytree
+"""Flattens and maps over nests of lists, tuples and dicts."""
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+"""The base class of a context that sees every operator."""
+BatchNormBase = nn.modules.batchnorm._BatchNorm
+InstanceNormBase = nn.modules.instancenorm._InstanceNorm
+weight_norm = torch._weight_norm
+"""The function that both of torch's weight normalisations call."""
+apply_custom_function = custom_function_call
+"""What a function mode is given when a `torch.autograd.Function` is applied under `torch.func`."""
+fused_sgd: Any = torch._fused_sgd_
+fused_adam: Any = torch._fused_adam_
+fused_adamw: Any = torch._fused_adamw_
+REGISTRIES = ("_parameters", "_buffers", "_modules")
+"""The attributes in which a module keeps its parameters, its buffers and its layers, in that order."""
+
+
+def foreach(operation: str) -> Any:
+    """The form of an operator, such as "add" or "lerp_", that takes lists of tensors."""
+    return getattr(torch, f"_foreach_{operation}")
+
+
+# Modules
+
+
+def own_buffers(layer: nn.Module) -> dict[str, Any]:
+    """The live dict of a layer's buffers, without those of its children. A value may be None."""
+    return layer._buffers
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    """Whether any of the module's parameters or layers has a hook for the backward pass."""
+    on_params = any(x._backward_hooks or x._post_accumulate_grad_hooks for x in module.parameters())
+    return on_params or any(x._backward_hooks or x._backward_pre_hooks for x in module.modules())
+
+
+# Writes to tensors
+
+
+def version(tensor: Tensor) -> int:
+    """A number that rises when the tensor is written to, other than through `.data`."""
+    return tensor._version
+
+
+def storage_identity(tensor: Tensor) -> int:
+    """A number that views of one storage share. Asking for its address would end a lazy copy's sharing."""
+    return tensor.untyped_storage()._cdata
+
+
+def lazy_clone(tensor: Tensor) -> Tensor:
+    """A copy that shares the tensor's memory until a kernel asks to write to either."""
+    return torch._lazy_clone(tensor)
+
+
+def still_shares(copy: Tensor, source: Tensor) -> bool:
+    """Whether a `lazy_clone` is still in its source's memory. Some kernels end that by reading."""
+    return _core._is_cow_tensor(copy) and _core._data_address(copy) == _core._data_address(source)
+
+
+# torch.func. Each transform that is running has a level, from 1 for the outermost, and wraps its tensors.
+
+
+def in_transform() -> bool:
+    """Whether a `torch.func` transform is running, or forward-mode differentiation."""
+    return _core._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def in_forward_mode() -> bool:
+    """Whether derivatives are being carried forward, as by `torch.func.jvp`."""
+    return forward_ad._current_level >= 0
+
+
+def transforms() -> list[str]:
+    """The kinds of the running transforms, outermost first: "Grad", "Jvp" or "Vmap"."""
+    return [interpreter.key().name for interpreter in _functorch.get_interpreter_stack() or ()]
+
+
+def current_level() -> int:
+    """The level of the innermost transform, or 0."""
+    return _functorch.maybe_current_level() or 0
+
+
+def outside_transforms() -> Any:
+    """A context, or decorator, in which no transform is running. It takes tensors that are `underlying`."""
+    return temporarily_clear_interpreter_stack()
+
+
+def layers(tensor: Tensor) -> Iterator[Tensor]:
+    """The tensor as each transform sees it, from the innermost to plain autograd."""
+    yield tensor
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+        yield tensor
+
+
+def underlying(tensor: Tensor) -> Tensor:
+    """The plain tensor inside all wrappers. Under `vmap` it has the values of every member."""
+    *_, plain = layers(tensor)
+    return plain
+
+
+def below_level(tensor: Tensor, level: int) -> Tensor | None:
+    """The tensor without its wrappers from `level` inwards, or None if one of those is a `vmap`'s."""
+    for layer in layers(tensor):
+        if _functorch.maybe_get_level(layer) < level and not _functorch.is_dead_tensor_wrapper(layer):
+            return layer
+        if _functorch.is_batchedtensor(layer):
+            break
+    return None
+
+
+def at_level(tensor: Tensor, level: int) -> Tensor:
+    """An outer tensor as a constant of the gradient transform at `level`, which may write to it."""
+    return _functorch._wrap_for_grad(tensor, level)
+
+
+def empty_for_every_member(like: Tensor) -> Tensor:
+    """An empty tensor, of which each member of every running `vmap` has its own."""
+    marker = torch.zeros((), device=like.device)
+    for interpreter in _functorch.get_interpreter_stack() or ():
+        if interpreter.key().name == "Vmap":
+            members = _functorch.CVmapInterpreterPtr(interpreter).batchSize()
+            with outside_transforms():
+                zeros = torch.zeros(members, device=like.device)
+            marker = marker + _functorch._add_batch_dim(zeros, 0, interpreter.level())
+    return marker.new_empty(like.shape, dtype=like.dtype)
+
+
+# The compiler and dispatch modes
+
+
+def never_compiled(function: Callable[..., Any]) -> Any:
+    """`torch.compiler.disable`, without importing the compiler at start-up."""
+    return torch._disable_dynamo(function)
+
+
+def with_graph_limit(compiled: Callable[..., Any], graphs: int) -> Any:
+    """A compiled function that may have so many graphs before it falls back to eager."""
+    return torch._dynamo.config.patch(recompile_limit=graphs)(compiled)
+
+
+def is_recording() -> bool:
+    """Whether `make_fx` is recording the operators that run."""
+    return _core._get_dispatch_mode(_core._TorchDispatchModeKey.PROXY) is not None
+
+
+def dispatch_modes() -> list[Any]:
+    """This thread's dispatch modes, outermost first."""
+    return _python_dispatch._get_current_dispatch_mode_stack()
+
+
+@contextlib.contextmanager
+def with_dispatch_modes(modes: Sequence[Any]) -> Iterator[None]:
+    """Gives this thread another thread's `dispatch_modes`."""
+    for mode in modes:
+        _python_dispatch._push_mode(mode)
+    try:
+        yield
+    finally:
+        for _ in modes:
+            _python_dispatch._pop_mode()
