@@ -38,7 +38,9 @@ def cast_floats(batch: Batch, params: Params) -> Batch:
     """The batch with its floating tensors in the model's dtype, since numpy's default is float64."""
     dtypes = (param.dtype for param in params.values() if param.is_floating_point())
     dtype = next(dtypes, torch.float32)
-    return {name: x.to(dtype) if x.is_floating_point() else x for name, x in batch.items()}
+    return {
+        name: x.to(dtype) if x.dtype != dtype and x.is_floating_point() else x for name, x in batch.items()
+    }
 
 
 class Runner:

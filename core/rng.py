@@ -123,26 +123,27 @@ def _name_to_int(name: str) -> int:
 _remembered_name_to_int = functools.lru_cache(maxsize=1024)(_name_to_int)
 
 
-def _is_host_scalar(x: object) -> bool:
-    return x.ndim == 0 and x.is_cpu if isinstance(x, Tensor) else isinstance(x, str | int)
-
-
-def _fold_scalars(start: Tensor, parts: Sequence[str | int | Tensor]) -> Tensor | None:
+def _fold_scalars(start: int | Tensor, parts: Sequence[str | int | Tensor]) -> Tensor | None:
     """`fold` in Python's integers, if every argument is a scalar on the host; else None."""
-    if is_traced() or any(not _is_host_scalar(x) for x in (start, *parts)):
+    if is_traced():
         return None
-    bits = operator.index(start)
-    for part in parts:
-        number = _remembered_name_to_int(part) if isinstance(part, str) else operator.index(part)
-        bits = _splitmix_number(bits ^ number)
+    numbers = []
+    for part in (start, *parts):
+        if isinstance(part, str):
+            numbers.append(_remembered_name_to_int(part))
+        elif isinstance(part, int) or (isinstance(part, Tensor) and part.is_cpu and not part.ndim):
+            numbers.append(operator.index(part))
+        else:
+            return None
+    bits = functools.reduce(lambda bits, number: _splitmix_number(bits ^ number), numbers)
     return torch.scalar_tensor(bits, dtype=torch.int64, device="cpu")
 
 
 def key(seed: int | Tensor, *parts: str | int | Tensor) -> Tensor:
     """The key of a seed, folded with `parts`, as in `key(seed, "dropout", step)`."""
-    if not isinstance(seed, Tensor):
-        seed = torch.tensor(seed, dtype=torch.int64, device="cpu")
-    return fold(seed.long(), 0, *parts)  # Folding in a 0 is the hash alone.
+    parts = (0, *parts)  # Folding in a 0 is the hash alone.
+    scalar_key = _fold_scalars(seed, parts)
+    return fold(torch.as_tensor(seed, dtype=torch.int64), *parts) if scalar_key is None else scalar_key
 
 
 def fold(keys: Tensor, *parts: str | int | Tensor) -> Tensor:

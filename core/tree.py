@@ -103,10 +103,15 @@ def has_values() -> bool:
 
 def requires_grad(tree: Tree) -> bool:
     """Whether any tensor in a tree, or in a list of trees, requires a gradient."""
-    if isinstance(tree, Tensor):
-        return tree.requires_grad
-    children = tree.values() if isinstance(tree, dict) else tree
-    return any(map(requires_grad, children))
+    pending = [tree]
+    for node in pending:  # Every step asks this of its whole state, and a loop is quicker than recursion.
+        if isinstance(node, dict):
+            pending += node.values()
+        elif isinstance(node, (list, tuple)):
+            pending += node
+        elif getattr(node, "requires_grad", False):
+            return True
+    return False
 
 
 def is_differentiated(*trees: Tree) -> bool:
@@ -316,5 +321,7 @@ def global_norm(tree: Params) -> Tensor:
     if is_differentiated(tree):  # The second derivative of torch's norm is NaN where a leaf is all zeros.
         squares = [(x * x.conj()).real.sum() for x in tree.values()]
         return _root(torch.stack(squares).sum())
-    leaf_norms = list(_foreach("norm", tree).values())
+    leaves = list(tree.values())
+    is_listable = len({x.dtype for x in leaves}) == 1 and not internals.in_transform()
+    leaf_norms = internals.foreach("norm")(leaves) if is_listable else [x.norm() for x in leaves]
     return torch.linalg.vector_norm(torch.stack(leaf_norms))

@@ -26,7 +26,7 @@ def copy_on_write(tensor: Tensor) -> Tensor:
         or is_wrapper(tensor)
     ):
         return tensor
-    if tree.is_traced() or tree.is_differentiated(tensor):
+    if internals.in_transform() or (tensor.requires_grad and torch.is_grad_enabled()):
         return tensor.clone()
     try:
         return internals.lazy_clone(tensor)

@@ -159,19 +159,28 @@ class _FusedUpdate:
 
         The kernels read memory in order whatever the strides, so all lists take the parameters' layout.
         """
-        like = {name: self._params[name] for name in names}
-        params = self._writable(self._params, like)
-        moments = [self._writable(moment, like) for moment in self._moments.values()]
-        gradients = [tree.laid_out_as(like[name], grads.pop(name)) for name in names]
-        return [_as_row_major(tensors) for tensors in (params, gradients, *moments)]
-
-    def _writable(self, holder: Params, like: Params) -> list[Tensor]:
-        """The tensors of `holder` for a kernel to write to. Unless in place, copies replace them there."""
-        tensors = {name: tree.laid_out_as(x, holder[name].to(x.dtype)) for name, x in like.items()}
+        holders = [self._params, *self._moments.values()]
         if not self._in_place:
-            tensors = tree.clone(tensors)
-        holder.update(tensors)
-        return list(tensors.values())
+            for holder in holders:
+                holder.update(tree.clone({name: holder[name] for name in names}))
+        operands: list[list[Tensor]] = [[] for _ in range(len(holders) + 1)]
+        for name in names:
+            tensors = [holder[name] for holder in holders]
+            tensors.insert(1, grads.pop(name))
+            if not all(x.is_contiguous() and x.dtype == tensors[0].dtype for x in tensors):
+                tensors = self._laid_out_alike(name, tensors, holders)
+            for operand, tensor in zip(operands, tensors, strict=True):
+                operand.append(tensor)
+        return operands
+
+    def _laid_out_alike(self, name: str, tensors: list[Tensor], holders: list[Params]) -> list[Tensor]:
+        """One parameter's operands in its layout and dtype. Any copies replace the tensors in `holders`."""
+        like = tensors[0]
+        param, gradient, *moments = (tree.laid_out_as(like, x.to(like.dtype)) for x in tensors)
+        for holder, tensor in zip(holders, (param, *moments), strict=True):
+            holder[name] = tensor
+        # A column-major matrix is passed as its transpose, which is a view.
+        return [x if x.is_contiguous() else x.T for x in (param, gradient, *moments)]
 
     def _adam_kernel(self, count: Tensor) -> _Kernel:
         is_decoupled = list(self._stages)[:2] == ["adam", "weight_decay"]
@@ -234,8 +243,3 @@ def _without_derivative(scheduled: Tensor) -> Tensor:
             "step with torch.func.grad, or set the state's hyperparameter before each step."
         )
     return scheduled
-
-
-def _as_row_major(tensors: list[Tensor]) -> list[Tensor]:
-    """A column-major matrix is passed as its transpose, which is a view."""
-    return [x if x.is_contiguous() else x.T for x in tensors]

@@ -61,10 +61,11 @@ class Gradients:
     @functools.cached_property
     def is_forward_finite(self) -> Tensor:
         """Whether the loss and the norm layers' running statistics are finite, as a boolean scalar."""
-        values = self.terms["loss"].total
+        total = self.terms["loss"].total
         statistics = running_statistics(self.buffers)
-        if statistics:
-            values = torch.cat([x.flatten() for x in (values, *statistics.values())])
+        if not statistics:
+            return total.abs() < math.inf
+        values = torch.cat([x.flatten() for x in (total, *statistics.values())])
         return torch.linalg.vector_norm(values, math.inf) < math.inf  # Fewer kernels than `isfinite` takes.
 
     @functools.cached_property
