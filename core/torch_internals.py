@@ -27,6 +27,8 @@ weight_norm = torch._weight_norm
 """The function that both of torch's weight normalisations call."""
 apply_custom_function = custom_function_call
 """What a function mode is given when a `torch.autograd.Function` is applied under `torch.func`."""
+read_number = torch.ops.aten._local_scalar_dense.default
+"""The operator that turns a tensor into a Python number."""
 fused_sgd: Any = torch._fused_sgd_
 fused_adam: Any = torch._fused_adam_
 fused_adamw: Any = torch._fused_adamw_

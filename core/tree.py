@@ -75,13 +75,16 @@ def unflatten(flat: Mapping[str, Tensor], like: Tree, prefix: str = "") -> Tree:
     }
 
 
-def with_leaves(tree: Tree, leaves: Mapping[str, Tensor]) -> Tree:
-    """A copy of the tree with other tensors at some paths, such as `{"opt/rate/hyper/lr": lr}`."""
+def with_leaves(tree: Tree, leaves: Mapping[str, Tensor | float]) -> Tree:
+    """A copy of the tree with other values at some paths, such as `{"opt/rate/hyper/lr": lr}`."""
     flat = flatten(tree)
     for path in leaves:
         if path not in flat:
             raise InvalidArgument(f"The tree has no tensor at {path}.{suggest(path, flat)}")
-    return unflatten(flat | dict(leaves), tree)
+    tensors = {
+        path: x if isinstance(x, Tensor) else torch.full_like(flat[path], x) for path, x in leaves.items()
+    }
+    return unflatten(flat | tensors, tree)
 
 
 def is_traced() -> bool:

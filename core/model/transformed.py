@@ -24,7 +24,10 @@ from core.tree import Params
 T = TypeVar("T")
 
 _DETACHING = (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
-_LEAVING_TORCH = (Tensor.item, Tensor.__float__, Tensor.tolist, Tensor.numpy, Tensor.__array__, torch.tensor)
+_READING = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.item, Tensor.__float__, torch.tensor)
+_COPYING = (torch.as_tensor, torch.asarray, Tensor.new_tensor)
+# Torch gives what these draw no derivative in their distribution's parameters.
+_SAMPLERS = ("normal", "_standard_gamma", "_sample_dirichlet")
 # Under `vmap`, the gradients of these cannot follow autocast.
 _CAST_BY_HAND = (nn.functional.scaled_dot_product_attention, torch.einsum)
 
@@ -49,6 +52,20 @@ def at_own_level(function: Callable[[Params], T], params: Params, *, differentia
 
     torch.func.vjp(run, params)
     return results[0]
+
+
+def depends_on_others(value: Tensor, leaves: Params) -> bool:
+    """Whether autograd's graph of `value` has any leaf besides these."""
+    own = set(map(id, leaves.values()))
+    pending = [value.grad_fn]
+    seen = set(pending)
+    for node in filter(None, pending):
+        if hasattr(node, "variable") and id(node.variable) not in own:
+            return True
+        following = {each for each, _ in node.next_functions} - seen
+        seen |= following
+        pending += following
+    return False
 
 
 def gradient(value: Tensor, leaves: Params, *, differentiated: bool) -> Params:
@@ -77,23 +94,33 @@ class Transformed(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if internals.is_recording() and _leaves_torch(func, args):
+            raise UnsupportedModule(f"The loss reads a tensor's values, with {func.__name__}.")
         if not self._differentiated or internals.current_level() < self._level:
+            return self._compute(func, args, kwargs)
+        tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        varying = list(filter(_has_derivative, tensors))
+        if not varying:
             return self._compute(func, args, kwargs)
         if func in _DETACHING:
             return self._constant(args[0])
-        tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-        if any(map(_has_derivative, tensors)):
-            _check_differentiable(func, args, kwargs)
-        if torch.is_grad_enabled() or not tensors:
-            return self._compute(func, args, kwargs)
-        args, kwargs = pytree.tree_map_only(Tensor, self._constant, (args, kwargs))
-        with torch.enable_grad():
-            return self._compute(func, args, kwargs)
+        _check_differentiable(func, args, kwargs)
+        may_become_number = func is not Tensor.__bool__ and any(x.ndim == 0 for x in varying)
+        with _NoNumbers() if may_become_number else contextlib.nullcontext():
+            if torch.is_grad_enabled():
+                return self._compute(func, args, kwargs)
+            constants = {id(x): self._constant(x) for x in tensors}
+            args, kwargs = pytree.tree_map_only(Tensor, lambda x: constants[id(x)], (args, kwargs))
+            with torch.enable_grad():
+                result = self._compute(func, args, kwargs)
+        # An operator that gives back its argument, as `contiguous` may, stops no gradient.
+        return next((x for x in tensors if constants[id(x)] is result), result)
 
     def _constant(self, x: Tensor) -> Tensor:
         """`x` as a constant of this level's gradient, and of any inside it, but not of those around it."""
         if not self._level:
-            return x
+            with torch.enable_grad():
+                return x.view_as(x)
         if not self._differentiated:
             return x.detach()
         outer = internals.below_level(x, self._level)
@@ -139,6 +166,25 @@ def _dropout(x: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
     return x.mul_(mask) if inplace else x * mask
 
 
+class _NoNumbers(internals.TorchDispatchMode):
+    """Refuses a tensor where an operator takes a Python number, as `torch.full` does for its value."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is internals.read_number and args[0].is_floating_point():
+            raise _refusal("gives a tensor where torch takes a number", "Multiply by the tensor instead.")
+        return func(*args, **(kwargs or {}))
+
+
+def _leaves_torch(func: Any, args: Any) -> bool:
+    """Whether a call takes values out of a tensor, where neither a derivative nor a trace can follow."""
+    if func not in _READING and func not in _COPYING:
+        return False
+    given = args[1:] if func is Tensor.new_tensor else args
+    if func in (torch.as_tensor, torch.asarray) and isinstance(given[0], Tensor):
+        return False
+    return any(isinstance(x, Tensor) for x in pytree.tree_leaves(given))
+
+
 def _has_derivative(x: Tensor) -> bool:
     if internals.in_forward_mode():
         return x.is_floating_point()
@@ -146,9 +192,14 @@ def _has_derivative(x: Tensor) -> bool:
 
 
 def _check_differentiable(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    copies_tensor = func is Tensor.new_tensor and isinstance(args[1], Tensor)
-    if func in _LEAVING_TORCH or copies_tensor:
+    if _leaves_torch(func, args):
         raise _refusal(f"takes a value out of torch, with {func.__name__}", "Keep it a tensor.")
+    if getattr(func, "__name__", "") in _SAMPLERS:
+        raise _refusal("samples from a distribution that it computes", "Use rsample, or add scaled noise.")
+    if func is Tensor.register_hook:
+        raise _refusal("registers a gradient hook", "Leave it out.")
+    if func is torch.autograd.grad and not kwargs.get("create_graph"):
+        raise _refusal("takes a gradient of its own", "Give that create_graph=True.")
     if func is internals.apply_custom_function:
         raise _refusal(
             f"uses {args[0].__name__}, whose backward pass is hand-written and need not be its derivative",
@@ -163,7 +214,7 @@ def _check_differentiable(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
 
 
 def _refusal(cause: str, remedy: str) -> UnsupportedModule:
-    return UnsupportedModule(f"The gradient cannot be differentiated, since the loss {cause}.\n{remedy}")
+    return UnsupportedModule(f"The step cannot be differentiated, since its code {cause}.\n{remedy}")
 
 
 def _autocast_dtype(x: Tensor) -> torch.dtype | None:

@@ -40,10 +40,21 @@ def traced(function: Callable[..., Any], *example: Any, wrap: Wrapper = unwrappe
 
     # A tensor that stands in two places here may be two tensors later, so each place gets its own object.
     graph = make_fx(flat_function)(*(x.detach() for x in leaves))
+    for node in graph.graph.nodes:
+        if _holds_for_the_example_only(node):
+            raise RuntimeError(f"A trace of {node.target} would hold for one batch only.")
     graph.graph.eliminate_dead_code()
     graph.recompile()
     run = wrap(graph)
     return lambda *args: pytree.tree_unflatten(run(*pytree.tree_leaves(args)), result_structures[0])
+
+
+def _holds_for_the_example_only(node: Any) -> bool:
+    """Whether a node has a shape that depends on values, or a generator whose seeding was not traced."""
+    if node.target is torch.ops.aten.index.Tensor:
+        return any(index is not None and index.meta["val"].dtype == torch.bool for index in node.args[1])
+    has_generator = node.kwargs.get("generator") is not None
+    return has_generator or torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ())
 
 
 def signature(*args: Any) -> tuple[Any, ...]:

@@ -146,7 +146,7 @@ def value_and_grad(
 ) -> tuple[Any, Params]:
     """Differentiates `function(params, *args) -> (scalar, aux)` with respect to `params`.
 
-    The result can be differentiated in turn, in `params` and `args`, as MAML needs. If nothing calls for
+    The result can be differentiated in turn, in any tensor that it uses, as MAML needs. If nothing calls for
     that, this frees the graph as it goes, and allows recomputation and collectives, unlike `torch.func.grad`.
 
     Returns:
@@ -155,12 +155,18 @@ def value_and_grad(
     tensors = [x for x in pytree.tree_leaves((params, args)) if isinstance(x, Tensor)]
     differentiated = tree.is_differentiated(tensors)
 
-    def run(leaves: Params) -> tuple[Any, Params]:
-        value, aux = function(leaves, *args)
+    def with_gradient(leaves: Params, value: Tensor, aux: Any) -> tuple[Any, Params]:
         grads = transformed.gradient(value, leaves, differentiated=differentiated)
         return aux, with_zeros_for_missing(grads, leaves, list(leaves))
 
-    if differentiated or tree.is_traced():
-        return transformed.at_own_level(run, params, differentiated=differentiated)
-    with torch.enable_grad():
-        return run({name: param.detach().requires_grad_() for name, param in params.items()})
+    if not differentiated and not tree.is_traced():
+        leaves = {name: param.detach().requires_grad_() for name, param in params.items()}
+        with torch.enable_grad():
+            value, aux = function(leaves, *args)
+        # The function may have captured a tensor that its caller differentiates in.
+        differentiated = torch.is_grad_enabled() and transformed.depends_on_others(value, leaves)
+        if not differentiated:
+            return with_gradient(leaves, value, aux)
+    return transformed.at_own_level(
+        lambda leaves: with_gradient(leaves, *function(leaves, *args)), params, differentiated=differentiated
+    )

@@ -35,7 +35,7 @@ def counts(state: State) -> tuple[Any, Any]:
 
 def with_defaults(batch: Batch, state: State) -> Batch:
     """The batch with "index" [B] and "weight" [B], which one made by hand may lack."""
-    first = next(iter(batch.values()))
+    first = next((x for x in batch.values() if x.ndim), torch.ones(1))
     if "index" not in batch:
         # Nothing says which examples these are, so each counts as a new one, with a key of its own.
         rows = distributed.own_rows(len(first), torch.device("cpu"))

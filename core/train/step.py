@@ -1,5 +1,6 @@
 """The pure train step: one optimiser update, from one batch or from several micro-batches."""
 
+import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from core import distributed, rng, tree
 from core.data import Batch
 from core.errors import InvalidArgument
 from core.isolation import isolated
+from core.model.transformed import Transformed
 from core.state import State, check_same_structure, device_of, replace
 from core.task import Task, TrainStep
 from core.torch_internals import never_compiled, outside_transforms, underlying
@@ -81,7 +83,12 @@ def make_unseeded_step(task: Task, *, backend: str = "inductor", donate: bool = 
 
     def step(state: State, batches: Sequence[Batch]) -> tuple[State, dict[str, Tensor]]:
         if task.make_step:
-            with inside_step():
+            # Its own code between the parts needs the care that a loss gets.
+            differentiated = tree.is_differentiated(state, batches)
+            with (
+                inside_step(),
+                Transformed(differentiated=True) if differentiated else contextlib.nullcontext(),
+            ):
                 new_state, metrics = update(state, batches)
             check_same_structure(state, new_state, "The task's step")
         else:
@@ -106,8 +113,13 @@ def dropout_key(state: State) -> Tensor:
 
 def _micro_batches(given: Any) -> list[Batch]:
     batches = list(given) if isinstance(given, list | tuple) else [given]
-    if not batches or not all(isinstance(batch, Mapping) and batch for batch in batches):
+    if not batches or not all(map(_is_batch, batches)):
         raise TypeError(
-            'A step takes a dict of tensors, or a list of them. Name those of a DataLoader: {"x": x, "y": y}.'
+            "After the state, a step takes a dict of tensors with the examples on axis 0, or a list of such "
+            'dicts. Name the tensors of a DataLoader: {"x": x, "y": y}.'
         )
     return [dict(batch) for batch in batches]
+
+
+def _is_batch(batch: Any) -> bool:
+    return isinstance(batch, Mapping) and bool(batch) and all(isinstance(x, Tensor) for x in batch.values())

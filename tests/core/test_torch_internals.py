@@ -170,6 +170,10 @@ def test_the_compiler():
     assert len(graphs) == 12
 
 
+def test_the_operator_that_reads_a_number():
+    assert internals.read_number(torch.tensor(2.0)) == 2
+
+
 def test_dispatch_modes_pass_to_another_thread():
     class Counting(internals.TorchDispatchMode):
         calls = 0

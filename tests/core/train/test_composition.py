@@ -149,6 +149,7 @@ class StopsGradients(zoo.Net):
         with torch.no_grad():
             self.centre.lerp_(h.mean(0), 0.5)
             scale = h.square().mean()
+            h = h.contiguous()
         return (h - self.centre.clone()) * h.detach().sigmoid() / scale + h.data.sin()
 
 
@@ -228,6 +229,11 @@ class Doubled(torch.autograd.Function):
         (lambda x: x / float(x.detach().std()), "__float__"),
         (lambda x: x * torch.tensor(x), "tensor"),
         (lambda x: nn.functional.gumbel_softmax(x, hard=True), "gumbel"),
+        (lambda x: x * torch.as_tensor([x.mean(), x.std(), x.max()]), "as_tensor"),
+        (lambda x: x * torch.full((3,), x.detach().std()), "takes a number"),
+        (lambda x: x * torch.distributions.Normal(x, 1).sample(), "samples"),
+        (lambda x: x * torch.autograd.grad(x.sin().sum(), x, retain_graph=True)[0], "create_graph"),
+        (lambda x: x.register_hook(torch.neg) and x, "hook"),
     ],
 )
 def test_what_would_give_a_wrong_derivative_is_refused(change, message, derivative):
@@ -336,6 +342,61 @@ def test_value_and_grad_gives_mamls_gradient(derivative):
         return loss(tree.add_scaled(params, grads, torch.tensor(-0.5)), query)[0]
 
     assert_slope(run, derivative(run))
+
+
+def test_value_and_grad_follows_a_captured_tensor():
+    def run(t):
+        return (
+            value_and_grad(lambda params: ((params["w"] * t) ** 2, None), {"w": torch.tensor(3.0)})[1]["w"]
+            + t
+        )
+
+    assert by_autograd(run)(torch.tensor(2.0)) == 4 * 3 * 2 + 1
+
+
+@pytest.mark.parametrize("derivative", [grad, by_autograd])
+def test_a_steps_own_code_gets_the_same_care(derivative):
+    def normalised(read):
+        def make_step(parts):
+            gradients = parts.gradient_fn()
+
+            def step(state, batches):
+                found = gradients(state, batches)
+                with torch.no_grad():
+                    grads = {name: x.detach() / read(found.norm) for name, x in found.grads.items()}
+                return parts.finish(state, parts.update(state, found, grads), found)
+
+            return step
+
+        return along_a_line(toy_task(make_step=make_step))
+
+    assert_slope(normalised(torch.clone), derivative(normalised(torch.clone)))
+    with pytest.raises(UnsupportedModule, match="item"):
+        derivative(normalised(torch.Tensor.item))(torch.tensor(0.0))
+
+
+@pytest.mark.parametrize(
+    "factor",
+    [
+        lambda x: len(x[x > 0]),
+        lambda x: x[x > 0].mean(),
+        lambda x: x.flatten().tolist()[0],
+        lambda x: x.round().unique().numel(),
+        lambda x: torch.tensor([x.mean(), x.std()]).sum(),
+        lambda x: torch.rand((), generator=torch.Generator().manual_seed(0)),
+    ],
+)
+def test_a_compiled_step_keeps_no_value_of_its_first_batch(factor):
+    def loss(model, batch, context):
+        return toy_loss(lambda x: model(x) * factor(x), batch, context)
+
+    torch.compiler.reset()
+    tasks = [toy_task(loss=loss, compile=on) for on in (True, False)]
+    steps = [make_train_step(task, backend="eager") for task in tasks]
+    for seed in range(3):
+        torch.testing.assert_close(
+            *(step(init_state(tasks[1]), tasks[1].example_batch(seed)) for step in steps)
+        )
 
 
 def test_a_validation_loss_follows_the_running_statistics():
