@@ -18,11 +18,11 @@ from core.launch.applying import load_data
 from core.launch.job import Job
 from core.launch.pausing import PausingRun, Wanted
 from core.launch.profiling import training_example
+from core.launch.stacking import StackedStep, program_of
 from core.launch.training import train
 from core.reporting import logs
 from core.task import Task, TrainStep
 from core.train import init_state, make_train_step
-from core.train.together import StackedStep, program_of
 
 _log = logging.getLogger(__name__)
 _TIMED_STEPS = 3

@@ -15,12 +15,12 @@ from core import distributed, optim, rng, testing, tree
 from core.errors import UnsupportedModule, UserError
 from core.inference import Runner
 from core.launch.applying import as_variables
+from core.launch.stacking import program_of
 from core.model import materialize
 from core.storage import read_weights, save_weights
 from core.storage.checkpoints import Checkpoints
 from core.testing import assert_identical
 from core.train import init_state, make_per_example_fn, make_train_step
-from core.train.together import program_of
 from tests.core.model import zoo
 from tests.core.model.zoo import REFUSED, TRAINS, task_of
 from tests.processes import results

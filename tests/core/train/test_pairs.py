@@ -14,12 +14,12 @@ from torch import nn
 
 from core import distributed, optim, rng
 from core.launch import main
+from core.launch.stacking import StackedStep, program_of
 from core.model import materialize
 from core.storage.checkpoints import Checkpoints
 from core.task import Average
 from core.testing import assert_identical
 from core.train import init_state, make_train_step
-from core.train.together import StackedStep, program_of
 from projects.classification.main import PROJECT
 from tests.helpers import relative_error, toy_task, vector
 from tests.processes import results
