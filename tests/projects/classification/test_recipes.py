@@ -1,5 +1,6 @@
 """The published recipes train as upstream's do. The expected values are worked out from its settings."""
 
+import itertools
 from typing import NamedTuple
 
 import pytest
@@ -59,7 +60,7 @@ def test_updates_and_rates(name):
     per_epoch = expected.updates_per_epoch
     assert name.replace("vit_", "vit-") == f"{config.data.dataset}_{config.model.name}"
     assert (config.data.holdout, config.data.limit, config.data.folds) == (0, 0, 0)
-    assert list(recipe.update_sizes(0, recipe.batches_per_epoch)) == [1] * per_epoch
+    assert list(itertools.islice(recipe.update_sizes(0), per_epoch)) == [1] * per_epoch
     assert recipe.total_batches == expected.epochs * per_epoch
 
     first, second = (epoch * per_epoch for epoch in expected.milestones)
