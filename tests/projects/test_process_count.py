@@ -49,7 +49,7 @@ def gradients_and_metrics(name, config, workdir):
 
     gradient = make_gradient_fn(task)
     found = {label: gradient(double(state), [*map(shard, sizes)]) for label, sizes in UPDATES.items()}
-    return {label: result._asdict() for label, result in found.items()}, metrics
+    return {label: vars(result) for label, result in found.items()}, metrics
 
 
 def test_gradients_and_metrics(alone):
