@@ -3,15 +3,16 @@ import math
 import torch
 
 from core import optim
+from core.launch import stacking
 from core.metrics import Term
 from core.task import Average
 from core.testing import assert_identical
-from core.train import init_state, make_train_step, together
+from core.train import init_state, make_train_step
 from tests.helpers import double, toy_loss, toy_task
 
 
 def test_stacked_steps_match_single_ones_before_and_after_tracing(monkeypatch):
-    monkeypatch.setattr(together, "CALLS_BEFORE_TRACING", 2)
+    monkeypatch.setattr(stacking, "CALLS_BEFORE_TRACING", 2)
     schedule = optim.schedules.cosine(5, "step")
     tasks = [
         toy_task(
@@ -19,7 +20,7 @@ def test_stacked_steps_match_single_ones_before_and_after_tracing(monkeypatch):
         )
         for lr in (0.1, 0.3)
     ]
-    stacked = together.StackedStep(tasks[0])
+    stacked = stacking.StackedStep(tasks[0])
     states = [double(init_state(task, seed)) for seed, task in enumerate(tasks)]
     for number in range(4):
         batches = [[task.example_batch(2 * number + place)] for place, task in enumerate(tasks)]
@@ -35,8 +36,8 @@ def test_tracing_changes_no_bit_even_with_dropout(monkeypatch):
     task = toy_task(norm=True, dropout=0.5)
     results = []
     for calls in (2, 99):
-        monkeypatch.setattr(together, "CALLS_BEFORE_TRACING", calls)
-        step = together.StackedStep(task)
+        monkeypatch.setattr(stacking, "CALLS_BEFORE_TRACING", calls)
+        step = stacking.StackedStep(task)
         states = [init_state(task)] * 2
         for _ in range(3):
             states = [state for state, _ in step(states, [[task.example_batch()]] * 2)]
