@@ -12,9 +12,8 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from core.data import ArraySource, Batch, Content, Data, Draw, Source, Subset, Weighted, name_of
+from core.data import ArraySource, Batch, Content, Data, Draw, Source, Subset, Weighted, identity, name_of
 from core.data.cache import cached_arrays
-from core.data.fingerprints import digest_of
 from core.data.folders import FileList
 from core.data.sampling import base_rows
 from core.data.source import contents_of
@@ -128,10 +127,10 @@ def with_cached_features(
 
     model_key = f"{_hash_of(frozen)}:{runner.device.type}:{features.settings}".encode()
     cached = {}
-    for identity, base in bases.items():
-        rows = rows_of_base[identity]
+    for base_id, base in bases.items():
+        rows = rows_of_base[base_id]
         chunks = functools.partial(_compute, base, rows, features, runner)
-        cached[identity] = _Cached(base, rows, _cache_entry(base, rows, model_key, chunks, cache_dir))
+        cached[base_id] = _Cached(base, rows, _cache_entry(base, rows, model_key, chunks, cache_dir))
     splits = {}
     for name, source in data.splits.items():
         splits[name] = _with_base(source, lambda base: cached[id(base)])
@@ -146,10 +145,9 @@ def _cache_entry(
     cache_dir: str,
 ) -> ArraySource:
     """The features of some rows of a source. `chunks` computes them, unless the cache has them."""
-    inputs = source.inputs()
-    key = hashlib.sha256(model_key + type(source).__name__.encode() + rows.tobytes() + digest_of(inputs))
-    files = (inputs[row] for row in rows) if isinstance(inputs, FileList) else ()
-    return ArraySource(**cached_arrays(cache_dir, f"features-{key.hexdigest()[:16]}", files, chunks))
+    content = identity.of_inputs(source.inputs(), cache_dir)[rows]
+    key = hashlib.sha256(model_key + type(source).__name__.encode() + content.tobytes())
+    return ArraySource(**cached_arrays(cache_dir, f"features-{key.hexdigest()[:16]}", (), chunks))
 
 
 def _hash_of(tensors: Mapping[str, torch.Tensor]) -> str:

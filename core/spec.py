@@ -15,6 +15,7 @@ class Spec(TypedDict, total=False):
         multi_label: Whether an example may have several classes.
         class_counts: The number of training examples of each class.
         labelled: The number of examples that `class_counts` was counted over.
+        fold: In cross-validation, which fold the "val" split is.
         backbones: The description of each pretrained network, by its name. See `core.backbones`.
     """
 
@@ -23,4 +24,5 @@ class Spec(TypedDict, total=False):
     multi_label: bool
     class_counts: list[int]
     labelled: int
+    fold: int
     backbones: dict[str, Any]

@@ -1,5 +1,6 @@
 """The config keys that every classifier has, and the builders that read them."""
 
+import logging
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -7,13 +8,16 @@ import torch
 from ml_collections import ConfigDict
 from torch import Tensor
 
+from core import datasets
 from core.classify.loss import inverse_frequency_weights, positive_weights
-from core.classify.splits import Holdout, warn_of_imbalance, with_balanced_sampling, with_holdout
 from core.config import Key, at_least, one_of, require
-from core.data import Source, Spec, class_folders
-from core.data.stratifying import class_counts
+from core.data import Source, Spec, Subset, class_balanced, history
+from core.data.splitting import Holdout, class_counts, rarest_classes, with_holdout
+from core.errors import abridge
 from core.task import Best
 
+_log = logging.getLogger(__name__)
+_STRONG_IMBALANCE = 10  # The ratio of the largest class to the smallest that gets a warning.
 # The first of each is the default of eval.best.
 _SINGLE_LABEL_METRICS = ("top1", "balanced_top1", "macro_f1", "top5", "loss")
 _MULTI_LABEL_METRICS = ("map", "macro_f1", "micro_f1", "loss")
@@ -23,12 +27,12 @@ _ALL_METRICS = tuple(dict.fromkeys(_SINGLE_LABEL_METRICS + _MULTI_LABEL_METRICS)
 def options() -> dict[str, dict[str, Key]]:
     """Config sections for `core.config.extended`. The project itself declares `data.holdout`."""
     data = {
-        "stratify": Key(False, "A hold-out takes its share of each class, and at least one example."),
-        "folds": Key(0, "Cuts the training set into so many stratified folds, of which one is val. 0: off."),
+        "stratify": Key(False, "A hold-out takes at least one example of each class."),
+        "folds": Key(0, "Cuts the training set into so many folds, of which one is val. 0: off."),
         "fold": Key(0, "That fold, counted from 0. Sweep over it for cross-validation."),
     }
     return {
-        "data": class_folders.options()["data"] | data,
+        "data": datasets.options()["data"] | data,
         "train": {"balance": Key("none", "Against class imbalance: none, weights in the loss, or sampling.")},
         "eval": {
             "best": Key("", "The metric that picks the best weights. Empty: top1, or map for several labels.")
@@ -41,7 +45,8 @@ def check_options(config: ConfigDict) -> None:
     one_of(config, "train.balance", ("none", "weights", "sampling"))
     if config.eval.best:
         one_of(config, "eval.best", _ALL_METRICS)
-    at_least(config, 0, "data.folds", "data.fold", "data.label_level")
+    at_least(config, 0, "data.folds", "data.fold")
+    datasets.check_options(config)
     require(config, "data.folds", config.data.folds != 1, "0, or at least 2")
     require(config, "data.fold", config.data.fold < max(1, config.data.folds), "below data.folds")
 
@@ -52,26 +57,65 @@ def prepared_splits(
     labels: np.ndarray | None,
     classes: Sequence[str],
     groups: np.ndarray | None = None,
+    *,
+    by_position: bool = False,
 ) -> tuple[dict[str, Source], Spec]:
     """Applies the config's hold-out or fold, and `train.balance=sampling`.
 
     Args:
         labels: Those of the "train" split ([N], or multi-hot [N, C]), or None if there is no such split.
-        groups: [N] numbers. Examples that share one stay on the same side of the hold-out.
+        groups: [N]. Examples that share one stay on the same side. By default, the source's `groups()`.
+        by_position: For data that never changes, such as a benchmark. See `core.data.splitting.Holdout`.
 
     Returns:
-        The splits, and entries for the spec: the "class_counts" of the "labelled" examples that train.
+        The splits, and entries for the spec: the "class_counts" of the "labelled" examples that train, and
+        any "fold".
     """
     if labels is None:
         return dict(splits), {}
-    holdout = Holdout(config.data.holdout, config.data.stratify, config.data.folds, config.data.fold)
-    prepared, train_labels = with_holdout(splits, labels, classes, groups, holdout)
-    counts = class_counts(train_labels, len(classes))
+    data = config.data
+    holdout = Holdout(data.holdout, data.stratify, data.folds, data.fold, by_position)
+    prepared = with_holdout(splits, holdout, labels, groups)
+    train = prepared["train"]
+    all_counts = class_counts(labels, len(classes))
+    if isinstance(train, Subset) and train is not splits["train"]:
+        labels = labels[train.indices]
+    counts = class_counts(labels, len(classes))
+    if train is not splits["train"]:
+        _warn_of_absent_classes("training", classes, (counts == 0) & (all_counts > 0))
+        _warn_of_absent_classes("validation", classes, (counts == all_counts) & (counts > 0))
     if config.train.balance == "none":
-        warn_of_imbalance(classes, counts)
-    elif config.train.balance == "sampling":
-        prepared["train"] = with_balanced_sampling(prepared["train"], train_labels)
-    return prepared, {"class_counts": counts.tolist(), "labelled": len(train_labels)}
+        _warn_of_imbalance(classes, counts)
+    elif config.train.balance == "sampling":  # An example with several labels counts as its rarest class.
+        prepared["train"] = class_balanced(train, rarest_classes(labels))
+    spec = Spec(class_counts=counts.tolist(), labelled=len(labels))
+    if data.folds and not history.current().is_legacy:
+        spec["fold"] = data.fold
+    return prepared, spec
+
+
+def _warn_of_absent_classes(part: str, classes: Sequence[str], is_absent: np.ndarray) -> None:
+    absent = [classes[index] for index in np.flatnonzero(is_absent).tolist()]
+    if absent:
+        _log.warning("The hold-out leaves no %s example of %s. See data.stratify.", part, abridge(absent))
+
+
+def _warn_of_imbalance(classes: Sequence[str], counts: np.ndarray) -> None:
+    """Warns if the numbers of training examples [C] differ enough to make top-1 accuracy misleading."""
+    present = np.flatnonzero(counts)
+    if len(present) == 0:
+        return
+    smallest = int(present[counts[present].argmin()])
+    largest = int(counts.argmax())
+    if counts[largest] >= _STRONG_IMBALANCE * counts[smallest]:
+        _log.warning(
+            "The classes are imbalanced: %s has %d training examples, and %s has %d. Read "
+            "macro_f1 or balanced_top1 rather than top1, and consider eval.best and train.balance.",
+            classes[largest],
+            counts[largest],
+            classes[smallest],
+            counts[smallest],
+        )
 
 
 def class_weights(config: ConfigDict, spec: Spec) -> Tensor | None:

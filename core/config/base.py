@@ -47,6 +47,7 @@ def base_config(**sections: Any) -> ConfigDict:
             "cache_dir": Key("", "Where converted data is kept. Empty: ~/.cache/purestep."),
             "limit": Key(0, "At most this many examples in each split, for debugging. 0 keeps all."),
             "skip_corrupt": Key(False, "Reads every file before training, and leaves out those that fail."),
+            "overlap": Key("none", "What may be both trained on and scored: none, groups, or any example."),
         },
         "train": {
             "epochs": Key(1, "Passes over the training set, unless train.steps is set."),
@@ -112,6 +113,7 @@ def check_shared(config: ConfigDict) -> None:
     at_least(config, 1, "train.log_every", "train.keep_checkpoints")
     at_least(config, 0, "train.steps", "train.patience", "eval.every_steps")
     between(config, 0, 86_400, "log.wait_seconds")
+    one_of(config, "data.overlap", ("none", "groups", "any"))
     one_of(config, "train.precision", ("auto", "float32", "bfloat16", "float16"))
     require(config, "train.timeout_minutes", config.train.timeout_minutes > 0, "above 0")
     for key in ("train.freeze", "train.recompute_blocks"):

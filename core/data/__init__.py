@@ -13,11 +13,10 @@ from core.data.source import (
     Draw,
     Source,
     Subset,
-    hold_out,
     limit,
     name_of,
-    with_validation,
 )
+from core.data.splitting import hold_out, with_validation
 from core.spec import Spec
 
 __all__ = [

@@ -41,7 +41,7 @@ class SplitPlacer:
         if not folders:
             return file.partition(".")[0] == self._archive.name.partition(".")[0]
         for depth, name in enumerate(folders, 1):
-            is_named_like_split = split_in_name(name) == self._split_folder
+            is_named_like_split = (split_in_name(name) or name) == self._split_folder
             if is_named_like_split and "/".join(folders[:depth]) not in self._class_folders:
                 return True
         return False

@@ -5,12 +5,13 @@ import errno
 import functools
 import hashlib
 import logging
+import re
 import shutil
 from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from core.data import packed
+from core.data import history, packed
 from core.data.archive_splits import SplitPlacer
 from core.data.cache import cached_folder, stamp
 from core.data.entries import checksum_of
@@ -72,7 +73,7 @@ def unpacked(root: Path, cache_dir: str, in_place: Collection[str] = ()) -> Path
         return root
     files = [*contents.archives, *contents.others.values()]
     names = [*contents.archives.values(), *contents.others]
-    cache_key = stamp(files) + repr(names)
+    cache_key = stamp(files) + repr([names, history.current().is_legacy])
     if in_place:
         name = packed.FOLDER_PREFIX + _short_hash(cache_key + repr(sorted(in_place)))
         with contextlib.suppress(HasLinks):  # Such an archive is unpacked after all.
@@ -111,9 +112,14 @@ def _has_no_files_beside_it(folder: Path) -> bool:
 
 
 def _splits_by_name(archives: list[Path]) -> dict[Path, str]:
-    """The split in each archive's name. If all names agree, the archives are simply parts of one set."""
+    """The folder of each archive's split. If all names agree, the archives are simply parts of one set."""
     splits = {path: split_in_name(path.name) or "" for path in archives}
-    return splits if len(set(splits.values())) > 1 else dict.fromkeys(archives, "")
+    if len(set(splits.values())) < 2:
+        return dict.fromkeys(archives, "")
+    if history.current().is_legacy:
+        return splits
+    # Any third group gets a folder of its own, which the reader then asks about.
+    return {path: split or re.sub(r"[\W\d_]*\..*", "", path.name) for path, split in splits.items()}
 
 
 def _index(contents: _Contents, in_place: Collection[str], folder: Path) -> None:
@@ -143,7 +149,9 @@ def _unpack(contents: _Contents, example_suffixes: Collection[str], folder: Path
             if PurePosixPath(name).suffix.lower() in example_suffixes:
                 raise name_clash("An earlier archive", archive, name)
         if replaced:
-            _log.warning("%s replaces different files of an earlier archive: %s.", archive, abridge(replaced))
+            history.refuse(
+                f"{archive} and an earlier archive have different files named {abridge(replaced)}."
+            )
     _link(contents.others, folder)
 
 

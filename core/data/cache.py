@@ -70,13 +70,16 @@ def cache_folder(configured: str) -> Path:
 
 
 def stamp(files: Iterable[Path]) -> str:
-    """A short hash that changes when any of the files is moved or modified."""
+    """A short hash that changes when any of the files is moved or modified.
+
+    It goes by the change time, since `cp -p`, `rsync -a` and `tar` keep a file's modification time.
+    """
     digest = hashlib.sha256(bytes([_VERSION]))
     for path in files:
         digest.update(os.fsencode(os.path.realpath(path)))
         with contextlib.suppress(OSError):  # Its reader will say what is wrong with it.
             status = path.stat()
-            digest.update(f":{status.st_size}:{status.st_mtime_ns}:".encode())
+            digest.update(f":{status.st_ino}:{status.st_size}:{status.st_ctime_ns}:".encode())
     return digest.hexdigest()[:16]
 
 

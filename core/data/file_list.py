@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-_NAMES_AT_ONCE = 2**16
+_NAMES_AT_ONCE = 2**12
 
 
 class FileList:
@@ -16,6 +16,7 @@ class FileList:
     Attributes:
         root: The folder that the paths are relative to.
         packed: uint8, the relative paths end to end, each followed by a zero byte.
+        identities: Hashes of the files' content, once `core.data.identity.of_files` has read them.
     """
 
     def __init__(self, root: Path, relative: Iterable[str]) -> None:
@@ -25,6 +26,7 @@ class FileList:
             joined += os.fsencode(name) + b"\0"
         self.packed = np.frombuffer(joined, np.uint8)
         self._ends = np.flatnonzero(self.packed == 0)
+        self.identities: np.ndarray | None = None
 
     @staticmethod
     def grouped(root: Path, groups: Iterable[Sequence[str]]) -> tuple["FileList", np.ndarray]:
@@ -59,21 +61,33 @@ class FileList:
         last = min(stop, len(self)) - 1
         return self.packed[self._start_of(start) : self._ends[last]].tobytes().split(b"\0")
 
+    def names(self) -> Iterator[str]:
+        """The relative paths, as text."""
+        for start in range(0, len(self), _NAMES_AT_ONCE):
+            yield from map(os.fsdecode, self.encoded(start, start + _NAMES_AT_ONCE))
+
+    def paths(self) -> Iterator[str]:
+        """The whole paths as text, which is many times faster than as `Path`s."""
+        return (os.path.join(self.root, name) for name in self.names())  # noqa: PTH118
+
     def take(self, rows: np.ndarray) -> "FileList":
         """The paths at the indices `rows`, in that order."""
-        return FileList(self.root, map(self._relative, rows.tolist()))
+        return self._part(map(self._relative, rows.tolist()), rows)
 
     def where(self, kept: np.ndarray) -> "FileList":
         """The paths for which `kept` [N] is true."""
-        if kept.all():
-            return self
-        names = os.fsdecode(self.packed.tobytes()).split("\0")
-        return FileList(self.root, itertools.compress(names, kept))
+        return self if kept.all() else self._part(itertools.compress(self.names(), kept), kept)
+
+    def _part(self, names: Iterable[str], rows: np.ndarray) -> "FileList":
+        part = FileList(self.root, names)
+        part.identities = None if self.identities is None else self.identities[rows]
+        return part
+
+    def under(self, folder: Path) -> "FileList":
+        """The same files, by their paths from a folder that holds them all."""
+        depth = len(folder.relative_to(self.root).parts)
+        return FileList(folder, (name.split("/", depth)[-1] for name in self.names()))
 
     def folders(self) -> set[str]:
         """The relative paths of the folders that the files are in."""
-        found: set[bytes] = set()
-        for start in range(0, len(self), _NAMES_AT_ONCE):
-            names = self.encoded(start, start + _NAMES_AT_ONCE)
-            found.update(name.rpartition(b"/")[0] for name in names)
-        return {os.fsdecode(folder) for folder in found}
+        return {name.rpartition("/")[0] for name in self.names()}

@@ -28,14 +28,22 @@ _BLOCK_BYTES = 2**16
 _HEAD_BYTES = 4 * _BLOCK_BYTES
 _THREADS = 8
 _FILES_PER_TASK = 4096
-# Each lists what labels or tokens mean. The rest of a spec follows from the data or from the config.
-_NAME_LISTS = ("classes", "probe_classes", "roster", "vocabulary", "parts", "given_partitions")
+
+
+def _names_in(spec: Mapping[str, object]) -> dict[str, list[str]]:
+    """The spec's lists of names, which say what labels or tokens mean. The rest follows from the data."""
+    lists = {key: value for key, value in sorted(spec.items()) if isinstance(value, list)}
+    return {key: value for key, value in lists.items() if all(isinstance(name, str) for name in value)}
 
 
 def fingerprint(data: Data) -> str:
     """A hash of each split's examples, labels and content, and of the class names, wherever the data lies."""
-    name_lists = [data.spec.get(key) for key in _NAME_LISTS]
-    digest = hashlib.sha256(repr(name_lists).encode())
+    return fingerprint_of(data, _names_in(data.spec))
+
+
+def fingerprint_of(data: Data, names: object) -> str:
+    """The same, with `names` standing for the spec."""
+    digest = hashlib.sha256(repr(names).encode())
     # Splits often share their files. Each content is kept too, so that no other object can take its id.
     known: dict[int, tuple[Content, bytes]] = {}
     for name, source in sorted(data.splits.items()):
@@ -50,8 +58,8 @@ def fingerprint(data: Data) -> str:
     return digest.hexdigest()[:16]
 
 
-def first_fingerprint(splits: Mapping[str, Source]) -> str:
-    """What files without a "fingerprint_version" have: a hash of the sources' `identity()` alone."""
+def quick_fingerprint(splits: Mapping[str, Source]) -> str:
+    """A hash of the sources' `identity()` alone."""
     digest = hashlib.sha256()
     for name, source in sorted(splits.items()):
         digest.update(f"{name}:{len(source)}:".encode() + source.identity())
@@ -60,7 +68,7 @@ def first_fingerprint(splits: Mapping[str, Source]) -> str:
 
 def renamed(earlier: Mapping[str, object], spec: Mapping[str, object]) -> list[str]:
     """The keys of the lists of names, such as "classes", in which two specs differ."""
-    return [key for key in _NAME_LISTS if key in earlier and key in spec and earlier[key] != spec[key]]
+    return [key for key, names in _names_in(earlier).items() if key in spec and names != spec[key]]
 
 
 def digest_of(content: Content) -> bytes:

@@ -1,18 +1,15 @@
-"""Finds examples in folders laid out as `[split/]class/**/file`.
+"""Lists folders and their files.
 
 Listings are sorted, leave out hidden files, and include files that still lie in an archive
 (`core.data.packed`). Symbolic links are followed, except those that would lead in a loop.
 """
 
 import fnmatch
-import itertools
 import logging
 import os
 import unicodedata
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-
-import numpy as np
 
 from core.data import packed
 from core.data.file_list import FileList
@@ -21,18 +18,14 @@ from core.errors import UserError, abridge
 
 __all__ = [
     "FileList",
-    "classes_for",
     "composed",
     "descend",
     "files_in",
     "find_splits",
     "folders_at",
-    "input_files",
     "input_list",
-    "label_by_folders",
     "named",
     "numbered",
-    "scan_classes",
     "split_in_name",
     "split_named",
     "splits_among",
@@ -153,27 +146,18 @@ def descend(root: Path, fits: Callable[[Path], object]) -> Path:
     return root
 
 
-def walk(
-    folder: Path,
-    suffixes: Collection[str],
-    _above: frozenset[Path] = frozenset(),
-    *,
-    others: list[str] | None = None,
-) -> Iterator[str]:
+def walk(folder: Path, suffixes: Collection[str], *, others: list[str] | None = None) -> Iterator[str]:
     """The relative paths of the files at any depth under `folder` that have one of `suffixes`, in any case.
 
     Args:
         folder: Where to look.
         suffixes: In lower case, with the dot.
-        _above: Resolved folders that are not entered.
         others: A list to which the full paths of the files with other suffixes are appended.
     """
-    if _above and folder.resolve() in _above:
-        return
     for name, is_folder in _entries(folder):
         if is_folder:
             if not _is_loop(folder / name):
-                for inner in walk(folder / name, suffixes, _above, others=others):
+                for inner in walk(folder / name, suffixes, others=others):
                     yield f"{name}/{inner}"
         elif name[name.rfind(".") :].lower() in suffixes:
             yield name
@@ -198,80 +182,6 @@ def input_list(path: Path | None, suffixes: Collection[str]) -> FileList:
     return files
 
 
-def input_files(path: Path | None, suffixes: Collection[str]) -> list[Path]:
-    """`input_list` as a plain list, which takes about ten times the memory."""
-    return list(input_list(path, suffixes))
-
-
-def classes_for(known: Sequence[str], present: Collection[str]) -> list[str]:
-    """The class names for folders of the names `present`, given the classes that any weights have `known`.
-
-    Those of the weights win, unless they are only "0", "1" and so on and the folders have other names.
-    """
-    if list(known) != numbered(len(known)) or set(present) <= set(known):
-        return list(known)
-    if known:
-        _log.warning(
-            "The weights only number their classes, so 0, 1, … are taken to be %s, in sorted order. "
-            "For another order, name each class folder by its number.",
-            abridge(sorted(present)),
-        )
-    return sorted(present)
-
-
-def label_by_folders(
-    root: Path, names: Sequence[str], classes: Sequence[str] = (), *, level: int = 1
-) -> tuple[dict[str, np.ndarray], np.ndarray, list[str]]:
-    """Reads splits and classes off relative paths: `split/class/x` or `class/split/x`, with either optional.
-
-    Args:
-        root: What the paths are relative to, for error messages.
-        names: The N paths.
-        classes: Those of trained weights, which then number the folders. See `classes_for`.
-        level: Which folder below the split is the class, counted from 1.
-
-    Returns:
-        The indices of each split's files ("train" by default); each file's label [N], or −1 if it has none;
-        and the class names.
-    """
-    splits, paths = _take_out_splits([composed(name).split("/")[:-1] for name in names])
-    # A folder around all the files names no class.
-    while all(paths) and len({path[0] for path in paths}) == 1 and paths[0][0] not in classes:
-        paths = [path[1:] for path in paths]
-    file_classes = [path[level - 1] if len(path) >= level else None for path in paths]
-    present = {name for name in file_classes if name is not None}
-    classes = classes_for(classes, present)
-    unknown = sorted(present - set(classes))
-    if unknown:
-        raise UserError(f"{root} has classes that the weights were not trained on: {abridge(unknown)}.")
-    label_of = {name: label for label, name in enumerate(classes)}
-    labels = np.array([-1 if name is None else label_of[name] for name in file_classes])
-    rows = {split: np.flatnonzero(splits == split) for split in SPLIT_ALIASES if split in splits}
-    return rows, labels, list(classes)
-
-
-def _take_out_splits(paths: list[list[str]]) -> tuple[np.ndarray, list[list[str]]]:
-    """Given the folders of N files: each file's split [N], and its folders without the one that names it."""
-    splits_by_depth = [splits_among(set(names)) for names in itertools.zip_longest(*paths, fillvalue="")]
-    splits = []
-    remaining = []
-    some_have_no_split = False
-    for path in paths:
-        for depth, name in enumerate(path):
-            if name in splits_by_depth[depth]:
-                splits.append(splits_by_depth[depth][name])
-                remaining.append(path[:depth] + path[depth + 1 :])
-                break
-        else:
-            some_have_no_split = True
-            splits.append("train")
-            remaining.append(path)
-    # Beside bus/ and car/, a train/ that is no deeper than they are is a class.
-    if some_have_no_split and len({len(path) for path in paths}) == 1:
-        return np.array(["train"] * len(paths)), paths
-    return np.array(splits), remaining
-
-
 def find_splits(root: Path) -> dict[str, Path]:
     """The "train", "val" and "test" folders in `root`, by any of their usual names."""
     names = subfolders(root)
@@ -292,59 +202,3 @@ def find_splits(root: Path) -> dict[str, Path]:
 def _repeats_its_parent(folder: Path) -> bool:
     """As train/train/ does, which comes of unpacking train.zip into train/."""
     return folder.name == folder.parent.name
-
-
-def scan_classes(
-    folder: Path,
-    classes: Sequence[str],
-    suffixes: Collection[str],
-    *,
-    ignore_others: bool = False,
-    level: int = 1,
-    others: list[str] | None = None,
-) -> tuple[FileList, np.ndarray]:
-    """Lists the files under each class's folder.
-
-    Args:
-        folder: One split's folder.
-        classes: The class names, each a folder's name or relative path. A class may have no folder here.
-        suffixes: Those of the examples, in lower case.
-        ignore_others: Leaves out a folder that is not one of `classes`, which is otherwise an error.
-        level: How far below `folder` the classes' folders are, counted from 1.
-        others: A list that takes the full paths of files with other suffixes, or above the classes' folders.
-
-    Returns:
-        The N files, and their int64 labels [N], which index `classes`.
-    """
-    label_of = {composed(name): label for label, name in enumerate(classes)}
-    folder_labels = {}
-    unknown = []
-    for path in folders_at(folder, level):
-        whole_path = composed(path)
-        class_name = whole_path if whole_path in label_of else whole_path.rpartition("/")[2]
-        if class_name in label_of:
-            folder_labels[path] = label_of[class_name]
-        else:
-            unknown.append(path)
-    if unknown and not ignore_others:
-        raise UserError(
-            f"{folder} has folders that are not among the training classes: {abridge(unknown)}.\n"
-            f"The classes are {abridge(classes, 10)}. Rename or remove those folders."
-        )
-    if others is not None:
-        others.extend(_files_above(folder, level))
-
-    def files_of(path: str) -> list[str]:
-        return [f"{path}/{name}" for name in walk(folder / path, suffixes, others=others)]
-
-    files, counts = FileList.grouped(folder, map(files_of, folder_labels))
-    labels = np.array(list(folder_labels.values()), np.int64)
-    return files, np.repeat(labels, counts)
-
-
-def _files_above(folder: Path, level: int) -> Iterator[str]:
-    """The full paths of the files that are not as deep as the folders at `level`."""
-    yield from map(str, files_in(folder, "*"))
-    for depth in range(1, level):
-        for path in folders_at(folder, depth):
-            yield from map(str, files_in(folder / path, "*"))

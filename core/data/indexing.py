@@ -13,7 +13,7 @@ import sqlite3
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
-from core.data import packed
+from core.data import history, packed
 from core.data.folders import is_clutter
 from core.data.members import Member
 from core.data.packed import Encoding, Place
@@ -112,7 +112,7 @@ class Indexer:
                 continue
             folder, _, file = name.rpartition("/")
             key = _joined(folder, file.partition(".")[0])
-            if key != sample.key:
+            if key != sample.key or name in sample.examples:
                 yield sample
                 sample = _Sample(key)
             if PurePosixPath(file).suffix.lower() in self._suffixes:
@@ -170,10 +170,16 @@ class Indexer:
         if row is None:
             return
         earlier_number, *earlier_place = row
-        if earlier_number in (None, number):  # Within a tar file, a later entry replaces an earlier one.
+        if earlier_number is None:
             return
-        if self._read(earlier_number, Place(*earlier_place)) != self._read(number, place):
+        if self._read(earlier_number, Place(*earlier_place)) == self._read(number, place):
+            return
+        if earlier_number != number:
             raise name_clash(self._archives[earlier_number], self._archives[number], member_name)
+        history.refuse(
+            f"{self._archives[number]} has different files named {member_name}, as when keys restart in a "
+            "shard. Give every example a name of its own."
+        )
 
     def _read(self, archive_number: int, place: Place) -> bytes:
         if place.encoding != Encoding.SPILLED:
@@ -208,8 +214,7 @@ def _stored_labels(sample: _Sample) -> list[object]:
     label_files = [by_suffix[suffix] for suffix in _LABEL_SUFFIXES if suffix in by_suffix]
     if label_files:
         return [content.decode().strip() for content in label_files]
-    # In class folders, a .json beside an image is some tool's notes on it.
-    if "json" not in by_suffix or sample.is_in_folder:
+    if "json" not in by_suffix or (sample.is_in_folder and history.current().is_legacy):
         return []
     fields = json.loads(by_suffix["json"])
     if not isinstance(fields, dict):
@@ -222,9 +227,9 @@ def _in_class_folder(name: str, label: str | None) -> str:
     if label in (None, _NO_LABEL):
         return name
     first, _, rest = name.partition("/")
-    if rest and split_named(first):
-        return f"{first}/{label}/{rest}"
-    return f"{label}/{name}"
+    split, key = (f"{first}/", rest) if rest and split_named(first) else ("", name)
+    # The key's own folders are no classes. They become part of the file's name.
+    return f"{split}{label}/{key if history.current().is_legacy else key.replace('/', '__')}"
 
 
 def _joined(prefix: str, name: str) -> str:

@@ -1,11 +1,11 @@
 """Finds the files that a table names."""
 
 import collections
-from collections.abc import Collection
+import functools
+from collections.abc import Iterable
 from pathlib import Path, PureWindowsPath
 
-from core.data import packed
-from core.data.folders import composed, walk
+from core.data.folders import composed
 from core.data.split_names import split_in_name
 from core.errors import UserError
 
@@ -13,27 +13,27 @@ __all__ = ["FileIndex"]
 
 
 class FileIndex:
-    """The files with some suffixes under a root, found by the end of their paths, with or without a suffix.
+    """Finds some files by the end of their paths, with or without a suffix.
 
     Args:
-        root: The folder to search, at any depth.
-        suffixes: Those of the files, in lower case.
+        root: The folder that the paths are relative to.
+        paths: Those of the files.
         kind: What errors call such a file, such as "image".
-
-    Attributes:
-        paths: All of them, sorted, relative to the root.
     """
 
-    def __init__(self, root: Path, suffixes: Collection[str], kind: str = "file") -> None:
+    def __init__(self, root: Path, paths: Iterable[str], kind: str = "file") -> None:
         self.root = root
         self._kind = kind
-        self.paths = list(walk(root, suffixes))
-        self._by_name = collections.defaultdict(list)
-        for path in self.paths:
+        self.rows = {path: row for row, path in enumerate(paths)}
+
+    @functools.cached_property
+    def _by_name(self) -> dict[str, list[str]]:
+        by_name = collections.defaultdict(list)
+        for path in self.rows:
             name = composed(path.rpartition("/")[2])
-            stem = name.rpartition(".")[0]
-            self._by_name[name].append(path)
-            self._by_name[stem].append(path)
+            by_name[name].append(path)
+            by_name[name.rpartition(".")[0]].append(path)
+        return by_name
 
     def find(self, origin: str, *names: str, split: str = "") -> str:
         """The relative path of the file that a table means. Raises `UserError` for none, or for several.
@@ -44,7 +44,7 @@ class FileIndex:
             split: Chooses among files of one name, by the folder that they are in.
         """
         for name in names:
-            if packed.is_file(self.root / name):
+            if name in self.rows:
                 return name
             found = self._matches(name)
             if split:
@@ -57,17 +57,15 @@ class FileIndex:
 
     def _matches(self, name: str) -> list[str]:
         path = PureWindowsPath(composed(name))  # It takes either kind of slash.
-        if not path.anchor:
-            return self._ending_in(path.parts)
-        for start in range(1, len(path.parts)):
-            found = self._ending_in(path.parts[start:])
+        for start in range(len(path.parts)):
+            # A relative path may begin with the folders that lead to the root.
+            leads_to_root = start == 0 or path.parts[:start] == self.root.parts[-start:]
+            found = self._ending_in(path.parts[start:]) if path.anchor or leads_to_root else []
             if found:
                 return found
         return []
 
     def _ending_in(self, parts: tuple[str, ...]) -> list[str]:
-        if not parts:
-            return []
         *folders, name = parts
         ending = "".join(f"/{folder}" for folder in folders)
         candidates = self._by_name.get(name, ())

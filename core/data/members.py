@@ -1,5 +1,6 @@
 """The entries of zip and tar files, one after another."""
 
+import contextlib
 import dataclasses
 import functools
 import tarfile
@@ -8,10 +9,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from core.data import history
 from core.data.packed import Encoding, Place
 
 _ZIP_ENCODINGS = {zipfile.ZIP_STORED: Encoding.ZIP_STORED, zipfile.ZIP_DEFLATED: Encoding.ZIP_DEFLATED}
 _ZIP_ENCRYPTED_FLAG = 0x1
+_ZIP_UTF8_FLAG = 0x800
+# tar pads to a whole record, which is 10 KiB unless it is told otherwise.
+_LONGEST_TAR_ENDING = 2 * tarfile.BLOCKSIZE + tarfile.RECORDSIZE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +49,9 @@ def members_of(archive: Path) -> Iterator[Member]:
 def _zip_members(archive: Path) -> Iterator[Member]:
     with zipfile.ZipFile(archive) as file:
         for entry in file.infolist():
+            if not entry.flag_bits & _ZIP_UTF8_FLAG and not history.current().is_legacy:
+                with contextlib.suppress(UnicodeError):  # Many programs write UTF-8 without the flag.
+                    entry.filename = entry.filename.encode("cp437").decode()
             place = None
             is_encrypted = entry.flag_bits & _ZIP_ENCRYPTED_FLAG
             if entry.compress_type in _ZIP_ENCODINGS and not is_encrypted:
@@ -83,3 +91,8 @@ def _tar_members(archive: Path) -> Iterator[Member]:
         ending = tar.fileobj.read(2**20)
         if not ending or ending.strip(b"\0"):
             raise EOFError("it is damaged or cut short")
+        if len(ending) > _LONGEST_TAR_ENDING:
+            history.refuse(
+                f"{archive} ends in more zeros than a tar file has, as an unfinished download does. Fetch it "
+                "again or, if it is whole, unpack it."
+            )

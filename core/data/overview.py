@@ -9,7 +9,7 @@ import torch
 from core import rng
 from core.data.sampling import base_rows
 from core.data.source import Batch, Data, Draw, Source
-from core.data.stratifying import class_counts
+from core.data.splitting import class_counts
 from core.errors import abridge
 
 _LISTED_CLASSES = 10

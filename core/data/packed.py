@@ -34,6 +34,9 @@ SPILLED = "spilled.bin"
 """Holds, end to end, the files that their archive does not let one read at random, as a .tar.gz does not."""
 
 _IN_CACHE = re.compile(rf"(.*/{FOLDER_PREFIX}[0-9a-f]{{16}})/{TREE}(?:/(.*))?", re.DOTALL)
+_FROM_ARCHIVES = re.compile(
+    rf".*/(?:{FOLDER_PREFIX}[0-9a-f]{{16}}/{TREE}|unpacked-[0-9a-f]{{16}})/(.*)", re.DOTALL
+)
 _ZIP_HEADER = struct.Struct("<4s22xHH")  # A local file header's signature, name length and extra length.
 
 
@@ -111,6 +114,12 @@ def _split_at_tree(path: Path | str) -> tuple[str, str]:
     if match is None:
         return "", ""
     return match[1], match[2] or ""
+
+
+def path_in_cache(path: str) -> str:
+    """A file's path from the top of the archives that it is in, or was unpacked from; or ""."""
+    match = _FROM_ARCHIVES.fullmatch(path)
+    return match[1] if match else ""
 
 
 def _entry(path: Path | str) -> _Entry | None:

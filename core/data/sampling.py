@@ -75,6 +75,12 @@ def base_rows(source: Source) -> tuple[Any, np.ndarray]:
     return base, rows
 
 
+def labels_of(source: Source) -> np.ndarray:
+    """The labels, [N] or [N, C], of a source that has `class_labels()`, or of a subset of one."""
+    base, rows = base_rows(source)
+    return base.class_labels()[rows]
+
+
 def epoch_order(source: Source, seed: int, epoch: int) -> np.ndarray:
     """The example indices [N] of a training epoch: a permutation, or a weighted source's draws."""
     key = rng.key(seed, "order", epoch)

@@ -10,6 +10,7 @@ from typing import TypeVar
 import numpy as np
 from ml_collections import ConfigDict
 
+from core.data import leaks
 from core.data.cache import cached_folder, stamp
 from core.data.file_list import FileList
 from core.data.source import Data, Source
@@ -30,6 +31,7 @@ class Screen:
         skipped: What was wrong with each example that has been left out.
         passed_over: The names that `pass_over` was given, by what they are.
         layout: For the reader to say, in a few words, how the data is laid out.
+        benchmark: For the reader to say that these are a named benchmark's published splits.
     """
 
     def __init__(self, config: ConfigDict) -> None:
@@ -37,6 +39,8 @@ class Screen:
         self.skipped: list[str] = []
         self.passed_over: dict[str, list[str]] = {}
         self.layout = ""
+        self.benchmark = False
+        self._has_separated = False
 
     def pass_over(self, what: str, names: Iterable[str], advice: str = "") -> None:
         """Logs what a reader does not use, and notes it for the run's summary.
@@ -53,9 +57,19 @@ class Screen:
             message = f"Passed over {len(new):,} {what}: {abridge(new)}. {advice}"
             _log.warning("%s", message.rstrip())
 
+    def separate(self, splits: Mapping[str, Source]) -> dict[str, Source]:
+        """The splits that the data came with, without leaks between them: see `core.data.leaks`.
+
+        Call it before holding examples out or counting them. A benchmark's splits stay as they are.
+        """
+        self._has_separated = True
+        overlap = "any" if self.benchmark else self._options.overlap
+        return leaks.separated(splits, overlap, self._options.cache_dir, self.pass_over)
+
     def data(self, splits: Mapping[str, Source], spec: Spec, generated: str = "") -> Data:
         """The splits and the spec, with what has been noted here."""
-        return Data(splits, spec, self.skipped, generated, self.passed_over, self.layout)
+        notes = (self.skipped, generated, self.passed_over, self.layout, self.benchmark)
+        return Data(splits, spec, *notes, is_separated=self._has_separated)
 
     def files(
         self, kind: str, files: Sequence[Path] | FileList, read: Callable[[Path], object]

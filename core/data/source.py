@@ -22,7 +22,6 @@ Batch: TypeAlias = dict[str, Tensor]
 Content: TypeAlias = bytes | np.ndarray | Path | FileList
 """Something that a source reads: bytes, an array, one large file, or many small ones."""
 _ROWS_IN_IDENTITY = 64
-_DEFAULT_HOLDOUT = 0.1
 
 
 class Draw(NamedTuple):
@@ -46,7 +45,9 @@ class Source(Protocol):
         name(index): What to call an example in messages and audits.
         contents(): The arrays and files that it reads. A run's fingerprint then covers what is in them.
         class_labels(): Labels [N] or [N, C]. Its classes are then counted before training.
-        inputs(): Each example's file or array row. It is then checked for overlap with the other splits.
+        inputs(): Each example's file or array row. Copies of an example are then kept on one side.
+        groups(): Each example's group [N], such as its patient's name, or None. A group is kept on one side.
+        manifest_row(index): An example's cells in manifest.csv, if its file and labels do not say it all.
     """
 
     def __len__(self) -> int: ...
@@ -118,40 +119,23 @@ def name_of(source: Source, index: int) -> str:
     return source.name(index) if hasattr(source, "name") else f"example {index}"
 
 
-def _split(source: Source, size: int, purpose: str) -> tuple[Source, Source]:
-    """`size` random examples, and the rest."""
-    # No seed: runs that are to be compared must use the same examples.
-    order = rng.permutation(rng.key(0, purpose), len(source)).numpy()
-    return Subset(source, np.sort(order[:size])), Subset(source, np.sort(order[size:]))
+def random_rows(count: int, size: int, purpose: str) -> np.ndarray:
+    """A mask [count] of `size` rows. There is no seed: runs that are compared must use the same examples."""
+    is_drawn = np.zeros(count, bool)
+    is_drawn[rng.permutation(rng.key(0, purpose), count).numpy()[:size]] = True
+    return is_drawn
 
 
 def limit(source: Source, size: int) -> Source:
     """A fixed random subset of at most `size` examples; 0 keeps all."""
     if not 0 < size < len(source):
         return source
-    kept, _ = _split(source, size, "limit")
-    return kept
+    return Subset(source, np.flatnonzero(random_rows(len(source), size, "limit")))
 
 
-def hold_out(source: Source, fraction: float) -> tuple[Source, Source]:
-    """Splits off a fixed random fraction, of at least one example: (rest, held out)."""
-    held, rest = _split(source, max(1, round(fraction * len(source))), "hold out")
-    return rest, held
-
-
-def holdout_fraction(splits: Mapping[str, Source], fraction: float) -> float:
-    """The fraction itself or, if it is 0 and there is no other split to score, a tenth."""
-    return _DEFAULT_HOLDOUT if not fraction and len(splits) == 1 else fraction
-
-
-def with_validation(splits: Mapping[str, Source], fraction: float) -> dict[str, Source]:
-    """Holds out `fraction` of "train" if there is no "val". If "train" is alone, 0 means a tenth."""
-    fraction = holdout_fraction(splits, fraction)
-    if not fraction or "train" not in splits or "val" in splits:
-        return dict(splits)
-    train, val = hold_out(splits["train"], fraction)
-    others = {name: source for name, source in splits.items() if name != "train"}
-    return {"train": train, "val": val} | others
+def is_scored(split: str) -> bool:
+    """Whether a split is for evaluation: "val", or a name such as "test" or "testA"."""
+    return split == "val" or split.startswith("test")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -169,6 +153,10 @@ class Data:
             the content, whose last bits depend on the processor.
         passed_over: The names of whatever else was left out, by what it is: see `Screen.pass_over`.
         layout: How the data was found to be laid out, in a few words.
+        benchmark: Whether these are a named benchmark's published splits, which are used as they are.
+        self_supervised: Whether training uses no labels, so that its examples may later be held out.
+        is_separated: Whether `Screen.separate` has seen the splits. If not, the launcher applies it.
+        listed: The splits that manifest.csv lists, if not these: they are as before `limited`.
     """
 
     splits: Mapping[str, Source]
@@ -177,6 +165,10 @@ class Data:
     generated: str = ""
     passed_over: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     layout: str = ""
+    benchmark: bool = False
+    self_supervised: bool = False
+    is_separated: bool = False
+    listed: Mapping[str, Source] | None = None
 
     def __post_init__(self) -> None:
         for name, source in self.splits.items():
@@ -190,14 +182,18 @@ class Data:
         """With at most `size` examples in each split (0 keeps all), and the spec's "examples" filled in."""
         splits = {name: limit(source, size) for name, source in self.splits.items()}
         sizes: Spec = {"examples": len(splits["train"])} if "train" in splits else {}
-        return dataclasses.replace(self, splits=splits, spec=self.spec | sizes)
+        return dataclasses.replace(
+            self, splits=splits, spec=self.spec | sizes, listed=self.listed or self.splits
+        )
 
     @property
     def reported(self) -> list[str]:
         """The splits that a final evaluation scores."""
-        return [name for name in self.splits if name == "val" or name.startswith("test")]
+        return [name for name in self.splits if is_scored(name)]
 
     @property
     def monitored(self) -> list[str]:
-        """The splits that are scored during training."""
+        """The splits that are scored during training. A fold of cross-validation must choose nothing."""
+        if "fold" in self.spec:
+            return [name for name in self.reported if name != "val"]
         return ["val"] if "val" in self.splits else self.reported

@@ -1,96 +1,68 @@
-"""Text files and tables as people save them: in UTF-8 or UTF-16, with any line ends and separators.
-
-A byte-order mark says which encoding a file has, and without one it is UTF-8. Nothing is guessed: a short
-table in a legacy code page has several readings, so it is refused with its line.
-"""
+"""Text files and tables as people save them: in UTF-8, UTF-16 or Windows-1252, with any separators."""
 
 import csv
-import functools
+import dataclasses
 import io
 import itertools
 import json
+import logging
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import webencodings
+from core.data.packed import open_file, read_bytes
+from core.errors import UserError, suggest
 
-from core.data.packed import open_file
-from core.errors import UserError
-from core.storage.atomic import read_json
+__all__ = ["Table", "column_key", "fields", "is_whole", "lines", "number", "read_table", "read_text"]
 
-__all__ = [
-    "column_key",
-    "columns",
-    "decode",
-    "encoding_of",
-    "fields",
-    "is_whole",
-    "lines",
-    "number",
-    "raw_lines",
-    "records",
-]
-
-_CHUNK_BYTES = 2**16
-_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")  # As "surrogateescape" marks one.
+_log = logging.getLogger(__name__)
+_USUAL_ENCODINGS = ("utf-8", "windows-1252")
 # Words and numbers with decimal commas between spaces, perhaps after a file's name.
 _SPACED_NUMBERS = re.compile(r"(?:[^\s,]+\.\w+ +)?(?:[-+]?\w+(?:,\d+)?(?:[eE][-+]\d+)?(?: +|$))++")
-_THOUSANDS_OR_DECIMALS = re.compile(r"[1-9]\d{0,2},\d{3}")
+_THOUSANDS_OR_DECIMALS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _DELIMITERS = ",;\t|"
 _LINES_SEARCHED_FOR_HEADER = 10
 _INT64_DIGITS = 18
 
 
-def decode(content: bytes, errors: str = "strict") -> str:
-    """The text of a file's bytes, without any byte-order mark. `errors` is as in `bytes.decode`."""
-    return webencodings.decode(content, "utf-8", errors)[0]
+class NoHeader(UserError):
+    """A text file has none of the columns that were looked for."""
 
 
-def encoding_of(path: Path) -> str:
-    """The `encoding` with which `open` reads a file as `decode` does: "utf-16" or "utf-8-sig"."""
-    _, encoding = webencodings.iter_decode(_chunks(path), "utf-8")
-    return "utf-8-sig" if encoding.name == "utf-8" else "utf-16"
+def read_text(path: Path, encoding: str = "") -> tuple[str, str]:
+    """A file's text, and the encoding that it was read in. `encoding` is `data.encoding`."""
+    from bs4 import UnicodeDammit
 
-
-def _chunks(path: Path) -> Iterator[bytes]:
     try:
-        with open_file(path) as file:
-            yield from iter(functools.partial(file.read, _CHUNK_BYTES), b"")
+        content = read_bytes(path)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    given = [encoding.lower()] if encoding else []
+    decoded = UnicodeDammit(content, known_definite_encodings=given, user_encodings=list(_USUAL_ENCODINGS))
+    text, used = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
+    is_expected = used in given if given else used in _USUAL_ENCODINGS or used.startswith("utf-")
+    if content and (not is_expected or decoded.contains_replacement_characters or "\0" in text):
+        raise UserError(
+            f"{path} is not text in {encoding or 'UTF-8, UTF-16 or Windows-1252'}, or it is damaged. "
+            "Save it as UTF-8, or name its encoding in data.encoding."
+        )
+    if not used.startswith("utf-"):
+        _log.info("%s is read as %s. data.encoding names another encoding.", path, used)
+    return text, used
 
 
-def raw_lines(path: Path, errors: str = "strict") -> Iterator[str]:
-    """Every line of a file with its line end, read a piece at a time. `errors` is as in `bytes.decode`."""
-    texts, _ = webencodings.iter_decode(_chunks(path), "utf-8", errors)
-    pending: list[str] = []
-    for text in texts:
-        pending.append(text)
-        if "\n" in text or "\r" in text:
-            # The last line may go on in the next piece, if only with the "\n" of a "\r\n".
-            *complete, last = io.StringIO("".join(pending), newline="")
-            yield from complete
-            pending = [last]
-    yield from io.StringIO("".join(pending), newline="")
-
-
-def lines(path: Path) -> Iterator[tuple[int, str]]:
+def lines(path: Path, encoding: str = "") -> Iterator[tuple[int, str]]:
     """The lines that are not blank, stripped, each with its number from 1."""
-    try:
-        for line_number, line in enumerate(raw_lines(path, "surrogateescape"), 1):
-            if not line.isascii() and _UNDECODED_BYTE.search(line):
-                raise UserError(
-                    f"{path}, line {line_number}: this is not UTF-8 text. Save the file as UTF-8."
-                )
-            text = line.strip()
-            if text:
-                yield line_number, text
-    except UnicodeError as error:
-        raise UserError(f"{path} starts as UTF-16 text, but is damaged or cut short.") from error
+    return _lines_of(read_text(path, encoding)[0])
+
+
+def _lines_of(text: str) -> Iterator[tuple[int, str]]:
+    for line_number, line in enumerate(io.StringIO(text, newline=""), 1):
+        if line.strip():
+            yield line_number, line.strip()
 
 
 def fields(line: str) -> list[str]:
@@ -131,109 +103,171 @@ def number(cell: Any) -> float:
 
 
 def column_key(name: str) -> str:
-    """The form of a column's name that `records` gives: lower case, with "_" for spaces."""
-    return name.strip().lower().replace(" ", "_")
+    """The form in which a column's name is compared: lower case, with "_" for spaces."""
+    return "_".join(name.lower().split())
 
 
-def records(path: Path, landmarks: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The rows of a delimited table, a JSON Lines file or a JSON list.
+@dataclasses.dataclass
+class Table:
+    """A table's cells, by the columns' keys. Only a column that is asked for can cause an error.
+
+    Attributes:
+        unit: What `places` count: "line", "record" or "row".
+        names: The columns' names, as they are written.
+        places: Where each row is in the file.
+    """
+
+    path: Path
+    unit: str
+    encoding: str = "utf-8"
+    delimiter: str = ""
+    names: dict[str, str] = dataclasses.field(default_factory=dict)
+    places: list[int] = dataclasses.field(default_factory=list)
+    _cells: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
+    _repeated: set[str] = dataclasses.field(default_factory=set)
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def column(self, name: str) -> list[Any]:
+        """A column's cells: text, JSON values, or None where one is empty."""
+        key = column_key(name)
+        if key not in self.names:
+            raise UserError(f"{self.path} has no column {name!r}.{suggest(name, self.names.values())}")
+        if key in self._repeated:
+            raise UserError(f"{self.path} has two columns named {self.names[key]}.")
+        return self._cells[key]
+
+    def peek(self, key: str) -> list[Any]:
+        """The same, to see whether a column is of use. Of two with one name, it is the first."""
+        return self._cells[key]
+
+    def where(self, row: int, key: str = "") -> str:
+        """A row's or a cell's place, for errors."""
+        column = f", column {self.names[key]}" if key else ""
+        return f"{self.path}, {self.unit} {self.places[row]}{column}"
+
+    def number(self, row: int, key: str) -> float:
+        """A cell as a finite number, with a decimal point or comma."""
+        cell = self.column(key)[row]
+        if self.delimiter == "," and _THOUSANDS_OR_DECIMALS.fullmatch(str(cell)):
+            raise UserError(f"{self.where(row, key)}: the comma in {cell} may mark thousands or decimals.")
+        try:
+            return number(cell)
+        except ValueError as error:
+            raise UserError(f"{self.where(row, key)}: expected a number, not {cell!r}.") from error
+
+    def _add_column(self, name: str) -> list[Any]:
+        """The list that takes its cells."""
+        key = column_key(name)
+        if key in self.names:
+            self._repeated.add(key)
+        elif key:
+            self.names[key] = name.strip()
+            return self._cells.setdefault(key, [None] * len(self))
+        return []
+
+
+def read_table(path: Path, landmarks: Collection[str], encoding: str = "") -> Table:
+    """A delimited table, a JSON Lines file, a JSON list of objects, or a Parquet file, by its suffix.
 
     Args:
-        path: The file. Its suffix tells JSON from a delimited table.
-        landmarks: Column names of which a table's header has at least one. Lines above it are titles.
-
-    Yields:
-        Where the row is, for error messages; and its non-empty cells by `column_key`.
+        landmarks: Column keys of which a delimited table's header has at least one. Lines above it are titles.
+        encoding: `data.encoding`.
     """
+    if path.suffix.lower() == ".parquet":
+        return _from_objects(Table(path, "row"), enumerate(_parquet_rows(path), 1))
+    text, encoding = read_text(path, encoding)
     if path.suffix.lower() not in _JSON_SUFFIXES:
-        yield from _delimited_rows(path, landmarks)
-        return
-    for origin, row in _json_rows(path):
-        if not isinstance(row, dict):
-            raise UserError(f"{origin}: expected a JSON object.")
-        yield origin, {column_key(name): cell for name, cell in row.items() if cell not in (None, "")}
+        return _delimited(Table(path, "line", encoding), text, landmarks)
+    if text.lstrip().startswith("["):
+        return _from_objects(Table(path, "record", encoding), enumerate(_parsed(text, str(path)), 1))
+    numbered = list(_lines_of(text))
+    if numbered and not re.search(r"[{}]", numbered[0][1]):  # A title.
+        del numbered[0]
+    objects = ((place, _parsed(line, f"{path}, line {place}")) for place, line in numbered)
+    return _from_objects(Table(path, "line", encoding), objects)
 
 
-def columns(path: Path, landmarks: Collection[str]) -> dict[str, str]:
-    """The names of the columns as they are written, by their keys in `records`."""
-    names: list[str] = []
-    if path.suffix.lower() in _JSON_SUFFIXES:
-        for _, row in _json_rows(path):
-            if isinstance(row, dict):
-                names.extend(row)
-    else:
-        header = _find_header(path, landmarks)
-        names = next(csv.reader([header.text], delimiter=header.delimiter, skipinitialspace=True))
-    return {column_key(name): name.strip() for name in names if name.strip()}
-
-
-def _json_rows(path: Path) -> Iterator[tuple[str, Any]]:
-    first_number, first_text = next(lines(path), (0, ""))
-    if first_text.startswith("["):
-        for record_number, row in enumerate(read_json(path, list), 1):
-            yield f"{path}, record {record_number}", row
-        return
-    for line_number, text in lines(path):
-        is_title = line_number == first_number and not re.search(r"[{}]", text)
-        if is_title:
-            continue
-        origin = f"{path}, line {line_number}"
-        try:
-            yield origin, json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise UserError(f"{origin}: expected a JSON object.") from error
-
-
-class _Header(NamedTuple):
-    line_number: int
-    text: str
-    delimiter: str
-
-
-def _find_header(path: Path, landmarks: Collection[str]) -> _Header:
-    first_lines = list(itertools.islice(lines(path), _LINES_SEARCHED_FOR_HEADER))
-    for line_number, text in first_lines:
-        for delimiter in _DELIMITERS:
-            names = [column_key(cell.strip('" ')) for cell in text.split(delimiter)]
-            if len(names) < 2 or set(names).isdisjoint(landmarks):
-                continue
-            repeated = [name for name in names if name and names.count(name) > 1]
-            if repeated:
-                raise UserError(f"{path}, line {line_number}: there are two columns named {repeated[0]}.")
-            return _Header(line_number, text, delimiter)
-    raise UserError(f"{path} has no header line with any of the columns {', '.join(landmarks)}.")
-
-
-def _delimited_rows(path: Path, landmarks: Collection[str]) -> Iterator[tuple[str, dict[str, str]]]:
-    header = _find_header(path, landmarks)
-    title_lines = header.line_number - 1
-    last_line = max(line_number for line_number, _ in lines(path))
-    # The lines as they stand, since a cell may span lines or be empty at either end of one.
-    table = itertools.islice(raw_lines(path), title_lines, None)
-    reader = csv.reader(table, delimiter=header.delimiter, skipinitialspace=True)
+def _parsed(text: str, place: str) -> Any:
     try:
-        names = [column_key(cell) for cell in next(reader)]
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{place}: expected JSON: {error}.") from error
+
+
+def _from_objects(table: Table, objects: Iterable[tuple[int, Any]]) -> Table:
+    for place, row in objects:
+        if not isinstance(row, dict):
+            raise UserError(f"{table.path}, {table.unit} {place}: expected a JSON object.")
+        for name in row:
+            if column_key(name) not in table.names:
+                table._add_column(name)
+        cells = {column_key(name): cell for name, cell in row.items() if cell != ""}
+        for key, column in table._cells.items():
+            column.append(cells.get(key))
+        table.places.append(place)
+    return table
+
+
+def open_parquet(path: Path) -> Any:
+    """pyarrow's `ParquetFile`."""
+    try:
+        import pyarrow.parquet
+    except ImportError as error:
+        raise UserError(f"{path} needs pyarrow. Install it with: pip install 'purestep[parquet]'") from error
+    try:
+        return pyarrow.parquet.ParquetFile(open_file(path))
+    except (OSError, pyarrow.ArrowException) as error:
+        raise UserError(f"Cannot read {path}: {error}") from error
+
+
+def _parquet_rows(path: Path) -> list[dict[str, Any]]:
+    file = open_parquet(path)
+    try:
+        return file.read().to_pylist()
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path}: {error}") from error
+
+
+def _find_header(path: Path, text: str, landmarks: Collection[str]) -> tuple[int, str]:
+    """The header's line number and the delimiter."""
+    first_lines = list(itertools.islice(_lines_of(text), _LINES_SEARCHED_FOR_HEADER))
+    for fewest_columns in (2, 1):
+        for (line_number, line), delimiter in itertools.product(first_lines, _DELIMITERS):
+            names = [column_key(cell.strip('" ')) for cell in line.split(delimiter)]
+            if len(names) >= fewest_columns and not set(names).isdisjoint(landmarks):
+                return line_number, delimiter
+    raise NoHeader(f"{path} has no header line with any of the columns {', '.join(landmarks)}.")
+
+
+def _delimited(table: Table, text: str, landmarks: Collection[str]) -> Table:
+    header_line, table.delimiter = _find_header(table.path, text, landmarks)
+    # The lines as they stand, since a cell may span lines or be empty at either end of one.
+    rest = itertools.islice(io.StringIO(text, newline=""), header_line - 1, None)
+    reader = csv.reader(rest, delimiter=table.delimiter, skipinitialspace=True)
+    is_last_row_short = False
+    try:
+        names = next(reader)
+        columns = [table._add_column(name) for name in names]
         for cells in reader:
-            line_number = title_lines + reader.line_num
-            _check_cells(cells, names, header.delimiter, is_last=line_number == last_line)
-            row = dict(zip(names, map(str.strip, cells), strict=False))
-            if any(row.values()):
-                yield f"{path}, line {line_number}", {name: cell for name, cell in row.items() if cell}
+            _check_cells(cells, len(names), table.delimiter)
+            if any(map(str.strip, cells)):
+                for column, cell in itertools.zip_longest(columns, cells[: len(names)], fillvalue=""):
+                    column.append(cell.strip() or None)  # type: ignore[union-attr]
+                table.places.append(header_line - 1 + reader.line_num)
+                is_last_row_short = any(names[len(cells) :])
     except csv.Error as error:
-        raise UserError(f"{path}, line {title_lines + reader.line_num}: {error}.") from error
+        raise UserError(f"{table.path}, line {header_line - 1 + reader.line_num}: {error}.") from error
+    if is_last_row_short:
+        raise UserError(f"{table.where(-1)}: the last row lacks cells. The file may be cut short.")
+    return table
 
 
-def _check_cells(cells: list[str], names: list[str], delimiter: str, *, is_last: bool) -> None:
-    """Raises `csv.Error` for a row that is damaged, or that has two readings."""
+def _check_cells(cells: list[str], count: int, delimiter: str) -> None:
+    """Raises `csv.Error` for a row that is damaged."""
     for cell in cells:
-        swallows_a_row = "\n" in cell and cell.count(delimiter) >= len(names) - 1
-        if swallows_a_row:
+        if "\n" in cell and cell.count(delimiter) >= count - 1:
             raise csv.Error(f"the quote before {cell[:20]!r} is not closed on its own line")
-    if any(cells[len(names) :]):
-        raise csv.Error(f"{len(cells)} cells under {len(names)} columns. Quote any text with a {delimiter!r}")
-    if is_last and any(cells) and any(names[len(cells) :]):
-        raise csv.Error("the last row lacks cells. The file may be cut short")
-    if delimiter == ",":
-        for cell in map(str.strip, cells):
-            if _THOUSANDS_OR_DECIMALS.fullmatch(cell):
-                raise csv.Error(f"the comma in {cell} may mark thousands or decimals. Use a decimal point")
+    if any(cells[count:]):
+        raise csv.Error(f"{len(cells)} cells under {count} columns. Quote any text with a {delimiter!r}")

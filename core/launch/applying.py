@@ -3,15 +3,14 @@
 import torch
 
 from core import distributed, tree
-from core.backbones.describing import remembering
 from core.data import Data, Spec
-from core.distributed.group import node_leader_first
 from core.errors import UserError
 from core.inference import Runner
 from core.launch.job import Job
-from core.launch.starting import shared_fingerprint
+from core.launch.loading import data_for, shared_fingerprint
 from core.model import Variables
 from core.model.variables import under_own_names
+from core.reporting import logs
 from core.reporting.logs import format_table
 from core.storage import Summary, Weights
 from core.storage.atomic import write_json
@@ -23,16 +22,6 @@ from core.train.layout import sharded_cuts
 from core.tree import Params
 
 _MAX_NAMES = 100
-
-
-def load_data(job: Job, spec: Spec | None, saved_spec: Spec | None = None) -> Data:
-    """The project's data. Each node's first process builds its caches.
-
-    Args:
-        saved_spec: Where pretrained backbones are described, if not in the job's checkpoint.
-    """
-    with node_leader_first(), remembering(saved_spec or job.saved_spec):
-        return job.project.load_data(job.config, spec)
 
 
 def left_out(data: Data) -> Summary:
@@ -74,7 +63,7 @@ def trained_task(job: Job, weights: Weights, spec: Spec) -> tuple[Task, Params]:
 
 def prepare_evaluation(job: Job, weights: Weights) -> tuple[Data, Task, Runner]:
     """The data as the weights need it, the task, and a runner of the weights."""
-    data = load_data(job, weights.spec)
+    data = data_for(job, weights, to_score=True)
     task, tensors = trained_task(job, weights, data.spec)
     if task.evaluate is None or not data.reported:
         raise UserError("There is nothing to score: that takes an evaluator, and a val or test split.")
@@ -83,10 +72,11 @@ def prepare_evaluation(job: Job, weights: Weights) -> tuple[Data, Task, Runner]:
 
 def evaluate_and_print(job: Job) -> None:
     """Scores weights on the validation and test splits, and writes eval.json."""
-    weights = job.trained_weights()
-    data, task, runner = prepare_evaluation(job, weights)
-    workdir = job.make_workdir()
-    metrics = evaluate(task, runner, data, data.reported, workdir.eval_outputs)
+    with logs.warnings() as warnings:
+        weights = job.trained_weights()
+        data, task, runner = prepare_evaluation(job, weights)
+        workdir = job.make_workdir()
+        metrics = evaluate(task, runner, data, data.reported, workdir.eval_outputs)
     fingerprint = shared_fingerprint(data)
     if not distributed.is_main():
         return
@@ -96,6 +86,7 @@ def evaluate_and_print(job: Job) -> None:
         "weights": weights.origin,
         "metrics": metrics,
         **left_out(data),
+        "warnings": warnings,
         "provenance": {**job.provenance(), "data_fingerprint": fingerprint},
     }
     path = workdir.path / "eval.json"

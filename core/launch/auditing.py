@@ -10,8 +10,9 @@ from tqdm import tqdm
 
 from core.data import Source, Spec, evaluation_batches, name_of
 from core.errors import UserError, abridge
-from core.launch.applying import as_variables, load_data, trained_task
+from core.launch.applying import as_variables, trained_task
 from core.launch.job import Job
+from core.launch.loading import data_for
 from core.model import Variables
 from core.reporting import Html, Tile, gallery, table, titled
 from core.reporting.pages import save_figures, write_report
@@ -47,7 +48,7 @@ def audit(job: Job) -> None:
     task, tensors = trained_task(job, weights, weights.spec)
     per_example = make_per_example_fn(task)
     variables = as_variables(task, tensors, job.device)
-    data = load_data(job, None, weights.spec)
+    data = data_for(job, weights, to_score=False)
     _check_same_data(weights, data.spec)
     source = data.splits["train"]
 
@@ -89,7 +90,9 @@ def _ranks(values: np.ndarray) -> np.ndarray:
 def _check_same_data(weights: Weights, spec: Spec) -> None:
     """The numbers of examples may differ, since a user audits again after mending some labels."""
     counts = ("examples", "class_counts", "labelled")
-    changed = [key for key, value in weights.spec.items() if key not in counts and value != spec.get(key)]
+    changed = [
+        key for key, value in weights.spec.items() if key not in counts and value != spec.get(key, value)
+    ]
     if changed:
         raise UserError(f"{weights.origin} was trained on other data: its {abridge(changed)} differ.")
 

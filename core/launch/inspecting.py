@@ -5,11 +5,11 @@ import torch
 
 from core import rng
 from core.data import Data, name_of
-from core.data.overlaps import warn_of_overlaps
 from core.data.overview import counts_by_split, overview, training_read
+from core.datasets.writing import write_manifest
 from core.errors import abridge
-from core.launch.applying import load_data
 from core.launch.job import Job
+from core.launch.loading import training_data
 from core.reporting import Html, Tile, gallery, logs, table, titled
 from core.reporting.markup import page
 from core.storage.atomic import replacing
@@ -21,12 +21,11 @@ _MAX_CLASSES = 1000
 
 
 def inspect(job: Job) -> None:
-    """Prints an overview, and writes inspect.html. It builds no model."""
-    with logs.remembered() as records:
-        data = load_data(job, None)
+    """Prints an overview, and writes inspect.html and manifest.csv. It builds no model."""
+    with logs.warnings() as texts:
+        data, _ = training_data(job)
         facts = overview(data)
-        warn_of_overlaps(data)
-    warnings = [[record.getMessage()] for record in records if record.levelname == "WARNING"]
+    warnings = [[text] for text in texts]
     passed = [[what, len(names), abridge(names, _MAX_NAMES)] for what, names in data.passed_over.items()]
     # Data that is too small for one batch can still be looked at.
     examples = max(data.spec.get("examples", 0), job.config.train.batch_size)
@@ -43,6 +42,9 @@ def inspect(job: Job) -> None:
         draft.write_bytes(page(f"{job.project.name}: {job.config.data.root or 'its own data'}", sections))
     print("\n".join(f"{heading}: {text}." for heading, text in facts.items()))
     print(f"Saved {path}")
+    manifest = path.with_name("manifest.csv")
+    if write_manifest(manifest, data, job.config.data):
+        print(f"Saved {manifest}")
 
 
 def _class_table(data: Data) -> list[Html]:

@@ -14,8 +14,8 @@ import torch
 from core import signals
 from core.config import differences
 from core.errors import Diverged, Interrupted, RunError, UnsupportedModule, first_line
-from core.launch.applying import load_data
 from core.launch.job import Job
+from core.launch.loading import training_data
 from core.launch.pausing import PausingRun, Wanted
 from core.launch.profiling import training_example
 from core.launch.stacking import StackedStep, program_of
@@ -68,7 +68,7 @@ def _each_alone(jobs: Sequence[Job]) -> list[tuple[list[Job], Task]]:
 def _grouped_by_program(jobs: Sequence[Job]) -> list[tuple[list[Job], Task]]:
     by_program: dict[object, tuple[list[Job], Task]] = {}
     for place, job in enumerate(jobs):
-        task = job.build(load_data(job, None).spec)
+        task = job.build(training_data(job)[0].spec)
         program = _program(job, task)
         if program is None:  # The rest are alike, and would fail in the same way.
             return [*by_program.values(), *_each_alone(jobs[place:])]

@@ -5,8 +5,7 @@ import re
 
 from core import distributed, rng
 from core.data import Data
-from core.data.fingerprints import fingerprint, first_fingerprint, renamed
-from core.distributed.group import node_leader_first, patiently
+from core.distributed.group import node_leader_first
 from core.errors import UserError, abridge
 from core.features import with_cached_features
 from core.inference import Runner
@@ -14,6 +13,7 @@ from core.isolation import isolated
 from core.launch import authorship
 from core.launch.continuing import check_code
 from core.launch.job import Job
+from core.launch.loading import data_difference, data_header
 from core.launch.plan import Action
 from core.launch.recipes import saved_config
 from core.state import State
@@ -27,31 +27,14 @@ from core.train.layout import layout_of
 _log = logging.getLogger(__name__)
 
 
-def shared_fingerprint(data: Data) -> str:
-    """The data's fingerprint. Each node may have its own copy, so each process takes a quick look too."""
-    with patiently():
-        whole = fingerprint(data) if distributed.is_main() else ""
-    # Rounding differs between processors, and so does generated data.
-    quick = data.generated or first_fingerprint(data.splits)
-    whole_by_rank, quick_by_rank = zip(*distributed.gather_objects((whole, quick)), strict=True)
-    others = [str(rank) for rank, theirs in enumerate(quick_by_rank) if theirs != quick_by_rank[0]]
-    if others:
-        raise UserError(
-            f"Rank {', '.join(others)} read other data than rank 0. Check data.root on each node."
-        )
-    return whole_by_rank[0]
-
-
-def make_header(job: Job, task: Task, data: Data) -> Header:
+def make_header(job: Job, task: Task, data: Data, earlier_record: str) -> Header:
     """What checkpoints and weights carry besides tensors."""
     average = task.recipe.average
     return {
         "project": job.project.name,
         "code": authorship.of_task(job.project, task),
         "config": job.config.to_dict(),
-        "spec": data.spec,
-        "fingerprint": shared_fingerprint(data),
-        "fingerprint_version": 2,
+        **data_header(job, data, earlier_record),
         "averaged": average is not None and average.for_inference,
     }
 
@@ -70,20 +53,6 @@ def check_duration(job: Job, task: Task, data: Data) -> None:
         _log.info("An epoch is one step, so every step is evaluated. eval.every_steps makes that less often.")
 
 
-def data_difference(header: Header, data: Data, current: str) -> str:
-    """How the data, whose fingerprint is `current`, differs from what a file was saved with; "" if not."""
-    keys = renamed(header["spec"], data.spec)
-    if keys:
-        return f"its {' and '.join(keys)} differ"
-    if "fingerprint_version" not in header:
-        if data.generated:  # The config settles that data, and such a hash of it depends on the processor.
-            return ""
-        current = first_fingerprint(data.splits)
-    if header["fingerprint"] != current:
-        return f"fingerprint {header['fingerprint']} then, {current} now"
-    return ""
-
-
 def starting_state(job: Job, task: Task, data: Data, header: Header) -> State:
     """A new state, with any initial weights, or the one that the plan goes on from."""
     config = job.config
@@ -96,7 +65,7 @@ def starting_state(job: Job, task: Task, data: Data, header: Header) -> State:
         return init_state(task, config.seed, device=job.device, weights=weights)
 
     checkpoint = _checkpoint(job)
-    difference = data_difference(checkpoint.header, data, header["fingerprint"])
+    difference = data_difference(checkpoint.header, data, header)
     if difference:
         raise UserError(
             f"The data has changed since {checkpoint.path} was saved ({difference}).\n"

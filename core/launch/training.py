@@ -11,15 +11,15 @@ from core import distributed, signals
 from core.config import flatten
 from core.config.base import HARMLESS_KEYS
 from core.data import Data
-from core.data.overlaps import warn_of_overlaps
 from core.data.overview import overview
 from core.distributed.group import patiently
 from core.errors import Interrupted, RunError, UserError, first_line
 from core.launch import kernels, starting, tracking
-from core.launch.applying import left_out, load_data, make_runner
+from core.launch.applying import left_out, make_runner
 from core.launch.continuing import lengths_of
 from core.launch.holdings import survey
 from core.launch.job import Job
+from core.launch.loading import data_difference, training_data
 from core.launch.plan import Action
 from core.launch.recorder import Recorder
 from core.launch.saver import Saver
@@ -50,6 +50,7 @@ class _Training:
     data: Data
     workdir: Workdir
     header: Header
+    warnings: list[str]
 
 
 def train_and_print(job: Job) -> None:
@@ -77,15 +78,16 @@ def train(job: Job, step: TrainStep | None = None) -> Workdir:
         return _show(job)
     with contextlib.ExitStack() as stack:
         early_log = stack.enter_context(logs.remembered())
+        warnings = stack.enter_context(logs.warnings())
         job.announce()
         chosen.check(job.config.log.writers, job.project.writers)
         if job.held.is_run:  # At once, rather than tell a second process only when it has read all its data.
             stack.enter_context(_claimed(job, Workdir(job.held.path)))
-        data = load_data(job, None)
+        data, earlier_record = training_data(job)
         task = job.build(data.spec)
-        _describe_data(job, data)
+        _describe_data(data)
         starting.check_duration(job, task, data)
-        header = starting.make_header(job, task, data)
+        header = starting.make_header(job, task, data, earlier_record)
         # `fit` takes the state out of this list, so that no variable here keeps its memory in use.
         first_state = [starting.starting_state(job, task, data, header)]
         data = starting.with_features(job, task, data, first_state[0])
@@ -93,7 +95,7 @@ def train(job: Job, step: TrainStep | None = None) -> Workdir:
         workdir = job.make_workdir()
         if not job.held.is_run:
             stack.enter_context(_claimed(job, workdir))
-        run = _Training(job, task, data, workdir, header)
+        run = _Training(job, task, data, workdir, header, warnings)
         stack.enter_context(_logged(run, early_log))
         with signals.deferred():
             recorder = None
@@ -110,13 +112,11 @@ def train(job: Job, step: TrainStep | None = None) -> Workdir:
     return workdir
 
 
-def _describe_data(job: Job, data: Data) -> None:
+def _describe_data(data: Data) -> None:
     with patiently():
         if distributed.is_main():
             for heading, text in overview(data).items():
                 _log.info("%s: %s.", heading, text)
-            if job.plan.action is not Action.RESUME:
-                warn_of_overlaps(data)
 
 
 def _show(job: Job) -> Workdir:
@@ -124,10 +124,8 @@ def _show(job: Job) -> Workdir:
     job.announce()
     workdir = Workdir(job.held.path)
     if job.plan.checks_data and job.held.trained:
-        data = load_data(job, None)
-        difference = starting.data_difference(
-            job.held.trained.header, data, starting.shared_fingerprint(data)
-        )
+        data, _ = training_data(job)
+        difference = data_difference(job.held.trained.header, data)
         if difference:
             raise UserError(
                 f"{workdir.path} has finished, and its results are of other data ({difference}).\n"
@@ -312,6 +310,7 @@ def _summarize(run: _Training, results: Summary) -> None:
     summary = results | left_out(run.data)
     summary.update(lengths_of(run.job.config))
     summary.setdefault("metrics", {})
+    summary["warnings"] = run.warnings
     goals = [Goal(metric=best.metric, higher_is_better=best.higher_is_better) for best in run.task.best]
     summary["goal"] = goals[0] if goals else None
     summary["provenance"] = run.job.provenance() | {"data_fingerprint": run.header["fingerprint"]}

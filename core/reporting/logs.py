@@ -14,6 +14,7 @@ from core import distributed
 
 _packages = ["core", "projects", "third_party"]
 _MAX_REMEMBERED = 1000
+_MAX_WARNINGS = 200
 
 
 class _Speaker(NamedTuple):
@@ -86,6 +87,17 @@ class _Memory(logging.Handler):
             self.records.append(record)
 
 
+class _Warnings(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.texts: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = record.getMessage()
+        if record.levelno == logging.WARNING and len(self.texts) < _MAX_WARNINGS and text not in self.texts:
+            self.texts.append(text)
+
+
 class _File(logging.FileHandler):
     def handleError(self, record: logging.LogRecord) -> None:
         """A full disk is reported once, by the next write that matters."""
@@ -127,6 +139,14 @@ def remembered() -> Iterator[list[logging.LogRecord]]:
     records: list[logging.LogRecord] = []
     with _attached(_Memory(records)):
         yield records
+
+
+@contextlib.contextmanager
+def warnings() -> Iterator[list[str]]:
+    """Collects the texts of the first warnings, each once."""
+    handler = _Warnings()
+    with _attached(handler):
+        yield handler.texts
 
 
 def to_file(path: Path, earlier: Sequence[logging.LogRecord] = ()) -> contextlib.AbstractContextManager[None]:

@@ -30,7 +30,9 @@ def write_report(workdir: Workdir) -> None:
     description = workdir.description() if workdir.holds_run else Description()
     summary = workdir.summary()
     provenance = flatten(summary.get("provenance", {}))
+    warnings = [[text] for text in summary.get("warnings", [])]
     sections = {
+        "Warnings": [table([], warnings)] if warnings else [],
         "Results": [_results({"value": workdir})] if summary else [],
         **_saved_figures(workdir),
         "Curves": _curves({"run": workdir}),

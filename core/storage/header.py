@@ -31,7 +31,9 @@ class Header(TypedDict, total=False):
         spec: The spec of the training data.
         code: The names of any "build", "model" and "loss" from outside the project.
         fingerprint: A hash of the data, which must match for the run to resume.
-        fingerprint_version: 2. Without it, the fingerprint is `core.data.fingerprints.first_fingerprint`.
+        fingerprint_version: 3. `core.migrations` has the earlier ones; a file without the key is of 1.
+        trained_on: The examples and groups that the weights have been trained on, if that is known: see
+            `core.data.history`.
         averaged: Whether inference uses the EMA of the weights.
         step: In weights only: the training step at which they were saved.
         bests: In weights only: the names of the best weights that the run had kept by then.
@@ -48,6 +50,7 @@ class Header(TypedDict, total=False):
     code: dict[str, str]
     fingerprint: str
     fingerprint_version: int
+    trained_on: str
     averaged: bool
     step: int
     bests: list[str]

@@ -91,6 +91,7 @@ class Summary(TypedDict, total=False):
         skipped_steps: Updates that were withheld because a gradient was not finite.
         skipped_files: Corrupt files that `data.skip_corrupt` left out.
         passed_over: By the reason, what else the readers did not use.
+        warnings: What the command warned of.
     """
 
     step: int
@@ -103,5 +104,6 @@ class Summary(TypedDict, total=False):
     skipped_steps: int
     skipped_files: int
     passed_over: dict[str, PassedOver]
+    warnings: list[str]
     goal: Goal | None
     provenance: Provenance

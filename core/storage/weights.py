@@ -40,6 +40,7 @@ class Weights:
         covers: A shell pattern of the part of a model that they are for, if not all of it.
         unsaved: Variables that the module's `state_dict()` leaves out, and that a new module would not have.
         code: Labels of the "model", "loss" and "build" that trained them; empty for the project's own.
+        header: That of their file, if it is ours.
     """
 
     tensors: Params
@@ -51,6 +52,7 @@ class Weights:
     covers: str = "*"
     unsaved: Params = dataclasses.field(default_factory=dict)
     code: dict[str, str] = dataclasses.field(default_factory=dict)
+    header: Header = dataclasses.field(default_factory=Header, repr=False)
 
 
 def save_weights(
@@ -152,6 +154,7 @@ def _described(tensors: Params, header: Header, step: int) -> Weights:
         step=step,
         unsaved=tensor_files.from_text(header["unsaved"]) if "unsaved" in header else {},
         code=header.get("code", {}),
+        header=header,
     )
 
 

@@ -37,6 +37,7 @@ _SUMMARY = {
     "epochs": int,
     "weights": {"!file": str, "!step": int},
     "skipped_files": int,
+    "warnings": [str],
     "provenance": dict,
 }
 # The system's lock is a process's, and so would let in a second thread.

@@ -50,9 +50,9 @@ def is_over(recipe: Recipe, state: State) -> bool:
 
 def check_patience(task: Task, data: Data, *, evaluates: bool) -> None:
     """Refuses a patience that could never run out."""
-    has_validation_scores = evaluates and task.evaluate and task.best and "val" in data.splits
+    has_validation_scores = evaluates and task.evaluate and task.best and "val" in data.monitored
     if task.recipe.patience and not has_validation_scores:
         raise UserError(
-            "train.patience needs validation scores: a val split (see data.holdout), "
+            "train.patience needs validation scores: a val split that is no fold (see data.holdout), "
             "eval.every or eval.every_steps above 0, and a task with an evaluator and a `best`."
         )

@@ -1,42 +1,43 @@
 """Builds the splits and the spec, from a standard data set or a folder of images."""
 
+import dataclasses
 import functools
-import logging
+import glob
 import statistics
-from collections.abc import Mapping
-from typing import NamedTuple
+from pathlib import Path
 
 import numpy as np
 from ml_collections import ConfigDict
 
-from core import backbones, classify
-from core.data import Data, Screen, class_folders, open_root
-from core.data.folders import FileList, numbered
+from core import backbones, classify, datasets, migrations
+from core.data import Data, Screen, Source, history, identity, open_root
+from core.data.folders import find_splits, numbered, subfolders
 from core.data.images import IMAGE_SUFFIXES, decode_image, image_size
+from core.data.sampling import base_rows, labels_of
+from core.datasets import Manifest
 from core.errors import UserError, abridge
 from core.paths import user_path
-from projects.classification import configs, layouts
+from projects.classification import configs
 from projects.classification.datasets import DATASETS, Storage, read_dataset
-from projects.classification.layouts import LAYOUT, LabelledFiles, LayoutOptions, Listing, TableOptions
 from projects.classification.models import STRIDES
 from projects.classification.preprocessing import Preprocessing
 from projects.classification.source import Images
 from projects.classification.spec import ImageSpec
+from third_party import imagenet
 
-_log = logging.getLogger(__name__)
+LAYOUT = """\
+  FOLDER/train/<class>/*.jpg    (or .png, .webp, ...)
+  FOLDER/val/<class>/*.jpg      chooses the best epoch
+  FOLDER/test/<class>/*.jpg     is only reported
+with val/, test/ or both; or as FOLDER/<class>/*.jpg, of which a tenth is then held out; or as
+  FOLDER/labels.csv             with the columns file and label, and optionally split and group
+  FOLDER/images/*.jpg
+docs/manifests.md has short scripts that write such a table from other layouts."""
 _IMAGENET_SIZE = 224
 _IMAGENET_CLASSES = 1000
 _IMAGENET_EXAMPLES = 1_281_167
 _IMAGES_MEASURED = 64
 _MIN_FEATURE_MAP_SIDE = 3
-
-
-class _Found(NamedTuple):
-    """Each split's images and labels, what they tell of the spec, and any groups of the training images."""
-
-    splits: Mapping[str, tuple[FileList | np.ndarray, np.ndarray]]
-    spec: ImageSpec
-    groups: np.ndarray | None = None
 
 
 def default_spec(config: ConfigDict) -> ImageSpec:
@@ -70,25 +71,30 @@ def load(config: ConfigDict, spec: ImageSpec | None = None) -> Data:
     """The data for training or, given the spec of some weights, for scoring them."""
     configs.check(config)
     screen = Screen(config)
-    if config.data.dataset in DATASETS:
-        screen.layout = f"the standard set {config.data.dataset}"
-        found = _load_standard_set(config, spec)
-    else:
-        found = _load_files(config, spec, screen)
-    new_spec = default_spec(config) | found.spec | backbone_entry(config.model.name, spec)
+    screen.benchmark = config.data.dataset != "folder"
+    is_standard = config.data.dataset in DATASETS
+    read = _read_standard_set if is_standard else _read_files
+    sources, found = read(config, spec, screen)
+    new_spec = default_spec(config) | found | backbone_entry(config.model.name, spec)
 
-    pipeline = Preprocessing.from_config(config, new_spec)
-    sources = {}
-    for name, (images, labels) in found.splits.items():
-        sources[name] = Images(images, labels, new_spec["channels"], pipeline)
-    train_labels = sources["train"].labels if "train" in sources else None
+    splits = screen.separate(sources)
+    labels = labels_of(splits["train"]) if "train" in splits else None
     splits, counts = classify.prepared_splits(
-        config, sources, train_labels, new_spec["classes"], found.groups
+        config, splits, labels, new_spec["classes"], by_position=screen.benchmark
     )
+    if spec is None and not is_standard:
+        # Of the images that train, so that a manifest of this split gives the same size.
+        measured = sources if history.current().is_legacy else splits
+        new_spec["image_size"] = _suitable_size(measured["train"], STRIDES.get(config.model.name, 1))
+    for source in sources.values():
+        source.preprocessing = Preprocessing.from_config(config, new_spec)
     return screen.data(splits, new_spec | counts).limited(config.data.limit)
 
 
-def _load_standard_set(config: ConfigDict, spec: ImageSpec | None) -> _Found:
+def _read_standard_set(
+    config: ConfigDict, spec: ImageSpec | None, screen: Screen
+) -> tuple[dict[str, Images], ImageSpec]:
+    screen.layout = f"the standard set {config.data.dataset}"
     storage = Storage(
         root=config.data.root,
         open_root=functools.partial(open_root, config, unpack=False),
@@ -96,79 +102,110 @@ def _load_standard_set(config: ConfigDict, spec: ImageSpec | None) -> _Found:
         download=config.data.download,
     )
     splits, classes = read_dataset(config.data.dataset, storage)
-    known_classes = spec.get("classes", []) if spec else []
-    if known_classes != classes and sorted(known_classes) == sorted(classes):
-        new_labels = np.array([known_classes.index(name) for name in classes])
+    order = _order_of_weights(spec.get("classes", []) if spec else [], classes, config)
+    if order != classes:
+        new_labels = np.array([order.index(name) for name in classes])
         splits = {name: split._replace(labels=new_labels[split.labels]) for name, split in splits.items()}
-        classes = known_classes
-    elif known_classes not in (classes, numbered(len(known_classes))):
-        _log.warning(
-            "The weights' classes, %s, are taken to be %s, in that order. If theirs is another, the scores "
-            "are wrong.",
-            abridge(known_classes),
-            abridge(classes),
-        )
     stored_size = list(splits["train"].images.shape[-2:])
-    found = ImageSpec(
-        classes=classes, multi_label=False, stored_size=stored_size, image_size=max(stored_size)
-    )
-    if spec and "image_size" in spec:
-        found["image_size"] = spec["image_size"]
-    return _Found(splits, found)
+    size = (spec or {}).get("image_size", max(stored_size))
+    channels = DATASETS[config.data.dataset].channels
+    sources = {name: Images(images, labels, channels) for name, (images, labels) in splits.items()}
+    return sources, ImageSpec(classes=order, multi_label=False, stored_size=stored_size, image_size=size)
 
 
-def _layout_options(config: ConfigDict) -> LayoutOptions:
-    data = config.data
-    tables = TableOptions(
-        table=data.table,
-        file_column=data.file_column,
-        label_columns=[str(name) for name in data.label_columns],
-        label_separator=data.label_separator,
-        group_column=data.group_column,
-        multi_label=data.multi_label,
-    )
-    return LayoutOptions(tables, class_folders.LabelRules.from_config(config), data.dataset == "imagenet")
+def _order_of_weights(known: list[str], classes: list[str], config: ConfigDict) -> list[str]:
+    """A standard set's classes, in the order of any weights' outputs. Mere numbers are the set's own."""
+    given = [str(name) for name in config.data.class_order]
+    for order in (given, known):
+        if sorted(order) == sorted(classes):
+            return order
+    if known != numbered(len(known)):
+        history.refuse(
+            f"The weights' classes are {abridge(known)}, and the data's {abridge(classes)}.\n"
+            "Name the data's in the order of the weights' in data.class_order."
+        )
+    return classes
 
 
-def _load_files(config: ConfigDict, spec: ImageSpec | None, screen: Screen) -> _Found:
-    options = _layout_options(config)
-    is_root = functools.partial(layouts.is_root, options, user_path(config.data.root))
-    root = open_root(config, LAYOUT, is_root, in_place=IMAGE_SUFFIXES)
-    listing = _without_corrupt_images(layouts.read_layout(options, root, spec, screen), screen)
-    if spec is None and ("train" not in listing.splits or len(listing.classes) < 2):
-        raise UserError(f"{root} has no training split of two or more classes. Lay it out as\n{LAYOUT}")
+def _read_files(
+    config: ConfigDict, spec: ImageSpec | None, screen: Screen
+) -> tuple[dict[str, Images], ImageSpec]:
+    def is_root(folder: Path) -> bool:
+        top = user_path(config.data.root)
+        return imagenet.images_folder(folder) != folder or datasets.is_root(
+            config.data, IMAGE_SUFFIXES, top, folder
+        )
 
-    multi_label = any(split.labels.ndim == 2 for split in listing.splits.values())
-    found = ImageSpec(classes=listing.classes, multi_label=multi_label)
-    if listing.unsplit is not None:
-        found["unsplit"] = listing.unsplit
-        found["unsplit_sample"] = list(listing.unsplit_sample)
-    if spec is None:
-        stride = STRIDES.get(config.model.name, 1)
-        found["image_size"] = _suitable_size(listing.splits["train"].files, stride)
-    else:
-        # Trained weights see these images as their predictions would.
+    root = imagenet.images_folder(open_root(config, LAYOUT, is_root, in_place=IMAGE_SUFFIXES))
+    manifest = _labelled_images(config, root, spec, screen)
+    parts = manifest.by_split()
+    if history.current().is_legacy and not manifest.tables:
+        for name, part in parts.items():
+            parts[name] = dataclasses.replace(
+                part, files=part.files.under(migrations.class_folders_root(root, name))
+            )
+    if config.data.dataset == "imagenet" and "val" in parts and not manifest.tables:
+        parts["test"] = parts.pop("val")  # It is reported on, so it must not choose the weights.
+    if spec is None and "train" not in parts:
+        raise UserError(f"{root} has no training split. Lay it out as\n{LAYOUT}")
+    if spec and not manifest.has_splits:
+        identities = functools.partial(identity.of_files, manifest.files, config.data.cache_dir)
+        if not history.current().is_training_set(manifest.files, identities):
+            parts = {"test": manifest}
+
+    found = ImageSpec(classes=manifest.classes, multi_label=manifest.labels.ndim == 2)
+    if spec:  # Trained weights see these images as their predictions would.
         trained = default_spec(config) | spec
         found["channels"] = trained["channels"]
         found["image_size"] = trained["image_size"]
         found["stored_size"] = trained["stored_size"]
-    return _Found(listing.splits, found, listing.groups)
+    channels = found.get("channels", config.data.channels)
+    return {name: Images(x.files, x.labels, channels, x.groups) for name, x in parts.items()}, found
 
 
-def _without_corrupt_images(listing: Listing, screen: Screen) -> Listing:
-    """Under `data.skip_corrupt`, drops the images that cannot be decoded."""
-    splits = {}
-    groups = listing.groups
-    for name, (files, labels) in listing.splits.items():
-        is_intact = screen.files("images", files, decode_image)
-        splits[name] = LabelledFiles(files.where(is_intact), labels[is_intact])
-        if name == "train" and groups is not None:
-            groups = groups[is_intact]
-    return listing._replace(splits=splits, groups=groups)
+def _labelled_images(config: ConfigDict, root: Path, spec: ImageSpec | None, screen: Screen) -> Manifest:
+    """The images that have a label and, under `data.skip_corrupt`, can be decoded."""
+    folders = find_splits(root)
+    ignore = list(imagenet.NOTES)
+    options = config.data
+    if history.current().is_legacy and folders:  # It passed over whatever lay beside the splits.
+        used = {folder.relative_to(root).parts[0] for folder in folders.values()}
+        ignore += [
+            f"/{glob.escape(name)}" for name in subfolders(root) if name not in used and not options.table
+        ]
+    if options.dataset == "imagenet":
+        options = ConfigDict(options.to_dict() | {"class_order": options.class_order or ("sorted",)})
+        if "val" in folders and "test" in folders and not options.table:  # ImageNet's has no labels.
+            ignore.append(f"/{glob.escape(folders['test'].relative_to(root).parts[0])}")
+    manifest = datasets.read_manifest(
+        options,
+        root,
+        IMAGE_SUFFIXES,
+        screen,
+        spec.get("classes", []) if spec else [],
+        multi_label=spec.get("multi_label", False) if spec else None,
+        ignore=ignore,
+        flat_splits=imagenet.validation_labels(folders["val"]) if "val" in folders else None,
+    )
+    if len(manifest.classes) < 2:
+        raise UserError(
+            f"{root} does not have two or more class folders, nor a table, so the labels are missing. "
+            f"Lay it out as\n{LAYOUT}"
+        )
+    if manifest.labels.ndim == 1 and manifest.labels.min(initial=0) < 0:
+        screen.pass_over("images without a label", manifest.files.where(manifest.labels < 0).paths())
+        manifest = manifest.where(manifest.labels >= 0)
+    if "val" in folders and not manifest.tables and "val" not in manifest.rows_by_split():
+        raise UserError(
+            f"{folders['val']} has no class folders, so its labels are missing. Sort it into class "
+            "folders, or put val.csv, val_annotations.txt or LOC_val_solution.csv beside it."
+        )
+    return manifest.where(screen.files("images", manifest.files, decode_image))
 
 
-def _suitable_size(files: FileList, stride: int) -> int:
+def _suitable_size(source: Source, stride: int) -> int:
     """The images' median shorter side, up to 224, but enough to leave the model a 3×3 feature map."""
-    sample = range(0, len(files), max(1, len(files) // _IMAGES_MEASURED))
-    median = statistics.median_low(min(image_size(files[index])) for index in sample)
+    images, rows = base_rows(source)
+    sample = rows[:: max(1, len(rows) // _IMAGES_MEASURED)]
+    median = statistics.median_low(min(image_size(images.inputs()[row])) for row in sample)
     return max(_MIN_FEATURE_MAP_SIDE * stride, min(median, _IMAGENET_SIZE))

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from core.data import ArraySource, hold_out
 from core.data.cache import cached_arrays
 from core.data.download import download
 from core.data.folders import numbered
+from core.data.source import random_rows
 from core.errors import UserError
 from core.paths import user_path
 from third_party import cifar, idx, svhn
@@ -122,11 +122,11 @@ def _read_digits(storage: Storage) -> Loaded:
 
     digits = load_digits()
     images = np.rint(digits.images[:, None] * (255 / 16)).astype(np.uint8)  # From values of 0 to 16.
-    train, test = hold_out(ArraySource(image=images, label=digits.target), 0.2)
-    splits = {}
-    for name, source in (("train", train), ("test", test)):
-        batch = source.read(np.arange(len(source)), None)
-        splits[name] = Split(batch["image"].numpy(), batch["label"].numpy())
+    is_test = random_rows(len(images), round(0.2 * len(images)), "hold out")
+    splits = {
+        name: Split(images[rows], digits.target[rows])
+        for name, rows in (("train", ~is_test), ("test", is_test))
+    }
     return Loaded(splits, _DIGITS)
 
 

@@ -1,6 +1,6 @@
 """Trains and applies image classifiers: `python -m projects.classification.main --help`."""
 
-from core.data import class_folders
+from core import datasets
 from core.data.images import IMAGE_SUFFIXES
 from core.launch import Project, launch
 from projects.classification import configs, data, task, weights
@@ -13,7 +13,7 @@ PROJECT = Project(
     build=task.build,
     import_weights=weights.import_weights,
     takes_images=True,
-    harmless_keys=("data.download", *class_folders.HARMLESS_KEYS),
+    harmless_keys=("data.download", *datasets.HARMLESS_KEYS),
     inherited_keys=weights.INHERITED_KEYS,
     packed_suffixes=IMAGE_SUFFIXES,
 )

@@ -14,17 +14,19 @@ from core.data.packed import origin
 from projects.classification.preprocessing import Preprocessing, as_channels_first
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Images:
     """A `Source` of "image", uint8 [B, C, H, W], and "label", [B] or multi-hot [B, classes].
 
-    Its features can be cached (`core.features.Cacheable`).
+    Its features can be cached (`core.features.Cacheable`). `preprocessing` is set once the splits are known,
+    since the images' size follows from those.
     """
 
     images: FileList | np.ndarray
     labels: np.ndarray
     channels: int
-    preprocessing: Preprocessing
+    group_names: np.ndarray | None = None
+    preprocessing: Preprocessing = dataclasses.field(init=False)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -52,6 +54,9 @@ class Images:
 
     def class_labels(self) -> np.ndarray:
         return self.labels
+
+    def groups(self) -> np.ndarray | None:
+        return self.group_names
 
     def inputs(self) -> FileList | np.ndarray:
         return self.images

@@ -1,6 +1,6 @@
 """Trains and applies face recognition with InvReg: `python -m projects.invreg.main --help`."""
 
-from core.data import class_folders
+from core import datasets
 from core.data.images import IMAGE_SUFFIXES
 from core.launch import Project, launch
 from projects.invreg import configs, data, task, weights
@@ -13,7 +13,7 @@ PROJECT = Project(
     build=task.build,
     import_weights=weights.import_weights,
     takes_images=True,
-    harmless_keys=("head.sharded", *class_folders.HARMLESS_KEYS),
+    harmless_keys=("head.sharded", *datasets.HARMLESS_KEYS),
     predict_flags={"pairs": "A .bin or .txt file of pairs to score. --input may name its images' folder."},
     packed_suffixes=IMAGE_SUFFIXES,
 )

@@ -1,6 +1,6 @@
 """Pretrains, fine-tunes and applies ParallelFormer: `python -m projects.parallelformer.main --help`."""
 
-from core.data import class_folders
+from core import datasets
 from core.launch import Project, launch
 from projects.parallelformer import configs, data, task, weights
 from projects.parallelformer.clip_files import IN_ARCHIVE_SUFFIXES
@@ -24,7 +24,7 @@ PROJECT = Project(
         "model.qkv_bias",
     ),
     # If these change the clips or their labels, the data's fingerprint stops the resume.
-    harmless_keys=("data.axes", "data.first_label", *class_folders.HARMLESS_KEYS),
+    harmless_keys=("data.axes", "data.first_label", *datasets.HARMLESS_KEYS),
     packed_suffixes=IN_ARCHIVE_SUFFIXES,
 )
 

@@ -1,6 +1,6 @@
 """Pretrains, fine-tunes and applies ViPFormer: `python -m projects.vipformer.main --help`."""
 
-from core.data import class_folders
+from core import datasets
 from core.launch import Project, launch
 from projects.vipformer import configs, data, task, weights
 from projects.vipformer.shape_files import SHAPE_SUFFIXES
@@ -30,7 +30,7 @@ PROJECT = Project(
         "category": "Part segmentation: the shapes' category. By default the name of each one's folder.",
         "pictures": "Part segmentation: the pictures' folder. By default predictions/; none if empty.",
     },
-    harmless_keys=class_folders.HARMLESS_KEYS,
+    harmless_keys=datasets.HARMLESS_KEYS,
     packed_suffixes=SHAPE_SUFFIXES,
 )
 

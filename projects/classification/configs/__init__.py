@@ -3,7 +3,6 @@
 from typing import Any
 
 from ml_collections import ConfigDict
-from ml_collections.config_dict import placeholder
 
 from core import classify
 from core.backbones import is_pretrained
@@ -22,18 +21,6 @@ def defaults(**changes: Any) -> ConfigDict:
             ),
             "download": Key(False, "Fetches a standard set's missing files into data.root."),
             "holdout": Key(0.0, "The share of the training set that becomes val, if there is none."),
-            "table": Key("", "The table of labels under data.root, or several with commas. Empty: found."),
-            "file_column": Key("", "The table's column of files. Empty: a usual one, such as file or id."),
-            "label_columns": Key((), "The column of labels, or a 0/1 column for each class. Empty: found."),
-            "label_separator": Key(
-                "", "Between a cell's labels: a character, space, comma or none. Empty: found."
-            ),
-            "multi_label": Key(
-                placeholder(bool), "Whether an image may have several labels. Unset: as found."
-            ),
-            "group_column": Key(
-                "", "The column of groups, which a hold-out keeps whole. Empty: group, if any."
-            ),
             "image_size": Key(
                 0, "The side of the model's input. 0: a pretrained model's own, or the data's."
             ),

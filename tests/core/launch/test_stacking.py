@@ -52,7 +52,7 @@ def penalised(strength, **changes):
         return {"loss": Term(term.total + strength * model.head.weight.abs().sum(), term.size)}
 
     task = toy_task(loss=loss, norm=True, dropout=0.1, **changes)
-    return together.program_of(task, init_state(task), task.example_batch())
+    return stacking.program_of(task, init_state(task), task.example_batch())
 
 
 def test_programs_are_equal_only_if_the_states_hold_every_difference():

@@ -1,0 +1,152 @@
+"""Works out which columns of a table have the files, labels, splits and groups.
+
+A column goes by its key: see `core.data.tables.column_key`. `options` are the config's `data`.
+"""
+
+import logging
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ml_collections import ConfigDict
+
+from core.data import history
+from core.data.split_names import split_named
+from core.data.tables import Table, column_key
+from core.datasets.cells import FLAGS, UNCERTAIN, plain
+from core.errors import UserError, abridge
+
+_log = logging.getLogger(__name__)
+
+# The usual names. Of the files' columns, the first that a table has is taken.
+_FILE_COLUMNS = (
+    "file filename file_name filepath filepaths file_path path image image_path image_name image_id imageid "
+    "image_index img img_path img_name fname id id_code name"
+).split()
+_LABEL_COLUMNS = "label labels class classes class_name category tags target".split()
+_CLASS_NUMBER_COLUMNS = ("class_id", "classid", "label_id", "category_id")
+# From the widest to the narrowest: a patient's studies stay together if the patient's images do.
+_GROUPS = "patient subject participant person group case video lesion study slide".split()
+_GROUP_COLUMN = re.compile(rf"({'|'.join(_GROUPS)})[_.-]*(id|uid|no|nr|num|number|name|code|key|#)?\.?")
+SPLIT_FLAGS = {
+    "is_train": "train",
+    "is_training": "train",
+    "is_training_image": "train",
+    "is_val": "val",
+    "is_valid": "val",
+    "is_validation": "val",
+    "is_test": "test",
+}
+"""The 0/1 columns that put a row into a split."""
+CLASS_ORDER = "class_order"
+"""The column that marks a manifest.csv. One cell lists the classes, unless they are the labels, sorted."""
+FOLD = "fold"
+"""The column in which a manifest.csv marks the rows that are val only by `data.folds`."""
+
+
+class Columns(NamedTuple):
+    """The keys of a table's columns. Those that it lacks are empty.
+
+    Attributes:
+        labels: One column of labels, or a 0/1 column for each class.
+        split_flags: Those of `SPLIT_FLAGS`, in place of `split`.
+    """
+
+    file: str
+    labels: list[str]
+    split: str
+    split_flags: list[str]
+    group: str
+
+
+def file_keys(options: ConfigDict) -> list[str]:
+    """The keys that the column of files may have. They also identify a table's header line."""
+    return [column_key(options.file_column)] if options.file_column else _FILE_COLUMNS
+
+
+def usual_label_columns(keys: Sequence[str]) -> list[str]:
+    """Those with a name such as label. Class names are preferred to class numbers."""
+    named = [key for key in _LABEL_COLUMNS if key in keys]
+    return named or [key for key in _CLASS_NUMBER_COLUMNS if key in keys]
+
+
+def find_columns(table: Table, options: ConfigDict, labels: list[str] | None = None) -> Columns:
+    """Finds the columns, or raises a `UserError` that names the key to set.
+
+    Args:
+        labels: The keys of the label columns, if those are settled.
+    """
+    if CLASS_ORDER in table.names:  # The keys that name columns were for the table that it was made from.
+        return Columns("file", ["label"], "split", [], "group" if "group" in table.names else "")
+    file = next((key for key in file_keys(options) if key in table.names), "")
+    if not file:
+        raise UserError(f"{table.path} has no column of files with a usual name. Set data.file_column.")
+    if labels is None and options.label_columns:
+        labels = [_given(table, str(name)) for name in options.label_columns]
+    free = [key for key in table.names if key != file and key not in (labels or ())]
+    split = _given(table, options.split_column) if options.split_column else _split_column(table, free)
+    split_flags = [] if split or options.split_column else [key for key in SPLIT_FLAGS if key in free]
+    # pandas calls its row number "Unnamed: 0".
+    free = [key for key in free if key not in (split, *split_flags) and not key.startswith("unnamed")]
+    group = _given(table, options.group_column) if options.group_column else _group_column(free)
+    if labels is None:
+        labels = _label_columns(table, [key for key in free if key != group], options)
+    uses = {"files": [file], "labels": labels, "splits": [split, *split_flags], "groups": [group]}
+    found = [
+        f"{use} from {abridge([table.names[key] for key in keys if key], 8)}"
+        for use, keys in uses.items()
+        if any(keys)
+    ]
+    _log.info("%s, in %s: %s.", table.path, table.encoding, "; ".join(found))
+    return Columns(file, labels, split, split_flags, group)
+
+
+def has_other_columns(table: Table, found: Columns) -> bool:
+    """Whether any column is left that may have labels."""
+    taken = {found.split, found.group, *found.split_flags, *_FILE_COLUMNS}
+    return any(key not in taken and not key.startswith("unnamed") for key in table.names)
+
+
+def _given(table: Table, name: str) -> str:
+    if name == "none":
+        return ""
+    table.column(name)
+    return column_key(name)
+
+
+def _split_column(table: Table, keys: Sequence[str]) -> str:
+    """The column named split, or else one whose cells name splits, or ""."""
+    if "split" in keys:
+        return "split"
+    for key in sorted(keys, key=lambda key: key not in ("set", "subset")):
+        named = {split_named(cell) for cell in set(map(str, table.peek(key)))}
+        # With two splits named, any other cell is an error to report, rather than a sign of another column.
+        fewest = 1 if key in ("set", "subset") or None not in named else 2
+        if key not in _LABEL_COLUMNS and len(named - {None}) >= fewest:
+            return key
+    return ""
+
+
+def _group_column(keys: Sequence[str]) -> str:
+    if history.current().is_legacy:
+        return next((key for key in ("group", "group_id") if key in keys), "")
+    found = [(_GROUPS.index(match[1]), key) for key in keys if (match := _GROUP_COLUMN.fullmatch(key))]
+    return min(found)[1] if found else ""
+
+
+def _label_columns(table: Table, keys: Sequence[str], options: ConfigDict) -> list[str]:
+    """The one column with a usual name, or else the only candidate, or else those of 0 and 1."""
+    usual = usual_label_columns(keys)
+    candidates = [key for key in keys if key not in _FILE_COLUMNS]
+    if len(usual) == 1 or len(candidates) < 2:
+        return usual or candidates
+    cells = {key: set(map(plain, table.peek(key))) for key in candidates}
+    flags = [key for key in candidates if cells[key] <= {*FLAGS, *UNCERTAIN} and cells[key] != {""}]
+    has_uncertain = any(not cells[key] <= set(FLAGS) for key in flags)
+    # Such columns need data.uncertain_labels, and so are not taken for the labels unless the user agrees.
+    if flags == candidates or (len(flags) > 1 and not usual and (has_uncertain or options.uncertain_labels)):
+        return flags
+    raise UserError(
+        f"It is not clear which column of {table.path} has the labels: {abridge(list(table.names.values()), 12)}.\n"
+        "Set data.label_columns to that one or, for a 0/1 column for each class, to all of those."
+    )

@@ -1,0 +1,104 @@
+"""The Hugging Face hub's Parquet files, which hold each image's bytes beside its label."""
+
+import functools
+import io
+import json
+import logging
+import tarfile
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from core.data.archives import unpacked
+from core.data.cache import cached_folder, stamp
+from core.data.split_names import split_in_name
+from core.data.tables import open_parquet
+from core.datasets.scanning import Scan
+from core.errors import UserError
+
+_log = logging.getLogger(__name__)
+_ROWS_AT_ONCE = 64
+
+
+def with_embedded_files(scan: Scan) -> list[Path]:
+    """The Parquet files that hold the examples, if none lie beside them."""
+    if len(scan.files):
+        return []
+    paths = [scan.files.root / name for name in scan.others if name.lower().endswith(".parquet")]
+    return [path for path in paths if _file_columns(open_parquet(path))]
+
+
+def _file_columns(file: Any) -> list[str]:
+    """Those of raw bytes, or of the hub's {"bytes", "path"}."""
+    types = {field.name: str(field.type) for field in file.schema_arrow}
+    return [
+        name
+        for name, kind in types.items()
+        if kind.endswith("binary") or (kind.startswith("struct<") and "bytes:" in kind)
+    ]
+
+
+def converted(paths: Sequence[Path], root: Path, suffixes: Collection[str], cache_dir: str) -> Path:
+    """A folder with the embedded files, and a table of their other cells."""
+    write = functools.partial(_convert, paths, root, suffixes)
+    return unpacked(cached_folder(cache_dir, f"parquet-{stamp(paths)}", write), cache_dir, suffixes)
+
+
+def _convert(paths: Sequence[Path], root: Path, suffixes: Collection[str], folder: Path) -> None:
+    _log.info("Copying the files out of %d Parquet files, once.", len(paths))
+    splits = {
+        path: next(filter(None, map(split_in_name, path.relative_to(root).parts[::-1])), "") for path in paths
+    }
+    with tarfile.open(folder / "files.tar", "w") as archive, (folder / "labels.jsonl").open("w") as table:
+        for path, split in splits.items():
+            if not split and any(splits.values()):
+                raise UserError(
+                    f"{path} is named for none of train, val and test. Rename it, or leave it out with "
+                    f"data.ignore={path.name}."
+                )
+            for number, (content, suffix, cells) in enumerate(_rows(path)):
+                name = f"{path.relative_to(root).with_suffix('')}/{number:07d}{suffix if suffix in suffixes else '.png'}"
+                member = tarfile.TarInfo(name)
+                member.size = len(content)
+                archive.addfile(member, io.BytesIO(content))
+                row = (
+                    cells
+                    | {"file": name}
+                    | (
+                        {"split": split}
+                        if (split and split != "train") or len(set(splits.values())) > 1
+                        else {}
+                    )
+                )
+                table.write(json.dumps(row, default=str) + "\n")
+
+
+def _rows(path: Path) -> Iterator[tuple[bytes, str, dict[str, Any]]]:
+    """Each row's file, that file's suffix, and the other cells, with class names for class numbers."""
+    file = open_parquet(path)
+    column, *others = _file_columns(file)
+    if others:
+        raise UserError(
+            f"{path} has several columns of files: {column} and {' and '.join(others)}. Keep one."
+        )
+    try:
+        described = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
+        features = described.get("info", {}).get("features", {})
+        for batch in file.iter_batches(_ROWS_AT_ONCE):
+            for cells in batch.to_pylist():
+                stored = cells.pop(column)
+                stored = stored if isinstance(stored, dict) else {"bytes": stored}
+                named = {key: _named(cell, features.get(key)) for key, cell in cells.items()}
+                yield stored["bytes"] or b"", Path(stored.get("path") or "").suffix.lower(), named
+    except (OSError, ValueError, IndexError) as error:
+        raise UserError(f"Cannot read {path}: {error}") from error
+
+
+def _named(cell: Any, feature: Any) -> Any:
+    """A `ClassLabel`'s name, or a list of them. The hub writes −1 for a label that is withheld."""
+    if isinstance(cell, list):
+        inner = feature[0] if isinstance(feature, list) else (feature or {}).get("feature")
+        return [_named(each, inner) for each in cell]
+    if isinstance(cell, int) and isinstance(feature, dict) and "names" in feature:
+        return feature["names"][cell] if cell >= 0 else None
+    return cell

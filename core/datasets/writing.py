@@ -1,0 +1,82 @@
+"""Writes manifest.csv, which `data.table` takes back."""
+
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from core.data import Data, Source, packed
+from core.data.file_list import FileList
+from core.data.sampling import base_rows
+from core.datasets.columns import CLASS_ORDER, FOLD
+from core.datasets.labels import in_usual_order
+from core.paths import user_path
+from core.reporting.spreadsheets import csv_text
+from core.storage.atomic import replacing
+
+
+def write_manifest(path: Path, data: Data, options: ConfigDict) -> bool:
+    """Writes a row for each example of each split, and says whether the examples are files that allow that.
+
+    A source gives its `manifest_row(index)`, whose "file" is a path. Or else its `inputs()` are files, with
+    any `class_labels()` and `groups()`.
+    """
+    splits = data.listed or data.splits
+    bases = [base_rows(source)[0] for source in splits.values()]
+    has_files = (
+        hasattr(x, "manifest_row") or isinstance(getattr(x, "inputs", list)(), FileList) for x in bases
+    )
+    if data.generated or not all(has_files):
+        return False
+    root = user_path(options.root)
+    classes = data.spec.get("classes", [])
+    header = dict.fromkeys(["file", "label", "split"])
+    used: set[str] = set()
+    for source in splits.values():
+        for row in _rows(source, classes):
+            header |= dict.fromkeys(row)
+            used.add(row.get("label", ""))
+    if "fold" in data.spec:
+        header[FOLD] = None
+    is_usual = classes == in_usual_order(used - {""}, by_value=True) and not any(
+        x.startswith("[") for x in classes
+    )
+    extra = {CLASS_ORDER: "" if is_usual or not classes else json.dumps(classes, ensure_ascii=False)}
+    with (
+        replacing(path) as draft,
+        draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        file.write(csv_text([[*header, CLASS_ORDER]]))
+        for split, source in splits.items():
+            marks = {"split": split} | (
+                {FOLD: data.spec["fold"]} if split == "val" and FOLD in header else {}
+            )
+            for row in _rows(source, classes):
+                cells = marks | row | {"file": _relative(str(row["file"]), root)} | extra
+                file.write(csv_text([[cells.get(name, "") for name in (*header, CLASS_ORDER)]]))
+                extra = {}
+    return True
+
+
+def _rows(source: Source, classes: list[str]) -> Iterator[dict[str, Any]]:
+    base, indices = base_rows(source)
+    if hasattr(base, "manifest_row"):
+        yield from map(base.manifest_row, indices.tolist())
+        return
+    labels = base.class_labels() if hasattr(base, "class_labels") else np.full(len(base), -1)
+    groups = base.groups() if hasattr(base, "groups") else None
+    for index, file in zip(indices.tolist(), base.inputs().take(indices).paths(), strict=True):
+        if labels.ndim == 2:
+            label = json.dumps([classes[x] for x in np.flatnonzero(labels[index])], ensure_ascii=False)
+        else:
+            label = classes[labels[index]] if classes and labels[index] >= 0 else ""
+        yield {"file": file, "label": label} | ({} if groups is None else {"group": groups[index]})
+
+
+def _relative(file: str, root: Path) -> str:
+    """A file's path from `data.root` or, if that is packed, from the top of its archives."""
+    return packed.path_in_cache(file) or os.path.relpath(file, root)
