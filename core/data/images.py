@@ -96,6 +96,12 @@ def image_size(path: Path, *, upright: bool = True) -> tuple[int, int]:
         return image.height, image.width
 
 
+def is_turned(path: Path) -> bool:
+    """Whether a viewer turns or mirrors the stored pixels, as the file's EXIF says."""
+    with _opened(path, "") as image:
+        return _orientation(image) in (*_TRANSPOSED, *_FLIPPED_AXES)
+
+
 def encode_png(pixels: np.ndarray) -> bytes:
     """A PNG file of uint8 pixels [H, W] or [H, W, C]."""
     from PIL import Image

@@ -139,7 +139,7 @@ def _add(
                 raise UserError(f"{table.where(row, key)} is empty.")
         group = table.column(found.group)[row] if found.group and options.group_column != "none" else None
         group = cells.text_of(group) if history.current().is_legacy else cells.plain(group)
-        own_split = _split_of_row(table, row, found) or split
+        own_split = split_of_row(table, row, found) or split
         if is_manifest and options.get("folds") and FOLD in table.names and table.column(FOLD)[row]:
             own_split = "train"
         listing.files.append(cells.text_of(file))
@@ -168,7 +168,7 @@ def _labels(listing: Listing, table: Table, found: Columns, options: ConfigDict)
     return labels
 
 
-def _split_of_row(table: Table, row: int, found: Columns) -> str:
+def split_of_row(table: Table, row: int, found: Columns) -> str:
     """The split that a row's cells give, or "" if the table has no such column."""
     if found.split:
         cell = table.column(found.split)[row]

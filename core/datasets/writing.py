@@ -23,7 +23,7 @@ def write_manifest(path: Path, data: Data, options: ConfigDict) -> bool:
     """Writes a row for each example of each split, and says whether the examples are files that allow that.
 
     A source gives its `manifest_row(index)`, whose "file" is a path. Or else its `inputs()` are files, with
-    any `class_labels()` and `groups()`.
+    any `class_labels()` and `groups()`. The file, and any other `Path`, is written relative to `data.root`.
     """
     splits = data.listed or data.splits
     bases = [base_rows(source)[0] for source in splits.values()]
@@ -56,7 +56,8 @@ def write_manifest(path: Path, data: Data, options: ConfigDict) -> bool:
                 {FOLD: data.spec["fold"]} if split == "val" and FOLD in header else {}
             )
             for row in _rows(source, classes):
-                cells = marks | row | {"file": _relative(str(row["file"]), root)} | extra
+                paths = {name: x for name, x in row.items() if name == "file" or isinstance(x, Path)}
+                cells = marks | row | {name: _relative(str(x), root) for name, x in paths.items()} | extra
                 file.write(csv_text([[cells.get(name, "") for name in (*header, CLASS_ORDER)]]))
                 extra = {}
     return True
