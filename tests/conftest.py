@@ -106,6 +106,15 @@ class LogCapture(logging.Handler):
 
 
 @pytest.fixture
+def released():
+    """The folder with the record of each release, or skips the test."""
+    path = ROOT / os.environ.get("RELEASED", "../shared/released")
+    if not path.exists():
+        pytest.skip("there is no $RELEASED")
+    return path
+
+
+@pytest.fixture
 def real_data():
     """Finds a data set made by others, or skips the test."""
 

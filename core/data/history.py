@@ -8,7 +8,8 @@ import contextlib
 import contextvars
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -32,6 +33,7 @@ class History:
         is_legacy: Whether the run was stored by a release that split data by position, and only warned of
             what is now refused. It goes on as it began.
         recognises: For weights without a record: whether some files look like their training set.
+        spec: The one that was saved with the run or the weights.
         has_held_out: Is set when a hold-out is drawn.
     """
 
@@ -40,6 +42,7 @@ class History:
     overlap: str = "none"
     is_legacy: bool = False
     recognises: Callable[[FileList], bool] | None = None
+    spec: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     has_held_out: bool = False
 
     @property

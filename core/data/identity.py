@@ -42,6 +42,11 @@ def of_names(names: Iterable[str]) -> np.ndarray:
     return _hashed(b"name:" + name.encode(errors="backslashreplace") for name in names)
 
 
+def of_contents(contents: Iterable[bytes]) -> np.ndarray:
+    """The identities that files with these bytes would have."""
+    return _hashed(contents)
+
+
 def of_rows(array: np.ndarray) -> np.ndarray:
     """The identities of an array's rows."""
 

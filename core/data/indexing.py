@@ -17,7 +17,7 @@ from core.data import history, packed
 from core.data.folders import is_clutter
 from core.data.members import Member
 from core.data.packed import Encoding, Place
-from core.data.split_names import split_named
+from core.data.split_names import GROUP_FOLDER, split_named
 from core.errors import UserError
 
 _LABEL_SUFFIXES = ("cls", "class", "label")
@@ -93,7 +93,7 @@ class Indexer:
             self._add_sample(sample, label, prefix_of)
             if label not in (None, _NO_LABEL):
                 labelled_key = sample.key
-            elif sample.examples and not sample.is_in_folder:
+            elif sample.examples and not (sample.is_in_folder and (label or history.current().is_legacy)):
                 unlabelled_key = sample.key
         if labelled_key is not None and unlabelled_key is not None:
             raise UserError(f"In {archive}, {labelled_key} has a label but {unlabelled_key} has none.")
@@ -191,7 +191,7 @@ class Indexer:
 def _label_of(sample: _Sample, archive: Path) -> str | None:
     """A WebDataset sample's label, as the name of a class folder."""
     try:
-        value = _stored_labels(sample)[0]
+        value = _stored_labels(sample, archive)[0]
     except IndexError:
         return None
     except ValueError as error:
@@ -206,7 +206,7 @@ def _label_of(sample: _Sample, archive: Path) -> str | None:
     return label
 
 
-def _stored_labels(sample: _Sample) -> list[object]:
+def _stored_labels(sample: _Sample, archive: Path) -> list[object]:
     """What the sample's label files hold, or else the label fields of its .json, in order of preference."""
     by_suffix = {}
     for name, content in sample.sidecars.items():
@@ -214,7 +214,9 @@ def _stored_labels(sample: _Sample) -> list[object]:
     label_files = [by_suffix[suffix] for suffix in _LABEL_SUFFIXES if suffix in by_suffix]
     if label_files:
         return [content.decode().strip() for content in label_files]
-    if "json" not in by_suffix or (sample.is_in_folder and history.current().is_legacy):
+    # A zip file is no shard: a .json in one of its folders is a sidecar, like one on disk.
+    is_sidecar = sample.is_in_folder and (archive.suffix.lower() == ".zip" or history.current().is_legacy)
+    if "json" not in by_suffix or is_sidecar:
         return []
     fields = json.loads(by_suffix["json"])
     if not isinstance(fields, dict):
@@ -226,10 +228,14 @@ def _in_class_folder(name: str, label: str | None) -> str:
     """An example's path with its label as a folder, below any split folder."""
     if label in (None, _NO_LABEL):
         return name
-    first, _, rest = name.partition("/")
-    split, key = (f"{first}/", rest) if rest and split_named(first) else ("", name)
-    # The key's own folders are no classes. They become part of the file's name.
-    return f"{split}{label}/{key if history.current().is_legacy else key.replace('/', '__')}"
+    *folders, file = name.split("/")
+    split = [folders.pop(0)] if folders and split_named(folders[0]) else []
+    if not history.current().is_legacy:
+        # The key's other folders are no classes. They become part of the file's name.
+        split += [folder for folder in folders if split_named(folder)]
+        file = "__".join([*folders, file])
+        folders = list(filter(GROUP_FOLDER.fullmatch, folders))
+    return "/".join([*split, str(label), *folders, file])
 
 
 def _joined(prefix: str, name: str) -> str:

@@ -81,7 +81,7 @@ def check_groups(
         seen = list(itertools.compress(ordered, past.was_trained_on_groups(identity.of_names(ordered))))
         if seen:
             history.refuse(
-                f"The weights were trained on {len(seen)} of the {kind} in {split}: {abridge(seen)}.\n{advice}"
+                f"The weights were trained on {len(seen)} {kind} of {split}: {abridge(seen)}.\n{advice}"
             )
 
 

@@ -15,8 +15,7 @@ from core.data.packed import Encoding, Place
 _ZIP_ENCODINGS = {zipfile.ZIP_STORED: Encoding.ZIP_STORED, zipfile.ZIP_DEFLATED: Encoding.ZIP_DEFLATED}
 _ZIP_ENCRYPTED_FLAG = 0x1
 _ZIP_UTF8_FLAG = 0x800
-# tar pads to a whole record, which is 10 KiB unless it is told otherwise.
-_LONGEST_TAR_ENDING = 2 * tarfile.BLOCKSIZE + tarfile.RECORDSIZE
+_TAR_END_BYTES = 2 * tarfile.BLOCKSIZE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +90,8 @@ def _tar_members(archive: Path) -> Iterator[Member]:
         ending = tar.fileobj.read(2**20)
         if not ending or ending.strip(b"\0"):
             raise EOFError("it is damaged or cut short")
-        if len(ending) > _LONGEST_TAR_ENDING:
+        padding = -(tar.offset + _TAR_END_BYTES) % tarfile.RECORDSIZE
+        if len(ending) > _TAR_END_BYTES + padding:
             history.refuse(
                 f"{archive} ends in more zeros than a tar file has, as an unfinished download does. Fetch it "
                 "again or, if it is whole, unpack it."

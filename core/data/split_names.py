@@ -1,4 +1,4 @@
-"""Which names of files and folders stand for the training, validation and test splits."""
+"""Which names of files and folders stand for the splits, and for groups such as patients."""
 
 import re
 from collections.abc import Iterable
@@ -8,6 +8,7 @@ SPLIT_ALIASES = {
     "val": ("val", "valid", "validation", "dev", "eval"),
     "test": ("test", "testing"),
 }
+GROUP_FOLDER = re.compile(r"(patient|subject|participant|person|case|video)[ _-]*(id)?[ _-]*\w?\d.*", re.I)
 
 
 def split_named(name: str) -> str | None:

@@ -172,7 +172,7 @@ def read_table(path: Path, landmarks: Collection[str], encoding: str = "") -> Ta
     """A delimited table, a JSON Lines file, a JSON list of objects, or a Parquet file, by its suffix.
 
     Args:
-        landmarks: Column keys of which a delimited table's header has at least one. Lines above it are titles.
+        landmarks: Column keys of which a header has at least one. Lines above it are titles.
         encoding: `data.encoding`.
     """
     if path.suffix.lower() == ".parquet":

@@ -13,12 +13,11 @@ from ml_collections import ConfigDict
 
 from core.data import history
 from core.data.folders import composed, subfolders
-from core.data.split_names import split_in_name, split_named, splits_among, words_of
+from core.data.split_names import GROUP_FOLDER, split_in_name, split_named, splits_among, words_of
 from core.datasets.manifest import SPLITS, Row
 from core.datasets.scanning import Scan
 from core.errors import UserError, abridge
 
-_GROUP_FOLDER = re.compile(r"(patient|subject|participant|person|case|video)[ _-]*(id)?[ _-]*\w?\d.*", re.I)
 _PART_NAME = re.compile(r"(?<![a-z])(part|images?|imgs?|batch|chunk|shard|fold)[ _-]*\d+", re.I)
 _IMAGE_FOLDERS = {"images", "image", "imgs", "img", "jpegimages"}
 _ANNOTATION_FOLDERS = {"masks", "mask", "labels", "label", "annotations", "gt", "ground_truth"}
@@ -31,6 +30,7 @@ def read_folders(scan: Scan, options: ConfigDict, known: Sequence[str], kind: st
         options: The config's `data`.
         known: The class names of any trained weights.
         kind: What messages call the labels. Folders of "identities" may be named like people, or be empty.
+            At a deeper `label_level` an identity's label includes the folders above it, as in east/ann.
     """
     root = scan.files.root
     splits, paths = take_out_splits(
@@ -59,7 +59,8 @@ def read_folders(scan: Scan, options: ConfigDict, known: Sequence[str], kind: st
         elif split and not options.any_class_name:
             _check_inner_splits(root, folder, split, below[1:])
         group = group_in([name for name in path if name not in below[:1]], options)
-        rows.append(Row((below[0],) if below else None, split, group))
+        outer = path[skipped[split] :][: level - 1] if kind == "identities" else []
+        rows.append(Row(("/".join([*outer, below[0]]),) if below else None, split, group))
     if kind == "classes":
         _check_no_empty_class(scan, rows, leading)
     return rows
@@ -93,7 +94,7 @@ def group_in(path: Sequence[str], options: ConfigDict) -> str:
     """The first folder with a name such as patient007 or video_12."""
     if options.group_column == "none" or history.current().is_legacy:
         return ""
-    return next((name.casefold() for name in path if _GROUP_FOLDER.fullmatch(name)), "")
+    return next((name.casefold() for name in path if GROUP_FOLDER.fullmatch(name)), "")
 
 
 def _wrapper_depth(paths: Sequence[list[str]], classes: Collection[str]) -> int:
@@ -139,12 +140,15 @@ def _check_classes(
             f"{root} has {abridge(sorted(children))} in place of {kind}. {odd}, so the labels are missing.\n"
             f"If these are the {kind}, set data.any_class_name."
         )
-    below = [name for names in children.values() for name in names if not _GROUP_FOLDER.fullmatch(name)]
+    below = [name for names in children.values() for name in names]
+    if kind == "classes":  # A folder such as person_7 is a group within a class, but may be an identity.
+        below = [name for name in below if not GROUP_FOLDER.fullmatch(name)]
     recurring = len(set(below)) < len(below)
     is_nested = all(len(path) > 1 for path in paths) or recurring
     if not options.label_level and is_nested and len(below) > sum(map(bool, children.values())):
         history.refuse(
-            f"The folders of {root}, {abridge(sorted(children))}, hold more folders: {abridge(sorted(set(below)))}.\n"
+            f"The folders of {root}, {abridge(sorted(children))}, hold more folders: "
+            f"{abridge(sorted(set(below)))}.\n"
             f"If those are the {kind}, set data.label_level=2. If the outer ones are, set data.label_level=1."
         )
 
@@ -190,7 +194,7 @@ def are_no_classes(paths: Sequence[list[str]]) -> bool:
     """Whether the first folders in which the paths differ are such parts, or are named for groups."""
     depth = _wrapper_depth(paths, ())
     names = {path[depth] for path in paths if len(path) > depth}
-    return are_parts(names) or all(map(_GROUP_FOLDER.fullmatch, names))
+    return are_parts(names) or all(map(GROUP_FOLDER.fullmatch, names))
 
 
 def _check_no_empty_class(scan: Scan, rows: Sequence[Row], split: str) -> None:

@@ -41,6 +41,7 @@ def flag(table: Table, row: int, key: str) -> bool:
 
 def read_flag_columns(table: Table, keys: Sequence[str], uncertain: str) -> Labels:
     """Reads a 0/1 column for each class. `uncertain` is `data.uncertain_labels`."""
+    names = [table.names[key] for key in keys]
 
     def is_positive(row: int, key: str) -> bool:
         cell = plain(table.column(key)[row])
@@ -48,9 +49,9 @@ def read_flag_columns(table: Table, keys: Sequence[str], uncertain: str) -> Labe
             return flag(table, row, key)
         if not uncertain:
             raise UserError(
-                f"{table.where(row, key)} is {cell or 'empty'}. If {abridge([table.names[key] for key in keys], 8)} "
-                "are the classes, set data.uncertain_labels to negative or positive: that is what −1 then "
-                "means, and an empty cell is negative. If they are not, set data.label_columns."
+                f"{table.where(row, key)} is {cell or 'empty'}. If {abridge(names, 8)} are the classes, set "
+                "data.uncertain_labels to negative or positive: that is what −1 then means, and an empty "
+                "cell is negative. If they are not, set data.label_columns."
             )
         return cell == "-1" and uncertain == "positive"
 

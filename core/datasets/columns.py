@@ -146,7 +146,8 @@ def _label_columns(table: Table, keys: Sequence[str], options: ConfigDict) -> li
     # Such columns need data.uncertain_labels, and so are not taken for the labels unless the user agrees.
     if flags == candidates or (len(flags) > 1 and not usual and (has_uncertain or options.uncertain_labels)):
         return flags
+    names = abridge(list(table.names.values()), 12)
     raise UserError(
-        f"It is not clear which column of {table.path} has the labels: {abridge(list(table.names.values()), 12)}.\n"
+        f"It is not clear which column of {table.path} has the labels: {names}.\n"
         "Set data.label_columns to that one or, for a 0/1 column for each class, to all of those."
     )

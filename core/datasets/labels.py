@@ -45,8 +45,9 @@ def respelt(rows: Sequence[Row], options: ConfigDict, known: Sequence[str]) -> l
         alike[re.sub(r"[\s_-]+", " ", re.sub(r"^0+(?=\d+$)", "", cleaned(name).casefold()))].append(name)
     variants = [names for names in alike.values() if len(names) > 1 and not set(names) <= set(known)]
     if variants and not options.label_spelling:
+        listed = abridge([" and ".join(names) for names in variants])
         history.refuse(
-            f"These labels may be one class or several: {abridge([' and '.join(names) for names in variants])}.\n"
+            f"These labels may be one class or several: {listed}.\n"
             "Set data.label_spelling to merge for one, or to keep for several."
         )
     if options.label_spelling == "merge":
@@ -111,12 +112,10 @@ def classes_of_weights(known: Sequence[str], present: Sequence[str], order: Sequ
     """
     if set(present) <= set(known) or list(known) != numbered(len(known)):
         return list(known)
-    given = [str(name) for name in order]
+    given = list(dict.fromkeys(map(str, order)))
     if given and given != ["sorted"]:
-        if len(set(given)) != len(known):
-            raise UserError(
-                f"data.class_order names {len(set(given))} classes, for the weights' {len(known)}."
-            )
+        if len(given) != len(known):
+            raise UserError(f"data.class_order names {len(given)} classes, and not {len(known)}.")
         return given
     if len(present) != len(known):
         return list(known)

@@ -57,19 +57,11 @@ def _convert(paths: Sequence[Path], root: Path, suffixes: Collection[str], folde
                     f"data.ignore={path.name}."
                 )
             for number, (content, suffix, cells) in enumerate(_rows(path)):
-                name = f"{path.relative_to(root).with_suffix('')}/{number:07d}{suffix if suffix in suffixes else '.png'}"
-                member = tarfile.TarInfo(name)
+                shard = path.relative_to(root).with_suffix("")
+                member = tarfile.TarInfo(f"{shard}/{number:07d}{suffix if suffix in suffixes else '.png'}")
                 member.size = len(content)
                 archive.addfile(member, io.BytesIO(content))
-                row = (
-                    cells
-                    | {"file": name}
-                    | (
-                        {"split": split}
-                        if (split and split != "train") or len(set(splits.values())) > 1
-                        else {}
-                    )
-                )
+                row = cells | {"file": member.name} | ({"split": split} if split else {})
                 table.write(json.dumps(row, default=str) + "\n")
 
 

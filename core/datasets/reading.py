@@ -3,6 +3,7 @@
 A layout gives rows, and for each file the index of its row. `_numbered` does the rest for all layouts.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -65,6 +66,8 @@ def read_manifest(
     multi_label: bool | None = None,
     ignore: Sequence[str] = (),
     flat_splits: Listing | None = None,
+    scan: Scan | None = None,
+    keep_unlabelled: bool = False,
 ) -> Manifest:
     """The examples under `root`. Those without a label are kept, with the label −1, unless they have several.
 
@@ -77,29 +80,33 @@ def read_manifest(
         multi_label: Whether those weights give several labels.
         ignore: Patterns like those of `data.ignore`, for files that the caller knows.
         flat_splits: Labels for a val/ or test/ without class folders, from a list that the caller knows.
+        scan: That of `root`, from a caller that must look into files to tell examples from others.
+        keep_unlabelled: Keeps a scored split that has no labels, and a table's rows that have none.
     """
     ignore = [*options.ignore, *ignore]
-    scan = scanning.scan(root, suffixes, ignore)
+    scan = scan or scanning.scan(root, suffixes, ignore)
     embedded = parquet.with_embedded_files(scan)
     if embedded:
         root = parquet.converted(embedded, root, suffixes, options.cache_dir)
         scan = scanning.scan(root, suffixes, ignore)
     tables = by_table.find_tables(root, scan.others, options)
     lists_examples = bool(embedded) or _lists_the_examples(scan, tables, options)
+    if not lists_examples:  # A table of a split that has no folder is a list like any other.
+        splits = {"", "train", *by_folder.take_out_splits([name.split("/") for name in scan.folders])[0]}
+        tables = [table for table in tables if by_table.split_of(root, table) in splits]
+    unused = [name for name in scan.others if all(table.path != root / name for table in tables)]
     if lists_examples:
         screen.layout = f"files in {root}, listed by {' and '.join(table.path.name for table in tables)}"
         layout = _from_tables(scan, tables, options, screen, known, kind, multi_label)
     else:
         screen.layout = f"a folder for each of the {kind} in {root}"
-        layout, tables = _from_folders(scan, tables, options, known, kind, flat_splits)
-
-    used = {table.path for table in tables}
-    unused = [name for name in scan.others if root / name not in used]
+        scanning.check_no_lists(scan.files, unused)
+        layout = _from_folders(scan, tables, options, known, kind, flat_splits)
     has_splits = any(row.split for row in layout.rows)
-    if not options.table and not (lists_examples and has_splits):
-        scanning.check_no_lists(layout.files, [name for name in unused if "submission" not in name.lower()])
+    if lists_examples and not (has_splits or options.table):
+        scanning.check_no_lists(layout.files, unused)
     screen.pass_over("files of other kinds", (f"{root}/{name}" for name in unused))
-    manifest = _numbered(layout, options, screen, known, kind)
+    manifest = _numbered(layout, options, screen, known, kind, keep_unlabelled)
     listed_by = tuple(table.path for table in tables) if lists_examples else ()
     return dataclasses.replace(manifest, has_splits=has_splits, tables=listed_by)
 
@@ -131,10 +138,15 @@ def _lists_the_examples(scan: Scan, tables: Sequence[Table], options: ConfigDict
     name = table.path.relative_to(root)
     if not plain.labels and columns.has_other_columns(table, plain):
         raise UserError(
-            f"Either {table.path} or the folders may have the labels.\nFor the table's, set data.table={name}. "
-            "For the folders' names, set data.label_level=1."
+            f"Either {table.path} or the folders may have the labels.\n"
+            f"For the table's, set data.table={name}. For the folders' names, set data.label_level=1."
         )
-    if plain.labels and _contradicts_the_folders(scan, table, plain):
+    pairs = _folders_and_labels(scan, table, plain) if plain.labels else set()
+    if (
+        len({folders for folders, _ in pairs}) == 1
+    ):  # It lists one folder, and the others hold something else.
+        return True
+    if plain.labels and not (pairs and _agree(pairs)):
         raise UserError(
             f"The labels in {table.path} do not agree with the folders that the files are in.\n"
             f"For the table's labels, set data.table={name}. For the folders' names, set data.label_level=1."
@@ -142,25 +154,30 @@ def _lists_the_examples(scan: Scan, tables: Sequence[Table], options: ConfigDict
     return adds_to_folders
 
 
-def _contradicts_the_folders(scan: Scan, table: Table, found: columns.Columns) -> bool:
-    """Whether no level of folders divides the training files as the table's labels do."""
+def _folders_and_labels(scan: Scan, table: Table, found: columns.Columns) -> set[tuple[tuple[str, ...], str]]:
+    """The pairs that occur in the table. A first folder that names a split is left out."""
     index = FileIndex(scan.files.root, scan.files.names())
+    files, cells = table.column(found.file), table.column(found.labels[0])
     pairs = set()
-    for row, (file, label) in enumerate(
-        zip(table.column(found.file), table.column(found.labels[0]), strict=True)
-    ):
-        try:
-            path = index.find(table.where(row, found.file), str(file), split="train")
-        except UserError:
-            return True
-        if label is not None and (folders := tuple(x for x in path.split("/")[:-1] if not split_in_name(x))):
-            pairs.add((folders, labels.cleaned(str(label))))
+    for row, (file, label) in enumerate(zip(files, cells, strict=True)):
+        with contextlib.suppress(UserError):  # If the table is used, its missing files are named then.
+            *folders, _ = index.find(table.where(row), str(file), split="train").split("/")
+            folders = [
+                name for depth, name in enumerate(folders) if depth or not split_in_name(name)
+            ] or folders
+            if label is not None:
+                pairs.add((tuple(folders), labels.cleaned(str(label))))
+    return pairs
+
+
+def _agree(pairs: set[tuple[tuple[str, ...], str]]) -> bool:
+    """Whether some level of folders divides the files as their labels do."""
     label_count = len({label for _, label in pairs})
-    for level in range(min((len(folders) for folders, _ in pairs), default=0)):
+    for level in range(min(len(folders) for folders, _ in pairs)):
         at_level = {(folders[level], label) for folders, label in pairs}
         if len(at_level) == len({folder for folder, _ in at_level}) == label_count:
-            return False
-    return bool(pairs)
+            return True
+    return False
 
 
 def _from_folders(
@@ -170,8 +187,8 @@ def _from_folders(
     known: Sequence[str],
     kind: str,
     flat_splits: Listing | None,
-) -> tuple[_Layout, list[Table]]:
-    """The layout, and the tables that agree with it or label its flat splits."""
+) -> _Layout:
+    """The tables agree with the folders, or label a val/ or test/ that has no class folders."""
     root = scan.files.root
     rows = by_folder.read_folders(scan, options, known, kind)
     flat = {"val", "test"} & {row.split for row in rows} - {row.split for row in rows if row.labels}
@@ -186,10 +203,7 @@ def _from_folders(
             own = candidates[index.rows[file]]
             rows.append(row._replace(split=rows[row_of[own]].split))
             row_of[own] = len(rows) - 1
-    # A table of a split that has folders of its own adds nothing to them.
-    splits = {"", "train", *(row.split for row in rows)}
-    used = [table for table in tables if by_table.split_of(root, table) in splits]
-    return _Layout(scan.files, row_of, rows, Listing()), used
+    return _Layout(scan.files, row_of, rows, Listing())
 
 
 def _from_tables(
@@ -267,7 +281,7 @@ def _located(
 
 
 def _numbered(
-    layout: _Layout, options: ConfigDict, screen: Screen, known: Sequence[str], kind: str
+    layout: _Layout, options: ConfigDict, screen: Screen, known: Sequence[str], kind: str, keep_unlabelled: bool
 ) -> Manifest:
     listing = layout.listing
     rows = [row._replace(split=row.split or "train") for row in labels.respelt(layout.rows, options, known)]
@@ -280,7 +294,7 @@ def _numbered(
         scored = [rows[number] for number in own]
         may_be_filled = split == "test" and all(row.origin for row in scored) and not listing.is_manifest
         if has_labels and labels.are_withheld(scored, options, known, may_be_filled=may_be_filled):
-            is_kept[own] = False
+            is_kept[own] = keep_unlabelled and not labels.names_in(scored)
     left_out = layout.files.where(~is_kept[layout.row_of]).paths() if not is_kept.all() else ()
     screen.pass_over("files whose labels are missing or withheld", left_out, "--mode=predict can label them.")
 
@@ -294,8 +308,8 @@ def _numbered(
             numbers[number, [index_of[name] for name in row.labels or ()]] = 1
         elif row.labels:
             numbers[number] = index_of[row.labels[0]]
-        elif has_labels and row.origin and not listing.is_manifest:
-            raise UserError(f"{row.origin} has no label. Give it one, or remove the row.")
+        elif has_labels and row.origin and not (listing.is_manifest or keep_unlabelled):
+            raise UserError(f"{row.origin} is empty. Give the example a label, or remove its row.")
     splits = np.array([SPLITS.index(row.split) for row in rows], np.int8)
     groups = (
         np.array([row.group for row in rows], object)[layout.row_of]
@@ -314,8 +328,8 @@ def _classes(
     missing = labels.placeholders(present, options, known)
     if missing:
         history.refuse(
-            f"The labels in {root} include {abridge(missing)}, which may mean no label. Remove those examples "
-            "or, if that is a class, set data.any_class_name."
+            f"The labels in {root} include {abridge(missing)}, which may mean no label.\n"
+            "Remove those examples or, if that is a class, set data.any_class_name."
         )
     training = [row for row in rows if row.split == "train"]
     order = [name if name in present else labels.cleaned(name) for name in listing.class_order]
@@ -334,9 +348,9 @@ def _classes(
     else:
         allowed = present
     for row in rows:
-        unknown = [name for name in row.labels or () if name not in allowed]
-        if unknown:
-            refusal = f"{row.origin or root}: {unknown[0]!r} is not among the training classes, {abridge(sorted(allowed), 10)}."
+        for name in set(row.labels or ()) - allowed:
+            listed = abridge(sorted(allowed), 10)
+            refusal = f"{row.origin or root}: {name!r} is not among the training classes, {listed}."
             if known:
                 raise UserError(refusal)
             history.refuse(refusal)

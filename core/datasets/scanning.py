@@ -29,7 +29,7 @@ _TEXT_SUFFIXES = (
     ".yaml",
 )
 _BINARY_SUFFIXES = (".mat", ".xlsx", ".xls", ".ods", ".parquet", ".pkl")
-_NOTES = ("readme", "license", "licence", "citation")
+_NOTES = ("readme", "license", "licence", "citation", "sample_submission", "samplesubmission")
 _MOST_LISTS_READ = 100
 _BYTES_READ = 2**20
 _PATH_IN_TEXT = re.compile(r"""[^\s,;"'|<>=:\[\]{}]+""")
@@ -49,6 +49,12 @@ class Scan(NamedTuple):
     folder_of: np.ndarray
     others: list[str]
     is_ignored: Callable[[str], object]
+
+    def where(self, kept: np.ndarray) -> "Scan":
+        """Only the examples for which `kept` [N] is true, and their folders."""
+        used, folder_of = np.unique(self.folder_of[kept], return_inverse=True)
+        folders = [self.folders[number] for number in used.tolist()]
+        return self._replace(files=self.files.where(kept), folders=folders, folder_of=folder_of)
 
 
 def ignoring(patterns: Iterable[object]) -> Callable[[str], object]:

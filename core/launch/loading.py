@@ -30,7 +30,7 @@ def training_data(job: Job) -> tuple[Data, str]:
     if not job.config.init.weights:
         return _load(job, job.config, None, History(), None), ""
     weights = job.read_weights(job.config.init.weights)
-    past = dataclasses.replace(_history_of(job, weights), is_legacy=False)
+    past = dataclasses.replace(_history_of(job, weights), is_legacy=False, spec=weights.spec)
     data = _load(job, job.config, None, past, None)
     _check_hold_out(job, weights, data, past)
     return data, past.record
@@ -48,6 +48,7 @@ def data_for(job: Job, weights: Weights, *, to_score: bool) -> Data:
 def _load(job: Job, config: ConfigDict, spec: Spec | None, past: History, saved_spec: Spec | None) -> Data:
     """Each node's first process builds its caches. `saved_spec` describes the pretrained backbones."""
     past.overlap = config.data.overlap
+    past.spec = saved_spec or past.spec
     with node_leader_first(), remembering(saved_spec), following(past):
         data = job.project.load_data(config, spec)
         if data.generated or data.benchmark or data.is_separated:
@@ -155,7 +156,7 @@ def _fingerprint_entries(data: Data, version: int) -> Header:
 
 
 def data_difference(saved: Header, data: Data, now: Header | None = None) -> str:
-    """How the data differs from what a file was saved with; "" if not. `now` is its `data_header`, if known."""
+    """How the data differs from what a file was saved with, or "". `now` is its `data_header`."""
     keys = fingerprints.renamed(saved["spec"], data.spec)
     if keys:
         return f"its {' and '.join(keys)} differ"
@@ -166,4 +167,7 @@ def data_difference(saved: Header, data: Data, now: Header | None = None) -> str
         now = _fingerprint_entries(data, version)
     if saved["fingerprint"] != now["fingerprint"]:
         return f"fingerprint {saved['fingerprint']} then, {now['fingerprint']} now"
+    # The fingerprint reads only a sample of a large set, and the record all of it.
+    if saved.get("trained_on") != now.get("trained_on", saved.get("trained_on")):
+        return "some training examples have other content"
     return ""

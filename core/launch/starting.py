@@ -40,14 +40,12 @@ def make_header(job: Job, task: Task, data: Data, earlier_record: str) -> Header
 
 
 def check_duration(job: Job, task: Task, data: Data) -> None:
-    """Speaks up if the task would not keep to the config's length or patience."""
+    """Refuses a task that would not keep to the config's length or patience."""
     config = job.config
     recipe = task.recipe
     for name in ("steps", "patience"):
-        if config.train[name] and not getattr(recipe, name):
-            _log.warning(
-                "train.%s is set, but the task's Recipe lacks it. Recipe.from_config passes it on.", name
-            )
+        if config.train[name] and not getattr(recipe, name) and not job.held.has_trained:
+            raise UserError(f"train.{name} is set, but the task's Recipe lacks it. Use Recipe.from_config.")
     scoring.check_patience(task, data, evaluates=bool(config.eval.every or config.eval.every_steps))
     if recipe.is_full_batch and config.eval.every == 1 and not config.eval.every_steps and task.evaluate:
         _log.info("An epoch is one step, so every step is evaluated. eval.every_steps makes that less often.")

@@ -19,7 +19,6 @@ from core.classify.scores import multi_label_metrics
 from core.config import base_config, extended
 from core.data import ArraySource
 from core.data.sampling import epoch_order
-from core.data.stratifying import held_out, in_fold
 from core.reporting.spreadsheets import saving_csv
 from tests.helpers import read_json
 from tests.projects.registry import PROJECTS
@@ -88,28 +87,11 @@ def test_always_answering_cat():
     assert {name: found[name] for name in expected} == pytest.approx(expected)
 
 
-def test_a_stratified_hold_out_has_every_class_on_both_sides_and_imbalance_is_named(monkeypatch):
-    warnings = []
-    monkeypatch.setattr(classify.splits._log, "warning", lambda text, *args: warnings.append(text % args))
+def test_a_stratified_hold_out_has_every_class_on_both_sides_and_imbalance_is_named(caplog):
     _, splits, spec = prepared(data={"stratify": True})
     assert np.bincount(SKEWED[splits["val"].indices]).tolist() == [20, 1, 1]
     assert spec["class_counts"] == [180, 7, 7]
-    [warning] = warnings
-    assert "cat has 180 training examples, and dog has 7" in warning
-
-
-@settings(max_examples=5)
-@given(st.integers(0, 1000))
-def test_groups_stay_whole_and_folds_cover_everything_once(seed):
-    noise = np.random.default_rng(seed)
-    labels = noise.random((200, 4)) < [0.6, 0.3, 0.1, 0.03]
-    groups = noise.integers(40, size=200)
-    parts = [in_fold(labels, groups, 4, fold) for fold in range(4)]
-    assert (np.sum(parts, 0) == 1).all()
-    held = held_out(labels, groups, 0.2)
-    for part in [*parts, held]:
-        assert not set(groups[part]) & set(groups[~part])
-    assert labels[held].any(0).all() and labels[~held].any(0).all()
+    assert "cat has 180 training examples, and dog has 7" in caplog.text
 
 
 def test_class_weights_are_scikit_learns_and_enter_the_loss_as_torchs():

@@ -2,17 +2,17 @@ import unicodedata
 
 import pytest
 
-from core.data.folders import (
-    descend,
-    find_splits,
-    label_by_folders,
-    scan_classes,
-    subfolders,
-    unwrapped,
-    walk,
-)
+from core import datasets
+from core.config import base_config, extended
+from core.data import Screen
+from core.data.folders import descend, find_splits, subfolders, unwrapped, walk
 from core.data.images import IMAGE_SUFFIXES
 from core.errors import UserError
+
+
+def read(root, known=()):
+    config = extended(base_config(), **datasets.options())
+    return datasets.read_manifest(config.data, root, IMAGE_SUFFIXES, Screen(config), known)
 
 
 def touch(root, *names):
@@ -57,11 +57,11 @@ def test_splits_by_their_usual_names_even_one_level_down(tmp_path):
 
 def test_a_missing_class_shifts_no_label_and_an_unknown_one_is_refused(tmp_path):
     touch(tmp_path, "a/1.png", "c/1.png", "c/2.png")
-    files, labels = scan_classes(tmp_path, ["a", "b", "c"], IMAGE_SUFFIXES)
-    assert labels.tolist() == [0, 2, 2]
-    assert files[2] == tmp_path / "c/2.png"
-    with pytest.raises(UserError, match="not among the training classes: c"):
-        scan_classes(tmp_path, ["a", "b"], IMAGE_SUFFIXES)
+    manifest = read(tmp_path, ["a", "b", "c"])
+    assert manifest.labels.tolist() == [0, 2, 2]
+    assert manifest.files[2] == tmp_path / "c/2.png"
+    with pytest.raises(UserError, match="'c' is not among the training classes"):
+        read(tmp_path, ["a", "b"])
 
 
 def test_two_data_sets_under_one_root_are_not_taken_for_classes(tmp_path):
@@ -72,18 +72,13 @@ def test_two_data_sets_under_one_root_are_not_taken_for_classes(tmp_path):
 
 def test_a_class_is_the_same_however_its_accents_are_stored(tmp_path):
     touch(tmp_path, unicodedata.normalize("NFD", "café/1.png"))
-    assert scan_classes(tmp_path, ["bar", "café"], IMAGE_SUFFIXES)[1].tolist() == [1]
+    assert read(tmp_path, ["bar", "café"]).labels.tolist() == [1]
 
 
 def test_a_class_may_be_called_train(tmp_path):
-    touch(tmp_path, "bus/1.png", "train/1.png")
-    assert find_splits(tmp_path) == {}
-    for names, splits in (
-        (["bus/1", "train/1"], ["train"]),
-        (["train/bus/1", "test/train/1"], ["train", "test"]),
-    ):
-        rows, labels, classes = label_by_folders(tmp_path, names)
-        assert (list(rows), labels.tolist(), classes) == (splits, [0, 1], ["bus", "train"])
+    touch(tmp_path, "train/bus/1.png", "train/train/1.png", "test/train/1.png")
+    parts = read(tmp_path).by_split()
+    assert {name: part.labels.tolist() for name, part in parts.items()} == {"train": [0, 1], "test": [1]}
 
 
 @pytest.mark.parametrize(
@@ -98,13 +93,12 @@ def test_splits_as_downloads_name_them(tmp_path, train, other, split):
     names = [f"{folder}/{label}/1.png" for folder in (train, other) for label in "ab"]
     touch(tmp_path, *(names))
     assert find_splits(tmp_path) == {"train": tmp_path / train, split: tmp_path / other}
-    if "/" not in train:
-        rows, _, classes = label_by_folders(tmp_path, names)
-        assert (list(rows), classes) == (["train", split], ["a", "b"])
+    manifest = read(tmp_path)
+    assert (list(manifest.by_split()), manifest.classes) == (["train", split], ["a", "b"])
 
 
 def test_classes_that_only_mention_a_split_stay_classes(tmp_path):
     names = ["bullet_train/1.png", "test_tube/1.png", "tiger/1.png"]
     touch(tmp_path, *(names))
     assert find_splits(tmp_path) == {}
-    assert label_by_folders(tmp_path, names)[2] == ["bullet_train", "test_tube", "tiger"]
+    assert read(tmp_path).classes == ["bullet_train", "test_tube", "tiger"]

@@ -12,10 +12,11 @@ import pytest
 import webdataset
 
 from core.config import apply_override
-from core.data import archives, packed
+from core.data import Screen, archives, packed
 from core.data.fingerprints import fingerprint
 from core.data.folders import subfolders, walk
 from core.data.images import IMAGE_SUFFIXES, decode_image
+from core.datasets import read_manifest
 from core.errors import CorruptFile, UserError
 from core.launch.recipes import load_config
 from tests.helpers import write_image_folder
@@ -156,7 +157,7 @@ def test_a_file_beyond_four_gibibytes_is_found(tmp_path):
 def write_tar(path, files):
     path.parent.mkdir(exist_ok=True)
     with tarfile.open(path, "w") as file:
-        for name, content in files.items():
+        for name, content in files.items() if isinstance(files, dict) else files:
             entry = tarfile.TarInfo(name)
             entry.size = len(content)
             file.addfile(entry, io.BytesIO(content))
@@ -209,3 +210,52 @@ def test_damage_inside_a_zip_file_is_named(tmp_path):
     path.write_bytes(path.read_bytes().replace(image, image[:-1] + b"?"))
     with pytest.raises(CorruptFile, match=r"set\.zip/test/red/0\.png.*damaged"):
         decode_image(opened(path, tmp_path) / "test/red/0.png")
+
+
+def samples(keys, start=0):
+    for number, key in enumerate(keys, start):
+        yield f"{key}.png", str(number).encode()
+        yield f"{key}.json", json.dumps({"label": "ab"[number % 2]}).encode()
+
+
+def manifest_in(root, tmp_path):
+    config = load_config(PROJECT, "folder")
+    return read_manifest(config.data, opened(root, tmp_path), IMAGE_SUFFIXES, Screen(config))
+
+
+def test_labels_under_keys_with_folders_are_the_classes(tmp_path):
+    write_tar(tmp_path / "set.tar", samples(f"day{n // 4}/{n % 4}" for n in range(8)))
+    manifest = manifest_in(tmp_path / "set.tar", tmp_path)
+    assert (manifest.classes, len(manifest)) == (["a", "b"], 8)
+
+
+def test_no_sample_of_a_shard_vanishes(tmp_path):
+    write_tar(tmp_path / "restart.tar", samples([0, 1, 0, 1]))
+    write_tar(tmp_path / "unfinished.tar", samples(range(20)))
+    content = (tmp_path / "unfinished.tar").read_bytes()
+    (tmp_path / "unfinished.tar").write_bytes(content[:20480].ljust(len(content), b"\0"))
+    for number, name in enumerate(("train", "test", "extra")):
+        write_tar(tmp_path / f"three/{name}-000.tar", samples(range(4), 4 * number))
+    for root, message in (
+        ("restart.tar", "keys restart"),
+        ("unfinished.tar", "zeros"),
+        ("three", "ignore=extra"),
+    ):
+        with pytest.raises(UserError, match=message):
+            manifest_in(tmp_path / root, tmp_path)
+
+
+def test_a_shard_of_the_same_size_and_time_is_read_anew(tmp_path):
+    labels = []
+    for start in (0, 1):
+        write_tar(tmp_path / "set.tar", samples(range(3), start))
+        os.utime(tmp_path / "set.tar", (1, 1))
+        labels.append(manifest_in(tmp_path / "set.tar", tmp_path).labels.tolist())
+    assert labels == [[0, 0, 1], [0, 1, 1]]
+
+
+def test_a_zip_files_names_may_be_utf8_without_saying_so(tmp_path):
+    with zipfile.ZipFile(tmp_path / "set.zip", "w") as file:
+        file.writestr("grXXn/1.png", "1")
+    (tmp_path / "set.zip").write_bytes((tmp_path / "set.zip").read_bytes().replace(b"XX", "ü".encode()))
+    assert files_of(opened(tmp_path / "set.zip", tmp_path)) == {"grün/1.png": b"1"}

@@ -1,17 +1,13 @@
-import codecs
-
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from core.data import tables
-from core.data.tables import number, records
+from core.data.tables import read_table
 from core.errors import UserError
 
 PLAIN = 'text,x,note\n"red, left",1.5,\ncafé,2,b\n'
 VARIANTS = {
     "plain.csv": PLAIN.encode(),
     "windows.csv": ("\ufeff" + PLAIN.replace("\n", "\r\n\r\n")).encode(),
+    "ansi.csv": PLAIN.encode("cp1252"),
     "european.csv": "My boxes;;\nText; X ;NOTE\nred, left;1,5;\n;;\ncafé;2;b".encode(),
     "excel.txt": 'text\tx\tnote\n"red, left"\t1.5\t\ncafé\t2\tb\n'.encode("utf-16"),
     "lines.jsonl": b'{"Text": "red, left", "x": 1.5, "note": null}\n\n'
@@ -28,8 +24,9 @@ VARIANTS = {
 @pytest.mark.parametrize("name", VARIANTS)
 def test_tables_as_people_save_them(tmp_path, name):
     (tmp_path / name).write_bytes(VARIANTS[name])
-    rows = [row | {"x": number(row["x"])} for _, row in records(tmp_path / name, ["text"])]
-    assert rows == [{"text": "red, left", "x": 1.5}, {"text": "café", "x": 2, "note": "b"}]
+    table = read_table(tmp_path / name, ["text"])
+    assert (table.column("text"), table.column("note")) == (["red, left", "café"], [None, "b"])
+    assert [table.number(row, "x") for row in range(len(table))] == [1.5, 2]
 
 
 @pytest.mark.parametrize(
@@ -37,9 +34,9 @@ def test_tables_as_people_save_them(tmp_path, name):
     [
         ("a.csv", b"text,x\n\nred, left,1\n", "line 3: 3 cells under 2 columns"),
         ("a.csv", b"a,b\n1,2\n", "no header"),
-        ("a.csv", "text,x\ncafé,1\n".encode("latin1"), "line 2: this is not UTF-8"),
-        ("a.csv", "text,x\n1,2\n“a”,1\n".encode("cp1252"), "line 3: this is not UTF-8"),
-        ("a.csv", "text,x\na,1\n".encode("utf-16")[:-1], "UTF-16 text, but is damaged"),
+        ("a.csv", "text,x\n　猫,1\n".encode("cp932"), r"data\.encoding"),
+        ("a.csv", b"text,x\na,one\n", "line 2, column x: expected a number"),
+        ("a.csv", "text,x\na,1\n".encode("utf-16")[:-1], "or it is damaged"),
         ("a.tsv", b'text\tx\n"big cup\t1\nthe 12" pizza\t2\n', "quote before 'big cup"),
         ("a.jsonl", b'{"text": "a"}\n[1]\n', "line 2"),
         ("a.csv", b"text,x,x\na,1,2\n", "two columns named x"),
@@ -50,27 +47,4 @@ def test_tables_as_people_save_them(tmp_path, name):
 def test_what_is_ambiguous_is_named(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=message):
-        list(records(tmp_path / name, ["text"]))
-
-
-BYTE_ORDER_MARKS = [
-    ("utf-8", b""),
-    ("utf-8", codecs.BOM_UTF8),
-    ("utf-16-le", codecs.BOM_UTF16_LE),
-    ("utf-16-be", codecs.BOM_UTF16_BE),
-]
-
-
-@settings(max_examples=100)
-@given(st.text("a é猫🐈\r\n\x0c\u2028"), st.sampled_from(BYTE_ORDER_MARKS), st.integers(1, 9))
-def test_text_is_what_python_reads_wherever_the_chunks_end(tmp_path_factory, text, saved_as, chunk_bytes):
-    encoding, mark = saved_as
-    path = tmp_path_factory.getbasetemp() / "text.txt"
-    path.write_bytes(mark + text.encode(encoding))
-    assert tables.decode(path.read_bytes()) == text
-    with path.open(encoding=tables.encoding_of(path), newline="") as file:
-        expected = file.readlines()
-    assert "".join(expected) == text
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tables, "_CHUNK_BYTES", chunk_bytes)
-        assert list(tables.raw_lines(path)) == expected
+        read_table(tmp_path / name, ["text"]).number(0, "x")

@@ -66,16 +66,17 @@ def test_bad_labels_are_caught_before_training(tmp_path, labels, message):
         read("mnist", tmp_path)
 
 
-def test_labels_follow_the_class_order_of_the_weights(tmp_path, caplog):
+def test_labels_follow_the_class_order_of_the_weights(tmp_path):
     write_idx(tmp_path, False)
     config = defaults(data={"dataset": "fashion_mnist", "root": str(tmp_path)})
     official = data.load(config).spec["classes"]
     alphabetical = sorted(official)
     labels = data.load(config, {"classes": alphabetical}).splits["test"].labels
     assert [alphabetical[label] for label in labels[:10]] == official != alphabetical
-    assert "taken to be" not in caplog.text
-    data.load(config, {"classes": list("abcdefghij")})
-    assert "taken to be" in caplog.text
+    with pytest.raises(UserError, match=r"data\.class_order"):
+        data.load(config, {"classes": list("abcdefghij")})
+    config.data.class_order = tuple(alphabetical)
+    assert (data.load(config, {"classes": list("abcdefghij")}).splits["test"].labels == labels).all()
 
 
 def test_another_set_under_the_same_file_names_is_noticed(tmp_path, caplog):

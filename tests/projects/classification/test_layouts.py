@@ -1,5 +1,6 @@
 """One synthetic set, saved in each layout that people have, is read as itself or refused with a reason."""
 
+import json
 import tempfile
 from pathlib import Path
 
@@ -101,30 +102,37 @@ def test_folders_named_like_splits_are_never_taken_for_classes(tmp_path, folders
         load(tmp_path)
 
 
-@pytest.mark.parametrize("classes", [["bus", "train"], ["bullet_train", "test_tube", "tiger"]])
-def test_classes_that_may_be_splits_get_a_warning_that_a_key_settles(tmp_path, caplog, classes):
+@pytest.mark.parametrize("classes", [["bus", "car", "train"], ["bullet_train", "test_tube", "tiger"]])
+def test_classes_that_only_sound_like_splits_are_classes(tmp_path, classes):
     write_images(tmp_path, examples_of(classes), "{label}/{number}.png")
     assert load(tmp_path).spec["classes"] == classes
-    assert "data.any_class_name" in caplog.text
-    caplog.clear()
-    load(tmp_path, any_class_name=True)
-    assert "data.any_class_name" not in caplog.text
 
 
-def test_that_key_also_allows_a_class_called_test(tmp_path):
-    write_images(tmp_path, examples_of(["control", "test"]), "{label}/{number}.png")
+@pytest.mark.parametrize(
+    "classes",
+    [
+        ["control", "test"],
+        ["extra", "train"],
+        ["part_1", "part_2"],
+        ["patient1", "patient2"],
+        ["a", "unknown"],
+    ],
+)
+def test_names_that_may_be_no_classes_need_a_key(tmp_path, classes):
+    write_images(tmp_path, examples_of(classes), "{label}/{number}.png")
     with pytest.raises(UserError, match=r"data\.any_class_name"):
         load(tmp_path)
-    assert load(tmp_path, any_class_name=True).spec["classes"] == ["control", "test"]
+    assert load(tmp_path, any_class_name=True).spec["classes"] == classes
 
 
-def test_groups_of_classes_get_a_warning_that_names_the_level(tmp_path, caplog):
+def test_sites_around_the_classes_need_the_level(tmp_path):
     for group, members in (("insects", ("ant", "bee")), ("pets", ("cat",))):
         own = [example for example in EXAMPLES if example.label in members]
         write_images(tmp_path / "a", own, f"{{split}}/{group}/{{label}}/{{number}}.png")
         write_images(tmp_path / "b", own, f"{group}/{{split}}/{{label}}/{{number}}.png")
-    assert load(tmp_path / "a").spec["classes"] == ["insects", "pets"]
-    assert "data.label_level=2" in caplog.text
+    with pytest.raises(UserError, match=r"data\.label_level=2"):
+        load(tmp_path / "a")
+    assert load(tmp_path / "a", label_level=1).spec["classes"] == ["insects", "pets"]
     with pytest.raises(UserError, match="several data sets"):
         load(tmp_path / "b")
     for name in "ab":
@@ -149,18 +157,26 @@ def test_tiny_imagenets_val_validates_and_its_test_is_passed_over(tmp_path):
     tiny_imagenet(tmp_path, EXAMPLES)
     data = load(tmp_path)
     assert read_back(data) == [x._replace(split=x.split.replace("test", "val")) for x in EXAMPLES]
-    assert [Path(x).name for x in data.passed_over["test images without a class folder"]] == ["test_0.JPEG"]
+    assert [Path(x).name for names in data.passed_over.values() for x in names] == ["test_0.JPEG"]
     (tmp_path / "val/val_annotations.txt").unlink()
     with pytest.raises(UserError, match="labels are missing"):
         load(tmp_path)
 
 
-def test_imagenets_flat_val_alone_scores_weights_that_number_their_classes(tmp_path, caplog):
+def test_imagenets_flat_val_alone_scores_weights_that_number_their_classes(tmp_path):
     flat_imagenet(tmp_path, only("test", EXAMPLES))
     data = load(tmp_path, {"classes": ["0", "1", "2"]}, dataset="imagenet")
     assert data.spec["classes"] == ["ant", "bee", "cat"]
     assert read_back(data) == only("test", EXAMPLES)
-    assert "The weights only number their classes" in caplog.text
+
+
+def test_other_weights_that_number_their_classes_need_the_order(tmp_path):
+    write_images(tmp_path, only("test", EXAMPLES), "{label}/{number}.png")
+    numbered = {"classes": ["0", "1", "2"]}
+    with pytest.raises(UserError, match=r"data\.class_order"):
+        load(tmp_path, numbered)
+    for order, labels in (("sorted", [0, 1, 2]), ("cat,ant,bee", [1, 2, 0])):
+        assert load(tmp_path, numbered, class_order=order).splits["test"].labels.tolist() == labels
 
 
 @pytest.mark.parametrize("stray", ["1.png", "train/1.png", "train/images/1.png", "test/images/cat/1.dcm"])
@@ -172,11 +188,25 @@ def test_a_stray_file_is_counted_at_any_level(tmp_path, stray):
     assert read_back(data) == EXAMPLES
 
 
-def test_labels_that_look_missing_or_alike_get_a_warning(tmp_path, caplog):
-    examples = examples_of(["1", "1.0", "Cat", "NaN", "cat"])
-    LAYOUTS["a split column"](tmp_path, examples)
-    load(tmp_path)
-    assert "The classes include NaN" in caplog.text and "1 and 1.0, Cat and cat" in caplog.text
+@pytest.mark.parametrize("layout", ["a split column", "split, class"])
+def test_one_class_in_two_spellings_is_one_or_needs_a_key(tmp_path, layout):
+    LAYOUTS[layout](tmp_path / "same", examples_of(["1", "1.0", "red fox", "red\xa0fox"]))
+    assert load(tmp_path / "same").spec["classes"] == ["1", "red fox"]
+    LAYOUTS[layout](tmp_path / "alike", examples_of(["Cat", "cat", "dog"]))
+    with pytest.raises(UserError, match=r"Cat and cat.\n.*data\.label_spelling"):
+        load(tmp_path / "alike")
+    assert load(tmp_path / "alike", label_spelling="merge").spec["class_counts"] == [4, 2]
+    assert load(tmp_path / "alike", label_spelling="keep").spec["classes"] == ["Cat", "cat", "dog"]
+
+
+@pytest.mark.parametrize(
+    ("layout", "label"), [("a split column", "ant"), ("a split column", "-1"), ("split, class", "unknown")]
+)
+def test_a_split_whose_labels_are_withheld_is_not_scored(tmp_path, layout, label):
+    LAYOUTS[layout](tmp_path, [x._replace(label=label) if x.split == "test" else x for x in EXAMPLES])
+    data = load(tmp_path)
+    assert list(data.splits) == ["train", "val"] and data.spec["classes"] == ["ant", "bee", "cat"]
+    assert [len(names) for names in data.passed_over.values()] == [3]
 
 
 def test_a_phones_heic_pictures_are_read_upright(tmp_path):
@@ -185,7 +215,8 @@ def test_a_phones_heic_pictures_are_read_upright(tmp_path):
     stored[:, :48] = (200, 40, 40)
     exif = Image.Exif()
     exif[0x0112] = 6  # A viewer turns it a quarter clockwise.
-    for name in ("a/IMG_1.HEIC", "a/IMG_2.heic", "b/IMG_3.heif", "b/IMG_4.HEIC"):
+    for number, name in enumerate(("a/IMG_1.HEIC", "a/IMG_2.heic", "b/IMG_3.heif", "b/IMG_4.HEIC")):
+        exif[0x010E] = f"Picture {number}"
         (tmp_path / name).parent.mkdir(exist_ok=True)
         pillow_heif.from_bytes("RGB", (96, 64), stored.tobytes()).save(tmp_path / name, exif=exif.tobytes())
     decoded = decode_image(tmp_path / "a/IMG_1.HEIC").permute(1, 2, 0).numpy().astype(int)
@@ -202,34 +233,85 @@ def test_a_phones_heic_pictures_are_read_upright(tmp_path):
     ],
 )
 def test_folders_that_are_plainly_not_classes_are_refused(tmp_path, folders, message):
-    for folder in folders:
-        write_picture(tmp_path / folder / "1.png")
-        write_picture(tmp_path / folder / "2.png")
+    for number, folder in enumerate(folders):
+        write_picture(tmp_path / folder / "1.png", number)
+        write_picture(tmp_path / folder / "2.png", 10 + number)
     with pytest.raises(UserError, match=message):
         load(tmp_path)
     assert len(load(tmp_path, any_class_name=True).spec["classes"]) > 1
 
 
-def test_numbered_parts_without_their_table_get_a_warning(tmp_path, caplog):
-    LAYOUTS["numbered parts"](tmp_path, EXAMPLES)
-    (tmp_path / "metadata.csv").unlink()
-    load(tmp_path)
-    assert "look like parts of one set" in caplog.text
-
-
 def test_a_table_that_contradicts_the_folders_needs_a_key(tmp_path):
     for example in EXAMPLES:
-        write_picture(tmp_path / f"images/patient{example.number % 2}/{example.number}.png", example.number)
+        write_picture(tmp_path / f"images/{'ab'[example.number % 2]}/{example.number}.png", example.number)
     write_table(tmp_path / "labels.csv", EXAMPLES, "file,label,split\n", "{number},{label},{split}")
     with pytest.raises(UserError, match=r"data\.table=labels\.csv.*data\.label_level=1"):
         load(tmp_path)
     assert read_back(load(tmp_path, table="labels.csv")) == EXAMPLES
     assert read_back(load(tmp_path, label_columns="label")) == EXAMPLES
-    assert load(tmp_path, label_level=1).spec["classes"] == ["patient0", "patient1"]
+    by_folder = load(tmp_path, label_level=1)
+    assert read_back(by_folder) == [x._replace(label="ab"[x.number % 2]) for x in EXAMPLES]
 
 
-def test_a_table_that_only_renames_the_class_folders_is_mentioned(tmp_path, caplog):
+def test_a_table_that_only_renames_the_class_folders_changes_nothing(tmp_path):
     write_images(tmp_path, EXAMPLES, "{split}/{label}/{number}.png")
     write_table(tmp_path / "labels.csv", EXAMPLES, "file,label\n", "{number},the_{label}")
     assert read_back(load(tmp_path)) == EXAMPLES
-    assert "To use labels.csv instead, set data.table" in caplog.text
+
+
+SIDE_FILES = {
+    "a list of test files": {"meta/held.txt": "ant/0\nbee/1\n"},
+    "a list that is named for a split": {"train_test_split.txt": "1 0\n2 1\n"},
+    "a table with other headings": {"truth.csv": "photo,truth\n0.png,bee\n1.png,ant\n"},
+    "a table of test files": {"test.csv": "file,label\n0.png,ant\n"},
+    "sidecars": {"ant/0.json": '{"label": "bee"}', "bee/1.json": '{"label": "ant"}'},
+    "a workbook": {"labels.xlsx": "PK"},
+}
+
+
+@pytest.mark.parametrize("kind", SIDE_FILES)
+def test_files_that_may_have_the_real_labels_or_splits_are_not_passed_over(tmp_path, kind):
+    write_images(tmp_path, EXAMPLES, "images/{label}/{number}.png")
+    (tmp_path / "classes.txt").write_text("1 ant\n2 bee\n3 cat\n")
+    (tmp_path / "README.txt").write_text("See 0.png and 1.png for examples of the test split.")
+    assert load(tmp_path).spec["classes"] == ["ant", "bee", "cat"]
+    for name, text in SIDE_FILES[kind].items():
+        path = tmp_path / ("images" if kind == "sidecars" else "") / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(text)
+    with pytest.raises(UserError, match=rf"{path.name}.*\n.*data\.ignore='\*{path.suffix}'"):
+        load(tmp_path)
+    assert load(tmp_path, ignore=f"*{path.suffix}").spec["classes"] == ["ant", "bee", "cat"]
+
+
+def test_labelled_examples_in_no_split_and_a_class_without_examples_are_refused(tmp_path):
+    write_images(tmp_path, EXAMPLES, "{split}/{label}/{number}.png")
+    write_picture(tmp_path / "extra/ant/1.png")
+    with pytest.raises(UserError, match=r"data\.ignore=extra"):
+        load(tmp_path)
+    write_picture(tmp_path / "train/doe/1.dcm")
+    with pytest.raises(UserError, match=r"data\.ignore=doe"):
+        load(tmp_path, ignore="extra")
+    assert read_back(load(tmp_path, ignore="extra,doe")) == EXAMPLES
+
+
+@pytest.mark.parametrize("names", [None, ["cat", "bee", "ant"]])
+def test_the_hubs_parquet_files(tmp_path, names):
+    import pyarrow.parquet
+
+    write_images(tmp_path / "listed", EXAMPLES, "{split}/{number}.png")
+    (tmp_path / "embedded/data").mkdir(parents=True)
+    for split in ("train", "test"):
+        listed, embedded = [], []
+        for example in only(split, EXAMPLES):
+            file = tmp_path / f"listed/{split}/{example.number}.png"
+            listed.append({"file_name": file.name, "label": example.label})
+            label = names.index(example.label) if names else example.label
+            embedded.append({"image": {"bytes": file.read_bytes(), "path": None}, "label": label})
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(listed), file.with_name("metadata.parquet"))
+        features = {"label": {"names": names, "_type": "ClassLabel"}} if names else {}
+        table = pyarrow.Table.from_pylist(
+            embedded, metadata={"huggingface": json.dumps({"info": {"features": features}})}
+        )
+        pyarrow.parquet.write_table(table, tmp_path / f"embedded/data/{split}-00000-of-00001.parquet")
+    assert read_back(load(tmp_path / "listed")) == read_back(load(tmp_path / "embedded")) == EXAMPLES
