@@ -1,44 +1,35 @@
 """Builds the splits and the spec from the config: labelled faces to train on, and pairs to verify."""
 
+import dataclasses
+import functools
+import glob
 import logging
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from ml_collections import ConfigDict
 
-from core.data import Data, Screen, Source, class_folders, limit, open_root
-from core.data.folders import composed, folders_at, numbered, split_in_name
+from core.data import Data, Screen, Source, history, identity, limit, open_root
+from core.data.folders import files_in, numbered
 from core.data.images import IMAGE_SUFFIXES
-from core.errors import UserError, abridge
+from core.errors import UserError
 from core.paths import user_path
-from projects.invreg import configs, groups, held_out, identities, layout, pairs, synthetic
+from projects.invreg import configs, groups, held_out, layout, migrations, overlap, pairs, synthetic
 from projects.invreg.crops import warn_of_photograph
-from projects.invreg.faces import Faces, Files, PairedFaces, PairList, Store
-from projects.invreg.identities import People
+from projects.invreg.faces import Faces, Files, PairedFaces, PairList, PairLists, person
+from projects.invreg.identities import People, read_people
 from projects.invreg.records import read_records
 from projects.invreg.spec import FaceSpec, roster_hash
 from third_party.lfw import rfw
 
 _log = logging.getLogger(__name__)
-_LAYOUT = """\
+_LAYOUT = f"""\
   FOLDER/train.rec (and train.idx), or FOLDER/[train/ or images/]<identity>/*.jpg
   FOLDER/<name>.bin or <name>.txt, for each name in data.val_pairs and data.test_pairs
-with every face aligned."""
+with every face aligned. {layout.OTHER_LAYOUTS}"""
 _MS1MV2 = FaceSpec(identities=85_742, examples=5_822_653)
 _SCORED_SPLITS = ("val", "test")
-
-PairLists: TypeAlias = dict[str, dict[str, PairList]]
-"""By split, and then by group."""
-
-
-class _TrainingSet(NamedTuple):
-    """Images with their `labels` [N], the identities' `names`, and the spec's hash of those."""
-
-    store: Store
-    labels: np.ndarray
-    names: list[str]
-    roster: str
 
 
 def default_spec(config: ConfigDict) -> FaceSpec:
@@ -52,7 +43,8 @@ def default_spec(config: ConfigDict) -> FaceSpec:
 def load(config: ConfigDict, spec: FaceSpec | None = None) -> Data:
     """The data for training or, given the spec of some weights, only the pairs that score them."""
     configs.check(config)
-    return _Loader(config).load(spec)
+    loader = _Loader(config)
+    return loader.for_training() if spec is None else loader.for_scoring(spec)
 
 
 class _Loader:
@@ -60,59 +52,90 @@ class _Loader:
 
     Attributes:
         chain: The root, and the folders below it that lead to the training faces.
-        pair_files: By split and then by group.
-        makes_pairs: Whether pairs come from held-out identities, since no file has any.
+        pair_files, pair_lists: By split and then by group. Without any, pairs are made from people.
     """
 
     def __init__(self, config: ConfigDict) -> None:
         self.config = config
-        self.label_rules = class_folders.LabelRules.from_config(config)
-        self.options = config.data
+        self.options = options = configs.table_options(config)
         self.screen = Screen(config)
-        self.is_synthetic = self.options.synthetic_identities > 0 and not self.options.root
+        self.past = history.current()
+        self.divided = migrations.divided if self.past.is_legacy else held_out.divided
+        self.is_synthetic = options.synthetic_identities > 0 and not options.root
         if self.is_synthetic:
-            self.root = synthetic.folder(
-                config.data.synthetic_identities, config.data.image_size, config.data.cache_dir
-            )
+            self.root = synthetic.folder(options.synthetic_identities, options.image_size, options.cache_dir)
         else:
             self.root = open_root(config, _LAYOUT, in_place=IMAGE_SUFFIXES)
         self.chain = layout.descent(self.root)
         self.record_file = self.chain[-1] / layout.RECORD_FILE
+        self.has_records = self.record_file.is_file() and not options.table
         self.pair_files = self._find_pair_files()
-        self.makes_pairs = self.options.holdout > 0 and not self.pair_files and not self.record_file.is_file()
+        self.pair_lists = self._read_pair_files()
 
-    def load(self, spec: FaceSpec | None) -> Data:
-        pair_lists = self._read_pair_files()
-        if spec is not None:
-            if self.makes_pairs:
-                pair_lists = _make_pairs(self._people_to_score(spec))
-            return self._finish({}, pair_lists, spec)
-
-        if self.record_file.is_file():
-            training = self._read_records()
+    def for_training(self) -> Data:
+        options = self.options
+        people: dict[str, People] = {}
+        if self.has_records:
+            store, labels = read_records(self.record_file, options, self.screen)
+            image_counts = np.bincount(labels)
+            roster = roster_hash(image_counts.tobytes())
+            names = numbered(len(image_counts))
+            # Number 7 of another record file, or a folder of that name, is someone else.
+            faces = Faces(store, labels, options.image_size, [f"{roster}:{name}" for name in names])
         else:
-            people = self._scan_training_people()
-            if self.makes_pairs:
-                people, held = self._hold_out(people)
-                pair_lists = _make_pairs(held)
-            training = _TrainingSet(Files(people.files), people.labels, people.names, people.roster())
-        if len(np.unique(training.labels)) < 2:
+            people = self._read_people()
+            if "train" not in people:
+                raise UserError(f"{self.root} has no training faces. Lay it out as\n{_LAYOUT}")
+            if options.holdout and len(people) == 1 and not self.pair_files:
+                people = self.divided(people["train"], self.config)
+            faces = people["train"].source(options.image_size)
+            names, roster = people["train"].names, people["train"].roster()
+        if len(np.unique(faces.labels)) < 2:
             raise UserError(f"{self.root} has faces of fewer than two people. Lay it out as\n{_LAYOUT}")
+        warn_of_photograph(faces.store.fetch(0), options.image_size)
+        self._report_unused(people)
+
+        splits = self._splits(faces, people)
+        spec = self._spec(names[: faces.labels.max() + 1], roster, examples=len(splits["train"]))
+        listed = {split: found.source(options.image_size) for split, found in people.items()}
+        return dataclasses.replace(self._data(splits, spec), listed=listed)
+
+    def for_scoring(self, spec: FaceSpec) -> Data:
+        people = {} if self.pair_files or self.has_records else self._read_people()
+        if list(people) == ["train"]:
+            people = {"test": self._people_to_score(people["train"], spec)}
+        return self._data(self._splits(None, people), spec)
+
+    def _data(self, splits: dict[str, Source], spec: FaceSpec) -> Data:
+        data = self.screen.data(splits, spec, self.root.name if self.is_synthetic else "")
+        return dataclasses.replace(data, is_separated=True)
+
+    def _splits(self, faces: Faces | None, people: dict[str, People]) -> dict[str, Source]:
+        """The sources, without leaks and within `data.limit`."""
+        options = self.options
+        train: Source | None = faces
+        pair_lists = self.pair_lists or self._make_pairs(people)
         if not self.is_synthetic:
-            self._report_unused(training.store, pair_lists)
-
-        faces = limit(Faces(training.store, training.labels, self.options.image_size), self.options.limit)
-        return self._finish({"train": faces}, pair_lists, self._spec(training, examples=len(faces)))
-
-    def _finish(self, splits: dict[str, Source], pair_lists: PairLists, spec: FaceSpec) -> Data:
+            train, pair_lists = overlap.separated(faces, pair_lists, options, self.screen)
+        splits = {} if train is None else {"train": limit(train, options.limit)}
         for split, by_group in pair_lists.items():
-            kept = {}
-            for group, pair_list in by_group.items():
-                warn_of_photograph(pair_list.store.fetch(pair_list.pairs[0, 0]), self.options.image_size)
-                kept[group] = pairs.limited(pair_list, self.options.limit)
-                _log_pairs(split, group, kept[group])
-            splits[split] = PairedFaces(kept, self.options.image_size)
-        return self.screen.data(splits, spec, self.root.name if self.is_synthetic else "")
+            kept = {group: pairs.limited(pair_list, options.limit) for group, pair_list in by_group.items()}
+            for group, pair_list in kept.items():
+                warn_of_photograph(pair_list.store.fetch(pair_list.pairs[0, 0]), options.image_size)
+                _log_pairs(split, group, pair_list)
+            splits[split] = PairedFaces(kept, options.image_size)
+        return splits
+
+    def _report_unused(self, people: dict[str, People]) -> None:
+        if self.pair_files:
+            unused = [name for split in people.keys() - {"train"} for name in people[split].names]
+            self.screen.pass_over("val or test identities, since pair files give the scores", sorted(unused))
+        elif not self.is_synthetic:
+            advice = "To score on them, name them in data.test_pairs."
+            self.screen.pass_over("pair files", map(str, pairs.likely_pair_files(self.root)), advice)
+        records = [path for folder in self.chain for path in files_in(folder, "*.rec")]
+        others = [str(path) for path in records if path != self.record_file]
+        self.screen.pass_over("record files", others, f"Only {layout.RECORD_FILE} is read.")
 
     # Pairs from files.
 
@@ -129,128 +152,93 @@ class _Loader:
         return files
 
     def _read_pair_files(self) -> PairLists:
-        pair_lists: PairLists = {}
+        pair_lists: PairLists = {split: {} for split in self.pair_files}
         for split, files in self.pair_files.items():
-            pair_lists[split] = {}
             for group, path in files.items():
-                opened = pairs.open_pairs(
-                    path, self.options.cache_dir, self.root, self.options[f"{split}_folds"]
-                )
+                opened = pairs.open_pairs(path, self.options, self.root, self.options[f"{split}_folds"])
                 pair_lists[split][group] = pairs.scorable(opened, path, self.screen)
         return pair_lists
 
-    # Training faces.
+    # People, and the pairs that are made from them.
 
-    def _read_records(self) -> _TrainingSet:
+    def _read_people(self) -> dict[str, People]:
         options = self.options
+        wanted = None
         if options.train_folds:
-            raise UserError(f"data.train_folds picks people by name, and {self.record_file} has no names.")
-        if options.min_images > 1 or options.label_level > 1:
-            _log.warning("data.min_images and data.label_level do not apply to %s.", self.record_file)
-        store, labels = read_records(self.record_file, options.cache_dir, self.screen)
-        image_counts = np.bincount(labels)
-        return _TrainingSet(store, labels, numbered(len(image_counts)), roster_hash(image_counts.tobytes()))
-
-    def _scan_training_people(self) -> People:
-        folder = self.chain[-1]
-        self.screen.layout = f"<identity>/ in {folder}"
-        names = self._identity_folders(folder)
-        if self.options.train_folds:
-            wanted = pairs.people_in(self.pair_files.get("test", {}).values(), self.options.train_folds)
-            left_out = [name for name in names if _person(name) not in wanted]
-            self.screen.pass_over("identities outside data.train_folds", left_out)
-            names = [name for name in names if _person(name) in wanted]
-        for split, files in self.pair_files.items():
-            seen = set(map(_person, names)) & pairs.people_in(files.values(), self.options[f"{split}_folds"])
-            if seen:
-                _log.warning(
-                    "%d people of the %s pairs are trained on, which flatters its scores.", len(seen), split
-                )
-        return self._scan(folder, names)
-
-    def _identity_folders(self, folder: Path) -> list[str]:
-        names = folders_at(folder, self.label_rules.level)
-        class_folders.check_names(self.label_rules, folder, names, "identities")
-        return identities.with_enough_images(folder, names, self.options.min_images, self.screen)
-
-    def _scan(self, folder: Path, names: list[str]) -> People:
-        people = identities.scan_people(folder, names, self.label_rules.level, self.screen)
-        class_folders.warn_of_deeper_level(self.label_rules, folder, people.files.folders(), "identities")
+            test_files = self.pair_files.get("test", {}).values()
+            wanted = pairs.people_in(test_files, options.train_folds, options.encoding)
+        if self.past.is_legacy and not options.table:
+            scored = migrations.scored_folders(self.chain) if options.holdout and not self.pair_files else {}
+            folders = {"train": self.chain[-1]} | scored
+            return {
+                split: migrations.read_people(x, options, self.screen, wanted) for split, x in folders.items()
+            }
+        people = read_people(options, self.root, self._read_otherwise(), self.screen)
+        if wanted is not None and "train" in people:
+            is_outside = np.array([person(name) not in wanted for name in people["train"].names], bool)
+            people["train"] = people["train"].without(
+                is_outside, "identities outside data.train_folds", self.screen
+            )
         return people
 
-    def _report_unused(self, training: Store, pair_lists: PairLists) -> None:
-        """Speaks of whatever else lies in the root, and of training faces that look like something else."""
-        stores = [training]
-        for by_group in pair_lists.values():
-            stores += [pair_list.store for pair_list in by_group.values()]
-        used = [store.files.root for store in stores if isinstance(store, Files)]
-        layout.report_unused(self.chain, used, self.screen)
-        if not self.pair_files:
-            unused = map(str, pairs.likely_pair_files(self.root))
-            self.screen.pass_over("pair files", unused, "To score on them, name them in data.test_pairs.")
-        for folder in self.chain[1:]:
-            if split_in_name(folder.name) in _SCORED_SPLITS:
-                _log.warning("Training on %s, which is named like a split to be scored.", folder)
-        if isinstance(training, Files):
-            warn_of_photograph(training.fetch(0), self.options.image_size)
+    def _read_otherwise(self) -> list[str]:
+        """Patterns for the pair files, the table of groups, and folders that only hold the pairs' images."""
+        paths = [*pairs.likely_pair_files(self.root), *self._group_tables()]
+        for split, files in self.pair_files.items():
+            paths += files.values()
+            for store, *_ in self.pair_lists[split].values():
+                if isinstance(store, Files) and not self.options.table:
+                    paths += layout.branch_to(store.files.root, self.chain, self.options.label_level)
+        root = self.root.absolute()
+        inside = [path.absolute().relative_to(root) for path in paths if path.absolute().is_relative_to(root)]
+        return [f"/{glob.escape(str(path))}" for path in inside]
 
-    # Pairs from held-out identities.
+    def _people_to_score(self, people: People, spec: FaceSpec) -> People:
+        """Of a set without splits, its hold-out if the weights were trained on the rest, or else all."""
+        may_overlap = self.options.overlap == "any"
+        if self.past.is_legacy or may_overlap:  # Without a record to go by, the roster tells.
+            sides = self.divided(people, self.config)
+            if "test" in sides and sides["train"].roster() == spec.get("roster"):
+                return sides["test"]
+        if (self.past.is_legacy or self.past.recognises) and not may_overlap:
+            raise UserError(
+                f"The weights do not record whom they were trained on, and {self.root} has no test split.\n"
+                "If they were trained on none of its people, set data.overlap=any."
+            )
+        hashes = functools.partial(identity.of_files, people.files, self.options.cache_dir)
+        if not may_overlap and self.past.is_training_set(people.files, hashes):
+            return self.divided(people, self.config).get("test", people)
+        return people
 
-    def _scan_held_out_folders(self) -> dict[str, People]:
-        folders = layout.held_out_folders(self.chain)
-        return {
-            split: self._scan(folder, self._identity_folders(folder)) for split, folder in folders.items()
-        }
-
-    def _hold_out(self, people: People) -> tuple[People, dict[str, People]]:
-        """Those left to train on, and by split those to verify: the val/ and test/ folders', or a share."""
-        held = self._scan_held_out_folders()
-        for others in held.values():
-            seen = sorted(set(others.names) & set(people.names))
-            if seen:
-                _log.warning(
-                    "%d people of %s are trained on too: %s.", len(seen), others.files.root, abridge(seen)
+    def _make_pairs(self, people: dict[str, People]) -> PairLists:
+        pair_lists = {}
+        for split in filter(people.__contains__, _SCORED_SPLITS):
+            distinct = people[split]
+            if not self.past.is_legacy:  # A picture and its copy would make a pair that cannot fail.
+                hashes = identity.of_files(distinct.files, self.options.cache_dir)
+                is_first = np.isin(np.arange(len(hashes)), np.unique(hashes, return_index=True)[1])
+                self.screen.pass_over(
+                    "second copies of scored pictures", distinct.files.where(~is_first).paths()
                 )
-        if held:
-            return people, held
-        is_held = held_out.choose(people, self.options.holdout, self.config.train.batch_size)
-        if not is_held.any():
-            _log.warning("%d identities are too few to hold some out, so there is no score.", len(is_held))
-            return people, {}
-        _log.info(
-            "Of %s identities, %s are held out for test pairs.", f"{len(is_held):,}", f"{is_held.sum():,}"
-        )
-        return people.where(~is_held), {"test": people.where(is_held)}
-
-    def _people_to_score(self, spec: FaceSpec) -> dict[str, People]:
-        """Those whom training held out, if the weights were trained on this set. Otherwise everyone."""
-        held = self._scan_held_out_folders()
-        if held:
-            return held
-        people = self._scan_training_people()
-        is_held = held_out.choose(people, self.options.holdout, self.config.train.batch_size)
-        if is_held.any() and spec.get("roster") == people.where(~is_held).roster():
-            return {"test": people.where(is_held)}
-        _log.warning(
-            "The weights come from no run that held identities of %s out, so pairs are made from all %d. "
-            "Any of them that the weights were trained on flatter the scores.",
-            self.root,
-            len(people.names),
-        )
-        return {"test": people}
+                distinct = distinct.where(is_first)
+            pair_list = held_out.make_pairs(distinct)
+            if pair_list is None:
+                _log.warning("There is no %s score: pairs need two people, one with two images.", split)
+            else:
+                pair_lists[split] = {"held_out": pair_list}
+        return pair_lists
 
     # The spec.
 
-    def _spec(self, training: _TrainingSet, examples: int) -> FaceSpec:
-        count = int(training.labels.max()) + 1
-        spec = FaceSpec(identities=count, examples=examples, roster=training.roster)
-        known = self._known_groups(training.names[:count])
+    def _spec(self, names: Sequence[str], roster: str, examples: int) -> FaceSpec:
+        spec = FaceSpec(identities=len(names), examples=examples, roster=roster)
+        known = self._known_groups(names)
         if known is not None:
             spec["groups"] = groups.encode(known)
 
         given = []
         for entry in self.config.partition.initial:
-            given += groups.read_partitions(user_path(entry), count, training.roster)
+            given += groups.read_partitions(user_path(entry), len(names), roster)
         if self.config.partition.use_groups:
             if known is None:
                 raise UserError("partition.use_groups needs data.groups.")
@@ -259,37 +247,19 @@ class _Loader:
             spec["given_partitions"] = [groups.encode(partition) for partition in given]
         return spec
 
-    def _known_groups(self, names: list[str]) -> np.ndarray | None:
+    def _known_groups(self, names: Sequence[str]) -> np.ndarray | None:
         if not self.options.groups:
             return synthetic.groups(len(names)) if self.is_synthetic else None
         if self.options.groups == "folders":
             return groups.from_folders(names)
-        table = user_path(self.options.groups)
-        candidates = [table] + [folder / table for folder in self.chain]
-        found = [path for path in candidates if path.is_file()]
-        if not found:
-            raise UserError(f"data.groups: there is no {table} here or in {self.root}.")
-        return groups.from_table(found[0], names)
+        tables = self._group_tables()
+        if not tables:
+            raise UserError(f"data.groups: there is no {self.options.groups} here or in {self.root}.")
+        return groups.from_table(tables[0], names, self.options.encoding)
 
-
-def _person(folder: str) -> str:
-    """An identity's name, as a list of pairs would write it."""
-    return composed(identities.own_name(folder))
-
-
-def _make_pairs(held: dict[str, People]) -> PairLists:
-    pair_lists = {}
-    for split, people in held.items():
-        pair_list = held_out.make_pairs(people)
-        if pair_list is None:
-            _log.warning(
-                "There is no %s score: pairs need two identities in %s, one of them with two images.",
-                split,
-                people.files.root,
-            )
-        else:
-            pair_lists[split] = {"held_out": pair_list}
-    return pair_lists
+    def _group_tables(self) -> list[Path]:
+        candidates = [folder / user_path(self.options.groups) for folder in (Path(), *self.chain)]
+        return [path for path in candidates if path.is_file()]
 
 
 def _log_pairs(split: str, group: str, pair_list: PairList) -> None:

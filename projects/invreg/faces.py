@@ -2,16 +2,17 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from core.data import Batch, Content, Draw, Source, Subset
-from core.data.folders import FileList
+from core.data import Batch, Content, Draw, identity
+from core.data.folders import FileList, composed
 from core.data.images import decode_image
 from core.data.packed import origin
 from projects.invreg.crops import fitted, read_face
@@ -20,6 +21,11 @@ from third_party.lfw import rfw
 
 UNKNOWN = -1
 """In `PairList.same`, for a pair that its file does not label."""
+
+
+def person(name: str) -> str:
+    """The form in which people's names are compared: "east/Ann Lee" and "ann_lee" are one."""
+    return re.sub(r"[\s-]", "_", composed(name).rpartition("/")[2].casefold())
 
 
 class Store(Protocol):
@@ -38,6 +44,9 @@ class Store(Protocol):
 
     def encoded(self) -> Content:
         """Where the images' bytes are, for the run's fingerprint."""
+
+    def hashes(self, cache_dir: str) -> np.ndarray:
+        """Each image's hash [N], as `core.data.identity` has it, which shows copies in any store."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,13 +70,17 @@ class Files:
     def encoded(self) -> Content:
         return self.files
 
+    def hashes(self, cache_dir: str) -> np.ndarray:
+        return identity.of_files(self.files, cache_dir)
+
 
 @dataclasses.dataclass(frozen=True)
 class Records:
-    """A `Store` of the records at some byte offsets of a RecordIO file."""
+    """A `Store` of the records at some byte offsets of a RecordIO file, with their images' hashes."""
 
     path: Path
     offsets: np.ndarray
+    image_hashes: np.ndarray
 
     def __len__(self) -> int:
         return len(self.offsets)
@@ -84,6 +97,9 @@ class Records:
 
     def encoded(self) -> Content:
         return self.path
+
+    def hashes(self, cache_dir: str) -> np.ndarray:
+        return self.image_hashes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,6 +134,9 @@ class Packed:
     def encoded(self) -> Content:
         return self.origin
 
+    def hashes(self, cache_dir: str) -> np.ndarray:
+        return identity.of_contents(map(self.fetch, range(len(self))))
+
 
 def decode_face(store: Store, index: int) -> Tensor:
     """An image at the size in which it is stored, as uint8 [3, H, W]."""
@@ -136,11 +155,16 @@ def _crop(store: Store, index: int, size: int) -> Tensor:
 
 @dataclasses.dataclass(frozen=True)
 class Faces:
-    """A source of labelled faces. A batch has "image", uint8 [B, 3, size, size], and "label" [B]."""
+    """A source of labelled faces. A batch has "image", uint8 [B, 3, size, size], and "label" [B].
+
+    Attributes:
+        labels: [N], each image's position in `names`, which are the identities'.
+    """
 
     store: Store
     labels: np.ndarray
     size: int
+    names: Sequence[str] = ()
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -155,8 +179,8 @@ class Faces:
     def class_labels(self) -> np.ndarray:
         return self.labels
 
-    def inputs(self) -> FileList | None:
-        return self.store.files if isinstance(self.store, Files) else None
+    def groups(self) -> np.ndarray:
+        return np.array([person(name) for name in self.names], object)[self.labels]
 
     def identity(self) -> bytes:
         return hashlib.sha256(self.store.identity() + self.labels.tobytes()).digest()
@@ -165,12 +189,17 @@ class Faces:
         return [self.identity(), self.store.encoded()]
 
 
-def labels_of(source: Source) -> np.ndarray:
-    """Every label [N] of `Faces`, or of a subset of them, without reading an image."""
-    if isinstance(source, Subset):
-        return labels_of(source.source)[source.indices]
-    assert isinstance(source, Faces)
-    return source.labels
+@dataclasses.dataclass(frozen=True)
+class FaceFiles(Faces):
+    """Faces that are files, which a manifest can list."""
+
+    store: Files
+
+    def inputs(self) -> FileList:
+        return self.store.files
+
+    def manifest_row(self, index: int) -> dict[str, object]:
+        return {"file": self.store.fetch(index), "label": self.names[self.labels[index]]}
 
 
 class PairList(NamedTuple):
@@ -180,11 +209,21 @@ class PairList(NamedTuple):
         store: Their images.
         pairs: [n, 2], as numbers in the store.
         same: [n], 1 for a genuine pair, 0 for an impostor pair, or `UNKNOWN`.
+        people: Whom the pairs show, each as a `person`. It is empty if their file does not tell.
     """
 
     store: Store
     pairs: np.ndarray
     same: np.ndarray
+    people: frozenset[str] = frozenset()
+
+    def where(self, kept: np.ndarray) -> "PairList":
+        """The pairs that a mask [n], or their indices, select."""
+        return self._replace(pairs=self.pairs[kept], same=self.same[kept])
+
+
+PairLists: TypeAlias = dict[str, dict[str, PairList]]
+"""By split, and then by group."""
 
 
 class PairedFaces:
@@ -193,17 +232,17 @@ class PairedFaces:
     A batch has "image", uint8 [B, 3, size, size].
 
     Attributes:
-        groups: For each group, its pairs [n, 2] as indices into this source, and their `PairList.same` [n].
+        pairs: For each group, its pairs [n, 2] as indices into this source, and their `PairList.same` [n].
     """
 
     def __init__(self, lists: Mapping[str, PairList], size: int) -> None:
-        self.groups: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        self.pairs: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         self._size = size
         self._stores = [pair_list.store for pair_list in lists.values()]
         self._locations = np.empty((0, 2), np.int64)  # Each image's store, and its number in that.
         for store_number, (group, pair_list) in enumerate(lists.items()):
             used, renumbered = np.unique(pair_list.pairs, return_inverse=True)
-            self.groups[group] = (renumbered.reshape(-1, 2) + len(self._locations), pair_list.same)
+            self.pairs[group] = (renumbered.reshape(-1, 2) + len(self._locations), pair_list.same)
             locations = np.stack([np.full_like(used, store_number), used], 1)
             self._locations = np.concatenate([self._locations, locations])
 
@@ -219,22 +258,16 @@ class PairedFaces:
         store, number = self._locations[index]
         return self._stores[store].name(number)
 
-    def inputs(self) -> FileList | None:
-        if not all(isinstance(store, Files) for store in self._stores):
-            return None
-        paths = (str(self._stores[store].fetch(number)) for store, number in self._locations)
-        return FileList(Path(), paths)
-
     def identity(self) -> bytes:
         digest = hashlib.sha256()
-        for pairs, same in self.groups.values():
+        for pairs, same in self.pairs.values():
             digest.update(pairs.tobytes() + same.tobytes())
         for store in self._stores:
             digest.update(store.identity())
         return digest.digest()
 
     def contents(self) -> list[Content]:
-        contents: list[Content] = [self.identity(), repr(list(self.groups)).encode()]
+        contents: list[Content] = [self.identity(), repr(list(self.pairs)).encode()]
         for store in self._stores:
             contents.append(store.encoded())
             landmark_file = rfw.landmark_file(store.fetch(0)) if isinstance(store, Files) else None

@@ -16,7 +16,6 @@ from core.data.folders import composed
 from core.data.npy import read_npy
 from core.errors import UserError, abridge
 from core.storage import Workdir, read_checkpoint
-from projects.invreg.identities import own_name
 from projects.invreg.spec import FaceSpec
 from third_party import insightface
 
@@ -46,21 +45,20 @@ def from_folders(names: Sequence[str]) -> np.ndarray:
     return _numbered([name.rpartition("/")[0] for name in names])
 
 
-def from_table(path: Path, names: Sequence[str]) -> np.ndarray:
+def from_table(path: Path, names: Sequence[str], encoding: str) -> np.ndarray:
     """The groups [C] that a table with the columns identity and group gives to these identities."""
+    table = tables.read_table(path, ["identity"], encoding)
     listed: dict[str, str] = {}
-    for origin, row in tables.records(path, ["identity"]):
-        if "identity" not in row or "group" not in row:
-            raise UserError(f"{origin} needs an identity and a group.")
-        identity = composed(str(row["identity"]))
-        group = str(row["group"])
-        if listed.setdefault(identity, group) != group:
-            raise UserError(f"{origin}: {identity} is in another group further up.")
+    for row, (name, group) in enumerate(zip(table.column("identity"), table.column("group"), strict=True)):
+        if name is None or group is None:
+            raise UserError(f"{table.where(row, 'identity' if name is None else 'group')} is empty.")
+        if listed.setdefault(composed(str(name)), str(group)) != str(group):
+            raise UserError(f"{table.where(row, 'group')}: {name} is in another group further up.")
 
     found = []
     missing = []
     for name in map(composed, names):
-        entry = name if name in listed else own_name(name)
+        entry = name if name in listed else name.rpartition("/")[2]
         if entry in listed:
             found.append(listed[entry])
         else:

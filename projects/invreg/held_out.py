@@ -5,34 +5,49 @@ The keys are fixed, and do not follow the run's seed: runs that are to be compar
 
 import collections
 import itertools
+import logging
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from ml_collections import ConfigDict
 
 from core import rng
-from projects.invreg.faces import Files, PairList
+from core.data import identity
+from core.data.splitting import Holdout, held_out
+from projects.invreg.faces import Files, PairList, person
 from projects.invreg.identities import People
 
+_log = logging.getLogger(__name__)
+_FEWEST_PEOPLE = 4  # Two to train on, and two to verify.
+_MOST_ADDED = 8
 _MOST_GENUINE_PAIRS = 3000  # As many as LFW has.
 _MOST_OF_ONE_IDENTITY = 15
 
 
-def choose(people: People, share: float, batch_size: int) -> np.ndarray:
-    """Whether each identity is held out: a `share` of those with two or more images, and at least two.
+def divided(people: People, config: ConfigDict) -> dict[str, People]:
+    """Those to "train" on, and about a share `data.holdout` of the people to "test" on.
 
-    Nobody is, if that would leave fewer than two identities or `batch_size` images to train on.
+    A person's side follows from their name, and people who share a picture are on one side. Where the share
+    allows no pairs, the next people in line are added. A set that cannot spare any has no "test".
     """
-    image_counts = people.image_counts()
-    eligible = np.flatnonzero(image_counts >= 2)
-    count = max(2, round(share * len(eligible)))
-    order = rng.permutation(rng.key(0, "identities"), len(eligible)).numpy()
-    is_held = np.zeros(len(people.names), bool)
-    is_held[eligible[order[:count]]] = True
+    counts = people.image_counts()
+    spared = max(config.data.holdout * counts.sum(), np.sort(counts)[-2:].sum())
+    if len(counts) < _FEWEST_PEOPLE or counts.max() < 2 or counts.sum() - spared < config.train.batch_size:
+        _log.warning("%d identities are too few to hold some out.", len(counts))
+        return {"train": people}
+    hashes = identity.of_files(people.files, config.data.cache_dir)
+    names = people.source(config.data.image_size).groups()
+    is_held = held_out(Holdout(config.data.holdout), len(hashes), hashes, groups=names)
+    for _ in range(_MOST_ADDED):
+        if not _allow_pairs(np.bincount(people.labels[is_held])):
+            rest = np.flatnonzero(~is_held)
+            is_held[rest] = held_out(Holdout(), len(rest), hashes[rest], groups=names[rest])
+    return {"train": people.where(~is_held), "test": people.where(is_held)}
 
-    left = image_counts[~is_held]
-    if len(eligible) < count or np.count_nonzero(left) < 2 or left.sum() < batch_size:
-        return np.zeros_like(is_held)
-    return is_held
+
+def _allow_pairs(image_counts: np.ndarray) -> bool:
+    """Whether people with so many images each give both genuine and impostor pairs."""
+    return bool(np.count_nonzero(image_counts) >= 2 and image_counts.max() >= 2)
 
 
 def make_pairs(people: People) -> PairList | None:
@@ -40,13 +55,13 @@ def make_pairs(people: People) -> PairList | None:
 
     None if the people do not allow both kinds.
     """
-    genuine = _genuine_pairs(people.labels)
-    if len(genuine) == 0 or np.count_nonzero(people.image_counts()) < 2:
+    if not _allow_pairs(people.image_counts()):
         return None
+    genuine = _genuine_pairs(people.labels)
     impostors = np.stack([genuine[:, 0], _strangers(people.labels, genuine[:, 0])], 1)
     in_turn = np.stack([genuine, impostors], 1).reshape(-1, 2)
     same = np.tile(np.array([1, 0], np.int8), len(genuine))
-    return PairList(Files(people.files), in_turn, same)
+    return PairList(Files(people.files), in_turn, same, frozenset(map(person, people.names)))
 
 
 def _genuine_pairs(labels: np.ndarray) -> np.ndarray:

@@ -1,20 +1,21 @@
-"""Training faces from folders of identities."""
+"""Faces that are files, by identity: from folders of identities, or from a table."""
 
 import collections
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from ml_collections import ConfigDict
 
 from core.data import Screen
-from core.data.folders import FileList, scan_classes, splits_among, walk
+from core.data.folders import FileList
 from core.data.images import IMAGE_SUFFIXES, decode_image
-from core.errors import abridge
+from core.datasets import Manifest, read_manifest
+from core.errors import UserError, abridge
+from projects.invreg.faces import FaceFiles, Files, person
+from projects.invreg.layout import pointing_to_scripts
 from projects.invreg.spec import roster_hash
-
-_log = logging.getLogger(__name__)
 
 
 class People(NamedTuple):
@@ -23,7 +24,7 @@ class People(NamedTuple):
     Attributes:
         files: The N images.
         labels: [N], each image's position in `names`.
-        names: The identities' folders, relative to `files.root`.
+        names: The identities, such as "ann" or, at `data.label_level=2`, "east/ann".
     """
 
     files: FileList
@@ -31,11 +32,17 @@ class People(NamedTuple):
     names: list[str]
 
     def where(self, is_kept: np.ndarray) -> "People":
-        """The identities for which `is_kept` [len(names)] is true, numbered anew."""
-        rows = is_kept[self.labels]
-        new_labels = is_kept.cumsum() - 1
-        names = [name for name, keep in zip(self.names, is_kept, strict=True) if keep]
-        return People(self.files.where(rows), new_labels[self.labels[rows]], names)
+        """The images for which `is_kept` [N] is true, with identities numbered in order of appearance."""
+        present, first_rows, labels = np.unique(self.labels[is_kept], return_index=True, return_inverse=True)
+        order = first_rows.argsort()
+        return People(
+            self.files.where(is_kept), order.argsort()[labels], [self.names[x] for x in present[order]]
+        )
+
+    def without(self, is_left_out: np.ndarray, what: str, screen: Screen) -> "People":
+        """Without the identities for which `is_left_out` [len(names)] is true. The screen is told of them."""
+        screen.pass_over(what, [self.names[label] for label in np.flatnonzero(is_left_out)])
+        return self.where(~is_left_out[self.labels])
 
     def image_counts(self) -> np.ndarray:
         """How many images each identity has."""
@@ -45,71 +52,46 @@ class People(NamedTuple):
         """The spec's hash of who they are."""
         return roster_hash(repr(self.names).encode())
 
-
-def own_name(folder: str) -> str:
-    """The last part of an identity's folder, such as "ann" for "east/ann"."""
-    return folder.rpartition("/")[2]
-
-
-def with_enough_images(folder: Path, names: Sequence[str], least: int, screen: Screen) -> list[str]:
-    """Those of the identities' folders, `names` in `folder`, that have at least so many images."""
-    if least <= 1:
-        return list(names)
-    counts = {name: len(list(walk(folder / name, IMAGE_SUFFIXES))) for name in names}
-    screen.pass_over("identities below data.min_images", [name for name in names if counts[name] < least])
-    return [name for name in names if counts[name] >= least]
+    def source(self, size: int) -> FaceFiles:
+        """Their faces, at this side in pixels."""
+        return FaceFiles(Files(self.files), self.labels, size, self.names)
 
 
-def scan_people(folder: Path, names: list[str], level: int, screen: Screen) -> People:
-    """The images that pass the screen, of the identities whose folders `names` lie `level` below `folder`.
+def read_people(options: ConfigDict, root: Path, ignore: Sequence[str], screen: Screen) -> dict[str, People]:
+    """The people of each split that the data names. Without any, all are in "train".
 
-    Images in an identity's own val/ or test/ are left out.
+    Args:
+        options: From `configs.table_options`.
+        ignore: Patterns of the files that are read in other ways, as in `data.ignore`.
     """
-    others: list[str] = []
-    files, labels = scan_classes(
-        folder, names, IMAGE_SUFFIXES, ignore_others=True, level=level, others=others
-    )
-    screen.pass_over("images outside an identity's folder", filter(_is_image, others))
-    # Lists and notes usually lie beside the identities, and need no mention.
-    not_images = [file for file in others if not _is_image(file) and Path(file).parent != folder]
-    screen.pass_over("files that are no images", not_images)
-
-    is_readable = screen.files("images", files, decode_image)
-    is_held_out = _in_scored_subfolder(files, level)
-    if is_held_out.any():
-        screen.pass_over("images in an identity's own val or test folder", map(str, files.where(is_held_out)))
-    is_kept = is_readable & ~is_held_out
-    people = People(files.where(is_kept), labels[is_kept], names)
-
-    empty = [names[label] for label in np.flatnonzero(people.image_counts() == 0)]
-    screen.pass_over("folders without a usable image", empty)
-    _warn_of_namesakes(folder, names, level)
-    return people
+    with pointing_to_scripts():
+        manifest = read_manifest(options, root, IMAGE_SUFFIXES, screen, kind="identities", ignore=ignore)
+    screen.pass_over("images without an identity", manifest.files.where(manifest.labels < 0).paths())
+    manifest = manifest.where(manifest.labels >= 0)
+    manifest = manifest.where(screen.files("images", manifest.files, decode_image))
+    by_split = {}
+    for split, part in manifest.by_split().items():
+        people = _with_namesakes_settled(part, options)
+        is_rare = people.image_counts() < options.min_images
+        by_split[split] = people.without(is_rare, "identities below data.min_images", screen)
+    return by_split
 
 
-def _is_image(name: str) -> bool:
-    return Path(name).suffix.lower() in IMAGE_SUFFIXES
-
-
-def _in_scored_subfolder(files: FileList, level: int) -> np.ndarray:
-    """[N], whether a folder between each image and its identity's folder is named like val or test."""
-    inner_names = {part for folder in files.folders() for part in folder.split("/")[level:]}
-    scored = {name for name, split in splits_among(inner_names).items() if split != "train"}
-    if not scored:
-        return np.zeros(len(files), bool)
-    return np.array([not scored.isdisjoint(file.relative_to(files.root).parts[level:-1]) for file in files])
-
-
-def _warn_of_namesakes(folder: Path, names: Sequence[str], level: int) -> None:
-    """For layouts such as <session>/<identity>/, in which one person would become several identities."""
-    counts = collections.Counter(map(own_name, names))
-    repeated = [name for name, count in counts.items() if count > 1]
-    if repeated:
-        _log.warning(
-            "At data.label_level=%d, %s has %d names in more than one folder: %s. "
-            "Each folder is taken for another person. If they are the same, merge the folders.",
-            level,
-            folder,
-            len(repeated),
-            abridge(repeated),
+def _with_namesakes_settled(manifest: Manifest, options: ConfigDict) -> People:
+    """day1/ann and day2/ann may be one person, where east/001 and west/001 may be two."""
+    people = People(manifest.files, manifest.labels, manifest.classes).where(np.ones(len(manifest), bool))
+    is_literal = options.label_spelling == "keep"
+    keys = [name.rpartition("/")[2] if is_literal else person(name) for name in people.names]
+    alike = collections.defaultdict(list)
+    for label, key in enumerate(keys):
+        alike[key].append(label)
+    repeated = [" and ".join(people.names[x] for x in labels) for labels in alike.values() if len(labels) > 1]
+    if not repeated or options.namesakes == "different":
+        return people
+    if not options.namesakes:
+        raise UserError(
+            f"Each of these may be one person or several: {abridge(repeated)}.\n"
+            "Set data.namesakes to same for one, or to different for several."
         )
+    first_alike = np.array([alike[key][0] for key in keys])
+    return people._replace(labels=first_alike[people.labels]).where(np.ones(len(manifest), bool))

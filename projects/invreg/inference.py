@@ -84,7 +84,7 @@ def evaluate(far: float, runner: Runner, data: Data, split: str) -> Evaluation:
     embedded = runner.collect(_summed_views, source, everywhere=False)
     if not embedded:  # Only rank 0 gets them.
         return Evaluation({})
-    return _verify(embedded["sum"].numpy(), embedded["norm"].numpy(), source.groups, far)
+    return _verify(embedded["sum"].numpy(), embedded["norm"].numpy(), source.pairs, far)
 
 
 def predict(
@@ -94,7 +94,7 @@ def predict(
     image_size = config.data.image_size
     if flags.get("pairs"):
         pair_file = user_path(flags["pairs"])
-        pair_list = open_pairs(pair_file, config.data.cache_dir, images=path)
+        pair_list = open_pairs(pair_file, config.data, images=path)
         return _score_pairs(runner, pair_file, pair_list, image_size)
     files = input_list(path, IMAGE_SUFFIXES)
     warn_of_photograph(files[0], image_size)
@@ -107,7 +107,7 @@ def _describe(model: Any, images: Tensor) -> list[PredictionRow]:
 
 
 def _score_pairs(runner: Runner, file: Path, pair_list: PairList, image_size: int) -> Iterator[PredictionRow]:
-    store, pairs, same = pair_list
+    store, pairs, same, _ = pair_list
     warn_of_photograph(store.fetch(0), image_size)
     faces = Faces(store, np.zeros(len(store)), image_size)
     embedded = runner.collect(_summed_views, faces, everywhere=False)

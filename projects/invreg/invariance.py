@@ -18,12 +18,12 @@ from torch import Tensor
 
 from core import losses, rng
 from core.data import Batch, Data
+from core.data.sampling import labels_of
 from core.reporting import Html, table, titled
 from core.state import State, replace
 from core.task import EpochEnd
 from core.tree import Params
 from projects.invreg import groups
-from projects.invreg.faces import labels_of
 from projects.invreg.head import Scores
 from projects.invreg.partitions import PartitionOptions, learn_partition
 

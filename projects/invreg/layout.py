@@ -1,15 +1,23 @@
-"""Finds the training faces below `data.root`, and says what lies unused beside them."""
+"""Finds the folder of the training faces below `data.root`."""
 
-import itertools
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from core.data import Screen
-from core.data.folders import descend, files_in, find_splits, subfolders, unwrapped, walk
-from core.data.images import IMAGE_SUFFIXES
+from core.data.folders import descend, files_in, find_splits, subfolders, unwrapped
 from core.errors import UserError
 
 RECORD_FILE = "train.rec"
+OTHER_LAYOUTS = 'projects/invreg/README.md has short scripts for other lists, under "Other layouts".'
+
+
+@contextlib.contextmanager
+def pointing_to_scripts() -> Iterator[None]:
+    """Adds `OTHER_LAYOUTS` to any refusal."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{error}\n{OTHER_LAYOUTS}") from error
 
 
 def descent(root: Path) -> list[Path]:
@@ -54,43 +62,12 @@ def _named_wrappers(folder: Path) -> list[Path]:
     return [path for path in candidates if subfolders(path) or files_in(path, RECORD_FILE)]
 
 
-def held_out_folders(chain: Sequence[Path]) -> dict[str, Path]:
-    """By split, any val/ and test/ in the `descent` that hold folders, which are then identities."""
-    found: dict[str, Path] = {}
-    for split, folder in itertools.product(("val", "test"), chain):
-        path = find_splits(folder).get(split)
-        if split not in found and path is not None and subfolders(path):
-            found[split] = unwrapped(path)[-1]
-    return found
-
-
-def report_unused(chain: Sequence[Path], used: Sequence[Path], screen: Screen) -> None:
-    """Tells the screen of the folders of images and the record files in the `descent` that nothing reads.
-
-    Args:
-        used: The folders that the training faces and the pairs' images come from.
-    """
-    has_records = (chain[-1] / RECORD_FILE).is_file()
-    outer_folders = chain if has_records else chain[:-1]
-    read = [folder.absolute() for folder in used]
-
-    def is_read(folder: Path) -> bool:
-        folder = folder.absolute()
-        if any(other.is_relative_to(folder) for other in [*read, chain[-1].absolute()]):
-            return True
-        return any(folder.is_relative_to(other) for other in read)
-
-    neighbours = [outer / name for outer in outer_folders for name in subfolders(outer)]
-    unused = [str(folder) for folder in neighbours if not is_read(folder) and _has_an_image(folder)]
-    screen.pass_over("folders of images beside the training faces", unused)
-
-    record_files = [path for folder in chain for path in files_in(folder, "*.rec")]
-    other_records = [str(path) for path in record_files if path.name != RECORD_FILE]
-    screen.pass_over("record files", other_records, f"Only {RECORD_FILE} is read.")
-
-
-def _has_an_image(folder: Path) -> bool:
-    try:
-        return any(walk(folder, IMAGE_SUFFIXES))
-    except UserError:  # It cannot be listed, and nothing needs it.
-        return False
+def branch_to(folder: Path, chain: Sequence[Path], label_level: int) -> list[Path]:
+    """The folder at which the way to `folder` leaves a `descent`, unless it may be a group of identities."""
+    on_the_way = [outer.absolute() for outer in chain]
+    for path in (folder, *folder.parents):
+        if path in on_the_way:
+            break
+        if path.parent in on_the_way:
+            return [] if path.parent == on_the_way[-1] and label_level > 1 else [path]
+    return []

@@ -7,14 +7,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+from ml_collections import ConfigDict
 
 from core.data import Screen
 from core.data.cache import cached_arrays
-from core.data.folders import FileList, composed, files_in, find_splits, subfolders
+from core.data.folders import FileList, files_in, find_splits, subfolders
 from core.errors import UserError, suggest
 from core.paths import user_path
-from projects.invreg.faces import UNKNOWN, Files, Packed, PairList, decode_face
-from projects.invreg.layout import descent
+from projects.invreg.faces import UNKNOWN, Files, Packed, PairList, decode_face, person
+from projects.invreg.layout import OTHER_LAYOUTS, descent, pointing_to_scripts
 from third_party import insightface, lfw
 from third_party.lfw import rfw
 
@@ -60,7 +61,7 @@ def find_pair_file(name: str, root: Path, key: str) -> Path:
     raise UserError(
         f"{key}: there is no {name} (.bin or .txt) in {root}.{suggest(name, present)}\n"
         f"Pair files there: {', '.join(present) or 'none'}. "
-        f"Set --config.{key} to names or paths, or to nothing."
+        f"Set --config.{key} to names or paths, or to nothing.\n{OTHER_LAYOUTS}"
     )
 
 
@@ -71,13 +72,13 @@ def likely_pair_files(root: Path) -> list[Path]:
     ]
 
 
-def people_in(files: Iterable[Path], folds: Sequence[int]) -> set[str]:
+def people_in(files: Iterable[Path], folds: Sequence[int], encoding: str) -> set[str]:
     """The people whom some folds of these pair files name. A .bin file names none."""
     people = set()
     for path in files:
         if not _is_bin(path):
-            for pair in lfw.read_pairs(path, folds):
-                people |= {composed(pair.first.person), composed(pair.second.person)}
+            for pair in lfw.read_pairs(path, folds, encoding):
+                people |= {person(pair.first.person), person(pair.second.person)}
     return people
 
 
@@ -85,20 +86,24 @@ def _is_bin(path: Path) -> bool:
     return path.suffix.lower() == ".bin"
 
 
-def open_pairs(path: Path, cache_dir: str, images: Path | None = None, folds: Sequence[int] = ()) -> PairList:
+def open_pairs(
+    path: Path, options: ConfigDict, images: Path | None = None, folds: Sequence[int] = ()
+) -> PairList:
     """Opens a .bin file or a text file of pairs. An image that several pairs use is stored once.
 
     Args:
+        options: The config's `data`.
         images: Where to look for a text file's images, besides the folder that it lies in.
         folds: Which of a text file's folds to take, counted from 1. By default all.
     """
     if not path.is_file():
         raise UserError(f"The pair file {path} does not exist.")
     if not _is_bin(path):
-        return _open_text(path, images, folds)
+        with pointing_to_scripts():
+            return _open_text(path, images, folds, options.encoding)
     if folds:
         raise UserError(f"{path} does not name its folds. Clear data.train_folds, val_folds and test_folds.")
-    arrays = cached_arrays(cache_dir, "pairs", [path], functools.partial(_unpack_bin, path))
+    arrays = cached_arrays(options.cache_dir, "pairs", [path], functools.partial(_unpack_bin, path))
     store = Packed(path, arrays["content"], arrays["ends"], arrays["numbers"])
     return PairList(store, np.array(arrays["pairs"]), np.array(arrays["same"]))
 
@@ -117,13 +122,14 @@ def _unpack_bin(path: Path) -> Iterator[dict[str, np.ndarray]]:
     }
 
 
-def _open_text(path: Path, images: Path | None, folds: Sequence[int]) -> PairList:
-    pairs = lfw.read_pairs(path, folds)
+def _open_text(path: Path, images: Path | None, folds: Sequence[int], encoding: str) -> PairList:
+    pairs = lfw.read_pairs(path, folds, encoding)
     files = [file.absolute() for file in lfw.locate(pairs, path, _image_folders(path, images))]
     common = Path(os.path.commonpath([file.parent for file in files]))
     names, numbers = np.unique([str(file.relative_to(common)) for file in files], return_inverse=True)
     same = np.array([UNKNOWN if pair.same is None else pair.same for pair in pairs], np.int8)
-    return PairList(Files(FileList(common, names.tolist())), numbers.reshape(-1, 2), same)
+    people = frozenset(map(person, lfw.people_of(pairs)))
+    return PairList(Files(FileList(common, names.tolist())), numbers.reshape(-1, 2), same, people)
 
 
 def _image_folders(path: Path, images: Path | None) -> list[Path]:
@@ -143,22 +149,20 @@ def _image_folders(path: Path, images: Path | None) -> list[Path]:
 
 def scorable(pair_list: PairList, path: Path, screen: Screen) -> PairList:
     """The pairs of the file `path` whose images pass the screen. They must be labelled, and of both kinds."""
-    store, pairs, same = pair_list
+    store, pairs, same, _ = pair_list
     files = store.files if isinstance(store, Files) else [path]
     is_readable = screen.records("faces", files, len(store), functools.partial(decode_face, store))
     is_kept = is_readable[pairs].all(1)
     if set(same[is_kept].tolist()) != {0, 1}:
         raise UserError(f"To be scored, {path} must label every pair, and have genuine and impostor ones.")
-    return PairList(store, pairs[is_kept], same[is_kept])
+    return pair_list.where(is_kept)
 
 
 def limited(pair_list: PairList, limit: int) -> PairList:
     """The first `limit` pairs, half of them genuine and half impostors. 0 keeps all."""
     if not limit:
         return pair_list
-    store, pairs, same = pair_list
     of_each_kind = max(1, limit // 2)
-    genuine = np.flatnonzero(same == 1)[:of_each_kind]
-    impostors = np.flatnonzero(same == 0)[:of_each_kind]
-    kept = np.union1d(genuine, impostors)
-    return PairList(store, pairs[kept], same[kept])
+    genuine = np.flatnonzero(pair_list.same == 1)[:of_each_kind]
+    impostors = np.flatnonzero(pair_list.same == 0)[:of_each_kind]
+    return pair_list.where(np.union1d(genuine, impostors))

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from ml_collections import ConfigDict
 
-from core.data import Screen
+from core.data import Screen, history, identity
 from core.data.cache import cached_arrays
 from core.errors import UserError
 from projects.invreg.faces import Records, decode_face
@@ -20,53 +21,67 @@ _INSIGHTFACE_LABELS = 2
 """A record of InsightFace's own sets may have a second label, which training never uses."""
 
 
-def read_records(path: Path, cache_dir: str, screen: Screen) -> tuple[Records, np.ndarray]:
+def read_records(path: Path, options: ConfigDict, screen: Screen) -> tuple[Records, np.ndarray]:
     """The images of a .rec file that pass the screen, and their int64 labels [N].
 
-    The offsets and the labels are read once, into the cache.
+    The offsets, labels and hashes are read once, into the cache. `options` are the config's `data`.
     """
+    if options.train_folds or options.min_images > 1:
+        history.refuse(f"data.train_folds and data.min_images pick among folders, and not within {path}.")
     screen.layout = f"the records of {path}"
     files = [path, path.with_suffix(".idx")]
-    offsets = cached_arrays(cache_dir, "image-offsets", files, functools.partial(_read_offsets, path))["all"]
+    read_offsets = functools.partial(_read_offsets, path)
+    offsets = cached_arrays(options.cache_dir, "image-offsets", files, read_offsets)["all"]
     if len(offsets) and recordio.has_image_after(path, int(offsets.max())):
-        advice = "Remove the .idx file, and the .rec file is scanned instead."
-        screen.pass_over("files' records that the index or the header does not list", [str(path)], advice)
+        history.refuse(
+            f"{path} has more images than its index or its header lists. "
+            "Remove the .idx file, and the .rec file is scanned instead."
+        )
 
-    store = Records(path, offsets)
-    is_readable = screen.records("records", files, len(store), functools.partial(decode_face, store))
+    unhashed = Records(path, offsets, np.zeros(0, np.uint64))
+    is_readable = screen.records("records", files, len(offsets), functools.partial(decode_face, unhashed))
     if not is_readable.all():
-        store = Records(path, offsets[is_readable])
+        offsets = offsets[is_readable]
 
-    labels = cached_arrays(
-        cache_dir, f"first-labels-{len(store)}", files, functools.partial(_read_labels, store)
-    )
-    if labels["most"][0] > _INSIGHTFACE_LABELS:
-        screen.pass_over("files' labels after each record's first", [str(path)])
-    _check_labels(store, labels["all"])
-    return store, np.array(labels["all"], np.int64)
+    position = max(1, options.record_label)
+    read_labels = functools.partial(_read_labels, path, offsets, position)
+    arrays = cached_arrays(options.cache_dir, f"record-labels-{position}-{len(offsets)}", files, read_labels)
+    if arrays["most"][0] > _INSIGHTFACE_LABELS and not options.record_label:
+        history.refuse(
+            f"The records of {path} have up to {arrays['most'][0]} labels. "
+            "Say which is the identity, from 1, in data.record_label."
+        )
+    store = Records(path, offsets, arrays["hashes"])
+    _check_labels(store, arrays["labels"])
+    return store, np.array(arrays["labels"], np.int64)
 
 
 def _read_offsets(path: Path) -> Iterator[dict[str, np.ndarray]]:
     yield {"all": recordio.image_offsets(path)}
 
 
-def _read_labels(store: Records) -> Iterator[dict[str, np.ndarray]]:
-    """Each record's first label as "all" [N], and the most labels that any record has as "most" [1]."""
-    _log.info("Reading the labels of %s, once.", store.path)
-    first_labels = np.empty(len(store), np.float32)
+def _read_labels(path: Path, offsets: np.ndarray, position: int) -> Iterator[dict[str, np.ndarray]]:
+    """The "labels" [N] at a position from 1, the images' "hashes" [N], and the "most" labels [1]."""
+    _log.info("Reading the labels of %s, once.", path)
+    labels = np.empty(len(offsets), np.float32)
+    hashes = np.empty(len(offsets), np.uint64)
     most = 0
-    with store.path.open("rb", buffering=0) as file:
-        for index, offset in enumerate(store.offsets):
-            labels = recordio.read_record(file, int(offset)).labels
-            first_labels[index] = labels[0]
-            most = max(most, len(labels))
-    yield {"all": first_labels, "most": np.array([most])}
+    with path.open("rb", buffering=0) as file:
+        for index, offset in enumerate(offsets):
+            record = recordio.read_record(file, int(offset))
+            if len(record.labels) < position:
+                raise UserError(f"data.record_label: {path} has no label {position} at byte {offset}.")
+            labels[index] = record.labels[position - 1]
+            [hashes[index]] = identity.of_contents([record.data])
+            most = max(most, len(record.labels))
+    yield {"labels": labels, "hashes": hashes, "most": np.array([most])}
 
 
 def _check_labels(store: Records, labels: np.ndarray) -> None:
     if labels.max(initial=0) > recordio.LAST_EXACT_FLOAT32:
-        _log.warning(
-            "%s has labels above 2²⁴, where float32 cannot tell neighbouring identities apart.", store.path
+        history.refuse(
+            f"{store.path} has labels above 2²⁴, where float32 cannot tell neighbouring identities apart. "
+            "Number the identities from 0, or give the faces as folders or shards."
         )
     count = recordio.identity_count(store.path) or max(len(store), _SPARSE_LABELS)
     problems = {

@@ -4,11 +4,20 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from core import datasets
 from core.config import Key, at_least, base_config, between, check_shared, extended, one_of, require
-from core.data import class_folders
 from projects.invreg.head import MARGINS
 from projects.invreg.iresnet import IRESNETS
 from projects.invreg.partition_objective import CONSTRAINTS
+
+FIXED_TABLE_OPTIONS = {
+    "class_order": (),
+    "multi_label": False,
+    "label_separator": "none",
+    "uncertain_labels": "",
+    "group_column": "none",
+}
+"""Those of `core.datasets.options` that are no keys here: a face has one label, which is also its group."""
 
 
 def defaults(**changes: Any) -> ConfigDict:
@@ -34,6 +43,10 @@ def defaults(**changes: Any) -> ConfigDict:
                 "", "Known groups: a table of identity and group, or folders for <group>/<identity>/."
             ),
             "min_images": Key(1, "Identity folders with fewer images are left out."),
+            "namesakes": Key("", "Identity folders of one name are the same person, or different people."),
+            "record_label": Key(
+                0, "Which label of a record is its identity, from 1. 0: the first of up to two."
+            ),
             "synthetic_identities": Key(
                 0, "Without a data.root, generates cartoon faces of this many people."
             ),
@@ -118,13 +131,23 @@ def defaults(**changes: Any) -> ConfigDict:
             "weight_decay": Key(5e-4, "The L2 decay of every parameter."),
         },
     )
-    config = extended(config, **class_folders.options())
-    return extended(config, **changes)
+    shared = {
+        name: key for name, key in datasets.options()["data"].items() if name not in FIXED_TABLE_OPTIONS
+    }
+    return extended(extended(config, data=shared), **changes)
+
+
+def table_options(config: ConfigDict) -> ConfigDict:
+    """The `data` section as `core.datasets` takes it."""
+    return ConfigDict(config.data.to_dict() | FIXED_TABLE_OPTIONS)
 
 
 def check(config: ConfigDict) -> None:
     """Refuses values that make no sense."""
     check_shared(config)
+    datasets.check_options(ConfigDict({"data": table_options(config)}))
+    if config.data.namesakes:
+        one_of(config, "data.namesakes", ("same", "different"))
     one_of(config, "model.name", IRESNETS)
     one_of(config, "head.margin_type", MARGINS)
     one_of(config, "penalty.type", ("grad", "var"))
@@ -139,7 +162,7 @@ def check(config: ConfigDict) -> None:
     between(config, 0, 0.99, "data.holdout", "augment.warp", "model.dropout", "optim.momentum")
     between(config, 1, config.data.image_size, "model.shrink")
     at_least(config, 0, "penalty.weight", "penalty.gradient_scale", "partition.penalty_weight")
-    at_least(config, 0, "data.label_level", "optim.milestones", "optim.warmup_steps", "optim.weight_decay")
+    at_least(config, 0, "data.record_label", "optim.milestones", "optim.warmup_steps", "optim.weight_decay")
     at_least(
         config, 0.03, "penalty.growth", "partition.temperature", "partition.penalty_temperature", "head.scale"
     )

@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image
 
 from core.config import extended
+from core.data import name_of
 from projects.invreg.configs import smoke
 
 NO_PAIRS = ("--config=smoke", "--config.data.val_pairs=", "--config.data.test_pairs=")
@@ -14,6 +15,11 @@ NO_PAIRS = ("--config=smoke", "--config.data.val_pairs=", "--config.data.test_pa
 def config_for(root, **options):
     """The smoke config on `root`, without pair files unless `options` for its data section name some."""
     return extended(smoke.get_config(), data={"root": str(root), "val_pairs": (), "test_pairs": ()} | options)
+
+
+def files_of(source):
+    """The file of each image of a source."""
+    return [Path(name_of(source, index)) for index in range(len(source))]
 
 
 def write_face(path, seed, shape=(16, 16)):

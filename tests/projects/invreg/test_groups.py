@@ -48,7 +48,7 @@ def test_groups_come_from_folders_or_a_table(tmp_path):
     ("source", "rows", "message"),
     [
         ("groups.csv", "ann,x\n", "no group for the identities bo"),
-        ("groups.csv", "ann,x\nbo,y\nann,y\n", "line 4: ann is in another group"),
+        ("groups.csv", "ann,x\nbo,y\nann,y\n", "line 4, column group: ann is in another group"),
         ("groups.csv", "ann,x\nbo,x\n", "has 1 groups"),
         ("other.csv", "", "there is no other.csv"),
         ("folders", "", "data.label_level=2"),

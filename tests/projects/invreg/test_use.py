@@ -52,9 +52,9 @@ def test_identity_folders_and_folds(cli, faces, tmp_path):
     message = cli(PROJECT, *own, code=2).err
     assert "no synthetic_majority" in message and "Pair files there: pairs" in message
     own += ("--config.data.test_pairs=pairs",)
-    assert "4 people of the test pairs are trained on" in cli(PROJECT, *own).err
+    assert "train and test share 4 people" in cli(PROJECT, *own, code=2).err
     log = cli(PROJECT, *own, "--config.data.train_folds=1", "--config.data.test_folds=2", "--workdir=run").err
-    assert "18 train" in log and "flatters" not in log
+    assert "18 train" in log
     assert "2 identities outside data.train_folds: p2, p3" in log
     assert read_json(tmp_path / "run/summary.json")["metrics"]["test/count"] == 2
     (faces / "images/p3/p3_0002.png").unlink()
@@ -108,7 +108,7 @@ def test_lfw_has_the_documented_split(real_data):
     for least, sizes in ((1, (4554, 2505)), (2, (2939, 890))):
         found = data.load(extended(lfw_small.get_config(), data={"root": str(folder), "min_images": least}))
         assert (found.spec["examples"], found.spec["identities"]) == sizes
-    assert np.bincount(found.splits["test"].groups["pairs"][1]).tolist() == [600, 600]
+    assert np.bincount(found.splits["test"].pairs["pairs"][1]).tolist() == [600, 600]
 
 
 def test_recomputation_with_sync_bn_on_two_processes_changes_no_bit(tmp_path):

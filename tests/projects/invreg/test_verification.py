@@ -26,10 +26,18 @@ from projects.invreg.main import PROJECT
 from projects.invreg.pairs import open_pairs
 from projects.invreg.verification import Trials, score_groups
 from tests.helpers import read_json
-from tests.projects.invreg.synthetic_sets import config_for, write_calfw, write_face, write_people, write_rfw
+from tests.projects.invreg.synthetic_sets import (
+    config_for,
+    files_of,
+    write_calfw,
+    write_face,
+    write_people,
+    write_rfw,
+)
 from third_party import insightface
 
 FAR = smoke.get_config().eval.far
+OPTIONS = smoke.get_config().data
 
 
 def test_groups_by_hand():
@@ -100,7 +108,7 @@ def test_rfw_is_scored_by_group_as_its_pairs_are_predicted(cli, weights, tmp_pat
 def test_a_copy_of_rfws_faces_that_the_user_names_comes_before_the_lists_own(tmp_path, given):
     pair_file = write_rfw(tmp_path / "raw") / "test/txts/Asian/Asian_pairs.txt"
     shutil.copytree(tmp_path / "raw/test/data", tmp_path / "aligned/test/data")
-    store = open_pairs(pair_file, "", tmp_path / "aligned" / given).store
+    store = open_pairs(pair_file, OPTIONS, tmp_path / "aligned" / given).store
     assert store.files.root == tmp_path / "aligned/test/data/Asian"
 
 
@@ -152,7 +160,7 @@ def test_calfw_has_two_lines_for_a_pair_and_its_pixels_are_in_the_fingerprint(cl
 def test_a_bin_file_and_a_list_of_the_same_pairs_score_as_they_are_predicted(cli, weights, tmp_path):
     root = write_people(tmp_path / "faces", ["ann", "bo", "cy"])
     (root / "listed.txt").write_text("ann 1 2\nann 1 bo 3\nbo 1 2\nbo 2 cy 1\n")
-    store, pairs, same = open_pairs(root / "listed.txt", "")
+    store, pairs, same, _ = open_pairs(root / "listed.txt", OPTIONS)
     images = [store.fetch(index).read_bytes() for index in pairs.flat]
     (root / "packed.bin").write_bytes(pickle.dumps((images, same.astype(bool).tolist())))
     trials = predicted_trials(cli, weights, root / "listed.txt")
@@ -166,7 +174,7 @@ def test_the_identities_of_a_test_folder_give_the_pairs(tmp_path):
     write_people(tmp_path / "test", ["q0", "q1", "q2"], seed=1)
     found = data.load(config_for(tmp_path, holdout=0.1))
     assert (found.spec["identities"], found.spec["examples"]) == (6, 18)
-    assert {file.parent.parent.name for file in found.splits["test"].inputs()} == {"test"}
+    assert {file.parent.parent.name for file in files_of(found.splits["test"])} == {"test"}
     assert not found.passed_over
 
 
@@ -175,23 +183,26 @@ def test_pairs_are_made_from_identities_that_are_not_trained_on(cli, tmp_path):
     config = extended(config_for(root, holdout=0.25), train={"steps": 1}, penalty={"weight": 0.0})
     splits = data.load(config).splits
     trained = {file.parent.name for file in splits["train"].inputs()}
-    tested = {file.parent.name for file in splits["test"].inputs()}
-    assert (len(trained), len(tested)) == (9, 3) and trained.isdisjoint(tested)
+    tested = {file.parent.name for file in files_of(splits["test"])}
+    assert len(trained | tested) == 12 and trained.isdisjoint(tested)
 
     metrics = runs.train(PROJECT, config, tmp_path / "run").metrics
-    assert metrics["test/count"] == 18
+    assert metrics["test/count"] == 6 * len(tested)
     cli(PROJECT, "--workdir=run", "--mode=eval")
     assert read_json(tmp_path / "run/eval.json")["metrics"] == metrics
 
     by_file = predicted_embeddings(cli, ["--workdir=run"], root)
-    units = np.array([by_file[str(file)] for file in splits["test"].inputs()])
-    pairs, same = splits["test"].groups["held_out"]
+    units = np.array([by_file[str(file)] for file in files_of(splits["test"])])
+    pairs, same = splits["test"].pairs["held_out"]
     distances = np.square(units[pairs[:, 0]] - units[pairs[:, 1]]).sum(1)
     assert_scores_of({"": Trials(distances, same == 1)}, metrics)
 
-    # With one more identity, it cannot be told who was trained on.
-    write_people(root, ["newcomer"], seed=1)
-    assert "pairs are made from all 13" in cli(PROJECT, "--workdir=run", "--mode=eval").err
+    # With more people and another share, still nobody is scored who was trained on.
+    newcomers = {f"new{person}" for person in range(4)}
+    write_people(root, sorted(newcomers), seed=1)
+    cli(PROJECT, "--workdir=run", "--mode=eval", "--config.data.holdout=0.6")
+    count = read_json(tmp_path / "run/eval.json")["metrics"]["test/count"]
+    assert metrics["test/count"] < count <= 6 * len(tested | newcomers)
 
 
 @settings(max_examples=30)
