@@ -259,7 +259,7 @@ def _delimited(table: Table, text: str, landmarks: Collection[str]) -> Table:
                 is_last_row_short = any(names[len(cells) :])
     except csv.Error as error:
         raise UserError(f"{table.path}, line {header_line - 1 + reader.line_num}: {error}.") from error
-    if is_last_row_short:
+    if is_last_row_short and not text.endswith(("\n", "\r")):
         raise UserError(f"{table.where(-1)}: the last row lacks cells. The file may be cut short.")
     return table
 
