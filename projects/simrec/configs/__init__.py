@@ -5,20 +5,26 @@ from typing import Any
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
+from core import datasets
 from core.config import Key, base_config, extended
 from projects.simrec.config_checks import check
 
 __all__ = ["check", "defaults", "is_upright"]
+_SHARED_DATA_KEYS = ("ignore", "encoding", "file_column", "split_column", "group_column")
 
 
 def defaults(**changes: Any) -> ConfigDict:
     """Upstream's recipe for SimREC on RefCOCO, with changes to its sections."""
     config = base_config(
         data={
+            **{name: datasets.options()["data"][name] for name in _SHARED_DATA_KEYS},
+            "label_columns": Key((), "The table's column of expressions. Empty: a usual one, such as text."),
             "dataset": Key("refcoco", "table, or a release: refcoco, refcoco+, refcocog or refclef."),
             "scheme": Key("", "The release's refs(<scheme>).p. Empty: the usual one."),
             "splits": Key((), "The splits to evaluate. Empty: all."),
-            "table": Key("", "The table's file under data.root. Empty: the only one, or one for each split."),
+            "table": Key(
+                "", "The table, such as a manifest.csv. Empty: the only one, or one for each split."
+            ),
             "box_format": Key(
                 "",
                 "A box's four numbers: xywh, xyxy, yxyx or cxcywh. Empty: by the columns' names, else xywh.",
@@ -26,6 +32,9 @@ def defaults(**changes: Any) -> ConfigDict:
             "box_unit": Key("", "pixels; or shares, percent or thousandths of the sides. Empty: pixels."),
             "upright": Key(
                 placeholder(bool), "Whether boxes refer to images as EXIF turns them. Unset: a table's do."
+            ),
+            "stretched": Key(
+                False, "Images with other proportions than their stated size were only resized."
             ),
             "holdout": Key(0.0, "The fraction of the training images that becomes val, if there is none."),
             "image_size": Key(416, "The side of the square that an image is fitted into, in pixels."),

@@ -1,6 +1,6 @@
 """An annotated object, whatever layout it came from, and the finding of its image."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,13 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from core.data.images import IMAGE_SUFFIXES, decode_image
+from core.data import packed
+from core.data.images import decode_image
 from core.data.lookup import FileIndex
-from core.errors import CorruptFile, UserError
+from core.datasets.scanning import Scan
+from core.errors import CorruptFile, UserError, abridge
 from projects.simrec.box_formats import BOX_UNITS
 from third_party import refer
 
 UNKNOWN_SIZE = (0, 0)
+OTHER_LAYOUTS = '"Other layouts" in projects/simrec/README.md has short scripts that write a table.'
 _OVERHANG = 0.05  # The fraction of an image's side by which a box may stick out.
 _LONGEST_SIDE = 2**14
 
@@ -33,6 +36,7 @@ class Referent(NamedTuple):
             A reader gives `UNKNOWN_SIZE` where the annotations state none, and the file's own is filled in.
         mask: A file (.npy or an image), a COCO segmentation, or None.
         origin: Where it is annotated, for messages.
+        group: The name of its video or patient, if any.
     """
 
     image: str
@@ -41,9 +45,10 @@ class Referent(NamedTuple):
     sentences: Sequence[str]
     mask: Path | refer.Segmentation | None
     origin: str
+    group: str = ""
 
-    def checked(self) -> "Referent":
-        """Itself, if it has a sentence and a box within its image. Otherwise it raises a `UserError`."""
+    def check(self) -> None:
+        """Raises a `UserError` unless it has a sentence, and a box within its image."""
         height, width = self.size
         if not self.sentences:
             raise UserError(f"{self.origin} has no expression.")
@@ -63,7 +68,6 @@ class Referent(NamedTuple):
                 f"{self.origin}: the box {tuple(self.box)} should be in pixels, not shares; "
                 "or set data.box_unit=shares."
             )
-        return self
 
     def in_pixels(self, unit: str) -> "Referent":
         """The referent with its box in pixels, if that was given in one of `BOX_UNITS`."""
@@ -117,16 +121,24 @@ class Annotations(NamedTuple):
 
     Attributes:
         root: The folder that the referents' images are relative to.
-        layout: How the data is laid out, in a few words for the log.
-        passed_over: The names of whatever was left out, under words that say what it is.
-        is_coco_format: Whether the boxes and masks came from a COCO file, and so have only one reading.
+        is_coco_format: Whether the boxes came from a COCO file, and so have only one reading.
+        is_manifest: Whether --mode=inspect wrote them, with boxes as (x, y, w, h) in pixels.
+        generated: For synthetic data, the name of its generator and settings.
     """
 
     root: Path
     splits: Splits
-    layout: str
-    passed_over: Mapping[str, Sequence[str]]
     is_coco_format: bool = False
+    is_manifest: bool = False
+    generated: str = ""
+
+
+def unknown_layout(scan: Scan, missing: str, layout: str) -> UserError:
+    """The refusal of a folder that lacks what a reader needs."""
+    found = f"{len(scan.files):,} images and {abridge(scan.others, 6) or 'nothing else'}"
+    return UserError(
+        f"{scan.files.root} has no {missing}, but {found}. Lay it out as\n{layout}\n{OTHER_LAYOUTS}"
+    )
 
 
 def read_mask_file(path: Path) -> np.ndarray:
@@ -146,5 +158,13 @@ def read_mask_file(path: Path) -> np.ndarray:
 class ImageIndex(FileIndex):
     """The images under a root, found by the end of their paths."""
 
-    def __init__(self, root: Path) -> None:
-        super().__init__(root, IMAGE_SUFFIXES, "image")
+    def __init__(self, scan: Scan) -> None:
+        super().__init__(scan.files.root, scan.files.names(), "image")
+        self._is_ignored = scan.is_ignored
+
+    def find(self, origin: str, *names: str, split: str = "") -> str:
+        """The first name may also be the exact path of a file outside the root."""
+        is_unlisted = names[0] not in self.rows and not self._is_ignored(names[0])
+        if is_unlisted and packed.is_file(self.root / names[0]):
+            return names[0]
+        return super().find(origin, *names, split=split)

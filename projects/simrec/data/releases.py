@@ -1,21 +1,30 @@
 """Reads RefCOCO and its kin: as they are released, or as upstream's script prepares them."""
 
 import collections
-import logging
 import os
 import re
 from pathlib import Path
 from typing import NotRequired, TypedDict
 
+from ml_collections import ConfigDict
+
+from core.data import Screen, history, open_root
 from core.data.folders import files_in
+from core.data.images import IMAGE_SUFFIXES
+from core.data.source import is_scored
+from core.datasets.scanning import Scan, scan
 from core.errors import UserError
 from core.storage import read_json
-from projects.simrec.box_formats import as_xywh, four_numbers
-from projects.simrec.data import doubts
-from projects.simrec.data.referents import UNKNOWN_SIZE, Annotations, ImageIndex, Referent, Splits
+from projects.simrec.box_formats import as_xywh, check_format, four_numbers
+from projects.simrec.data.referents import (
+    UNKNOWN_SIZE,
+    Annotations,
+    ImageIndex,
+    Referent,
+    Splits,
+    unknown_layout,
+)
 from third_party import refer
-
-_log = logging.getLogger(__name__)
 
 SCHEMES = {"refcoco": "unc", "refcoco+": "unc", "refcocog": "umd", "refclef": "berkeley"}
 """Each release, with the usual way to split it."""
@@ -27,6 +36,8 @@ LAYOUT = """\
 _COCO_NAME = re.compile(r"\d{12}\.jpg$")
 # The sets whose images are not COCO's, each with upstream's folder for those.
 _OWN_IMAGE_FOLDERS = {"refclef": "refclef", "referit": "refclef", "flickr": "flickr", "vg": "VG"}
+_BENCHMARKS = {*SCHEMES, *_OWN_IMAGE_FOLDERS, "merge"}
+_FEWEST_IN_A_BENCHMARK = 40_000  # Each has more objects, so a smaller set of its name is someone's own.
 
 
 class _PreparedRecord(TypedDict):
@@ -55,9 +66,9 @@ class _NumberedImages(ImageIndex):
     9.jpg and COCO_train2014_000000000009.jpg are different pictures, and neither may stand in for the other.
     """
 
-    def __init__(self, root: Path) -> None:
-        super().__init__(root)
-        self._file_names = {path.rpartition("/")[2] for path in self.paths}
+    def __init__(self, found: Scan) -> None:
+        super().__init__(found)
+        self._file_names = {path.rpartition("/")[2] for path in self.rows}
         self._has_coco_names = any(map(_COCO_NAME.search, self._file_names))
 
     def coco_names(self, image_id: str) -> list[str]:
@@ -89,6 +100,11 @@ def releases_in(root: Path) -> list[str]:
     return sorted(names)
 
 
+def find_root(config: ConfigDict) -> Path:
+    """The folder at or below `data.root` that has a release."""
+    return open_root(config, LAYOUT, releases_in, in_place=IMAGE_SUFFIXES)
+
+
 def _refuse_grefcoco(root: Path, dataset: str) -> None:
     """gRefCOCO has the layout of the releases, but is another task."""
     has_its_files = any(root.glob("grefs(*")) or any(root.glob("*/grefs(*"))
@@ -118,7 +134,7 @@ def _find_refs_file(root: Path, dataset: str, scheme: str) -> Path | None:
     if not scheme:
         scheme = next(iter(by_scheme))
         if len(by_scheme) > 1:
-            _log.warning("Reading refs(%s).p. data.scheme may be %s.", scheme, schemes)
+            history.refuse(f"{folder} is split in several ways. Set data.scheme to one of {schemes}.")
     if scheme not in by_scheme:
         raise UserError(f"{folder} has no refs({scheme}).p. data.scheme may be {schemes}.")
     return by_scheme[scheme]
@@ -131,7 +147,7 @@ def _in_upstreams_order(splits: Splits) -> Splits:
     return {name: splits[name] for name in first + rest}
 
 
-def _read_raw(path: Path, images: _NumberedImages) -> Annotations:
+def _read_raw(path: Path, images: _NumberedImages, screen: Screen) -> Splits:
     instances = refer.read_instances(path.with_name("instances.json"))
     is_referit = "refclef" in path.parent.name
     splits = collections.defaultdict(list)
@@ -147,13 +163,9 @@ def _read_raw(path: Path, images: _NumberedImages) -> Annotations:
         referent = Referent(image, instance.box, instance.size, ref.sentences, mask, origin)
         for split in ref.splits:
             splits[split].append(referent)
-    return Annotations(
-        root=images.root,
-        splits=_in_upstreams_order(splits),
-        layout=f"the release {path}",
-        passed_over={"objects on the images that upstream leaves out of ReferIt": omitted},
-        is_coco_format=True,
-    )
+    screen.layout = f"the release {path}"
+    screen.pass_over("objects on the images that upstream leaves out of ReferIt", omitted)
+    return _in_upstreams_order(splits)
 
 
 def _prepared_image(origin: str, record: _PreparedRecord, dataset: str, images: _NumberedImages) -> str:
@@ -194,7 +206,7 @@ def _prepared_referent(
     )
 
 
-def _read_prepared(path: Path, images: _NumberedImages, box_format: str) -> Annotations:
+def _read_prepared(path: Path, images: _NumberedImages, box_format: str) -> Splits:
     splits: Splits = {}
     try:
         for split, records in read_json(path).items():
@@ -207,25 +219,34 @@ def _read_prepared(path: Path, images: _NumberedImages, box_format: str) -> Anno
             f"{path} should list records with iid, bbox and refs for each split ({error})."
         ) from error
     if not box_format:
-        boxes = [referent.box for referents in splits.values() for referent in referents]
-        doubts.warn_of_box_format(path, boxes)
-    return Annotations(images.root, splits, f"the prepared {path}", passed_over={})
+        check_format(path, [referent.box for referents in splits.values() for referent in referents])
+    return splits
 
 
-def read(root: Path, dataset: str, scheme: str = "", box_format: str = "") -> Annotations:
-    """Reads a raw release if there is one, and otherwise upstream's prepared form.
-
-    Args:
-        scheme: Chooses a raw release's refs(<scheme>).p. Empty: the usual one.
-        box_format: That of the prepared form's boxes. Empty: "xywh", as upstream writes them.
-    """
+def read(root: Path, options: ConfigDict, screen: Screen) -> Annotations:
+    """Reads the raw release `data.dataset` if there is one, and otherwise upstream's prepared form."""
+    dataset = options.dataset
     _refuse_grefcoco(root, dataset)
-    refs_file = _find_refs_file(root, dataset, scheme)
-    if refs_file:
-        return _read_raw(refs_file, _NumberedImages(root))
+    refs_file = _find_refs_file(root, dataset, options.scheme)
     prepared_file = root / "anns" / f"{dataset}.json"
-    if prepared_file.is_file():
-        return _read_prepared(prepared_file, _NumberedImages(root), box_format)
-    present = ", ".join(releases_in(root))
-    hint = f"data.dataset may be {present}." if present else f"Lay it out as\n{LAYOUT}"
-    raise UserError(f"{root} has no data set {dataset!r}. {hint}")
+    found = scan(root, IMAGE_SUFFIXES, options.ignore)
+    if refs_file:
+        splits = _read_raw(refs_file, _NumberedImages(found), screen)
+    elif prepared_file.is_file():
+        screen.layout = f"the prepared {prepared_file}"
+        splits = _read_prepared(prepared_file, _NumberedImages(found), options.box_format)
+    elif present := ", ".join(releases_in(root)):
+        raise UserError(f"{root} has no data set {dataset!r}. data.dataset may be {present}.")
+    else:
+        raise unknown_layout(
+            found, f"data set {dataset!r}", f"{LAYOUT}\nor, for a table, set data.dataset=table."
+        )
+
+    screen.benchmark = dataset in _BENCHMARKS and sum(map(len, splits.values())) >= _FEWEST_IN_A_BENCHMARK
+    if dataset in _BENCHMARKS and not screen.benchmark:
+        screen.layout += f", which is too small to be the published {dataset}"
+    for name, referents in splits.items():
+        if name != "train" and not is_scored(name):
+            advice = f"Their split {name!r} is neither train, val, nor a name that starts with test."
+            screen.pass_over("objects of splits with other names", (x.origin for x in referents), advice)
+    return Annotations(root, splits, is_coco_format=bool(refs_file))

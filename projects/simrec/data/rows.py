@@ -1,39 +1,27 @@
-"""One row of a user's table: the names that its columns may have, and what its cells mean."""
+"""The names that a table's columns may have, and what the cells of a row mean."""
 
 import ast
 import contextlib
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from core.data import tables
 from core.data.folders import named
+from core.data.tables import Table
+from core.datasets.cells import text_of
+from core.datasets.columns import CLASS_ORDER
 from core.errors import UserError
-from projects.simrec.box_formats import as_xywh, four_numbers
-from projects.simrec.data.referents import UNKNOWN_SIZE
+from projects.simrec.box_formats import four_numbers
+from projects.simrec.data.referents import OTHER_LAYOUTS, UNKNOWN_SIZE
 from third_party import refer
 
-Cells = Mapping[str, Any]
-"""A row's non-empty cells by column: text from a CSV file, and any JSON value from the others."""
-
-# Of the names for one thing, the first that a row has counts.
-IMAGE_COLUMNS = ("image", "file_name", "filename", "file", "path", "image_path", "img_path", "image_name")
+# Of the names for one thing, the first that a table has counts.
+IMAGE_COLUMNS = "image file_name filename file path image_path img_path image_name".split()
 EXPRESSION_COLUMNS = (
-    "expression",
-    "text",
-    "sentence",
-    "caption",
-    "phrase",
-    "sent",
-    "query",
-    "expressions",
-    "sentences",
-    "captions",
+    "expression text sentence caption phrase sent query expressions sentences captions".split()
 )
-_IMAGE_WIDTH_COLUMNS = ("orig_width", "img_width", "image_width", "original_width")
-_IMAGE_HEIGHT_COLUMNS = ("orig_height", "img_height", "image_height", "original_height")
+_SIZE_COLUMNS = [(f"{x}_height", f"{x}_width") for x in ("orig", "img", "image", "original")]
 _CORNER_COLUMNS = (
     ("x1", "y1", "x2", "y2"),
     ("x0", "y0", "x1", "y1"),
@@ -42,51 +30,54 @@ _CORNER_COLUMNS = (
     ("left", "top", "right", "bottom"),
 )
 _CENTRE_COLUMNS = (("cx", "cy"), ("xc", "yc"), ("x_center", "y_center"), ("center_x", "center_y"))
-_LEFT_COLUMNS = ("x", "x1", "x0", "xmin", "x_min", "left")
-_TOP_COLUMNS = ("y", "y1", "y0", "ymin", "y_min", "top")
+_TOP_LEFT_COLUMNS = (("x", "y"), *(corners[:2] for corners in _CORNER_COLUMNS))
 
 # A list of sentences in one cell, as JSON, Python and numpy print it. numpy's has no commas.
-_SINGLE_QUOTED = r"'(?:[^'\\\n]|\\.)*'"
-_DOUBLE_QUOTED = r'"(?:[^"\\\n]|\\.)*"'
-_QUOTED = f"{_SINGLE_QUOTED}|{_DOUBLE_QUOTED}"
+_QUOTED = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
 _LIST_OF_QUOTED = re.compile(rf"\[\s*(?:(?:{_QUOTED})[\s,]*)*\]")
 
 
 @contextlib.contextmanager
-def naming_errors(origin: str) -> Iterator[None]:
-    """Turns whatever is wrong with a row's cells into a `UserError` that names the row."""
+def _naming_errors(table: Table, row: int, key: str) -> Iterator[None]:
+    """Turns whatever is wrong with a cell into a `UserError` that names it."""
     try:
         yield
-    except KeyError as error:
-        raise UserError(f"{origin} has no {error}. A row needs image, expression, and x, y, w, h.") from error
     except (ValueError, TypeError, SyntaxError, RecursionError) as error:
-        raise UserError(f"{origin}: {error}.") from error
+        raise UserError(f"{table.where(row, key)}: {error}. {OTHER_LAYOUTS}") from error
 
 
-def _first(cells: Cells, columns: Sequence[str]) -> Any:
-    """The cell of the first of these columns that the row has. Raises KeyError if it has none."""
-    for column in columns:
-        if column in cells:
-            return cells[column]
-    raise KeyError(columns[0])
+def filled(table: Table, row: int, keys: Sequence[str]) -> str:
+    """The first of these columns in which the row has a cell, or ""."""
+    return next((key for key in keys if key in table.names and table.column(key)[row] is not None), "")
 
 
-def _stored_box(cells: Cells) -> tuple[Sequence[object], str]:
-    """A box's four cells, and the format that their names give. A plain list gives none."""
-    in_one_cell = cells.get("bbox") or cells.get("box")
-    if isinstance(in_one_cell, dict):
-        return _stored_box(in_one_cell)
-    if in_one_cell:
-        return in_one_cell, ""
-    for left, top, right, bottom in _CORNER_COLUMNS:
-        if left in cells and right in cells:
-            return [cells[left], cells[top], cells[right], cells[bottom]], "xyxy"
-    width = _first(cells, ("w", "width"))
-    height = _first(cells, ("h", "height"))
-    for centre_x, centre_y in _CENTRE_COLUMNS:
-        if centre_x in cells:
-            return [cells[centre_x], cells[centre_y], width, height], "cxcywh"
-    return [_first(cells, _LEFT_COLUMNS), _first(cells, _TOP_COLUMNS), width, height], "xywh"
+def _box_columns(names: Collection[str]) -> tuple[Sequence[str], str]:
+    """Which four of the names are a box's, and the format that they give."""
+    size = ("w" if "w" in names else "width", "h" if "h" in names else "height")
+    candidates = {
+        "xyxy": _CORNER_COLUMNS,
+        "cxcywh": [(*centre, *size) for centre in _CENTRE_COLUMNS],
+        "xywh": [(*corner, *size) for corner in _TOP_LEFT_COLUMNS],
+    }
+    for box_format, choices in candidates.items():
+        for keys in choices:
+            if all(key in names for key in keys):
+                return keys, box_format
+    raise ValueError("there is no box, as x, y, w, h, as x1, y1, x2, y2, as cx, cy, w, h, or as bbox")
+
+
+def stored_box(table: Table, row: int) -> tuple[list[float], Sequence[str], str]:
+    """A box's four numbers, their names, and the format that those give. A plain list has neither."""
+    key = filled(table, row, ("bbox", "box"))
+    cell = table.column(key)[row] if key else None
+    with _naming_errors(table, row, key):
+        if cell is None:
+            keys, box_format = _box_columns(table.names)
+            return [table.number(row, name) for name in keys], keys, box_format
+        if isinstance(cell, dict):
+            keys, box_format = _box_columns(cell)
+            return four_numbers([cell[name] for name in keys]), keys, box_format
+        return four_numbers(cell), (), ""
 
 
 def _sentence(value: object) -> str:
@@ -98,78 +89,52 @@ def _sentence(value: object) -> str:
     return str(value)
 
 
-class Row(NamedTuple):
-    """A row. Its methods raise what `naming_errors` catches.
-
-    Attributes:
-        origin: Its file and line, for messages.
-        numbers: Its box's four numbers, as they are stored.
-        named_format: The box format that their columns' names give; empty for a list in one cell.
-    """
-
-    origin: str
-    cells: Cells
-    numbers: list[float]
-    named_format: str
-
-    def image(self) -> str:
-        """The name or path of its image."""
-        return str(_first(self.cells, IMAGE_COLUMNS))
-
-    def box(self, box_format: str) -> list[float]:
-        """(x, y, w, h). A `box_format` that is not empty overrules the columns' names."""
-        return as_xywh(self.numbers, box_format or self.named_format)
-
-    def sentences(self) -> list[str]:
-        """Its one expression, or its list of them."""
-        cell = _first(self.cells, EXPRESSION_COLUMNS)
+def sentences(table: Table, row: int, keys: Sequence[str]) -> list[str]:
+    """The one expression, or the list of them, in the first of these columns that the row has filled."""
+    key = filled(table, row, keys) or keys[0]
+    cell = table.column(key)[row]
+    with _naming_errors(table, row, key):
         if isinstance(cell, list):
             return [_sentence(value) for value in cell]
         if isinstance(cell, str) and _LIST_OF_QUOTED.fullmatch(cell):
             return [ast.literal_eval(quoted) for quoted in re.findall(_QUOTED, cell)]
         if isinstance(cell, str) and cell.startswith("[{"):
             raise ValueError("the expression is a printed list of records. Save the table as JSON Lines")
-        return [_sentence(cell)]
+        return [text_of(cell) if cell and CLASS_ORDER in table.names else _sentence(cell)]
 
-    def mask(self, folder: Path) -> Path | refer.Segmentation | None:
-        """Its COCO segmentation, or its mask's file, which is named relative to `folder`."""
-        cell = self.cells.get("mask")
-        if not isinstance(cell, str):
-            return cell
-        if cell.startswith(("[", "{")):
+
+def mask(table: Table, row: int, folder: Path) -> Path | refer.Segmentation | None:
+    """A COCO segmentation, or else a file, which is named relative to `folder`. Only MCN opens either."""
+    cell = table.peek("mask")[row] if "mask" in table.names else None
+    if not isinstance(cell, str):
+        return cell
+    if cell.startswith(("[", "{")):
+        with contextlib.suppress(ValueError, RecursionError):
             return json.loads(cell)
-        return named(folder, cell)
+    return named(folder, text_of(cell))
 
-    def has_other_width_than_box(self, box_format: str) -> bool:
-        """Whether it has columns named width and height that differ from its box's size."""
-        if "width" not in self.cells or "height" not in self.cells:
-            return False
-        width = tables.number(self.cells["width"])
-        height = tables.number(self.cells["height"])
-        if [width, height] == self.numbers[2:]:
-            return False
+
+def image_sizes(
+    table: Table, numbers: Sequence[list[float]], boxes: Sequence[list[float]]
+) -> list[tuple[int, int]]:
+    """The (height, width) that each row's box refers to, or `UNKNOWN_SIZE` where it states none.
+
+    Args:
+        numbers, boxes: Each row's box as it is stored, and as (x, y, w, h).
+    """
+
+    def stated(row: int, keys: Sequence[str]) -> list[float]:
+        return [table.number(row, key) for key in keys] if filled(table, row, keys) else []
+
+    def is_the_boxes(row: int) -> bool:
+        size = stated(row, ("width", "height"))
         # Some tools count both end pixels of a side.
-        _, _, box_width, box_height = self.box(box_format)
-        return abs(width - box_width) > 1 or abs(height - box_height) > 1
+        is_near = all(abs(side - own) <= 1 for side, own in zip(size, boxes[row][2:], strict=False))
+        return is_near or size == numbers[row][2:]
 
-    def image_size(self, width_is_the_images: bool) -> tuple[int, int]:
-        """The (height, width) that its box refers to, or `UNKNOWN_SIZE` if it states none."""
-        if any(column in self.cells for column in _IMAGE_WIDTH_COLUMNS + _IMAGE_HEIGHT_COLUMNS):
-            height = _first(self.cells, _IMAGE_HEIGHT_COLUMNS)
-            width = _first(self.cells, _IMAGE_WIDTH_COLUMNS)
-        elif width_is_the_images and "width" in self.cells:
-            height = self.cells["height"]
-            width = self.cells["width"]
-        else:
-            return UNKNOWN_SIZE
-        return round(tables.number(height)), round(tables.number(width))
-
-
-def read_rows(path: Path) -> list[Row]:
-    """The rows of a CSV, TSV, JSON or JSON Lines file."""
-    rows = []
-    for origin, cells in tables.records(path, EXPRESSION_COLUMNS):
-        with naming_errors(origin):
-            box_cells, named_format = _stored_box(cells)
-            rows.append(Row(origin, cells, four_numbers(box_cells), named_format))
-    return rows
+    rows = range(len(table))
+    keys = next((keys for keys in _SIZE_COLUMNS if not table.names.keys().isdisjoint(keys)), None)
+    if keys is None and {"width", "height"} <= table.names.keys() and not all(map(is_the_boxes, rows)):
+        keys = ("height", "width")
+    sizes = (stated(row, keys or ()) or UNKNOWN_SIZE for row in rows)
+    return [(round(height), round(width)) for height, width in sizes]

@@ -5,9 +5,10 @@ Axes: B images, on a canvas of side S, and L tokens.
 
 import collections
 import hashlib
+import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -15,11 +16,11 @@ from ml_collections import ConfigDict
 from torch import Tensor
 
 from core import rng
-from core.data import Batch, Content, Draw
+from core.data import Batch, Content, Draw, Source
 from core.data.folders import FileList
 from core.data.images import decode_image, image_size
 from projects.simrec.configs import is_upright
-from projects.simrec.data.referents import Referent
+from projects.simrec.data.referents import UNKNOWN_SIZE, Referent, Splits
 from projects.simrec.letterbox import Letterbox
 from projects.simrec.models.heads import STRIDE
 from projects.simrec.text import Tokenizer
@@ -52,6 +53,50 @@ class SourceOptions(NamedTuple):
             upright=is_upright(config),
             training_sides=tuple(training_sides),
         )
+
+
+class Listing:
+    """Referents as the core's leak checks and manifest.csv see them. A row is an object."""
+
+    def __init__(self, root: Path, referents: Sequence[Referent]) -> None:
+        self.root = root
+        self.referents = referents
+
+    @staticmethod
+    def of_splits(root: Path, splits: Splits) -> dict[str, Source]:
+        """A listing of each split. Those parts of the core take sources, but read no batches."""
+        return {name: cast(Source, Listing(root, referents)) for name, referents in splits.items()}
+
+    def __len__(self) -> int:
+        return len(self.referents)
+
+    def name(self, index: int) -> str:
+        referent = self.referents[index]
+        file_and_line = referent.origin.rpartition("/")[2]
+        return f"{referent.image} ({file_and_line})"
+
+    def inputs(self) -> FileList:
+        """Each example's image file."""
+        return FileList(self.root, (referent.image for referent in self.referents))
+
+    def groups(self) -> np.ndarray | None:
+        """Each example's video or patient [N], if any has one."""
+        names = [referent.group for referent in self.referents]
+        return np.array(names, object) if any(names) else None
+
+    def manifest_row(self, index: int) -> dict[str, Any]:
+        """Its cells in manifest.csv. The label is a JSON list unless it is one plain sentence."""
+        referent = self.referents[index]
+        label = "\n".join(referent.sentences)
+        if not (label[:1].isalnum() and label.isprintable()):
+            label = json.dumps(referent.sentences, ensure_ascii=False)
+        row: dict[str, Any] = {"file": self.root / referent.image, "label": label}
+        row |= zip("xywh", referent.box, strict=False)
+        if referent.size != UNKNOWN_SIZE:
+            row["orig_height"], row["orig_width"] = referent.size
+        if referent.mask is not None:
+            row["mask"] = referent.mask if isinstance(referent.mask, Path) else json.dumps(referent.mask)
+        return row | ({"group": referent.group} if referent.group else {})
 
 
 class _ReferentSource:
@@ -96,23 +141,11 @@ def _resize_nearest(maps: Tensor, side: int) -> Tensor:
     return maps[..., nearest[:, None], nearest]
 
 
-class Objects(_ReferentSource):
+class Objects(_ReferentSource, Listing):
     """The training source. An example is an object, with one of its sentences drawn at each visit.
 
     A batch has "image" uint8 [B, 3, S, S], "tokens" [B, L], "box" [B, 4] and, for MCN, "mask" [B, S, S].
     """
-
-    def __len__(self) -> int:
-        return len(self.referents)
-
-    def name(self, index: int) -> str:
-        referent = self.referents[index]
-        file_and_line = referent.origin.rpartition("/")[2]
-        return f"{referent.image} ({file_and_line})"
-
-    def inputs(self) -> FileList:
-        """Each example's image file."""
-        return FileList(self.root, (referent.image for referent in self.referents))
 
     def _labels(self, referents: list[Referent], letterboxes: list[Letterbox], draw: Draw | None) -> Batch:
         boxes = []

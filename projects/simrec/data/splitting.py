@@ -1,19 +1,21 @@
-"""Chooses the splits to train on and to score. An image's objects always stay together."""
+"""Chooses the splits to train on and to score. The core keeps an image, its copies and its group together."""
 
-import logging
+import functools
 from collections.abc import Sequence
+from pathlib import Path
+
+from ml_collections import ConfigDict
 
 from core import rng
+from core.data import Screen, history, identity
+from core.data.sampling import base_rows
+from core.data.source import is_scored
+from core.data.splitting import Holdout, held_out
 from core.errors import UserError
-from projects.simrec.data.referents import Referent, Splits
+from projects.simrec.data.referents import Annotations, Referent, Splits
+from projects.simrec.data.sources import Listing
 
-_log = logging.getLogger(__name__)
 _DEFAULT_HOLDOUT = 0.1
-
-
-def is_scored(split: str) -> bool:
-    """Whether a split is for evaluation: "val", or a name such as "test" or "testA"."""
-    return split == "val" or split.startswith("test")
 
 
 def _images(referents: Sequence[Referent]) -> list[str]:
@@ -21,56 +23,66 @@ def _images(referents: Sequence[Referent]) -> list[str]:
 
 
 def _split_by_image(referents: Sequence[Referent], count: int) -> tuple[list[Referent], list[Referent]]:
-    """The referents in `count` random images, and the others. The choice does not depend on a run's seed."""
+    """The referents in `count` images, drawn by their positions and without a seed, and the others."""
     images = _images(referents)
     order = rng.permutation(rng.key(0, "images"), len(images)).tolist()
     drawn = {images[index] for index in order[:count]}
-    inside = [referent for referent in referents if referent.image in drawn]
-    outside = [referent for referent in referents if referent.image not in drawn]
-    return inside, outside
+    return [x for x in referents if x.image in drawn], [x for x in referents if x.image not in drawn]
 
 
-def _limited(referents: Sequence[Referent], limit: int) -> list[Referent]:
-    drawn, _ = _split_by_image(referents, limit)
-    return drawn[:limit]
+def _separated(root: Path, splits: Splits, screen: Screen) -> Splits:
+    kept = screen.separate(Listing.of_splits(root, splits))
+    return {name: [splits[name][row] for row in base_rows(source)[1]] for name, source in kept.items()}
 
 
-def choose_splits(
-    splits: Splits, *, wanted: Sequence[str], holdout: float, limit: int, is_training: bool
-) -> Splits:
-    """The splits to score, and "train" if `is_training`.
+def _split_by_identity(train: Listing, fraction: float, cache_dir: str) -> Splits:
+    identities = identity.of_files(train.inputs(), cache_dir)
+    is_held = held_out(Holdout(fraction), len(train), identities, groups=train.groups())
+    rows = list(zip(train.referents, is_held, strict=True))
+    return {"train": [x for x, held in rows if not held], "val": [x for x, held in rows if held]}
 
-    Args:
-        wanted: The names of the splits to score; empty for all.
-        holdout: The fraction of the training images that becomes "val", if that is not among them. If the
-            data has nothing to score, 0 stands for a tenth.
-        limit: The most referents in a split; 0 for all.
+
+def prepared(
+    annotations: Annotations, options: ConfigDict, screen: Screen, *, is_training: bool
+) -> tuple[Splits, Splits]:
+    """All the splits, without leaks and with any hold-out; and what `data.splits` and `data.limit` leave.
+
+    `data.holdout` of the training images become "val", if that is not among the splits to score. If the data
+    has nothing to score, 0 stands for a tenth.
     """
-    scored = [name for name in splits if is_scored(name)]
-    for name in wanted:
+    root, past = annotations.root, history.current()
+    scored = [name for name in annotations.splits if is_scored(name)]
+    for name in options.splits:
         if name not in scored:
-            raise UserError(
-                f"data.splits: the data has no split {name}. It has {', '.join(scored) or 'none'}."
-            )
-    if is_training and "train" not in splits:
+            present = ", ".join(scored) or "none"
+            raise UserError(f"data.splits: the data has no split {name}. It has {present}.")
+    splits = {name: x for name, x in annotations.splits.items() if name in ("train", *scored)}
+    if not splits or (is_training and "train" not in splits):
         raise UserError("data.root has no annotations of the train split.")
-    chosen = {name: splits[name] for name in ("train", *(wanted or scored)) if name in splits}
+    wanted = list(options.splits or scored)
+    fraction = options.holdout or (0 if scored else _DEFAULT_HOLDOUT)
+    if not (scored or is_training):
+        files = Listing(root, splits["train"]).inputs()
+        if not past.is_training_set(files, functools.partial(identity.of_files, files, options.cache_dir)):
+            splits, wanted = {"test": splits["train"]}, ["test"]
+    if fraction and "train" in splits and "val" not in wanted:
+        wanted.append("val")
+        if not annotations.is_manifest:  # A manifest's val is the hold-out.
+            splits.pop("val", None)
 
-    if not holdout and not scored:
-        holdout = _DEFAULT_HOLDOUT
-    if holdout and "train" in chosen and "val" not in chosen:
-        held_out_images = max(1, round(holdout * len(_images(chosen["train"]))))
-        chosen["val"], chosen["train"] = _split_by_image(chosen["train"], held_out_images)
-        if not is_training and not scored:
-            _log.warning(
-                "Nothing in the data is marked val or test, so only %d of its %d objects are scored: those "
-                "that training holds out. To score all of a table, give it a split column that says test.",
-                len(chosen["val"]),
-                len(splits["train"]),
-            )
+    holds_out = "val" in wanted and "val" not in splits
+    if holds_out and (screen.benchmark or annotations.generated or past.is_legacy):
+        past.has_held_out, holds_out = True, False
+        count = max(1, round(fraction * len(_images(splits["train"]))))
+        splits["val"], splits["train"] = _split_by_image(splits["train"], count)
+    if not (is_training or holds_out):
+        splits.pop("train", None)
+    if not annotations.generated:
+        splits = _separated(root, splits, screen)
+    if holds_out:
+        splits |= _split_by_identity(Listing(root, splits["train"]), fraction, options.cache_dir)
 
-    if not is_training:
-        chosen.pop("train", None)
-    if limit:
-        chosen = {name: _limited(referents, limit) for name, referents in chosen.items()}
-    return chosen
+    used = {name: splits[name] for name in (["train"] if is_training else []) + wanted}
+    if options.limit:
+        used = {name: _split_by_image(x, options.limit)[0][: options.limit] for name, x in used.items()}
+    return splits, used

@@ -1,230 +1,201 @@
-"""Reads a user's own table of expressions, or one table for each split. Each row is an example."""
+"""Reads a user's table of expressions, one table for each split, or a manifest.csv. A row is an example."""
 
 import collections
-import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
+from ml_collections import ConfigDict
+
+from core.data import Screen, history, open_root
 from core.data.folders import files_in, split_in_name, split_named, subfolders
+from core.data.images import IMAGE_SUFFIXES
+from core.data.tables import Table, column_key, read_table
+from core.datasets import by_folder, by_table, cells, columns, scanning
 from core.errors import UserError, abridge
-from projects.simrec.data import doubts
-from projects.simrec.data.referents import Annotations, ImageIndex, Referent
-from projects.simrec.data.rows import EXPRESSION_COLUMNS, IMAGE_COLUMNS, Row, naming_errors, read_rows
-
-_log = logging.getLogger(__name__)
+from projects.simrec.box_formats import as_xywh, check_format
+from projects.simrec.data import rows
+from projects.simrec.data.referents import OTHER_LAYOUTS, Annotations, ImageIndex, Referent, unknown_layout
 
 LAYOUT = """\
   FOLDER/expressions.csv (or .jsonl), with image, expression, x, y, w, h, and optionally mask and split
   FOLDER/**/*.jpg"""
-_TABLE_PATTERNS = ("*.csv", "*.tsv", "*.jsonl", "*.ndjson")
-
-
-class _Table(NamedTuple):
-    """A table's file.
-
-    Attributes:
-        split: The split that its name or its folder stands for, or "".
-        folder: The split's folder under the root, if the table lies in one, and names files relative to it.
-    """
-
-    path: Path
-    split: str
-    folder: str = ""
-
-
-class _Entry(NamedTuple):
-    """A row's referent, with its split or "" if nothing states that."""
-
-    split: str
-    referent: Referent
+_PATTERNS = ("*.csv", "*.tsv", "*.jsonl", "*.ndjson")
 
 
 def _split_of_word(word: str) -> str:
     """The split that a cell or a folder's name stands for: train, val, a name such as testA, or ""."""
-    split = split_named(word)
-    if split:
-        return split
-    if word.lower().startswith("test"):
-        return "test" + word[len("test") :]
-    return ""
+    return split_named(word) or ("test" + word[len("test") :] if word.lower().startswith("test") else "")
 
 
 def _split_of_file(path: Path) -> str:
     """The split in a name such as train.csv, refcoco_val.jsonl or refcoco_testA.json, or ""."""
     last_word = path.stem.rpartition("_")[2]
-    if last_word in ("testA", "testB"):
-        return last_word
-    return split_in_name(path.stem) or ""
+    return last_word if last_word in ("testA", "testB") else split_in_name(path.stem) or ""
 
 
-def _table_files(folder: Path, name: str) -> list[Path]:
-    if name:
-        return [folder / name] if (folder / name).is_file() else []
-    # A .json file is as often something else, so it counts only where there is no other table.
-    return files_in(folder, *_TABLE_PATTERNS) or files_in(folder, "*.json")
-
-
-def tables_in(folder: Path, name: str = "") -> list[_Table]:
-    """The tables in a folder, or else those in two or more of its split folders, such as train/metadata.csv.
+def _tables_in(root: Path, name: str) -> list[tuple[Path, str, str]]:
+    """The tables in `root`, or else those in two or more of its split folders, such as train/metadata.csv.
 
     Args:
-        name: The only file name that counts; empty for any.
+        name: `data.table`.
+
+    Returns:
+        For each, its path, the split that it is named for or "", and its split folder or "".
     """
-    paths = _table_files(folder, name)
-    if len(paths) == 1:
-        # A lone table may have a word such as "test" in its name for any reason.
-        return [_Table(paths[0], split_named(paths[0].stem) or "")]
+
+    def files(folder: Path) -> list[Path]:
+        if name:
+            return by_table.named_tables(folder, name)
+        # A .json file is as often something else, so it counts only where there is no other table.
+        return files_in(folder, *_PATTERNS) or files_in(folder, "*.json")
+
+    paths = files(root)
+    if len(paths) == 1:  # A lone table may have a word such as "test" in its name for any reason.
+        return [(paths[0], split_named(paths[0].stem) or "", "")]
     if paths:
-        return [_Table(path, _split_of_file(path)) for path in paths]
-
-    found = []
-    for subfolder in subfolders(folder):
-        split = _split_of_word(subfolder)
-        if split:
-            found += [_Table(path, split, subfolder) for path in _table_files(folder / subfolder, name)]
-    return found if len({table.folder for table in found}) > 1 else []
+        return [(path, _split_of_file(path), "") for path in paths]
+    folders = filter(_split_of_word, subfolders(root))
+    found = [(path, _split_of_word(folder), folder) for folder in folders for path in files(root / folder)]
+    return found if len({folder for _, _, folder in found}) > 1 else []
 
 
-def _chosen_tables(root: Path, name: str) -> list[_Table]:
-    """The only table, or one for each split, with the training one first."""
-    found = tables_in(root, name)
-    if not found:
-        raise UserError(f"{root} has no {name or 'table of expressions'}. Lay it out as\n{LAYOUT}")
-    splits = {table.split for table in found if table.split}
-    if len(found) > 1 and len(splits) < len(found):
-        names = " and ".join(str(table.path.relative_to(root)) for table in found)
-        raise UserError(f"{root} has {names}. Choose one with data.table.")
-    return sorted(found, key=lambda table: table.split != "train")
+def find_root(config: ConfigDict) -> Path:
+    """The folder at or below `data.root` that has the tables."""
+    return open_root(config, LAYOUT, lambda x: _tables_in(x, config.data.table), in_place=IMAGE_SUFFIXES)
 
 
-def _split_column(path: Path, rows: Sequence[Row]) -> str:
-    """The column named split; or else one such as "set" that holds only names of splits; or else ""."""
-    columns = dict.fromkeys(column for row in rows for column in row.cells)
-    if "split" in columns:
-        return "split"
-    for column in columns:
-        if column in (*IMAGE_COLUMNS, *EXPRESSION_COLUMNS, "mask"):
-            continue
-        splits = {_split_of_word(str(row.cells[column])) for row in rows if column in row.cells}
-        if "" not in splits and "train" in splits and len(splits) > 1:
-            _log.info("%s has no column named split. Taking its column %s for that.", path, column)
-            return column
-    return ""
-
-
-def _stated_split(row: Row, column: str) -> str:
-    """The split in a row's cell, or "" if that is empty."""
-    if column not in row.cells:
-        return ""
-    word = str(row.cells[column])
-    split = _split_of_word(word)
-    if not split:
+def _find_columns(table: Table, options: ConfigDict) -> tuple[list[str], columns.Columns]:
+    """The columns that may name a row's image, and the others. The "labels" are the expressions."""
+    if columns.CLASS_ORDER in table.names:
+        return ["file"], columns.find_columns(table, options)
+    image_keys = [column_key(options.file_column)] if options.file_column else rows.IMAGE_COLUMNS
+    images = [key for key in image_keys if key in table.names]
+    given = [column_key(str(name)) for name in options.label_columns]
+    phrases = [key for key in given or rows.EXPRESSION_COLUMNS if key in table.names]
+    if not (phrases or given) and "label" in table.names:
+        phrases = ["label"]
+    if not (images and phrases):
         raise UserError(
-            f"{row.origin}: the split {word!r} is neither train, val, nor a name that starts with test."
+            f"{table.path} has the columns {abridge(list(table.names.values()), 12)}, and needs image, "
+            "expression and a box. data.file_column and data.label_columns name the first two.\n"
+            f"{OTHER_LAYOUTS}"
         )
-    return split
+    # A caption beside another column of text is of the whole image.
+    rivals = [x for x in phrases[1:] if "caption" not in x and table.peek(x) != table.peek(phrases[0])]
+    if rivals and phrases[0] != "expression" and not given:
+        history.refuse(
+            f"Either {phrases[0]} or {rivals[0]} may have the expressions in {table.path}. "
+            "Set data.label_columns to that one."
+        )
+    found = columns.find_columns(table, ConfigDict(options.to_dict() | {"file_column": images[0]}), phrases)
+    if history.current().is_legacy and found.split != "split":
+        found = found._replace(split="", split_flags=[])
+    if found.split or options.split_column:
+        return images, found
+    for key in table.names:  # The core knows no names such as testA.
+        named = {_split_of_word(str(cell)) for cell in table.peek(key) if cell is not None}
+        if key not in (*images, *phrases, "mask") and "" not in named and named > {"train"}:
+            return images, found._replace(split=key)
+    return images, found
 
 
-def _width_is_the_images(path: Path, rows: Sequence[Row], box_format: str) -> bool:
-    """Whether the columns named width and height are the image's size, as opposed to the box's."""
-    for row in rows:
-        with naming_errors(row.origin):
-            if row.has_other_width_than_box(box_format):
-                _log.info("The width and height in %s are not the boxes', so they are the images'.", path)
-                return True
-    return False
+def _stated_split(table: Table, row: int, found: columns.Columns) -> str:
+    """The split that a row's cells give, or ""."""
+    if not found.split:
+        return by_table.split_of_row(table, row, found)
+    cell = table.column(found.split)[row]
+    if cell is not None and not _split_of_word(str(cell)):
+        raise UserError(
+            f"{table.where(row, found.split)}: the split {cell!r} is neither train, val, nor a name that "
+            "starts with test. If the column has no splits, set data.split_column=none."
+        )
+    return _split_of_word(str(cell))
 
 
-def _read_entries(table: _Table, images: ImageIndex, box_format: str) -> list[_Entry]:
-    rows = read_rows(table.path)
-    split_column = _split_column(table.path, rows)
-    width_is_the_images = _width_is_the_images(table.path, rows, box_format)
-    if not box_format:
-        listed = [row.numbers for row in rows if not row.named_format]
-        in_columns = [row.numbers for row in rows if row.named_format == "xywh"]
-        doubts.warn_of_box_format(table.path, listed, in_columns)
+def _entries(
+    table: Table, table_split: str, folder: str, images: ImageIndex, options: ConfigDict
+) -> Iterator[tuple[str, Referent]]:
+    """Each row's split, or "" if nothing states that, and its referent."""
+    image_keys, found = _find_columns(table, options)
+    is_manifest = columns.CLASS_ORDER in table.names
+    stored = [rows.stored_box(table, row) for row in range(len(table))]
+    given_format = "" if is_manifest else options.box_format
+    if not (given_format or is_manifest):
+        listed = [numbers for numbers, keys, _ in stored if not keys]
+        check_format(table.path, listed, [numbers for numbers, keys, _ in stored if "x" in keys])
+    boxes = [as_xywh(numbers, given_format or named_format) for numbers, _, named_format in stored]
+    sizes = rows.image_sizes(table, [numbers for numbers, _, _ in stored], boxes)
 
-    entries = []
-    for row in rows:
-        split = _stated_split(row, split_column) if split_column else ""
-        split = split or table.split
-        with naming_errors(row.origin):
-            names = [f"{table.folder}/{row.image()}", row.image()] if table.folder else [row.image()]
-            referent = Referent(
-                image=images.find(row.origin, *names, split=split),
-                box=row.box(box_format),
-                size=row.image_size(width_is_the_images),
-                sentences=row.sentences(),
-                mask=row.mask(images.root / table.folder),
-                origin=row.origin,
-            )
-        entries.append(_Entry(split, referent))
-    return entries
-
-
-def _split_of_image(image: str) -> str:
-    """The split that the nearest such folder above an image is named for, or ""."""
-    for folder in Path(image).parents:
-        split = split_named(folder.name)
-        if split:
-            return split
-    return ""
+    for row in range(len(table)):
+        origin = table.where(row)
+        split = _stated_split(table, row, found) or table_split
+        image_key = rows.filled(table, row, image_keys)
+        if not image_key:
+            raise UserError(f"{table.where(row, found.file)} is empty.")
+        name = cells.text_of(table.column(image_key)[row])
+        image = images.find(origin, os.path.join(folder, name), name, split=split)  # noqa: PTH118
+        group = "" if is_manifest else by_folder.group_in(image.split("/")[:-1], options)
+        if found.group and options.group_column != "none":
+            group = cells.plain(table.column(found.group)[row])
+            if not (group or is_manifest):
+                history.refuse(f"{table.where(row, found.group)} is empty. See data.group_column.")
+        sentences = rows.sentences(table, row, found.labels)
+        mask = rows.mask(table, row, images.root / folder)
+        yield split, Referent(image, boxes[row], sizes[row], sentences, mask, origin, group)
 
 
-def _with_splits_of_folders(entries: list[_Entry]) -> list[_Entry]:
-    """Takes the splits from the images' folders, if those name both the training split and another."""
-    by_folder = [_Entry(_split_of_image(entry.referent.image), entry.referent) for entry in entries]
-    splits = {entry.split for entry in by_folder if entry.split}
-    if "train" not in splits or len(splits) < 2:
-        return entries
-    _log.info("The table has no split column, so the images' folders give the splits.")
-    return by_folder
+def _splits_of_folders(referents: list[Referent]) -> list[str]:
+    """The split that the nearest such folder above each image is named for, unless they are all alike."""
+    splits = [next(filter(None, map(split_named, x.image.split("/")[-2::-1])), "") for x in referents]
+    named = set(splits)
+    was_ignored = history.current().is_legacy and "train" not in named
+    return splits if len(named) > 1 and named - {"", "train"} and not was_ignored else [""] * len(splits)
 
 
-def _warn_of_rows_without_split(entries: Sequence[_Entry]) -> None:
-    unstated = [entry.referent.origin for entry in entries if not entry.split]
-    if 0 < len(unstated) < len(entries):
-        _log.warning("%d rows have no split, and are trained on: %s.", len(unstated), abridge(unstated))
+def read(root: Path, options: ConfigDict, screen: Screen) -> Annotations:
+    """Reads the tables in `root`. `options` are the config's `data`."""
+    scan = scanning.scan(root, IMAGE_SUFFIXES, options.ignore)
+    chosen = [x for x in _tables_in(root, options.table) if not scan.is_ignored(os.path.relpath(x[0], root))]
+    if not chosen:
+        raise unknown_layout(scan, options.table or "table of expressions", LAYOUT)
+    chosen.sort(key=lambda found: found[1] != "train")
+    names = [os.path.relpath(path, root) for path, _, _ in chosen]
+    if len(chosen) > 1 and len({split for _, split, _ in chosen if split}) < len(chosen):
+        raise UserError(f"{root} has {' and '.join(names)}. Choose one with data.table.")
+    screen.layout = f"the table {', '.join(names)} in {root}"
 
+    images = ImageIndex(scan)
+    landmarks = [*map(column_key, map(str, options.label_columns)), *rows.EXPRESSION_COLUMNS, "label"]
+    splits, referents = [], []
+    for path, table_split, folder in chosen:
+        try:
+            table = read_table(path, landmarks, options.encoding)
+        except UserError as error:
+            raise UserError(f"{error}\n{OTHER_LAYOUTS}") from error
+        for split, referent in _entries(table, table_split, folder, images, options):
+            splits.append(split)
+            referents.append(referent)
+    if not any(splits) and options.split_column != "none":
+        splits = _splits_of_folders(referents)
+    unstated = [referent.origin for referent, split in zip(referents, splits, strict=True) if not split]
+    if unstated and any(splits):
+        history.refuse(
+            f"{len(unstated)} rows have no split, though others have: {abridge(unstated)}. Give each its "
+            "split in a column named split or, to hold images out instead, set data.split_column=none."
+        )
 
-def _unused_images(images: ImageIndex, entries: Sequence[_Entry]) -> list[str]:
-    used = set()
-    for _, referent in entries:
-        used.add(os.path.normpath(images.root / referent.image))
-        if isinstance(referent.mask, Path):
-            used.add(os.path.normpath(referent.mask))
-    return [name for name in images.paths if os.path.normpath(images.root / name) not in used]
+    others = [name for name in scan.others if name not in names]
+    if unstated and not options.table:
+        scanning.check_no_lists(scan.files, others)
+    used = {os.path.normpath(root / x.image) for x in referents}
+    used |= {os.path.normpath(x.mask) for x in referents if isinstance(x.mask, Path)}
+    unused = [name for name in images.rows if os.path.normpath(root / name) not in used]
+    screen.pass_over("images that no row names", unused)
+    beside = files_in(root, *_PATTERNS, "*.json")
+    screen.pass_over("other tables", [x.name for x in beside if x.name in others and _split_of_file(x)])
 
-
-def _unread_tables(root: Path, chosen: Sequence[_Table]) -> list[str]:
-    """The files beside the chosen tables that are named for a split, such as test.json beside train.csv."""
-    read_paths = {table.path for table in chosen}
-    candidates = files_in(root, *_TABLE_PATTERNS, "*.json")
-    return [path.name for path in candidates if path not in read_paths and _split_of_file(path)]
-
-
-def read(root: Path, name: str = "", box_format: str = "") -> Annotations:
-    """Reads the tables in `root`. A row whose split nothing states is for training.
-
-    Args:
-        name: The table's file. Empty: the only one, or one for each split.
-        box_format: One of `BOX_FORMATS`. Empty: by the columns' names, and "xywh" for a list in one cell.
-    """
-    chosen = _chosen_tables(root, name)
-    images = ImageIndex(root)
-    entries = [entry for table in chosen for entry in _read_entries(table, images, box_format)]
-    if not any(entry.split for entry in entries):
-        entries = _with_splits_of_folders(entries)
-    _warn_of_rows_without_split(entries)
-
-    splits = collections.defaultdict(list)
-    for split, referent in entries:
-        splits[split or "train"].append(referent)
-    names = ", ".join(str(Path(table.folder, table.path.name)) for table in chosen)
-    passed_over = {
-        "images that no row names": _unused_images(images, entries),
-        "other tables": _unread_tables(root, chosen),
-    }
-    return Annotations(root, dict(splits), f"the table {names} in {root}", passed_over)
+    by_split = collections.defaultdict(list)
+    for split, referent in zip(splits, referents, strict=True):
+        by_split[split or "train"].append(referent)
+    return Annotations(root, dict(by_split), is_manifest=columns.CLASS_ORDER in table.names)

@@ -1,4 +1,4 @@
-"""Data as people have it is read rightly, or else with a word of what may be wrong."""
+"""Data as people have it is read rightly, or else refused with the key that settles it."""
 
 import base64
 import io
@@ -117,7 +117,9 @@ def test_a_generated_set_reads_back_the_same_from_each_layout(layout, objects):
     write, keys = LAYOUTS[layout]
     with tempfile.TemporaryDirectory() as folder:
         write(Path(folder), objects)
-        assert_reads_back(load(folder, **keys), objects)
+        # So few boxes may well fit another format too.
+        is_a_list = layout in ("prepared", "prepared with 2017's names", "json", "thousandths")
+        assert_reads_back(load(folder, **keys, **({"box_format": "xywh"} if is_a_list else {})), objects)
 
 
 @pytest.mark.parametrize(
@@ -176,35 +178,67 @@ def near_the_corner(size):
         (things(size=(1280, 1024)), lambda x: named("x y w h", in_parts(x, 1000)), "box_unit", "thousandths"),
     ],
 )
-def test_boxes_with_two_readings_name_the_key_that_settles_them(tmp_path, caplog, objects, cells, key, value):
+def test_boxes_with_two_readings_name_the_key_that_settles_them(tmp_path, objects, cells, key, value):
     table_of(cells, image="{0.number}.bmp")(tmp_path, objects)
-    load(tmp_path)
-    assert f"data.{key}={value}" in caplog.text
-    caplog.clear()
+    with pytest.raises(UserError, match=f"data.{key}={value}"):
+        load(tmp_path)
     assert_reads_back(load(tmp_path, **{key: value}), objects)
-    assert f"data.{key}" not in caplog.text
 
 
-def test_one_faulty_row_does_not_hide_that_the_others_are_corners(tmp_path, caplog):
+def test_one_faulty_row_does_not_hide_that_the_others_are_corners(tmp_path):
     objects = near_the_corner((64, 64))
     table_of(lambda x: {"bbox": x.corners if x.number > 1 else [9, 9, 9, 9]})(tmp_path, objects)
-    load(tmp_path)
-    assert "data.box_format=xyxy" in caplog.text
+    with pytest.raises(UserError, match=r"data\.box_format=xyxy"):
+        load(tmp_path)
 
 
-def test_boxes_from_smaller_copies_get_a_warning(tmp_path, caplog):
+def test_boxes_that_may_be_from_smaller_copies_are_refused(tmp_path):
     table_of(lambda x: named("x y w h", np.divide(x.box, 2)))(tmp_path, things())
-    load(tmp_path)
-    assert "orig_width and orig_height" in caplog.text
+    with pytest.raises(UserError, match=r"orig_width and orig_height.*data\.box_unit=pixels"):
+        load(tmp_path)
+    assert len(load(tmp_path, box_unit="pixels").splits["train"]) == 8
+
+
+def test_other_proportions_are_refused_unless_all_files_were_resized_alike(tmp_path, caplog):
+    def write(objects, stated):
+        def cells(x):
+            box = np.multiply(x.box, np.divide(stated, x.size).tolist() * 2)
+            return named("x y w h orig_width orig_height", [*box, *stated])
+
+        table_of(cells)(tmp_path, objects)
+
+    write(things(), (200, 200))
+    assert_reads_back(load(tmp_path), things())
+    assert "12 images have other proportions" in caplog.text
+    for objects, stated in ((things(), (64, 96)), ([*things(size=(96, 80))[:2], *things()[2:]], (200, 200))):
+        write(objects, stated)
+        with pytest.raises(UserError, match=r"data\.stretched"):
+            load(tmp_path)
+        assert_reads_back(load(tmp_path, stretched=True), objects)
+
+
+def test_two_columns_of_text_are_refused_and_unused_columns_never(tmp_path):
+    others = {"price": "1,200", "set": "kitchen", "mask": "[none", "label": 3}
+    write_table(tmp_path, things(), lambda x: sets.corner_and_size(x) | others | {"caption": "a café"})
+    text = (tmp_path / "boxes.csv").read_text()
+    (tmp_path / "boxes.csv").write_bytes(text.encode("cp1252"))
+    assert_reads_back(load(tmp_path), things())
+    (tmp_path / "boxes.csv").write_bytes(text.replace("expression", "phrase").encode("cp850"))
+    with pytest.raises(UserError, match=r"Either caption or phrase.*data\.label_columns"):
+        load(tmp_path, encoding="cp850")
+    assert_reads_back(load(tmp_path, encoding="cp850", label_columns=("Phrase",)), things())
+    found = load(tmp_path, encoding="cp850", label_columns=("caption",))
+    assert found.splits["test"].referents[0].sentences == ["a café"]
 
 
 @pytest.mark.parametrize(
     ("cells", "advice"),
     [
         (lambda x: named("x y w h", in_parts(x, 1)), "data.box_unit=shares"),
-        (lambda x: {"bbox": [0.6, 0.5, 0.9, 0.9]}, "data.box_unit=shares"),
+        (lambda x: {"bbox": [0.6, 0.1, 0.3, 0.8]}, "data.box_unit=shares"),
+        (lambda x: named("x y w h", [1, 2, "wide", 4]), "line 2, column w: expected a number"),
         (lambda x: {"bbox": x.corners}, "data.box_format"),
-        (lambda x: {"bbox": [*x.box, 0.9]}, "should have four numbers"),
+        (lambda x: {"bbox": [*x.box, 0.9]}, "column bbox: .* should have four numbers"),
     ],
 )
 def test_boxes_that_cannot_be_right_are_refused(tmp_path, cells, advice):
@@ -213,39 +247,50 @@ def test_boxes_that_cannot_be_right_are_refused(tmp_path, cells, advice):
         load(tmp_path)
 
 
-def write_sideways(root, objects):
+def write_sideways(root, objects, orientation=6):
     """The boxes refer to the stored pixels, which a viewer turns by a quarter."""
     write_table(root, objects, image="{0.number}.jpg")
     exif = Image.Exif()
-    exif[0x0112] = 6
+    exif[0x0112] = orientation
     for thing in objects:
         sets.draw(root / f"{thing.number}.jpg", thing, exif=exif)
 
 
-def test_photographs_on_their_side_have_two_readings(tmp_path, caplog):
+@pytest.mark.parametrize(("orientation", "shown"), [(6, (64, 48)), (3, (48, 64))])
+def test_turned_photographs_have_two_readings(tmp_path, orientation, shown):
     objects = near_the_corner((64, 48))
-    write_sideways(tmp_path, objects)
-    assert load(tmp_path).splits["train"].referents[0].size == (64, 48)
-    assert "12 images are stored on their side" in caplog.text and "data.upright=false" in caplog.text
+    write_sideways(tmp_path, objects, orientation)
+    with pytest.raises(UserError, match=r"12 images are stored turned.*data\.upright=false"):
+        load(tmp_path)
+    assert load(tmp_path, upright=True).splits["train"].referents[0].size == shown
     assert_reads_back(load(tmp_path, upright=False), objects)
 
 
-def test_masks_that_disagree_with_their_images_or_boxes(tmp_path, caplog):
+def test_masks_that_disagree_with_their_images_or_boxes(tmp_path):
     table_of(lambda x: named("x y w h", x.box) | {"mask": "mask.npy"})(tmp_path, things())
     np.save(tmp_path / "mask.npy", np.ones((64, 96)))
-    load(tmp_path, smoke_mcn)
-    assert "12 of 12 sampled masks lie mostly outside their boxes" in caplog.text
+    with pytest.raises(UserError, match="12 of 12 sampled masks lie mostly outside their boxes"):
+        load(tmp_path, smoke_mcn)
     np.save(tmp_path / "mask.npy", np.ones((96, 64)))
     with pytest.raises(UserError, match=r"Save masks as \[height, width\]"):
         load(tmp_path, smoke_mcn)
 
 
-def test_rows_without_a_split_are_named(tmp_path, caplog):
+def test_rows_without_a_split_are_refused(tmp_path):
     write_table(
         tmp_path, things(), lambda x: sets.corner_and_size(x) | ({"split": ""} if x.number < 3 else {})
     )
-    assert len(load(tmp_path).splits["train"]) == 8
-    assert re.search("2 rows have no split, and are trained on: .*line 2, .*line 3", caplog.text)
+    with pytest.raises(UserError, match=r"2 rows have no split.*line 2, .*line 3.*data\.split_column=none"):
+        load(tmp_path)
+    assert set(load(tmp_path, split_column="none").splits) == {"train", "val"}
+
+
+def test_a_list_of_test_images_beside_a_table_without_splits_is_refused(tmp_path):
+    write_table(tmp_path, things(), lambda x: named("x y w h", x.box))
+    (tmp_path / "test.txt").write_text("11.png\n12.png\n")
+    with pytest.raises(UserError, match=r"(?s)test\.txt.*data\.ignore"):
+        load(tmp_path)
+    assert set(load(tmp_path, ignore=("*.txt",)).splits) == {"train", "val"}
 
 
 def test_each_split_may_count_its_files_anew_in_its_own_archive(tmp_path):
@@ -261,26 +306,17 @@ def test_each_split_may_count_its_files_anew_in_its_own_archive(tmp_path):
     assert_reads_back(load(root), objects)
 
 
-def test_scoring_a_table_without_splits_takes_all_of_a_test_table_and_warns_of_any_other(tmp_path, caplog):
-    write_table(tmp_path, things(), lambda x: named("x y w h", x.box), name="test.csv")
-    assert len(load(tmp_path, spec={}).splits["test"]) == 12
-    (tmp_path / "test.csv").rename(tmp_path / "boxes.csv")
-    assert len(load(tmp_path, spec={}).splits["val"]) == 1
-    assert "only 1 of its 12 objects are scored" in caplog.text
-
-
-def test_test_images_in_training_and_what_is_passed_over_are_counted_and_named(cli, tmp_path):
+def test_test_images_are_not_trained_on_and_what_is_passed_over_is_counted_and_named(cli, tmp_path):
     objects = things()
     objects[0] = objects[0]._replace(sentence="one two three four five six seven")
     repeated = [x._replace(split="test") for x in objects[1:4]]
     write_table(tmp_path / "data", objects + repeated)
     shutil.copy(tmp_path / "data/images/5.png", tmp_path / "data/images/12.png")
     sets.draw(tmp_path / "data/images/unlabelled.png", objects[0])
-    cli(PROJECT, *TABLE, "--config.train.stop_at_step=1", "--workdir=run")
-    log = (tmp_path / "run/log.txt").read_text()
-    [names] = re.findall("4 of the 7 test examples are also in the training split.*: (.*)", log)
-    assert re.findall(r"\d+", names) == ["12", "2", "3", "4"]
+    cli(PROJECT, *TABLE, "--config.train.stop_at_step=1", "--config.train.batch_size=4", "--workdir=run")
+    copies = [f"images/{number}.png (boxes.csv, line {number + 1})" for number in (2, 3, 4, 5)]
     assert read_json(tmp_path / "run/summary.json")["passed_over"] == {
+        "training copies of scored examples": {"count": 4, "names": copies},
         "images that no row names": {"count": 1, "names": ["images/unlabelled.png"]},
         "expressions' last words": {"count": 1, "names": [f"{tmp_path}/data/boxes.csv, line 2"]},
     }
@@ -288,8 +324,8 @@ def test_test_images_in_training_and_what_is_passed_over_are_counted_and_named(c
 
 READERS = {
     "release": (sets.write_release, "--config.data.dataset=refcoco"),
-    "prepared": (sets.write_prepared, "--config.data.dataset=refcoco"),
-    "table": (write_sideways, "--config.data.dataset=table"),
+    "prepared": (sets.write_prepared, "--config.data.dataset=refcoco --config.data.box_format=xywh"),
+    "table": (write_sideways, "--config.data.dataset=table --config.data.upright=true"),
     "table as stored": (write_sideways, "--config.data.dataset=table --config.data.upright=false"),
 }
 

@@ -110,7 +110,8 @@ def test_every_layout_gives_the_same_scores_with_one_backbone_pass_an_image(
         "no split testA. It has val, test"
         in cli(PROJECT, "--config=smoke", "--config.data.splits=testA", code=2).err
     )
-    (root / "boxes.csv").write_text(f"image,text,x,y,w,h\n{name},cup,1,1,9,9\n{name},cup,100,1,99,9\n")
+    rows = f"{name},cup,1,1,9,9,train\n{name},cup,100,1,99,9,train\n{rows[0][0]},cup,1,1,9,9,val\n"
+    (root / "boxes.csv").write_text(f"image,text,x,y,w,h,split\n{rows}")
     assert "line 3: the box" in cli(PROJECT, *flags, "--config.data.dataset=table", code=2).err
 
 
