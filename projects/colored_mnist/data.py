@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 from torch.nn import functional
 
 from core import rng
-from core.data import ArraySource, Data, Spec, augment, open_root
+from core.data import ArraySource, Data, Spec, augment, history, open_root
 from core.data.cache import cached_folder
 from core.errors import UserError
 from third_party import idx
@@ -32,8 +32,15 @@ def load(config: ConfigDict, spec: Spec | None = None) -> Data:
         generated = ""
         root = open_root(config, _LAYOUT, _find_files, unpack=False)
     images, digits = _read_mnist(root)
+    is_mnist = idx.is_official("mnist", digits)
+    if not (is_mnist or generated or config.data.any_digits):
+        history.refuse(
+            f"The training labels in {root} are not MNIST's, so the results would not be Colored MNIST's. "
+            "Check data.root or, to colour another set, set data.any_digits."
+        )
     splits = coloured_splits(images, digits, config.seed)
-    return Data(splits, generated=generated, layout=f"MNIST in {root}").limited(config.data.limit)
+    layout = f"MNIST in {root}" if is_mnist else f"another set in MNIST's format, in {root}"
+    return Data(splits, generated=generated, layout=layout, benchmark=is_mnist).limited(config.data.limit)
 
 
 def coloured_splits(images: np.ndarray, digits: np.ndarray, seed: int) -> dict[str, ArraySource]:
@@ -88,7 +95,6 @@ def _read_mnist(root: Path) -> tuple[np.ndarray, np.ndarray]:
     are_digits = digits.ndim == 1 and np.isin(digits, range(10)).all()
     if images.shape != (len(digits), 28, 28) or images.dtype != np.uint8 or not are_digits:
         raise UserError(f"{root} should hold uint8 images [N, 28, 28], and a digit for each.")
-    idx.check_set("mnist", digits, root)
     return images, digits
 
 

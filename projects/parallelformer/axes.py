@@ -3,31 +3,21 @@
 An axis order is a string of those letters, such as "MTVC". Every clip is brought to "TMVC".
 """
 
-import logging
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from core.errors import UserError
 
-_log = logging.getLogger(__name__)
 Shape: TypeAlias = tuple[int, ...]
 ORDERS = ("TVC", "CTV", "VCT", "TMVC", "MTVC", "CTVM")
 """The orders that are recognised from a shape. `data.axes` may give any other."""
-_USUAL_BODIES = 2
-_LEGEND = "frames T, bodies M, joints V and channels C"
+USUAL_BODIES = 2
+OTHER_LAYOUTS = 'For other files, see the script under "Other layouts" in projects/parallelformer/README.md.'
 
 
-class _Oddities(NamedTuple):
-    """What would be unusual about a clip in some axis order. The worst comes first, for comparing."""
-
-    fewer_frames_than_bodies: bool
-    many_bodies: bool
-    four_channels: bool
-
-
-def _sizes(shape: Shape, order: str) -> dict[str, int]:
+def sizes(shape: Shape, order: str) -> dict[str, int]:
     """Each axis's length by its letter. An order without M has one body."""
     return {"M": 1} | dict(zip(order, shape, strict=True))
 
@@ -35,25 +25,16 @@ def _sizes(shape: Shape, order: str) -> dict[str, int]:
 def _fits(shape: Shape, order: str, joints: int) -> bool:
     if len(order) != len(shape):
         return False
-    sizes = _sizes(shape, order)
+    size = sizes(shape, order)
     # A fourth channel, such as MediaPipe's visibility, occurs only where the channels come last.
     channel_counts = (2, 3, 4) if order.endswith("C") else (2, 3)
-    return sizes["V"] == joints and sizes["C"] in channel_counts
-
-
-def _oddities(shape: Shape, order: str) -> _Oddities:
-    sizes = _sizes(shape, order)
-    return _Oddities(
-        fewer_frames_than_bodies=sizes["M"] > 1 and sizes["T"] <= sizes["M"],
-        many_bodies=sizes["M"] > _USUAL_BODIES,
-        four_channels=sizes["C"] == 4,
-    )
+    return size["V"] == joints and size["C"] in channel_counts
 
 
 def _is_short_crowd(shape: Shape, order: str) -> bool:
     """Whether the order gives many bodies in few frames, which means that it has swapped the two."""
-    oddities = _oddities(shape, order)
-    return oddities.many_bodies and oddities.fewer_frames_than_bodies
+    size = sizes(shape, order)
+    return size["M"] > USUAL_BODIES and size["T"] <= size["M"]
 
 
 def _possible_orders(shape: Shape, joints: int) -> list[str]:
@@ -62,53 +43,21 @@ def _possible_orders(shape: Shape, joints: int) -> list[str]:
     return plausible or fitting
 
 
-def _likeliest_orders(shapes: Sequence[Shape], orders: Sequence[str]) -> list[str]:
-    """The orders under which even the oddest of the clips is the least odd."""
-    worst = {}
-    for order in orders:
-        worst[order] = max(_oddities(shape, order) for shape in shapes)
-    return [order for order in orders if worst[order] == min(worst.values())]
-
-
-def _fits_all(shapes: Sequence[Shape], order: str, joints: int) -> bool:
-    if not all(order in _possible_orders(shape, joints) for shape in shapes):
-        return False
+def common_orders(shapes: Iterable[Shape], joints: int) -> list[str]:
+    """The axis orders that fit all these clips of one data set, or those of them with the most axes."""
+    readable = {shape for shape in shapes if _possible_orders(shape, joints)}
+    evidence = [shape for shape in readable if len(shape) == max(map(len, readable))]
+    orders = [order for order in ORDERS if all(order in _possible_orders(x, joints) for x in evidence)]
     # The number of people may change from clip to clip, but the number of channels does not.
-    return len({_sizes(shape, order)["C"] for shape in shapes}) == 1
+    return [order for order in orders if len({sizes(shape, order)["C"] for shape in evidence}) == 1]
 
 
-def usual_order(shapes: Iterable[Shape], joints: int, where: object, documented: str = "") -> str:
-    """The axis order that some clips of one data set point to together, or "" if there is no single one.
-
-    It warns if another order could be meant.
-
-    Args:
-        joints: The skeleton's number of joints.
-        where: Names the data set in that warning.
-        documented: The order that the set's format prescribes, which is taken unless another is likelier.
-    """
-    readable = sorted({shape for shape in shapes if _possible_orders(shape, joints)})
-    if not readable:
-        return ""
-    most_axes = max(len(shape) for shape in readable)
-    evidence = [shape for shape in readable if len(shape) == most_axes]
-    possible = [order for order in ORDERS if _fits_all(evidence, order, joints)]
-    likeliest = _likeliest_orders(evidence, possible)
-    if documented in likeliest:
-        return documented
-    if len(likeliest) != 1:
-        return ""
-    if len(possible) > 1:
-        _log.warning(
-            "The clips of %s have shapes such as %s, whose axes may be %s: %s. "
-            "Taking %s; data.axes settles it.",
-            where,
-            list(evidence[0]),
-            " or ".join(possible),
-            _LEGEND,
-            likeliest[0],
-        )
-    return likeliest[0]
+def two_readings(name: object, shape: Shape, orders: Sequence[str]) -> UserError:
+    """The refusal of a shape that several orders fit."""
+    return UserError(
+        f"{name} has the shape {list(shape)}, whose axes may be {' or '.join(orders)}: frames T, bodies M, "
+        "joints V and channels C. Say which with data.axes."
+    )
 
 
 def to_tmvc(array: np.ndarray, joints: int, name: str, given: str = "", usual: str = "") -> np.ndarray:
@@ -119,7 +68,7 @@ def to_tmvc(array: np.ndarray, joints: int, name: str, given: str = "", usual: s
         joints: The skeleton's number of joints, V.
         name: Names the clip in errors.
         given: The order that is known to hold, if the array has that many axes.
-        usual: The order to take where several are possible. See `usual_order`.
+        usual: The data set's order, which is taken where several are possible.
     """
     shape = array.shape
     if array.ndim == 2:
@@ -138,16 +87,12 @@ def to_tmvc(array: np.ndarray, joints: int, name: str, given: str = "", usual: s
     if not possible:
         raise UserError(
             f"{name} has the shape {list(shape)}, but the skeleton has {joints} joints: expected {expected}. "
-            "Check skeleton.name (coco17 has 17 joints) and data.axes."
+            f"Check skeleton.name (coco17 has 17 joints) and data.axes.\n{OTHER_LAYOUTS}"
         )
 
-    likeliest = [usual] if usual in possible else _likeliest_orders([shape], possible)
-    clip, *other_readings = [_transposed(array, order) for order in likeliest]
-    if not all(np.array_equal(other, clip, equal_nan=True) for other in other_readings):
-        raise UserError(
-            f"{name} has the shape {list(shape)}, whose axes may be {' or '.join(likeliest)}: {_LEGEND}. "
-            "Say which with data.axes."
-        )
+    clip, *others = [_transposed(array, order) for order in ([usual] if usual in possible else possible)]
+    if not all(np.array_equal(other, clip, equal_nan=True) for other in others):
+        raise two_readings(name, shape, possible)
     return clip
 
 

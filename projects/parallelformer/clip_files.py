@@ -30,7 +30,7 @@ IN_ARCHIVE_SUFFIXES = frozenset((".skeleton", ".npy"))
 
 def read_clip(path: Path, config: ConfigDict) -> np.ndarray:
     """A file's clip as float32 [T, M, V, 3], centred, for the config's skeleton."""
-    return parse_clip(path, options.clip_format(config)).frames
+    return parse_clip(path, options.clip_format(config, {})).frames
 
 
 def parse_clip(path: Path, clip_format: ClipFormat) -> Converted:

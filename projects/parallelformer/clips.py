@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from core import rng
-from core.data import Batch, Content, Draw, Source, Subset
+from core.data import Batch, Content, Draw, Source
 from core.data.cache import take_rows
 from core.data.folders import FileList
 from core.data.packed import origin
+from core.data.sampling import base_rows
 
 _FRAMES_IN_IDENTITY = 64
 
@@ -88,7 +89,9 @@ class Clips:
         labels: [n], with −1 for none.
         names: Each clip's file or, if they share a file, the name of their split.
         rows: The clips of the collection that this source has.
-        titles: [n], the names that such a shared file gives its clips, if it does.
+        group_names: [n], such as each clip's subject, if any has one.
+        titles: [n], the names that a shared file gives its clips, if it does.
+        digests: [n, bytes], hashes of the joints that it stores for them.
     """
 
     frames: np.ndarray
@@ -97,7 +100,9 @@ class Clips:
     names: FileList | str
     rows: np.ndarray
     cropping: Cropping
+    group_names: np.ndarray | None = None
     titles: Sequence[str] = ()
+    digests: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -141,14 +146,16 @@ class Clips:
         """Each example's label, with −1 for none."""
         return self.labels[self.rows]
 
+    def groups(self) -> np.ndarray | None:
+        """Each example's group, which stays on one side of a split."""
+        return None if self.group_names is None else self.group_names[self.rows]
+
     def inputs(self) -> FileList | np.ndarray:
-        """What the core compares to find test clips in the training split: files, or three frames of each."""
-        if not isinstance(self.names, str):
+        """What tells each example from the others: its file, or else its digest."""
+        if isinstance(self.names, FileList):
             return self.names.take(self.rows)
-        first = self.bounds[self.rows]
-        last = self.bounds[self.rows + 1] - 1
-        middle = (first + last) // 2
-        return np.stack([take_rows(self.frames, frame) for frame in (first, middle, last)], 1)
+        assert self.digests is not None
+        return self.digests[self.rows]
 
     def identity(self) -> bytes:
         """A quick hash, of the lengths, the labels, the rows and a few evenly spaced frames."""
@@ -165,8 +172,5 @@ class Clips:
 
 def sample_ids(source: Source) -> list[str]:
     """The `Clips.sample_id` of each example of a source of clips, or of a subset of one."""
-    if isinstance(source, Subset):
-        ids = sample_ids(source.source)
-        return [ids[index] for index in source.indices.tolist()]
-    assert isinstance(source, Clips)
-    return [source.sample_id(row) for row in source.rows.tolist()]
+    clips, indices = base_rows(source)
+    return [clips.sample_id(row) for row in clips.rows[indices].tolist()]

@@ -1,12 +1,15 @@
 """Refuses config values that make no sense, before any data is read."""
 
+from collections.abc import Mapping
+
 from ml_collections import ConfigDict
 
 from core import classify
 from core.config import at_least, between, check_shared, multiple_of, one_of, require
 from core.data.mixing import MIX_MODES
+from core.errors import UserError
 from projects.parallelformer import options
-from projects.parallelformer.channels import CHANNELS
+from projects.parallelformer.conversion import CHANNELS
 from projects.parallelformer.masking import visible_steps
 from projects.parallelformer.model import MODES
 from projects.parallelformer.skeletons import LAYOUTS, layout_of
@@ -28,9 +31,19 @@ def check(config: ConfigDict, spec: SkeletonSpec | None = None) -> None:
     _check_augmentation(config)
     _check_model(config)
     _check_training(config)
+    check_architecture(config, spec or {})
     if spec is not None and "stream" in spec:
         is_same = config.data.stream == spec["stream"]
         require(config, "data.stream", is_same, f"{spec['stream']}, which the weights were trained on")
+
+
+def check_architecture(config: ConfigDict, spec: Mapping[str, object]) -> None:
+    """Refuses imported weights that would also load into another architecture, until the user confirms it."""
+    if "untold" in spec and not config.model.confirmed:
+        raise UserError(
+            f"The checkpoint does not tell its {spec['untold']}. Set those, and model.qk_scale, as it was "
+            "trained, and then set model.confirmed."
+        )
 
 
 def _check_data(config: ConfigDict) -> None:
@@ -40,7 +53,7 @@ def _check_data(config: ConfigDict) -> None:
     one_of(config, "data.stream", STREAMS)
     is_axis_order = sorted(config.data.axes) in ([], sorted("TVC"), sorted("TMVC"))
     require(config, "data.axes", is_axis_order, "the letters T, V, C and maybe M, in the arrays' order")
-    between(config, 0, 1, "data.first_label")
+    require(config, "data.first_label", config.data.first_label in (None, 0, 1), "0 or 1")
     between(config, 0, _NEARLY_ONE, "data.holdout")
     between(config, 0.01, 1, "data.eval_share")
     between(config, 0, _MOST_SYNTHETIC_CLIPS, "data.synthetic_clips")
@@ -49,7 +62,7 @@ def _check_data(config: ConfigDict) -> None:
 
 def _check_skeleton(config: ConfigDict) -> None:
     one_of(config, "skeleton.name", [*LAYOUTS, "custom"])
-    at_least(config, 1, "skeleton.bodies")
+    at_least(config, 0, "skeleton.bodies")
     if config.data.dataset in ("nw_ucla", "utd_mhad"):
         one_of(config, "skeleton.name", (config.data.dataset, "custom"))
     if config.skeleton.name == "custom":

@@ -10,8 +10,11 @@ import numpy as np
 
 from core.errors import UserError
 from projects.parallelformer.axes import to_tmvc
-from projects.parallelformer.skeletons import POSE_ESTIMATOR_LAYOUTS, Layout
+from projects.parallelformer.skeletons import Layout
 
+CHANNELS = ("xyz", "xyc")
+MOST_METRES = 20
+"""A coordinate beyond this is in pixels or millimetres: not in metres, nor a fraction of a picture's size."""
 # Ultralytics' YOLO moves a joint to 0, 0 if its confidence is below this, but keeps the confidence.
 _YOLO_VISIBLE_CONFIDENCE = 0.5
 
@@ -22,9 +25,10 @@ class ClipFormat:
 
     Attributes:
         skeleton: The layout's name.
-        bodies: The number of body slots, M.
+        bodies: The number of body slots, M; 0 until the data has been looked at.
+        drop_bodies: Whether any further bodies may be left out.
         axes: The axis order that the user gave, or "".
-        usual_axes: The order to take where a shape allows several. See `axes.usual_order`.
+        usual_axes: The order to take where a shape allows several.
         channels: "xyz" or "xyc"; "" until the data has been looked at, which reads as "xyz".
         channels_from_weights: Trained weights chose `channels`, and not the user.
         centre_arrays: False takes arrays as they are stored. Recordings are centred either way.
@@ -33,6 +37,7 @@ class ClipFormat:
     skeleton: str
     layout: Layout
     bodies: int
+    drop_bodies: bool = False
     axes: str = ""
     usual_axes: str = ""
     channels: str = ""
@@ -43,11 +48,6 @@ class ClipFormat:
     def confidences(self) -> bool:
         """Whether the third channel is a confidence."""
         return self.channels == "xyc"
-
-    @property
-    def from_pose_estimator(self) -> bool:
-        """Whether the layout is one of joints that are found in pictures."""
-        return self.skeleton in POSE_ESTIMATOR_LAYOUTS
 
     @property
     def cache_key(self) -> str:
@@ -64,7 +64,7 @@ class Omitted(NamedTuple):
     """How much of a recording is not in its clip.
 
     Attributes:
-        bodies: Those beyond `skeleton.bodies`.
+        bodies: The slots beyond `skeleton.bodies`, up to the last that has anybody in it.
         channels: Those beyond three.
         frames: Empty ones, other than the padding at the end.
         tracks: The tracked bodies of a .skeleton file that are not among its two actors.
@@ -103,7 +103,7 @@ def standardise(clip: np.ndarray, bodies: int, name: str, *, confidences: bool =
     if not np.isfinite(clip).all():
         raise UserError(f"{name} has coordinates that are not finite.")
 
-    extra_bodies = int(clip[:, bodies:].any((0, 2, 3)).sum())
+    extra_bodies = int(np.flatnonzero(clip[:, bodies:].any((0, 2, 3))).max(initial=-1)) + 1
     clip = clip[:, :bodies]
     occupied_frames = np.flatnonzero(clip.any((1, 2, 3)))
     unpadded_length = int(occupied_frames.max(initial=-1)) + 1

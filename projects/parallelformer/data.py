@@ -1,27 +1,26 @@
 """Loads the splits that a config names, and scans their spec."""
 
-import functools
+import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 from ml_collections import ConfigDict
 
-from core import classify
-from core.data import Data, Screen, Source, class_folders, open_root
-from core.data.folders import files_in
-from core.errors import UserError
+from core import classify, datasets
+from core.data import Data, Screen, history, open_root
+from core.data.folders import files_in, numbered
+from core.errors import UserError, abridge
 from core.paths import user_path
-from projects.parallelformer import configs, file_sets, geometry, options, synthetic
+from projects.parallelformer import configs, geometry, options, splits, synthetic
 from projects.parallelformer.clip_files import IN_ARCHIVE_SUFFIXES
-from projects.parallelformer.clips import Clips
-from projects.parallelformer.file_sets import EXPECTED_LAYOUTS
+from projects.parallelformer.file_sets import EXPECTED_LAYOUTS, SUFFIXES, read_files
 from projects.parallelformer.packed_files import PACKED_SUFFIXES
 from projects.parallelformer.packed_sets import read_packed
 from projects.parallelformer.reading import CLASS_NAMES_FILE, Found, Reading, action_codes
 from projects.parallelformer.spec import SkeletonSpec
-from third_party import kinect_sets
+from third_party import kinect_sets, ntu
 
 _log = logging.getLogger(__name__)
 _TRAINING_CLIPS = {
@@ -46,128 +45,122 @@ def default_spec(config: ConfigDict) -> SkeletonSpec:
 
 def load(config: ConfigDict, spec: SkeletonSpec | None = None) -> Data:
     """The data for training or, given the spec of trained weights, for scoring them."""
+    past = history.current()
     configs.check(config, spec)
+    configs.check_architecture(config, past.spec)
     pretraining = config.train.stage == "pretrain"
-    trained_classes = spec.get("classes", []) if spec and not pretraining else []
+    known = spec.get("classes", []) if spec and not pretraining else []
+    clip_format = options.clip_format(config, spec)
+    if past.is_legacy and spec is None:  # It keeps what was guessed when it began.
+        channels = config.data.channels or past.spec.get("channels", "xyz")
+        clip_format = dataclasses.replace(
+            clip_format, usual_axes=past.spec.get("axes", ""), channels=channels
+        )
     screen = Screen(config)
-    reading = Reading(
-        clip_format=options.clip_format(config, spec),
-        cropping=options.cropping(config, spec),
-        screen=screen,
-        dataset=config.data.dataset,
-        split=config.data.split,
-        parts=config.data.parts,
-        first_label=config.data.first_label,
-        cache_dir=config.data.cache_dir,
-        skip_corrupt=config.data.skip_corrupt,
-    )
+    reading = Reading(config.data, clip_format, options.cropping(config, spec), screen)
     generator = ""
     if config.data.synthetic_clips and not config.data.root:
         folder = synthetic.folder(config.data.synthetic_clips, config.data.cache_dir)
         generator = folder.name
-        found = file_sets.read_ntu(reading, folder, is_synthetic=True)
+        as_ntu = ConfigDict(config.data.to_dict() | {"dataset": "ntu"})
+        found = read_files(dataclasses.replace(reading, options=as_ntu), folder, known, needs_labels=True)
     else:
-        found = _read_root(config, reading, trained_classes)
+        found = _read_root(config, reading, known)
     if found.clip_format.confidences:
         screen.layout += "; 2-D joints with confidences"
 
-    # A part of a data set may lack its last classes.
-    classes = trained_classes if len(found.classes) < len(trained_classes) else found.classes
+    classes = _classes(found.classes, known)
     if len(classes) < 2 and not pretraining:
         layout = EXPECTED_LAYOUTS[config.data.dataset]
         raise UserError(f"Classifying needs two or more classes. Lay data.root out as\n{layout}")
-    scanned = _scan_spec(config, found, classes, spec)
+    scanned = _scan_spec(config, found, spec) | SkeletonSpec(classes=classes)
+    if screen.benchmark and not generator:
+        scanned |= _checked_benchmark(config, found, past.spec)
 
-    labelled = _labelled_only(found.splits, screen, keep_unlabelled_training=pretraining)
-    if pretraining:
-        splits = _pretraining_splits(found.splits, labelled)
-    else:
-        labels = labelled["train"].class_labels() if "train" in labelled else None
-        splits, class_sizes = classify.prepared_splits(config, labelled, labels, classes)
-        scanned = scanned | class_sizes
-    if spec is None and "train" not in splits:
+    # A manifest of a published set is split as the set is, and may share subjects as its protocol does.
+    is_published = screen.benchmark or bool(config.data.table and config.data.dataset != "folder")
+    given = found.splits
+    if not (is_published or past.is_legacy or config.data.group_column == "none"):
+        given = splits.with_subjects(given)
+    if known and not found.has_splits and not splits.is_training_set(given["train"], config.data.cache_dir):
+        given = {"test": given["train"]}
+    given = splits.separated(given, screen, pretraining=pretraining)
+    if spec is None and "train" not in given:
         raise UserError(f"{config.data.root} has no clips of the training split.")
-    return screen.data(splits, scanned, generator).limited(config.data.limit)
+    if pretraining:
+        data = screen.data(splits.for_pretraining(given), scanned, generator)
+        return dataclasses.replace(data, self_supervised=True, listed=given).limited(config.data.limit)
+    labels = given["train"].class_labels() if "train" in given else None
+    prepared, counts = classify.prepared_splits(config, given, labels, classes, by_position=is_published)
+    return screen.data(prepared, scanned | counts, generator).limited(config.data.limit)
 
 
-def _read_root(config: ConfigDict, reading: Reading, trained_classes: Sequence[str]) -> Found:
+def _read_root(config: ConfigDict, reading: Reading, known: Sequence[str]) -> Found:
     """Reads `data.root` in whichever of the data set's layouts it has."""
-    dataset = reading.dataset
+    dataset = config.data.dataset
+    top = user_path(config.data.root)
 
     def is_data_folder(folder: Path) -> bool:
+        if dataset == "folder" and not history.current().is_legacy:
+            return datasets.is_root(config.data, SUFFIXES[dataset], top, folder)
         # Files of one clip are found at any depth, so only NTU's other files need the exact folder.
         return dataset != "ntu" or bool(files_in(folder, "*.npz", CLASS_NAMES_FILE))
 
-    root = user_path(config.data.root)
-    is_packed_file = root.suffix.lower() in PACKED_SUFFIXES and root.is_file()
-    if not is_packed_file:
+    if top.suffix.lower() in PACKED_SUFFIXES and top.is_file():
+        if config.data.table:
+            raise UserError(f"data.table lists a file for each clip, but {top} is packed. See data.parts.")
+        root = top
+    else:
         root = open_root(config, EXPECTED_LAYOUTS[dataset], is_data_folder, in_place=IN_ARCHIVE_SUFFIXES)
-    if is_packed_file or dataset in ("ntu", "folder"):
-        packed = read_packed(reading, root)
-        if packed is not None:
-            return packed
-    if dataset == "ntu":
-        return file_sets.read_ntu(reading, root)
-    if dataset == "folder":
-        label = functools.partial(class_folders.labelled, config, root, classes=trained_classes)
-        return file_sets.read_class_folders(reading, root, label)
-    return file_sets.read_kinect_set(reading, root)
+    may_be_packed = root.is_file() or (dataset in ("ntu", "folder") and not config.data.table)
+    packed = read_packed(reading, root) if may_be_packed else None
+    return packed or read_files(reading, root, known, needs_labels=config.train.stage != "pretrain")
 
 
-def _scan_spec(
-    config: ConfigDict, found: Found, classes: list[str], trained: SkeletonSpec | None
-) -> SkeletonSpec:
-    """Measures the clips, and warns where they do not suit the config or the `trained` weights."""
-    clip_format = found.clip_format
-    measured = geometry.measure_splits(found.splits, clip_format)
+def _classes(found: list[str], known: list[str]) -> list[str]:
+    """The data's class names, or those of trained weights, of which a part of a set may lack the last."""
+    have_names = all(x not in (numbered(len(x)), action_codes(len(x))) for x in (found, known))
+    if have_names and found != known[: len(found)]:
+        history.refuse(
+            f"The weights' classes are {abridge(known)}, and the data's {abridge(found)}. Number the labels "
+            f"as the weights do, in {CLASS_NAMES_FILE} too, or give the weights' own data.dataset."
+        )
+    return known if len(found) < len(known) else found
+
+
+def _checked_benchmark(config: ConfigDict, found: Found, trained: Mapping[str, Any]) -> SkeletonSpec:
+    """Checks that the results will be the named benchmark's. It gives the spec's "protocol", if any."""
+    size, _, protocol = config.data.split.partition("_")
+    is_ntu = config.data.dataset == "ntu"
+    if is_ntu and size == "120" and len(found.classes) <= ntu.NTU60_ACTIONS:
+        history.refuse(
+            f"data.split is {config.data.split}, but {config.data.root} has only NTU-60's actions."
+        )
+    if is_ntu and trained.get("protocol", protocol) != protocol and config.data.overlap != "any":
+        history.refuse(
+            f"The weights were trained on NTU's {trained['protocol']} split, which has test clips of "
+            f"data.split={config.data.split}. To score them all the same, set data.overlap=any."
+        )
+    count, published = len(found.splits.get("train", ())), default_spec(config)["examples"]
+    if count not in (0, published):
+        _log.warning("There are %d training clips, where the whole benchmark has %d.", count, published)
+    return {"protocol": protocol} if is_ntu and config.train.stage != "pretrain" else {}
+
+
+def _scan_spec(config: ConfigDict, found: Found, trained: SkeletonSpec | None) -> SkeletonSpec:
+    """Measures the clips, and checks that they suit the config and any `trained` weights."""
+    measured = geometry.measure_splits(found.splits, found.clip_format)
     off_centre = found.as_stored and bool(measured.off_centre.any())
     if trained is None:
         if off_centre:
             _log.info("The clips of %s are not centred. They are used as they are.", config.data.root)
-        if config.augment.turn_degrees:
-            geometry.warn_unless_y_is_up(measured)
-    elif off_centre and trained.get("off_centre") is False:
-        geometry.warn_if_off_centre(measured)
-
-    if not config.data.unit_variance:
-        if trained is not None and "pose_size" in trained:
-            geometry.warn_of_other_units(measured, trained["pose_size"])
-        else:
-            geometry.warn_unless_metres(measured)
-            geometry.warn_of_other_units(measured, measured.pose_size)
+        geometry.warn_of_unsuited_config(measured, config)
+    usual = SkeletonSpec(pose_size=measured.pose_size) | (trained or {})
+    geometry.check_alike(measured, usual, config.data, as_stored=found.as_stored)
     return {
-        "classes": classes,
-        "channels": clip_format.channels,
-        "axes": clip_format.usual_axes,
+        "channels": found.clip_format.channels,
+        "axes": found.clip_format.usual_axes,
+        "bodies": found.clip_format.bodies,
         "off_centre": off_centre,
         "pose_size": float(f"{measured.pose_size:.3g}"),
     }
-
-
-def _labelled_only(
-    splits: dict[str, Clips], screen: Screen, *, keep_unlabelled_training: bool
-) -> dict[str, Clips]:
-    """The labelled clips of each split that has any. The rest are reported, unless they are trained on."""
-    labelled = {}
-    for split, clips in splits.items():
-        has_label = clips.class_labels() >= 0
-        if has_label.any():
-            labelled[split] = clips.only(clips.rows[has_label])
-        if not (keep_unlabelled_training and split == "train"):
-            unlabelled = [clips.name(index) for index in np.flatnonzero(~has_label).tolist()]
-            screen.pass_over("clips without a class", unlabelled)
-    return labelled
-
-
-def _pretraining_splits(everything: dict[str, Clips], labelled: dict[str, Clips]) -> dict[str, Source]:
-    """All training clips, and the splits of the nearest-neighbour evaluation if there are labels for it.
-
-    That looks up each validation or test clip among "neighbours", the labelled training clips.
-    """
-    splits: dict[str, Source] = {}
-    if "train" in labelled and len(labelled) > 1:
-        splits.update(labelled)
-        splits["neighbours"] = labelled["train"]
-    if "train" in everything:
-        splits["train"] = everything["train"]
-    return splits

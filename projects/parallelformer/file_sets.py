@@ -1,21 +1,24 @@
-"""Reads the data sets that have a file for each clip: raw NTU, NW-UCLA, UTD-MHAD and class folders."""
+"""Reads the data sets that have a file for each clip: a user's own, raw NTU, NW-UCLA and UTD-MHAD."""
 
 import contextlib
 import dataclasses
 import functools
-import itertools
 import logging
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
+from ml_collections import ConfigDict
 
-from core.data.folders import FileList, walk
-from core.errors import UserError
-from projects.parallelformer import detection
+from core.data import history
+from core.data.folders import FileList
+from core.datasets import Manifest, by_folder, by_table, read_manifest, scanning
+from core.datasets.manifest import SPLITS
+from core.errors import UserError, abridge
+from projects.parallelformer.axes import OTHER_LAYOUTS, USUAL_BODIES
 from projects.parallelformer.clip_files import parse_clip, read_array
 from projects.parallelformer.clips import Clips
+from projects.parallelformer.detection import SAMPLE_SIZE
 from projects.parallelformer.reading import (
     CLASS_NAMES_FILE,
     Arrays,
@@ -23,12 +26,11 @@ from projects.parallelformer.reading import (
     Reading,
     action_codes,
     cache_rows,
-    cached_clips,
-    class_count,
     class_names,
     report_omissions,
 )
 from third_party import kinect_sets, ntu
+from third_party.skeleton_sets import NO_LABEL, Clip
 
 _log = logging.getLogger(__name__)
 _PACKED_LAYOUTS = "\n  or PYSKL's .pkl, or ST-GCN's train_data.npy with train_label.pkl"
@@ -40,132 +42,108 @@ EXPECTED_LAYOUTS = {
     "folder": "  FOLDER/[train/ val/ test/]<class>/*.npy, each [T, V, 3] or [T, M, V, 3]" + _PACKED_LAYOUTS,
 }
 """By `data.dataset`, what errors say that `data.root` should hold."""
-
-Labeller: TypeAlias = Callable[[list[str]], tuple[dict[str, np.ndarray], np.ndarray, list[str]]]
-"""The files' relative paths → each split's rows, each file's label, and the class names."""
+SUFFIXES = {"ntu": {".skeleton"}, "nw_ucla": {".json"}, "utd_mhad": {".mat"}, "folder": {".npy", ".skeleton"}}
 
 
-def read_class_folders(reading: Reading, root: Path, label: Labeller) -> Found:
-    """The .npy and .skeleton clips under `root`, in the splits and classes that `label` gives them."""
-    reading.screen.layout = f"clips in class folders under {root}"
-    names = _clip_files(reading, root, {".npy", ".skeleton"})
-    reading = reading.with_format(detection.detect_format(reading.clip_format, _sample(root, names), root))
-    names = _intact(reading, root, names)
-    rows_by_split, labels, classes = label(names)
-    splits = _sources(reading, FileList(root, names), labels, rows_by_split)
-    return Found(splits, classes, reading.clip_format)
-
-
-def read_ntu(reading: Reading, root: Path, *, is_synthetic: bool = False) -> Found:
-    """NTU's raw .skeleton files under `root`, in the benchmark `reading.split`."""
-
-    def split_and_label(name: str) -> tuple[str, int] | None:
-        recording = ntu.Recording.named(name)
-        if recording is None:
-            raise UserError(
-                f"{name} in {root} is not named as NTU's recordings are. Try data.dataset=folder."
-            )
-        split = recording.part_of(reading.split)
-        return None if split is None else (split, recording.action - 1)
-
-    reading = _as_depth_camera(reading)
-    splits = _labelled_by_name(reading, root, {".skeleton"}, split_and_label)
-    count = class_count(splits)
-    if reading.split.startswith("120") and count <= ntu.NTU60_ACTIONS and not is_synthetic:
-        _log.warning("data.split is %s, but %s has only NTU-60's actions.", reading.split, root)
-    return Found(splits, class_names(root, action_codes(count)), reading.clip_format)
-
-
-def read_kinect_set(reading: Reading, root: Path) -> Found:
-    """The files of Northwestern-UCLA or UTD-MHAD under `root`, in the set's usual splits."""
-    if reading.dataset == "nw_ucla":
-        split_and_label = kinect_sets.ucla_entry
-        classes = list(kinect_sets.UCLA_ACTIONS.values())
-    else:
-        split_and_label = kinect_sets.utd_entry
-        classes = list(kinect_sets.UTD_ACTIONS)
-    reading = _as_depth_camera(reading)
-    splits = _labelled_by_name(reading, root, {".json", ".mat"}, split_and_label)
-    return Found(splits, classes, reading.clip_format)
-
-
-def _as_depth_camera(reading: Reading) -> Reading:
-    """A Kinect's recordings are xyz, so there is nothing to detect."""
-    if reading.clip_format.channels:
-        return reading
-    return reading.with_format(dataclasses.replace(reading.clip_format, channels="xyz"))
-
-
-def _labelled_by_name(
-    reading: Reading,
-    root: Path,
-    suffixes: Collection[str],
-    split_and_label: Callable[[str], tuple[str, int] | None],
-) -> dict[str, Clips]:
-    """A source for each split. `split_and_label` reads a file's name, or gives None to leave it out."""
-    reading.screen.layout = f"{reading.dataset}'s recordings under {root}, labelled by their names"
-    split_of = {}
-    label_of = {}
-    left_out = []
-    for name in _clip_files(reading, root, suffixes):
-        entry = split_and_label(name.rpartition("/")[2])
-        if entry is None:
-            left_out.append(name)
-        else:
-            split_of[name], label_of[name] = entry
-    reading.screen.pass_over("files that the benchmark does not have, or lists as incomplete", left_out)
-
-    names = _intact(reading, root, list(split_of))
-    labels = np.array([label_of[name] for name in names])
-    splits = np.array([split_of[name] for name in names])
-    rows_by_split = {split: np.flatnonzero(splits == split) for split in ("train", "test") if split in splits}
-    return _sources(reading, FileList(root, names), labels, rows_by_split)
-
-
-def _clip_files(reading: Reading, root: Path, suffixes: Collection[str]) -> list[str]:
-    """The relative paths of the files with these suffixes. The others are reported."""
-    others: list[str] = []
-    names = list(walk(root, suffixes, others=others))
-    unused = [path for path in others if not path.endswith(f"/{CLASS_NAMES_FILE}")]
-    reading.screen.pass_over("files that are no clips", unused)
-    return names
-
-
-def _sample(root: Path, names: Sequence[str]) -> list[np.ndarray]:
-    """Evenly spaced ones of the .npy files. A .skeleton file leaves nothing to detect."""
-    array_names = [name for name in names if name.lower().endswith(".npy")]
-    stride = max(1, len(array_names) // detection.SAMPLE_SIZE)
-    arrays = []
-    for name in array_names[::stride]:
-        with contextlib.suppress(UserError):  # It is reported, or skipped, when it is converted.
-            arrays.append(read_array(root / name))
-    return arrays
-
-
-def _intact(reading: Reading, root: Path, names: list[str]) -> list[str]:
-    """The files, without the corrupt ones if `data.skip_corrupt` is set."""
-    if not names:
+def read_files(reading: Reading, root: Path, known: Sequence[str], *, needs_labels: bool) -> Found:
+    """The clips under `root`. `known` are the classes of any trained weights."""
+    options = reading.options
+    scan = scanning.scan(root, SUFFIXES[options.dataset], [*options.ignore, CLASS_NAMES_FILE])
+    if not scan.files:
+        others = f", but {abridge(scan.others)}" if scan.others else ""
         raise UserError(
-            f"{root} has no {reading.dataset} clips. Lay it out as\n{EXPECTED_LAYOUTS[reading.dataset]}"
+            f"{root} has no clips for data.dataset={options.dataset}{others}. Lay it out as\n"
+            f"{EXPECTED_LAYOUTS[options.dataset]}\n{OTHER_LAYOUTS}"
         )
+    if options.dataset != "folder" and not options.table:
+        manifest = _benchmark(reading, scan)
+    else:
+        manifest = _listed(reading, scan, known, needs_labels)
+    return _converted(_with_format(reading, manifest.files), manifest)
+
+
+def _listed(reading: Reading, scan: scanning.Scan, known: Sequence[str], needs_labels: bool) -> Manifest:
+    """The clips as their folders or a table label them."""
+    options, root, suffixes = reading.options, scan.files.root, SUFFIXES[reading.options.dataset]
+    is_legacy = history.current().is_legacy
+    if is_legacy:  # It read no tables, and its fingerprint covers a split without labels too.
+        scan = scan._replace(others=[])
+    has_table = options.table or any(name.lower().endswith(by_table.SUFFIXES) for name in scan.others)
+    folders = [folder.split("/") for folder in scan.folders]
+    # Pretraining may have a folder for each subject or batch.
+    if not (needs_labels or has_table or is_legacy) and by_folder.are_no_classes(folders):
+        lenient = ConfigDict(options.to_dict() | {"any_class_name": True, "label_level": 1})
+        manifest = read_manifest(lenient, root, suffixes, reading.screen, scan=scan)
+        return dataclasses.replace(manifest, labels=np.full(len(manifest), NO_LABEL), classes=[])
+    keep = is_legacy or not needs_labels
+    manifest = read_manifest(options, root, suffixes, reading.screen, known, scan=scan, keep_unlabelled=keep)
+    if manifest.labels.ndim > 1:
+        raise UserError(f"The table of {root} gives a clip several labels. Set data.multi_label=false.")
+    return manifest
+
+
+def _benchmark(reading: Reading, scan: scanning.Scan) -> Manifest:
+    """A published set, whose files' names give their splits and labels."""
+    options, screen, root = reading.options, reading.screen, scan.files.root
+    screen.layout = f"{options.dataset}'s recordings under {root}, labelled by their names"
+    screen.benchmark = True
+    if options.dataset == "nw_ucla":
+        entries = [kinect_sets.ucla_entry(file.name) for file in scan.files]
+        classes = list(kinect_sets.UCLA_ACTIONS.values())
+    elif options.dataset == "utd_mhad":
+        entries = [kinect_sets.utd_entry(file.name) for file in scan.files]
+        classes = list(kinect_sets.UTD_ACTIONS)
+    else:
+        entries = [_ntu_entry(options.split, file.name) for file in scan.files]
+        classes = []
+    is_used = np.array([entry is not None for entry in entries])
+    if not is_used.any():
+        raise UserError(f"{root} has no clips of the benchmark, but {abridge(list(scan.files.names()))}.")
+    left_out = scan.files.where(~is_used).names()
+    screen.pass_over("files that the benchmark does not have, or lists as incomplete", left_out)
+    screen.pass_over("files that are no clips", (f"{root}/{name}" for name in scan.others))
+    splits, labels = np.array([(SPLITS.index(split), label) for split, label in filter(None, entries)]).T
+    classes = classes or class_names(root, action_codes(1 + labels.max()), options.encoding)
+    return Manifest(scan.files.where(is_used), labels, classes, splits)
+
+
+def _ntu_entry(benchmark: str, name: str) -> tuple[str, int] | None:
+    recording = ntu.Recording.named(name)
+    if recording is None:
+        raise UserError(f"{name} is not named as NTU's recordings are. Try data.dataset=folder.")
+    split = recording.part_of(benchmark)
+    return None if split is None else (split, recording.action - 1)
+
+
+def _with_format(reading: Reading, files: FileList) -> Reading:
+    """Detects the format from evenly spaced .npy files. The others are a Kinect's, and leave nothing open."""
+    arrays = [name for name in files.names() if name.lower().endswith(".npy")]
+    sample = []
+    for name in arrays[:: max(1, len(arrays) // SAMPLE_SIZE)]:
+        with contextlib.suppress(UserError):  # It is reported, or skipped, when it is converted.
+            sample.append(Clip(name, read_array(files.root / name), NO_LABEL))
+    if not reading.clip_format.bodies and any(name.lower().endswith(".skeleton") for name in files.names()):
+        with_two_actors = dataclasses.replace(reading.clip_format, bodies=USUAL_BODIES)
+        reading = dataclasses.replace(reading, clip_format=with_two_actors)
+    return reading.detecting(sample, files.root)
+
+
+def _converted(reading: Reading, manifest: Manifest) -> Found:
+    """Converts the files into the cache, and makes a source of each split."""
     read = functools.partial(parse_clip, clip_format=reading.clip_format)
-    is_intact = reading.screen.files(f"clips-{reading.clip_format.cache_key}", FileList(root, names), read)
-    return list(itertools.compress(names, is_intact))
-
-
-def _sources(
-    reading: Reading, files: FileList, labels: np.ndarray, rows_by_split: dict[str, np.ndarray]
-) -> dict[str, Clips]:
-    """Converts the files into the cache, and makes a source of each split's rows."""
+    is_intact = reading.screen.files(f"clips-{reading.clip_format.cache_key}", manifest.files, read)
+    manifest = manifest.where(is_intact)
+    files = manifest.files
 
     def convert_all() -> Iterator[Arrays]:
         _log.info("Converting %s clips, once.", f"{len(files):,}")
-        for file in files:
-            yield cache_rows(parse_clip(file, reading.clip_format))
+        return (cache_rows(read(file)) for file in files)
 
-    arrays = cached_clips(reading, "clips", files, convert_all)
-    all_clips = Clips(
-        arrays["frames"], arrays["bounds"], labels, files, np.arange(len(files)), reading.cropping
+    arrays = reading.cached("clips", files, convert_all)
+    rows = np.arange(len(files))
+    clips = Clips(
+        arrays["frames"], arrays["bounds"], manifest.labels, files, rows, reading.cropping, manifest.groups
     )
-    report_omissions(reading.screen, arrays["omitted"], all_clips.name, reading.clip_format.bodies)
-    return {split: all_clips.only(rows) for split, rows in rows_by_split.items()}
+    report_omissions(reading.screen, arrays["omitted"], clips.name, reading.clip_format)
+    splits = {split: clips.only(rows) for split, rows in manifest.rows_by_split().items()}
+    return Found(splits, manifest.classes, reading.clip_format, manifest.has_splits)

@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+from ml_collections import ConfigDict
 
+from core.data import history
 from core.errors import abridge
-from projects.parallelformer.channels import MOST_METRES
 from projects.parallelformer.clips import Clips
-from projects.parallelformer.conversion import ClipFormat
+from projects.parallelformer.conversion import MOST_METRES, ClipFormat
+from projects.parallelformer.spec import SkeletonSpec
 
 _log = logging.getLogger(__name__)
 _MEASURED_PER_SPLIT = 2048
@@ -60,50 +62,42 @@ def measure_splits(splits: Mapping[str, Clips], clip_format: ClipFormat) -> Geom
     return measure(names, np.concatenate(poses), clip_format)
 
 
-def warn_of_other_units(geometry: Geometry, usual_size: float) -> None:
-    """Names the clips whose people are far larger or smaller than `usual_size`."""
-    sizes = geometry.extents.max(1)
-    too_large = sizes > usual_size * _OTHER_UNIT_RATIO
-    too_small = (sizes > 0) & (sizes < usual_size / _OTHER_UNIT_RATIO)
-    odd = np.flatnonzero(too_large | too_small).tolist()
-    if odd and usual_size > 0:
-        _log.warning(
-            "%d clips may be in another unit, with people of size %.3g where %.3g is usual: %s. "
-            "Convert them, or train with data.unit_variance=true.",
-            len(odd),
-            sizes[odd[0]],
-            usual_size,
-            abridge([geometry.names[index] for index in odd]),
-        )
+def check_alike(geometry: Geometry, usual: SkeletonSpec, options: ConfigDict, *, as_stored: bool) -> None:
+    """Refuses clips in another unit than `usual`, or off the origin where those were centred.
+
+    Args:
+        options: The config's `data`.
+        as_stored: These clips were not centred when they were read.
+    """
+
+    def refuse(is_odd: np.ndarray, problem: str) -> None:
+        odd = [geometry.names[index] for index in np.flatnonzero(is_odd).tolist()]
+        if odd and not options.any_geometry:
+            history.refuse(
+                f"{len(odd)} clips {problem}: {abridge(odd)}.\n"
+                "Convert them or, to take them as they are, set data.any_geometry."
+            )
+
+    size = usual.get("pose_size", 0)
+    if size > 0 and not options.unit_variance:
+        ratios = geometry.extents.max(1) / size
+        is_odd = (ratios > _OTHER_UNIT_RATIO) | ((ratios > 0) & (ratios < 1 / _OTHER_UNIT_RATIO))
+        refuse(is_odd, f"seem to be in another unit than that in which a person's size is {size:.3g}")
+    if as_stored and usual.get("off_centre") is False:
+        refuse(geometry.off_centre, "of an .npz file are not centred, as those that were trained on are")
 
 
-def warn_unless_metres(geometry: Geometry) -> None:
-    """Warns of pixels or millimetres, for a config that does not rescale its clips."""
-    if geometry.pose_size > MOST_METRES:
+def warn_of_unsuited_config(geometry: Geometry, config: ConfigDict) -> None:
+    """Warns of settings under which these clips may be learned less well. The scores stay true."""
+    if geometry.pose_size > MOST_METRES and not config.data.unit_variance:
         _log.warning(
             "A person's size is about %.0f, so these are not metres, which the published recipes expect. "
             "Set data.unit_variance=true.",
             geometry.pose_size,
         )
-
-
-def warn_unless_y_is_up(geometry: Geometry) -> None:
-    """Warns of people who stand along z, for a config that turns its clips about y."""
     _, along_y, along_z = np.median(geometry.extents, 0)
-    if along_z > _UPRIGHT_RATIO * along_y:
+    if along_z > _UPRIGHT_RATIO * along_y and config.augment.turn_degrees:
         _log.warning(
             "People are taller along z than along y, but augment.turn_degrees turns about y. "
             "Store the clips with y up, or set that key to 0."
-        )
-
-
-def warn_if_off_centre(geometry: Geometry) -> None:
-    """Names clips that are not centred, for weights that were trained on centred ones."""
-    odd = [geometry.names[index] for index in np.flatnonzero(geometry.off_centre).tolist()]
-    if odd:
-        _log.warning(
-            "The weights were trained on centred clips, but an .npz file's are used as stored, and %d are "
-            "not centred: %s. Centre them, or save each as a .npy file.",
-            len(odd),
-            abridge(odd),
         )

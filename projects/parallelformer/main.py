@@ -24,7 +24,14 @@ PROJECT = Project(
         "model.qkv_bias",
     ),
     # If these change the clips or their labels, the data's fingerprint stops the resume.
-    harmless_keys=("data.axes", "data.first_label", *datasets.HARMLESS_KEYS),
+    harmless_keys=(
+        "data.axes",
+        "data.first_label",
+        "data.any_geometry",
+        "skeleton.drop_bodies",
+        "model.confirmed",
+        *datasets.HARMLESS_KEYS,
+    ),
     packed_suffixes=IN_ARCHIVE_SUFFIXES,
 )
 

@@ -4,6 +4,7 @@ import dataclasses
 
 from ml_collections import ConfigDict
 
+from projects.parallelformer.axes import USUAL_BODIES
 from projects.parallelformer.clips import Cropping
 from projects.parallelformer.conversion import ClipFormat
 from projects.parallelformer.model import ModelOptions
@@ -19,6 +20,7 @@ def clip_format(config: ConfigDict, spec: SkeletonSpec | None = None) -> ClipFor
         skeleton=config.skeleton.name,
         layout=layout_of(config),
         bodies=config.skeleton.bodies,
+        drop_bodies=config.skeleton.drop_bodies,
         axes=config.data.axes,
         channels=config.data.channels,
     )
@@ -26,6 +28,7 @@ def clip_format(config: ConfigDict, spec: SkeletonSpec | None = None) -> ClipFor
         return from_config
     return dataclasses.replace(
         from_config,
+        bodies=config.skeleton.bodies or spec.get("bodies", USUAL_BODIES),
         usual_axes=spec.get("axes", ""),
         channels=config.data.channels or spec.get("channels", "xyz"),
         channels_from_weights=not config.data.channels,
@@ -80,9 +83,9 @@ def objective(config: ConfigDict) -> MaskedPrediction:
     )
 
 
-def clip_shape(config: ConfigDict) -> tuple[int, int, int, int]:
+def clip_shape(config: ConfigDict, spec: SkeletonSpec | None = None) -> tuple[int, int, int, int]:
     """The shape of one example: (M, T, V, 3)."""
-    return config.skeleton.bodies, config.data.frames, layout_of(config).joints, 3
+    return clip_format(config, spec or {}).bodies, config.data.frames, layout_of(config).joints, 3
 
 
 def grid(config: ConfigDict) -> tuple[int, int]:

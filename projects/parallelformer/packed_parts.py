@@ -15,7 +15,7 @@ from core.errors import CorruptFile, UserError
 from projects.parallelformer import packed_files
 from projects.parallelformer.clips import Clips
 from projects.parallelformer.conversion import Converted, Omitted
-from projects.parallelformer.reading import Arrays, Reading, cache_rows, cached_clips, report_omissions
+from projects.parallelformer.reading import Arrays, Reading, cache_rows, report_omissions
 from third_party.skeleton_sets import NO_LABEL, Clip
 
 _log = logging.getLogger(__name__)
@@ -51,9 +51,8 @@ def read_parts(reading: Reading, parts: Mapping[str, Part]) -> dict[str, Clips]:
 
 def _read_part(reading: Reading, split: str, part: Part) -> Clips | None:
     # A part's name is the file's text, and may not suit a folder.
-    digest = hashlib.sha256(repr((part.name, reading.skip_corrupt)).encode()).hexdigest()[:8]
-    convert_all = functools.partial(_convert_part, reading, part)
-    arrays = cached_clips(reading, f"packed-{digest}", part.files, convert_all)
+    digest = hashlib.sha256(repr((part.name, reading.options.skip_corrupt)).encode()).hexdigest()[:8]
+    arrays = reading.cached(f"part-{digest}", part.files, functools.partial(_convert_part, reading, part))
     if "label" not in arrays:
         return None
 
@@ -65,11 +64,21 @@ def _read_part(reading: Reading, split: str, part: Part) -> Clips | None:
         _log.warning("Skipped: %s", problem)
         reading.screen.skipped.append(problem)
 
-    labels = _labels_from_zero(np.array(arrays["label"]), reading.first_label, part)
+    labels = _labels_from_zero(np.array(arrays["label"]), reading.options.first_label or 0, part)
     rows = np.arange(len(labels))
     titles = _made_unique([note["name"] for note in notes])
-    clips = Clips(arrays["frames"], arrays["bounds"], labels, split, rows, reading.cropping, titles)
-    report_omissions(reading.screen, arrays["omitted"], clips.name, reading.clip_format.bodies)
+    clips = Clips(
+        arrays["frames"],
+        arrays["bounds"],
+        labels,
+        split,
+        rows,
+        reading.cropping,
+        None,
+        titles,
+        arrays["digest"],
+    )
+    report_omissions(reading.screen, arrays["omitted"], clips.name, reading.clip_format)
     is_empty = arrays["length"] == 0
     empty_names = [clips.name(row) for row in rows[is_empty].tolist() if not problems[row]]
     reading.screen.pass_over("clips with nobody in them", empty_names)
@@ -77,7 +86,7 @@ def _read_part(reading: Reading, split: str, part: Part) -> Clips | None:
 
 
 def _convert_part(reading: Reading, part: Part) -> Iterator[Arrays]:
-    """Each clip's `cache_rows`, its "label", and in "notes" a line of JSON with its name and any problem."""
+    """Each clip's `cache_rows`, "label" and "digest", and in "notes" its name and any problem as JSON."""
     path = part.files[0]
     clip_format = reading.clip_format
     no_frames = np.zeros((0, clip_format.bodies, clip_format.layout.joints, 3), np.float32)
@@ -87,12 +96,15 @@ def _convert_part(reading: Reading, part: Part) -> Iterator[Arrays]:
         try:
             converted = packed_files.convert_packed(path, clip, clip_format)
         except UserError as error:
-            if not reading.skip_corrupt:
+            if not reading.options.skip_corrupt:
                 raise CorruptFile(str(error)) from error
             problem = str(error)
             converted = Converted(no_frames, Omitted())
         note = json.dumps({"name": clip.name, "problem": problem}) + "\n"
+        # Without the zeros, so that a copy is known however it was padded.
+        digest = hashlib.sha256(clip.joints[clip.joints != 0].tobytes()).digest()
         yield cache_rows(converted) | {
+            "digest": np.frombuffer(digest, np.uint8)[None],
             "label": np.array([clip.label]),
             "notes": np.frombuffer(note.encode(), np.uint8),
         }

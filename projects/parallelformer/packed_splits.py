@@ -4,17 +4,18 @@ A *part* is a named list of clips, such as PYSKL's "xsub_val" or ST-GCN's "train
 *benchmarks*, of which `data.split` names one.
 """
 
-import logging
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from ml_collections import ConfigDict
+
+from core.data import history
 from core.data.folders import files_in, split_in_name, walk
 from core.errors import UserError, abridge
 from projects.parallelformer.clips import Clips
 from third_party import ntu
 
-_log = logging.getLogger(__name__)
 _NPZ_NAME_PATTERNS = {
     "60_xsub": r"(?<!\d)60.?(xsub|cs)",
     "60_xview": r"(?<!\d)60.?(xview|cv)",
@@ -45,16 +46,12 @@ def choose_npz(root: Path, benchmark: str) -> Path | None:
     )
 
 
-def choose_parts(
-    parts: Sequence[str], requested: Sequence[str], benchmark: str, where: Path
-) -> dict[str, str]:
-    """The part to read for each of the splits "train", "val" and "test" that there is one for.
+def choose_parts(parts: Sequence[str], options: ConfigDict, where: Path) -> dict[str, str]:
+    """Which of the `parts` in a file or folder to read for "train", "val" and "test", if any.
 
-    Args:
-        parts: Those that the data set has.
-        requested: `data.parts`. If it is empty, the benchmark's parts are taken or, outside NTU, all.
-        where: The file or folder that has them.
+    Those of `data.parts` are taken. If that is empty, the benchmark's are or, outside NTU, all.
     """
+    requested, benchmark = options.parts, options.split
     unknown = [part for part in requested if part not in parts]
     if unknown:
         raise UserError(f"data.parts: {where} has no {unknown[0]}. It has {abridge(parts, 12)}.")
@@ -90,46 +87,26 @@ def _assign_splits(parts: Sequence[str], where: Path) -> dict[str, str]:
     return {split: part_of[split] for split in ("train", "val", "test") if split in part_of}
 
 
-def warn_if_named_for_another_benchmark(path: Path, benchmark: str) -> None:
-    """Warns of a file or folder, such as NTU60_XView.npz or xview/, whose name contradicts `data.split`."""
-    named = _benchmarks_in_name(path) or _PROTOCOL.findall(path.name.lower())
-    if named and not any(name in benchmark for name in named):
-        _log.warning(
-            "%s is named for %s, and so are its results. data.split is %s.", path, named[0], benchmark
-        )
-
-
-def warn_of_misplaced_recordings(splits: Mapping[str, Clips], benchmark: str) -> None:
-    """Warns of clips whose NTU names put them in another split of the benchmark, or in none."""
-    for split in ("train", "test"):
-        titles = splits[split].titles if split in splits else ()
-        misplaced = [title for title in titles if _is_misplaced(title, split, benchmark)]
-        if misplaced:
-            _log.warning(
-                "%d %s clips are not in the %s split of data.split=%s, so the results are not that "
-                "benchmark's: %s.",
-                len(misplaced),
-                split,
-                split,
-                benchmark,
-                abridge(misplaced),
-            )
-
-
-def _is_misplaced(title: str, split: str, benchmark: str) -> bool:
-    recording = ntu.Recording.named(title)
-    if recording is None or recording in ntu.missing_recordings():
+def is_benchmark(options: ConfigDict, where: Path, splits: Mapping[str, Clips]) -> bool:
+    """Whether the name of `where`, or those of the clips, show `data.split`. Another benchmark is refused."""
+    if options.dataset != "ntu" or options.parts:
         return False
-    return recording.part_of(benchmark) != split
-
-
-def warn_of_shared_names(splits: Mapping[str, Clips]) -> None:
-    """Warns of validation or test clips that have a training clip's name."""
-    if "train" not in splits:
-        return
-    # A name that is a mere number says nothing, since each split may count its clips anew.
-    trained = {title for title in splits["train"].titles if not title.isdecimal()}
-    for split in sorted(splits.keys() - {"train"}):
-        shared = [title for title in splits[split].titles if title in trained]
-        if shared:
-            _log.warning("%d %s clips have a training clip's name: %s.", len(shared), split, abridge(shared))
+    advice = "Change data.split or, for a split of your own, set data.dataset=folder."
+    named = _benchmarks_in_name(where) or _PROTOCOL.findall(where.name.lower())
+    if named and not any(name in options.split for name in named):
+        history.refuse(f"{where} is named for {named[0]}, but data.split is {options.split}. {advice}")
+    has_recordings = False
+    for split in sorted(splits.keys() - {"val"}):
+        recordings = {title: found for title in splits[split].titles if (found := ntu.Recording.named(title))}
+        has_recordings |= bool(recordings)
+        misplaced = [
+            title
+            for title, recording in recordings.items()
+            if recording.part_of(options.split) != split and recording not in ntu.missing_recordings()
+        ]
+        if misplaced:
+            history.refuse(
+                f"{len(misplaced)} {split} clips are not in the {split} split of data.split={options.split}: "
+                f"{abridge(misplaced)}.\n{advice}"
+            )
+    return bool(named) or has_recordings

@@ -26,8 +26,7 @@ from projects.parallelformer.model import Pretrainer
 from projects.parallelformer.reading import report_omissions
 from projects.parallelformer.spec import SkeletonSpec
 from projects.parallelformer.transforms import Preprocessing
-from third_party import skeleton_sets
-from third_party.skeleton_sets import Clip
+from third_party.skeleton_sets import NO_LABEL, STGCN_AXES, Clip
 
 _log = logging.getLogger(__name__)
 
@@ -42,7 +41,7 @@ def predict(
         preprocessing=options.preprocessing(config, spec),
         spec=spec,
         with_embedding=bool(flags.get("embed")),
-        skip_corrupt=config.data.skip_corrupt,
+        data_options=config.data,
         screen=Screen(config),
     )
     packed = packed_files.packed_inputs(path, CLIP_SUFFIXES) if path else []
@@ -60,7 +59,7 @@ class _Predictor:
     preprocessing: Preprocessing
     spec: SkeletonSpec
     with_embedding: bool
-    skip_corrupt: bool
+    data_options: ConfigDict
     screen: Screen
 
     def describe(self, model: nn.Module, clips: Tensor) -> list[PredictionRow]:
@@ -80,9 +79,8 @@ class _Predictor:
         """The clip [M, T, V, 3] of a file that holds one."""
         name = origin(file)
         clip = parse_clip(file, self.clip_format)
-        if file.suffix.lower() == ".npy" and self.clip_format.channels_from_weights:
-            stored = self.clip_format.to_tmvc(read_array(file), name)
-            detection.warn_of_other_channels(self.clip_format, [stored], name)
+        if file.suffix.lower() == ".npy":  # Channels unlike those that were trained on are refused.
+            detection.detect_format(self.clip_format, [Clip(name, read_array(file), NO_LABEL)], name)
         self._check([clip], [name], as_stored=False)
         return self.cropping.for_evaluation(clip.frames)
 
@@ -90,20 +88,10 @@ class _Predictor:
         """The rows of a packed file, whose batches the processes share out."""
         clips = packed_files.all_clips(file)
         sample = list(itertools.islice(clips, detection.SAMPLE_SIZE))
-        clip_format = self._format_of(file, sample)
+        documented_axes = "" if packed_files.is_npz(file) else STGCN_AXES
+        clip_format = detection.detect_format(self.clip_format, sample, file, documented_axes)
         predict_batch = functools.partial(self._predict_batch, runner, file, clip_format)
         return shared_out(itertools.chain(sample, clips), runner.batch_size, predict_batch)
-
-    def _format_of(self, file: Path, sample: Sequence[Clip]) -> ClipFormat:
-        """The run's format, with the axis order of this packed file."""
-        if sample and sample[0].axes == skeleton_sets.PYSKL_AXES:
-            frames_first = [clip.joints.swapaxes(0, 1) for clip in sample]
-            has_scores = sample[0].has_confidence
-            return detection.detect_channels(self.clip_format, frames_first, file, has_scores=has_scores)
-        documented_axes = "" if packed_files.is_npz(file) else skeleton_sets.STGCN_AXES
-        return detection.detect_format(
-            self.clip_format, [clip.joints for clip in sample], file, documented_axes
-        )
 
     def _predict_batch(
         self, runner: Runner, file: Path, clip_format: ClipFormat, batch: list[Clip]
@@ -129,7 +117,7 @@ class _Predictor:
         try:
             converted = packed_files.convert_packed(file, clip, clip_format)
         except UserError as error:
-            if not self.skip_corrupt:
+            if not self.data_options.skip_corrupt:
                 raise CorruptFile(str(error)) from error
             _log.warning("Skipped: %s", error)
             return None
@@ -139,11 +127,8 @@ class _Predictor:
         return converted
 
     def _check(self, clips: Sequence[Converted], names: list[str], *, as_stored: bool) -> None:
-        """Says what was left out of the clips, and where they are unlike those of the training data."""
+        """Says what was left out of the clips, and refuses those that are unlike the training data."""
         omitted = np.array([clip.omitted for clip in clips])
-        report_omissions(self.screen, omitted, names.__getitem__, self.clip_format.bodies)
+        report_omissions(self.screen, omitted, names.__getitem__, self.clip_format)
         measured = geometry.measure(names, np.stack([clip.frames[0] for clip in clips]), self.clip_format)
-        if "pose_size" in self.spec and not self.preprocessing.unit_variance:
-            geometry.warn_of_other_units(measured, self.spec["pose_size"])
-        if as_stored and self.spec.get("off_centre") is False:
-            geometry.warn_if_off_centre(measured)
+        geometry.check_alike(measured, self.spec, self.data_options, as_stored=as_stored)

@@ -32,7 +32,7 @@ def build(config: ConfigDict, spec: SkeletonSpec | None = None) -> Task:
 
 def _pretraining(config: ConfigDict, spec: SkeletonSpec) -> Task:
     grid = options.grid(config)
-    clip_shape = options.clip_shape(config)
+    clip_shape = options.clip_shape(config, spec)
     preprocessing = options.preprocessing(config, spec)
     objective = options.objective(config)
     teacher = EMA(config.pretrain.teacher_decay, rule=optim.matching("encoder.*"), for_inference=False)
@@ -67,7 +67,7 @@ def _classification(config: ConfigDict, spec: SkeletonSpec) -> Task:
     classes = spec["classes"]
     stage = config.train.stage
     grid = options.grid(config)
-    clip_shape = options.clip_shape(config)
+    clip_shape = options.clip_shape(config, spec)
     preprocessing = options.preprocessing(config, spec)
     show = functools.partial(pictures.show, preprocessing, classes)
     frozen = config.train.freeze if stage == "finetune" else ("encoder.*", *config.train.freeze)

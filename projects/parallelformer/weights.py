@@ -25,12 +25,12 @@ def import_weights(path: Path) -> Weights:
     """Reads a checkpoint or a bare state dict, with the config keys and the spec that it implies."""
     tensors, arguments = parallelformer.read_checkpoint(path)
     model = _keys_from_arguments(arguments) | _keys_from_tensors(tensors)
-    unknown = [f"model.{key}" for key in ("mode", "heads", "qk_scale") if key not in model]
-    if unknown and "encoder.blocks.0.attn.qkv.weight" in tensors:
-        _log.warning("%s does not tell its %s, so the config's must be right.", path, ", ".join(unknown))
     config = {"model": model}
 
     spec = SkeletonSpec()
+    untold = [f"model.{key}" for key in ("mode", "heads") if key not in model]
+    if untold and "encoder.blocks.0.attn.qkv.weight" in tensors:
+        spec["untold"] = " and ".join(untold)
     for name in ("head.fc.bias", "head.fc2.bias"):
         if name in tensors:
             spec["classes"] = numbered(len(tensors[name]))

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits as cross_entropy
 
+from core.errors import UserError
 from core.launch.recipes import load_config
 from core.model import materialize
 from core.train import init_state, make_train_step
@@ -31,6 +32,9 @@ def test_labels_and_colours_have_the_papers_noise(tmp_path):
     write_idx(tmp_path / "train-labels.idx1-ubyte", digits)
     config = load_config(PROJECT, "irm")
     config.data.root = str(tmp_path)
+    with pytest.raises(UserError, match=r"not MNIST's.*data.any_digits"):
+        PROJECT.load_data(config, None)
+    config.data.any_digits = True
     splits = PROJECT.load_data(config, None).splits
     for split, number, size, noise in (
         ("train", 0, 10_000, 0.2),

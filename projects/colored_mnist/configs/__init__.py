@@ -10,7 +10,10 @@ from core.config import Key, base_config, extended
 def defaults(**changes: Any) -> ConfigDict:
     """The paper's IRM recipe, with changes to its sections."""
     config = base_config(
-        data={"synthetic_digits": Key(0, "Without a data.root, makes this many from scikit-learn's digits.")},
+        data={
+            "synthetic_digits": Key(0, "Without a data.root, makes this many from scikit-learn's digits."),
+            "any_digits": Key(False, "Takes another set in MNIST's format, such as Kuzushiji-MNIST."),
+        },
         model={
             "width": Key(390, "Units in each of the two hidden layers."),
             "grey": Key(False, "Adds the two channels first, which hides the colour."),

@@ -3,13 +3,14 @@
 from typing import Any
 
 from ml_collections import ConfigDict
+from ml_collections.config_dict import placeholder
 
 from core import classify
 from core.config import Key, base_config, extended
-from projects.parallelformer.config_checks import check
+from projects.parallelformer.config_checks import check, check_architecture
 from projects.parallelformer.options import cropping, grid
 
-__all__ = ["check", "cropping", "defaults", "grid", "probing"]
+__all__ = ["check", "check_architecture", "cropping", "defaults", "grid", "probing"]
 
 
 def defaults(**changes: Any) -> ConfigDict:
@@ -23,7 +24,8 @@ def defaults(**changes: Any) -> ConfigDict:
                 "", "The order of frames T, bodies M, joints V, channels C, such as MTVC. Empty: found."
             ),
             "channels": Key("", "xyz, or xyc for 2-D joints with a confidence. Empty: found."),
-            "first_label": Key(0, "The label of the first class in an .npz, .pkl or label file: 0 or 1."),
+            "first_label": Key(placeholder(int), "The first class's label in a packed file: 0 or 1."),
+            "any_geometry": Key(False, "Takes clips in another unit than the rest, or off the origin."),
             "frames": Key(120, "Every clip is resized to this many frames."),
             "stream": Key("joint", "joint, bone, velocity or bone_velocity."),
             "unit_variance": Key(False, "Scales each clip to a mean square of 1."),
@@ -35,7 +37,8 @@ def defaults(**changes: Any) -> ConfigDict:
             "name": Key(
                 "ntu", "ntu, nw_ucla, utd_mhad, coco17, openpose18, openpose25, mediapipe33; or custom."
             ),
-            "bodies": Key(2, "The most people in a clip."),
+            "bodies": Key(2, "The most people in a clip. 0: as many as the data's arrays have."),
+            "drop_bodies": Key(False, "Leaves out any further people, who are otherwise refused."),
             "parents": Key((), "For custom: each joint's parent, counted from 1."),
             "left": Key((), "For custom: the joints that a flip swaps with skeleton.right."),
             "right": Key((), "For custom: their partners, in the same order."),
@@ -66,6 +69,7 @@ def defaults(**changes: Any) -> ConfigDict:
             "patch_joints": Key(1, "Joints in a token."),
             "qk_scale": Key(0.0, "Multiplies attention's scores. 0: one over the root of a head's width."),
             "qkv_bias": Key(True, "Whether queries, keys and values have biases."),
+            "confirmed": Key(False, "mode and heads are those of a checkpoint that does not tell them."),
             "dropout": Key(
                 0.0, "The dropout rate after attention, and in and after the MLP, of every block."
             ),

@@ -10,7 +10,7 @@ def get_config() -> ConfigDict:
     return extended(
         utd_mhad.get_config(),
         data={"dataset": "folder", "stratify": True},
-        skeleton={"name": "ntu"},
+        skeleton={"name": "ntu", "bodies": 0},
         train={"batch_size": 16},
         eval={"every": 5},
     )

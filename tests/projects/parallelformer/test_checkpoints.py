@@ -63,11 +63,13 @@ def test_a_qk_scale_that_is_no_number_is_refused(tmp_path):
         import_weights(path)
 
 
-def test_a_bare_state_dict_tells_its_biases_and_says_what_it_does_not_tell(tmp_path, warned):
+def test_a_bare_state_dict_tells_its_biases_and_needs_the_rest_confirmed(cli, tmp_path):
     tensors = {name: x for name, x in GOLDEN.weights("pretrain_coupling").items() if "qkv.bias" not in name}
     torch.save(tensors, tmp_path / "c.pth")
     assert import_weights(tmp_path / "c.pth").config["model"]["qkv_bias"] is False
-    assert "does not tell its model.mode, model.heads, model.qk_scale" in warned()
+    for flags in (("--config=smoke_finetune", *ONE_STEP), ("--config=smoke", *ONE_STEP, "--mode=export")):
+        assert "does not tell its model.mode and model.heads" in cli(PROJECT, *flags, code=2).err
+    cli(PROJECT, "--config=smoke_finetune", *ONE_STEP, "--config.model.confirmed")
 
 
 def test_a_checkpoint_of_another_stream_is_not_scored_and_is_fine_tuned_with_a_warning(cli, tmp_path):

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from core import rng
+from core.errors import UserError
 from projects.parallelformer import configs, options, pictures
-from projects.parallelformer.channels import guess_channels
 from projects.parallelformer.clips import Cropping
 from projects.parallelformer.conversion import centred, standardise
+from projects.parallelformer.detection import channels_of
 from projects.parallelformer.skeletons import LAYOUTS
 from projects.parallelformer.transforms import STREAMS
 from tests.projects.parallelformer import sets
@@ -68,36 +69,35 @@ def test_a_clip_whose_centre_joint_is_never_seen_is_centred_on_its_first_pose():
 
 
 @pytest.mark.parametrize(
-    ("ranges", "from_pose_estimator", "channels", "in_doubt"),
+    ("ranges", "from_pose_estimator", "channels"),
     [
-        pytest.param([(0, 640), (0, 480), (0, 1)], False, "xyc", False, id="pixels"),
-        pytest.param([(0, 640), (0, 480), (0, 100)], True, "xyc", True, id="percentages"),
-        pytest.param([(0, 1), (0, 1), (0, 1)], True, "xyc", True, id="fractions of the picture"),
-        pytest.param([(0, 1), (0, 1), (0, 1)], False, "xyz", True, id="a unit cube"),
-        pytest.param([(-1, 1), (-1, 1), (2, 4)], False, "xyz", False, id="metres from a camera"),
-        pytest.param([(-900, 900), (-900, 900), (2000, 4000)], False, "xyz", False, id="millimetres"),
-        pytest.param([(-1, 1), (-1, 1), (-1, 1)], True, "xyz", False, id="lifted to 3-D"),
-        pytest.param([(1, 640), (1, 480)], True, "xyc", False, id="no confidence"),
+        pytest.param([(0, 640), (0, 480), (0, 1)], False, "xyc", id="pixels"),
+        pytest.param([(0, 640), (0, 480), (0, 100)], True, "", id="percentages"),
+        pytest.param([(0, 1), (0, 1), (0, 1)], True, "", id="fractions of the picture"),
+        pytest.param([(0, 1), (0, 1), (0, 1)], False, "", id="a unit cube"),
+        pytest.param([(-1, 1), (-1, 1), (2, 4)], False, "xyz", id="metres from a camera"),
+        pytest.param([(-900, 900), (-900, 900), (2000, 4000)], False, "xyz", id="millimetres"),
+        pytest.param([(-1, 1), (-1, 1), (-1, 1)], True, "xyz", id="lifted to 3-D"),
+        pytest.param([(1, 640), (1, 480)], True, "xyc", id="no confidence"),
     ],
 )
-def test_the_third_channel_is_told_from_its_values(ranges, from_pose_estimator, channels, in_doubt):
+def test_the_third_channel_is_told_from_its_values(ranges, from_pose_estimator, channels):
     low, high = np.transpose(ranges)
     clip = np.random.default_rng(0).uniform(low, high, (9, 1, 17, len(ranges)))
-    guess = guess_channels([clip], from_pose_estimator)
-    assert (guess.channels, bool(guess.doubt)) == (channels, in_doubt)
+    assert channels_of([clip], from_pose_estimator) == channels
 
 
-def test_a_doubtful_guess_and_a_depth_cameras_skeleton_are_reported(tmp_path, warned):
+def test_doubtful_channels_and_a_depth_cameras_skeleton_are_refused(tmp_path, warned):
     splits = sets.random_set()
     for example in sets.examples_of(splits):
         example.joints[:] = np.abs(np.tanh(example.joints))
     sets.write_folders(tmp_path / "fractions", splits)
-    sets.load(tmp_path / "fractions")
-    assert "Taking xyz; data.channels settles it" in warned()
+    with pytest.raises(UserError, match=r"Set data.channels"):
+        sets.load(tmp_path / "fractions")
     assert sets.load(tmp_path / "fractions", channels="xyc").spec["channels"] == "xyc"
     assert not warned()
-    sets.load(sets.write_pyskl(tmp_path / "openpose", splits, scores=True))
-    assert "skeleton.name=ntu is a depth camera's" in warned()
+    with pytest.raises(UserError, match=r"skeleton.name=ntu is a depth camera's"):
+        sets.load(sets.write_pyskl(tmp_path / "openpose", splits, scores=True))
 
 
 @pytest.mark.parametrize("stream", STREAMS)

@@ -53,7 +53,7 @@ def assert_reads_back(found, splits, expected_of=centred_by_hand):
 def test_a_set_reads_back_the_same_from_every_layout(tmp_path_factory, layout, seed, frames, bodies):
     splits = random_set(seed, frames=frames, bodies=bodies)
     root = WRITERS[layout](tmp_path_factory.mktemp("set"), splits)
-    found = load(root, skeleton={"bodies": bodies})
+    found = load(root, axes=layout if layout in ("MTVC", "CTVM") and bodies == 2 else "")
     assert_reads_back(found, splits, np.asarray if layout == "npz" else centred_by_hand)
     assert not found.passed_over
 
@@ -70,11 +70,13 @@ def test_any_axis_order_can_be_given(tmp_path_factory, letters):
 def test_one_array_is_arranged_from_each_known_order():
     clip = np.random.default_rng(0).normal(size=(7, 2, 20, 3)).astype(np.float32)
     padded_rows = np.concatenate([clip, np.zeros_like(clip)]).reshape(14, -1)
-    for array in (clip, padded_rows, clip.transpose(3, 0, 2, 1), clip.swapaxes(0, 1)):
+    for array in (clip, padded_rows):
         np.testing.assert_array_equal(arrange(array, 20, 2, "x"), clip)
     one_flat_body = np.zeros_like(clip)
     one_flat_body[:, 0, :, :2] = clip[:, 0, :, :2]
     np.testing.assert_array_equal(arrange(clip[:, 0, :, :2], 20, 2, "x"), one_flat_body)
+    for array in (clip[:, :1].transpose(3, 0, 2, 1), clip[:, :1].swapaxes(0, 1)):
+        np.testing.assert_array_equal(arrange(array, 20, 1, "x"), clip[:, :1])
 
 
 @pytest.mark.parametrize(
@@ -92,19 +94,26 @@ def test_an_array_that_does_not_fit_or_has_two_readings_is_refused(array, messag
         arrange(array, 20, 2, "x")
 
 
-def test_a_likely_axis_order_is_taken_with_a_warning(tmp_path, warned):
-    root = sets.write_folders(tmp_path, random_set(frames=40, bodies=2), "MTVC")
-    assert load(root, skeleton={"bodies": 2}).spec["axes"] == "MTVC"
-    assert "Taking MTVC; data.axes settles it" in warned()
-    load(root, skeleton={"bodies": 2}, axes="MTVC")
-    assert not warned()
+@pytest.mark.parametrize("axes", ["MTVC", "CTVM"])
+def test_a_set_that_two_axis_orders_fit_is_refused(tmp_path, axes):
+    with pytest.raises(UserError, match=r"MTVC or CTVM.*data.axes"):
+        load(sets.write_folders(tmp_path, random_set(bodies=2), axes))
+
+
+def test_stgcns_axis_order_is_not_taken_if_it_makes_a_crowd(tmp_path):
+    sets.write_stgcn(tmp_path, random_set())
+    np.save(tmp_path / "train_data.npy", np.ones((4, 2, 9, 25, 3)))
+    with pytest.raises(UserError, match=r"data.axes"):
+        load(tmp_path)
 
 
 @pytest.mark.parametrize("layout", ["TMVC", "stgcn", "pyskl", "npz"])
-def test_a_dropped_second_person_is_counted_and_named(tmp_path, warned, layout):
-    found = load(WRITERS[layout](tmp_path, random_set(bodies=2)))
+def test_a_second_person_is_dropped_only_on_request(tmp_path, layout):
+    root = WRITERS[layout](tmp_path, random_set(bodies=2))
+    with pytest.raises(UserError, match=r"skeleton.bodies=2.*skeleton.drop_bodies"):
+        load(root, skeleton={"bodies": 1})
+    found = load(root, skeleton={"bodies": 1, "drop_bodies": True})
     assert len(found.passed_over["clips' further bodies"]) == 6
-    assert "Set skeleton.bodies=2" in warned()
 
 
 def test_further_channels_gaps_and_other_files_are_counted_and_named(tmp_path):
@@ -115,7 +124,7 @@ def test_further_channels_gaps_and_other_files_are_counted_and_named(tmp_path):
     passed_over = load(tmp_path).passed_over
     assert len(passed_over["clips' further channels"]) == 6
     assert passed_over["clips' empty frames"] == [f"{tmp_path}/train/1/train_clip1.npy"]
-    assert passed_over["files that are no clips"] == [f"{tmp_path}/train/0/video.mp4"]
+    assert passed_over["files of other kinds"] == [f"{tmp_path}/train/0/video.mp4"]
 
 
 def test_a_third_tracked_body_is_counted_and_named(tmp_path):
@@ -132,18 +141,19 @@ def test_further_arrays_of_an_npz_are_named(tmp_path):
 
 
 @pytest.mark.parametrize("layout", PACKED_WITH_INTEGER_LABELS)
-def test_labels_that_count_from_one(tmp_path, warned, layout):
+def test_labels_that_count_from_one(tmp_path, layout):
     splits = random_set()
     shifted = {
         split: [example._replace(label=example.label + 1) for example in examples]
         for split, examples in splits.items()
     }
     root = PACKED_WITH_INTEGER_LABELS[layout](tmp_path / "from1", shifted)
-    load(root)
-    assert "set data.first_label=1" in warned()
+    with pytest.raises(UserError, match=r"No clip has the label 0.*data.first_label"):
+        load(root)
+    assert len(load(root, first_label=0).spec["classes"]) == 3
     (root / "classes.txt").write_text("wave\njump\n")
     with pytest.raises(UserError, match=r"names 2 classes.*data.first_label=1"):
-        load(root)
+        load(root, first_label=0)
     found = load(root, first_label=1)
     assert found.spec["classes"] == ["wave", "jump"]
     assert found.splits["test"].class_labels().tolist() == [0, 1]
@@ -177,17 +187,30 @@ def test_the_benchmark_that_is_asked_for_is_the_one_that_is_read(tmp_path):
         load(tmp_path, dataset="ntu", split="120_xsub")
 
 
-def test_arrays_of_another_benchmark_are_noticed_by_their_folder_and_their_names(tmp_path, warned):
+def test_arrays_of_another_benchmark_are_refused_by_their_folder_or_their_names(tmp_path):
     splits = random_set()
     # Performer 3 trains in the cross-view benchmark, with camera 2, but is tested in the cross-subject one.
     splits["train"][0] = splits["train"][0]._replace(name="S001C002P003R001A001.skeleton")
     root = sets.write_stgcn(tmp_path / "xview", splits)
-    load(root, dataset="ntu")
-    text = warned()
-    assert "is named for xview" in text
-    assert "1 train clips are not in the train split of data.split=60_xsub" in text
-    load(root, dataset="ntu", split="60_xview")
-    assert not warned()
+    with pytest.raises(UserError, match="is named for xview"):
+        load(root, dataset="ntu")
+    assert load(root, dataset="ntu", split="60_xview").benchmark
+    root = root.rename(tmp_path / "arrays")
+    with pytest.raises(UserError, match=r"1 train clips are not in the train split of data.split=60_xsub"):
+        load(root, dataset="ntu")
+    with pytest.raises(UserError, match="only NTU-60's actions"):
+        splits["train"][0] = splits["train"][0]._replace(name="S001C002P001R001A001")
+        load(sets.write_stgcn(root, splits), dataset="ntu", split="120_xsub")
+    assert not load(root).benchmark
+
+
+def test_weights_of_other_classes_are_refused(tmp_path):
+    sets.write_stgcn(tmp_path, random_set())
+    (tmp_path / "classes.txt").write_text("wave\njump\n")
+    classes = ["wave", "jump", "bow"]
+    assert load(tmp_path, spec={"classes": classes}).spec["classes"] == classes
+    with pytest.raises(UserError, match="The weights' classes are bow, jump"):
+        load(tmp_path, spec={"classes": classes[::-1]})
 
 
 def test_several_official_splits_need_a_choice_and_the_rest_is_named(tmp_path):
@@ -204,13 +227,6 @@ def test_several_official_splits_need_a_choice_and_the_rest_is_named(tmp_path):
         "clips outside the chosen splits": ["train_clip3"],
         "names in the splits that no clip has": ["lost"],
     }
-
-
-def test_a_test_clip_with_a_training_clips_name_is_reported(tmp_path, warned):
-    splits = random_set()
-    splits["test"][1] = splits["test"][1]._replace(name="train_clip2")
-    load(sets.write_stgcn(tmp_path, splits))
-    assert "1 test clips have a training clip's name: train_clip2" in warned()
 
 
 @pytest.mark.parametrize("layout", ["stgcn", "pyskl"])
@@ -255,17 +271,17 @@ def test_a_pickle_that_repeats_one_clip_is_stopped_at_the_size_limit(tmp_path):
         skeleton_sets.read_pyskl(path)
 
 
-def test_clips_in_another_unit_are_named_unless_clips_are_rescaled(tmp_path, warned):
+def test_clips_in_another_unit_are_refused_unless_clips_are_rescaled(tmp_path):
     splits = random_set()
     splits["test"][1].joints[:] *= 1000
     sets.write_folders(tmp_path, splits)
     load(tmp_path, unit_variance=True)
-    assert not warned()
-    found = load(tmp_path, unit_variance=False)
-    assert "1 clips may be in another unit" in warned()
+    with pytest.raises(UserError, match=r"(?s)1 clips seem to be in another unit.*data.any_geometry"):
+        load(tmp_path, unit_variance=False)
+    found = load(tmp_path, unit_variance=False, any_geometry=True)
     # Weights that were trained on millimetres find the other five odd.
-    load(tmp_path, unit_variance=False, spec=found.spec | {"pose_size": 1700.0})
-    assert "5 clips may be in another unit" in warned()
+    with pytest.raises(UserError, match="5 clips seem to be in another unit"):
+        load(tmp_path, unit_variance=False, spec=found.spec | {"pose_size": 1700.0})
 
 
 def test_millimetres_and_z_up_are_reported_where_the_config_depends_on_them(tmp_path, warned):

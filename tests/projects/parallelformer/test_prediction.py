@@ -43,11 +43,12 @@ def kinect_flags(name):
 
 
 COCO = ("--config.skeleton.name=coco17",)
+MTVC = ("--config.data.axes=MTVC",)
 READERS = {
     "skeleton": (write_recordings, sets.random_set(), ("--config.data.dataset=ntu",)),
     "json": (write_ucla, sets.random_set(joints=20), kinect_flags("nw_ucla")),
     "mat": (write_utd, sets.random_set(joints=20), kinect_flags("utd_mhad")),
-    "npy": (functools.partial(sets.write_folders, axes="MTVC"), sets.random_set(bodies=2), ()),
+    "npy": (functools.partial(sets.write_folders, axes="MTVC"), sets.random_set(bodies=2), MTVC),
     "npy keypoints": (functools.partial(sets.write_folders, axes="TVC"), sets.keypoint_set(), COCO),
     "npz": (sets.write_npz, sets.random_set(), ()),
     "stgcn": (sets.write_stgcn, sets.random_set(bodies=2, channels=2), ()),
@@ -59,8 +60,8 @@ def train(cli, *flags):
     cli(PROJECT, *sets.TINY_RUN, "--config.data.root=set", "--workdir=run", *flags)
 
 
-def predict(cli, path):
-    return cli(PROJECT, "--workdir=run", "--mode=predict", f"--input={path}")
+def predict(cli, path, *flags, code=0):
+    return cli(PROJECT, "--workdir=run", "--mode=predict", f"--input={path}", *flags, code=code)
 
 
 def assert_matches(row, logits, classes):
@@ -104,19 +105,23 @@ def test_arrays_are_not_centred_for_a_run_whose_npz_was_not(cli, tmp_path):
         assert_matches(row, scores["logits"][1], scores["classes"])
 
 
-def test_inputs_unlike_the_training_data_are_reported(cli, tmp_path):
+def test_inputs_unlike_the_training_data_are_refused(cli, tmp_path):
     splits = sets.random_set(joints=17)
     sets.write_folders(tmp_path / "set", splits)
     train(cli, *COCO, "--config.data.unit_variance=false")
     assert "arning" not in predict(cli, "set").err
 
-    np.save("pixels.npy", sets.keypoint_set(bodies=2)["test"][0].joints)
-    log = predict(cli, "pixels.npy").err
-    assert "look like xyc, but are read as xyz" in log
-    assert "may be in another unit" in log
-    assert "Set skeleton.bodies=2" in log
+    clip = splits["test"][0].joints
+    for array, message, flag in (
+        (sets.keypoint_set()["test"][0].joints, "look like xyc", "data.channels=xyz"),
+        (1000 * clip, "in another unit", "data.any_geometry"),
+        (np.concatenate([clip, clip], 1), "skeleton.bodies=2", "skeleton.drop_bodies"),
+    ):
+        np.save("clip.npy", array)
+        assert message in predict(cli, "clip.npy", code=2).err
+        assert len(predict(cli, "clip.npy", f"--config.{flag}", "--config.data.any_geometry").lines) == 1
     sets.write_npz(tmp_path / "off_centre", splits)
-    assert "6 are not centred" in predict(cli, "off_centre/set.npz").err
+    assert "of an .npz file are not centred" in predict(cli, "off_centre/set.npz", code=2).err
 
 
 def test_inspect_says_what_was_read_and_draws_it_before_and_after_augmentation(cli, tmp_path):
