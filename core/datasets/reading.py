@@ -281,7 +281,12 @@ def _located(
 
 
 def _numbered(
-    layout: _Layout, options: ConfigDict, screen: Screen, known: Sequence[str], kind: str, keep_unlabelled: bool
+    layout: _Layout,
+    options: ConfigDict,
+    screen: Screen,
+    known: Sequence[str],
+    kind: str,
+    keep_unlabelled: bool,
 ) -> Manifest:
     listing = layout.listing
     rows = [row._replace(split=row.split or "train") for row in labels.respelt(layout.rows, options, known)]

@@ -23,7 +23,8 @@ def write_manifest(path: Path, data: Data, options: ConfigDict) -> bool:
     """Writes a row for each example of each split, and says whether the examples are files that allow that.
 
     A source gives its `manifest_row(index)`, whose "file" is a path. Or else its `inputs()` are files, with
-    any `class_labels()` and `groups()`. Its `classes` name the labels if the spec does not. The file, and any other `Path`, is written relative to `data.root`.
+    any `class_labels()` and `groups()`. Its `classes` name the labels if the spec does not.
+    The file, and any other `Path`, is written relative to `data.root`.
     """
     splits = data.listed or data.splits
     bases = [base_rows(source)[0] for source in splits.values()]
