@@ -1,5 +1,6 @@
 """Turns a cloud or mesh file into a fixed number of points. A point has C channels, x, y and z first."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 from ml_collections import ConfigDict
 
 from core import rng
+from core.data import Screen, history
 from core.data.packed import origin
 from core.errors import CorruptFile, UserError
 from projects.vipformer.augment import to_unit_sphere
@@ -17,6 +19,8 @@ from projects.vipformer.shape_files import SHAPE_SUFFIXES, read_shape
 
 _RADIUS_TOLERANCE = 0.1
 _CENTROID_TOLERANCE = 0.2
+_NORMAL_TOLERANCE = 0.05
+_SAMPLED_CLOUDS = 256
 _LARGEST_VALUE = 1e18
 """Squared distances between larger coordinates overflow float32."""
 
@@ -129,6 +133,20 @@ def normalized(points: np.ndarray) -> np.ndarray:
     """Clouds [..., N, C] with their coordinates moved into the unit sphere."""
     xyz = to_unit_sphere(torch.from_numpy(points[..., :3])).numpy()
     return np.concatenate([xyz, points[..., 3:]], -1)
+
+
+def check_channels(points: np.ndarray, wider: Iterable[Path], options: ReadOptions, screen: Screen) -> None:
+    """Reports the files that are `wider` than the clouds [n, N, C], and refuses normals that are none."""
+    what = "files' further channels, such as normals or colours"
+    screen.pass_over(what, map(str, wider), "data.channels says how many are read.")
+    if not options.has_normals:
+        return
+    lengths = np.linalg.norm(points[:: 1 + len(points) // _SAMPLED_CLOUDS, :, 3:6], axis=2)
+    if (np.abs(np.median(lengths, 1) - 1) > _NORMAL_TOLERANCE).any():
+        history.refuse(
+            "The three channels after x, y and z are not of length 1, as normals are. If they are something "
+            "else, such as colours, set data.normals=false. If they are normals, scale them."
+        )
 
 
 def in_unit_sphere(points: np.ndarray) -> bool:

@@ -14,18 +14,20 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from core import classify
-from core.data import Data, Screen, Source, Spec, hold_out, open_root
-from core.data.folders import numbered
+from core.data import Data, Screen, Source, Spec, history, identity, open_root
+from core.data.folders import FileList, numbered
 from core.data.images import IMAGE_SUFFIXES
 from core.data.packed import is_folder
+from core.data.sampling import base_rows
+from core.data.splitting import Holdout, with_holdout
 from core.errors import UserError
-from projects.vipformer import configs, layouts, screening, synthetic
+from projects.vipformer import configs, layouts, synthetic
 from projects.vipformer.parts import data as parts_data
 from projects.vipformer.shape_files import SHAPE_SUFFIXES
 from projects.vipformer.shapes import NO_LABEL, Collection, Shapes
 from projects.vipformer.spec import ShapeSpec
 
-_TRAINING_SHAPES = {"shapenet": 43_783, "modelnet40": 9_840, "scanobjectnn": 2_309}
+_TRAINING_SHAPES = {"shapenet": layouts.SHAPENET_SHAPES, "modelnet40": 9_840, "scanobjectnn": 2_309}
 _CLASSES = {"modelnet40": 40, "scanobjectnn": 15}
 
 
@@ -58,15 +60,13 @@ def load(config: ConfigDict, spec: ShapeSpec | None = None) -> Data:
 
     screen = Screen(config)
     load_stage = _load_finetuning if config.train.stage == "finetune" else _load_pretraining
-    splits, scanned = load_stage(config, root, spec, screen)
-    if spec is None and "train" not in splits:
+    data = load_stage(config, root, spec, screen)
+    if spec is None and "train" not in data.splits:
         raise UserError(f"{root} has no training shapes. Lay it out as\n{layout}")
-    return screen.data(splits, scanned, root.name if is_synthetic else "").limited(config.data.limit)
+    return dataclasses.replace(data, generated=root.name if is_synthetic else "").limited(config.data.limit)
 
 
-def _load_finetuning(
-    config: ConfigDict, root: Path, spec: ShapeSpec | None, screen: Screen
-) -> tuple[dict[str, Source], ShapeSpec]:
+def _load_finetuning(config: ConfigDict, root: Path, spec: ShapeSpec | None, screen: Screen) -> Data:
     known_classes = spec.get("classes", ()) if spec else ()
     collection = layouts.read(config, root, config.data.dataset, screen, known_classes)
     _require_points(collection, "data.points", config.data.points)
@@ -78,13 +78,25 @@ def _load_finetuning(
     for shapes in collection.splits.values():
         unlabelled = shapes.where(~_has_class(shapes, config.data.ignored_labels))
         screen.pass_over("shapes without a class, or in data.ignored_labels", unlabelled.names())
-    splits, class_counts = _labelled_splits(config, collection)
-    return splits, ShapeSpec(classes=collection.classes, stored_clouds=collection.stored) | class_counts
+    collection = _separated(config, _labelled(config, collection), screen)
+    if spec and not collection.has_splits and not _is_training_set(collection.splits["train"]):
+        collection = collection._replace(splits={"test": collection.splits["train"]})
+    splits, class_counts = _prepared_splits(config, collection)
+    return screen.data(
+        splits, ShapeSpec(classes=collection.classes, stored_clouds=collection.stored) | class_counts
+    )
 
 
-def _load_pretraining(
-    config: ConfigDict, root: Path, spec: ShapeSpec | None, screen: Screen
-) -> tuple[dict[str, Source], ShapeSpec]:
+def _is_training_set(shapes: Shapes) -> bool:
+    """Whether shape files without splits are, or may be, those that the loaded weights were trained on."""
+    past = history.current()
+    if past.recognises and past.overlap != "any":  # Weights of earlier releases saved nothing to tell by.
+        return True
+    files = shapes.inputs()
+    return isinstance(files, FileList) and past.is_training_set(files, lambda: identity.of_files(files))
+
+
+def _load_pretraining(config: ConfigDict, root: Path, spec: ShapeSpec | None, screen: Screen) -> Data:
     is_scoring = spec is not None
     has_images = config.loss.mode != "imc-only" and (spec is None or spec.get("images", True))
     # Scoring weights needs ShapeNet only for retrieval, and does without it.
@@ -92,7 +104,7 @@ def _load_pretraining(
     if is_scoring and config.data.dataset == "shapenet" and not can_retrieve:
         own = Collection({}, [])
     else:
-        own = layouts.read(config, root, config.data.dataset, screen)
+        own = _separated(config, layouts.read(config, root, config.data.dataset, screen), screen)
         _require_points(own, "data.points", config.data.points)
 
     splits: dict[str, Source] = {}
@@ -111,8 +123,9 @@ def _load_pretraining(
 
     probed = own
     if config.data.probe not in ("own", "none"):
-        probed = layouts.read(config, root, config.data.probe, screen)
-    splits |= _probe_splits(config, probed)
+        probed = _separated(config, layouts.read(config, root, config.data.probe, screen), screen)
+    probe_splits, fold = _probe_splits(config, probed)
+    splits |= probe_splits
     if pairs is not None:
         _require_points(own, "eval.points", config.eval.points)
         splits["test_pairs"] = pairs
@@ -122,7 +135,22 @@ def _load_pretraining(
         is_retrieved = name == "test" and pairs is not None
         if name != "train" and not is_probed and not is_retrieved:
             screen.pass_over(f"{name} shapes that nothing scores", shapes.names(), "See data.probe.")
-    return splits, ShapeSpec(images=has_images, probe_classes=probed.classes, stored_clouds=probed.stored)
+    scanned = ShapeSpec(images=has_images, probe_classes=probed.classes, stored_clouds=probed.stored) | fold
+    # The manifest has the splits that the data came with, since the probe's hold-out is pretrained on too.
+    return dataclasses.replace(screen.data(splits, scanned), self_supervised=True, listed=own.splits)
+
+
+def _separated(config: ConfigDict, collection: Collection, screen: Screen) -> Collection:
+    """`Screen.separate`, with the splits still as `Shapes`."""
+    screen.benchmark = collection.is_fixed
+    for shapes in collection.splits.values():
+        if isinstance(shapes.origins, FileList) and not collection.is_fixed:
+            identity.of_files(shapes.origins, config.data.cache_dir)  # Once, for all that follows.
+    splits = {}
+    for name, source in screen.separate(collection.splits).items():
+        shapes, kept = base_rows(source)
+        splits[name] = dataclasses.replace(shapes, rows=shapes.rows[kept])
+    return collection._replace(splits=splits)
 
 
 def _rendered_splits(
@@ -145,31 +173,38 @@ def _rendered_splits(
     if test is not None and len(test):
         return splits, test
     if len(train) and holdout:
-        rest, held_out = hold_out(train, holdout)
-        return {"train": rest}, held_out
+        divided = with_holdout(splits, Holdout(holdout, by_position=collection.is_fixed))
+        return {"train": divided["train"]}, divided["val"]
     return splits, None
 
 
-def _probe_splits(config: ConfigDict, collection: Collection) -> dict[str, Source]:
-    """The labelled training shapes as "probe", with "val" and "test". Empty if there is nothing to score."""
+def _probe_splits(config: ConfigDict, collection: Collection) -> tuple[dict[str, Source], Spec]:
+    """The labelled training shapes as "probe", with "val" and "test", if any are scored; and any "fold"."""
     if config.data.probe == "none" or len(collection.classes) < 2:
-        return {}
-    splits, _ = _labelled_splits(config, collection)
+        return {}, {}
+    # A copy keeps this hold-out from being refused for weights without a record: pretraining saw no labels.
+    with history.following(dataclasses.replace(history.current())):
+        splits, counts = _prepared_splits(config, _labelled(config, collection))
     if "train" not in splits or len(splits) == 1:
-        return {}
+        return {}, {}
     _require_points(collection, "eval.points", config.eval.points)
-    return {"probe": splits.pop("train")} | splits
+    return {"probe": splits.pop("train")} | splits, Spec(fold=counts["fold"]) if "fold" in counts else {}
 
 
-def _labelled_splits(config: ConfigDict, collection: Collection) -> tuple[dict[str, Source], Spec]:
-    """`classify.prepared_splits` of the shapes that have a class."""
-    splits = {}
-    for name, shapes in collection.splits.items():
-        labelled = shapes.where(_has_class(shapes, config.data.ignored_labels))
-        if len(labelled):
-            splits[name] = labelled
+def _labelled(config: ConfigDict, collection: Collection) -> Collection:
+    """Only the shapes that have a class, and the splits that have such shapes."""
+    splits = {
+        name: x.where(_has_class(x, config.data.ignored_labels)) for name, x in collection.splits.items()
+    }
+    return collection._replace(splits={name: shapes for name, shapes in splits.items() if len(shapes)})
+
+
+def _prepared_splits(config: ConfigDict, collection: Collection) -> tuple[dict[str, Source], Spec]:
+    splits = collection.splits
     labels = splits["train"].class_labels() if "train" in splits else None
-    return classify.prepared_splits(config, splits, labels, collection.classes)
+    return classify.prepared_splits(
+        config, splits, labels, collection.classes, by_position=collection.is_fixed
+    )
 
 
 def _has_class(shapes: Shapes, ignored_labels: Sequence[int]) -> np.ndarray:
@@ -185,4 +220,4 @@ def _has_images(shapes: Shapes) -> np.ndarray:
 
 
 def _require_points(collection: Collection, key: str, count: int) -> None:
-    screening.require_points((shapes.points for shapes in collection.splits.values()), key, count)
+    layouts.require_points((shapes.points for shapes in collection.splits.values()), key, count)

@@ -166,7 +166,7 @@ def probe_split(options: ProbeOptions, runner: Runner, data: Data, split: str) -
         features["probe"],
         features.get("val"),
         features.get("test"),
-        options.svm_c,
+        options.svm_c[:1] if "fold" in data.spec else options.svm_c,  # A fold must choose nothing.
         reported=PROBE_METRICS,
         best=options.best,
         balanced=options.balanced,

@@ -2,95 +2,159 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
+from ml_collections import ConfigDict
 
-from core.data import Screen
+from core.data import Screen, history
 from core.data.cache import cached_arrays
-from core.data.folders import FileList, files_in, walk
+from core.data.folders import FileList, files_in
 from core.data.images import IMAGE_SUFFIXES
-from projects.vipformer import clouds, listing, screening
+from core.datasets import read_manifest, scanning
+from core.datasets.scanning import Scan
+from core.errors import UserError, abridge
+from projects.vipformer import clouds, split_lists
 from projects.vipformer.options import ReadOptions
-from projects.vipformer.shapes import NO_LABEL, Collection, Renderings, Shapes
+from projects.vipformer.renderings import Renderings, images_by_owner
+from projects.vipformer.shape_files import SHAPE_SUFFIXES, holds_shape, without_suffix
+from projects.vipformer.shapes import NO_LABEL, Collection, Shapes
 
 _log = logging.getLogger(__name__)
-
-LabelByFolders: TypeAlias = Callable[[Sequence[str]], tuple[dict[str, np.ndarray], np.ndarray, list[str]]]
-"""Relative paths → each split's rows, each file's label, and the class names."""
-
-
-def read_shapenet(root: Path, options: ReadOptions, screen: Screen) -> Collection | None:
-    """The unlabelled shapes of ShapeNet/, with their images in ShapeNetRendering/. None if there are none."""
-    folder = root / "ShapeNet"
-    listed = listing.list_shapes(folder, screen)
-    if not listed.shapes:
-        return None
-    screen.pass_over("files that are no shapes", listed.others)
-    names, points = _parse_all(folder, listed.shapes, options, screen)
-
-    def images_of(name: str) -> list[str]:
-        views = f"ShapeNetRendering/{listing.without_suffix(name)}/rendering"
-        return [f"{views}/{file.name}" for file in files_in(root / views, "*.png")]
-
-    renderings = None
-    if options.with_images:
-        renderings = screening.readable_renderings(root, map(images_of, names), screen)
-    labels = np.full(len(names), NO_LABEL)
-    shapes = Shapes(points, labels, np.arange(len(names)), renderings, files=FileList(folder, names))
-    return Collection({"train": shapes}, [])
+_MAIN_SUFFIXES = (".ply", ".off", ".obj", ".npy")
+"""A file in another format is taken for an export of any shape that has its name."""
+_UNREAD_SUFFIXES = (".las", ".laz", ".e57", ".gltf", ".fbx", ".dae", ".step", ".stp", ".vtk", ".npz", ".h5")
+_CONVERT = 'Convert them to .npy files, as "Other layouts" in projects/vipformer/README.md shows.'
 
 
 def read_folder(
-    root: Path, options: ReadOptions, screen: Screen, label_by_folders: LabelByFolders
-) -> Collection | None:
-    """All the shapes under `root`, split by folders or else by lists. None if there are none."""
-    listed = listing.list_shapes(root, screen)
-    if not listed.shapes:
-        return None
-    names, points = _parse_all(root, listed.shapes, options, screen)
+    data: ConfigDict, root: Path, options: ReadOptions, screen: Screen, known: Sequence[str], *, layout: str
+) -> Collection:
+    """The shapes under `root`, with the splits and classes of a table, or else of lists and folders.
 
-    lists = {} if listing.has_split_folders(names) else listing.find_split_lists(root, options.split_lists)
-    used_lists = set(lists.values())
-    unused = [path for path in listed.others if Path(path) not in used_lists]
-    screen.pass_over("files that are no shapes", unused)
-    if lists:
-        screen.layout += f", split by {' and '.join(path.name for path in lists.values())}"
-        splits = listing.listed_rows(lists, names, screen)
-        # Only the listed shapes make classes: ModelNet10's lists lie among ModelNet40's folders.
-        rows = np.unique(np.concatenate(list(splits.values())))
-        _, listed_labels, classes = label_by_folders([names[row] for row in rows])
-        labels = np.full(len(names), NO_LABEL)
-        labels[rows] = listed_labels
-    else:
-        splits, labels, classes = label_by_folders(names)
-
-    renderings = _images_beside(root, names, screen) if options.with_images else None
-    files = FileList(root, names)
-    sources = {split: Shapes(points, labels, rows, renderings, files=files) for split, rows in splits.items()}
-    return Collection(sources, classes)
-
-
-def _images_beside(root: Path, names: Sequence[str], screen: Screen) -> Renderings:
-    images = list(walk(root, IMAGE_SUFFIXES))
-    by_shape = listing.images_by_owner(images, [listing.without_suffix(name) for name in names])
-    owned = set(itertools.chain.from_iterable(by_shape))
-    screen.pass_over("images that are named for no shape", (x for x in images if x not in owned))
-    return screening.readable_renderings(root, by_shape, screen)
-
-
-def _parse_all(
-    folder: Path, names: list[str], options: ReadOptions, screen: Screen
-) -> tuple[list[str], np.ndarray]:
-    """The names of the readable files, and their clouds [n, stored_points, C], which are cached."""
-    channels = f"{options.channels}-{options.has_normals}"
-    is_intact = screen.files(
-        f"shapes-{channels}", FileList(folder, names), lambda file: clouds.parse(file, options)
+    Args:
+        data: The config's section.
+        known: The classes of trained weights. The labels are numbered to fit them.
+        layout: "shapenet" has its shapes in ShapeNet/, and their images in ShapeNetRendering/.
+    """
+    is_shapenet = layout == "shapenet"
+    scan, images = _scan(data, root / "ShapeNet" if is_shapenet else root, screen)
+    names = list(scan.files.names())
+    lists = {} if data.table else split_lists.find(scan, data.split_lists)
+    listed = split_lists.rows_by_split(lists, scan.files, data.encoding, screen)
+    if lists or data.split_lists == "none":
+        scan = scan._replace(others=[name for name in scan.others if not name.lower().endswith(".txt")])
+    if lists:  # Only the listed shapes make classes: ModelNet10's lists lie among ModelNet40's folders.
+        scan = scan.where(np.isin(np.arange(len(names)), np.concatenate(list(listed.values()))))
+        scan = scan._replace(is_ignored=lambda path: True)
+    kind = "classes" if options.with_labels else "identities"
+    if not options.with_labels:  # Then no folder's name has two readings.
+        data = ConfigDict(
+            data.to_dict() | {"label_level": 1, "any_class_name": True, "label_spelling": "keep"}
+        )
+    manifest = read_manifest(
+        data,
+        scan.files.root,
+        SHAPE_SUFFIXES,
+        screen,
+        known,
+        kind=kind,
+        scan=scan,
+        keep_unlabelled=options.is_pretraining or history.current().is_legacy,
     )
-    names = list(itertools.compress(names, is_intact))
-    files = FileList(folder, names)
+    if manifest.labels.ndim > 1:
+        raise UserError(
+            f"A shape has one class, but {manifest.tables[0]} gives several. See data.label_columns."
+        )
+    if lists and manifest.has_splits:
+        history.refuse(f"Both {lists['train']} and a table give splits. Set data.table or data.ignore.")
+
+    row_of = {name: row for row, name in enumerate(names)}
+    rows = np.array([row_of[name] for name in manifest.files.names()], np.int64)
+    labels = np.full(len(names), NO_LABEL)
+    groups = np.full(len(names), "", object)
+    labels[rows] = NO_LABEL if is_shapenet else manifest.labels
+    groups[rows] = "" if manifest.groups is None else manifest.groups
+    splits = listed or {split: rows[own] for split, own in manifest.rows_by_split().items()}
+
+    # A legacy run's fingerprint covers the shapes that are in no split too.
+    is_kept = np.isin(np.arange(len(names)), rows) | history.current().is_legacy
+    files = FileList(scan.files.root, itertools.compress(names, is_kept))
+    is_intact, points = _parse_all(files, options, screen)
+    is_kept[is_kept] = is_intact
+    renderings = None
+    if options.with_images:
+        stems = [without_suffix(name) for name in names]
+        by_shape = _shapenet_views(root, stems) if is_shapenet else images_by_owner(images, stems, screen)
+        renderings = Renderings.readable(root, itertools.compress(by_shape, is_kept), screen)
+
+    files = files.where(is_intact)
+    new_rows = is_kept.cumsum() - 1
+    sources = {
+        split: Shapes(
+            points, labels[is_kept], new_rows[own[is_kept[own]]], files, renderings, groups[is_kept]
+        )
+        for split, own in splits.items()
+    }
+    return Collection(
+        sources, [] if is_shapenet else manifest.classes, has_splits=bool(lists) or manifest.has_splits
+    )
+
+
+def _scan(data: ConfigDict, folder: Path, screen: Screen) -> tuple[Scan, list[str]]:
+    """The shapes, and the relative paths of the images. A .txt file without coordinates is neither."""
+    scan = scanning.scan(folder, SHAPE_SUFFIXES, data.ignore)
+    is_shape = np.array([holds_shape(file) for file in scan.files], bool)
+    images = [name for name in scan.others if Path(name).suffix.lower() in IMAGE_SUFFIXES]
+    others = sorted({*scan.others, *scan.files.where(~is_shape).names()} - set(images))
+    scan = scan.where(is_shape)
+    if not len(scan.files):
+        raise UserError(
+            f"{folder} has {abridge(others or images) or 'nothing'}, and no shapes in any of the formats "
+            f"{', '.join(sorted(SHAPE_SUFFIXES))}.\n{_CONVERT}"
+        )
+    if not data.table:
+        stems = set(map(without_suffix, scan.files.names()))
+        unread = [
+            x for x in others if x.lower().endswith(_UNREAD_SUFFIXES) and without_suffix(x) not in stems
+        ]
+        if unread:
+            history.refuse(f"{folder} also has {abridge(unread)}.\n{_CONVERT} Or name them in data.ignore.")
+        scan = scan.where(_are_originals(scan.files, screen))
+    if history.current().is_legacy:  # It read no tables.
+        others = [name for name in others if name.lower().endswith(".txt")]
+    return scan._replace(others=others), images
+
+
+def _are_originals(files: FileList, screen: Screen) -> np.ndarray:
+    """A mask [n] without the exports of a shape in further formats, which a hold-out could part from it."""
+    names = list(files.names())
+    first: dict[str, str] = {}
+    for name in sorted(names, key=lambda name: not name.lower().endswith(_MAIN_SUFFIXES)):
+        first.setdefault(without_suffix(name), name)
+    rivals = {x for x in set(names) - set(first.values()) if x.lower().endswith(_MAIN_SUFFIXES)}
+    if rivals:
+        history.refuse(
+            f"In {files.root}, {abridge(sorted(rivals))} may be copies of shapes in another "
+            f"format. If so, set data.ignore='*{Path(min(rivals)).suffix}'. If not, rename them."
+        )
+    is_original = np.array([name in rivals or first[without_suffix(name)] == name for name in names])
+    screen.pass_over("files with the name of a shape in another format", files.where(~is_original).paths())
+    return is_original
+
+
+def _shapenet_views(root: Path, stems: Sequence[str]) -> Iterator[list[str]]:
+    for stem in stems:
+        views = f"ShapeNetRendering/{stem}/rendering"
+        yield [f"{views}/{file.name}" for file in files_in(root / views, "*.png")]
+
+
+def _parse_all(files: FileList, options: ReadOptions, screen: Screen) -> tuple[np.ndarray, np.ndarray]:
+    """A mask of the readable files, and their clouds [n, stored_points, C], which are cached."""
+    channels = f"{options.channels}-{options.has_normals}"
+    is_intact = screen.files(f"shapes-{channels}", files, lambda file: clouds.parse(file, options))
+    files = files.where(is_intact)
 
     def rows() -> Iterator[dict[str, np.ndarray]]:
         _log.info("Parsing %s shapes, once.", f"{len(files):,}")
@@ -104,9 +168,8 @@ def _parse_all(
 
     settings = f"{options.stored_points}x{channels}-{options.eval_points}-{options.normalize}"
     arrays = cached_arrays(options.cache_dir, f"clouds-{settings}", files, rows)
-    screening.pass_over_channels(screen, files.where(arrays["unused_channels"] > 0))
-    with_gaps = files.where(arrays["missing_points"] > 0)
-    screen.pass_over("files' points that were not measured", map(str, with_gaps))
-    if options.has_normals:
-        screening.warn_unless_normals(arrays["points"], folder)
-    return names, arrays["points"]
+    clouds.check_channels(arrays["points"], files.where(arrays["unused_channels"] > 0), options, screen)
+    screen.pass_over(
+        "files' points that were not measured", files.where(arrays["missing_points"] > 0).paths()
+    )
+    return is_intact, arrays["points"]

@@ -1,42 +1,43 @@
 """The layouts that keep many clouds in each HDF5 file: ModelNet40's, ScanObjectNN's, and a user's own."""
 
 import itertools
-import logging
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+from ml_collections import ConfigDict
 
-from core.data import Screen
+from core.data import Screen, history, identity
 from core.data.cache import cached_arrays
-from core.data.folders import files_in, numbered, split_named, walk
+from core.data.folders import files_in, numbered, split_named
 from core.data.images import IMAGE_SUFFIXES
-from core.data.tables import number, records
+from core.data.tables import read_table
+from core.datasets import scanning
 from core.errors import UserError, abridge
-from projects.vipformer import clouds, listing, screening
+from projects.vipformer import clouds
 from projects.vipformer.options import ReadOptions
-from projects.vipformer.shapes import Collection, Renderings, Shapes
+from projects.vipformer.renderings import Renderings, images_by_owner
+from projects.vipformer.shapes import Collection, Shapes
 from projects.vipformer.spec import StoredClouds
 from third_party import shape_sets
 
-_log = logging.getLogger(__name__)
 _CLOUDS_AT_ONCE = 256
 _MAX_CLASSES = 2**16
 
 
 def read_collection(
-    root: Path, layout_name: str, options: ReadOptions, screen: Screen, known: Sequence[str] = ()
+    data: ConfigDict, root: Path, options: ReadOptions, screen: Screen, known: Sequence[str], *, layout: str
 ) -> Collection:
     """The labelled clouds of one of `shape_sets.LAYOUTS`, with any images that an index.csv assigns.
 
     Args:
+        data: The config's section.
         known: The classes of trained weights. The labels are renumbered to fit them.
     """
-    layout = shape_sets.LAYOUTS[layout_name]
-    files = find_files(root, layout, screen)
+    files = find_files(data, root, shape_sets.LAYOUTS[layout], screen, is_published=layout != "hdf5")
     folder = files["train"][0].parent
-    names = shape_sets.class_names(folder, layout)
+    names = shape_sets.class_names(folder, shape_sets.LAYOUTS[layout], data.encoding)
     arrays = {split: read_split(paths, options, screen) for split, paths in files.items()}
     labels = {split: np.array(own["label"]) for split, own in arrays.items()}
     for split, own in labels.items():
@@ -50,71 +51,79 @@ def read_collection(
         count = 1 + max(int(own.max()) for own in labels.values())
         classes = names or list(known) or numbered(count)
 
+    splits = {}
     sizes = {split: len(own) for split, own in labels.items()}
-    renderings = _indexed_renderings(folder, sizes, screen) if options.with_images else {}
-    splits = {
-        split: Shapes(arrays[split]["points"], labels[split], np.arange(size), renderings.get(split))
-        for split, size in sizes.items()
-    }
-    stored = describe_storage(splits["test"].points, folder, options, is_published=layout_name != "hdf5")
+    indexed = _read_index(data, folder, sizes, screen) if options.with_images else {}
+    for split, columns in arrays.items():
+        shapes = (columns["points"], labels[split], np.arange(sizes[split]), columns["hashes"])
+        splits[split] = Shapes(*shapes, *indexed.get(split, ()))
+    stored = describe_storage(splits["test"].points, folder, options, is_published=layout != "hdf5")
     return Collection(splits, classes, stored)
 
 
-def find_files(root: Path, layout: shape_sets.Layout, screen: Screen) -> dict[str, list[Path]]:
-    """Each split's files. It reports the others, and a split whose files look like different sets."""
-    files = shape_sets.find_files(root, layout)
-    used = set(itertools.chain.from_iterable(files.values()))
+def find_files(
+    data: ConfigDict, root: Path, layout: shape_sets.Layout, screen: Screen, *, is_published: bool
+) -> dict[str, list[Path]]:
+    """Each split's files. Others are refused, unless they are the further variants of a published set."""
+    if data.table:
+        raise UserError(f"data.table lists shape files, but {root} has HDF5 files. See data.dataset.")
+    is_ignored = scanning.ignoring(data.ignore)
+    files = shape_sets.find_files(root, layout, is_ignored)
     folder = files["train"][0].parent
-    unused = [str(path) for path in files_in(folder, "*.h5", "*.hdf5") if path not in used]
+    used = set(itertools.chain.from_iterable(files.values()))
+    unused = [x.name for x in files_in(folder, "*.h5", "*.hdf5") if x not in used and not is_ignored(x.name)]
+    if unused and not is_published:
+        history.refuse(f"In {folder}, {abridge(unused)} are in no split. Rename them, or set data.ignore.")
     screen.pass_over("HDF5 files that belong to no split", unused)
-    for split, paths in files.items():
-        if len({re.sub(r"\d+", "", path.stem) for path in paths}) > 1:
-            _log.warning(
-                "The %s split joins %s. If those are variants of one set, as ScanObjectNN's are, point "
-                "data.root at a folder with only one of them.",
-                split,
-                abridge([path.name for path in paths]),
-            )
+    for paths in files.values():
+        stems = {re.sub(r"[\d_-]+", "", path.stem): path.name for path in paths}
+        for short, long in itertools.permutations(stems, 2):
+            if long.startswith(short):
+                history.refuse(
+                    f"In {folder}, {stems[long]} may be a variant of {stems[short]}. If "
+                    "so, leave one out with data.ignore. If they are parts of one split, number them."
+                )
     return files
 
 
 def read_split(
     paths: Sequence[Path], options: ReadOptions, screen: Screen, *, with_parts: bool = False
 ) -> dict[str, np.ndarray]:
-    """A split's "points" [n, N, C], "label" [n] and, if asked for, "parts" [n, N], mapped from the cache."""
+    """A split's "points" [n, N, C], "label" [n], "hashes" [n, 1] and maybe "parts" [n, N], from the cache."""
 
     def chunks() -> Iterator[dict[str, np.ndarray]]:
         for chunk in shape_sets.read_chunks(paths, options.channels, with_parts=with_parts):
+            # Sorted, so that a copy with its points in another order is known too.
+            chunk["hashes"] = identity.of_rows(np.sort(chunk["points"][..., :3], 1))[:, None]
             if options.normalize_hdf5:
                 chunk["points"] = clouds.normalized(chunk["points"])
             yield chunk
 
     kind = "parts" if with_parts else "hdf5"
-    name = f"{kind}-{options.channels}-{options.normalize_hdf5}"
+    name = f"{kind}-v2-{options.channels}-{options.normalize_hdf5}"
     arrays = cached_arrays(options.cache_dir, name, paths, chunks)
-    if arrays["unused_channels"].any():
-        screening.pass_over_channels(screen, paths)
-    if options.has_normals:
-        screening.warn_unless_normals(arrays["points"], paths[0])
+    clouds.check_channels(arrays["points"], paths if arrays["unused_channels"].any() else (), options, screen)
     return arrays
 
 
 def describe_storage(
     test: np.ndarray, folder: Path, options: ReadOptions, *, is_published: bool
 ) -> StoredClouds:
-    """What prediction must know of the test clouds [n, N, C]. It warns if they are in units of their own.
+    """What prediction must know of the test clouds [n, N, C].
 
     Args:
-        is_published: The set is one that upstream scores as it is, so its units are not worth a warning.
+        is_published: The set is one that upstream scores as it is, whatever its units.
     """
     starts = range(0, len(test), _CLOUDS_AT_ONCE)
     in_unit_sphere = all(clouds.in_unit_sphere(test[start : start + _CLOUDS_AT_ONCE]) for start in starts)
-    if not in_unit_sphere and not is_published and options.normalize:
-        _log.warning(
-            "The clouds of %s do not lie in the unit sphere. They are scored and predicted as they are%s. "
-            "data.normalize_hdf5 moves them all there.",
-            folder,
-            ", although augmentation moves the training ones there" if options.is_augmented else "",
+    if (
+        options.is_augmented
+        and options.normalize
+        and not (in_unit_sphere or is_published or options.normalize_hdf5)
+    ):
+        history.refuse(
+            f"The clouds of {folder} do not lie in the unit sphere, but augmentation moves the training ones "
+            "there.\nSet data.normalize_hdf5 to move them all or, if that is meant, data.normalize=false."
         )
     return StoredClouds(
         points=test.shape[1], in_unit_sphere=in_unit_sphere, normalized=options.normalize_hdf5
@@ -138,30 +147,30 @@ def _renumbering(names: Sequence[str], known: Sequence[str], folder: Path) -> np
     return np.array([known.index(name) for name in names])
 
 
-def _indexed_renderings(folder: Path, sizes: dict[str, int], screen: Screen) -> dict[str, Renderings]:
-    """By split, the images whose names start with the model that index.csv gives each row."""
-    index = folder / "index.csv"
-    models = _read_index(index) if index.exists() else {}
-    if not models:
+def _read_index(
+    data: ConfigDict, folder: Path, sizes: dict[str, int], screen: Screen
+) -> dict[str, tuple[Renderings, np.ndarray | None]]:
+    """By split, the images that are named for each row's model in any index.csv, and the models as groups."""
+    if not (folder / "index.csv").exists():
         return {}
-    images = list(walk(folder, IMAGE_SUFFIXES))
-    owned: set[str] = set()
-    renderings = {}
-    for split, size in sizes.items():
-        owners = [models.get((split, row), "/") for row in range(size)]  # No image is named "/".
-        by_shape = listing.images_by_owner(images, owners, anywhere=True)
-        owned.update(itertools.chain.from_iterable(by_shape))
-        renderings[split] = screening.readable_renderings(folder, by_shape, screen)
-    screen.pass_over("images that are named for no shape", (x for x in images if x not in owned))
-    return renderings
+    table = read_table(folder / "index.csv", ["model"], data.encoding)
+    places = [(split, row) for split, size in sizes.items() for row in range(size)]
+    models: dict[tuple[str | None, float], str] = dict.fromkeys(places, "")
+    for line, (split, model) in enumerate(zip(table.column("split"), table.column("model"), strict=True)):
+        place = (split_named(str(split)), table.number(line, "row"))
+        if models.get(place) != "":
+            history.refuse(f"{table.where(line)} repeats a split and row, or names one that the files lack.")
+        models[place] = (model or "").replace("\\", "/")
 
-
-def _read_index(path: Path) -> dict[tuple[str | None, float], str]:
-    """The model's name for each (split, row)."""
-    models = {}
-    for where, record in records(path, ["model"]):
-        try:
-            models[split_named(record["split"]), number(record["row"])] = record["model"].replace("\\", "/")
-        except (ValueError, KeyError) as error:
-            raise UserError(f"{where} needs a split, a row (a number) and a model.") from error
-    return models
+    owners = [models[place] for place in places]
+    images = scanning.scan(folder, IMAGE_SUFFIXES, data.ignore).files.names()
+    by_shape = images_by_owner(images, owners, screen, anywhere=True)
+    has_groups = data.group_column != "none" and not history.current().is_legacy
+    bounds = itertools.pairwise(itertools.accumulate(sizes.values(), initial=0))
+    return {
+        split: (
+            Renderings.readable(folder, by_shape[start:stop], screen),
+            np.array(owners[start:stop], object) if has_groups else None,
+        )
+        for split, (start, stop) in zip(sizes, bounds, strict=True)
+    }

@@ -76,11 +76,10 @@ class InputReader:
         vertices = parsed.vertices
         if parsed.unused_channels:
             _log.warning("Passed over %d channels of %s.", parsed.unused_channels, origin(path))
-        if self.units_unknown and not clouds.in_unit_sphere(points):
-            _log.warning(
-                "%s is taken in its own units, and the weights do not record those of their clouds. "
-                "If these lay in the unit sphere, set data.normalize_hdf5.",
-                origin(path),
+        if self.units_unknown and self.options.normalize and not clouds.in_unit_sphere(points):
+            raise UserError(
+                f"{origin(path)} is not in the unit sphere, and the weights do not say if their clouds "
+                "were. If so, set data.normalize_hdf5. If not, set data.normalize=false."
             )
 
         must_normalize = self._must_normalize(points)

@@ -1,22 +1,21 @@
 """Names the data layouts, and picks the reader of each."""
 
-import functools
-import logging
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from pathlib import Path
 
+import numpy as np
 from ml_collections import ConfigDict
 
-from core.data import Screen, class_folders
+from core.data import Screen, history
 from core.data.packed import is_file, is_folder
 from core.errors import UserError
-from projects.vipformer import folder_layouts, hdf5_layouts
+from projects.vipformer import configs, folder_layouts, hdf5_layouts
 from projects.vipformer.options import ReadOptions
 from projects.vipformer.shapes import Collection
 from third_party import shape_sets
 
-_log = logging.getLogger(__name__)
-_MODELNET_CLASSES = 40
+SHAPENET_SHAPES = 43_783
 LAYOUTS = {
     "shapenet": """\
   FOLDER/ShapeNet/<category>/<model>.ply
@@ -72,23 +71,41 @@ def read(
         classes: Those of trained weights, if any. The labels are numbered to fit them.
     """
     options = ReadOptions.from_config(config)
-    description = f"{layout} in {root}"
-    screen.layout = f"{screen.layout}; {description}" if screen.layout else description
-    resampled = _resampled_modelnet(root) if layout == "modelnet40" else None
-
-    if layout == "shapenet":
-        collection = folder_layouts.read_shapenet(root, options, screen)
-    elif layout == "folder" or resampled:
-        folder = resampled or root
-        label_by_folders = functools.partial(class_folders.labelled, config, folder, classes=classes)
-        collection = folder_layouts.read_folder(folder, options, screen, label_by_folders)
-    else:
-        collection = hdf5_layouts.read_collection(root, layout, options, screen, classes)
-    if collection is None:
+    data = config.data
+    if layout != data.dataset:  # The table is that of the pretraining set, and not of its probe.
+        data = ConfigDict(data.to_dict() | {"table": ""})
+        options = dataclasses.replace(options, with_labels=True, with_images=False)
+    if layout == "shapenet" and not _holds(root, layout):
         raise UserError(f"{root} holds no shapes. data.root should be laid out as\n{LAYOUTS[layout]}")
+    earlier = [screen.layout] if screen.layout else []
+    resampled = _resampled_modelnet(root) if layout == "modelnet40" else None
+    has_files = resampled or layout in ("shapenet", "folder")
+    reader = folder_layouts.read_folder if has_files else hdf5_layouts.read_collection
+    collection = reader(data, resampled or root, options, screen, classes, layout=layout)
+    screen.layout = "; ".join([*earlier, screen.layout if layout == "folder" else f"{layout} in {root}"])
+    splits = {
+        name: dataclasses.replace(x, classes=collection.classes) for name, x in collection.splits.items()
+    }
+    return collection._replace(splits=splits, is_fixed=is_fixed(config, layout, splits, collection.classes))
 
-    is_synthetic = not config.data.root
-    if layout == "modelnet40" and not is_synthetic and len(collection.classes) != _MODELNET_CLASSES:
-        count = len(collection.classes)
-        _log.warning("%s has %d classes, so it is not ModelNet40. See data.dataset.", root, count)
-    return collection
+
+def is_fixed(config: ConfigDict, layout: str, splits: Mapping[str, Sized], classes: Sequence[str]) -> bool:
+    """Whether a set is generated or is a whole benchmark. One that only has a benchmark's name is refused."""
+    test = len(splits.get("test", ()))
+    sizes = (sum(map(len, splits.values())) - test, test, len(classes))
+    published = shape_sets.PUBLISHED_SIZES.get(layout, [])
+    if configs.is_synthetic(config) or sizes in published:
+        return True
+    if published and not config.data.unofficial:
+        history.refuse(
+            f"{config.data.root} is not {layout}: its training shapes, test shapes and classes number "
+            f"{sizes}, and not {published[0]}.\nIf that is meant, set data.unofficial."
+        )
+    return layout == "shapenet" and sizes[0] == SHAPENET_SHAPES
+
+
+def require_points(clouds: Iterable[np.ndarray], key: str, count: int) -> None:
+    """Refuses a config whose `key` asks for `count` points, if any of the arrays [n, N, C] has fewer."""
+    stored = min(points.shape[1] for points in clouds)
+    if count > stored:
+        raise UserError(f"{key} is {count}, but the data's clouds have {stored} points.")

@@ -115,6 +115,7 @@ class ReadOptions:
     Attributes:
         has_normals: Whether channels 3 to 5 are read, and are a unit normal.
         eval_points: The number of points that evaluation and prediction take.
+        with_labels: Whether the run uses the classes.
         with_images: Whether the run uses renderings.
         is_augmented: Whether training augments clouds, which moves them into the unit sphere.
     """
@@ -125,8 +126,9 @@ class ReadOptions:
     eval_points: int
     normalize: bool
     normalize_hdf5: bool
-    split_lists: str
     cache_dir: str
+    is_pretraining: bool
+    with_labels: bool
     with_images: bool
     is_augmented: bool
 
@@ -140,8 +142,9 @@ class ReadOptions:
             eval_points=config.eval.points,
             normalize=config.data.normalize,
             normalize_hdf5=config.data.normalize_hdf5,
-            split_lists=config.data.split_lists,
             cache_dir=config.data.cache_dir,
+            is_pretraining=is_pretraining,
+            with_labels=not is_pretraining or config.data.probe == "own",
             with_images=is_pretraining and config.loss.mode != "imc-only",
             is_augmented=is_pretraining or config.augment.in_finetuning,
         )

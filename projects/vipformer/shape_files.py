@@ -25,6 +25,11 @@ TEXT_SUFFIXES = frozenset((".txt", ".xyz", ".pts"))
 SHAPE_SUFFIXES = TEXT_SUFFIXES | {".npy", *_PARSERS}
 
 
+def without_suffix(name: str) -> str:
+    """A file's path without its suffix."""
+    return name.rpartition(".")[0]
+
+
 def holds_shape(path: Path) -> bool:
     """Whether a file with one of the `SHAPE_SUFFIXES` is meant as a shape. A .txt file may be notes."""
     return path.suffix.lower() != ".txt" or text.is_cloud_text(path)

@@ -2,48 +2,18 @@
 
 import dataclasses
 import hashlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn.functional import interpolate
 
-from core import rng
 from core.data import ArraySource, Batch, Content, Draw
 from core.data.folders import FileList
-from core.data.images import decode_image
 from core.data.packed import origin
+from projects.vipformer.renderings import Renderings
 from projects.vipformer.spec import StoredClouds
 
 NO_LABEL = -1
-COMPARED_POINTS = 64
-"""So many of a cloud's points are enough to recognise it in another split."""
-
-
-class Renderings:
-    """The image files of n shapes, one shape's after another's. `counts` [n] says how many each has."""
-
-    def __init__(self, files: FileList, counts: np.ndarray) -> None:
-        self.files = files
-        self.counts = counts
-        self._starts = counts.cumsum() - counts
-
-    def where(self, kept: np.ndarray) -> "Renderings":
-        """Only the files for which the mask `kept` is true."""
-        owners = np.repeat(np.arange(len(self.counts)), self.counts)
-        return Renderings(self.files.where(kept), np.bincount(owners[kept], minlength=len(self.counts)))
-
-    def read(self, shapes: np.ndarray, keys: Tensor | None, size: tuple[int, int]) -> Tensor:
-        """uint8 [B, 3, height, width]: a random rendering of each of `shapes` or, without keys, its first."""
-        indices = self._starts[shapes]
-        if keys is not None:
-            indices = indices + rng.randint(keys, torch.from_numpy(self.counts[shapes])).numpy()
-        images = []
-        for index in indices:
-            image = decode_image(self.files[index], ignore_alpha=True)
-            images.append(interpolate(image[None], size, mode="bilinear", antialias=True))
-        return torch.cat(images).contiguous()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,15 +23,19 @@ class Shapes:
     Attributes:
         points, labels: [n, N, C] and [n], for all n shapes that were read together.
         rows: Which of those belong to this split.
-        renderings, files: Of all n shapes too. Shapes from HDF5 have no files of their own.
+        origins: Of all n shapes too: their files or, from HDF5, hashes [n, 1] of their coordinates.
+        renderings, group_names: Likewise.
+        classes: The labels' names, for manifest.csv.
     """
 
     points: np.ndarray
     labels: np.ndarray
     rows: np.ndarray
+    origins: FileList | np.ndarray
     renderings: Renderings | None = None
+    group_names: np.ndarray | None = None
     image_size: tuple[int, int] | None = None
-    files: FileList | None = None
+    classes: Sequence[str] = ()
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -83,15 +57,18 @@ class Shapes:
 
     def name(self, index: int) -> str:
         row = self.rows[index]
-        return origin(self.files[row]) if self.files else f"row {row}"
+        return origin(self.origins[row]) if isinstance(self.origins, FileList) else f"row {row}"
 
     def class_labels(self) -> np.ndarray:
         return self.labels[self.rows]
 
     def inputs(self) -> FileList | np.ndarray:
-        if self.files:
-            return self.files.take(self.rows)
-        return self.points[self.rows, :COMPARED_POINTS]
+        return self.origins.take(self.rows) if isinstance(self.origins, FileList) else self.origins[self.rows]
+
+    def groups(self) -> np.ndarray | None:
+        if self.group_names is None or not any(self.group_names):
+            return None
+        return self.group_names[self.rows]
 
     def identity(self) -> bytes:
         content = ArraySource(points=self.points, label=self.labels).identity() + self.rows.tobytes()
@@ -101,8 +78,8 @@ class Shapes:
 
     def contents(self) -> list[Content]:
         contents: list[Content] = [self.labels, self.rows]
-        if self.files:  # Rather than the parsed points, whose rounding may depend on the processor.
-            contents += [self.files.packed, self.files]
+        if isinstance(self.origins, FileList):  # The parsed points' rounding may depend on the processor.
+            contents += [self.origins.packed, self.origins]
         else:
             contents.append(self.points)
         if self.renderings and self.image_size:
@@ -116,8 +93,12 @@ class Collection(NamedTuple):
     Attributes:
         classes: The names of the labels. Empty if the shapes have none.
         stored: How the clouds are stored, if they are in HDF5 files.
+        has_splits: Whether the layout names any.
+        is_fixed: Whether it is a published or a generated set, whose splits are used as they are.
     """
 
     splits: dict[str, Shapes]
     classes: list[str]
     stored: StoredClouds | None = None
+    has_splits: bool = True
+    is_fixed: bool = False

@@ -42,8 +42,9 @@ def import_weights(path: Path) -> Weights:
     if "parts" in weights.spec:
         unrecorded.append("model.taps")
     _log.info("%s does not record %s. They must be as in its training.", path, ", ".join(unrecorded))
-    if later_cross:
+    if later_cross:  # The file does not tell how often it ran, and 0 is refused unless a flag replaces it.
         _log.warning("%s has a second cross layer. Set model.cross_layers as it was in training.", path)
+        weights.config["model"]["cross_layers"] = 0
     return weights
 
 

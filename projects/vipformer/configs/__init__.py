@@ -37,6 +37,7 @@ def defaults(**changes: Any) -> ConfigDict:
             "normals": Key(
                 True, "The three channels after x, y, z are a normal, which turns with the cloud."
             ),
+            "unofficial": Key(False, "A set that is named for a benchmark may have other shapes or classes."),
             "train_on_val": Key(False, "Part segmentation trains on the val files too."),
             "split_lists": Key("", "Which <name>_train.txt and <name>_test.txt split a folder; or none."),
             "image_size": Key((144,), "A rendering's side, or its height and width, in pixels."),

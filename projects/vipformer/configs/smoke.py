@@ -9,6 +9,7 @@ def get_config() -> ConfigDict:
     return defaults(
         data={
             "synthetic_shapes": 60,
+            "unofficial": True,
             "stored_points": 64,
             "points": 48,
             "image_size": (16,),

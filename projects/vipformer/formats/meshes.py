@@ -1,6 +1,5 @@
 """OBJ, OFF, STL and GLB files. Each is checked, and tidied into a form that trimesh reads correctly."""
 
-import codecs
 import io
 import json
 import re
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from core.limits import check_expansion
-from projects.vipformer.formats.shape import Shape
+from projects.vipformer.formats.shape import Shape, text_encoding
 
 _OFF_HEADER = re.compile(rb"(?:ST)?C?N?OFF\s*(\d+)\s+(\d+).*\n")
 _STL_HEADER_BYTES = 84
@@ -129,8 +128,7 @@ def _check_glb(content: bytes) -> None:
 
 def _plain_lines(content: bytes) -> list[str]:
     """The lines of a text file with single spaces, and with no comments, blank lines or continued ones."""
-    encoding = "utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-    text = content.decode(encoding, "replace")
+    text = content.decode(text_encoding(content), "replace")
     text = re.sub(r"#[^\r\n]*", "", text)
     text = re.sub(r"\\[ \t]*\r?\n", " ", text)
     lines = (" ".join(line.split()) for line in text.splitlines())

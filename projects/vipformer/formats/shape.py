@@ -1,5 +1,6 @@
 """What every parser returns, and how a table of numbers becomes points."""
 
+import codecs
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,11 @@ class Shape(NamedTuple):
 
     vertices: np.ndarray
     triangles: np.ndarray = np.empty((0, 3, 3))
+
+
+def text_encoding(start: bytes) -> str:
+    """That of a file of numbers, from its first bytes. Comments come in any encoding, and do not matter."""
+    return "utf-16" if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
 
 
 def from_columns(columns: dict[str, np.ndarray]) -> np.ndarray:

@@ -12,8 +12,7 @@ import numpy as np
 
 from core.data import tables
 from core.data.packed import open_file
-from core.errors import UserError
-from projects.vipformer.formats.shape import MAX_CHANNELS, from_columns, points_first
+from projects.vipformer.formats.shape import MAX_CHANNELS, from_columns, points_first, text_encoding
 
 _COMMENT_MARKS = ("#", "//")
 _TRAILING_COMMENT = re.compile(r"\s+(#|//).*")
@@ -49,7 +48,7 @@ def is_cloud_text(path: Path) -> bool:
     lines = (line for _, line in _lines(path) if not line.startswith(_COMMENT_MARKS))
     try:
         rows = [_numbers(line) for line in itertools.islice(lines, _MIN_ROWS + _MAX_HEADER_LINES)]
-    except (UserError, UnicodeError):
+    except (OSError, UnicodeError):
         return False
     widths = [len(row) for row in rows if len(row) >= 3]
     is_transposed = len(widths) >= 3 and min(widths) > MAX_CHANNELS
@@ -74,8 +73,9 @@ def read_text(path: Path) -> np.ndarray:
 
 
 def _open(path: Path) -> io.TextIOWrapper:
-    # Comments come in any encoding, and only the numbers matter.
-    return io.TextIOWrapper(open_file(path), tables.encoding_of(path), "replace")
+    with open_file(path) as file:
+        encoding = text_encoding(file.read(2))
+    return io.TextIOWrapper(open_file(path), encoding, "replace")
 
 
 def _lines(path: Path) -> _Lines:

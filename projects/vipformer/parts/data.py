@@ -10,12 +10,12 @@ from ml_collections import ConfigDict
 from core import classify
 from core.data import ArraySource, Data, Screen, open_root
 from core.data.folders import numbered
+from core.data.sampling import labels_of
 from core.errors import UserError, abridge
-from projects.vipformer import configs, hdf5_layouts, screening
+from projects.vipformer import configs, hdf5_layouts, layouts
 from projects.vipformer.options import Architecture, ReadOptions
 from projects.vipformer.parts import synthetic
 from projects.vipformer.parts.model import tapped_layers
-from projects.vipformer.shapes import COMPARED_POINTS
 from projects.vipformer.spec import ShapeSpec
 from third_party import shape_sets
 
@@ -30,11 +30,15 @@ _MAX_LABELS = 4096
 class PartShapes(ArraySource):
     """A split, which reads "points" [B, N, C], their "parts" [B, N], and the category as "label" [B]."""
 
+    def __init__(self, arrays: dict[str, np.ndarray]) -> None:
+        super().__init__(points=arrays["points"], parts=arrays["parts"], label=np.array(arrays["label"]))
+        self._hashes = arrays["hashes"]
+
     def class_labels(self) -> np.ndarray:
         return self.columns["label"]
 
     def inputs(self) -> np.ndarray:
-        return self.columns["points"][:, :COMPARED_POINTS]
+        return self._hashes
 
 
 def default_spec() -> ShapeSpec:
@@ -59,23 +63,27 @@ def load(config: ConfigDict, spec: ShapeSpec | None) -> Data:
 
     screen = Screen(config)
     options = ReadOptions.from_config(config)
-    files = hdf5_layouts.find_files(root, _LAYOUT, screen)
+    files = hdf5_layouts.find_files(config.data, root, _LAYOUT, screen, is_published=is_published)
     if config.data.train_on_val and "val" in files:
         files["train"] += files.pop("val")
     folder = files["train"][0].parent
     screen.layout = f"part labels in the HDF5 files of {folder}"
-    sources = {split: _read_split(paths, options, screen) for split, paths in files.items()}
+    sources = {
+        split: PartShapes(hdf5_layouts.read_split(paths, options, screen, with_parts=True))
+        for split, paths in files.items()
+    }
     clouds = [source.columns["points"] for source in sources.values()]
-    screening.require_points(clouds, "data.points", config.data.points)
-    screening.require_points(clouds, "eval.points", config.eval.points)
+    layouts.require_points(clouds, "data.points", config.data.points)
+    layouts.require_points(clouds, "eval.points", config.eval.points)
 
+    names = shape_sets.class_names(folder, _LAYOUT, config.data.encoding)
     if spec and "parts" in spec:
-        _check_names(folder, spec["classes"])
+        _check_names(folder, names, spec["classes"])
         categories = spec
     elif is_published:
         categories = default_spec()
     else:
-        categories = _scan_categories(folder, sources["train"])
+        categories = _scan_categories(folder, names, sources["train"])
     classes = categories["classes"]
     for split, source in sources.items():
         _check_labels(source, classes, categories["parts"], f"the {split} split in {folder}")
@@ -89,17 +97,16 @@ def load(config: ConfigDict, spec: ShapeSpec | None) -> Data:
     )
     if spec and "taps" in spec:  # So that building the task refuses a config that reads other layers.
         scanned["taps"] = spec["taps"]
-    splits, class_counts = classify.prepared_splits(config, sources, sources["train"].class_labels(), classes)
+    screen.benchmark = layouts.is_fixed(config, config.data.dataset, sources, classes)
+    splits = screen.separate(sources)
+    splits, class_counts = classify.prepared_splits(
+        config, splits, labels_of(splits["train"]), classes, by_position=screen.benchmark
+    )
     data = screen.data(splits, scanned | class_counts, root.name if is_synthetic else "")
     return data.limited(config.data.limit)
 
 
-def _read_split(paths: list[Path], options: ReadOptions, screen: Screen) -> PartShapes:
-    arrays = hdf5_layouts.read_split(paths, options, screen, with_parts=True)
-    return PartShapes(points=arrays["points"], parts=arrays["parts"], label=np.array(arrays["label"]))
-
-
-def _scan_categories(folder: Path, train: PartShapes) -> ShapeSpec:
+def _scan_categories(folder: Path, names: list[str], train: PartShapes) -> ShapeSpec:
     """The "classes" of a user's own set, and as their "parts" those that the training shapes have."""
     labels = train.class_labels()
     parts = train.columns["parts"]
@@ -107,14 +114,13 @@ def _scan_categories(folder: Path, train: PartShapes) -> ShapeSpec:
         raise UserError(
             f"The labels and part labels in {folder} should be numbered from 0, and below {_MAX_LABELS}."
         )
-    classes = shape_sets.class_names(folder, _LAYOUT) or numbered(int(labels.max()) + 1)
+    classes = names or numbered(int(labels.max()) + 1)
     parts_of_each = [np.unique(parts[labels == label]).tolist() for label in range(len(classes))]
     return ShapeSpec(classes=classes, parts=parts_of_each)
 
 
-def _check_names(folder: Path, known: Sequence[str]) -> None:
+def _check_names(folder: Path, names: Sequence[str], known: Sequence[str]) -> None:
     """Refuses data whose shape_names.txt numbers the categories otherwise than the weights do."""
-    names = shape_sets.class_names(folder, _LAYOUT)
     is_named = list(known) != numbered(len(known))
     if is_named and any(name.lower() != other.lower() for name, other in zip(names, known, strict=False)):
         raise UserError(f"{folder} has the categories {abridge(names)}, and the weights {abridge(known)}.")

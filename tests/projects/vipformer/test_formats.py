@@ -1,5 +1,7 @@
 """Clouds and meshes as scanners and exporters write them."""
 
+import struct
+
 import numpy as np
 import pytest
 import trimesh
@@ -37,6 +39,11 @@ PYRAMIDS = {
     "solid.stl": b"solid" + BINARY_STL[5:],
     "text.STL": writers.exported(writers.pyramid(), "stl_ascii").upper(),
     "binary.ply": writers.exported(writers.pyramid(), "ply"),
+    "mixed_faces.ply": writers.ply_bytes(np.array(writers.PYRAMID_CORNERS)).replace(
+        b"end_header", b"element face 5\nproperty list uchar int vertex_indices\nend_header"
+    )
+    + b"".join(struct.pack("<B3i", 3, *face) for face in writers.PYRAMID_TRIANGLES[:4])
+    + struct.pack("<B4i", 4, 0, 1, 2, 3),
     "plain.glb": writers.exported(writers.pyramid(), "glb"),
 }
 
@@ -98,6 +105,11 @@ def test_row_numbers_are_not_taken_for_x(tmp_path):
     np.testing.assert_array_equal(read_cloud(tmp_path / "a.txt", RAW)[:20], points)
 
 
+def test_a_pcd_header_needs_no_count(tmp_path):
+    content = writers.pcd_bytes(np.eye(3), "binary").replace(b"COUNT 1 1 1\n", b"")
+    np.testing.assert_array_equal(read_shape(write_file(tmp_path / "a.pcd", content)).vertices, np.eye(3))
+
+
 def test_a_depth_cameras_unmeasured_pixels_are_left_out(tmp_path):
     points = np.array([[1, 2, 3], [np.nan] * 3, [4, 5, 6]])
     path = write_file(tmp_path / "a.pcd", writers.pcd_bytes(points, "ascii"))
@@ -113,6 +125,7 @@ def test_a_depth_cameras_unmeasured_pixels_are_left_out(tmp_path):
         ("a.xyz", b"1 2 3\n1.#QNAN 5 6\n", "line 2"),
         ("a.stl", BINARY_STL[:-20], "cut short"),
         ("a.obj", b"v 0 0 0\nv 1 0 0\nv 0 1 0\nf 1 2 -9\n", "lacks"),
+        ("a.pcd", writers.pcd_bytes(np.ones((2, 3)), "binary")[:-12], "cut short"),
         ("a.pcd", writers.pcd_bytes(np.ones((2, 3)), "ascii", "xyi"), "not x, y and z"),
     ],
 )

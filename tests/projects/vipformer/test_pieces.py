@@ -92,8 +92,8 @@ def test_the_princeton_shapes_have_the_documented_split(real_data):
     splits = data.load(extended(psb_small.get_config(), data={"root": str(real_data("psb_pairs"))})).splits
     assert {name: len(x) for name, x in splits.items()} == {
         "train": 1018,
-        "probe": 642,
-        "val": 161,
+        "probe": 631,
+        "val": 172,
         "test": 269,
         "test_pairs": 339,
     }

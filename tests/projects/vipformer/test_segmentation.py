@@ -111,5 +111,7 @@ def test_upstreams_segmentation_checkpoint_is_found_in_its_folder_and_scored(cli
     content = {"epoch": 3, "model_state_dict": Golden("vipformer").weights("part_segmentation")}
     torch.save(content, tmp_path / "models/model_best.pth")
     flags = (*SHAPENETPART, "--config.init.weights=models", "--config.model.part_widths=1024,512,256")
-    result = cli(PROJECT, *flags, "--config.model.taps=1,3,4", "--mode=eval")
+    flags += ("--config.model.taps=1,3,4", "--mode=eval")
+    assert "Error: model.cross_layers" in cli(PROJECT, *flags, code=2).err  # The file has a second one.
+    result = cli(PROJECT, *flags, "--config.model.cross_layers=1")
     assert "test/instance_miou" in result.out and "model.taps" in result.err

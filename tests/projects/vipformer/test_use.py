@@ -11,7 +11,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from core import distributed, losses, rng
-from projects.vipformer import shapes, synthetic
+from projects.vipformer import renderings, synthetic
 from projects.vipformer.main import PROJECT
 from tests.helpers import quick_first, read_json
 from tests.processes import results, run_command
@@ -44,7 +44,7 @@ def test_a_folder_with_and_without_images(cli, own, tmp_path, monkeypatch):
     log = cli(PROJECT, "--config=smoke", *own, "--workdir=both", "--config.optim.name=sgd").err
     assert "1 shapes that have no image" in log and "21 train" in log
     assert read_json(tmp_path / "both/summary.json")["metrics"]["test_pairs/count"] == 6
-    monkeypatch.setattr(shapes, "decode_image", None)
+    monkeypatch.setattr(renderings, "decode_image", None)
     cli(
         PROJECT,
         "--config=smoke",
@@ -105,6 +105,7 @@ def test_upstreams_two_files_bring_their_centring(cli, tmp_path):
         own = {name.removeprefix(f"{part}."): x for name, x in tensors.items() if name.startswith(part)}
         torch.save(own, tmp_path / f"{part}_model_best.pth")
     flags = ("--config=smoke", "--config.model.image_patch=4", "--config.data.image_size=16,24")
+    flags += ("--config.model.cross_layers=1",)
     cli(PROJECT, *flags, "--config.init.weights=.", "--workdir=run", "--config.train.stop_at_step=1")
     assert read_json(tmp_path / "run/config.json")["model"]["centring"] == "first3"
     assert "Left as initialised" not in (tmp_path / "run/log.txt").read_text()
