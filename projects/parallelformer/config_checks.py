@@ -53,7 +53,7 @@ def _check_data(config: ConfigDict) -> None:
     one_of(config, "data.stream", STREAMS)
     is_axis_order = sorted(config.data.axes) in ([], sorted("TVC"), sorted("TMVC"))
     require(config, "data.axes", is_axis_order, "the letters T, V, C and maybe M, in the arrays' order")
-    require(config, "data.first_label", config.data.first_label in (None, 0, 1), "0 or 1")
+    between(config, -1, 1, "data.first_label")
     between(config, 0, _NEARLY_ONE, "data.holdout")
     between(config, 0.01, 1, "data.eval_share")
     between(config, 0, _MOST_SYNTHETIC_CLIPS, "data.synthetic_clips")

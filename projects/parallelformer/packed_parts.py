@@ -64,7 +64,7 @@ def _read_part(reading: Reading, split: str, part: Part) -> Clips | None:
         _log.warning("Skipped: %s", problem)
         reading.screen.skipped.append(problem)
 
-    labels = _labels_from_zero(np.array(arrays["label"]), reading.options.first_label or 0, part)
+    labels = _labels_from_zero(np.array(arrays["label"]), max(0, reading.options.first_label), part)
     rows = np.arange(len(labels))
     titles = _made_unique([note["name"] for note in notes])
     clips = Clips(

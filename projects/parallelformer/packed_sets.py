@@ -61,7 +61,7 @@ def _read_npz(reading: Reading, path: Path) -> Found:
 
     # One-hot labels count from 0, and tell of the classes that no clip has.
     one_hot_width = ntu.one_hot_width(path)
-    if one_hot_width and reading.options.first_label:
+    if one_hot_width and reading.options.first_label == 1:
         raise UserError(f"{path} has one-hot labels, so data.first_label must be 0.")
     codes = action_codes(one_hot_width or _class_count(reading, splits))
     classes = class_names(path.parent, codes, reading.options.encoding)
@@ -141,7 +141,7 @@ def _read_named_clips(reading: Reading, kind: str, where: Path, parts: dict[str,
 def _class_count(reading: Reading, splits: dict[str, Clips]) -> int:
     """One more than the largest label, unless it is unclear which label is the first."""
     labels = np.concatenate([clips.labels for clips in splits.values()])
-    if reading.options.first_label is None and 0 not in labels and 1 in labels:
+    if reading.options.first_label < 0 and 0 not in labels and 1 in labels:
         history.refuse("No clip has the label 0. Set data.first_label to 1 or 0, whichever they count from.")
     return 1 + int(labels.max())
 

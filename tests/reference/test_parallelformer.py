@@ -45,6 +45,7 @@ def imported(case, tmp_path, **changes):
     weights = import_weights(tmp_path / "checkpoint.pth")
     config = config_of(GOLDEN.cases[case]["settings"])
     config.update(changes)
+    config.model.confirmed = True
     built = task.build(config, weights.spec)
     model = built.model()
     report = model.load_state_dict(weights.tensors, strict=False)

@@ -3,7 +3,6 @@
 from typing import Any
 
 from ml_collections import ConfigDict
-from ml_collections.config_dict import placeholder
 
 from core import classify
 from core.config import Key, base_config, extended
@@ -24,7 +23,7 @@ def defaults(**changes: Any) -> ConfigDict:
                 "", "The order of frames T, bodies M, joints V, channels C, such as MTVC. Empty: found."
             ),
             "channels": Key("", "xyz, or xyc for 2-D joints with a confidence. Empty: found."),
-            "first_label": Key(placeholder(int), "The first class's label in a packed file: 0 or 1."),
+            "first_label": Key(-1, "The first class's label in a packed file: 0 or 1. −1: 0, with a check."),
             "any_geometry": Key(False, "Takes clips in another unit than the rest, or off the origin."),
             "frames": Key(120, "Every clip is resized to this many frames."),
             "stream": Key("joint", "joint, bone, velocity or bone_velocity."),
