@@ -158,7 +158,7 @@ def scenes(dataset, model="simrec"):
             for name, content in (("refs(unc).p", REFS), ("instances.json", json.dumps(INSTANCES).encode())):
                 if dataset == "refcoco" and name != path.name:
                     (root / name).write_bytes(content)
-        data = {"dataset": dataset, "root": str(root), "image_size": 32}
+        data = {"dataset": dataset, "root": str(root), "image_size": 32, "box_format": "xywh"}
         config = scene_configs.defaults(data=data, model={"name": model})
         return [x.read(np.arange(len(x)), None) for x in scene_data.load(config, {}).splits.values()]
 

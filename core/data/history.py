@@ -54,7 +54,7 @@ class History:
         """A mask [N] of the examples, by their identities [N], that must not be scored."""
         if not self.excludes_examples:
             return np.zeros(len(identities), bool)
-        return np.isin(identities >> _DROPPED_BITS, _decoded(self.record))
+        return self._includes(identities)
 
     def was_trained_on_groups(self, identities: np.ndarray) -> np.ndarray:
         """The same for groups, such as patients."""
@@ -66,9 +66,10 @@ class History:
             return True
         if self.recognises and self.overlap != "any":
             return self.recognises(files)
-        if not self.excludes_examples:
-            return False
-        return 2 * self.was_trained_on(identities()).sum() >= min(self.examples, len(files))
+        return bool(self.record) and 2 * self._includes(identities()).sum() >= min(self.examples, len(files))
+
+    def _includes(self, identities: np.ndarray) -> np.ndarray:
+        return np.isin(identities >> _DROPPED_BITS, _decoded(self.record))
 
 
 _current: contextvars.ContextVar[History | None] = contextvars.ContextVar("history", default=None)

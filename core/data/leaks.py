@@ -14,6 +14,7 @@ from core.data.sampling import base_rows
 from core.data.source import Data, Source, Subset, is_scored, name_of
 from core.errors import UserError, abridge
 
+_MOST_RECORDED = 10_000_000  # A safetensors header takes 100 MB.
 _ANY = "To score them all the same, set data.overlap=any."
 _GROUPS = (
     "If the protocol means that, set data.overlap=groups. If they are no groups, data.group_column=none."
@@ -96,7 +97,7 @@ def record_of(data: Data, earlier: str, cache_dir: str = "") -> str | None:
     base, _ = base_rows(train)
     # A benchmark's files are many, and its splits are fixed.
     is_costly = data.benchmark and hasattr(base, "inputs") and isinstance(base.inputs(), FileList)
-    found = [None if is_costly else identity.of_source(train, cache_dir)]
+    found = [None if is_costly or len(train) > _MOST_RECORDED else identity.of_source(train, cache_dir)]
     groups = identity.groups_of(train)
     if groups is not None:
         found.append(identity.of_names(set(map(str, groups)) - {""}))

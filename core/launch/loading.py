@@ -10,6 +10,8 @@ from ml_collections import ConfigDict
 
 from core import distributed, migrations
 from core.backbones.describing import remembering
+from core.config import differences
+from core.config.base import HARMLESS_KEYS
 from core.data import Data, Screen, Spec, fingerprints, leaks
 from core.data.history import History, following
 from core.distributed.group import node_leader_first, patiently
@@ -80,18 +82,17 @@ def _history_of(job: Job, weights: Weights) -> History:
             data = _load(job, config, None, History(is_legacy=is_legacy), weights.spec)
             if not data_difference(header, data):
                 record = leaks.record_of(data, "", config.data.cache_dir)
-                if record is not None or _has_same_data_keys(config, job.config):
-                    return History(record or "", examples, is_legacy=is_legacy)
+                is_same = _has_same_data_keys(config, job.config)
+                if record is not None or is_same:
+                    return History(record or "", examples, is_legacy=is_legacy and is_same)
     except UserError:  # Then it is other data.
         pass
     return History(recognises=functools.partial(migrations.has_sampled_file, weights.spec))
 
 
 def _has_same_data_keys(first: ConfigDict, second: ConfigDict) -> bool:
-    """Whether two configs hold the same examples out of one data set."""
-    return all(
-        first.data.get(key) == second.data.get(key) for key in ("holdout", "stratify", "folds", "fold")
-    )
+    """Whether two configs read the same examples from one folder."""
+    return all(key in HARMLESS_KEYS or not key.startswith("data.") for key in differences(first, second))
 
 
 @contextlib.contextmanager

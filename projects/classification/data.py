@@ -71,12 +71,13 @@ def load(config: ConfigDict, spec: ImageSpec | None = None) -> Data:
     """The data for training or, given the spec of some weights, for scoring them."""
     configs.check(config)
     screen = Screen(config)
-    screen.benchmark = config.data.dataset != "folder"
     is_standard = config.data.dataset in DATASETS
     read = _read_standard_set if is_standard else _read_files
     sources, found = read(config, spec, screen)
     new_spec = default_spec(config) | found | backbone_entry(config.model.name, spec)
 
+    is_whole = len(sources.get("train", ())) == default_spec(config)["examples"]
+    screen.benchmark = config.data.dataset != "folder" and is_whole
     splits = screen.separate(sources)
     labels = labels_of(splits["train"]) if "train" in splits else None
     splits, counts = classify.prepared_splits(

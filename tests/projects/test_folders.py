@@ -82,11 +82,19 @@ LAYOUTS = {
     "image classes": Layout("classification", "smoke", images([""]), "data.dataset=folder", "tea/*.png"),
     "records": Layout("invreg", "smoke", copy_of(faces)),
     "people": Layout(
-        "invreg", "smoke", people, "data.val_pairs= data.test_pairs=pairs train.batch_size=4", "images/tea/*"
+        "invreg",
+        "smoke",
+        people,
+        "data.val_pairs= data.test_pairs=pairs data.overlap=any train.batch_size=4",
+        "images/tea/*",
     ),
     "shapenet": Layout("vipformer", "smoke", copy_of(shapes), victim="ShapeNet/*/*.ply"),
     "renderings": Layout(
-        "vipformer", "smoke", copy_of(shapes), "train.batch_size=48", "ShapeNetRendering/*/*/*/*.png"
+        "vipformer",
+        "smoke",
+        copy_of(shapes),
+        "data.retrieval_holdout=0 train.batch_size=60",
+        "ShapeNetRendering/*/*/*/*.png",
     ),
     "clouds": Layout("vipformer", "smoke_finetune", arrays(64, 3), "data.dataset=folder", "train/*/*.npy"),
     "recordings": Layout("parallelformer", "smoke", copy_of(motions), victim="*P001*.skeleton"),
@@ -94,7 +102,7 @@ LAYOUTS = {
         "parallelformer", "smoke_finetune", arrays(9, 25, 3), "data.dataset=folder", "train/*/*.npy"
     ),
     "release": Layout("simrec", "smoke", copy_of(scenes), victim="images/9.png"),
-    "table": Layout("simrec", "smoke", table, "data.dataset=table", "photos/* 3.png"),
+    "table": Layout("simrec", "smoke", table, "data.dataset=table data.box_unit=pixels", "photos/* 3.png"),
 }
 
 
