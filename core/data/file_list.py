@@ -1,5 +1,6 @@
 """A list of paths that stays small for millions of files."""
 
+import array
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,10 +23,14 @@ class FileList:
     def __init__(self, root: Path, relative: Iterable[str]) -> None:
         self.root = root
         joined = bytearray()
-        for name in relative:
-            joined += os.fsencode(name) + b"\0"
+        ends = array.array("q")
+        names = iter(relative)
+        while some := list(itertools.islice(names, _NAMES_AT_ONCE)):
+            encoded = os.fsencode("\0".join(some)) + b"\0"
+            ends.frombytes((np.flatnonzero(np.frombuffer(encoded, np.uint8) == 0) + len(joined)).tobytes())
+            joined += encoded
         self.packed = np.frombuffer(joined, np.uint8)
-        self._ends = np.flatnonzero(self.packed == 0)
+        self._ends = np.frombuffer(ends, np.int64)
         self.identities: np.ndarray | None = None
 
     @staticmethod
@@ -76,7 +81,16 @@ class FileList:
 
     def where(self, kept: np.ndarray) -> "FileList":
         """The paths for which `kept` [N] is true."""
-        return self if kept.all() else self._part(itertools.compress(self.names(), kept), kept)
+        start, count = int(kept.argmax()) if len(kept) else 0, int(kept.sum())
+        if count == len(self):
+            return self
+        if count == 0 or not kept[start : start + count].all():
+            return self._part(itertools.compress(self.names(), kept), kept)
+        part = self._part((), kept)  # One run of paths, such as a split's folder, needs no copy.
+        offset = self._start_of(start)
+        part._ends = self._ends[start : start + count] - offset
+        part.packed = self.packed[offset : offset + part._ends[-1] + 1]
+        return part
 
     def _part(self, names: Iterable[str], rows: np.ndarray) -> "FileList":
         part = FileList(self.root, names)

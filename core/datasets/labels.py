@@ -92,8 +92,8 @@ def check_are_classes(rows: Sequence[Row], options: ConfigDict) -> None:
     names = names_in(rows)
     if len(rows) >= _MIN_ROWS_TO_JUDGE and 2 * len(names) > len(rows) and not options.label_columns:
         history.refuse(
-            f"{len(rows)} rows have {len(names)} different labels, such as {abridge(sorted(names))}. Those may "
-            "be captions, measurements or ids.\nName the column of classes in data.label_columns."
+            f"{len(rows)} rows have {len(names)} different labels, such as {abridge(sorted(names))}. Those "
+            "may be captions, measurements or ids.\nName the column of classes in data.label_columns."
         )
 
 

@@ -103,14 +103,20 @@ class Manifest:
         """The examples for which `kept` [N] is true."""
         if kept.all():
             return self
+        rows = np.flatnonzero(kept)
+        # One run of rows, such as a split's folder, needs no copy.
+        is_run = len(rows) and rows[-1] - rows[0] + 1 == len(rows)
+        taken = slice(rows[0], rows[-1] + 1) if is_run else rows
+        del rows
         return dataclasses.replace(
             self,
             files=self.files.where(kept),
-            labels=self.labels[kept],
-            splits=self.splits[kept],
-            groups=None if self.groups is None else self.groups[kept],
+            labels=self.labels[taken],
+            splits=self.splits[taken],
+            groups=None if self.groups is None else self.groups[taken],
         )
 
     def by_split(self) -> dict[str, "Manifest"]:
         """A manifest of each split that has examples."""
-        return {name: self.where(self.splits == SPLITS.index(name)) for name in self.rows_by_split()}
+        masks = {name: self.splits == index for index, name in enumerate(SPLITS)}
+        return {name: self.where(mask) for name, mask in masks.items() if mask.any()}

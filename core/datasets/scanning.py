@@ -70,16 +70,19 @@ def ignoring(patterns: Iterable[object]) -> Callable[[str], object]:
     return lambda path: compiled.match(composed(f"/{path}"))
 
 
-def scan(root: Path, suffixes: Collection[str], ignore: Iterable[object] = ()) -> Scan:
+def scan(root: Path, suffixes: Collection[str], ignore: Sequence[object] = ()) -> Scan:
     """Lists the files with these suffixes, without those that match a pattern of `ignore`."""
     is_ignored = ignoring(ignore)
+    # Most patterns are of lists, and need not be tried on a million examples.
+    of_lists = tuple(set(_TEXT_SUFFIXES) - set(suffixes))
+    is_ignored_example = ignoring(pattern for pattern in ignore if not str(pattern).endswith(of_lists))
     others: list[str] = []
     numbers: dict[str, int] = {}
     folder_of = array.array("i")
 
     def names() -> Iterator[str]:
         for name in walk(root, suffixes, others=others):
-            if not is_ignored(name):
+            if not is_ignored_example(name):
                 folder_of.append(numbers.setdefault(name.rpartition("/")[0], len(numbers)))
                 yield name
 
