@@ -76,8 +76,7 @@ def load(config: ConfigDict, spec: ImageSpec | None = None) -> Data:
     sources, found = read(config, spec, screen)
     new_spec = default_spec(config) | found | backbone_entry(config.model.name, spec)
 
-    is_whole = len(sources.get("train", ())) == default_spec(config)["examples"]
-    screen.benchmark = config.data.dataset != "folder" and is_whole
+    screen.benchmark = config.data.dataset != "folder"
     splits = screen.separate(sources)
     labels = labels_of(splits["train"]) if "train" in splits else None
     splits, counts = classify.prepared_splits(
