@@ -69,7 +69,9 @@ def test_the_clean_files_result(tmp_path, name, way):
 def test_tiny_imagenets_annotations(tmp_path, way):
     path = tmp_path / "val_annotations.txt"
     path.write_bytes(WAYS[way]("val_a.JPEG n01 0 32 44 62\nval_b.JPEG n02 52 55 57 59\n"))
-    assert [row[1:] for row in imagenet.read_labels(path)] == [("val_a.JPEG", "n01"), ("val_b.JPEG", "n02")]
+    listing = imagenet.validation_labels(tmp_path)
+    assert listing.files == ["val_a.JPEG", "val_b.JPEG"]
+    assert [row.labels for row in listing.rows] == [("n01",), ("n02",)]
 
 
 @pytest.mark.parametrize(

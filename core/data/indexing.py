@@ -12,12 +12,13 @@ import shutil
 import sqlite3
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path, PurePosixPath
+from urllib.parse import quote
 
 from core.data import history, packed
 from core.data.folders import is_clutter
 from core.data.members import Member
 from core.data.packed import Encoding, Place
-from core.data.split_names import GROUP_FOLDER, split_named
+from core.data.split_names import GROUP_FOLDER, group_fields, split_named
 from core.errors import UserError
 
 _LABEL_SUFFIXES = ("cls", "class", "label")
@@ -141,7 +142,7 @@ class Indexer:
                 f"{' and '.join(sample.examples)}. Keep one of them in each sample."
             )
         for name, place in sample.examples.items():
-            path = _in_class_folder(name, label)
+            path = _in_class_folder(name, label, _fields_of(sample) if label else {})
             self._add_file(_joined(prefix_of(name), path), name, place)
 
     def _add_folder(self, path: str) -> None:
@@ -224,8 +225,17 @@ def _stored_labels(sample: _Sample, archive: Path) -> list[object]:
     return [fields[name] for name in _LABEL_FIELDS if name in fields]
 
 
-def _in_class_folder(name: str, label: str | None) -> str:
-    """An example's path with its label as a folder, below any split folder."""
+def _fields_of(sample: _Sample) -> dict[str, object]:
+    """Those of the sample's .json, if it has one that holds an object."""
+    try:
+        fields = json.loads(sample.sidecars.get(f"{sample.key}.json", b"{}"))
+    except ValueError:
+        return {}
+    return fields if isinstance(fields, dict) else {}
+
+
+def _in_class_folder(name: str, label: str | None, fields: dict[str, object]) -> str:
+    """An example's path as `[split/]label/[group/]file`. Its key or its `fields` give a split and a group."""
     if label in (None, _NO_LABEL):
         return name
     *folders, file = name.split("/")
@@ -235,6 +245,11 @@ def _in_class_folder(name: str, label: str | None) -> str:
         split += [folder for folder in folders if split_named(folder)]
         file = "__".join([*folders, file])
         folders = list(filter(GROUP_FOLDER.fullmatch, folders))
+        if not split and split_named(str(fields.get("split"))):
+            split = [str(fields["split"])]
+        groups = [fields[key] for key in group_fields(fields) if fields[key] not in (None, "")]
+        if groups and not folders:
+            folders = [f"group={quote(str(groups[0]), safe='')}"]
     return "/".join([*split, str(label), *folders, file])
 
 

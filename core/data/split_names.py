@@ -8,7 +8,23 @@ SPLIT_ALIASES = {
     "val": ("val", "valid", "validation", "dev", "eval"),
     "test": ("test", "testing"),
 }
-GROUP_FOLDER = re.compile(r"(patient|subject|participant|person|case|video)[ _-]*(id)?[ _-]*\w?\d.*", re.I)
+GROUP_FOLDER = re.compile(
+    r"(patient|subject|participant|person|case|video)[ _-]*(id)?[ _-]*\w?\d.*|group=.+", re.I
+)
+# From the widest to the narrowest: a patient's studies stay together if the patient's images do.
+_GROUPS = "patient subject subj participant person group case video lesion study slide".split()
+_ID = "(?:id|uid|uuid|instance_?uid|identifier|idx|index|no|nr|nbr|num|number|name|code|key|file|path|#)"
+# After another word, as in age_group or has_lesion, it takes a word such as id to name one.
+_GROUP_FIELD = re.compile(
+    rf"(?:id_|source_|.+_(?=[a-z]+_id$)(?!group))?({'|'.join(_GROUPS)})s?[ _.-]*{_ID}?\.?", re.I
+)
+
+
+def group_fields(names: Iterable[str]) -> list[str]:
+    """The names of columns or JSON fields that stand for groups, as patient_id does, widest first."""
+    matches = filter(None, map(_GROUP_FIELD.fullmatch, names))
+    ranked = sorted((_GROUPS.index(match[1].lower()), match.start(1) > 0, match[0]) for match in matches)
+    return [name for _, _, name in ranked]
 
 
 def split_named(name: str) -> str | None:

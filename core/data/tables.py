@@ -245,6 +245,7 @@ def _delimited(table: Table, text: str, landmarks: Collection[str]) -> Table:
     header_line, table.delimiter = _find_header(table.path, text, landmarks)
     # The lines as they stand, since a cell may span lines or be empty at either end of one.
     rest = itertools.islice(io.StringIO(text, newline=""), header_line - 1, None)
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # An unused cell may hold a whole mask.
     reader = csv.reader(rest, delimiter=table.delimiter, skipinitialspace=True)
     is_last_row_short = False
     try:

@@ -161,8 +161,14 @@ def _labels(listing: Listing, table: Table, found: Columns, options: ConfigDict)
     separator = options.label_separator or ("none" if options.multi_label is False else "")
     if CLASS_ORDER in table.names:
         listing.class_order = cells.list_entries(str(next(filter(None, table.column(CLASS_ORDER)), "[]")))
-        are_lists = all(str(cell).startswith("[") for cell in table.column("label")) and listing.class_order
-        separator = "" if are_lists and table.column("label")[0] not in listing.class_order else "none"
+        # The classes are always listed if a name starts with a bracket, so any other such cell is a list.
+        is_list = [str(x).startswith("[") and x not in listing.class_order for x in table.column("label")]
+        separator = "" if any(is_list) else "none"
+        if any(is_list) and not all(is_list):
+            raise UserError(
+                f"{table.where(is_list.index(True), 'label')} is a list of labels, but "
+                f"{table.where(is_list.index(False))} has none. Write a list in every row, or in no row."
+            )
     labels, may_be_several = cells.read_label_column(table, found.labels[0], separator)
     listing.multi_label |= may_be_several
     return labels

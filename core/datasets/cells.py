@@ -92,7 +92,8 @@ def read_label_column(table: Table, key: str, separator_name: str) -> tuple[Labe
             parts = text_of(cell).split(separator) if separator else [text_of(cell)]
         return tuple(dict.fromkeys(part.strip() for part in parts if part.strip()))
 
-    return [labels_in(cell) for cell in cells], are_lists or separator is not None
+    has_lists = are_lists or any(isinstance(cell, list) for cell in cells)
+    return [labels_in(cell) for cell in cells], has_lists or separator is not None
 
 
 def list_entries(text: str) -> list[str]:

@@ -4,14 +4,13 @@ A column goes by its key: see `core.data.tables.column_key`. `options` are the c
 """
 
 import logging
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ml_collections import ConfigDict
 
 from core.data import history
-from core.data.split_names import split_named
+from core.data.split_names import group_fields, split_named, words_of
 from core.data.tables import Table, column_key
 from core.datasets.cells import FLAGS, UNCERTAIN, plain
 from core.errors import UserError, abridge
@@ -21,13 +20,12 @@ _log = logging.getLogger(__name__)
 # The usual names. Of the files' columns, the first that a table has is taken.
 _FILE_COLUMNS = (
     "file filename file_name filepath filepaths file_path path image image_path image_name image_id imageid "
-    "image_index img img_path img_name fname id id_code name"
+    "image_index img img_path img_name fname image_file image_filename img_file id id_code name"
 ).split()
 _LABEL_COLUMNS = "label labels class classes class_name category tags target".split()
 _CLASS_NUMBER_COLUMNS = ("class_id", "classid", "label_id", "category_id")
-# From the widest to the narrowest: a patient's studies stay together if the patient's images do.
-_GROUPS = "patient subject participant person group case video lesion study slide".split()
-_GROUP_COLUMN = re.compile(rf"({'|'.join(_GROUPS)})[_.-]*(id|uid|no|nr|num|number|name|code|key|#)?\.?")
+# Under these names, one cell such as train is enough to show a column of splits.
+_SPLIT_COLUMNS = ("set", "subset", "partition", "phase", "usage", "stage", "fold", "dataset")
 SPLIT_FLAGS = {
     "is_train": "train",
     "is_training": "train",
@@ -77,7 +75,9 @@ def find_columns(table: Table, options: ConfigDict, labels: list[str] | None = N
         labels: The keys of the label columns, if those are settled.
     """
     if CLASS_ORDER in table.names:  # The keys that name columns were for the table that it was made from.
-        return Columns("file", ["label"], "split", [], "group" if "group" in table.names else "")
+        named = column_key(options.group_column)
+        group = named if named in table.names else _group_column(table, list(table.names))
+        return Columns("file", ["label"], "split", [], group)
     file = next((key for key in file_keys(options) if key in table.names), "")
     if not file:
         raise UserError(f"{table.path} has no column of files with a usual name. Set data.file_column.")
@@ -88,7 +88,7 @@ def find_columns(table: Table, options: ConfigDict, labels: list[str] | None = N
     split_flags = [] if split or options.split_column else [key for key in SPLIT_FLAGS if key in free]
     # pandas calls its row number "Unnamed: 0".
     free = [key for key in free if key not in (split, *split_flags) and not key.startswith("unnamed")]
-    group = _given(table, options.group_column) if options.group_column else _group_column(free)
+    group = _given(table, options.group_column) if options.group_column else _group_column(table, free)
     if labels is None:
         labels = _label_columns(table, [key for key in free if key != group], options)
     uses = {"files": [file], "labels": labels, "splits": [split, *split_flags], "groups": [group]}
@@ -118,31 +118,54 @@ def _split_column(table: Table, keys: Sequence[str]) -> str:
     """The column named split, or else one whose cells name splits, or ""."""
     if "split" in keys:
         return "split"
-    for key in sorted(keys, key=lambda key: key not in ("set", "subset")):
+    usual = ("set", "subset") if history.current().is_legacy else _SPLIT_COLUMNS
+    for key in sorted(keys, key=lambda key: key not in usual):
         named = {split_named(cell) for cell in set(map(str, table.peek(key)))}
         # With two splits named, any other cell is an error to report, rather than a sign of another column.
-        fewest = 1 if key in ("set", "subset") or None not in named else 2
+        fewest = 1 if key in usual or None not in named else 2
         if key not in _LABEL_COLUMNS and len(named - {None}) >= fewest:
             return key
+    for key in keys:
+        # Without a column of labels, a 0/1 column named train is a class.
+        is_flag = split_named(key) and usual_label_columns(list(table.names)) and _has_flags(table, key)
+        if (is_flag or "split" in words_of(key)) and SPLIT_FLAGS.keys().isdisjoint(keys):
+            history.refuse(
+                f"In {table.path}, column {table.names[key]} may give the splits. If so, write train, val or "
+                "test in it. If not, set data.split_column=none."
+            )
     return ""
 
 
-def _group_column(keys: Sequence[str]) -> str:
+def _has_flags(table: Table, key: str) -> bool:
+    cells = set(map(plain, table.peek(key)))
+    return cells <= {*FLAGS, *UNCERTAIN} and cells != {""}
+
+
+def _group_column(table: Table, keys: Sequence[str]) -> str:
+    """The column that names the widest kind of group, or "". It is refused if another one is wider."""
     if history.current().is_legacy:
         return next((key for key in ("group", "group_id") if key in keys), "")
-    found = [(_GROUPS.index(match[1]), key) for key in keys if (match := _GROUP_COLUMN.fullmatch(key))]
-    return min(found)[1] if found else ""
+    found = group_fields(keys)
+    if not usual_label_columns(list(table.names)):  # Among 0/1 columns, person is a class.
+        found = [key for key in found if not (key.isalpha() and _has_flags(table, key))]
+    for other in found[1:]:
+        pairs = set(zip(map(plain, table.peek(found[0])), map(plain, table.peek(other)), strict=True))
+        if 1 < len({wide for _, wide in pairs} - {""}) < len({own for own, _ in pairs}) == len(pairs):
+            raise UserError(
+                f"In {table.path}, each {table.names[other]} has several of {table.names[found[0]]}. Name "
+                "the column whose examples must stay on one side in data.group_column."
+            )
+    return found[0] if found else ""
 
 
 def _label_columns(table: Table, keys: Sequence[str], options: ConfigDict) -> list[str]:
     """The one column with a usual name, or else the only candidate, or else those of 0 and 1."""
     usual = usual_label_columns(keys)
-    candidates = [key for key in keys if key not in _FILE_COLUMNS]
+    candidates = [key for key in keys if key not in (*_FILE_COLUMNS, FOLD)]
     if len(usual) == 1 or len(candidates) < 2:
         return usual or candidates
-    cells = {key: set(map(plain, table.peek(key))) for key in candidates}
-    flags = [key for key in candidates if cells[key] <= {*FLAGS, *UNCERTAIN} and cells[key] != {""}]
-    has_uncertain = any(not cells[key] <= set(FLAGS) for key in flags)
+    flags = [key for key in candidates if _has_flags(table, key)]
+    has_uncertain = any(plain(cell) in UNCERTAIN for key in flags for cell in table.peek(key))
     # Such columns need data.uncertain_labels, and so are not taken for the labels unless the user agrees.
     if flags == candidates or (len(flags) > 1 and not usual and (has_uncertain or options.uncertain_labels)):
         return flags

@@ -11,7 +11,7 @@ from typing import Any
 
 from core.data.archives import unpacked
 from core.data.cache import cached_folder, stamp
-from core.data.split_names import split_in_name
+from core.data.split_names import split_in_name, split_named
 from core.data.tables import open_parquet
 from core.datasets.scanning import Scan
 from core.errors import UserError
@@ -21,11 +21,15 @@ _ROWS_AT_ONCE = 64
 
 
 def with_embedded_files(scan: Scan) -> list[Path]:
-    """The Parquet files that hold the examples, if none lie beside them."""
-    if len(scan.files):
-        return []
+    """The Parquet files that hold the examples, unless as many files lie beside them."""
     paths = [scan.files.root / name for name in scan.others if name.lower().endswith(".parquet")]
-    return [path for path in paths if _file_columns(open_parquet(path))]
+    rows = {path: file.metadata.num_rows for path in paths if _file_columns(file := open_parquet(path))}
+    return list(rows) if sum(rows.values()) > len(scan.files) else []
+
+
+def has_class_names(path: Path) -> bool:
+    """Whether the labels are the hub's `ClassLabel`s, each of which is one class whatever marks it has."""
+    return b'"ClassLabel"' in (open_parquet(path).schema_arrow.metadata or {}).get(b"huggingface", b"")
 
 
 def _file_columns(file: Any) -> list[str]:
@@ -61,7 +65,9 @@ def _convert(paths: Sequence[Path], root: Path, suffixes: Collection[str], folde
                 member = tarfile.TarInfo(f"{shard}/{number:07d}{suffix if suffix in suffixes else '.png'}")
                 member.size = len(content)
                 archive.addfile(member, io.BytesIO(content))
-                row = cells | {"file": member.name} | ({"split": split} if split else {})
+                # The hub calls a set's only file train, even if a column divides it.
+                own = split_named(str(cells.get("split"))) if set(splits.values()) == {"train"} else None
+                row = cells | {"file": member.name} | ({"split": own or split} if split else {})
                 table.write(json.dumps(row, default=str) + "\n")
 
 

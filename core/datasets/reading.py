@@ -16,7 +16,7 @@ from core.data import Screen, history
 from core.data.file_list import FileList
 from core.data.folders import files_in, find_splits, subfolders, walk
 from core.data.lookup import FileIndex
-from core.data.split_names import split_in_name, splits_among
+from core.data.split_names import split_in_name, split_named, splits_among
 from core.data.tables import Table
 from core.datasets import by_folder, by_table, columns, labels, parquet, scanning
 from core.datasets.by_table import Listing
@@ -87,11 +87,15 @@ def read_manifest(
     scan = scan or scanning.scan(root, suffixes, ignore)
     embedded = parquet.with_embedded_files(scan)
     if embedded:
+        screen.pass_over("files beside the Parquet files", scan.files.paths())
+        if parquet.has_class_names(embedded[0]) and not options.label_separator:
+            options = ConfigDict(options.to_dict() | {"label_separator": "none"})
         root = parquet.converted(embedded, root, suffixes, options.cache_dir)
         scan = scanning.scan(root, suffixes, ignore)
     tables = by_table.find_tables(root, scan.others, options)
     lists_examples = bool(embedded) or _lists_the_examples(scan, tables, options)
     if not lists_examples:  # A table of a split that has no folder is a list like any other.
+        _check_scored_tables(scan, tables, options)
         splits = {"", "train", *by_folder.take_out_splits([name.split("/") for name in scan.folders])[0]}
         tables = [table for table in tables if by_table.split_of(root, table) in splits]
     unused = [name for name in scan.others if all(table.path != root / name for table in tables)]
@@ -129,10 +133,12 @@ def _lists_the_examples(scan: Scan, tables: Sequence[Table], options: ConfigDict
         return not options.label_level and by_folder.are_parts(folders)
     # Without its labels, the table may still give splits and groups.
     plain = columns.find_columns(table, options, columns.usual_label_columns(list(table.names)))
-    adds_to_folders = bool(plain.split or plain.split_flags or plain.group)
+    splits, paths = by_folder.take_out_splits([name.split("/") for name in folders])
+    has_table_for_each_split = len(tables) > 1 and not any(splits)
+    has_table_for_each_split &= all(by_table.split_of(root, each) for each in tables)
+    adds_to_folders = bool(plain.split or plain.split_flags or plain.group or has_table_for_each_split)
     if options.label_level:
         return adds_to_folders
-    _, paths = by_folder.take_out_splits([name.split("/") for name in folders])
     if by_folder.are_no_classes(paths):
         return True
     name = table.path.relative_to(root)
@@ -154,14 +160,34 @@ def _lists_the_examples(scan: Scan, tables: Sequence[Table], options: ConfigDict
     return adds_to_folders
 
 
-def _folders_and_labels(scan: Scan, table: Table, found: columns.Columns) -> set[tuple[tuple[str, ...], str]]:
+def _check_scored_tables(scan: Scan, tables: Sequence[Table], options: ConfigDict) -> None:
+    """Refuses a val or test table that gives other labels than that split's class folders."""
+    for table in tables:
+        split = by_table.split_of(scan.files.root, table)
+        keys = columns.usual_label_columns(list(table.names))
+        if split not in ("val", "test") or not keys or options.label_level:
+            continue
+        pairs = _folders_and_labels(scan, table, columns.find_columns(table, options, keys), split)
+        folders, names = {folder for folder, _ in pairs}, {name for _, name in pairs}
+        is_swapped = any(name != x[-1] and (*x[:-1], name) in folders for x, name in pairs if x)
+        if len(folders) > 1 and len(names) > 1 and (is_swapped or not _agree(pairs)):
+            history.refuse(
+                f"The labels in {table.path} do not agree with the folders that the files are in.\n"
+                "For the table's labels, name a table for each split in data.table. For the folders' names, "
+                "set data.label_level=1."
+            )
+
+
+def _folders_and_labels(
+    scan: Scan, table: Table, found: columns.Columns, split: str = "train"
+) -> set[tuple[tuple[str, ...], str]]:
     """The pairs that occur in the table. A first folder that names a split is left out."""
     index = FileIndex(scan.files.root, scan.files.names())
     files, cells = table.column(found.file), table.column(found.labels[0])
     pairs = set()
     for row, (file, label) in enumerate(zip(files, cells, strict=True)):
         with contextlib.suppress(UserError):  # If the table is used, its missing files are named then.
-            *folders, _ = index.find(table.where(row), str(file), split="train").split("/")
+            *folders, _ = index.find(table.where(row), str(file), split=split).split("/")
             folders = [
                 name for depth, name in enumerate(folders) if depth or not split_in_name(name)
             ] or folders
@@ -225,6 +251,8 @@ def _from_tables(
         listing.multi_label = multi_label
     index = FileIndex(root, scan.files.names())
     by_file = _located(listing, index, listing.multi_label, screen)
+    if not (options.table or is_legacy or listing.multi_label):
+        by_file = _in_unlisted_splits(index.rows, listing) | by_file
     unlisted = (f"{root}/{name}" for name in index.rows if name not in by_file)
     screen.pass_over("files that no table lists", unlisted, "--mode=predict can label them.")
 
@@ -244,6 +272,21 @@ def _from_tables(
         names = folder.labels if own.labels is None else own.labels
         rows.append(Row(names, own.split or folder.split, own.group or folder.group, own.origin))
     return _Layout(FileList(root, files), np.arange(len(rows)), rows, listing)
+
+
+def _in_unlisted_splits(files: Collection[str], listing: Listing) -> dict[str, Row]:
+    """The files in `<split>/<class>/`, for a val or test split of which the tables say nothing."""
+    listed = {row.split for row in listing.rows}
+    if "" in listed:
+        return {}
+    found = {}
+    for file in files:
+        first, *below = file.split("/")
+        split = split_named(first)
+        if split in ("val", "test") and split not in listed and len(below) > 1:
+            found[file] = Row((below[0],), split)
+    # A folder such as test/images/ is no class.
+    return found if labels.names_in(found.values()) & labels.names_in(listing.rows) else {}
 
 
 def _located(
