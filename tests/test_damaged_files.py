@@ -100,7 +100,7 @@ def labelled_images(*names):
         for name in names:
             if not (path.parent / name).exists():
                 (path.parent / name).parent.mkdir(parents=True, exist_ok=True)
-                (path.parent / name).write_bytes(PNG)
+                (path.parent / name).write_bytes(PNG + name.encode())
         config = image_configs.defaults(data={"dataset": "folder", "root": str(path.parent)})
         return [x.read_labels(np.arange(len(x)), None) for x in image_data.load(config, {}).splits.values()]
 

@@ -9,10 +9,10 @@ SPLIT_ALIASES = {
     "test": ("test", "testing"),
 }
 GROUP_FOLDER = re.compile(
-    r"(patient|subject|participant|person|case|video)[ _-]*(id)?[ _-]*\w?\d.*|group=.+", re.I
+    r"(patient|sub(ject)?|participant|person|case|video)[ _-]*(id)?[ _-]*\w?\d.*|group=.+", re.I
 )
 # From the widest to the narrowest: a patient's studies stay together if the patient's images do.
-_GROUPS = "patient subject subj participant person group case video lesion study slide".split()
+_GROUPS = "patient pid subject subj participant person group case video lesion study slide".split()
 _ID = "(?:id|uid|uuid|instance_?uid|identifier|idx|index|no|nr|nbr|num|number|name|code|key|file|path|#)"
 # After another word, as in age_group or has_lesion, it takes a word such as id to name one.
 _GROUP_FIELD = re.compile(

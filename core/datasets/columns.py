@@ -3,6 +3,7 @@
 A column goes by its key: see `core.data.tables.column_key`. `options` are the config's `data`.
 """
 
+import functools
 import logging
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from typing import NamedTuple
 from ml_collections import ConfigDict
 
 from core.data import history
+from core.data.images import IMAGE_SUFFIXES
 from core.data.split_names import group_fields, split_named, words_of
 from core.data.tables import Table, column_key
 from core.datasets.cells import FLAGS, UNCERTAIN, plain
@@ -81,6 +83,12 @@ def find_columns(table: Table, options: ConfigDict, labels: list[str] | None = N
     file = next((key for key in file_keys(options) if key in table.names), "")
     if not file:
         raise UserError(f"{table.path} has no column of files with a usual name. Set data.file_column.")
+    if file in ("id", "name") and not options.file_column and not _has_file_names(table, file):
+        for key in filter(functools.partial(_has_file_names, table), table.names):
+            history.refuse(
+                f"In {table.path}, either {table.names[file]} or {table.names[key]} may give the files. "
+                "Set data.file_column."
+            )
     if labels is None and options.label_columns:
         labels = [_given(table, str(name)) for name in options.label_columns]
     free = [key for key in table.names if key != file and key not in (labels or ())]
@@ -105,6 +113,12 @@ def has_other_columns(table: Table, found: Columns) -> bool:
     """Whether any column is left that may have labels."""
     taken = {found.split, found.group, *found.split_flags, *_FILE_COLUMNS}
     return any(key not in taken and not key.startswith("unnamed") for key in table.names)
+
+
+def _has_file_names(table: Table, key: str) -> bool:
+    """Whether a column starts with a picture's file name. One that does not may be a mere row number."""
+    first = str(next(filter(None, table.peek(key)), "")).lower()
+    return "://" not in first and first.endswith(tuple(IMAGE_SUFFIXES))
 
 
 def _given(table: Table, name: str) -> str:

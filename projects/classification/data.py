@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from core import backbones, classify, datasets, migrations
 from core.data import Data, Screen, Source, history, identity, open_root
-from core.data.folders import find_splits, numbered, subfolders
+from core.data.folders import FileList, find_splits, numbered, subfolders
 from core.data.images import IMAGE_SUFFIXES, decode_image, image_size
 from core.data.sampling import base_rows, labels_of
 from core.datasets import Manifest
@@ -38,6 +38,8 @@ _IMAGENET_CLASSES = 1000
 _IMAGENET_EXAMPLES = 1_281_167
 _IMAGES_MEASURED = 64
 _MIN_FEATURE_MAP_SIDE = 3
+# Each split's images, labels and groups.
+_Parts = dict[str, tuple[FileList | np.ndarray, np.ndarray, np.ndarray | None]]
 
 
 def default_spec(config: ConfigDict) -> ImageSpec:
@@ -73,8 +75,13 @@ def load(config: ConfigDict, spec: ImageSpec | None = None) -> Data:
     screen = Screen(config)
     is_standard = config.data.dataset in DATASETS
     read = _read_standard_set if is_standard else _read_files
-    sources, found = read(config, spec, screen)
+    parts, found = read(config, spec, screen)
     new_spec = default_spec(config) | found | backbone_entry(config.model.name, spec)
+    pipeline = Preprocessing.from_config(config, new_spec)
+    sources = {
+        name: Images(images, labels, new_spec["channels"], pipeline, groups)
+        for name, (images, labels, groups) in parts.items()
+    }
 
     screen.benchmark = config.data.dataset != "folder"
     splits = screen.separate(sources)
@@ -86,14 +93,14 @@ def load(config: ConfigDict, spec: ImageSpec | None = None) -> Data:
         # Of the images that train, so that a manifest of this split gives the same size.
         measured = sources if history.current().is_legacy else splits
         new_spec["image_size"] = _suitable_size(measured["train"], STRIDES.get(config.model.name, 1))
-    for source in sources.values():
-        source.preprocessing = Preprocessing.from_config(config, new_spec)
+        for source in sources.values():
+            source.preprocessing = Preprocessing.from_config(config, new_spec)
     return screen.data(splits, new_spec | counts).limited(config.data.limit)
 
 
 def _read_standard_set(
     config: ConfigDict, spec: ImageSpec | None, screen: Screen
-) -> tuple[dict[str, Images], ImageSpec]:
+) -> tuple[_Parts, ImageSpec]:
     screen.layout = f"the standard set {config.data.dataset}"
     storage = Storage(
         root=config.data.root,
@@ -108,9 +115,8 @@ def _read_standard_set(
         splits = {name: split._replace(labels=new_labels[split.labels]) for name, split in splits.items()}
     stored_size = list(splits["train"].images.shape[-2:])
     size = (spec or {}).get("image_size", max(stored_size))
-    channels = DATASETS[config.data.dataset].channels
-    sources = {name: Images(images, labels, channels) for name, (images, labels) in splits.items()}
-    return sources, ImageSpec(classes=order, multi_label=False, stored_size=stored_size, image_size=size)
+    parts: _Parts = {name: (images, labels, None) for name, (images, labels) in splits.items()}
+    return parts, ImageSpec(classes=order, multi_label=False, stored_size=stored_size, image_size=size)
 
 
 def _order_of_weights(known: list[str], classes: list[str], config: ConfigDict) -> list[str]:
@@ -127,9 +133,7 @@ def _order_of_weights(known: list[str], classes: list[str], config: ConfigDict) 
     return classes
 
 
-def _read_files(
-    config: ConfigDict, spec: ImageSpec | None, screen: Screen
-) -> tuple[dict[str, Images], ImageSpec]:
+def _read_files(config: ConfigDict, spec: ImageSpec | None, screen: Screen) -> tuple[_Parts, ImageSpec]:
     def is_root(folder: Path) -> bool:
         top = user_path(config.data.root)
         return imagenet.images_folder(folder) != folder or datasets.is_root(
@@ -159,8 +163,7 @@ def _read_files(
         found["channels"] = trained["channels"]
         found["image_size"] = trained["image_size"]
         found["stored_size"] = trained["stored_size"]
-    channels = found.get("channels", config.data.channels)
-    return {name: Images(x.files, x.labels, channels, x.groups) for name, x in parts.items()}, found
+    return {name: (x.files, x.labels, x.groups) for name, x in parts.items()}, found
 
 
 def _labelled_images(config: ConfigDict, root: Path, spec: ImageSpec | None, screen: Screen) -> Manifest:

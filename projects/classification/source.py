@@ -18,15 +18,14 @@ from projects.classification.preprocessing import Preprocessing, as_channels_fir
 class Images:
     """A `Source` of "image", uint8 [B, C, H, W], and "label", [B] or multi-hot [B, classes].
 
-    Its features can be cached (`core.features.Cacheable`). `preprocessing` is set once the splits are known,
-    since the images' size follows from those.
+    Its features can be cached (`core.features.Cacheable`).
     """
 
     images: FileList | np.ndarray
     labels: np.ndarray
     channels: int
+    preprocessing: Preprocessing
     group_names: np.ndarray | None = None
-    preprocessing: Preprocessing = dataclasses.field(init=False)
 
     def __len__(self) -> int:
         return len(self.labels)

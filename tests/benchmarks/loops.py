@@ -19,7 +19,7 @@ from torch import nn
 
 from core.data import Data
 from core.errors import Interrupted
-from core.launch.applying import load_data
+from core.launch.loading import training_data
 from core.launch.pausing import PausingRun
 from core.launch.training import train
 from core.reporting.machine import peak_mb
@@ -62,7 +62,7 @@ def mlp_task(compiled):
         f"train.compile={compiled}",
     ]
     job = resolve("classification", _flags("mnist_mlp", [*settings, "augment.flip=0.5", "augment.crop=1"]))
-    data = load_data(job, None)
+    data = training_data(job)[0]
     return job.project.build(job.config, data.spec), data.splits["train"]
 
 
@@ -99,7 +99,7 @@ def _timed_run(project, arguments):
     with tempfile.TemporaryDirectory() as workdir:
         settings = [f"--workdir={workdir}", f"--config.train.epochs={EPOCHS + 2}", "--config.eval.every=0"]
         job = resolve(project, [*arguments, *settings])
-        step = make_train_step(job.project.build(job.config, load_data(job, None).spec))
+        step = make_train_step(job.project.build(job.config, training_data(job)[0].spec))
         run = PausingRun(functools.partial(train, job))
         state, batches = run.advance()
         while state["epoch"] <= EPOCHS:
@@ -162,7 +162,7 @@ def _write_idx(folder, count):
 
 
 def _examples(project, arguments):
-    return load_data(resolve(project, arguments), None).spec["examples"]
+    return training_data(resolve(project, arguments))[0].spec["examples"]
 
 
 def _sized(project, factor, folder):

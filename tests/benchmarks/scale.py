@@ -14,7 +14,7 @@ from PIL import Image
 from core import distributed, runs, tree
 from core.data import Data
 from core.data.cache import mapped
-from core.launch.applying import load_data
+from core.launch.loading import training_data
 from core.reporting.machine import peak_mb, reset_peak
 from core.train import fit, init_state, make_train_step
 from projects.invreg import configs, partitions, recipe
@@ -178,7 +178,7 @@ def _reading_epochs():
                 "data.test_pairs=",
             )
             job = resolve("invreg", ["--config=folder", *(f"--config.{x}" for x in settings)])
-            source = load_data(job, None).splits["train"]
+            source = training_data(job)[0].splits["train"]
             epochs.append(functools.partial(epoch, source))
         order = np.random.default_rng(0).permutation(len(source))
         return in_turns(*epochs, rounds=7)

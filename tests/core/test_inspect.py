@@ -20,11 +20,11 @@ QUICK = (
     "--config.train.epochs=1",
 )
 FACTS = (
-    "Layout: <split>/<class>/ in",
-    "Examples: 7 train, 7 test.",
-    "Classes: <b> (3), blue (2), green (2); 3 in all.",
+    "Layout: a folder for each of the classes in",
+    "Examples: 6 train, 7 test.",
+    "Classes: <b> (2), blue (2), green (2); 3 in all.",
     "An example: image uint8 [3, 24, 24], label int64 [].",
-    "Passed over: 1 folders beside train, val and test; 1 files that are not images in a class folder.",
+    "Passed over: 1 files of other kinds; 1 training copies of scored examples.",
 )
 
 
@@ -54,7 +54,6 @@ def data(tmp_path):
     shutil.copy(root / "train/red/0.png", root / "test/red/copy.png")
     shutil.copy(root / "train/red/1.png", root / "train/red/2.png")
     (root / "test/blue/<i>.dcm").touch()
-    (root / "unsorted").mkdir()
     for split in ("train", "test"):
         (root / split / "red").rename(root / split / "<b>")
     return root
@@ -63,13 +62,13 @@ def data(tmp_path):
 def test_training_says_what_it_read_and_what_it_passed_over(cli, tmp_path, data):
     cli(PROJECT, *QUICK, "--workdir=run")
     before_training = (tmp_path / "run/log.txt").read_text().partition("Training in")[0]
-    for text in (*FACTS, "1 of the 7 test examples are also in the training split", "copy.png", "<i>.dcm"):
+    for text in (*FACTS, "<b>/0.png", "<i>.dcm"):
         assert text in before_training
     cli(PROJECT, "--workdir=run", "--mode=eval")
     for name in ("summary.json", "eval.json"):
         assert list(read_json(tmp_path / "run" / name)["passed_over"].values()) == [
-            {"count": 1, "names": [str(data / "unsorted")]},
             {"count": 1, "names": [str(data / "test/blue/<i>.dcm")]},
+            {"count": 1, "names": [str(data / "train/<b>/0.png")]},
         ]
 
 
@@ -77,13 +76,13 @@ def test_inspect_prints_the_same_and_draws_what_the_model_sees(cli, tmp_path, da
     always_mirrored = ("--config.augment.flip=1", "--config.augment.crop=0")
     printed = cli(PROJECT, *QUICK, *always_mirrored, "--mode=inspect", "--workdir=look").out
     assert all(text in printed for text in FACTS)
-    assert [path.name for path in (tmp_path / "look").iterdir()] == ["inspect.html"]
+    assert {path.name for path in (tmp_path / "look").iterdir()} == {"inspect.html", "manifest.csv"}
 
     page = Page(tmp_path / "look/inspect.html")
     assert not page.tags & {"b", "i"}
-    assert "class train test <b> 3 3 blue 2 2 green 2 2" in " ".join(page.texts)
-    assert any("also in the training split" in text for text in page.texts)
-    expected = [resize(decode_image(path), 24, 24) for path in sorted(data.glob("train/*/*.png"))]
+    assert "class train test <b> 2 3 blue 2 2 green 2 2" in " ".join(page.texts)
+    assert any("training copies" in text for text in page.texts)
+    expected = [resize(decode_image(path), 24, 24) for path in sorted(data.glob("train/*/*.png"))[1:]]
     assert torch.equal(torch.stack(page.pictures), torch.stack(expected + [x.flip(-1) for x in expected]))
     cli(PROJECT, *QUICK, "--workdir=look")
 

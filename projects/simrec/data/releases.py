@@ -37,7 +37,6 @@ _COCO_NAME = re.compile(r"\d{12}\.jpg$")
 # The sets whose images are not COCO's, each with upstream's folder for those.
 _OWN_IMAGE_FOLDERS = {"refclef": "refclef", "referit": "refclef", "flickr": "flickr", "vg": "VG"}
 _BENCHMARKS = {*SCHEMES, *_OWN_IMAGE_FOLDERS, "merge"}
-_FEWEST_IN_A_BENCHMARK = 40_000  # Each has more objects, so a smaller set of its name is someone's own.
 
 
 class _PreparedRecord(TypedDict):
@@ -242,9 +241,7 @@ def read(root: Path, options: ConfigDict, screen: Screen) -> Annotations:
             found, f"data set {dataset!r}", f"{LAYOUT}\nor, for a table, set data.dataset=table."
         )
 
-    screen.benchmark = dataset in _BENCHMARKS and sum(map(len, splits.values())) >= _FEWEST_IN_A_BENCHMARK
-    if dataset in _BENCHMARKS and not screen.benchmark:
-        screen.layout += f", which is too small to be the published {dataset}"
+    screen.benchmark = dataset in _BENCHMARKS
     for name, referents in splits.items():
         if name != "train" and not is_scored(name):
             advice = f"Their split {name!r} is neither train, val, nor a name that starts with test."

@@ -82,7 +82,7 @@ def test_the_pixels_of_a_mask_file_count(tmp_path):
     rows = "".join(f"photo.png,cup,1,1,9,9,mask.png,{split}\n" for split in ("train", "val"))
     (tmp_path / "boxes.csv").write_text("image,text,x,y,w,h,mask,split\n" + rows)
     config = load_config(PROJECTS["simrec"], "smoke_mcn")
-    config.data.update(root=str(tmp_path), dataset="table")
+    config.data.update(root=str(tmp_path), dataset="table", overlap="any", box_format="xywh")
     before = fingerprint(PROJECTS["simrec"].load_data(config, None))
     flip_a_pixel(tmp_path / "mask.png")
     assert fingerprint(PROJECTS["simrec"].load_data(config, None)) != before

@@ -7,7 +7,7 @@ import torch
 from core import rng
 from core.data import ArraySource, Data, hold_out, limit, training_batches
 from core.data.cache import cached_arrays
-from core.data.fingerprints import first_fingerprint
+from core.data.fingerprints import quick_fingerprint
 from core.errors import RunError, UserError
 
 
@@ -61,10 +61,10 @@ def test_subsets():
 
 def test_the_fingerprint_sees_one_label():
     labels = np.zeros(1000, np.int64)
-    before = first_fingerprint({"train": ArraySource(y=labels)})
-    assert first_fingerprint({"train": ArraySource(y=labels.copy())}) == before
+    before = quick_fingerprint({"train": ArraySource(y=labels)})
+    assert quick_fingerprint({"train": ArraySource(y=labels.copy())}) == before
     labels[333] = 1
-    assert first_fingerprint({"train": ArraySource(y=labels)}) != before
+    assert quick_fingerprint({"train": ArraySource(y=labels)}) != before
 
 
 def test_an_empty_split_is_refused():

@@ -82,7 +82,7 @@ def test_a_run_under_nohup_outlives_its_terminal(tmp_path):
 
 @pytest.mark.parametrize("vmap", ["off", "on"])
 @pytest.mark.parametrize(
-    "place", [("Recorder", "save", 1), ("training", "write_report", 1), ("training", "load_data", 2)]
+    "place", [("Recorder", "save", 1), ("training", "write_report", 1), ("training", "training_data", 2)]
 )
 def test_a_signal_ends_a_whole_sweep(cli, tmp_path, place, vmap):
     flags = ("--mode=sweep", f"--workdir={tmp_path / 'sweep'}")

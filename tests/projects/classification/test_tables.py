@@ -107,6 +107,7 @@ def test_json_lines_and_a_row_for_each_label(tmp_path):
         ("file,a,b\n0,1,0\n1,2,1\n", r"data\.label_columns"),
         ("file,label\n0,a;b\n1,c\n", r"column label, 'a;b' may be one label or several"),
         ("file,label\n0,a\n1,b\n2,N/A\n", r"N/A, which may mean no label"),
+        ("id,picture,label\n1,0.png,a\n2,1.png,b\n", r"either id or picture.*data\.file_column"),
         ("file,label,label\n0,a,b\n1,b,a\n", "two columns named label"),
         ("file,label,patient\n0,a,7\n1,b,\n", "line 3, column patient is empty"),
         ("file,age\n" + "".join(f"{n},{n % 15}.5\n" for n in range(20)), "20 rows have 15 different"),

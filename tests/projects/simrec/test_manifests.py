@@ -13,7 +13,6 @@ import projects.simrec
 from core.data import history
 from core.errors import UserError
 from core.testing import assert_identical
-from projects.simrec.data import releases
 from projects.simrec.main import PROJECT
 from tests.helpers import read_json
 from tests.projects.simrec import sets
@@ -68,10 +67,8 @@ def test_a_videos_images_stay_on_one_side(tmp_path, is_a_column):
     assert len(load(tmp_path, overlap="groups").splits["train"]) == 36
 
 
-def test_only_a_release_of_a_benchmarks_size_keeps_shared_images(tmp_path, monkeypatch):
+def test_a_benchmark_keeps_its_published_splits(tmp_path):
     sets.write_release(tmp_path, [*things(), things()[0]._replace(split="test")])
-    assert numbers(load(tmp_path, dataset="refcoco"), "train") == set(range(2, 9))
-    monkeypatch.setattr(releases, "_FEWEST_IN_A_BENCHMARK", 13)
     assert numbers(load(tmp_path, dataset="refcoco"), "train") == set(range(1, 9))
 
 
