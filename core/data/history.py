@@ -34,6 +34,7 @@ class History:
             what is now refused. It goes on as it began.
         recognises: For weights without a record: whether some files look like their training set.
         spec: The one that was saved with the run or the weights.
+        is_initial: Whether those are the `init.weights` of a new run.
         has_held_out: Is set when a hold-out is drawn.
     """
 
@@ -44,6 +45,7 @@ class History:
     recognises: Callable[[FileList], bool] | None = None
     spec: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     has_held_out: bool = False
+    is_initial: bool = False
 
     @property
     def excludes_examples(self) -> bool:

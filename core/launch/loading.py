@@ -32,7 +32,7 @@ def training_data(job: Job) -> tuple[Data, str]:
     if not job.config.init.weights:
         return _load(job, job.config, None, History(), None), ""
     weights = job.read_weights(job.config.init.weights)
-    past = dataclasses.replace(_history_of(job, weights), is_legacy=False, spec=weights.spec)
+    past = dataclasses.replace(_history_of(job, weights), is_legacy=False, is_initial=True, spec=weights.spec)
     data = _load(job, job.config, None, past, None)
     _check_hold_out(job, weights, data, past)
     return data, past.record
