@@ -23,7 +23,8 @@ def export(
     """The graph from "image" and "tokens" to "box" and MCN's "mask", as `Decoder.on_canvas` gives them.
 
     The image is a letterboxed canvas [B, 3, side, side] in 0 … 1, and the tokens are ids [B, max_tokens]. The
-    metadata has what a caller needs to make those: the vocabulary, or else a text network's tokenizer.
+    metadata has what a caller needs to make those: the phrases' `Reading`, and the vocabulary or else a text
+    network's tokenizer.
     """
 
     def forward(model: Grounder, images: Tensor, tokens: Tensor) -> tuple[Tensor, ...]:
@@ -36,6 +37,7 @@ def export(
         }
 
     metadata: dict[str, object] = {"size": side, "mask_threshold": decoder.mask_threshold}
+    metadata["reading"] = spec.get("reading", "upstream")
     if text_network:
         metadata["tokenizer"] = text_network["tokenizer"]
     else:

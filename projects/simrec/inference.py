@@ -41,7 +41,7 @@ class Result(TypedDict):
         mask_pixels: The area of MCN's mask.
         picture: The file that shows the box and the mask.
         embedding: The mean of the fused map that the box comes from, so of the image and the text together.
-        unknown_words: The sentence's words that are not in the vocabulary.
+        unknown_words: The sentence's words that the vocabulary, or the text encoder, does not have.
     """
 
     input: str
@@ -134,7 +134,7 @@ def predict(
         flags: "text", and optionally "pictures" and "embed".
     """
     sentence = flags.get("text", "")
-    if not words_of(sentence):
+    if not words_of(sentence, spec.get("reading", "upstream")):
         raise UserError('--mode=predict needs the words to look for, as in --text="the red cup on the left".')
     files = input_list(path, IMAGE_SUFFIXES)
     if not (config.text.encoder or spec.get("vocabulary")):

@@ -2,6 +2,7 @@
 
 import collections
 import logging
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -10,9 +11,8 @@ from ml_collections import ConfigDict
 from torch import Tensor
 
 from core import backbones, rng
-from core.errors import UserError
 from core.paths import user_path
-from projects.simrec.spec import GroundingSpec
+from projects.simrec.spec import GroundingSpec, Reading
 from third_party import glove
 
 _log = logging.getLogger(__name__)
@@ -22,21 +22,38 @@ SPECIALS = ("PAD", "UNK", "CLS")
 _PADDING = SPECIALS.index("PAD")
 _UNKNOWN = SPECIALS.index("UNK")
 _CLEANING = str.maketrans("-/", "  ", ".,'!?\"()*#:;")
+# The marks in 2.5, 1/2 and 10:30, and those that begin -1 and .5.
+_MARK_IN_NUMBER = re.compile(r"((?<=\d)[-/.,:](?=\d)|(?<![\w.])[-.](?=\.?\d))")
+_CLEANING_BUT_SYMBOLS = _CLEANING | str.maketrans({"#": " # ", "*": " * "})
+# Thai, Lao and Tibetan; Burmese; Khmer; kana and Chinese characters, with their punctuation.
+_UNSPACED = re.compile(
+    r"[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3001-\u30ff\u3400-\u9fff\uff61-\uff9f\U00020000-\U0003ffff]"
+)
 
 
-def words_of(sentence: str) -> list[str]:
-    """A sentence's words: lower-cased, without punctuation, and split at spaces, hyphens and slashes."""
-    return sentence.lower().translate(_CLEANING).split()
+def words_of(sentence: str, reading: Reading = "upstream") -> list[str]:
+    """A sentence's words, as `Reading` describes them."""
+    if reading == "typed":
+        return sentence.split()
+    if reading == "upstream":
+        return sentence.lower().translate(_CLEANING).split()
+    if reading == "characters":
+        sentence = _UNSPACED.sub(r" \g<0> ", sentence)
+    parts = _MARK_IN_NUMBER.split(sentence.lower())  # Those marks are at the odd places.
+    parts[::2] = [part.translate(_CLEANING_BUT_SYMBOLS) for part in parts[::2]]
+    return "".join(parts).split()
 
 
-def build_vocabulary(sentences: Iterable[str], trained_on: Iterable[str] = (), least: int = 0) -> list[str]:
+def build_vocabulary(
+    sentences: Iterable[str], trained_on: Iterable[str] = (), least: int = 0, reading: Reading = "upstream"
+) -> list[str]:
     """The special words, then those of `sentences` in order of first appearance, as upstream numbers them.
 
     Args:
         trained_on, least: A word is kept only if these sentences have it at least so many times.
     """
-    counts = collections.Counter(word for sentence in trained_on for word in words_of(sentence))
-    words = dict.fromkeys(word for sentence in sentences for word in words_of(sentence))
+    counts = collections.Counter(word for sentence in trained_on for word in words_of(sentence, reading))
+    words = dict.fromkeys(word for sentence in sentences for word in words_of(sentence, reading))
     kept = [word for word in words if counts[word] >= least]
     return [*SPECIALS, *kept]
 
@@ -50,16 +67,17 @@ class Tokenizer:
         size: The number of distinct ids.
     """
 
-    def __init__(self, vocabulary: Sequence[str], length: int) -> None:
+    def __init__(self, vocabulary: Sequence[str], length: int, reading: Reading = "upstream") -> None:
         self.ids = {word: number for number, word in enumerate(vocabulary)}
         self.length = length
         self.size = len(vocabulary)
+        self.reading = reading
 
     def __call__(self, sentences: Iterable[str]) -> Tensor:
         """Ids [n, length] of n sentences."""
         rows = []
         for sentence in sentences:
-            ids = [self.ids.get(word, _UNKNOWN) for word in words_of(sentence)[: self.length]]
+            ids = [self.ids.get(word, _UNKNOWN) for word in words_of(sentence, self.reading)[: self.length]]
             padding = [_PADDING] * (self.length - len(ids))
             rows.append(ids + padding)
         return torch.tensor(rows)
@@ -79,39 +97,34 @@ class Tokenizer:
 
     def unknown_words(self, sentence: str) -> list[str]:
         """The sentence's words that are not in the vocabulary."""
-        return [word for word in words_of(sentence) if word not in self.ids]
+        return [word for word in words_of(sentence, self.reading) if word not in self.ids]
 
     def truncates(self, sentence: str) -> bool:
         """Whether the sentence is too long to be read to its end."""
-        return len(words_of(sentence)) > self.length
+        return len(words_of(sentence, self.reading)) > self.length
 
 
 class PretrainedTokenizer(Tokenizer):
-    """The tokenizer of a pretrained text network. It is given sentences as `words_of` cleans them.
+    """The tokenizer of a pretrained text network."""
 
-    Attributes:
-        can_mirror: Whether "left" and "right" are one token each, so that `mirror` can exchange them.
-    """
-
-    def __init__(self, description: backbones.Description, length: int) -> None:
-        super().__init__((), length)
+    def __init__(self, description: backbones.Description, length: int, reading: Reading = "typed") -> None:
+        super().__init__((), length, reading)
         self._tokenizer = backbones.Tokenizer(description, length)
-        self._one_token_longer = backbones.Tokenizer(description, length + 1)
         self.size = len(self._tokenizer)
 
-        # Some tokenizers have one token for a word at the start, and another for it after a space.
-        self.can_mirror = True
+        # A tokenizer may have other tokens for a word after a space, or with capitals.
         self._opposites: set[tuple[int, int]] = set()
         for space in ("", " "):
-            left = self._tokenizer.pieces(f"{space}left")
-            right = self._tokenizer.pieces(f"{space}right")
-            if len(left) == len(right) == 1:
-                self._opposites.add((left[0], right[0]))
-            else:
-                self.can_mirror = False
+            for sides in ("left right", "Left Right", "LEFT RIGHT"):
+                left, right = (self._tokenizer.pieces(space + side) for side in sides.split())
+                if len(left) == len(right) == 1:
+                    self._opposites.add((left[0], right[0]))
+
+    def _prepared(self, sentence: str) -> str:
+        return sentence if self.reading == "typed" else " ".join(words_of(sentence, self.reading))
 
     def __call__(self, sentences: Iterable[str]) -> Tensor:
-        return self._tokenizer(" ".join(words_of(sentence)) for sentence in sentences)
+        return self._tokenizer(map(self._prepared, sentences))
 
     def mirror(self, tokens: Tensor) -> Tensor:
         mirrored = tokens
@@ -124,25 +137,18 @@ class PretrainedTokenizer(Tokenizer):
         return self._tokenizer.decode(ids)
 
     def unknown_words(self, sentence: str) -> list[str]:
-        return []
+        return [word for word in words_of(sentence, self.reading) if not self._tokenizer.knows(word)]
 
     def truncates(self, sentence: str) -> bool:
-        [ids] = self._one_token_longer([" ".join(words_of(sentence))])
-        return int(ids[-1]) != self._one_token_longer.padding
+        return self._tokenizer.truncates(self._prepared(sentence))
 
 
 def tokenizer_for(config: ConfigDict, spec: GroundingSpec) -> Tokenizer:
     """The tokenizer of `text.encoder`, or else that of the spec's vocabulary."""
-    if not config.text.encoder:
-        return Tokenizer(spec.get("vocabulary", []), config.text.max_tokens)
-    description = backbones.describe_text(config.text.encoder, spec)
-    tokenizer = PretrainedTokenizer(description, config.text.max_tokens)
-    if config.augment.flip and not tokenizer.can_mirror:
-        raise UserError(
-            f'{config.text.encoder} does not have one token each for "left" and "right", so a mirror image '
-            "would contradict its text. Set --config.augment.flip=0."
-        )
-    return tokenizer
+    length, reading = config.text.max_tokens, spec.get("reading", "upstream")
+    if config.text.encoder:
+        return PretrainedTokenizer(backbones.describe_text(config.text.encoder, spec), length, reading)
+    return Tokenizer(spec.get("vocabulary", []), length, reading)
 
 
 def _glove_table(path: Path, vocabulary: Sequence[str], size: int) -> Tensor:

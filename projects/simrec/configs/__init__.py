@@ -45,7 +45,7 @@ def defaults(**changes: Any) -> ConfigDict:
         augment={
             "multi_scale": Key((224, 608), "The least and greatest side in training. Empty: off."),
             "scales": Key((), "The sides to draw from instead of that range."),
-            "flip": Key(0.0, "The probability of a mirror image, with left and right swapped in the text."),
+            "flip": Key(0.0, "The probability of a mirror image. Only the words left and right are swapped."),
             "color_jitter": Key(0.0, "The strength of random changes of colour."),
         },
         text={
@@ -58,6 +58,7 @@ def defaults(**changes: Any) -> ConfigDict:
             "embedding_size": Key(300, "The length of a word's vector."),
             "min_count": Key(0, "Words that are rarer in the training set are unknown."),
             "max_tokens": Key(15, "Words that are read of an expression, or an encoder's tokens."),
+            "any_phrases": Key(False, "Accepts phrases that the model cannot read, or cannot tell apart."),
             "width": Key(512, "The width of the text encoder."),
             "heads": Key(8, "Its attention heads."),
             "layers": Key(1, "Its layers of self-attention."),

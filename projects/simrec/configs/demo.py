@@ -8,7 +8,7 @@ from projects.simrec.configs import defaults
 def get_config() -> ConfigDict:
     return defaults(
         data={"dataset": "synthetic", "synthetic_scenes": 1500, "image_size": 64},
-        augment={"multi_scale": (), "flip": 0.5},
+        augment={"multi_scale": ()},
         text={"embedding_size": 32, "width": 64, "heads": 2, "max_tokens": 6, "dropout": 0.0},
         model={
             "name": "mcn",

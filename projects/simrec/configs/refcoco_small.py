@@ -1,4 +1,4 @@
-"""A small SimREC on the hub's frozen ResNet-18, for a table of about a thousand expressions, on a CPU."""
+"""A small SimREC on a frozen ResNet-18, for a sample of RefCOCO on a CPU. Its flips need English phrases."""
 
 from ml_collections import ConfigDict
 

@@ -8,7 +8,7 @@ from projects.simrec.configs import defaults
 def get_config() -> ConfigDict:
     return defaults(
         data={"dataset": "table", "image_size": 224, "holdout": 0.15},
-        augment={"multi_scale": (), "flip": 0.5},
+        augment={"multi_scale": ()},
         text={
             "encoder": "hf:sentence-transformers/all-MiniLM-L6-v2",
             "width": 64,

@@ -1,7 +1,8 @@
 """Loads the splits that a config names, and the spec with their vocabulary.
 
 `table` and `releases` read the annotations as `Referent`s, `checking` refuses those that are wrong or have
-two readings, `splitting` keeps the splits apart, and `sources` turns them into batches.
+two readings, `phrases` those whose words would not reach the model, `splitting` keeps the splits apart, and
+`sources` turns them into batches.
 """
 
 import dataclasses
@@ -11,11 +12,11 @@ from ml_collections import ConfigDict
 from core.data import Data, Screen, history
 from core.errors import UserError
 from projects.simrec import configs, text
-from projects.simrec.data import checking, releases, splitting, synthetic, table
+from projects.simrec.data import checking, phrases, releases, splitting, synthetic, table
 from projects.simrec.data.referents import Annotations, Splits
 from projects.simrec.data.sources import Listing, Objects, Scenes, SourceOptions
 from projects.simrec.pretrained import Networks
-from projects.simrec.spec import GroundingSpec
+from projects.simrec.spec import GroundingSpec, Reading
 
 __all__ = ["default_spec", "load", "scan_vocabulary"]
 
@@ -36,11 +37,11 @@ def _read_annotations(config: ConfigDict, screen: Screen) -> Annotations:
     return releases.read(releases.find_root(config), options, screen)
 
 
-def _vocabulary(splits: Splits, min_count: int, expected_size: int | None) -> list[str]:
+def _vocabulary(splits: Splits, min_count: int, expected_size: int | None, reading: Reading) -> list[str]:
     """The words of all splits, in their order. Weights that store no words give the `expected_size`."""
     sentences = [sentence for split in splits.values() for x in split for sentence in x.sentences]
     trained_on = [sentence for x in splits.get("train", []) for sentence in x.sentences]
-    vocabulary = text.build_vocabulary(sentences, trained_on, min_count)
+    vocabulary = text.build_vocabulary(sentences, trained_on, min_count, reading)
     if expected_size is not None and expected_size != len(vocabulary):
         raise UserError(
             f"The weights have {expected_size} word vectors but no words, and this data has "
@@ -55,7 +56,22 @@ def scan_vocabulary(config: ConfigDict, words: int) -> list[str]:
         raise UserError(
             "These weights have no vocabulary. Set data.root to the data that they were trained on."
         )
-    return _vocabulary(_read_annotations(config, Screen(config)).splits, config.text.min_count, words)
+    splits = _read_annotations(config, Screen(config)).splits
+    return _vocabulary(splits, config.text.min_count, words, "upstream")
+
+
+def _reading(config: ConfigDict, saved: GroundingSpec) -> Reading:
+    """A run keeps its own. So do upstream's checkpoints, whose words are known only by their numbers."""
+    past = history.current()
+    earlier = saved or past.spec
+    if "words" in earlier:
+        has_only_numbers = not (config.text.encoder or "vocabulary" in earlier or "backbones" in earlier)
+        if has_only_numbers or not past.is_initial:
+            return earlier.get("reading", "upstream")
+    if config.text.encoder:
+        return "typed"
+    # Vectors that were made elsewhere are those of whole words.
+    return "words" if config.text.vectors or config.text.freeze_embedding else "characters"
 
 
 def _text_spec(config: ConfigDict, given: Splits, listed: Splits, saved: GroundingSpec) -> GroundingSpec:
@@ -65,11 +81,14 @@ def _text_spec(config: ConfigDict, given: Splits, listed: Splits, saved: Groundi
     checkpoints and earlier releases' runs numbered them in the splits as they are `given`.
     """
     spec = Networks.from_config(config, saved).spec
+    spec["reading"] = _reading(config, saved)
     if config.text.encoder:
         return spec
     is_as_given = "words" in saved or config.model.transposed_garan or history.current().is_legacy
     splits = given if is_as_given else listed
-    vocabulary = saved.get("vocabulary") or _vocabulary(splits, config.text.min_count, saved.get("words"))
+    vocabulary = saved.get("vocabulary") or _vocabulary(
+        splits, config.text.min_count, saved.get("words"), spec["reading"]
+    )
     return spec | {"vocabulary": vocabulary}
 
 
@@ -95,6 +114,10 @@ def load(config: ConfigDict, spec: GroundingSpec | None = None) -> Data:
 
     every = [referent for source in sources.values() for referent in source.referents]
     checking.check_readings(annotations, every, config, is_benchmark=screen.benchmark)
+    if config.augment.flip and config.text.encoder and spec is None:
+        phrases.check_sides(used.get("train", []), tokenizer)
+    if not (screen.benchmark or annotations.generated):
+        phrases.check(listed, tokenizer, config, is_training=spec is None)
     too_long = [referent.origin for referent in every if any(map(tokenizer.truncates, referent.sentences))]
     screen.pass_over("expressions' last words", too_long, "text.max_tokens says how many are read.")
     data = screen.data(sources, new_spec, annotations.generated)
