@@ -10,7 +10,7 @@ setup: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[heic,onnx,parquet,transformers,wandb,mlflow,dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[faces,heic,onnx,parquet,transformers,wandb,mlflow,dev]'
 	touch $@
 
 demo: setup

@@ -197,7 +197,8 @@ class Task:
         evaluate: (runner, data, split name) → an `Evaluation`, or a mapping for `Evaluation.of`.
         best: Which validation metrics to keep the best weights for.
         predict: (runner, input path or None, the project's own flags) → one JSON object per input. If
-            the flags have "embed", each should have an "embedding", a list of numbers.
+            the flags have "embed", each should have an "embedding", a list of numbers. Their "weights"
+            says where the runner's weights came from.
         export: The graph for --mode=export.
         example_loss: (module, batch as read for evaluation) → each example's own loss [B], for an audit.
         show: A batch as read for evaluation → a picture and caption for each example.

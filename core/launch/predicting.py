@@ -71,7 +71,8 @@ def predict_and_print(job: Job) -> None:
     path = opened_input(job, user_path(request.input)) if request.input else None
     as_table = request.output.lower().endswith(".csv")
     embed = request.embed or bool(request.output and not as_table)
-    rows = predictions(task, make_runner(job, task, tensors), path, request.predict_flags, embed=embed)
+    flags = {"weights": weights.origin, **request.predict_flags}
+    rows = predictions(task, make_runner(job, task, tensors), path, flags, embed=embed)
     if request.output and distributed.is_main():
         saving = saving_csv if as_table else saving_embeddings
         rows = saving(rows, user_path(request.output))

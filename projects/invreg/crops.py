@@ -1,21 +1,28 @@
-"""Turns a decoded image into the square crop that the backbone takes.
+"""Turns an image file into the square crops that the backbone takes.
 
-Faces are expected to be aligned already. The exception is RFW, which is released as loose photographs with
-five landmarks each: those are aligned here, as InsightFace aligns its own sets.
+A photograph's faces are aligned as InsightFace aligns its own sets, by five landmarks. Those come from RFW's
+lists, or from `data.detector`.
 """
 
-import contextlib
+import dataclasses
+import functools
+import hashlib
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import torch
+from ml_collections import ConfigDict
 from torch import Tensor
 from torch.nn.functional import grid_sample, interpolate
 
-from core.data.images import decode_image, image_size
-from core.errors import CorruptFile
-from third_party import insightface
+from core.data import Content
+from core.data.cache import cached_arrays
+from core.data.images import decode_image
+from core.data.packed import origin, read_bytes
+from core.errors import UserError
+from third_party import insightface, yunet
 from third_party.lfw import rfw
 
 _log = logging.getLogger(__name__)
@@ -23,35 +30,116 @@ _LARGEST_CROP = 224
 """Aligned crops have at most this side, as CALFW's do. LFW's photographs have 250, and RFW's 400."""
 
 
-def read_face(file: Path, size: int) -> Tensor:
-    """An image file's face, as uint8 [3, size, size]."""
-    image = decode_image(file)
-    if min(image.shape[1:]) > _LARGEST_CROP:
-        landmarks = rfw.landmarks_of(file)
-        if landmarks is not None:
-            image = aligned(image, landmarks)
-    return fitted(image, size)
+@dataclasses.dataclass
+class Cropper:
+    """Reads faces, in the same way for training, evaluation and prediction.
+
+    Its methods take an image's file or its bytes, and what to call it in errors.
+
+    Attributes:
+        size: The side of a crop, in pixels.
+        takes_any: Whether every image counts as a crop. Otherwise a photograph needs landmarks.
+        is_legacy: Whether a photograph is only warned of, as it was for the runs of earlier releases.
+        detector: YuNet's weights.
+        version: A hash of those, or "" without any.
+    """
+
+    size: int
+    takes_any: bool = False
+    is_legacy: bool = False
+    detector: Path | None = None
+    version: str = ""
+    cache_dir: str = ""
+
+    @staticmethod
+    def of(options: ConfigDict, is_legacy: bool = False) -> "Cropper":
+        """The one that a config's `data` asks for."""
+        cropper = Cropper(
+            options.image_size, options.detector == "none", is_legacy, cache_dir=options.cache_dir
+        )
+        if options.detector in ("", "none"):
+            return cropper
+        weights = yunet.locate(options.detector)
+        version = hashlib.sha256(weights.read_bytes()).hexdigest()[:16]
+        return dataclasses.replace(cropper, detector=weights, version=version)
+
+    def crop(self, file: Path | bytes, name: str = "") -> Tensor:
+        """The most prominent face, as uint8 [3, size, size]."""
+        crops, _ = self.faces(file, name)
+        if not crops:
+            raise UserError(f"data.detector finds no face in {_called(file, name)}.")
+        return crops[0]
+
+    def faces(self, file: Path | bytes, name: str = "") -> tuple[list[Tensor], np.ndarray]:
+        """All n faces, the most prominent first: uint8 [3, size, size], and their boxes [n, 4] in pixels."""
+        is_listed = isinstance(file, Path) and rfw.landmark_file(file) is not None
+        if self.detector and not is_listed:
+            digest = hashlib.sha256(file if isinstance(file, bytes) else read_bytes(file)).hexdigest()
+            entry = f"faces-{self.version}-{self.size}/{digest[:3]}/{digest[3:32]}"
+            found = cached_arrays(self.cache_dir, entry, [], functools.partial(self._detected, file, name))
+            return list(torch.from_numpy(np.array(found["crops"]))), np.array(found["boxes"])
+        image = decode_image(file, name=name, squeeze=self.is_legacy)
+        _, height, width = image.shape
+        if isinstance(file, Path) and is_listed and min(height, width) > _LARGEST_CROP:
+            image = aligned(image, rfw.landmarks_of(file))
+        elif not (self.takes_any or self._may_be_crop(height, width)):
+            self._refuse(f"{_called(file, name)} is {width}×{height}")
+        return [fitted(image, self.size)], np.array([[0, 0, width, height]])
+
+    def contents(self) -> list[Content]:
+        """What it adds to a run's fingerprint."""
+        return [self.version.encode()] if self.detector else []
+
+    def _refuse(self, finding: str) -> None:
+        message = (
+            f"{finding}, so it seems to be a photograph and not an aligned face.\n"
+            "To find and align its faces, set data.detector to YuNet's weights, as a path or hf:<repo>. "
+            f"{yunet.WHERE_PUBLISHED}\nIf the images are aligned, set data.detector=none."
+        )
+        if not self.is_legacy:
+            raise UserError(message)
+        _log.warning("This run only resizes images, as it always has. %s", message)
+        self.takes_any = True  # One warning is enough.
+
+    def _may_be_crop(self, height: int, width: int) -> bool:
+        """Crops are square, but for small ones such as SphereFace's 96×112."""
+        largest = _LARGEST_CROP if height == width else insightface.TEMPLATE_SIZE
+        return max(height, width) <= max(largest, self.size)
+
+    def _detected(self, file: Path | bytes, name: str) -> Iterator[dict[str, np.ndarray]]:
+        """The "crops" and "boxes" for the cache. An image of exactly a crop's size is one already."""
+        assert self.detector
+        image = decode_image(file, name=name)
+        _, height, width = image.shape
+        if height == width and width in (self.size, insightface.TEMPLATE_SIZE):
+            crops, boxes = [image], np.array([[[0, 0], [width, height]]])
+        else:
+            faces = yunet.detect(self.detector, image.permute(1, 2, 0).numpy())
+            faces = faces[np.argsort(-prominence(faces[:, :2], width, height), kind="stable")]
+            crops = [aligned(*_reduced(image, face[2:])) for face in faces]
+            boxes = faces[:, :2].clip(0, (width, height))
+        pixels = np.array([fitted(crop, self.size).numpy() for crop in crops], np.uint8)
+        yield {"crops": pixels.reshape(-1, 3, self.size, self.size), "boxes": boxes.reshape(-1, 4)}
 
 
-def warn_of_photograph(file: Path | bytes, size: int) -> None:
-    """Says so if a file is too large to be an aligned crop, and whether landmarks will align it."""
-    if not isinstance(file, Path):
-        return
-    with contextlib.suppress(CorruptFile):  # Whoever reads the file reports that.
-        height, width = image_size(file)
-        if min(height, width) <= _LARGEST_CROP:
-            return
-        landmark_file = rfw.landmark_file(file)
-        if landmark_file is not None:
-            _log.info("Aligning faces by the landmarks in %s.", landmark_file)
-        elif min(height, width) > size:
-            _log.warning(
-                "%s is %d×%d, so it may be a photograph rather than an aligned face. "
-                "It is only resized to data.image_size: detect and align the faces first.",
-                file,
-                width,
-                height,
-            )
+def _called(file: Path | bytes, name: str) -> str:
+    return origin(file) if isinstance(file, Path) else name
+
+
+def prominence(boxes: np.ndarray, width: int, height: int) -> np.ndarray:
+    """The size of each box [n, 2, 2], times a factor that falls from 1 in the middle to 0 in a corner."""
+    middle = np.array([width, height]) / 2
+    distances = np.linalg.norm(boxes.mean(1) - middle, axis=1) / np.linalg.norm(middle)
+    return np.linalg.norm(boxes[:, 1] - boxes[:, 0], axis=1) * (1 - distances)
+
+
+def _reduced(image: Tensor, landmarks: np.ndarray) -> tuple[Tensor, np.ndarray]:
+    """Averages blocks of pixels until the face is near the template's size, since `aligned` only samples."""
+    from PIL import Image
+
+    factor = max(1, round(landmarks.std(0).sum() / np.std(insightface.TEMPLATE, 0).sum()))
+    pixels = np.array(Image.fromarray(image.permute(1, 2, 0).numpy()).reduce(factor))
+    return torch.from_numpy(pixels).permute(2, 0, 1), (landmarks + 0.5) / factor - 0.5
 
 
 def fitted(image: Tensor, size: int) -> Tensor:

@@ -1,5 +1,6 @@
 """Builds the splits and the spec from the config: labelled faces to train on, and pairs to verify."""
 
+import contextlib
 import dataclasses
 import functools
 import glob
@@ -13,11 +14,11 @@ from ml_collections import ConfigDict
 from core.data import Data, Screen, Source, history, identity, limit, open_root
 from core.data.folders import files_in, numbered
 from core.data.images import IMAGE_SUFFIXES
-from core.errors import UserError
+from core.errors import CorruptFile, UserError
 from core.paths import user_path
 from projects.invreg import configs, groups, held_out, layout, migrations, overlap, pairs, synthetic
-from projects.invreg.crops import warn_of_photograph
-from projects.invreg.faces import Faces, Files, PairedFaces, PairList, PairLists, person
+from projects.invreg.crops import Cropper
+from projects.invreg.faces import Faces, Files, Packed, PairedFaces, PairList, PairLists, person
 from projects.invreg.identities import People, read_people
 from projects.invreg.records import read_records
 from projects.invreg.spec import FaceSpec, roster_hash
@@ -27,9 +28,11 @@ _log = logging.getLogger(__name__)
 _LAYOUT = f"""\
   FOLDER/train.rec (and train.idx), or FOLDER/[train/ or images/]<identity>/*.jpg
   FOLDER/<name>.bin or <name>.txt, for each name in data.val_pairs and data.test_pairs
-with every face aligned. {layout.OTHER_LAYOUTS}"""
+with every face aligned, unless data.detector is set.
+{layout.OTHER_LAYOUTS}"""
 _MS1MV2 = FaceSpec(identities=85_742, examples=5_822_653)
 _SCORED_SPLITS = ("val", "test")
+_TRIED_IMAGES = 1000
 
 
 def default_spec(config: ConfigDict) -> FaceSpec:
@@ -60,6 +63,7 @@ class _Loader:
         self.options = options = configs.table_options(config)
         self.screen = Screen(config)
         self.past = history.current()
+        self.cropper = Cropper.of(options, self.past.is_legacy)
         self.divided = migrations.divided if self.past.is_legacy else held_out.divided
         self.is_synthetic = options.synthetic_identities > 0 and not options.root
         if self.is_synthetic:
@@ -76,28 +80,27 @@ class _Loader:
         options = self.options
         people: dict[str, People] = {}
         if self.has_records:
-            store, labels = read_records(self.record_file, options, self.screen)
+            store, labels = read_records(self.record_file, options, self.cropper, self.screen)
             image_counts = np.bincount(labels)
             roster = roster_hash(image_counts.tobytes())
             names = numbered(len(image_counts))
             # Number 7 of another record file, or a folder of that name, is someone else.
-            faces = Faces(store, labels, options.image_size, [f"{roster}:{name}" for name in names])
+            faces = Faces(store, labels, self.cropper, [f"{roster}:{name}" for name in names])
         else:
             people = self._read_people()
             if "train" not in people:
                 raise UserError(f"{self.root} has no training faces. Lay it out as\n{_LAYOUT}")
             if options.holdout and len(people) == 1 and not self.pair_files:
                 people = self.divided(people["train"], self.config)
-            faces = people["train"].source(options.image_size)
+            faces = people["train"].source(self.cropper)
             names, roster = people["train"].names, people["train"].roster()
         if len(np.unique(faces.labels)) < 2:
             raise UserError(f"{self.root} has faces of fewer than two people. Lay it out as\n{_LAYOUT}")
-        warn_of_photograph(faces.store.fetch(0), options.image_size)
         self._report_unused(people)
 
         splits = self._splits(faces, people)
         spec = self._spec(names[: faces.labels.max() + 1], roster, examples=len(splits["train"]))
-        listed = {split: found.source(options.image_size) for split, found in people.items()}
+        listed = {split: found.source(self.cropper) for split, found in people.items()}
         return dataclasses.replace(self._data(splits, spec), listed=listed)
 
     def for_scoring(self, spec: FaceSpec) -> Data:
@@ -121,10 +124,20 @@ class _Loader:
         for split, by_group in pair_lists.items():
             kept = {group: pairs.limited(pair_list, options.limit) for group, pair_list in by_group.items()}
             for group, pair_list in kept.items():
-                warn_of_photograph(pair_list.store.fetch(pair_list.pairs[0, 0]), options.image_size)
                 _log_pairs(split, group, pair_list)
-            splits[split] = PairedFaces(kept, options.image_size)
+            splits[split] = PairedFaces(kept, self.cropper, self._scored_groups(kept))
+        if not (self.is_synthetic or self.cropper.detector):
+            for source in splits.values():
+                _try_reading(source)
         return splits
+
+    def _scored_groups(self, by_group: dict[str, PairList]) -> dict[str, str]:
+        """The group of each scored person whom `data.groups` knows."""
+        names = list({name for x in by_group.values() if x.shown is not None for name in x.shown})
+        if self.options.groups == "folders":
+            return groups.of_folders(names)
+        tables = self._group_tables()
+        return groups.of_table(tables[0], names, self.options.encoding) if tables else {}
 
     def _report_unused(self, people: dict[str, People]) -> None:
         if self.pair_files:
@@ -156,7 +169,12 @@ class _Loader:
         for split, files in self.pair_files.items():
             for group, path in files.items():
                 opened = pairs.open_pairs(path, self.options, self.root, self.options[f"{split}_folds"])
-                pair_lists[split][group] = pairs.scorable(opened, path, self.screen)
+                if self.is_synthetic and path.parent == self.root and isinstance(opened.store, Packed):
+                    shown = synthetic.shown(
+                        self.options.synthetic_identities, group.removeprefix("synthetic_")
+                    )
+                    opened = opened._replace(shown=shown[opened.store.numbers].astype(str))
+                pair_lists[split][group] = pairs.scorable(opened, path, self.cropper, self.screen)
         return pair_lists
 
     # People, and the pairs that are made from them.
@@ -173,7 +191,7 @@ class _Loader:
             return {
                 split: migrations.read_people(x, options, self.screen, wanted) for split, x in folders.items()
             }
-        people = read_people(options, self.root, self._read_otherwise(), self.screen)
+        people = read_people(options, self.root, self._read_otherwise(), self.cropper, self.screen)
         if wanted is not None and "train" in people:
             is_outside = np.array([person(name) not in wanted for name in people["train"].names], bool)
             people["train"] = people["train"].without(
@@ -232,6 +250,8 @@ class _Loader:
 
     def _spec(self, names: Sequence[str], roster: str, examples: int) -> FaceSpec:
         spec = FaceSpec(identities=len(names), examples=examples, roster=roster)
+        if not self.past.is_legacy:
+            spec["refuses_photographs"] = True
         known = self._known_groups(names)
         if known is not None:
             spec["groups"] = groups.encode(known)
@@ -260,6 +280,13 @@ class _Loader:
     def _group_tables(self) -> list[Path]:
         candidates = [folder / user_path(self.options.groups) for folder in (Path(), *self.chain)]
         return [path for path in candidates if path.is_file()]
+
+
+def _try_reading(source: Source) -> None:
+    """Photographs are refused when they are read, and that is better now than in the middle of training."""
+    for index in np.unique(np.linspace(0, len(source) - 1, _TRIED_IMAGES, dtype=np.int64)):
+        with contextlib.suppress(CorruptFile):  # Whoever needs the file reports that.
+            source.read(index[None], None)
 
 
 def _log_pairs(split: str, group: str, pair_list: PairList) -> None:

@@ -1,9 +1,11 @@
 """Sources of faces, from files, RecordIO or packed bytes. None has a Python object for each image."""
 
+import contextlib
 import dataclasses
 import hashlib
+import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeAlias
 
@@ -11,14 +13,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from core.data import Batch, Content, Draw, identity
+from core.data import Batch, Content, Draw, Screen, identity
+from core.data.cache import cached_arrays
 from core.data.folders import FileList, composed
 from core.data.images import decode_image
 from core.data.packed import origin
-from projects.invreg.crops import fitted, read_face
+from core.errors import CorruptFile
+from projects.invreg.crops import Cropper
 from third_party import recordio
 from third_party.lfw import rfw
 
+_log = logging.getLogger(__name__)
+FACELESS = "photographs without a face"
 UNKNOWN = -1
 """In `PairList.same`, for a pair that its file does not label."""
 
@@ -146,11 +152,30 @@ def decode_face(store: Store, index: int) -> Tensor:
     return decode_image(encoded, name=store.name(index))
 
 
-def _crop(store: Store, index: int, size: int) -> Tensor:
-    """uint8 [3, size, size]. A file is read exactly as --mode=predict reads it."""
-    if isinstance(store, Files):
-        return read_face(store.fetch(index), size)
-    return fitted(decode_face(store, index), size)
+def _crop(store: Store, index: int, cropper: Cropper) -> Tensor:
+    return cropper.crop(store.fetch(index), store.name(index))
+
+
+def with_face(store: Store, cropper: Cropper, screen: Screen) -> np.ndarray:
+    """A mask [N] of the images that show a face. The screen is told of those with none or several."""
+    if not cropper.detector or not len(store):
+        return np.ones(len(store), bool)
+
+    def count_faces() -> Iterator[dict[str, np.ndarray]]:
+        _log.info("Looking for the faces in %s images, once.", f"{len(store):,}")
+        counts = np.ones(len(store), np.int32)
+        for index in range(len(store)):
+            with contextlib.suppress(CorruptFile):  # Whoever reads the file reports that.
+                counts[index] = len(cropper.faces(store.fetch(index))[0])
+        yield {"counts": counts}
+
+    digest = hashlib.sha256(store.hashes(cropper.cache_dir).tobytes()).hexdigest()[:32]
+    entry = f"face-counts-{cropper.version}-{cropper.size}-{digest}"
+    counts = np.array(cached_arrays(cropper.cache_dir, entry, [], count_faces)["counts"])
+    screen.pass_over(FACELESS, map(store.name, np.flatnonzero(counts == 0).tolist()))
+    several = map(store.name, np.flatnonzero(counts > 1).tolist())
+    screen.pass_over("photographs' further faces, beside the most prominent one", several)
+    return counts > 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -163,14 +188,14 @@ class Faces:
 
     store: Store
     labels: np.ndarray
-    size: int
+    cropper: Cropper
     names: Sequence[str] = ()
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
-        images = torch.stack([_crop(self.store, index, self.size) for index in indices])
+        images = torch.stack([_crop(self.store, index, self.cropper) for index in indices])
         return {"image": images, "label": torch.from_numpy(self.labels[indices].astype(np.int64))}
 
     def name(self, index: int) -> str:
@@ -186,7 +211,7 @@ class Faces:
         return hashlib.sha256(self.store.identity() + self.labels.tobytes()).digest()
 
     def contents(self) -> list[Content]:
-        return [self.identity(), self.store.encoded()]
+        return [self.identity(), self.store.encoded(), *self.cropper.contents()]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -210,12 +235,14 @@ class PairList(NamedTuple):
         pairs: [n, 2], as numbers in the store.
         same: [n], 1 for a genuine pair, 0 for an impostor pair, or `UNKNOWN`.
         people: Whom the pairs show, each as a `person`. It is empty if their file does not tell.
+        shown: [N], the name of the person in each of the store's images, or None if that is not known.
     """
 
     store: Store
     pairs: np.ndarray
     same: np.ndarray
     people: frozenset[str] = frozenset()
+    shown: np.ndarray | None = None
 
     def where(self, kept: np.ndarray) -> "PairList":
         """The pairs that a mask [n], or their indices, select."""
@@ -233,16 +260,22 @@ class PairedFaces:
 
     Attributes:
         pairs: For each group, its pairs [n, 2] as indices into this source, and their `PairList.same` [n].
+        people: For each group that names them, its images' indices [m], and whom those show [m].
     """
 
-    def __init__(self, lists: Mapping[str, PairList], size: int) -> None:
+    def __init__(self, lists: Mapping[str, PairList], cropper: Cropper, known: Mapping[str, str]) -> None:
+        """`known` has people's groups by their names. Several lists are groups themselves."""
         self.pairs: dict[str, tuple[np.ndarray, np.ndarray]] = {}
-        self._size = size
+        self.people: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        self._known = known
+        self._cropper = cropper
         self._stores = [pair_list.store for pair_list in lists.values()]
         self._locations = np.empty((0, 2), np.int64)  # Each image's store, and its number in that.
         for store_number, (group, pair_list) in enumerate(lists.items()):
             used, renumbered = np.unique(pair_list.pairs, return_inverse=True)
             self.pairs[group] = (renumbered.reshape(-1, 2) + len(self._locations), pair_list.same)
+            if pair_list.shown is not None:
+                self.people[group] = (np.arange(len(used)) + len(self._locations), pair_list.shown[used])
             locations = np.stack([np.full_like(used, store_number), used], 1)
             self._locations = np.concatenate([self._locations, locations])
 
@@ -251,12 +284,19 @@ class PairedFaces:
 
     def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
         locations = self._locations[indices]
-        images = [_crop(self._stores[store], number, self._size) for store, number in locations]
+        images = [_crop(self._stores[store], number, self._cropper) for store, number in locations]
         return {"image": torch.stack(images)}
 
     def name(self, index: int) -> str:
         store, number = self._locations[index]
         return self._stores[store].name(number)
+
+    def image_groups(self) -> np.ndarray:
+        """The group [N] of each image whose person is named, or ""."""
+        groups = np.full(len(self), "", object)
+        for group, (rows, names) in self.people.items():
+            groups[rows] = group if len(self.pairs) > 1 else [self._known.get(name, "") for name in names]
+        return groups
 
     def identity(self) -> bytes:
         digest = hashlib.sha256()
@@ -273,4 +313,4 @@ class PairedFaces:
             landmark_file = rfw.landmark_file(store.fetch(0)) if isinstance(store, Files) else None
             if landmark_file is not None:
                 contents.append(landmark_file)
-        return contents
+        return contents + self._cropper.contents()

@@ -38,15 +38,20 @@ def known_groups(spec: Spec) -> np.ndarray | None:
     return None if text is None else decode(text)
 
 
+def of_folders(names: Sequence[str]) -> dict[str, str]:
+    """The groups of those identities whose folders are named <group>/<identity>."""
+    return {name: name.rpartition("/")[0] for name in names if "/" in name}
+
+
 def from_folders(names: Sequence[str]) -> np.ndarray:
-    """The groups [C] of identities whose folders are named <group>/<identity>."""
+    """The same as numbers [C], where every identity must have a group."""
     if not all("/" in name for name in names):
         raise UserError("data.groups=folders takes <group>/<identity>/, with data.label_level=2.")
     return _numbered([name.rpartition("/")[0] for name in names])
 
 
-def from_table(path: Path, names: Sequence[str], encoding: str) -> np.ndarray:
-    """The groups [C] that a table with the columns identity and group gives to these identities."""
+def of_table(path: Path, names: Sequence[str], encoding: str) -> dict[str, str]:
+    """The groups of those identities that a table with the columns identity and group lists."""
     table = tables.read_table(path, ["identity"], encoding)
     listed: dict[str, str] = {}
     for row, (name, group) in enumerate(zip(table.column("identity"), table.column("group"), strict=True)):
@@ -54,18 +59,19 @@ def from_table(path: Path, names: Sequence[str], encoding: str) -> np.ndarray:
             raise UserError(f"{table.where(row, 'identity' if name is None else 'group')} is empty.")
         if listed.setdefault(composed(str(name)), str(group)) != str(group):
             raise UserError(f"{table.where(row, 'group')}: {name} is in another group further up.")
+    found = {
+        name: listed.get(composed(name), listed.get(composed(name).rpartition("/")[2])) for name in names
+    }
+    return {name: group for name, group in found.items() if group is not None}
 
-    found = []
-    missing = []
-    for name in map(composed, names):
-        entry = name if name in listed else name.rpartition("/")[2]
-        if entry in listed:
-            found.append(listed[entry])
-        else:
-            missing.append(name)
+
+def from_table(path: Path, names: Sequence[str], encoding: str) -> np.ndarray:
+    """The same as numbers [C], where every identity must have a group."""
+    found = of_table(path, names, encoding)
+    missing = [name for name in names if name not in found]
     if missing:
         raise UserError(f"{path} has no group for the identities {abridge(missing)}.")
-    return _numbered(found)
+    return _numbered([found[name] for name in names])
 
 
 def _numbered(group_names: Sequence[str]) -> np.ndarray:

@@ -36,7 +36,7 @@ def divided(people: People, config: ConfigDict) -> dict[str, People]:
         _log.warning("%d identities are too few to hold some out.", len(counts))
         return {"train": people}
     hashes = identity.of_files(people.files, config.data.cache_dir)
-    names = people.source(config.data.image_size).groups()
+    names = np.array([person(name) for name in people.names], object)[people.labels]
     is_held = held_out(Holdout(config.data.holdout), len(hashes), hashes, groups=names)
     for _ in range(_MOST_ADDED):
         if not _allow_pairs(np.bincount(people.labels[is_held])):
@@ -61,7 +61,8 @@ def make_pairs(people: People) -> PairList | None:
     impostors = np.stack([genuine[:, 0], _strangers(people.labels, genuine[:, 0])], 1)
     in_turn = np.stack([genuine, impostors], 1).reshape(-1, 2)
     same = np.tile(np.array([1, 0], np.int8), len(genuine))
-    return PairList(Files(people.files), in_turn, same, frozenset(map(person, people.names)))
+    shown = np.array(people.names, object)[people.labels]
+    return PairList(Files(people.files), in_turn, same, frozenset(map(person, people.names)), shown)
 
 
 def _genuine_pairs(labels: np.ndarray) -> np.ndarray:

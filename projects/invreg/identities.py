@@ -13,7 +13,8 @@ from core.data.folders import FileList
 from core.data.images import IMAGE_SUFFIXES, decode_image
 from core.datasets import Manifest, read_manifest
 from core.errors import UserError, abridge
-from projects.invreg.faces import FaceFiles, Files, person
+from projects.invreg.crops import Cropper
+from projects.invreg.faces import FaceFiles, Files, person, with_face
 from projects.invreg.layout import pointing_to_scripts
 from projects.invreg.spec import roster_hash
 
@@ -52,12 +53,14 @@ class People(NamedTuple):
         """The spec's hash of who they are."""
         return roster_hash(repr(self.names).encode())
 
-    def source(self, size: int) -> FaceFiles:
-        """Their faces, at this side in pixels."""
-        return FaceFiles(Files(self.files), self.labels, size, self.names)
+    def source(self, cropper: Cropper) -> FaceFiles:
+        """Their faces."""
+        return FaceFiles(Files(self.files), self.labels, cropper, self.names)
 
 
-def read_people(options: ConfigDict, root: Path, ignore: Sequence[str], screen: Screen) -> dict[str, People]:
+def read_people(
+    options: ConfigDict, root: Path, ignore: Sequence[str], cropper: Cropper, screen: Screen
+) -> dict[str, People]:
     """The people of each split that the data names. Without any, all are in "train".
 
     Args:
@@ -69,6 +72,7 @@ def read_people(options: ConfigDict, root: Path, ignore: Sequence[str], screen: 
     screen.pass_over("images without an identity", manifest.files.where(manifest.labels < 0).paths())
     manifest = manifest.where(manifest.labels >= 0)
     manifest = manifest.where(screen.files("images", manifest.files, decode_image))
+    manifest = manifest.where(with_face(Files(manifest.files), cropper, screen))
     by_split = {}
     for split, part in manifest.by_split().items():
         people = _with_namesakes_settled(part, options)

@@ -1,6 +1,8 @@
 """Embeddings of faces, and what evaluation, prediction and export make of them."""
 
+import dataclasses
 import functools
+import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -11,18 +13,21 @@ from ml_collections import ConfigDict
 from torch import Tensor
 
 from core import rng
-from core.data import Batch, Data
-from core.data.folders import input_list
+from core.data import Batch, Data, Screen, read_each
+from core.data.folders import FileList, input_list
 from core.data.images import IMAGE_SUFFIXES
-from core.inference import PredictionRow, Runner, predict_files
+from core.data.packed import origin
+from core.errors import UserError, abridge
+from core.inference import PredictionRow, Runner, shared_out
 from core.paths import user_path
 from core.task import Evaluation, Export
-from projects.invreg import figures
-from projects.invreg.crops import read_face, warn_of_photograph
-from projects.invreg.faces import UNKNOWN, Faces, PairedFaces, PairList
+from projects.invreg import figures, gallery, identification
+from projects.invreg.crops import Cropper
+from projects.invreg.faces import FACELESS, UNKNOWN, PairedFaces, with_face
 from projects.invreg.pairs import open_pairs
 from projects.invreg.verification import Trials, score_groups, unit_embeddings
 
+_log = logging.getLogger(__name__)
 _PAIRS_AT_ONCE = 2048
 _PIXEL_MIDPOINT = 127.5
 _EMBEDDING_DECIMALS = 7
@@ -77,50 +82,101 @@ def score(views: np.ndarray, groups: Groups, far: float) -> Mapping[str, float |
     return _verify(views.sum(1), np.linalg.norm(views, axis=2).mean(1), groups, far).metrics
 
 
-def evaluate(far: float, runner: Runner, data: Data, split: str) -> Evaluation:
-    """Verifies a split's pairs, with the true accept rate taken at the false accept rate `far`."""
+def evaluate(far: float, fpir: float, runner: Runner, data: Data, split: str) -> Evaluation:
+    """Verifies a split's pairs at the false accept rate `far`, and identifies its people at `fpir`."""
     source = data.splits[split]
     assert isinstance(source, PairedFaces)
     embedded = runner.collect(_summed_views, source, everywhere=False)
     if not embedded:  # Only rank 0 gets them.
         return Evaluation({})
-    return _verify(embedded["sum"].numpy(), embedded["norm"].numpy(), source.pairs, far)
+    sums = embedded["sum"].numpy()
+    verified = _verify(sums, embedded["norm"].numpy(), source.pairs, far)
+    searches = [identification.search(sums, rows, names) for rows, names in source.people.values()]
+    identified = identification.score_searches([x for x in searches if x], source.image_groups(), fpir)
+    return dataclasses.replace(verified, metrics={**verified.metrics, **identified})
 
 
 def predict(
-    config: ConfigDict, runner: Runner, path: Path | None, flags: Mapping[str, str]
+    config: ConfigDict, is_legacy: bool, runner: Runner, path: Path | None, flags: Mapping[str, str]
 ) -> Iterator[PredictionRow]:
-    """Each face's unit "embedding" or, with --pairs, each pair's cosine "score" and squared "distance"."""
-    image_size = config.data.image_size
+    """A row for each face or, with --pairs, each pair's cosine "score" and squared "distance".
+
+    A face has its unit "embedding", a "box" with a detector, and an "identity" and "score" with --gallery.
+    """
+    if flags.get("gallery") and flags.get("pairs"):
+        raise UserError("--gallery names the faces of --input, so it does not go with --pairs.")
+    if flags.get("threshold") and not flags.get("gallery"):
+        raise UserError("--threshold is for --gallery.")
+    cropper = Cropper.of(config.data, is_legacy and not flags.get("gallery"))
     if flags.get("pairs"):
-        pair_file = user_path(flags["pairs"])
-        pair_list = open_pairs(pair_file, config.data, images=path)
-        return _score_pairs(runner, pair_file, pair_list, image_size)
+        return _score_pairs(config, cropper, runner, user_path(flags["pairs"]), path)
     files = input_list(path, IMAGE_SUFFIXES)
-    warn_of_photograph(files[0], image_size)
-    return predict_files(config, runner, files, functools.partial(read_face, size=image_size), _describe)
+    enrolled = None
+    if flags.get("gallery"):
+        threshold = gallery.threshold_of(flags)
+        enrolled = gallery.enrol(config, runner, user_path(flags["gallery"]), threshold, _units)
+    return _describe_faces(config, cropper, runner, files, enrolled)
 
 
-def _describe(model: Any, images: Tensor) -> list[PredictionRow]:
-    units = unit_embeddings(_embed_views(model, images).cpu().numpy())
-    return [{"embedding": unit} for unit in units.round(_EMBEDDING_DECIMALS).tolist()]
+def _units(model: Any, images: Tensor) -> np.ndarray:
+    return unit_embeddings(_embed_views(model, images).cpu().numpy())
 
 
-def _score_pairs(runner: Runner, file: Path, pair_list: PairList, image_size: int) -> Iterator[PredictionRow]:
-    store, pairs, same, _ = pair_list
-    warn_of_photograph(store.fetch(0), image_size)
-    faces = Faces(store, np.zeros(len(store)), image_size)
+def _describe_faces(
+    config: ConfigDict, cropper: Cropper, runner: Runner, files: FileList, enrolled: gallery.Gallery | None
+) -> Iterator[PredictionRow]:
+
+    def describe(chunk: list[Path]) -> list[tuple[str, list[PredictionRow]]]:
+        by_file, crops = [], []
+        for file, (faces, boxes) in read_each(config, chunk, cropper.faces):
+            located = [{"box": box} if cropper.detector else {} for box in boxes.round(1).tolist()]
+            by_file.append((origin(file), located))
+            crops += faces
+        if crops:
+            batches = torch.stack(crops).split(runner.batch_size)
+            units = np.concatenate([runner(_units, batch.to(runner.device)) for batch in batches])
+            matches = enrolled.identify(units) if enrolled else [{}] * len(units)
+            rows = (row for _, rows in by_file for row in rows)
+            for row, match, unit in zip(
+                rows, matches, units.round(_EMBEDDING_DECIMALS).tolist(), strict=True
+            ):
+                row.update(match, embedding=unit)
+        return by_file
+
+    faceless: list[str] = []
+    crowded: list[str] = []
+    for name, rows in shared_out(files, runner.batch_size, describe):
+        yield from ({"input": name} | row for row in rows)
+        if len(rows) != 1:
+            (crowded if rows else faceless).append(name)
+    Screen(config).pass_over(FACELESS, faceless)
+    if crowded:
+        _log.warning(
+            "%d photographs have several faces, and a row for each: %s.", len(crowded), abridge(crowded)
+        )
+
+
+def _score_pairs(
+    config: ConfigDict, cropper: Cropper, runner: Runner, file: Path, images: Path | None
+) -> Iterator[PredictionRow]:
+    listed = open_pairs(file, config.data, images)
+    store = listed.store
+    has_faces = with_face(store, cropper, Screen(config))[listed.pairs].all(1)
+    if not has_faces.any():
+        raise UserError(f"data.detector finds a face in both photographs of no pair of {file}.")
+    faces = PairedFaces({"": listed.where(has_faces)}, cropper, {})
     embedded = runner.collect(_summed_views, faces, everywhere=False)
     if not embedded:  # Only rank 0 gets them.
         return
-    distances = _pair_distances(embedded["sum"].numpy(), pairs)
-    for (first, second), truth, distance in zip(pairs, same, distances, strict=True):
-        prediction = {
+    distances = np.full(len(has_faces), np.nan)
+    distances[has_faces] = _pair_distances(embedded["sum"].numpy(), faces.pairs[""][0])
+    for (first, second), truth, distance in zip(listed.pairs, listed.same, distances, strict=True):
+        prediction: PredictionRow = {
             "input": str(file),
             "first": store.name(first),
             "second": store.name(second),
-            "score": float(1 - distance / 2),
-            "distance": float(distance),
+            "score": None if np.isnan(distance) else float(1 - distance / 2),
+            "distance": None if np.isnan(distance) else float(distance),
         }
         if truth != UNKNOWN:
             prediction["same"] = bool(truth)

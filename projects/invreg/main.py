@@ -13,8 +13,13 @@ PROJECT = Project(
     build=task.build,
     import_weights=weights.import_weights,
     takes_images=True,
-    harmless_keys=("head.sharded", *datasets.HARMLESS_KEYS),
-    predict_flags={"pairs": "A .bin or .txt file of pairs to score. --input may name its images' folder."},
+    # The detector's file may move. The data's fingerprint has its content.
+    harmless_keys=("head.sharded", "data.detector", *datasets.HARMLESS_KEYS),
+    predict_flags={
+        "pairs": "A .bin or .txt file of pairs to score. --input may name its images' folder.",
+        "gallery": "A folder of enrolled people, <person>/*.jpg or <person>.jpg, to name each face after.",
+        "threshold": "The least cosine at which --gallery names a face, if not the run's score_threshold.",
+    },
     packed_suffixes=IMAGE_SUFFIXES,
 )
 

@@ -14,7 +14,8 @@ from core.data.cache import cached_arrays
 from core.data.folders import FileList, files_in, find_splits, subfolders
 from core.errors import UserError, suggest
 from core.paths import user_path
-from projects.invreg.faces import UNKNOWN, Files, Packed, PairList, decode_face, person
+from projects.invreg.crops import Cropper
+from projects.invreg.faces import UNKNOWN, Files, Packed, PairList, decode_face, person, with_face
 from projects.invreg.layout import OTHER_LAYOUTS, descent, pointing_to_scripts
 from third_party import insightface, lfw
 from third_party.lfw import rfw
@@ -126,10 +127,13 @@ def _open_text(path: Path, images: Path | None, folds: Sequence[int], encoding: 
     pairs = lfw.read_pairs(path, folds, encoding)
     files = [file.absolute() for file in lfw.locate(pairs, path, _image_folders(path, images))]
     common = Path(os.path.commonpath([file.parent for file in files]))
-    names, numbers = np.unique([str(file.relative_to(common)) for file in files], return_inverse=True)
+    relative = [str(file.relative_to(common)) for file in files]
+    names, first_uses, numbers = np.unique(relative, return_index=True, return_inverse=True)
     same = np.array([UNKNOWN if pair.same is None else pair.same for pair in pairs], np.int8)
     people = frozenset(map(person, lfw.people_of(pairs)))
-    return PairList(Files(FileList(common, names.tolist())), numbers.reshape(-1, 2), same, people)
+    named = np.array([face.person for pair in pairs for face in (pair.first, pair.second)], object)
+    shown = named[first_uses] if people else None
+    return PairList(Files(FileList(common, names.tolist())), numbers.reshape(-1, 2), same, people, shown)
 
 
 def _image_folders(path: Path, images: Path | None) -> list[Path]:
@@ -147,12 +151,12 @@ def _image_folders(path: Path, images: Path | None) -> list[Path]:
     return candidates + given + beside
 
 
-def scorable(pair_list: PairList, path: Path, screen: Screen) -> PairList:
+def scorable(pair_list: PairList, path: Path, cropper: Cropper, screen: Screen) -> PairList:
     """The pairs of the file `path` whose images pass the screen. They must be labelled, and of both kinds."""
-    store, pairs, same, _ = pair_list
+    store, pairs, same, *_ = pair_list
     files = store.files if isinstance(store, Files) else [path]
     is_readable = screen.records("faces", files, len(store), functools.partial(decode_face, store))
-    is_kept = is_readable[pairs].all(1)
+    is_kept = (is_readable & with_face(store, cropper, screen))[pairs].all(1)
     if set(same[is_kept].tolist()) != {0, 1}:
         raise UserError(f"To be scored, {path} must label every pair, and have genuine and impostor ones.")
     return pair_list.where(is_kept)

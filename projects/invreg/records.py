@@ -11,7 +11,8 @@ from ml_collections import ConfigDict
 from core.data import Screen, history, identity
 from core.data.cache import cached_arrays
 from core.errors import UserError
-from projects.invreg.faces import Records, decode_face
+from projects.invreg.crops import Cropper
+from projects.invreg.faces import Records, decode_face, with_face
 from third_party import recordio
 
 _log = logging.getLogger(__name__)
@@ -21,7 +22,9 @@ _INSIGHTFACE_LABELS = 2
 """A record of InsightFace's own sets may have a second label, which training never uses."""
 
 
-def read_records(path: Path, options: ConfigDict, screen: Screen) -> tuple[Records, np.ndarray]:
+def read_records(
+    path: Path, options: ConfigDict, cropper: Cropper, screen: Screen
+) -> tuple[Records, np.ndarray]:
     """The images of a .rec file that pass the screen, and their int64 labels [N].
 
     The offsets, labels and hashes are read once, into the cache. `options` are the config's `data`.
@@ -53,7 +56,10 @@ def read_records(path: Path, options: ConfigDict, screen: Screen) -> tuple[Recor
         )
     store = Records(path, offsets, arrays["hashes"])
     _check_labels(store, arrays["labels"])
-    return store, np.array(arrays["labels"], np.int64)
+    is_kept = with_face(store, cropper, screen)
+    if not is_kept.all():
+        store = Records(path, offsets[is_kept], store.image_hashes[is_kept])
+    return store, np.array(arrays["labels"][is_kept], np.int64)
 
 
 def _read_offsets(path: Path) -> Iterator[dict[str, np.ndarray]]:

@@ -13,12 +13,14 @@ class FaceSpec(Spec, total=False):
         roster: A hash of who they are, which tells whether a trained head is for the same people.
         groups: Each identity's known group, as `groups.encode` writes it.
         given_partitions: The partitions that are active from the first step, in the same form.
+        refuses_photographs: Absent from the runs of earlier releases, which resized any image into a crop.
     """
 
     identities: int
     roster: str
     groups: str
     given_partitions: list[str]
+    refuses_photographs: bool
 
 
 def roster_hash(description: bytes) -> str:

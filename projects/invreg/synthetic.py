@@ -41,6 +41,12 @@ def groups(people: int) -> np.ndarray:
     return (np.arange(people) >= majority).astype(np.int64)
 
 
+def shown(people: int, group: str) -> np.ndarray:
+    """The person in each image of a group's .bin file, which does not name them itself."""
+    pairs, _ = _test_pairs(rng.key(0, "test", group), people // 2, _TEST_PAIRS_PER_IDENTITY * people)
+    return pairs.flatten().numpy() // IMAGES_EACH
+
+
 def _write(path: Path, people: int, size: int) -> None:
     minority = int(groups(people).sum())
     images = _draw(rng.key(0, "train"), people - minority, "majority", size)

@@ -124,6 +124,7 @@ def build(config: ConfigDict, spec: FaceSpec | None = None) -> Task:
     )
     is_sharded = identities > 0 and config.head.sharded
     is_sampled = identities > 0 and config.head.sample_rate < 1
+    is_legacy = "roster" in spec and "refuses_photographs" not in spec
     backbone = optim.matching("backbone.*")
 
     return Task(
@@ -136,12 +137,12 @@ def build(config: ConfigDict, spec: FaceSpec | None = None) -> Task:
         extras=extras if penalty else None,
         after_epoch=hook if penalty else None,
         figures=invariance.partition_sizes if penalty else None,
-        evaluate=functools.partial(inference.evaluate, config.eval.far),
+        evaluate=functools.partial(inference.evaluate, config.eval.far, config.eval.fpir),
         example_loss=_example_loss,
         show=figures.show,
         show_augmented=figures.show_augmented,
         best=(Best("accuracy"),),
-        predict=functools.partial(inference.predict, config),
+        predict=functools.partial(inference.predict, config, is_legacy),
         export=inference.export(image_size),
         adapt=functools.partial(_without_foreign_head, spec.get("roster")),
         fresh=("head.*",),

@@ -5,7 +5,7 @@ its unit embeddings is below a threshold. TAR and FAR are the shares of genuine 
 are accepted, and FRR is 1 − TAR.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -122,31 +122,29 @@ def score_group(trials: Trials, far: float) -> dict[str, float]:
     return scores
 
 
+def summary_of(metric: str, values: Sequence[float]) -> dict[str, float]:
+    """The mean of G groups' values, their "_spread" (the deviation with divisor G − 1), and the "_worst"."""
+    spread = float(np.std(values, ddof=1))
+    return {metric: float(np.mean(values)), f"{metric}_spread": spread, f"{metric}_worst": min(values)}
+
+
 def score_groups(groups: Mapping[str, Trials], far: float) -> dict[str, float]:
     """One group's scores or, for several, each one's as "<group>/<metric>" and a summary of them.
 
-    The spread is the standard deviation over G groups, with divisor G − 1. The shared threshold gives the
-    false accept rate `far` on all groups' pairs together.
+    The shared threshold gives the false accept rate `far` on all groups' pairs together. As a cosine, it is
+    the "score_threshold".
     """
+    pooled = Trials(*map(np.concatenate, zip(*groups.values(), strict=True)))
+    shared_threshold = float(pooled.threshold_at(far))
+    overall = {"score_threshold": 1 - shared_threshold / 2, "count": len(pooled.same)}
     if len(groups) == 1:
-        [trials] = groups.values()
-        return score_group(trials, far) | {"count": len(trials.same)}
+        return score_group(pooled, far) | overall
 
     by_group = {name: score_group(trials, far) for name, trials in groups.items()}
-    results = {}
+    results: dict[str, float] = {}
     for metric in ("accuracy", "tar"):
-        values = np.array([scores[metric] for scores in by_group.values()])
-        results[metric] = float(values.mean())
-        results[f"{metric}_spread"] = float(values.std(ddof=1))
-        results[f"{metric}_worst"] = float(values.min())
-
-    pooled = Trials(
-        distances=np.concatenate([trials.distances for trials in groups.values()]),
-        same=np.concatenate([trials.same for trials in groups.values()]),
-    )
-    shared_threshold = float(pooled.threshold_at(far))
-    results["shared_threshold"] = shared_threshold
-    results["count"] = len(pooled.same)
+        results |= summary_of(metric, [scores[metric] for scores in by_group.values()])
+    results |= {"shared_threshold": shared_threshold} | overall
 
     for group, trials in groups.items():
         for metric, value in by_group[group].items():

@@ -26,6 +26,9 @@ def defaults(**changes: Any) -> ConfigDict:
         seed=2048,
         data={
             "image_size": Key(112, "The side of an aligned face, in pixels."),
+            "detector": Key(
+                "", "YuNet's weights, as a path or hf:<repo>, for photographs. none: all images are aligned."
+            ),
             "val_pairs": Key((), "Pair files, one for each group, that choose the best epoch."),
             "test_pairs": Key(
                 ("rfw_african", "rfw_asian", "rfw_caucasian", "rfw_indian"),
@@ -121,6 +124,7 @@ def defaults(**changes: Any) -> ConfigDict:
         },
         eval={
             "far": Key(1e-3, "The false accept rate of TAR and of the shared threshold."),
+            "fpir": Key(0.01, "The share of strangers that open-set identification may take for someone."),
         },
         optim={
             "schedule": Key("step", "step, with tenfold drops at the milestones, or cosine."),
@@ -156,7 +160,7 @@ def check(config: ConfigDict) -> None:
     one_of(config, "partition.constraint", CONSTRAINTS)
     one_of(config, "optim.schedule", ("step", "cosine", "cos"))
     one_of(config, "optim.milestone_unit", ("step", "epoch"))
-    between(config, 0, 1, "augment.flip", "augment.color_jitter", "augment.erase", "eval.far")
+    between(config, 0, 1, "augment.flip", "augment.color_jitter", "augment.erase", "eval.far", "eval.fpir")
     between(config, 0, 1.5, "head.margin")
     require(config, "head.sample_rate", 0 < config.head.sample_rate <= 1, "above 0, and at most 1")
     between(config, 0, 0.99, "data.holdout", "augment.warp", "model.dropout", "optim.momentum")

@@ -201,12 +201,6 @@ def test_the_manuals_scripts_for_other_pair_lists(tmp_path, script, lists):
     assert (stems[pairs].tolist(), same.tolist()) == ([["0", "1"], ["0", "2"]], [1, 0])
 
 
-def test_photographs_are_not_taken_for_aligned_faces_in_silence(cli, tmp_path):
-    for seed, name in enumerate(("ann", "bo")):
-        write_face(tmp_path / f"lfw/{name}/1.jpg", seed, shape=(250, 250))
-    assert "is 250×250, so it may be a photograph" in log_of_inspect(cli, tmp_path / "lfw")
-
-
 @pytest.mark.parametrize(
     ("names", "level"), [(["train_images", "test_images"], 1), (["a/train", "a/test", "b/train"], 2)]
 )

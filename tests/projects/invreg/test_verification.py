@@ -144,7 +144,7 @@ def test_rfws_photographs_are_aligned_by_their_landmarks_wherever_they_are_read(
 
     (released / "test/txts/Asian/Asian_lmk.txt").write_text("\n".join(rows[:-1]))
     with pytest.raises(UserError, match=f"has no landmarks for {name}"):
-        crops.read_face(released / "test/data/Asian" / name, 16)
+        crops.Cropper(16).crop(released / "test/data/Asian" / name)
 
 
 def test_calfw_has_two_lines_for_a_pair_and_its_pixels_are_in_the_fingerprint(cli, weights, tmp_path):
@@ -160,7 +160,7 @@ def test_calfw_has_two_lines_for_a_pair_and_its_pixels_are_in_the_fingerprint(cl
 def test_a_bin_file_and_a_list_of_the_same_pairs_score_as_they_are_predicted(cli, weights, tmp_path):
     root = write_people(tmp_path / "faces", ["ann", "bo", "cy"])
     (root / "listed.txt").write_text("ann 1 2\nann 1 bo 3\nbo 1 2\nbo 2 cy 1\n")
-    store, pairs, same, _ = open_pairs(root / "listed.txt", OPTIONS)
+    store, pairs, same, *_ = open_pairs(root / "listed.txt", OPTIONS)
     images = [store.fetch(index).read_bytes() for index in pairs.flat]
     (root / "packed.bin").write_bytes(pickle.dumps((images, same.astype(bool).tolist())))
     trials = predicted_trials(cli, weights, root / "listed.txt")
