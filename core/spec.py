@@ -17,6 +17,7 @@ class Spec(TypedDict, total=False):
         labelled: The number of examples that `class_counts` was counted over.
         fold: In cross-validation, which fold the "val" split is.
         backbones: The description of each pretrained network, by its name. See `core.backbones`.
+        measurements: The fields of the images' `core.data.measurements.Scale`, or None for photographs.
     """
 
     examples: int
@@ -26,3 +27,4 @@ class Spec(TypedDict, total=False):
     labelled: int
     fold: int
     backbones: dict[str, Any]
+    measurements: dict[str, Any] | None

@@ -8,9 +8,11 @@ from core.backbones.description import View
 
 
 def resized(image: Tensor, height: int, width: int, interpolation: str) -> Tensor:
-    """uint8 [C, height, width] from [C, H, W], with one of Pillow's filters, such as "bicubic"."""
+    """[C, height, width] from uint8 or float32 [C, H, W], by one of Pillow's filters, such as "bicubic"."""
     from PIL import Image
 
+    if image.is_floating_point() and len(image) > 1:  # Pillow has floats only in one channel.
+        return torch.cat([resized(band, height, width, interpolation) for band in image.split(1)])
     picture = Image.fromarray(image.permute(1, 2, 0).squeeze(2).numpy())
     pixels = np.array(picture.resize((width, height), Image.Resampling[interpolation.upper()]))
     return torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1)

@@ -1,19 +1,20 @@
-"""Decoding and encoding of single images, as uint8 tensors [C, H, W]."""
+"""Decoding and encoding of single images, as uint8 tensors [C, H, W] or as their stored bands."""
 
 import contextlib
 import functools
 import io
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from core.data import packed
+from core.data import history, packed
+from core.data.bands import Bands, stored_bands
 from core.data.resizing import resize
-from core.errors import CorruptFile
+from core.errors import CorruptFile, UserError
 from core.limits import check_expansion
 
 if TYPE_CHECKING:
@@ -48,19 +49,15 @@ def _available_formats() -> list[str]:
 
 
 @contextlib.contextmanager
-def _opened(file: Path | bytes, name: str) -> Iterator["Image.Image"]:
-    """The image, not yet decoded. Any failure, in the body too, becomes a `CorruptFile`."""
+def _stream(file: Path | bytes, name: str) -> Iterator[IO[bytes]]:
+    """The open file. Any failure, in the body too, becomes a `CorruptFile`."""
     from PIL import Image
 
     try:
-        formats = _available_formats()
-        # Given a path, Pillow maps the file, and then scrambles a TIFF that lies on its side.
-        stream = io.BytesIO(file) if isinstance(file, bytes) else packed.open_file(file)
-        with stream, Image.open(stream, formats=formats) as image:
-            stored = stream.getvalue() if isinstance(stream, io.BytesIO) else file
-            check_expansion(stored, 3 * image.width * image.height, "it")
-            yield image
+        with io.BytesIO(file) if isinstance(file, bytes) else packed.open_file(file) as stream:
+            yield stream
     except Image.UnidentifiedImageError as error:
+        formats = _available_formats()
         advice = "For HEIC, run: pip install pillow-heif"
         if "HEIF" in formats:
             advice = "Convert any other format first."
@@ -70,6 +67,18 @@ def _opened(file: Path | bytes, name: str) -> Iterator["Image.Image"]:
         ) from error
     except Exception as error:  # A damaged file can lead Pillow to nearly any.
         raise CorruptFile(f"Cannot read the image {_name_in_errors(file, name)}: {error}") from error
+
+
+@contextlib.contextmanager
+def _opened(file: Path | bytes, name: str) -> Iterator["Image.Image"]:
+    """The image, not yet decoded."""
+    from PIL import Image
+
+    # Given a path, Pillow maps the file, and then scrambles a TIFF that lies on its side.
+    with _stream(file, name) as stream, Image.open(stream, formats=_available_formats()) as image:
+        stored = stream.getvalue() if isinstance(stream, io.BytesIO) else file
+        check_expansion(stored, 3 * image.width * image.height, "it")
+        yield image
 
 
 def _name_in_errors(file: Path | bytes, name: str) -> str:
@@ -90,10 +99,14 @@ def _orientation(image: "Image.Image") -> int:
 
 def image_size(path: Path, *, upright: bool = True) -> tuple[int, int]:
     """(height, width) as `decode_image` gives them, from the header alone."""
-    with _opened(path, "") as image:
-        if upright and _orientation(image) in _TRANSPOSED:
-            return image.width, image.height
-        return image.height, image.width
+    try:
+        with _opened(path, "") as image:
+            if upright and _orientation(image) in _TRANSPOSED:
+                return image.width, image.height
+            return image.height, image.width
+    except CorruptFile:
+        decode_image(path)  # It tells sound measurements from damage.
+        raise
 
 
 def is_turned(path: Path) -> bool:
@@ -112,12 +125,19 @@ def encode_png(pixels: np.ndarray) -> bytes:
 
 
 def decode_image(
-    file: Path | bytes, channels: int = 3, name: str = "", *, ignore_alpha: bool = False, upright: bool = True
+    file: Path | bytes,
+    channels: int = 3,
+    name: str = "",
+    *,
+    ignore_alpha: bool = False,
+    upright: bool = True,
+    squeeze: bool = False,
 ) -> Tensor:
     """The picture that a viewer shows, as uint8 [C, H, W]. Raises `CorruptFile` if it cannot be read.
 
     EXIF orientation is applied, 16-bit values are scaled, CMYK goes through its colour profile, and
-    transparency is laid over white. The profile or gamma of an RGB or grey file is ignored.
+    transparency is laid over white. The profile or gamma of an RGB or grey file is ignored. A file of
+    measurements, which 8 bits of grey or RGB cannot hold, raises a `UserError`.
 
     Args:
         file: Its path, which may lie in an archive, or its content.
@@ -125,9 +145,23 @@ def decode_image(
         name: What to call the file in an error, if not its path.
         ignore_alpha: Keeps the colours that are stored under transparent pixels instead.
         upright: False leaves the pixels as stored, which is what COCO's annotations refer to.
+        squeeze: Shows what can be shown of measurements too, as the runs of earlier releases do.
     """
     from PIL import Image
 
+    if not (squeeze or history.current().is_legacy):
+        name = _name_in_errors(file, name) if isinstance(file, Path) else name or "given as bytes"
+        with _stream(file, name) as stream:
+            bands = stored_bands(stream)
+            if isinstance(stream, io.BytesIO):  # An archive's file is unpacked only once.
+                file = stream.getvalue()
+        if bands and not bands.is_picture:
+            raise UserError(
+                f"The image {name} holds measurements, which 8 bits of grey or RGB would lose: "
+                f"{len(bands.values)} bands of {bands.values.dtype.name}, where photographs are expected. "
+                "Convert it to 8 bits, with one range for all such files. The classification project reads "
+                "a whole set of them, and takes them as pictures with data.photographs=true."
+            )
     with _opened(file, name) as image:
         _rescale_transparent_colour(image)
         image.load()
@@ -141,12 +175,30 @@ def decode_image(
             if not ignore_alpha:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
         pixels = np.array(image.convert("L" if channels == 1 else "RGB"))
-    decoded = torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1)
+    return torch.from_numpy(_turned(np.atleast_3d(pixels).transpose(2, 0, 1), orientation))
+
+
+def _turned(values: np.ndarray, orientation: int) -> np.ndarray:
     if orientation in _TRANSPOSED:
-        decoded = decoded.mT
+        values = values.mT
     if orientation in _FLIPPED_AXES:
-        decoded = decoded.flip(_FLIPPED_AXES[orientation])
-    return decoded
+        values = np.flip(values, tuple(_FLIPPED_AXES[orientation])).copy("K")
+    return values
+
+
+def deep_bands(file: Path, *, any_tiff: bool = False) -> Bands | None:
+    """`core.data.bands.stored_bands` of a file. Raises `CorruptFile` if it cannot be read."""
+    with _stream(file, "") as stream:
+        return stored_bands(stream, any_tiff=any_tiff)
+
+
+def decode_bands(file: Path) -> tuple[np.ndarray, float]:
+    """Any image's bands [C, H, W], upright and in their own type, and its no-data value or NaN."""
+    if bands := deep_bands(file, any_tiff=True):
+        return _turned(bands.values, bands.orientation), bands.no_data
+    with _opened(file, "") as image:
+        pixels = np.array(image.convert("RGB") if image.mode == "P" else image)
+        return _turned(np.atleast_3d(pixels).transpose(2, 0, 1), _orientation(image)), np.nan
 
 
 def _rescale_transparent_colour(image: Any) -> None:

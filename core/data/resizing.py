@@ -1,4 +1,4 @@
-"""Resizing of uint8 images with OpenCV's filters, which the original implementations use."""
+"""Resizing of images with OpenCV's filters, which the original implementations use."""
 
 import functools
 import math
@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def resize(images: Tensor, height: int, width: int) -> Tensor:
-    """Resizes uint8 images [..., C, H, W] to [..., C, height, width].
+    """Resizes images [..., C, H, W] to [..., C, height, width]: integers to uint8, and floats to float32.
 
     If both sides shrink, an output pixel is the mean over its area (OpenCV's INTER_AREA). Otherwise the
     filter is bilinear, with half-pixel centres and no antialiasing (INTER_LINEAR).
@@ -23,7 +23,8 @@ def resize(images: Tensor, height: int, width: int) -> Tensor:
     else:
         batch = x.reshape(-1, *x.shape[-3:])
         x = torch.nn.functional.interpolate(batch, (height, width), mode="bilinear")
-    return x.round().to(torch.uint8).reshape(*leading, height, width)
+    x = x if images.is_floating_point() else x.round().to(torch.uint8)
+    return x.reshape(*leading, height, width)
 
 
 def _shrink_rows(x: Tensor, rows: int) -> Tensor:

@@ -1,5 +1,6 @@
 """Keeps account of what a reader leaves out: corrupt files under `data.skip_corrupt`, and anything else."""
 
+import contextvars
 import json
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -111,10 +112,11 @@ class Screen:
 
 def _problems(count: int, read: Callable[[int], object], workers: int) -> Iterator[tuple[int, str]]:
     """The index and the error message of each record that is corrupt."""
+    context = contextvars.copy_context()  # A new thread would not know the run's history.
 
     def problem(index: int) -> str:
         try:
-            read(index)
+            context.copy().run(read, index)
         except CorruptFile as error:
             return str(error)
         return ""

@@ -24,8 +24,9 @@ def as_items(value: Any, *, images: bool) -> list[Any]:
     return list(value) if is_batch or isinstance(value, list | tuple) else [value]
 
 
-def write(item: Any, stem: Path, *, images: bool) -> Path:
-    """Saves one input without loss, and returns its file."""
+def write(item: Any, stem: Path, *, images: bool, bands: int = 0) -> Path:
+    """Saves one input without loss, and returns its file. An image of measurements has so many `bands`."""
+    import tifffile
     from PIL import Image
 
     if isinstance(item, torch.Tensor):
@@ -34,6 +35,11 @@ def write(item: Any, stem: Path, *, images: bool) -> Path:
     if isinstance(item, np.ndarray) and not images:
         np.save(stem.with_suffix(".npy"), item, allow_pickle=False)
         return stem.with_suffix(".npy")
+    if isinstance(item, np.ndarray) and bands:
+        values = np.ma.filled(item.astype(float), np.nan) if np.ma.is_masked(item) else item
+        values = np.atleast_3d(_channels_last(values, (bands,))).transpose(2, 0, 1)
+        tifffile.imwrite(stem.with_suffix(".tiff"), values, photometric="minisblack", metadata=None)
+        return stem.with_suffix(".tiff")
     if isinstance(item, np.ndarray):
         item = Image.fromarray(_pixels(item))
     if not isinstance(item, Image.Image):
@@ -50,12 +56,20 @@ def write(item: Any, stem: Path, *, images: bool) -> Path:
     return stem.with_suffix(".tiff")
 
 
+def _channels_last(array: np.ndarray, channels: tuple[int, ...]) -> np.ndarray:
+    """[H, W], or [H, W, C] with C in `channels`, from an image with its channels first or last."""
+    if array.ndim == 3 and array.shape[2] not in channels and array.shape[0] in channels:
+        array = array.transpose(1, 2, 0)
+    if array.size == 0 or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in channels)):
+        raise InvalidArgument(
+            f"An image is [H, W], [H, W, C] or [C, H, W], not {list(array.shape)}. C is in {list(channels)}."
+        )
+    return array
+
+
 def _pixels(array: np.ndarray) -> np.ndarray:
     """uint8 [H, W] or [H, W, C], from values of 0 … 255 or floats of 0 … 1, with channels first or last."""
-    if array.ndim == 3 and array.shape[2] not in _CHANNELS and array.shape[0] in _CHANNELS:
-        array = array.transpose(1, 2, 0)
-    if array.size == 0 or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in _CHANNELS)):
-        raise InvalidArgument(f"An image is [H, W], [H, W, C] or [C, H, W], not {list(array.shape)}.")
+    array = _channels_last(array, _CHANNELS)
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[:, :, 0]
     white = 1 if array.dtype.kind in "fb" else 255

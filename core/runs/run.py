@@ -117,7 +117,7 @@ class Run:
                 raise UserError(f"{project.name} has no predict flag {name!r}.{hint}")
         tensors = self._variables["params"] | self._variables["buffers"]
         runner = applying.make_runner(self._job, self._task, tensors)
-        texts = {name: str(value) for name, value in flags.items()}
+        texts = {"weights": self._weights.origin} | {name: str(value) for name, value in flags.items()}
         predict = functools.partial(predictions, self._task, runner, flags=texts, embed=embed)
         items = inputs.as_items(input, images=project.takes_images)
         if input is None or all(map(inputs.is_path, items)):
@@ -126,9 +126,12 @@ class Run:
             return
         if any(map(inputs.is_path, items)):
             raise UserError("predict takes either paths or inputs in memory, not both in one list.")
+        bands = (self.spec.get("measurements") or {}).get("count", 0)
         with tempfile.TemporaryDirectory() as folder:
             files = [
-                inputs.write(item, Path(folder, f"input-{place:09d}"), images=project.takes_images)
+                inputs.write(
+                    item, Path(folder, f"input-{place:09d}"), images=project.takes_images, bands=bands
+                )
                 for place, item in enumerate(items)
             ]
             places = {str(file): place for place, file in enumerate(files)}

@@ -4,15 +4,18 @@ import dataclasses
 import functools
 import glob
 import statistics
+from collections.abc import Sequence
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from core import backbones, classify, datasets, migrations
-from core.data import Data, Screen, Source, history, identity, open_root
+from core.data import Data, Screen, Source, history, identity, measurements, open_root
 from core.data.folders import FileList, find_splits, numbered, subfolders
-from core.data.images import IMAGE_SUFFIXES, decode_image, image_size
+from core.data.images import IMAGE_SUFFIXES, decode_image, deep_bands, image_size
+from core.data.measurements import Scale, Survey
 from core.data.sampling import base_rows, labels_of
 from core.datasets import Manifest
 from core.errors import UserError, abridge
@@ -22,7 +25,7 @@ from projects.classification.datasets import DATASETS, Storage, read_dataset
 from projects.classification.models import STRIDES
 from projects.classification.preprocessing import Preprocessing
 from projects.classification.source import Images
-from projects.classification.spec import ImageSpec
+from projects.classification.spec import ImageSpec, reading_of
 from third_party import imagenet
 
 LAYOUT = """\
@@ -74,9 +77,12 @@ def load(config: ConfigDict, spec: ImageSpec | None = None) -> Data:
     configs.check(config)
     screen = Screen(config)
     is_standard = config.data.dataset in DATASETS
+    if is_standard and spec and spec.get("measurements"):
+        raise UserError("The weights were trained on measurements, and data.dataset is a set of pictures.")
     read = _read_standard_set if is_standard else _read_files
     parts, found = read(config, spec, screen)
     new_spec = default_spec(config) | found | backbone_entry(config.model.name, spec)
+    new_spec |= _reading(spec)
     pipeline = Preprocessing.from_config(config, new_spec)
     sources = {
         name: Images(images, labels, new_spec["channels"], pipeline, groups)
@@ -92,10 +98,67 @@ def load(config: ConfigDict, spec: ImageSpec | None = None) -> Data:
     if spec is None and not is_standard:
         # Of the images that train, so that a manifest of this split gives the same size.
         measured = sources if history.current().is_legacy else splits
-        new_spec["image_size"] = _suitable_size(measured["train"], STRIDES.get(config.model.name, 1))
-        for source in sources.values():
-            source.preprocessing = Preprocessing.from_config(config, new_spec)
+        new_spec |= _scanned(config, measured["train"], pipeline.squeeze)
+    pipeline = Preprocessing.from_config(config, new_spec)
+    for source in sources.values():
+        source.preprocessing, source.channels = pipeline, new_spec["channels"]
+    if scale := pipeline.scale:
+        screen.layout += f"; {scale}"
+        for split in splits.values():
+            files, surveyed = _survey(config, split, scale.bands, scale.no_data)
+            scale.review(surveyed, files, config.data.any_values)
+    elif pipeline.squeeze and not is_standard:
+        measurements.warn_of_squeezing([file for split in splits.values() for file in _sample(split)])
     return screen.data(splits, new_spec | counts).limited(config.data.limit)
+
+
+def _reading(spec: ImageSpec | None) -> ImageSpec:
+    """How files are read: as the weights that are scored read them, or else as the run began."""
+    past = history.current()
+    saved = ImageSpec() if past.is_initial else reading_of(cast(ImageSpec, past.spec))
+    return reading_of(spec) or ImageSpec(squeezes=saved.get("squeezes", False))
+
+
+def _sample(split: Source) -> list[Path]:
+    images, rows = base_rows(split)
+    return list(images.inputs().take(rows[:: max(1, len(rows) // _IMAGES_MEASURED)]))
+
+
+def _scanned(config: ConfigDict, train: Source, squeeze: bool) -> ImageSpec:
+    """The size that suits the training images and, if they are measurements, their scale and channels."""
+    data = config.data
+    sample = _sample(train)
+    if squeeze or not (data.bands or data.range or data.no_data or measurements.are_measurements(sample)):
+        sides = [min(image_size(file)) for file in sample]
+        return ImageSpec(measurements=None, image_size=_suitable_size(config, sides))
+
+    _, surveyed = _survey(config, train, data.bands, data.no_data)
+    scale = Scale.of_training(surveyed, data)
+    earlier = history.current().spec
+    if earlier.get("measurements"):  # A run keeps its scale, and so do weights that it still suits.
+        kept = dataclasses.replace(Scale(**earlier["measurements"]), no_data=scale.no_data)
+        if (kept.count, kept.kind) == (scale.count, scale.kind) and kept.has_keys(data):
+            scale = scale if kept.is_far(surveyed).any() else kept
+    channels = len(scale.low) if len(scale.low) > 1 else data.channels
+    needed = earlier.get("channels", 3) if config.init.weights else channels
+    if backbones.is_pretrained(config.model.name):
+        needed = 3
+    if len(scale.low) not in (1, needed):
+        raise UserError(
+            f"The pretrained network takes {needed} channels, and the images have {channels} bands. Choose "
+            f"one or {needed} with data.bands, which counts from 1: Sentinel-2's RGB is data.bands=4,3,2."
+        )
+    size = _suitable_size(config, surveyed["side"].tolist())
+    return ImageSpec(measurements=dataclasses.asdict(scale), channels=needed, image_size=size)
+
+
+def _survey(
+    config: ConfigDict, split: Source, bands: Sequence[int], no_data: Sequence[float]
+) -> tuple[FileList, Survey]:
+    """A split's files and their survey. That of its whole source is cached, and serves any hold-out."""
+    images, rows = base_rows(split)
+    whole = measurements.survey(images.inputs(), bands, no_data, config.data.cache_dir)
+    return images.inputs().take(rows), {name: column[rows] for name, column in whole.items()}
 
 
 def _read_standard_set(
@@ -203,12 +266,16 @@ def _labelled_images(config: ConfigDict, root: Path, spec: ImageSpec | None, scr
             f"{folders['val']} has no class folders, so its labels are missing. Sort it into class "
             "folders, or put val.csv, val_annotations.txt or LOC_val_solution.csv beside it."
         )
-    return manifest.where(screen.files("images", manifest.files, decode_image))
+    if config.data.photographs or _reading(spec)["squeezes"]:
+        is_intact = screen.files("images", manifest.files, functools.partial(decode_image, squeeze=True))
+    else:
+        is_intact = screen.files(
+            "images-or-bands", manifest.files, lambda x: deep_bands(x) or decode_image(x)
+        )
+    return manifest.where(is_intact)
 
 
-def _suitable_size(source: Source, stride: int) -> int:
+def _suitable_size(config: ConfigDict, sides: list[int]) -> int:
     """The images' median shorter side, up to 224, but enough to leave the model a 3×3 feature map."""
-    images, rows = base_rows(source)
-    sample = rows[:: max(1, len(rows) // _IMAGES_MEASURED)]
-    median = statistics.median_low(min(image_size(images.inputs()[row])) for row in sample)
-    return max(_MIN_FEATURE_MAP_SIDE * stride, min(median, _IMAGENET_SIZE))
+    stride = STRIDES.get(config.model.name, 1)
+    return max(_MIN_FEATURE_MAP_SIDE * stride, min(statistics.median_low(sides), _IMAGENET_SIZE))

@@ -39,10 +39,11 @@ def cached_features(
         return {"features": torch.stack(views, 1)}
 
     preprocessing = [pipeline.size, pipeline.eval_size, pipeline.view, pipeline.mean, pipeline.std, channels]
+    reading = [repr(pipeline.scale), pipeline.squeeze]
     return Features(
         frozen=optim.other_than(optim.matching(f"{head}.*")),
         compute=compute,
-        settings=json.dumps([architecture, preprocessing, with_mirror], sort_keys=True),
+        settings=json.dumps([architecture, preprocessing, reading, with_mirror], sort_keys=True),
         disabled=disabled,
     )
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from core import classify, rng
 from core.data import Batch
 from core.data.folders import input_list
-from core.data.images import IMAGE_SUFFIXES, decode_image
+from core.data.images import IMAGE_SUFFIXES
 from core.inference import PredictionRow, Runner, inputs_of
 from core.nn import channels_last
 from core.task import Export
@@ -55,7 +55,7 @@ def predict(
     to_records = classify.describe_labels if spec.get("multi_label") else classify.describe
 
     def read(file: Path) -> Tensor:
-        return pipeline.centre(decode_image(file, spec["channels"]))
+        return pipeline.centre(pipeline.read(file, spec["channels"], review=True))
 
     def describe(model: nn.Module, images: Tensor) -> list[PredictionRow]:
         return to_records(logits(pipeline, model, {"image": images}), spec["classes"])
@@ -90,5 +90,6 @@ def export(spec: ImageSpec, pipeline: Preprocessing) -> Export:
             "keep_aspect": pipeline.view["keep_aspect"] if pipeline.view else False,
             "interpolation": pipeline.view["interpolation"] if pipeline.view else "area",
             "multi_label": spec.get("multi_label", False),
+            **({"measurements": spec["measurements"]} if pipeline.scale else {}),
         },
     )

@@ -8,11 +8,12 @@ from projects.classification.preprocessing import Preprocessing
 
 
 def show(classes: Sequence[str], batch: Batch) -> list[Tile]:
-    """Each uint8 image of a batch, captioned with its class or classes."""
+    """Each image of a batch, captioned with its class or classes. Of many bands, the first three show."""
     tiles = []
     for image, label in zip(batch["image"], batch["label"], strict=True):
         indices = label.nonzero()[:, 0].tolist() if label.ndim else [int(label)]
-        tiles.append(Tile(thumbnail(image), ", ".join(classes[index] for index in indices)))
+        pixels = image[: 3 if len(image) >= 3 else 1].float().round().clamp(0, 255).byte()
+        tiles.append(Tile(thumbnail(pixels), ", ".join(classes[index] for index in indices)))
     return tiles
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,7 +12,8 @@ from torch import Tensor
 from core import backbones, rng
 from core.backbones import View
 from core.data import augment
-from core.data.images import resize
+from core.data.images import decode_image, resize
+from core.data.measurements import Scale, warn_of_squeezing
 from core.data.randaugment import rand_augment
 from core.errors import UserError
 from projects.classification.models import input_size
@@ -26,7 +28,8 @@ class Preprocessing:
     """The input pipeline, for training and for evaluation.
 
     Images of one small size are cropped as a batch, inside the step. Any others are cropped one by one
-    as they are read, since only then do they stack.
+    as they are read, since only then do they stack. Measurements are float32 wherever photographs are
+    uint8, with the same levels for black and white.
 
     Attributes:
         size: S, the side of the model's square input in pixels.
@@ -40,6 +43,9 @@ class Preprocessing:
         rand_ops, rand_magnitude: RandAugment's number of operations, and their strength from 0 to 30.
         view: Resizing with Pillow, as pretrained models have it, in place of `eval_zoom`.
         eval_flip: Whether evaluation averages the logits of each image and its mirror image.
+        scale: That of measurements, or None for photographs.
+        squeeze: Whether measurements among photographs are taken as pictures, and not refused.
+        any_values: Whether measurements that do not fit the scale are taken, and not refused.
     """
 
     size: int
@@ -57,6 +63,9 @@ class Preprocessing:
     rand_magnitude: float = 9.0
     view: View | None = None
     eval_flip: bool = False
+    scale: Scale | None = None
+    squeeze: bool = False
+    any_values: bool = False
 
     @staticmethod
     def from_config(config: ConfigDict, spec: ImageSpec) -> "Preprocessing":
@@ -109,7 +118,18 @@ class Preprocessing:
             rand_magnitude=config.augment.rand_magnitude,
             view=view,
             eval_flip=config.eval.flip,
+            scale=_scale(config, spec),
+            squeeze=data.photographs or spec.get("squeezes", False),
+            any_values=data.any_values,
         )
+
+    def read(self, file: Path, channels: int, *, review: bool = False) -> Tensor:
+        """A file's image [channels, H, W]. `review` checks measurements that `data.load` has not seen."""
+        if self.scale:
+            return self.scale.read(file, review=review, any_values=self.any_values).expand(channels, -1, -1)
+        if review and self.squeeze:
+            warn_of_squeezing([file])
+        return decode_image(file, channels, squeeze=self.squeeze)
 
     @property
     def padded(self) -> int:
@@ -183,6 +203,18 @@ class Preprocessing:
     def normalize(self, images: Tensor) -> Tensor:
         """The model's input, float32 [B, C, S, S], from a uint8 batch [B, C, H, W]."""
         return augment.normalize(resize(images, self.size, self.size), self.mean, self.std)
+
+
+def _scale(config: ConfigDict, spec: ImageSpec) -> Scale | None:
+    """The spec's scale. Of its keys, only `data.no_data` may change after training."""
+    data = config.data
+    entry = spec.get("measurements")
+    scale = Scale(**entry) if entry else None
+    if (data.bands or data.range) and "measurements" in spec and not (scale and scale.has_keys(data)):
+        raise UserError("The weights were trained with another data.bands or data.range. Leave those out.")
+    if scale and config.augment.rand_ops:
+        raise UserError("RandAugment rounds and recolours, which ruins measurements. Set augment.rand_ops=0.")
+    return scale and dataclasses.replace(scale, no_data=list(data.no_data or scale.no_data))
 
 
 def _per_channel(key: str, values: Sequence[float], channels: int) -> tuple[float, ...]:

@@ -9,7 +9,6 @@ from torch import Tensor
 from core.data import ArraySource, Batch, Content, Draw
 from core.data.cache import take_rows
 from core.data.folders import FileList
-from core.data.images import decode_image
 from core.data.packed import origin
 from projects.classification.preprocessing import Preprocessing, as_channels_first
 
@@ -18,7 +17,7 @@ from projects.classification.preprocessing import Preprocessing, as_channels_fir
 class Images:
     """A `Source` of "image", uint8 [B, C, H, W], and "label", [B] or multi-hot [B, classes].
 
-    Its features can be cached (`core.features.Cacheable`).
+    Measurements are float32. Its features can be cached (`core.features.Cacheable`).
     """
 
     images: FileList | np.ndarray
@@ -37,7 +36,7 @@ class Images:
         """Random crops for training, which has a `draw`, and otherwise centre crops."""
         pipeline = self.preprocessing
         if isinstance(self.images, FileList):
-            images = (decode_image(self.images[index], self.channels) for index in indices)
+            images = (pipeline.read(self.images[index], self.channels) for index in indices)
         else:
             batch = as_channels_first(take_rows(self.images, indices))
             is_resized_later = pipeline.crops_in_step if draw else pipeline.view is None

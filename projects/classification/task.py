@@ -20,7 +20,7 @@ from projects.classification.data import backbone_entry, default_spec
 from projects.classification.models import build_model, output_layer
 from projects.classification.models.pretrained import PretrainedClassifier
 from projects.classification.preprocessing import Preprocessing
-from projects.classification.spec import ImageSpec
+from projects.classification.spec import ImageSpec, reading_of
 
 _KEYS_THAT_NEED_IMAGES = (
     "augment.crop",
@@ -35,7 +35,8 @@ _KEYS_THAT_NEED_IMAGES = (
 def build(config: ConfigDict, spec: ImageSpec | None = None) -> Task:
     """The task for a config. What the spec lacks is taken from `default_spec`."""
     configs.check(config)
-    spec = default_spec(config) | (spec or ImageSpec()) | backbone_entry(config.model.name, spec)
+    given = (spec or ImageSpec()) | reading_of(spec)
+    spec = default_spec(config) | given | backbone_entry(config.model.name, spec)
     backbone = spec.get("backbones", {}).get(config.model.name)
     head = output_layer(config.model.name)
     pipeline = Preprocessing.from_config(config, spec)
@@ -121,4 +122,4 @@ def _random_batch(spec: ImageSpec, pipeline: Preprocessing, key: Tensor, size: i
         labels = rng.randint(rng.fold(key, "label"), 2, (size, classes))
     else:
         labels = rng.randint(rng.fold(key, "label"), classes, (size,))
-    return {"image": images.to(torch.uint8), "label": labels}
+    return {"image": images.to(torch.float32 if pipeline.scale else torch.uint8), "label": labels}

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from core import rng
-from core.data import Screen
+from core.data import Screen, history
 from core.data.folders import FileList
 from core.data.images import decode_image
 
@@ -22,6 +22,7 @@ class Renderings:
         self.files = files
         self.counts = counts
         self._starts = counts.cumsum() - counts
+        self._squeeze = history.current().is_legacy
 
     @staticmethod
     def readable(root: Path, by_shape: Iterable[Sequence[str]], screen: Screen) -> "Renderings":
@@ -38,7 +39,7 @@ class Renderings:
             indices = indices + rng.randint(keys, torch.from_numpy(self.counts[shapes])).numpy()
         images = []
         for index in indices:
-            image = decode_image(self.files[index], ignore_alpha=True)
+            image = decode_image(self.files[index], ignore_alpha=True, squeeze=self._squeeze)
             images.append(interpolate(image[None], size, mode="bilinear", antialias=True))
         return torch.cat(images).contiguous()
 

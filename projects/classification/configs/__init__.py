@@ -25,6 +25,11 @@ def defaults(**changes: Any) -> ConfigDict:
                 0, "The side of the model's input. 0: a pretrained model's own, or the data's."
             ),
             "channels": Key(3, "The channels of a folder's images: 1 or 3."),
+            "bands": Key((), "The bands of measurements to read, from 1, such as 4,3,2. Empty: all."),
+            "range": Key((), "LOW,HIGH that measurements are clipped to, or a pair a band. Empty: scanned."),
+            "no_data": Key((), "Values that mark a missing measurement, beside NaN and a file's own."),
+            "any_values": Key(False, "Takes measurements of another type or range than the training set's."),
+            "photographs": Key(False, "Takes every image as an 8-bit picture, even if it has measurements."),
             "mean": Key((), "Each channel's mean. Empty: a pretrained model's, ImageNet's, or 0.5 for grey."),
             "std": Key((), "Each channel's standard deviation. Empty: as for data.mean."),
             "eval_zoom": Key(1.143, "A folder's images are resized to this times the size, then cropped."),
@@ -82,6 +87,18 @@ def defaults(**changes: Any) -> ConfigDict:
     return extended(config, **changes)
 
 
+def _check_measurement_keys(config: ConfigDict) -> None:
+    data = config.data
+    for key in ("data.bands", "data.range", "data.no_data"):
+        require(config, key, all(isinstance(value, int | float) for value in config[key]), "numbers")
+        if data.photographs or data.dataset in DATASETS:
+            require(config, key, not config[key], "empty for a standard set, or with data.photographs")
+    are_counted = all(isinstance(band, int) and band >= 1 for band in data.bands)
+    require(config, "data.bands", are_counted, "whole numbers that count from 1")
+    rises = all(low < high for low, high in zip(data.range[::2], data.range[1::2], strict=False))
+    require(config, "data.range", rises, "LOW,HIGH with LOW below HIGH")
+
+
 def check(config: ConfigDict) -> None:
     """Raises a `UserError` that names the first key with an invalid value."""
     check_shared(config)
@@ -109,5 +126,6 @@ def check(config: ConfigDict) -> None:
     at_least(config, 0.001, "data.std", "model.depth_multiplier")
     at_least(config, 1, "data.eval_zoom", "augment.pad_ratio", "model.hidden_channels")
     require(config, "data.channels", config.data.channels in (1, 3), "1 or 3")
+    _check_measurement_keys(config)
     if config.train.nominal_batch_size:
         require(config, "train.accumulate", config.train.accumulate == 1, "1 with a train.nominal_batch_size")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from core.data import packed
-from core.data.images import decode_image
+from core.data.images import decode_bands, decode_image, deep_bands
 from core.data.lookup import FileIndex
 from core.datasets.scanning import Scan
 from core.errors import CorruptFile, UserError, abridge
@@ -144,8 +144,12 @@ def unknown_layout(scan: Scan, missing: str, layout: str) -> UserError:
 def read_mask_file(path: Path) -> np.ndarray:
     """Booleans [H, W]: where an .npy array is positive, or an image exceeds half its greatest brightness."""
     if path.suffix.lower() != ".npy":
-        brightness = decode_image(path, ignore_alpha=True).amax(0).numpy()
-        return brightness > brightness.max() // 2
+        bands = deep_bands(path)
+        if bands and not bands.is_picture and len(bands.values) == 1:  # Such as 0 and 1 in 16 bits.
+            brightness = np.nan_to_num(decode_bands(path)[0][0])
+        else:
+            brightness = decode_image(path, ignore_alpha=True, squeeze=True).amax(0).numpy()
+        return brightness > brightness.max() / 2
     try:
         mask = np.load(path, mmap_mode="r").squeeze() > 0
         if mask.ndim != 2 or not mask.size:

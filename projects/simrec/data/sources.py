@@ -16,7 +16,7 @@ from ml_collections import ConfigDict
 from torch import Tensor
 
 from core import rng
-from core.data import Batch, Content, Draw, Source
+from core.data import Batch, Content, Draw, Source, history
 from core.data.folders import FileList
 from core.data.images import decode_image, image_size
 from projects.simrec.configs import is_upright
@@ -109,10 +109,11 @@ class _ReferentSource:
         self.root = root
         self.referents = referents
         self.tokenizer = tokenizer
+        self._squeeze = history.current().is_legacy
 
     def picture(self, referent: Referent) -> Tensor:
         """The referent's image as uint8 [3, H, W], the way up that its annotations have it."""
-        return decode_image(self.root / referent.image, upright=self.options.upright)
+        return decode_image(self.root / referent.image, upright=self.options.upright, squeeze=self._squeeze)
 
     def _picture_size(self, referent: Referent) -> tuple[int, int]:
         """The (H, W) of `picture`, from the file's header alone."""
