@@ -7,6 +7,7 @@ that alone, so a trained run needs neither the hub nor the folder.
 
 from core.backbones.describing import describe_images, describe_text, pretrained_tensors
 from core.backbones.description import Description, View
+from core.backbones.heads import pretrained_classifier
 from core.backbones.hub import is_pretrained
 from core.backbones.networks import ImageBackbone, TextBackbone, block_patterns, layer_groups
 from core.backbones.resizing import evaluation_view, resized
@@ -24,6 +25,7 @@ __all__ = [
     "evaluation_view",
     "is_pretrained",
     "layer_groups",
+    "pretrained_classifier",
     "pretrained_tensors",
     "resized",
 ]

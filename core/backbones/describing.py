@@ -16,7 +16,6 @@ from core.backbones import hub, libraries, processors
 from core.backbones.description import Description
 from core.backbones.networks import ImageBackbone, TextBackbone
 from core.errors import UserError
-from core.storage import read_json
 from core.tree import Params
 
 _log = logging.getLogger(__name__)
@@ -75,7 +74,7 @@ def _from_hub(name: str, tower: Tower) -> Description:
 
 
 def _describe(snapshot: hub.Snapshot, tower: Tower) -> Description:
-    settings = read_json(snapshot.folder / "config.json")
+    settings = snapshot.settings
     description: Description = {
         "location": snapshot.location,
         "revision": snapshot.revision,
@@ -84,13 +83,16 @@ def _describe(snapshot: hub.Snapshot, tower: Tower) -> Description:
         "width": 0,
         "blocks": [],
     }
-    with _as_user_error(snapshot.location), rng.seeded(rng.key(0)), torch.no_grad():
+    with as_user_error(snapshot.location), rng.seeded(rng.key(0)), torch.no_grad():
         if description["library"] == "transformers":
+            classifier = libraries.pooling_classifier(settings) if tower == "vision" else ""
+            if classifier:
+                description["classifier"] = classifier
             description["architecture"] = libraries.transformers_architecture(
-                snapshot.folder, settings, tower
+                snapshot.folder, settings, "" if classifier else tower
             )
         if tower == "vision":
-            network = _measure_images(description, snapshot, settings)
+            network = _measure_images(description, snapshot)
         else:
             network = _measure_text(description, snapshot)
     matches = (_BLOCK.match(name) for name, _ in network.named_parameters())
@@ -98,18 +100,15 @@ def _describe(snapshot: hub.Snapshot, tower: Tower) -> Description:
     return description
 
 
-def _measure_images(description: Description, snapshot: hub.Snapshot, settings: dict[str, Any]) -> nn.Module:
+def _measure_images(description: Description, snapshot: hub.Snapshot) -> nn.Module:
     """Fills in the view and the widths, the latter by trying the network."""
-    if description["library"] == "timm":
-        view = processors.timm_view(settings["pretrained_cfg"])
-    else:
-        view = processors.transformers_view(snapshot.folder)
+    view = description["view"] = processors.view_of(snapshot)
+    description["family"] = description["architecture"].get("model_type", "")
     backbone = ImageBackbone(description).eval()
     images = torch.zeros(1, 3, view["size"], view["size"])
-    description["view"] = view
     description["width"] = backbone(images).shape[1]
     description["map_widths"] = []
-    with contextlib.suppress(AttributeError):  # Not every network of timm's gives its maps.
+    with contextlib.suppress(AttributeError, UserError):  # Not every network gives its maps.
         description["map_widths"] = [x.shape[1] for x in backbone.feature_maps(images)]
     return backbone.network
 
@@ -133,16 +132,16 @@ def pretrained_tensors(description: Description, prefix: str) -> Params:
     Args:
         prefix: The name under which the model holds its `ImageBackbone` or `TextBackbone`.
     """
-    folder = hub.fetch_weights(description["location"], description["revision"])
-    with _as_user_error(description["location"]), rng.seeded(rng.key(0)):
-        tensors = libraries.load_tensors(description["library"], description["architecture"], folder)
+    with as_user_error(description["location"]), rng.seeded(rng.key(0)):
+        tensors = libraries.load_network(description).state_dict()
     revision = f", at the revision {description['revision']}" if description["revision"] else ""
     _log.info("Loaded %d tensors of %s%s.", len(tensors), description["location"], revision)
     return {f"{prefix}.network.{name}": tensor for name, tensor in tensors.items()}
 
 
 @contextlib.contextmanager
-def _as_user_error(location: str) -> Iterator[None]:
+def as_user_error(location: str) -> Iterator[None]:
+    """Within it, any failure is a refusal of the network at `location`."""
     try:
         yield
     except UserError:

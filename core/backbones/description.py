@@ -33,6 +33,9 @@ class Description(TypedDict):
         architecture: The library's own config.
         width: The length of a pooled feature, or of a token's.
         blocks: The paths of the network's layers or stages, from the input up.
+        classifier: The transformers class that pools an image's features, where the plain network does not.
+        family: The model type, for the few whose outputs are laid out unusually. Earlier releases saved
+            none, and their runs go on reading those outputs as they began.
         map_widths: The channels of each of an image network's feature maps.
         tokenizer: A text network's, as the content of a tokenizer.json.
         padding: Its padding token's id.
@@ -45,6 +48,8 @@ class Description(TypedDict):
     width: int
     blocks: list[str]
     view: NotRequired[View]
+    classifier: NotRequired[str]
+    family: NotRequired[str]
     map_widths: NotRequired[list[int]]
     tokenizer: NotRequired[str]
     padding: NotRequired[int]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from core.errors import UserError
 from core.paths import user_path
+from core.storage import read_json
 
 HUB_PREFIX = "hf:"
 TIMM_PREFIX = "timm:"
@@ -16,11 +17,12 @@ _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 
 
 class Snapshot(NamedTuple):
-    """The folder with a network's files, and the "location" and "revision" of its `Description`."""
+    """A network's folder, the "location" and "revision" of its `Description`, and its config."""
 
     folder: Path
     location: str
     revision: str
+    settings: dict[str, Any]
 
 
 def is_pretrained(name: str) -> bool:
@@ -42,21 +44,23 @@ def library(name: str) -> Any:
 
 def fetch_configs(name: str) -> Snapshot:
     """Finds or downloads a network's files other than its weights."""
+    settings = None
     if name.startswith(TIMM_PREFIX):
-        name = HUB_PREFIX + _timm_repository(name.removeprefix(TIMM_PREFIX))
+        repository, settings = _timm_repository(name.removeprefix(TIMM_PREFIX))
+        name = HUB_PREFIX + repository
     if name.startswith(HUB_PREFIX):
         repository, _, revision = name.removeprefix(HUB_PREFIX).partition("@")
         folder = _download(repository, revision, _SMALL_FILES)
-        snapshot = Snapshot(folder, HUB_PREFIX + repository, folder.name)
+        location, revision = HUB_PREFIX + repository, folder.name
     else:
         folder = user_path(name).absolute()
-        snapshot = Snapshot(folder, str(folder), "")
-    if not (folder / "config.json").is_file():
+        location, revision = str(folder), ""
+    if not (settings or (folder / "config.json").is_file()):
         raise UserError(
             f"{name} has no config.json. A pretrained model is hf:<repo>[@revision], timm:<name>, or a "
             "folder that transformers or timm has saved."
         )
-    return snapshot
+    return Snapshot(folder, location, revision, settings or read_json(folder / "config.json"))
 
 
 def fetch_weights(location: str, revision: str) -> Path:
@@ -70,16 +74,24 @@ def fetch_weights(location: str, revision: str) -> Path:
     raise UserError(f"{location} has no weights: neither model.safetensors nor pytorch_model.bin.")
 
 
-def _timm_repository(name: str) -> str:
-    """The hub repository of "owner/model", "architecture.tag" or a bare "architecture"."""
+def _timm_repository(name: str) -> tuple[str, dict[str, Any] | None]:
+    """The hub repository of "owner/model", "architecture.tag" or a bare "architecture".
+
+    With the last two comes timm's own config. The repository's may be that of another architecture, which
+    shares the weights, or of another library.
+    """
     if "/" in name:
-        return name
-    if "." in name:
-        return f"timm/{name}"
-    settings = library("timm").models.get_pretrained_cfg(name)  # Those of the architecture's default weights.
-    if settings is None or not settings.hf_hub_id:
-        raise UserError(f"timm has no pretrained {name!r}. timm.list_pretrained() lists the names.")
-    return f"timm/{name}.{settings.tag}"
+        return name, None
+    models = library("timm").models
+    is_known = name in models.list_pretrained() or models.is_model_pretrained(name)
+    found = models.get_pretrained_cfg(name) if is_known else None
+    if found is None or not found.hf_hub_id:
+        raise UserError(
+            f"timm has no {name!r} with weights on the hub. timm.list_pretrained() lists the names. Save "
+            "any other model with timm.models.save_for_hf, and give its folder."
+        )
+    tagged = f"{name.partition('.')[0]}.{found.tag}"
+    return found.hf_hub_id, {"architecture": tagged, "pretrained_cfg": found.to_dict()}
 
 
 def _download(repository: str, revision: str, patterns: Sequence[str]) -> Path:

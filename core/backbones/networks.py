@@ -1,6 +1,7 @@
 """The modules that a project's model holds. Each is built with random weights: see `pretrained_tensors`."""
 
 import inspect
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from core.backbones.description import Description
 from core.backbones.libraries import build_network
+from core.errors import UserError
 
 _MAP_STRIDES = (8, 16, 32)
 
@@ -19,28 +21,34 @@ class ImageBackbone(nn.Module):
 
     def __init__(self, description: Description) -> None:
         super().__init__()
-        self.network: Any = build_network(description["library"], description["architecture"])
+        self.network: Any = build_network(description)
         self._is_timm = description["library"] == "timm"
+        self._is_classifier = "classifier" in description
+        self._family = description.get("family", "")
+        # The path of the plain network within a classifier. Some classifiers are their own.
+        inner = [name for name, child in self.network.named_children() if hasattr(child, "main_input_name")]
+        self._trunk = inner[0] if inner and self._is_classifier else ""
+        trunk = self.network.get_submodule(self._trunk)
         # 0 unless the network is a transformer with one grid of patches throughout.
-        self._patch_size = _timm_patch_size(self.network) if self._is_timm else _patch_size(self.network)
-        self._arguments = set(inspect.signature(self.network.forward).parameters)
+        self._patch_size = _timm_patch_size(trunk) if self._is_timm else _patch_size(trunk)
+        self._arguments = set(inspect.signature(trunk.forward).parameters)
 
     def forward(self, images: Tensor) -> Tensor:
-        """The library's pooled output. Without one, it is the class token, or else the spatial mean."""
+        """What a classifier's output layer reads. Else the library's pooled output, class token or mean."""
         images = self._resized_to_whole_patches(images)
         if self._is_timm:
             return self.network(images)
-        outputs = self._call_transformers(images)
-        if outputs.get("pooler_output") is not None:
-            return outputs.pooler_output.flatten(1)
+        outputs = self._call(self.network, images)
+        if self._is_classifier:
+            return outputs[0]
+        pooled = outputs.get("cls_token_value" if self._family == "cvt" else "pooler_output")
+        if pooled is not None:
+            return pooled.flatten(1)
         last = outputs.last_hidden_state
         if last.ndim == 4:
             return last.mean((2, 3))
-        if self._patch_size:
-            rows, columns = self._grid(images)
-            has_class_token = last.shape[1] > rows * columns
-            if has_class_token:
-                return last[:, 0]
+        if self._family == "pvt" or (self._patch_size and last.shape[1] > math.prod(self._grid(images))):
+            return last[:, 0]
         return last.mean(1)
 
     def feature_maps(self, images: Tensor) -> list[Tensor]:
@@ -51,16 +59,29 @@ class ImageBackbone(nn.Module):
             return self.network.forward_intermediates(
                 images, indices=count, norm=True, output_fmt="NCHW", intermediates_only=True
             )
+        trunk = self.network.get_submodule(self._trunk)
         if self._patch_size:
             rows, columns = self._grid(images)
-            tokens = self._call_transformers(images).last_hidden_state
-            patches = tokens[:, -rows * columns :]  # They follow any class and register tokens.
-            return [rearrange(patches, "b (y x) c -> b c y x", y=rows)]
-        outputs = self._call_transformers(images, output_hidden_states=True)
-        maps = outputs.get("reshaped_hidden_states") or outputs.hidden_states
-        last_of_stride = {round(images.shape[2] / x.shape[2]): x for x in maps if x.ndim == 4}
+            last = self._call(trunk, images).last_hidden_state
+            if last.ndim == 4:
+                return [last]
+            if self._family == "yolos":
+                last = last[:, : -trunk.config.num_detection_tokens]
+            return [_folded(last, rows, columns)]
+        outputs = self._call(trunk, images, output_hidden_states=True)
+        states = outputs.get("reshaped_hidden_states") or outputs.hidden_states
+        states = [x for x in states if isinstance(x, Tensor)]
+        if self._family == "hiera":
+            states = [rearrange(x, "b y x c -> b c y x") for x in states]
+        grids = [(images.shape[2] // stride, images.shape[3] // stride) for stride in _MAP_STRIDES]
+        maps = [x for x in states if x.ndim == 4] or [
+            _folded(x, *grid) for x in states for grid in grids if x.shape[1] - math.prod(grid) in (0, 1)
+        ]
+        if not maps:
+            raise UserError(f"{type(trunk).__name__} gives no feature maps. Choose another network.")
+        last_of_stride = {round(images.shape[2] / x.shape[2]): x for x in maps}
         wanted = [last_of_stride[stride] for stride in _MAP_STRIDES if stride in last_of_stride]
-        return wanted or [maps[-1]]
+        return wanted or maps[-1:]
 
     def _grid(self, images: Tensor) -> tuple[int, int]:
         return images.shape[2] // self._patch_size, images.shape[3] // self._patch_size
@@ -73,20 +94,25 @@ class ImageBackbone(nn.Module):
         sides = [max(1, round(side / patch)) * patch for side in images.shape[2:]]
         return nn.functional.interpolate(images, sides, mode="bilinear")
 
-    def _call_transformers(self, images: Tensor, **options: Any) -> Any:
+    def _call(self, network: Any, images: Tensor, **options: Any) -> Any:
         if "interpolate_pos_encoding" in self._arguments:
             options["interpolate_pos_encoding"] = True
-        if "noise" in self._arguments:
+        if "noise" in self._arguments and self._patch_size:
             # MAE's encoder sorts the patches by this noise, so a rising one keeps their order.
             rows, columns = self._grid(images)
             options["noise"] = torch.arange(rows * columns, device=images.device).expand(images.shape[0], -1)
-        return self.network(pixel_values=images, **options)
+        return network(pixel_values=images, **options)
+
+
+def _folded(tokens: Tensor, rows: int, columns: int) -> Tensor:
+    """[B, C, rows, columns] from tokens [B, N, C], whose patches follow any class and register tokens."""
+    return rearrange(tokens[:, -rows * columns :], "b (y x) c -> b c y x", y=rows)
 
 
 def _patch_size(network: Any) -> int:
     """That of a transformers model, or 0 if it has stages of several resolutions."""
     size = getattr(network.config, "patch_size", None)
-    has_stages = hasattr(network.config, "depths")
+    has_stages = hasattr(network.config, "depths") or hasattr(network.config, "output_stride")
     return size if isinstance(size, int) and not has_stages else 0
 
 
@@ -102,7 +128,7 @@ class TextBackbone(nn.Module):
 
     def __init__(self, description: Description) -> None:
         super().__init__()
-        self.network: Any = build_network(description["library"], description["architecture"])
+        self.network: Any = build_network(description)
         self.padding = description["padding"]
 
     def forward(self, tokens: Tensor) -> Tensor:

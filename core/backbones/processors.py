@@ -1,80 +1,94 @@
-"""Reads how a pretrained network's makers preprocess an image, as a `View`."""
+"""Finds the `View` that gives the pixels of a network's own image processor, by trying both on pictures.
 
-import math
-from collections.abc import Mapping
+Little is read from the processor's settings, so one that is unknown here cannot be overlooked.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from core import rng
 from core.backbones.description import View
+from core.backbones.hub import Snapshot, library
 from core.backbones.libraries import quiet_transformers
+from core.backbones.resizing import evaluation_view
 from core.errors import UserError
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
-_TIMM_CROP_FRACTION = 0.875
-_CONVNEXT_SQUASHES_FROM = 384
+# Wide, tall, tiny, long and large pictures, whose resized sides and margins round in different ways.
+_SHAPES = ((61, 83), (301, 240), (250, 333), (20, 20), (97, 431), (719, 601))
+# In 255ths. Where a processor resizes with torchvision, it rounds differently from Pillow.
+_ROUNDING = 1.5
+_Processor = Callable[[Any], Tensor]
+"""Pillow's RGB picture → the network's input [3, H, W]."""
 
 
-def timm_view(settings: Mapping[str, Any]) -> View:
-    """What timm's evaluation transform does with a config.json's "pretrained_cfg"."""
-    size = settings["input_size"][-1]
-    return View(
-        size=size,
-        resize=int(size / settings.get("crop_pct", _TIMM_CROP_FRACTION)),
-        keep_aspect=settings.get("crop_mode") != "squash",
-        interpolation=settings.get("interpolation", "bicubic"),
-        round_crop=True,
-        mean=list(settings["mean"]),
-        std=list(settings["std"]),
-    )
-
-
-def transformers_view(folder: Path) -> View:
-    """What the image processor that is saved in a model's folder does."""
+def view_of(snapshot: Snapshot) -> View:
+    """The makers' preprocessing. It is refused unless it resizes, crops a central square and normalises."""
     from PIL import Image
 
-    settings = _processor_settings(folder)
-    keep_aspect = bool(settings["size"].get("shortest_edge"))
-    resize = settings["size"]["shortest_edge" if keep_aspect else "height"]
-    size = resize
-    if settings.get("crop_pct"):  # ConvNeXt's rule, which ResNets share.
-        keep_aspect = size < _CONVNEXT_SQUASHES_FROM
-        if keep_aspect:
-            resize = int(size / settings["crop_pct"])
-    elif settings.get("do_center_crop"):
-        size = settings["crop_size"]["height"]
-    if size > resize or not _takes_square_rgb_in_unit_range(settings):
-        raise UserError(
-            f"The image processor in {folder} does more than resize, crop a square and normalise RGB values."
-        )
-    normalizes = settings.get("do_normalize")
-    return View(
-        size=size,
-        resize=resize,
-        keep_aspect=keep_aspect,
-        interpolation=Image.Resampling(settings["resample"]).name.lower(),
-        round_crop=False,
-        mean=list(settings["image_mean"]) if normalizes else [0.0] * 3,
-        std=list(settings["image_std"]) if normalizes else [1.0] * 3,
+    is_timm = "pretrained_cfg" in snapshot.settings
+    process, interpolation = _timm(snapshot.settings) if is_timm else _transformers(snapshot.folder)
+    black, white = (process(Image.new("RGB", (64, 64), colour)).double() for colour in ("black", "white"))
+    size = black.shape[-1]
+    std = 1 / (white - black).mean((1, 2))
+    mean = -black.mean((1, 2)) * std
+    pictures = [rng.randint(rng.key(0), 256, (3, *shape)).to(torch.uint8) for shape in _SHAPES]
+    inputs = [process(Image.fromarray(picture.permute(1, 2, 0).numpy())) for picture in pictures]
+    if all(x.shape == (3, size, size) for x in inputs):
+        levels = [255 * (x * std[:, None, None] + mean[:, None, None]) for x in inputs]
+        for resize, keep_aspect in itertools.product(range(size, 2 * size), (True, False)):
+            view = View(
+                size=size,
+                resize=resize,
+                keep_aspect=keep_aspect,
+                interpolation=interpolation,
+                round_crop=is_timm,
+                mean=_rounded(mean),
+                std=_rounded(std),
+            )
+            differences = (evaluation_view(x, view) - y for x, y in zip(pictures, levels, strict=True))
+            if all(difference.abs().max() <= _ROUNDING for difference in differences):
+                return view
+    raise UserError(
+        f"The preprocessing of {snapshot.location} does more than resize, crop a central square and "
+        "normalise RGB values, so the network would get other pixels than it was trained on. "
+        "Choose another in model.name or model.backbone."
     )
 
 
-def _processor_settings(folder: Path) -> dict[str, Any]:
-    """The processor's JSON, with its class's defaults filled in."""
+def _rounded(values: Tensor) -> list[float]:
+    """Without the noise of float32, so that 0.229 stays 0.229."""
+    return [float(f"{value:.6g}") for value in values.tolist()]
+
+
+def _timm(settings: Mapping[str, Any]) -> tuple[_Processor, str]:
+    """timm's evaluation transform, and the name of its filter."""
+    data = library("timm").data
+    options = data.resolve_data_config(pretrained_cfg=settings["pretrained_cfg"])
+    return data.create_transform(**options), options["interpolation"]
+
+
+def _transformers(folder: Path) -> tuple[_Processor, str]:
+    """The image processor that is saved in a model's folder, and the name of its filter."""
+    from PIL import Image
+
     if not any((folder / name).is_file() for name in _PROCESSOR_FILES):
         raise UserError(
             f"{folder} has no preprocessor_config.json, so its size and normalisation are unknown. "
             "If it is an image model, save its image processor there too."
         )
     with quiet_transformers() as transformers:
-        return transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False).to_dict()
+        # Pillow's version, under the option's name that every release from 5.0 takes.
+        processor = transformers.AutoImageProcessor.from_pretrained(
+            folder, trust_remote_code=False, use_fast=False
+        )
 
+    def process(picture: Image.Image) -> Tensor:
+        return processor(picture, return_tensors="pt")["pixel_values"][0]
 
-def _takes_square_rgb_in_unit_range(settings: Mapping[str, Any]) -> bool:
-    sides = settings["size"]
-    if sides.get("height") != sides.get("width") or sides.get("longest_edge"):
-        return False
-    if settings.get("do_flip_channel_order") or settings.get("rescale_offset"):
-        return False
-    return bool(settings.get("do_rescale")) and math.isclose(
-        255 * settings["rescale_factor"], 1, abs_tol=1e-6
-    )
+    return process, Image.Resampling(processor.resample).name.lower()

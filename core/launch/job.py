@@ -13,6 +13,7 @@ import torch
 from ml_collections import ConfigDict
 
 from core import distributed
+from core.backbones import hub
 from core.backbones.describing import remembering
 from core.config import flatten
 from core.data import Spec
@@ -94,6 +95,11 @@ class Job:
 
     def trained_weights(self) -> Weights:
         """What eval, predict, export and audit use."""
+        name = flatten(self.config).get(self.project.backbone_key, "")
+        if not self.plan.weights and hub.is_pretrained(name):
+            _log.warning("No run or init.weights is given, so this is %s with its own head.", name)
+            snapshot = hub.fetch_configs(name)
+            return self.read_weights(str(hub.fetch_weights(snapshot.location, snapshot.revision)))
         if not self.plan.weights:
             missing = f"{self.workdir.path} holds no run. " if self.workdir else ""
             raise UserError(

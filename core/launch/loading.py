@@ -44,6 +44,10 @@ def data_for(job: Job, weights: Weights, *, to_score: bool) -> Data:
     data = _load(job, job.config, weights.spec if to_score else None, past, weights.spec)
     if to_score:
         _check_hold_out(job, weights, data, past)
+        if past.has_held_out and weights.project and not weights.header:
+            # Fine-tuned elsewhere, they may have been trained on all of the training split.
+            splits = {name: split for name, split in data.splits.items() if name != "val"}
+            return dataclasses.replace(data, splits=splits)
     return data
 
 
@@ -51,7 +55,7 @@ def _load(job: Job, config: ConfigDict, spec: Spec | None, past: History, saved_
     """Each node's first process builds its caches. `saved_spec` describes the pretrained backbones."""
     past.overlap = config.data.overlap
     past.spec = saved_spec or past.spec
-    with node_leader_first(), remembering(saved_spec), following(past):
+    with node_leader_first(), remembering(past.spec), following(past):
         data = job.project.load_data(config, spec)
         if data.generated or data.benchmark or data.is_separated:
             return data

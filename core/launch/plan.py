@@ -12,6 +12,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from core.backbones import is_pretrained
 from core.config import apply_override, check_shared, flatten
 from core.config.links import followed_keys, references
 from core.errors import UserError
@@ -156,8 +157,14 @@ def _inherited(
         return {}
     earlier = flatten(saved_values(held) or (source.header["config"] if source else {}))
     if earlier.get("init.weights") != config.init.weights:
-        earlier = flatten(lookups.weights(config.init.weights).config)
-    wanted = [key for key in project.inherited_keys if key in earlier and key not in request.overrides]
+        weights = lookups.weights(config.init.weights)
+        earlier = flatten(weights.config)
+        if weights.header:  # A run's own network may be named anew, where it has moved.
+            earlier.pop(project.backbone_key, None)
+    keys = [project.backbone_key] if is_pretrained(earlier.get(project.backbone_key, "")) else []
+    wanted = [
+        key for key in (*keys, *project.inherited_keys) if key in earlier and key not in request.overrides
+    ]
     return {key: earlier[key] for key in wanted if config[key] != earlier[key]}
 
 

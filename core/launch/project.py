@@ -33,6 +33,8 @@ class Project(Generic[ProjectSpec]):
         predict_flags: Help texts by name, for string flags that `Task.predict` is given.
         harmless_keys: The project's own keys that may change when a run resumes.
         inherited_keys: Keys that take the values that `init.weights` were made with, unless a flag sets them.
+        backbone_key: The key that may name a pretrained network. It follows imported `init.weights`.
+            Without any weights, eval, predict and export give that network's folder to `import_weights`.
         takes_images: Whether an array that `Run.predict` is given is a picture, and not a .npy file's.
         writers: The project's own writers, by the names that `log.writers` may then list.
         packed_suffixes: The files that `Task.predict` can read inside an archive, with `core.data.packed`.
@@ -48,6 +50,7 @@ class Project(Generic[ProjectSpec]):
     predict_flags: Mapping[str, str] = dataclasses.field(default_factory=dict)
     harmless_keys: tuple[str, ...] = ()
     inherited_keys: tuple[str, ...] = ()
+    backbone_key: str = ""
     takes_images: bool = False
     writers: Mapping[str, Callable[[RunInfo], Writer]] = dataclasses.field(default_factory=dict)
     packed_suffixes: Collection[str] = ()

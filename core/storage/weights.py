@@ -23,6 +23,7 @@ from core.tree import Params
 
 _log = logging.getLogger(__name__)
 HUB_PREFIX = "hf:"
+_FOREIGN_FILES = ("*.pth", "model*.safetensors", "pytorch_model*.bin")
 _LARGEST_IN_HEADER = 2**26  # safetensors allows a header 100 MB, and text takes a third more than bytes.
 
 
@@ -113,7 +114,8 @@ def _locate(location: str, which: str, can_import: bool) -> Path:
     if not path.is_dir():
         return path
     # A folder of someone else's files is the importer's to look into.
-    is_foreign = can_import and any(path.glob("*.pth")) and not Workdir(path).holds_run
+    has_foreign_files = any(any(path.glob(pattern)) for pattern in _FOREIGN_FILES)
+    is_foreign = can_import and has_foreign_files and not Workdir(path).holds_run
     return path if is_foreign else Workdir(path).weights(which)
 
 
@@ -171,9 +173,10 @@ def _from_hub(repository: str) -> Path:
             f"Cannot fetch model.safetensors of {HUB_PREFIX}{repository}: {reason}\n"
             "Check the name and the connection, or download the file and give its path."
         ) from error
-    # An importer finds the model's preprocessing in that file, which not every repository has.
-    with contextlib.suppress(EntryNotFoundError):
-        huggingface_hub.hf_hub_download(repository, "config.json")
+    # An importer finds the model's preprocessing in these files, which not every repository has.
+    for name in ("config.json", "preprocessor_config.json"):
+        with contextlib.suppress(EntryNotFoundError):
+            huggingface_hub.hf_hub_download(repository, name)
     return path
 
 

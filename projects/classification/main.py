@@ -13,8 +13,9 @@ PROJECT = Project(
     build=task.build,
     import_weights=weights.import_weights,
     takes_images=True,
-    harmless_keys=("data.download", *datasets.HARMLESS_KEYS),
+    harmless_keys=("data.download", "data.any_values", *datasets.HARMLESS_KEYS),
     inherited_keys=weights.INHERITED_KEYS,
+    backbone_key="model.name",
     packed_suffixes=IMAGE_SUFFIXES,
 )
 

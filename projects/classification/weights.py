@@ -4,12 +4,16 @@ import dataclasses
 import math
 from pathlib import Path
 
+from core import backbones
 from core.nn import RESNETS
 from core.storage import Weights, as_state_dict, load_torch
 from projects.classification.spec import ImageSpec
 from third_party import hlld_classification, timm
 
-INHERITED_KEYS = ("data.eval_zoom", "data.keep_aspect", "data.interpolation", "data.mean", "data.std")
+INHERITED_KEYS = (
+    *("data.eval_zoom", "data.keep_aspect", "data.interpolation", "data.mean", "data.std"),
+    *("data.bands", "data.range", "data.no_data"),
+)
 """The keys that follow `init.weights`, where those have them and the command line does not."""
 
 # Upstream squashes a folder's image to a square 1.143 times the input's size, and takes the centre crop.
@@ -18,14 +22,26 @@ _CIFAR_SIZE = 32
 
 
 def import_weights(path: Path) -> Weights:
-    """Reads a checkpoint or state dict of hlld/classification, or a ResNet of timm or torchvision."""
+    """Reads hlld/classification's files, a timm or torchvision ResNet, or a library's saved classifier."""
+    if (path / "config.json").is_file():
+        return _with_own_head(path)
     content = load_torch(path, hlld_classification.STAND_INS)
     if hlld_classification.is_checkpoint(content):
         return _with_upstream_preprocessing(hlld_classification.from_checkpoint(content))
     state_dict = as_state_dict(content, path)
     if timm.is_resnet(state_dict):
         return timm.with_preprocessing(timm.from_resnet(state_dict), path)
+    if path.name in ("model.safetensors", "pytorch_model.bin") and path.with_name("config.json").is_file():
+        return _with_own_head(path.parent)
     return _with_upstream_preprocessing(Weights(hlld_classification.rename(state_dict)))
+
+
+def _with_own_head(folder: Path) -> Weights:
+    """The weights of a `PretrainedClassifier`. Their description has their preprocessing."""
+    name = str(folder.absolute())
+    tensors, spec = backbones.pretrained_classifier(name, "backbone", "logits")
+    config = {"model": {"name": name}, "data": {"dataset": "folder"}}
+    return Weights(tensors, config, spec, project="classification")
 
 
 def _with_upstream_preprocessing(weights: Weights) -> Weights:

@@ -71,6 +71,66 @@ def test_pixels_features_and_maps_are_the_librarys(tmp_path, name):
         assert backbone.feature_maps(torch.zeros(1, 3, 47, 64))[0].shape[2:] == (6, 8)
 
 
+SQUARE = {"height": 32, "width": 32}
+SHORTER = {"shortest_edge": 32}
+
+
+def with_processor(folder, kind, settings):
+    tiny_models.write_image_model(folder, "resnet")
+    settings = settings | {"image_processor_type": f"{kind}ImageProcessor"}
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings))
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("EfficientNet", {"size": SQUARE, "include_top": True, "resample": 0}),
+        ("EfficientNet", {"size": SQUARE, "rescale_offset": True, "rescale_factor": 1 / 127.5}),
+        ("PoolFormer", {"size": SHORTER, "crop_size": SQUARE, "crop_pct": 0.9}),
+        ("Levit", {"size": SHORTER, "crop_size": SQUARE}),
+        ("DeiT", {"size": {"height": 39, "width": 39}, "crop_size": SQUARE}),
+        ("ConvNext", {"size": {"shortest_edge": 384}}),
+        ("ViT", {"size": SQUARE, "do_normalize": False}),
+    ],
+)
+def test_settings_that_we_never_read_still_give_the_processors_pixels(tmp_path, kind, settings):
+    with_processor(tmp_path, kind, settings)
+    processor = transformers.AutoImageProcessor.from_pretrained(tmp_path, backend="pil")
+    expected = processor(pictures(), return_tensors="pt").pixel_values
+    view = backbones.describe_images(str(tmp_path))["view"]
+    torch.testing.assert_close(prepared(view), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("MobileViT", {"size": SHORTER, "crop_size": SQUARE}),  # BGR.
+        ("ViT", {"size": {"height": 32, "width": 48}}),
+        ("ViT", {"do_resize": False}),
+        ("Bit", {"size": {"shortest_edge": 24}, "crop_size": SQUARE}),  # It pads.
+        ("Bit", {"size": SHORTER, "do_center_crop": False}),
+        ("Perceiver", {"size": SQUARE, "crop_size": {"height": 40, "width": 40}}),  # It crops first.
+    ],
+)
+def test_a_processor_whose_pixels_we_cannot_give_is_refused(tmp_path, kind, settings):
+    with_processor(tmp_path, kind, settings)
+    with pytest.raises(UserError, match="other pixels than it was trained on"):
+        backbones.describe_images(str(tmp_path))
+
+
+def test_a_description_of_an_earlier_release_pools_as_it_did(tmp_path):
+    config = transformers.PvtConfig(image_size=32, depths=[1] * 4)
+    model = transformers.PvtModel(config).eval()
+    model.save_pretrained(tmp_path)
+    transformers.ViTImageProcessor(size=SQUARE).save_pretrained(tmp_path)
+    description = backbones.describe_images(str(tmp_path))
+    images = prepared(description["view"])
+    tokens = model(images).last_hidden_state
+    torch.testing.assert_close(loaded(description)(images), tokens[:, 0])
+    del description["family"]
+    torch.testing.assert_close(loaded(description)(images), tokens.mean(1))
+
+
 def test_layer_decay_counts_the_embeddings_and_each_block(tmp_path):
     tiny_models.write_image_model(tmp_path, "dinov2")
     description = backbones.describe_images(str(tmp_path))
@@ -172,6 +232,48 @@ def test_a_folder_that_timm_saved(tmp_path, name):
     model = timm.create_model(name).eval()
     timm.models._hub.save_for_hf(model, str(tmp_path), safe_serialization=True)
     assert_as_timms(timm, model, str(tmp_path))
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_vit", "deit_tiny_distilled_patch16_224"])
+def test_timms_head_and_label_names(tmp_path, name):
+    timm = pytest.importorskip("timm")
+    model = timm.create_model(name, num_classes=3).eval()
+    labels = {"label_names": ["ripe", "green", "rotten"]}
+    timm.models._hub.save_for_hf(model, str(tmp_path), model_config=labels, safe_serialization=True)
+    if "distilled" in name:  # Its features are the mean of two tokens, which have a head each.
+        with pytest.raises(UserError, match="not those of a linear layer"):
+            backbones.pretrained_classifier(str(tmp_path), "own", "head")
+        return
+    tensors, spec = backbones.pretrained_classifier(str(tmp_path), "own", "head")
+    assert spec["classes"] == labels["label_names"]
+    torch.testing.assert_close(tensors["head.weight"], model.get_classifier().weight)
+
+
+@pytest.mark.parametrize("change", [{"crop_pct": 1.15}, {"crop_mode": "border"}, {"input_size": (3, 64, 48)}])
+def test_timms_transforms_that_pad_or_are_not_square_are_refused(tmp_path, change):
+    timm = pytest.importorskip("timm")
+    model = timm.create_model("test_resnet", pretrained_cfg_overlay=change)
+    timm.models._hub.save_for_hf(model, str(tmp_path), safe_serialization=True)
+    with pytest.raises(UserError, match="other pixels than it was trained on"):
+        backbones.describe_images(str(tmp_path))
+
+
+def test_a_timm_name_has_timms_repository_and_keeps_its_own_architecture(tmp_path, monkeypatch):
+    timm = pytest.importorskip("timm")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    # As timm's QuickGELU models do, this one shares the repository of a twin with another activation.
+    name = "test_resnet.r160_in1k"
+    monkeypatch.setattr(timm.models._registry._model_pretrained_cfgs[name], "hf_hub_id", "other/twin")
+    model = timm.create_model(name).eval()
+    timm.models._hub.save_for_hf(
+        model, str(tmp_path / "twin"), model_args={"act_layer": "gelu"}, safe_serialization=True
+    )
+    tiny_models.put_in_hub_cache(tmp_path / "hub", "other/twin", "ab" * 20, tmp_path / "twin")
+    assert_as_timms(timm, model, f"timm:{name}")
+    for unknown in ("test_resnet.no_such_tag", "no_such_net", "legacy_xception.tf_in1k"):
+        with pytest.raises(UserError, match="with weights on the hub"):
+            backbones.describe_images(f"timm:{unknown}")
 
 
 def assert_as_timms(timm, model, name):

@@ -1,11 +1,13 @@
 """Runs on pretrained backbones, and on their cached features."""
 
 import itertools
+import json
 import shutil
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 from core import runs
@@ -19,7 +21,7 @@ from tests.processes import run_command
 from tests.projects.registry import PROJECTS
 from tests.runs import assert_same_run, rows
 
-pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers")
 PROJECT = PROJECTS["classification"]
 REVISION = "ab" * 20
 
@@ -173,3 +175,66 @@ def test_a_sweep_shares_the_cache_and_a_profile_times_the_head(cli, tmp_path, mo
     cli(PROJECT, *command, "--mode=profile", "--workdir=profile")
     # The forward pass and the weights' gradient, each a multiply-add, for 6 examples of 16 features.
     assert read_json(tmp_path / "profile/profile.json")["flops"] == 2 * 2 * 6 * 16 * 1000
+
+
+def write_classifier(folder, labels, **settings):
+    """A DINOv2 with a head on its class token and mean patch. Returns a function from files to its logits."""
+    _, sizes, _ = tiny_models.IMAGE_MODELS["dinov2"]
+    tiny_models.write_image_model(folder, "dinov2")
+    torch.manual_seed(0)
+    config = transformers.Dinov2Config(**sizes, id2label=dict(enumerate(labels)), **settings)
+    model = transformers.Dinov2ForImageClassification(config).eval().requires_grad_(False)
+    model.classifier.weight.normal_()
+    model.save_pretrained(folder)
+    processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
+    return lambda files: model(**processor([Image.open(x) for x in files], return_tensors="pt")).logits
+
+
+def test_a_model_that_was_fine_tuned_elsewhere_has_its_own_head_and_label_names(cli, tmp_path, models):
+    labels = sorted((x.name for x in (models / "data/test").iterdir()), reverse=True)
+    logits_of = write_classifier(tmp_path / "tuned", labels)
+    files = sorted(models.glob("data/test/*/*"))
+    logits = logits_of(files)
+    loss = torch.nn.functional.cross_entropy(
+        logits, torch.tensor([labels.index(x.parent.name) for x in files])
+    )
+    ways = [
+        ["--config.init.weights=tuned"],
+        ["--config=folder", "--config.init.weights=tuned/model.safetensors", "--config.data.workers=0"],
+        ["--config=probe", "--config.model.name=./tuned"],
+    ]
+    for number, way in enumerate(ways):
+        cli(PROJECT, *way, "--mode=eval", f"--config.data.root={models / 'data'}", f"--workdir={number}")
+        metrics = read_json(tmp_path / f"{number}/eval.json")["metrics"]
+        assert metrics["test/loss"] == pytest.approx(float(loss), rel=1e-4)
+        assert "val/loss" not in metrics  # It would be of the training split.
+    predicted = runs.load("tuned", project=PROJECT).predict(models / "data/test")
+    assert [row["label"] for row in predicted] == [labels[index] for index in logits.argmax(1)]
+    assert "agrees with torch" in cli(PROJECT, *ways[0], "--mode=export", "--workdir=onnx").out
+
+
+def test_training_goes_on_from_such_a_model_and_resumes(cli, tmp_path, models):
+    write_classifier(tmp_path / "tuned", sorted(x.name for x in (models / "data/test").iterdir()))
+    command = [x for x in flags(models, "folder", "", {"optim.lr": 0}) if "model.name" not in x]
+    command += ["--config.init.weights=tuned", "--workdir=run"]
+    cli(PROJECT, *command, "--config.train.stop_at_step=1")
+    shutil.move(tmp_path / "tuned", tmp_path / "moved")
+    cli(PROJECT, *command)
+    head = load_file(tmp_path / "moved/model.safetensors")["classifier.weight"]
+    assert torch.equal(last_weights(tmp_path / "run")["logits.weight"], head)
+
+
+def test_the_kinds_of_head_and_label(cli, tmp_path, models):
+    def predict(folder, code=0):
+        file = models / "data/test/red/0.png"
+        return cli(PROJECT, "--mode=predict", f"--config.init.weights={folder}", f"--input={file}", code=code)
+
+    assert "has no head" in predict(models / "dinov2", code=2).err
+    write_classifier(tmp_path / "numbers", ["age", "height"], problem_type="regression")
+    assert "has no head" in predict("numbers", code=2).err
+    logits_of = write_classifier(
+        tmp_path / "many", ["crane", "LABEL_1", "crane"], problem_type="multi_label_classification"
+    )
+    expected = logits_of([models / "data/test/red/0.png"])[0].sigmoid().tolist()
+    by_name = dict(zip(["crane (0)", "1", "crane (2)"], expected, strict=True))
+    assert json.loads(predict("many").out)["probabilities"] == pytest.approx(by_name, abs=1e-4)
