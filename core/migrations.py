@@ -18,6 +18,16 @@ from core.data.folders import composed, find_splits, unwrapped
 _NAME_LISTS_OF_VERSION_2 = ("classes", "probe_classes", "roster", "vocabulary", "parts", "given_partitions")
 
 
+def upgraded_config(values: dict[str, Any]) -> dict[str, Any]:
+    """A saved config, by dotted key, in the keys of the shared `optim` section."""
+    if "optim.betas" in values:
+        values["optim.momentum"], values["optim.beta2"] = values.pop("optim.betas")
+    # Such a config's warm-up counted batches, which matters only if there are several in an update.
+    if "optim.warmup_momentum" in values and values.get("train.accumulate", 1) > 1:
+        values.setdefault("optim.warmup_unit", "batch")
+    return values
+
+
 def legacy_fingerprint(data: Data, version: int) -> str:
     """The data's fingerprint as version 1 or 2 computed it."""
     if version == 1:

@@ -3,8 +3,7 @@
 tests/core/test_torch_internals.py tests each of them, and that no other module uses one.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -163,20 +162,3 @@ def with_graph_limit(compiled: Callable[..., Any], graphs: int) -> Any:
 def is_recording() -> bool:
     """Whether `make_fx` is recording the operators that run."""
     return _core._get_dispatch_mode(_core._TorchDispatchModeKey.PROXY) is not None
-
-
-def dispatch_modes() -> list[Any]:
-    """This thread's dispatch modes, outermost first."""
-    return _python_dispatch._get_current_dispatch_mode_stack()
-
-
-@contextlib.contextmanager
-def with_dispatch_modes(modes: Sequence[Any]) -> Iterator[None]:
-    """Gives this thread another thread's `dispatch_modes`."""
-    for mode in modes:
-        _python_dispatch._push_mode(mode)
-    try:
-        yield
-    finally:
-        for _ in modes:
-            _python_dispatch._pop_mode()

@@ -76,7 +76,7 @@ def test_every_documented_command_names_real_flags_configs_and_keys(tmp_path):
         with command_line.restored():
             request = command_line.parse(PROJECTS[name], arguments)
         config = load_config(PROJECTS[name], request.config or "demo")
-        for key, text in command_line.parse_overrides(config, request.config_flags).items():
+        for key, text in request.overrides.items():
             apply_override(config, key, "1" if text in ("S", "W") else text)
         PROJECTS[name].build(tiny_models.replace_hub_models(config, tmp_path), None)
 

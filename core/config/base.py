@@ -7,6 +7,7 @@ from ml_collections.config_dict import placeholder
 
 from core.config.checks import at_least, between, one_of, require
 from core.config.keys import Key, add_meanings, separate
+from core.config.links import Config
 
 HARMLESS_KEYS = (
     "data.cache_dir",
@@ -92,7 +93,7 @@ def base_config(**sections: Any) -> ConfigDict:
             "wait_seconds": Key(30.0, "How long a run that has ended waits for a tracker to catch up."),
         },
     }
-    return extended(extended(ConfigDict(), **shared), **sections)
+    return extended(extended(Config(), **shared), **sections)
 
 
 def extended(config: ConfigDict, **sections: Any) -> ConfigDict:

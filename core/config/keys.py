@@ -6,6 +6,8 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from core.config.links import Config
+
 _ATTRIBUTE = "_key_meanings"
 
 
@@ -42,7 +44,8 @@ def separate(section: Mapping[str, Any], prefix: str = "") -> tuple[dict[str, An
             values[name] = value.default
             found[prefix + name] = value.meaning
         elif isinstance(value, dict):
-            values[name], inner = separate(value, f"{prefix}{name}.")
+            inner_values, inner = separate(value, f"{prefix}{name}.")
+            values[name] = Config(inner_values)
             found |= inner
         else:
             values[name] = value

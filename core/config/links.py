@@ -1,41 +1,15 @@
 """Keys that follow other keys, through ml_collections' `get_ref`."""
 
-import contextlib
 import copy
-import threading
-from collections.abc import Iterator
-from typing import Any
 
 from ml_collections import ConfigDict, FieldReference
 
-_patching = threading.RLock()
 
+class Config(ConfigDict):
+    """A `ConfigDict` whose links go one way: after `c.b = c.get_ref("a")`, setting b leaves a alone."""
 
-class _Alias(FieldReference):
-    """A reference that knows that it is not the original. Setting it sets the original, as usual."""
-
-    def set(self, value: Any, type_safe: bool = True) -> None:
-        original = getattr(self, "_value", None)
-        if isinstance(original, FieldReference):
-            original.set(value, type_safe)
-        else:
-            super().set(value, type_safe)
-
-
-@contextlib.contextmanager
-def marking_aliases() -> Iterator[None]:
-    """While a config is being written, records which end of each `get_ref` is the original.
-
-    After `c.b = c.get_ref("a")`, ml_collections holds one object under both keys, so a flag for b would
-    change a as well.
-    """
-    with _patching:
-        get_ref = ConfigDict.get_ref
-        ConfigDict.get_ref = lambda section, key: _Alias(get_ref(section, key))
-        try:
-            yield
-        finally:
-            ConfigDict.get_ref = get_ref
+    def get_ref(self, key: str) -> FieldReference:
+        return super().get_ref(key).identity()
 
 
 def references(config: ConfigDict, prefix: str = "") -> dict[str, FieldReference]:
@@ -64,13 +38,6 @@ def copy_links(source: ConfigDict, target: ConfigDict, *, only_unset: bool = Fal
         with section.unlocked():
             del section[name]
             section[name] = reference
-
-
-def stop_following(config: ConfigDict, key: str) -> None:
-    """Frees an alias from its original, so that it can be set alone."""
-    reference = references(config).get(key)
-    if isinstance(reference, _Alias):
-        FieldReference.set(reference, reference.get(), type_safe=False)
 
 
 def followed_keys(config: ConfigDict) -> set[str]:

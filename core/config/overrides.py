@@ -8,7 +8,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from core.config.links import references, stop_following
+from core.config.links import references
 from core.errors import UserError, suggest
 
 _BOOLEANS = dict.fromkeys(("true", "t", "1", "yes", "on"), True)
@@ -50,6 +50,14 @@ def differences(old: ConfigDict, new: ConfigDict) -> dict[str, tuple[Any, Any]]:
     return {key: (before.get(key), after.get(key)) for key in changed}
 
 
+class Spaced(str):
+    """A value that followed its flag after a space, as a switch's must not."""
+
+
+class Negated(str):
+    """The value of a flag such as --noconfig.train.sync_bn, which only a switch has."""
+
+
 def apply_override(config: ConfigDict, key: str, text: Any) -> None:
     """Sets a leaf to a value, or from text that is read as the leaf's type. None switches a boolean on."""
     leaves = examples(config)
@@ -57,6 +65,12 @@ def apply_override(config: ConfigDict, key: str, text: Any) -> None:
         raise UserError(unknown_key(key, leaves))
     if text is None and not isinstance(leaves[key], bool):
         raise UserError(f"--config.{key} needs a value, joined with '=': --config.{key}=VALUE.")
+    if isinstance(text, Spaced) and isinstance(leaves[key], bool):
+        raise UserError(
+            f"Unexpected argument {text!r}. A switch takes its value after '=': --config.{key}={text}"
+        )
+    if isinstance(text, Negated) and not isinstance(leaves[key], bool):
+        raise UserError(f"{key} is not a switch, so it has no --noconfig.{key}.")
     if text == "None" and key in references(config) and flatten(config)[key] is None:
         return
     value = os.fspath(text) if isinstance(text, os.PathLike) else text
@@ -64,7 +78,7 @@ def apply_override(config: ConfigDict, key: str, text: Any) -> None:
         value = True
     elif isinstance(value, str):
         try:
-            value = from_text(value, leaves[key])
+            value = from_text(str(value), leaves[key])
         except ValueError as error:
             raise UserError(f"--config.{key}: {error}.") from error
     try:
@@ -147,7 +161,6 @@ def apply_saved(config: ConfigDict, saved: Mapping[str, Any], origin: str, *, ne
         nested: Any = value
         for part in reversed(key.split(".")):
             nested = {part: nested}
-        stop_following(config, key)
         try:
             with config.unlocked():
                 config.update(nested)

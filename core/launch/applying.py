@@ -12,9 +12,9 @@ from core.model import Variables
 from core.model.variables import under_own_names
 from core.reporting import logs
 from core.reporting.logs import format_table
-from core.storage import Summary, Weights
+from core.storage import Weights
 from core.storage.atomic import write_json
-from core.storage.records import PassedOver
+from core.storage.records import PassedOver, Results, Scores
 from core.task import Task
 from core.train import evaluate
 from core.train.initial import own_parts
@@ -24,12 +24,12 @@ from core.tree import Params
 _MAX_NAMES = 100
 
 
-def left_out(data: Data) -> Summary:
+def left_out(data: Data) -> Results:
     """The entries of summary.json and eval.json that count what was not read, and name the first of it."""
     passed_over = {}
     for reason, names in data.passed_over.items():
         passed_over[reason] = PassedOver(count=len(names), names=list(names[:_MAX_NAMES]))
-    return Summary(skipped_files=len(data.skipped), passed_over=passed_over)
+    return Results(skipped_files=len(data.skipped), passed_over=passed_over)
 
 
 def as_variables(task: Task, tensors: Params, device: torch.device) -> Variables:
@@ -52,7 +52,7 @@ def make_runner(job: Job, task: Task, tensors: Params) -> Runner:
     if job.request.mode != "predict":
         tensors = tree.map_leaves(torch.Tensor.contiguous, own_parts(tensors, sharded_cuts(task)))
     variables = as_variables(task, tensors, job.device)
-    return Runner(task.model, variables, job.config.eval.batch_size, job.config.data.workers)
+    return Runner(task.blueprint, variables, job.config.eval.batch_size, job.config.data.workers)
 
 
 def trained_task(job: Job, weights: Weights, spec: Spec) -> tuple[Task, Params]:
@@ -80,15 +80,10 @@ def evaluate_and_print(job: Job) -> None:
     fingerprint = shared_fingerprint(data)
     if not distributed.is_main():
         return
-    result = {
-        "step": weights.step,
-        "finished": True,
-        "weights": weights.origin,
-        "metrics": metrics,
-        **left_out(data),
-        "warnings": warnings,
-        "provenance": {**job.provenance(), "data_fingerprint": fingerprint},
-    }
+    result = Scores(
+        step=weights.step, finished=True, weights=weights.origin, metrics=metrics, warnings=warnings
+    )
+    result["provenance"] = job.provenance() | {"data_fingerprint": fingerprint}
     path = workdir.path / "eval.json"
-    write_json(path, result)
+    write_json(path, {**result, **left_out(data)})
     print(f"{format_table(metrics)}\nSaved in {path}")

@@ -20,11 +20,17 @@ def unwrapped(function: Any) -> Any:
     return function
 
 
+def package_of(project: Project) -> str:
+    """The name of the package that holds a project's configs or, without one, of its module."""
+    if project.configs is None:
+        return _definition_of(unwrapped(project.defaults)).module
+    return project.configs.__name__.rpartition(".")[0]
+
+
 def label(project: Project, function: Any) -> str:
     """The file and name of a function or class; empty if it is of the project's package or a library's."""
     place = _definition_of(unwrapped(function))
-    own_package = project.configs.__name__.rpartition(".")[0]
-    packages = (own_package, f"projects.{project.name}", *_LIBRARIES)
+    packages = (package_of(project), f"projects.{project.name}", *_LIBRARIES)
     if any(f"{place.module}.".startswith(f"{package}.") for package in packages if package):
         return ""
     # A script is the same code whether it is run or imported.

@@ -1,21 +1,31 @@
-"""Chooses the config that a request's overrides apply to. Like the plan, it changes nothing."""
+"""Chooses a command's config: a base, and the request's overrides. Like the plan, it changes nothing."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
-from core.config import flatten
-from core.config.overrides import apply_saved
+from core.backbones import is_pretrained
+from core.config import apply_override, check_shared, flatten
+from core.config.keys import meanings
+from core.config.links import followed_keys, references
+from core.config.overrides import apply_saved, unknown_key
 from core.errors import UserError, abridge
 from core.launch.holdings import Holdings, Saved
+from core.launch.modes import MODES
 from core.launch.project import Project
 from core.launch.recipes import saved_config
-from core.launch.request import APPLYING_MODES, Request
+from core.launch.request import Request
 from core.paths import user_path
 from core.storage import Weights, Workdir
 from core.storage.weights import HUB_PREFIX
+from core.task import Recipe
+
+_PATH_KEYS = ("data.root", "data.cache_dir", "init.weights")
+_FILE_KEYS = ("data.table", "data.detector")
+_READ_BY_THE_CORE = {f"train.{field.name}" for field in dataclasses.fields(Recipe)}
 
 
 class Lookups(NamedTuple):
@@ -40,6 +50,94 @@ class Base(NamedTuple):
     warnings: tuple[str, ...] = ()
 
 
+class ChosenConfig(NamedTuple):
+    """A command's config, its recipe's name, (the recipe's value, its own) where they differ, and remarks."""
+
+    config: ConfigDict
+    recipe: str
+    changes: dict[str, tuple[Any, Any]]
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+
+def choose_config(
+    project: Project, request: Request, held: Holdings, lookups: Lookups, source: Saved | None
+) -> ChosenConfig:
+    """`source` is the checkpoint that a branch starts from."""
+    base = _base(project, request, held, lookups, source)
+    # The base is this call's own copy. Its keys are still linked, so those that follow an override move too.
+    linked = base.config
+    if base.is_given and not held.has_trained:
+        _check_known_keys(project, linked)
+    for key, value in request.overrides.items():
+        apply_override(linked, key, value)
+    check_shared(linked)
+    _make_paths_absolute(linked)
+    inherited = _inherited(project, request, linked, held, lookups, source)
+    for key, value in inherited.items():
+        apply_override(linked, key, value)
+
+    config = saved_config(project, linked.to_dict(), base.recipe)
+    values = sorted(flatten(config).items())
+    changes = {key: (base.values.get(key), value) for key, value in values if base.values.get(key) != value}
+    linked_keys = references(linked).keys() - request.overrides.keys()
+    followers = {key: new for key, (_, new) in changes.items() if key in linked_keys}
+    notes = []
+    for heading, moved in (("From init.weights", inherited), ("Through the config's links", followers)):
+        if moved:
+            notes.append(f"{heading}: {', '.join(f'{key}={value}' for key, value in moved.items())}.")
+    return ChosenConfig(config, base.recipe, changes, tuple(notes), base.warnings)
+
+
+def _make_paths_absolute(config: ConfigDict) -> None:
+    """A saved config has to work from any folder. A file that lies in the data's stays relative to that."""
+    values = flatten(config)
+    files = [key for key in _FILE_KEYS if os.path.isfile(values.get(key, ""))]
+    outside_data = [key for key in files if not os.path.isfile(user_path(config.data.root) / values[key])]
+    for key in (*_PATH_KEYS, *outside_data):
+        if values[key] != absolute(values[key]):
+            apply_override(config, key, absolute(values[key]))
+
+
+def _check_known_keys(project: Project, config: ConfigDict) -> None:
+    """Refuses a key that the project lacks, unless it is declared with a `Key` or others are linked to it."""
+    known = flatten(project.defaults())
+    allowed = known.keys() | meanings(config).keys() | followed_keys(config) | _READ_BY_THE_CORE
+    for key in flatten(config):
+        if key not in allowed:
+            raise UserError(
+                f"{unknown_key(key, known)}\nDeclare a key of your own with a meaning, as in "
+                'extended(config, loss={"l1": Key(0.0, "The L1 weight.")}).'
+            )
+
+
+def _inherited(
+    project: Project,
+    request: Request,
+    config: ConfigDict,
+    held: Holdings,
+    lookups: Lookups,
+    source: Saved | None,
+) -> dict[str, Any]:
+    """The project's inherited keys, from init.weights or from a run that has taken them already."""
+    if not (config.init.weights and project.inherited_keys):
+        return {}
+    # A config's own weights may need a download, which help and profiling should not.
+    if (request.help or request.mode == "profile") and not request.overrides.get("init.weights"):
+        return {}
+    earlier = flatten(saved_values(held) or (source.header["config"] if source else {}))
+    if earlier.get("init.weights") != config.init.weights:
+        weights = lookups.weights(config.init.weights)
+        earlier = flatten(weights.config)
+        if weights.header:  # A run's own network may be named anew, where it has moved.
+            earlier.pop(project.backbone_key, None)
+    keys = [project.backbone_key] if is_pretrained(earlier.get(project.backbone_key, "")) else []
+    wanted = [
+        key for key in (*keys, *project.inherited_keys) if key in earlier and key not in request.overrides
+    ]
+    return {key: earlier[key] for key in wanted if config[key] != earlier[key]}
+
+
 def absolute(location: str) -> str:
     """A path that means the same from any folder. A hub's name stays as it is."""
     if not location or location.startswith(HUB_PREFIX):
@@ -54,7 +152,7 @@ def saved_values(held: Holdings) -> Mapping[str, Any] | None:
 
 def uses_own_weights(request: Request, held: Holdings) -> bool:
     """A run's weights win over init.weights, unless the command names others than the run started from."""
-    if request.mode not in APPLYING_MODES or not held.is_run:
+    if not MODES[request.mode].applies_weights or not held.is_run:
         return False
     started_from = flatten(saved_values(held) or {}).get("init.weights")
     return _given_weights(request) in ("", started_from)
@@ -64,9 +162,7 @@ def _given_weights(request: Request) -> str:
     return absolute(request.overrides.get("init.weights") or "")
 
 
-def base_of(
-    project: Project, request: Request, held: Holdings, lookups: Lookups, source: Saved | None
-) -> Base:
+def _base(project: Project, request: Request, held: Holdings, lookups: Lookups, source: Saved | None) -> Base:
     """The first that there is of: --config, the workdir's config, the branch's, the weights', and demo."""
     if _gives_another_config(request, held):
         return _from_request(project, request, held, lookups.config(request.config))

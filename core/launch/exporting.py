@@ -50,7 +50,7 @@ def export(job: Job) -> None:
     description = task.export
     if description is None:
         raise UserError(f"This {job.project.name} task has nothing to export.")
-    model = materialize(task.model, as_variables(task, tensors, torch.device("cpu")))
+    model = materialize(task.blueprint, as_variables(task, tensors, torch.device("cpu")))
     graph = _Graph(model, description).eval()
 
     sample = description.inputs(rng.key(0, "export"), 2)

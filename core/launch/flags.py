@@ -1,7 +1,4 @@
-"""The command line: absl reads the flags, and ml_collections' `config_flags` those of the config.
-
-They take turns, because the config may come from the workdir that another flag names.
-"""
+"""The command line. absl reads the flags, and leaves those of the config, which the workdir may supply."""
 
 import contextlib
 import dataclasses
@@ -12,13 +9,13 @@ from typing import Any
 
 from absl import app, flags
 from absl.testing import flagsaver
-from ml_collections import ConfigDict, config_dict, config_flags
 
 from core.config import flatten
-from core.config.overrides import examples, unknown_key
+from core.config.overrides import Negated, Spaced
 from core.errors import UserError, suggest
+from core.launch.modes import MODES
 from core.launch.project import Project
-from core.launch.request import MODES, Request
+from core.launch.request import Request
 
 _TEXTS = {
     "config": "A config's name, a .py file with an optional :ARGUMENT, or a .json or .yaml file of changes. "
@@ -41,13 +38,7 @@ _SWITCHES = {
     "extend": "Lets a run go on for longer than it was first set to.",
     "embed": "Adds an embedding to each prediction.",
 }
-_MODE_OF_FLAG = {
-    **dict.fromkeys(("extend", "resume_from"), "train"),
-    **dict.fromkeys(("sweep", "vmap", "trials", "sweep_seed"), "sweep"),
-    **dict.fromkeys(("input", "embed", "output"), "predict"),
-}
-_OVERRIDE = re.compile(r"--?(?:no)?config\.([^=]*)")
-_WEIGHTS = "config.init.weights"
+_OVERRIDE = re.compile(r"--?(?P<no>no)?config\.(?P<key>[^=]*)(?:=(?P<value>.*))?", re.DOTALL)
 
 
 def define(project: Project) -> flags.FlagValues:
@@ -80,16 +71,11 @@ def restored() -> Iterator[None]:
 
 
 def parse(project: Project, arguments: Sequence[str]) -> Request:
-    """Reads the arguments after the program's name, into a request and into absl's global flags.
-
-    The --config.KEY arguments are set aside for `parse_overrides`.
-    """
+    """Reads the arguments after the program's name, into a request and into absl's global flags."""
     values = define(project)
     launcher_names = list(values)
     user_flags = users_flags()
     _share(values)
-    # These weights may bring the config that the other keys are looked up in.
-    flags.DEFINE_string(_WEIGHTS, None, "", flag_values=values)
     try:
         rest = values(["main", *arguments], known_only=True)[1:]
     except flags.Error as error:
@@ -100,9 +86,6 @@ def parse(project: Project, arguments: Sequence[str]) -> Request:
     for flag in user_flags:
         if values[flag.name] is not flag and values[flag.name].present and flag.name != "config":
             flag.parse(values[flag.name].value)  # It has the name of one of ours, so both get the value.
-    _check_rest(project, values, rest)
-    if f"--{_WEIGHTS}" in arguments and (values[_WEIGHTS].value or "").startswith("--"):
-        raise UserError(f"--{_WEIGHTS} needs a value: --{_WEIGHTS}=VALUE.")
 
     own = {name: str(values[name].value) for name in project.predict_flags if values[name].present}
     fields = {field.name for field in dataclasses.fields(Request)} - project.predict_flags.keys()
@@ -113,8 +96,7 @@ def parse(project: Project, arguments: Sequence[str]) -> Request:
     given_user_flags = [flag for flag in user_flags if flag.present and flag.name not in launcher_names]
     request = Request(
         **given,
-        overrides={"init.weights": values[_WEIGHTS].value} if values[_WEIGHTS].present else {},
-        config_flags=tuple(rest),
+        overrides=_overrides(project, values, rest),
         own_flags={flag.name: flag.serialize() for flag in given_user_flags},
         predict_flags=own,
     )
@@ -133,72 +115,41 @@ def _share(values: flags.FlagValues) -> None:
         flags.DEFINE_flag(flag, module_name=__name__)
 
 
-def _check_rest(project: Project, values: flags.FlagValues, rest: Sequence[str]) -> None:
-    """What absl has left should be --config.KEY arguments, and their values."""
+def _overrides(project: Project, values: flags.FlagValues, rest: Sequence[str]) -> dict[str, str | None]:
+    """The text of each --config.KEY, or None if it has none. absl must have left no other arguments."""
+    overrides: dict[str, str | None] = {}
     for before, argument in itertools.pairwise(["", *rest]):
-        is_value = _OVERRIDE.fullmatch(before) and not argument.startswith("--")
-        if _OVERRIDE.match(argument) or is_value or argument == "--":
-            continue
-        if not argument.startswith("-"):
-            raise UserError(f"Unexpected argument {argument!r}. Give it as --flag=VALUE.")
-        name = argument.lstrip("-").partition("=")[0]
-        known = [f"--{flag}" for flag in values] + [f"--config.{key}" for key in flatten(project.defaults())]
-        tails = list(dict.fromkeys(flag for flag in known if flag.endswith(f".{name}")))
-        hint = f" Did you mean {' or '.join(tails)}?" if tails else suggest(f"--{name}", known)
-        raise UserError(f"There is no flag --{name}.{hint} --help lists the flags.")
+        flag = _OVERRIDE.fullmatch(argument)
+        waiting = _OVERRIDE.fullmatch(before)
+        if flag and flag["no"] and flag["value"] is None:
+            overrides[flag["key"]] = Negated("false")
+        elif flag and not flag["no"]:
+            overrides[flag["key"]] = flag["value"]
+        elif waiting and overrides.get(waiting["key"]) is None and not argument.startswith("--"):
+            overrides[waiting["key"]] = Spaced(argument)
+        elif argument != "--":
+            raise UserError(_unexpected(project, values, argument))
+    return overrides
+
+
+def _unexpected(project: Project, values: flags.FlagValues, argument: str) -> str:
+    if not argument.startswith("-"):
+        return f"Unexpected argument {argument!r}. Give it as --flag=VALUE."
+    name = argument.lstrip("-").partition("=")[0]
+    known = [f"--{flag}" for flag in values] + [f"--config.{key}" for key in flatten(project.defaults())]
+    tails = list(dict.fromkeys(flag for flag in known if flag.endswith(f".{name}")))
+    hint = f" Did you mean {' or '.join(tails)}?" if tails else suggest(f"--{name}", known)
+    return f"There is no flag --{name}.{hint} --help lists the flags."
 
 
 def _check_mode(request: Request) -> None:
     mode = request.mode
     if mode not in MODES:
         raise UserError(f"--mode is {mode!r}, but must be one of {', '.join(MODES)}.{suggest(mode, MODES)}")
-    needed_modes = {name: needed for name, needed in _MODE_OF_FLAG.items() if getattr(request, name)}
+    needed_modes = {flag: name for name in MODES for flag in MODES[name].flags if getattr(request, flag)}
     needed_modes |= {name: "predict" for name, value in request.predict_flags.items() if value}
     for name, needed in needed_modes.items():
         if mode != needed:
             raise UserError(f"--{name} belongs to --mode={needed}, but the mode is {mode}.")
     if request.vmap not in ("", "auto", "on", "off"):
         raise UserError(f"--vmap is {request.vmap!r}, but must be auto, on or off.")
-
-
-def parse_overrides(config: ConfigDict, arguments: Sequence[str]) -> dict[str, str]:
-    """The text that the --config.KEY arguments give each key of `config`.
-
-    They stay text, which a sweep saves and each of its runs applies, so `config_flags` is given a config of
-    the same keys that takes any text. Its switches take no value after a space.
-    """
-    leaves = examples(config)
-    keys = [match[1] for match in map(_OVERRIDE.match, arguments) if match]
-    texts = ConfigDict()
-    for key in keys:
-        if key not in leaves:
-            raise UserError(unknown_key(key, leaves))
-        *path, name = key.split(".")
-        section = texts
-        for part in path:
-            if part not in section:
-                section[part] = ConfigDict()
-            section = section[part]
-        section[name] = config_dict.placeholder(object) if isinstance(leaves[key], bool) else ""
-
-    values = flags.FlagValues()
-    argv = ["main", *arguments]
-    config_flags.DEFINE_config_dict("config", texts, flag_values=values, sys_argv=argv)
-    try:
-        leftover = values(argv)[1:]
-    except flags.UnrecognizedFlagError as error:
-        key = error.flagname.removeprefix("noconfig.")
-        raise UserError(f"{key} is not a switch, so it has no --{error.flagname}.") from error
-    except flags.Error as error:
-        raise UserError(f"{str(error).rstrip('.')}. Give it as --config.KEY=VALUE.") from error
-    if leftover:
-        switch = _OVERRIDE.sub(r"\1", argv[argv.index(leftover[0]) - 1])
-        raise UserError(
-            f"Unexpected argument {leftover[0]!r}. A switch takes its value after '=': "
-            f"--config.{switch}={leftover[0]}"
-        )
-    overrides = {key: str(text) for key, text in config_flags.get_override_values(values["config"]).items()}
-    for key, text in overrides.items():
-        if text in arguments and _OVERRIDE.match(text):
-            raise UserError(f"--config.{key} needs a value: --config.{key}=VALUE.")
-    return overrides

@@ -5,7 +5,6 @@ import functools
 import inspect
 import logging
 import os
-from collections.abc import Callable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -18,12 +17,10 @@ from core.backbones.describing import remembering
 from core.config import flatten
 from core.data import Spec
 from core.errors import UserError
-from core.launch import authorship, unknown_keys
+from core.launch import authorship
 from core.launch.bases import Lookups
-from core.launch.continuing import check_project
-from core.launch.flags import parse_overrides
 from core.launch.holdings import Holdings, find_checkpoint, survey
-from core.launch.plan import Plan, decide, starting_config
+from core.launch.plan import Plan, decide
 from core.launch.project import Project
 from core.launch.recipes import load_config
 from core.launch.request import Request
@@ -87,7 +84,10 @@ class Job:
 
     def provenance(self) -> Provenance:
         """Versions, hardware and the project's commit."""
-        return provenance(Path(inspect.getfile(self.project.configs)), self.device)
+        return provenance(
+            Path(inspect.getfile(self.project.configs or authorship.unwrapped(self.project.defaults))),
+            self.device,
+        )
 
     def read_weights(self, location: str) -> Weights:
         """The weights at a location, which must be this project's or importable by it."""
@@ -152,29 +152,16 @@ def resolve(project: Project, request: Request) -> Job:
     """Reads the workdir, and decides what to do."""
     workdir = Workdir(user_path(request.workdir)) if request.workdir else None
     held = survey(workdir, verify=request.mode == "train") if workdir else Holdings()
-    lookups = Lookups(
-        config=_reading_once(project),
-        checkpoint=functools.cache(find_checkpoint),
-        weights=functools.cache(functools.partial(_read_weights, project, request)),
+    read_once = functools.cache(functools.partial(_read_weights, project, request))
+    lookups = Lookups(functools.partial(load_config, project), find_checkpoint, read_once)
+    return Job(
+        project, request, held, decide(project, request, held, lookups), workdir, _device(request.device)
     )
-    if request.config_flags:
-        overrides = parse_overrides(starting_config(project, request, held, lookups), request.config_flags)
-        request = dataclasses.replace(request, overrides={**request.overrides, **overrides}, config_flags=())
-    plan = decide(project, request, held, lookups)
-    complaints = unknown_keys.complaints(project, plan.own_keys, has_trained=held.has_trained)
-    plan = dataclasses.replace(plan, warnings=(*plan.warnings, *complaints))
-    return Job(project, request, held, plan, workdir, _device(request.device))
-
-
-def _reading_once(project: Project) -> Callable[[str | ConfigDict], ConfigDict]:
-    """A user's file is run once, and each caller gets a copy of its config."""
-    read = functools.cache(functools.partial(load_config, project))
-    return lambda name: load_config(project, name if isinstance(name, ConfigDict) else read(name))
 
 
 def _read_weights(project: Project, request: Request, location: str) -> Weights:
     weights = read_weights(location, request.weights, project.import_weights)
-    check_project(project, weights.project, weights.origin)
+    project.check_owns(weights.project, weights.origin)
     return weights
 
 

@@ -2,27 +2,24 @@
 
 import collections
 import contextlib
-import functools
 import logging
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import torch
-
 from core import signals
 from core.config import differences
 from core.errors import Diverged, Interrupted, RunError, UnsupportedModule, first_line
 from core.launch.job import Job
 from core.launch.loading import training_data
-from core.launch.pausing import PausingRun, Wanted
 from core.launch.profiling import training_example
 from core.launch.stacking import StackedStep, program_of
-from core.launch.training import train
+from core.launch.training import opened
 from core.reporting import logs
-from core.task import Task, TrainStep
+from core.task import Task
 from core.train import init_state, make_train_step
+from core.train.loop import Updates
 
 _log = logging.getLogger(__name__)
 _TIMED_STEPS = 3
@@ -119,44 +116,38 @@ def worth_stacking(job: Job, task: Task, count: int) -> bool:
 
 def train_together(jobs: Sequence[Job], task: Task, on_diverged: Callable[[Job, Diverged], None]) -> None:
     """Trains each job as usual, but takes the steps that they ask for as one stacked step of `task`."""
-    runs = [PausingRun(functools.partial(_train, job)) for job in jobs]
+    runs = {member: _updates(job) for member, job in enumerate(jobs)}
     step = StackedStep(task)
-    # For each run that has not ended, the result of the step that it last asked for.
-    answers: dict[int, Any] = dict.fromkeys(range(len(jobs)))
+    answers: dict[int, Any] = dict.fromkeys(runs)
     with signals.deferred():
         try:
-            while answers:
+            while runs:
                 # Runs that resumed at different steps may ask with batches of different shapes.
-                asking: dict[Any, dict[int, Wanted]] = collections.defaultdict(dict)
-                for member, answer in answers.items():
+                asking: dict[Any, dict[int, Any]] = collections.defaultdict(dict)
+                for member, run in list(runs.items()):
                     try:
-                        with logs.speaking(member, aloud=member == min(answers)):
-                            wanted = runs[member].advance(answer)
-                    except Diverged as error:
-                        on_diverged(jobs[member], error)
-                        continue
-                    if wanted:
-                        shapes = tuple(x.shape for batch in wanted.batches for x in batch.values())
-                        asking[shapes][member] = wanted
+                        with logs.speaking(member, aloud=member == min(runs)):
+                            state, batches = run.send(answers[member])
+                    except (StopIteration, Diverged) as end:
+                        del runs[member]
+                        if isinstance(end, Diverged):
+                            on_diverged(jobs[member], end)
+                    else:
+                        asking[tuple(x.shape for batch in batches for x in batch.values())][member] = (
+                            state,
+                            batches,
+                        )
                 signals.check()
-                answers = {}
                 for members in asking.values():
-                    states, batches = zip(*members.values(), strict=True)
-                    answers |= zip(members, step(states, batches), strict=True)
+                    answers |= zip(members, step(*zip(*members.values(), strict=True)), strict=True)
         except Exception as error:
-            _stop_all(runs, error if isinstance(error, Interrupted) else Interrupted(signal.SIGTERM))
+            reason = error if isinstance(error, Interrupted) else Interrupted(signal.SIGTERM)
+            for member, run in runs.items():  # Each saves its state, and ends.
+                with logs.speaking(member, aloud=False), contextlib.suppress(RunError):
+                    run.throw(reason)
             raise
 
 
-def _train(job: Job, step: TrainStep) -> None:
-    on_gpu = job.device.type == "cuda"
-    with torch.cuda.device(job.device) if on_gpu else contextlib.nullcontext():  # Each thread has its own.
-        train(job, step)
-
-
-def _stop_all(runs: Sequence[PausingRun], reason: Interrupted) -> None:
-    """Has each paused run save its state and end."""
-    for member, run in enumerate(runs):
-        if run.is_paused:
-            with logs.speaking(member, aloud=False), contextlib.suppress(RunError):
-                run.advance(reason)
+def _updates(job: Job) -> Updates[None]:
+    with opened(job) as run:
+        yield from run.updates(donate=False)

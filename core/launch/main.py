@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import pkgutil
 import shlex
 import signal
 import sys
@@ -12,32 +13,13 @@ from typing import Any, NoReturn, TextIO
 from absl import app
 
 from core.errors import Interrupted, RunError
-from core.launch import flags
+from core.launch import flags, modes
 from core.launch.allocator import keep_freed_memory
-from core.launch.applying import evaluate_and_print
-from core.launch.auditing import audit
-from core.launch.exporting import export
-from core.launch.inspecting import inspect
 from core.launch.job import Job, resolve
-from core.launch.predicting import predict_and_print
-from core.launch.profiling import profile
 from core.launch.project import Project
 from core.launch.session import carrying_out, session
-from core.launch.sweeping import sweep
-from core.launch.training import train_and_print
 from core.launch.usage import usage
 from core.reporting import logs
-
-_MODES = {
-    "train": train_and_print,
-    "eval": evaluate_and_print,
-    "predict": predict_and_print,
-    "export": export,
-    "inspect": inspect,
-    "profile": profile,
-    "sweep": sweep,
-    "audit": audit,
-}
 
 
 class _Exit(SystemExit):
@@ -84,7 +66,7 @@ def _carry_out(job: Job, program: Sequence[str]) -> None:
         if job.request.mode not in ("train", "sweep"):  # Those tell their workdirs' logs too.
             job.announce()
         with carrying_out(job):
-            _MODES[job.request.mode](job)
+            pkgutil.resolve_name(f"{modes.__name__}.{modes.MODES[job.request.mode].function}")(job)
         sys.stdout.flush()
 
 

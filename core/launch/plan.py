@@ -1,32 +1,36 @@
-"""The decision: (request, what the workdir holds) → a plan, or a refusal.
+"""The resume decision: (request, what the workdir holds) → a plan, or a refusal.
 
-Nothing here writes, logs or changes its arguments. The few other files that a request may name are read
-through `Lookups`.
+    The workdir has trained      another config, other code, or lost files    refuse
+                                 it has finished at these lengths             SHOW
+                                 otherwise                                    RESUME
+    It has not                   --resume_from, or a recorded branch          BRANCH
+                                 otherwise                                    START
+
+Nothing here writes, logs or changes its arguments. Other files that a request names are read through
+`Lookups`. Whether the data and the built task still fit is checked later, in `core.launch.starting`.
 """
 
 import dataclasses
 import enum
 import os
-from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from core.backbones import is_pretrained
-from core.config import apply_override, check_shared, flatten
-from core.config.links import followed_keys, references
-from core.errors import UserError
-from core.launch import authorship, continuing
-from core.launch.bases import Base, Lookups, absolute, base_of, saved_values, uses_own_weights
-from core.launch.branches import Origin, origin_of
+from core.config import differences, flatten
+from core.config.base import HARMLESS_KEYS
+from core.errors import UserError, abridge
+from core.launch import authorship
+from core.launch.bases import Lookups, absolute, choose_config, uses_own_weights
 from core.launch.holdings import Holdings, Saved
 from core.launch.project import Project
 from core.launch.recipes import saved_config
 from core.launch.request import Request
-from core.storage import Workdir
-from core.storage.records import Description
+from core.storage import Header, Workdir
+from core.storage.records import Branch, Description, Lengths
 
-_PATH_KEYS = ("data.root", "data.cache_dir", "init.weights")
+_LENGTH_KEYS = ("train.epochs", "train.steps", "train.patience")
 
 
 class Action(enum.Enum):
@@ -45,10 +49,9 @@ class Plan:
 
     Attributes:
         description: What run.json will say, apart from its version and the user's own flags.
-        source: The checkpoint that a branch starts from.
+        source: The checkpoint that a branch starts from, until it has one of its own.
         weights: Where the modes that apply weights find them; empty if there are none.
         checks_data: Whether a finished run must first be shown to have trained on the given data.
-        own_keys: The keys that --config has added to the project's, apart from those that others follow.
         notes: What the user should know about how the request was read, as do `warnings`.
     """
 
@@ -58,121 +61,40 @@ class Plan:
     source: Saved | None = None
     weights: str = ""
     checks_data: bool = False
-    own_keys: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 
 
 def decide(project: Project, request: Request, held: Holdings, lookups: Lookups) -> Plan:
     """Raises a `UserError` rather than plan anything that would lose work or mix two runs."""
-    base, origin = _start(project, request, held, lookups)
-    own_keys = _own_keys(project, base.config) if base.is_given else ()
-
-    # The base is this call's own copy. Its keys are still linked, so those that follow an override move too.
-    linked = base.config
-    _apply_overrides(linked, request.overrides)
-    inherited = _inherited(project, request, linked, held, lookups, origin.source)
-    for key, value in inherited.items():
-        apply_override(linked, key, value)
-    config = saved_config(project, linked.to_dict(), base.recipe)
-
-    changes = _changes(base.values, flatten(config))
-    linked_keys = references(linked).keys() - request.overrides.keys()
-    followers = {key: new for key, (_, new) in changes.items() if key in linked_keys}
-    notes = []
-    if inherited:
-        notes.append(f"From init.weights: {_listed(inherited)}.")
-    if followers:
-        notes.append(f"Through the config's links: {_listed(followers)}.")
-
-    extended_to = continuing.lengths_of(config) if request.extend else held.description.get("extended_to")
+    project.check_owns(held.description.get("project", ""), held.path)
+    is_training = request.mode == "train"
+    source, branch = _branch(project, request.resume_from, held, lookups) if is_training else (None, None)
+    chosen = choose_config(project, request, held, lookups, source)
+    config = chosen.config
+    action = _action(project, request, held, config, source) if is_training else Action.OTHER
     description = Description(
         project=project.name,
-        recipe=base.recipe,
-        changes=changes,
-        branch=origin.record,
-        extended_to=extended_to,
+        recipe=chosen.recipe,
+        changes=chosen.changes,
+        branch=branch,
+        extended_to=lengths_of(config) if request.extend else held.description.get("extended_to"),
     )
-    action = _action(project, request, held, config, origin.source)
     return Plan(
         action,
         config,
         description,
-        origin.source,
+        source,
         weights=str(held.path) if uses_own_weights(request, held) else config.init.weights,
         checks_data=action is Action.SHOW and _names_data(request, held, config.data.root),
-        own_keys=own_keys,
-        notes=tuple(notes),
-        warnings=base.warnings,
+        notes=chosen.notes,
+        warnings=chosen.warnings,
     )
-
-
-def starting_config(project: Project, request: Request, held: Holdings, lookups: Lookups) -> ConfigDict:
-    """The config that the overrides will apply to. Of them, only init.weights has a say in it."""
-    base, _ = _start(project, request, held, lookups)
-    return base.config
-
-
-def _start(project: Project, request: Request, held: Holdings, lookups: Lookups) -> tuple[Base, Origin]:
-    continuing.check_project(project, held.description.get("project", ""), held.path)
-    origin = origin_of(project, request.resume_from, held, lookups) if request.mode == "train" else Origin()
-    return base_of(project, request, held, lookups, origin.source), origin
-
-
-def _own_keys(project: Project, config: ConfigDict) -> tuple[str, ...]:
-    accounted_for = flatten(project.defaults()).keys() | followed_keys(config)
-    return tuple(key for key in flatten(config) if key not in accounted_for)
-
-
-def _apply_overrides(config: ConfigDict, overrides: Mapping[str, Any]) -> None:
-    for key, value in overrides.items():
-        apply_override(config, key, value)
-    check_shared(config)
-    for key in _PATH_KEYS:  # A saved config has to work from any folder.
-        if config[key] != absolute(config[key]):
-            apply_override(config, key, absolute(config[key]))
-
-
-def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    return {key: (old.get(key), new[key]) for key in sorted(new) if old.get(key) != new[key]}
-
-
-def _listed(values: Mapping[str, Any]) -> str:
-    return ", ".join(f"{key}={value}" for key, value in values.items())
-
-
-def _inherited(
-    project: Project,
-    request: Request,
-    config: ConfigDict,
-    held: Holdings,
-    lookups: Lookups,
-    source: Saved | None,
-) -> dict[str, Any]:
-    """The project's inherited keys, from init.weights or from a run that has taken them already."""
-    if not (config.init.weights and project.inherited_keys):
-        return {}
-    # A config's own weights may need a download, which help and profiling should not.
-    if (request.help or request.mode == "profile") and not request.overrides.get("init.weights"):
-        return {}
-    earlier = flatten(saved_values(held) or (source.header["config"] if source else {}))
-    if earlier.get("init.weights") != config.init.weights:
-        weights = lookups.weights(config.init.weights)
-        earlier = flatten(weights.config)
-        if weights.header:  # A run's own network may be named anew, where it has moved.
-            earlier.pop(project.backbone_key, None)
-    keys = [project.backbone_key] if is_pretrained(earlier.get(project.backbone_key, "")) else []
-    wanted = [
-        key for key in (*keys, *project.inherited_keys) if key in earlier and key not in request.overrides
-    ]
-    return {key: earlier[key] for key in wanted if config[key] != earlier[key]}
 
 
 def _action(
     project: Project, request: Request, held: Holdings, config: ConfigDict, source: Saved | None
 ) -> Action:
-    if request.mode != "train":
-        return Action.OTHER
     if held.clashes:
         is_sweep = Workdir(held.path).sweep_file.name in held.clashes
         advice = "Add --mode=sweep to go on with its sweep, or choose" if is_sweep else "Choose"
@@ -185,13 +107,135 @@ def _action(
             raise UserError("--extend needs the --workdir of a run that has trained.")
         return Action.BRANCH if source else Action.START
     if held.trained:
-        continuing.check_config(project, held, held.trained, config, extend=request.extend)
-        builder = {"build": authorship.label(project, project.build)}
-        continuing.check_code(held.path, held.trained.header, builder)
-        if continuing.has_finished(held.summary, config):
+        _check_config(project, held, held.trained, config, extend=request.extend)
+        check_code(held.path, held.trained.header, {"build": authorship.label(project, project.build)})
+        ended_with = {name: held.summary.get(name, 0) for name in lengths_of(config)}
+        if held.summary.get("finished") and ended_with == lengths_of(config):
             return Action.SHOW
-    continuing.check_resumable(held)
+    _check_resumable(held)
     return Action.RESUME
+
+
+def _branch(
+    project: Project, resume_from: str, held: Holdings, lookups: Lookups
+) -> tuple[Saved | None, Branch | None]:
+    """The checkpoint to start from and run.json's record of it. --resume_from must agree with any record."""
+    given = absolute(resume_from)
+    record = held.description.get("branch")
+    agrees_with_record = record is not None and given in ("", record["given"], record["checkpoint"])
+    if held.has_trained:
+        if given and not agrees_with_record and given != absolute(str(held.path)):
+            lookups.checkpoint(resume_from)  # One that does not exist is refused first.
+            if "branch" in held.description:  # Without the key, the run's origin is not known.
+                raise UserError(
+                    f"{held.path} already holds a run, which did not branch from {resume_from}.\n"
+                    "Leave out --resume_from to go on with it, or choose a new --workdir."
+                )
+        return None, record
+    if record is not None and agrees_with_record:
+        return _recorded_source(held, record, lookups), record
+    if given:
+        source = lookups.checkpoint(resume_from)
+        project.check_owns(source.header["project"], source.path)
+        return source, Branch(
+            given=given, checkpoint=absolute(str(source.path)), sha256=source.header["sha256"]
+        )
+    if held.description.get("recipe") == "branch":
+        raise UserError(f"{held.path} is a branch without a checkpoint. Give its --resume_from again.")
+    return None, None
+
+
+def _recorded_source(held: Holdings, record: Branch, lookups: Lookups) -> Saved:
+    """The workdir's copy of its source, or else the original, if it is still the same."""
+    for location in (str(Workdir(held.path).source_file), record["checkpoint"]):
+        try:
+            source = lookups.checkpoint(location)
+        except UserError:
+            continue
+        if source.header["sha256"] == record["sha256"]:
+            return source
+    raise UserError(
+        f"{held.path} has no checkpoint of its own, and the one that it branched from, "
+        f"{record['checkpoint']}, is gone or has changed. Branch again into a new --workdir."
+    )
+
+
+def lengths_of(config: ConfigDict) -> Lengths:
+    """The values that decide when a run of this config is over."""
+    return Lengths(epochs=config.train.epochs, steps=config.train.steps, patience=config.train.patience)
+
+
+def _check_config(
+    project: Project, held: Holdings, trained: Saved, config: ConfigDict, *, extend: bool
+) -> None:
+    """Refuses a config that would change the workdir's training. The checkpoint has the true one."""
+    saved = saved_config(project, trained.header["config"], str(trained.path))
+    ignored = (*HARMLESS_KEYS, *project.harmless_keys, *_LENGTH_KEYS)
+    changed = {key: pair for key, pair in differences(saved, config).items() if key not in ignored}
+
+    # An extension counts from when it was asked for, although the checkpoint may be from before.
+    old_lengths = held.description.get("extended_to") or lengths_of(saved)
+    new_lengths = lengths_of(config)
+    is_longer = _is_longer(old_lengths, new_lengths, max(held.checkpoints, default=0))
+    is_only_longer = is_longer and not changed
+    if not (is_longer and extend):
+        changed |= differences(ConfigDict({"train": old_lengths}), ConfigDict({"train": new_lengths}))
+    if not changed:
+        return
+
+    lines = [f"{held.path} was trained with a different config:", *_describe_changes(held, changed)]
+    if is_only_longer:
+        lines.append("Add --extend to train it for longer.")
+    else:
+        lines.append(f"Use a new --workdir, with --resume_from={held.path} to branch from this run.")
+    raise UserError("\n".join(lines))
+
+
+def _describe_changes(held: Holdings, changed: dict[str, tuple[Any, Any]]) -> list[str]:
+    lines = [f"  {key}: {old!r} then, {new!r} now" for key, (old, new) in changed.items()]
+    recorded = flatten(held.config or {})
+    edited = [key for key, (old, _) in changed.items() if recorded.get(key, old) != old]
+    if edited:
+        lines.append(f"Its config.json differs from its checkpoint in {abridge(edited)}. Was it edited?")
+    return lines
+
+
+def _is_longer(old: Lengths, new: Lengths, step: int) -> bool:
+    """Whether the lengths have changed only so that a run, which has reached `step`, may go on further."""
+    if new["patience"] and not 0 < old["patience"] <= new["patience"]:
+        return False
+    if new["steps"]:  # The epochs then only shape the schedules.
+        fewest_steps = old["steps"] or step + 1
+        return new["epochs"] == old["epochs"] and new["steps"] >= fewest_steps
+    return not old["steps"] and new["epochs"] >= old["epochs"]
+
+
+def check_code(workdir: Path, header: Header, code: dict[str, str]) -> None:
+    """Refuses to go on with a run that another model or loss has trained."""
+    difference = authorship.mismatch(header.get("code", {}), code)
+    if difference:
+        raise UserError(
+            f"{workdir} was trained by other code: {difference}.\nGo on with the program that began it, "
+            f"or use a new --workdir with --resume_from={workdir}."
+        )
+
+
+def _check_resumable(held: Holdings) -> None:
+    """Refuses a run that lacks a whole checkpoint, or the best weights that its checkpoint refers to."""
+    if not held.checkpoints:
+        raise UserError(
+            f"{held.path} has weights ({abridge(held.weights)}) but no checkpoint to resume from.\n"
+            f"Train on from them in a new workdir, with --config.init.weights={held.path}."
+        )
+    if held.trained is None or held.trained.header["kind"] != "checkpoint":
+        folder = Workdir(held.path).checkpoints
+        raise UserError(f"Every checkpoint in {folder} is damaged. Start again in a new workdir.")
+    lost = [name for name in held.trained.bests if name not in held.weights]
+    if lost:
+        raise UserError(
+            f"{held.path} has lost its {abridge(lost)}, so going on would not end with its best weights.\n"
+            f"Put that back, or use a new --workdir with --resume_from={held.path}."
+        )
 
 
 def _names_data(request: Request, held: Holdings, root: str) -> bool:

@@ -1,15 +1,17 @@
 """What the launcher needs to know about a project."""
 
 import dataclasses
+import importlib
 import pkgutil
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ml_collections import ConfigDict
 
 from core.data import Data
+from core.errors import UserError
 from core.storage import Weights
 from core.task import Task
 from core.writers import RunInfo, Writer
@@ -24,7 +26,7 @@ class Project(Generic[ProjectSpec]):
 
     Attributes:
         name: Saved with its runs and weights.
-        configs: A package with one module for each named config, each with `get_config()`.
+        configs: A package with one module for each named config, each with `get_config()`; or None.
         defaults: Gives a config with every key. Saved configs are read over it.
         load_data: (config, spec) → data. The spec is None when training, which scans it from the data;
             when scoring weights it is theirs, and the data must be read to fit it.
@@ -42,7 +44,7 @@ class Project(Generic[ProjectSpec]):
     """
 
     name: str
-    configs: ModuleType
+    configs: ModuleType | None
     defaults: Callable[[], ConfigDict]
     load_data: Callable[[ConfigDict, ProjectSpec | None], Data]
     build: Callable[[ConfigDict, ProjectSpec | None], Task]
@@ -56,7 +58,20 @@ class Project(Generic[ProjectSpec]):
     packed_suffixes: Collection[str] = ()
 
     def config_names(self) -> list[str]:
-        """The packaged configs."""
+        """The named configs. Without a package of them, "demo" is the defaults."""
+        if self.configs is None:
+            return ["demo"]
         return [
             module.name for module in pkgutil.iter_modules(self.configs.__path__) if module.name[0] != "_"
         ]
+
+    def config_module(self, name: str) -> Mapping[str, Any]:
+        """A named config's `get_config` and `__doc__`."""
+        if self.configs is None:
+            return {"get_config": self.defaults, "__doc__": self.defaults.__doc__}
+        return vars(importlib.import_module(f"{self.configs.__name__}.{name}"))
+
+    def check_owns(self, owner: str, origin: object) -> None:
+        """Refuses what another project saved."""
+        if owner and owner != self.name:
+            raise UserError(f"{origin} belongs to the project {owner}, not to {self.name}.")

@@ -1,6 +1,5 @@
 """Reads a config from its name, from a user's file, or from what a run saved."""
 
-import importlib
 import runpy
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +8,8 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from core.config import files, links
+from core import migrations
+from core.config import files, flatten, links
 from core.config.keys import add_meanings, meanings
 from core.config.overrides import apply_saved, examples
 from core.errors import UserError, suggest
@@ -32,10 +32,7 @@ def load_config(project: Project, name: str | ConfigDict) -> ConfigDict:
     names = project.config_names()
     source, arguments = _split(name, names)
     if source in names:
-        module = f"{project.configs.__name__}.{source}"
-        own = _call_get_config(
-            lambda: vars(importlib.import_module(module)), arguments, name, f"/{source}.py"
-        )
+        own = _call_get_config(lambda: project.config_module(source), arguments, name, f"/{source}.py")
         return _completed(project, own, name)
     path = user_path(source)
     if not path.is_file():
@@ -66,9 +63,8 @@ def _call_get_config(
 ) -> ConfigDict:
     """Loads a module's names and calls its `get_config`. An error is reported at its line in `file`."""
     try:
-        with links.marking_aliases():
-            get_config = load().get("get_config")
-            own = get_config(*arguments) if get_config else None
+        get_config = load().get("get_config")
+        own = get_config(*arguments) if get_config else None
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if frame.filename.endswith(file)]
@@ -83,8 +79,7 @@ def _call_get_config(
 
 def _changed(project: Project, path: Path) -> ConfigDict:
     """The defaults, or the named config that the file has as its base, with the file's changes."""
-    with links.marking_aliases():
-        config = project.defaults()
+    config = project.defaults()
     changes = files.read_changes(path)
     if _BASE in changes and _BASE not in config:
         base = str(changes.pop(_BASE))
@@ -110,5 +105,5 @@ def saved_config(project: Project, saved: Mapping[str, Any], origin: str) -> Con
     config = defaults.copy_and_resolve_references()
     links.copy_links(defaults, config, only_unset=True)
     add_meanings(config, meanings(defaults))
-    apply_saved(config, saved, origin)
+    apply_saved(config, migrations.upgraded_config(flatten(saved)), origin)
     return config.lock()

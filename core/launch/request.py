@@ -8,19 +8,6 @@ from ml_collections import ConfigDict
 
 from core.writers.writer import Group
 
-MODES = {
-    "train": "Trains, or resumes what the workdir holds, then evaluates.",
-    "eval": "Scores the run's weights, or init.weights, and writes eval.json.",
-    "predict": "Prints one JSON object for each file of --input.",
-    "export": "Writes model.onnx, and checks it against torch.",
-    "inspect": "Says what was read of the data, and draws examples of it in inspect.html.",
-    "profile": "Times the train step on random batches, and writes profile.json.",
-    "sweep": "Trains a run for each point of --sweep, and ranks them.",
-    "audit": "Ranks the training examples by loss and gradient norm, in audit.jsonl.",
-}
-APPLYING_MODES = ("eval", "predict", "export", "audit")
-"""The modes that use trained weights."""
-
 
 @dataclasses.dataclass(frozen=True)
 class Request:
@@ -29,7 +16,6 @@ class Request:
     Attributes:
         config: A config's name or file, or from Python the config itself.
         overrides: Each --config.KEY's text. From Python, the value itself. None switches a boolean on.
-        config_flags: The --config.KEY arguments, until there is a config to read them against.
         own_flags: The values given to flags that the user's code has defined with absl, by name.
         group: For a sweep's run, the sweep.
         recipe_values: For a sweep's run, the values that the sweep's named config had when the sweep began.
@@ -37,7 +23,6 @@ class Request:
 
     config: str | ConfigDict = ""
     overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    config_flags: tuple[str, ...] = ()
     own_flags: Mapping[str, str] = dataclasses.field(default_factory=dict)
     workdir: str = ""
     mode: str = "train"

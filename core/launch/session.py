@@ -7,12 +7,12 @@ from collections.abc import Iterator
 
 from core import distributed, paths, signals
 from core.errors import CorruptFile, UserError
-from core.launch import authorship, kernels, unknown_keys
+from core.launch import authorship, kernels
 from core.launch.job import Job
+from core.launch.modes import MODES
 from core.launch.project import Project
 from core.reporting import logs
 
-_SHARDED_MODES = ("train", "eval", "predict")
 _SKIP_HINT = "\nMend or remove it, or leave such files out with --config.data.skip_corrupt=true."
 # torch, numpy and Python each have their own words for a size that is too large, under several types.
 _TOO_LARGE = re.compile(
@@ -45,7 +45,11 @@ def explained() -> Iterator[None]:
 @contextlib.contextmanager
 def session(project: Project) -> Iterator[None]:
     """Shows the log, handles signals and resets torch's settings. Afterwards all are as they were."""
-    modules = (project.configs.__name__, authorship.unwrapped(project.build).__module__, "__main__")
+    modules = (
+        authorship.package_of(project) or project.name,
+        authorship.unwrapped(project.build).__module__,
+        "__main__",
+    )
     packages = [module.partition(".")[0] for module in modules]
     with logs.following(packages), logs.to_console(), signals.handled(), explained(), kernels.defaults():
         yield
@@ -55,7 +59,7 @@ def session(project: Project) -> Iterator[None]:
 def carrying_out(job: Job) -> Iterator[None]:
     """Sets torch up for the job's device, and joins the other processes that torchrun has started."""
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        if job.request.mode not in _SHARDED_MODES:
+        if not MODES[job.request.mode].is_distributed:
             raise UserError(f"--mode={job.request.mode} runs in one process. Start it without torchrun.")
         if job.workdir is None and job.request.mode != "predict":
             raise UserError("Under torchrun, give a --workdir that all nodes share.")
@@ -63,7 +67,6 @@ def carrying_out(job: Job) -> Iterator[None]:
         with (
             kernels.chosen(job.config.train, job.device),
             distributed.process_group(job.device, job.config.train.timeout_minutes),
-            unknown_keys.explained(job.project, job.plan.own_keys),
         ):
             yield
     except CorruptFile as error:

@@ -11,10 +11,9 @@ from core.features import with_cached_features
 from core.inference import Runner
 from core.isolation import isolated
 from core.launch import authorship
-from core.launch.continuing import check_code
 from core.launch.job import Job
 from core.launch.loading import data_difference, data_header
-from core.launch.plan import Action
+from core.launch.plan import Action, check_code
 from core.launch.recipes import saved_config
 from core.state import State
 from core.storage import Checkpoint, Header, Workdir
@@ -72,9 +71,11 @@ def starting_state(job: Job, task: Task, data: Data, header: Header) -> State:
     if action is Action.RESUME:
         check_code(job.held.path, checkpoint.header, header["code"])
         _check_evaluations(job, task, checkpoint)
-    like = [init_state(task, config.seed, device=job.device)]  # So that no variable here keeps it in memory.
-    cuts = layout_of(task, trainable_names(task)).cuts(like[0])
-    state = checkpoint.restore(like.pop(), branch=action is Action.BRANCH, cuts=cuts)
+    state = checkpoint.restore(
+        init_state(task, config.seed, device=job.device),
+        branch=action is Action.BRANCH,
+        cuts_of=layout_of(task, trainable_names(task)).cuts,
+    )
     branch = job.plan.description["branch"]
     if action is Action.BRANCH and branch:
         _check_branch(job, task, checkpoint, state)

@@ -1,11 +1,12 @@
 """sweep.json: the command that began a sweep, and what has become of each of its runs."""
 
-from typing import Any, TypedDict
+from collections.abc import Mapping
+from typing import Any, NotRequired, TypedDict
 
 from core.launch.request import Request
 from core.storage import Workdir
 from core.storage.atomic import read_json
-from core.storage.shapes import checked
+from core.storage.records import checked
 
 
 class Command(TypedDict):
@@ -14,9 +15,9 @@ class Command(TypedDict):
     config: str
     overrides: dict[str, str | None]
     sweep: str
-    vmap: str
-    trials: int | None
-    seed: int
+    vmap: NotRequired[str]
+    trials: NotRequired[int | None]
+    seed: NotRequired[int]
 
 
 class RunEntry(TypedDict):
@@ -30,10 +31,10 @@ class RunEntry(TypedDict):
     """
 
     overrides: dict[str, Any]
-    metrics: dict[str, float]
+    metrics: Mapping[str, float | None]
     workdir: str
     status: str
-    trained: str | None
+    trained: NotRequired[str | None]
 
 
 class SweepFile(TypedDict, total=False):
@@ -44,25 +45,11 @@ class SweepFile(TypedDict, total=False):
     runs: list[RunEntry]
 
 
-_SHAPE = {
-    "!command": {
-        "!config": str,
-        "!overrides": {"*": str | None},
-        "!sweep": str,
-        "vmap": str,
-        "trials": int | None,
-        "seed": int,
-    },
-    "!runs": [{"!workdir": str, "trained": str | None}],
-    "recipe": dict,
-}
-
-
 def read_sweep(workdir: Workdir | None) -> SweepFile:
     """Empty if the sweep has not begun."""
     if workdir is None or not workdir.sweep_file.exists():
         return {}
-    return checked(read_json(workdir.sweep_file), _SHAPE, workdir.sweep_file)
+    return checked(read_json(workdir.sweep_file), SweepFile, workdir.sweep_file, "command", "runs")
 
 
 def command_of(request: Request, saved: SweepFile) -> Command:

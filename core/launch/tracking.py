@@ -40,7 +40,7 @@ def send_results(writer: Writer, workdir: Workdir) -> None:
     pictures = {file.stem: file.resolve() for file in sorted(workdir.outputs.glob("*.png"))}
     scored_step = summary["weights"]["step"] if "weights" in summary else None
     writer.images(summary["step"] if scored_step is None else scored_step, pictures)
-    writer.summary(summary["metrics"] | {"step": summary["step"], "finished": summary["finished"]})
+    writer.summary({**summary["metrics"], "step": summary["step"], "finished": summary["finished"]})
 
 
 def catch_up(job: Job, workdir: Workdir) -> None:

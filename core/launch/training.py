@@ -16,11 +16,10 @@ from core.distributed.group import patiently
 from core.errors import Interrupted, RunError, UserError, first_line
 from core.launch import kernels, starting, tracking
 from core.launch.applying import left_out, make_runner
-from core.launch.continuing import lengths_of
 from core.launch.holdings import survey
 from core.launch.job import Job
 from core.launch.loading import data_difference, training_data
-from core.launch.plan import Action
+from core.launch.plan import Action, lengths_of
 from core.launch.recorder import Recorder
 from core.launch.saver import Saver
 from core.reporting import logs
@@ -32,17 +31,18 @@ from core.storage import Header, Summary, Workdir, read_weights
 from core.storage.atomic import write_json
 from core.storage.checkpoints import Checkpoints
 from core.storage.records import Goal, ScoredWeights
-from core.task import Task, TrainStep
-from core.train import evaluate, fit, scoring
+from core.task import Task
+from core.train import Observer, evaluate, make_train_step, scoring
 from core.train.initial import trainable_names
 from core.train.layout import layout_of, sharded_cuts
+from core.train.loop import Loop, Updates, drive
 from core.writers import chosen
 
 _log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Training:
+class Training:
     """A run that has proved sound, in its locked workdir."""
 
     job: Job
@@ -51,6 +51,23 @@ class _Training:
     workdir: Workdir
     header: Header
     warnings: list[str]
+    loop: Loop
+
+    def updates(self, *, donate: bool) -> Updates[Workdir]:
+        """Trains, saves the state that training ends or is stopped in, and evaluates it."""
+        observer = self.loop.observer
+        try:
+            with contextlib.closing(observer) if isinstance(observer, Saver) else contextlib.nullcontext():
+                state = yield from self.loop.updates(donate=donate)
+                if isinstance(observer, Saver):
+                    observer.save(state)
+            _evaluate(self, state)
+        except Interrupted:
+            _note_interruption(self)
+            raise
+        if isinstance(observer, Recorder):
+            tracking.send_results(observer.writer, self.workdir)
+        return self.workdir
 
 
 def train_and_print(job: Job) -> None:
@@ -62,20 +79,22 @@ def train_and_print(job: Job) -> None:
         scored = summary.get("weights", ScoredWeights(file="its weights", step=summary["step"]))
         print(f"{status} at step {summary['step']}. Results of {scored['file']} (step {scored['step']}):")
         skipped = {"skipped files": summary["skipped_files"]} if summary.get("skipped_files") else {}
-        print(logs.format_table(summary["metrics"] | skipped))
+        print(logs.format_table({**summary["metrics"], **skipped}))
         print(f"Saved in {workdir.path}; see its report.html.")
 
 
-def train(job: Job, step: TrainStep | None = None) -> Workdir:
-    """Starts, branches or resumes the job's run, evaluates it, and returns its workdir.
-
-    Nothing is written until the config, the data and the weights have proved sound.
-
-    Args:
-        step: Takes the steps in place of the task's own.
-    """
+def train(job: Job) -> Workdir:
+    """Starts, branches or resumes the job's run, evaluates it, and returns its workdir."""
     if job.plan.action is Action.SHOW:
         return _show(job)
+    with opened(job) as run:
+        step = make_train_step(run.task, donate=True)
+        return drive(run.updates(donate=True), step)
+
+
+@contextlib.contextmanager
+def opened(job: Job) -> Iterator[Training]:
+    """The job's run, ready for its first step. Nothing is written until all has proved sound."""
     with contextlib.ExitStack() as stack:
         early_log = stack.enter_context(logs.remembered())
         warnings = stack.enter_context(logs.warnings())
@@ -88,28 +107,36 @@ def train(job: Job, step: TrainStep | None = None) -> Workdir:
         _describe_data(data)
         starting.check_duration(job, task, data)
         header = starting.make_header(job, task, data, earlier_record)
-        # `fit` takes the state out of this list, so that no variable here keeps its memory in use.
-        first_state = [starting.starting_state(job, task, data, header)]
-        data = starting.with_features(job, task, data, first_state[0])
+        state = starting.starting_state(job, task, data, header)
+        data = starting.with_features(job, task, data, state)
 
         workdir = job.make_workdir()
         if not job.held.is_run:
             stack.enter_context(_claimed(job, workdir))
-        run = _Training(job, task, data, workdir, header, warnings)
+        config = job.config
+        loop = Loop(
+            task=task,
+            state=state,
+            data=data,
+            observer=Observer(),
+            workers=config.data.workers,
+            eval_batch_size=config.eval.batch_size,
+            eval_every=config.eval.every,
+            eval_every_steps=config.eval.every_steps,
+            stop_at_step=config.train.stop_at_step,
+            scratch=workdir.scratch,
+            outputs=workdir.outputs if config.eval.keep_outputs else None,
+        )
+        del state  # Or its memory would stay in use to the end.
+        run = Training(job, task, data, workdir, header, warnings, loop)
         stack.enter_context(_logged(run, early_log))
-        with signals.deferred():
-            recorder = None
-            if distributed.is_main():
-                _begin(run, first_state[0])
-                recorder = _open_recorder(run, first_state[0], stack)
-            saver: Saver | None = recorder
-            if recorder is None and layout_of(task, trainable_names(task)):
-                saver = Saver(workdir, task, job.config.train, header, first_state[0])
-            state = _fit(run, first_state, saver, step)
-            _evaluate(run, state)
-            if recorder:
-                tracking.send_results(recorder.writer, workdir)
-    return workdir
+        stack.enter_context(signals.deferred())
+        if distributed.is_main():
+            _begin(run, loop.state)
+            loop.observer = _open_recorder(run, loop.state, stack)
+        elif layout_of(task, trainable_names(task)):
+            loop.observer = Saver(workdir, task, config.train, header, loop.state)
+        yield run
 
 
 def _describe_data(data: Data) -> None:
@@ -161,7 +188,7 @@ def _claimed(job: Job, workdir: Workdir) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _logged(run: _Training, early_log: list[logging.LogRecord]) -> Iterator[None]:
+def _logged(run: Training, early_log: list[logging.LogRecord]) -> Iterator[None]:
     """Sends the log to the workdir, with whatever ends the run."""
     with logs.to_file(run.workdir.log_file, early_log) if distributed.is_main() else contextlib.nullcontext():
         try:
@@ -173,7 +200,7 @@ def _logged(run: _Training, early_log: list[logging.LogRecord]) -> Iterator[None
             raise
 
 
-def _open_recorder(run: _Training, state: State, stack: contextlib.ExitStack) -> Recorder:
+def _open_recorder(run: Training, state: State, stack: contextlib.ExitStack) -> Recorder:
     """Starts the workdir's records at the state's step. `stack` closes the writers."""
     config = run.job.config
     step = int(state["step"])
@@ -182,7 +209,7 @@ def _open_recorder(run: _Training, state: State, stack: contextlib.ExitStack) ->
     return Recorder(run.workdir, run.task, config.train, run.header, state, metrics, writer)
 
 
-def _begin(run: _Training, state: State) -> None:
+def _begin(run: Training, state: State) -> None:
     """Marks the workdir as this run's, and says what is about to be trained."""
     job = run.job
     workdir = run.workdir
@@ -232,36 +259,7 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
 
 
-def _fit(run: _Training, first_state: list[State], saver: Saver | None, step: TrainStep | None) -> State:
-    """Trains, and saves the state that training ends or is stopped in."""
-    config = run.job.config
-    try:
-        state = fit(
-            run.task,
-            first_state.pop(),
-            run.data,
-            workers=config.data.workers,
-            eval_batch_size=config.eval.batch_size,
-            eval_every=config.eval.every,
-            eval_every_steps=config.eval.every_steps,
-            stop_at_step=config.train.stop_at_step,
-            scratch=run.workdir.scratch,
-            observer=saver,
-            outputs=run.workdir.outputs if config.eval.keep_outputs else None,
-            step=step,
-        )
-        if saver:
-            saver.save(state)
-    except Interrupted:
-        _note_interruption(run)
-        raise
-    finally:
-        if saver:
-            saver.close()
-    return state
-
-
-def _note_interruption(run: _Training) -> None:
+def _note_interruption(run: Training) -> None:
     if distributed.is_main():
         step = max(Checkpoints(run.workdir.checkpoints).paths())
         _summarize(run, Summary(step=step, finished=False))
@@ -269,7 +267,7 @@ def _note_interruption(run: _Training) -> None:
     distributed.barrier()  # torchrun ends every process once one has exited.
 
 
-def _evaluate(run: _Training, state: State) -> None:
+def _evaluate(run: Training, state: State) -> None:
     """Scores the saved file, so that --mode=eval gives the same figures, and writes the results."""
     task = run.task
     data = run.data
@@ -278,11 +276,7 @@ def _evaluate(run: _Training, state: State) -> None:
     weights = read_weights(weights_file, cuts=sharded_cuts(task))
     runner = make_runner(run.job, task, weights.unsaved | weights.tensors)
     figures: list[Html] = []
-    try:
-        metrics = evaluate(task, runner, data, data.reported, workdir.outputs, figures)
-    except Interrupted:
-        _note_interruption(run)
-        raise
+    metrics = evaluate(task, runner, data, data.reported, workdir.outputs, figures)
     if not distributed.is_main():
         return
     skipped = int(state["skipped"])
@@ -305,9 +299,9 @@ def _evaluate(run: _Training, state: State) -> None:
     _log.info("Results:\n%s", logs.format_table(metrics), extra={"file_only": True})
 
 
-def _summarize(run: _Training, results: Summary) -> None:
+def _summarize(run: Training, results: Summary) -> None:
     """Writes summary.json: the results, with what is known of the run apart from them."""
-    summary = results | left_out(run.data)
+    summary: Summary = {**results, **left_out(run.data)}
     summary.update(lengths_of(run.job.config))
     summary.setdefault("metrics", {})
     summary["warnings"] = run.warnings

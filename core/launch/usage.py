@@ -1,6 +1,5 @@
 """The text of --help."""
 
-import importlib
 from collections.abc import Mapping
 
 from ml_collections import ConfigDict
@@ -8,8 +7,8 @@ from ml_collections import ConfigDict
 from core.config import flatten
 from core.config.keys import meanings
 from core.launch import flags
+from core.launch.modes import MODES
 from core.launch.project import Project
-from core.launch.request import MODES
 
 _LONGEST_NAME = 36
 
@@ -21,7 +20,7 @@ def usage(project: Project, config: ConfigDict) -> str:
     listed = [values[name] for name in values if name != "h"] + flags.users_flags()
     sections = {
         "Flags (--helpfull adds absl's)": {f"--{flag.name}": flag.help or "" for flag in listed},
-        "Modes": MODES,
+        "Modes": {name: mode.meaning for name, mode in MODES.items()},
         "Configs": {name: _headline(project, name) for name in project.config_names()},
         "Keys, with the chosen config's values": {
             f"{key}={value!r}".replace(", ", ","): described.get(key, "")
@@ -34,8 +33,7 @@ def usage(project: Project, config: ConfigDict) -> str:
 
 
 def _headline(project: Project, name: str) -> str:
-    module = importlib.import_module(f"{project.configs.__name__}.{name}")
-    return (module.__doc__ or "").partition("\n")[0]
+    return (project.config_module(name)["__doc__"] or "").partition("\n")[0]
 
 
 def _section(title: str, rows: Mapping[str, str]) -> str:

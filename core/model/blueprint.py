@@ -21,8 +21,6 @@ from core.tree import Params
 
 _KEY = rng.key(0, "init")
 _OTHER_KEY = rng.key(1, "init")
-# The latest blueprint of each model function, by the function's id.
-_latest: "weakref.WeakValueDictionary[int, Blueprint]" = weakref.WeakValueDictionary()
 
 
 class Variables(TypedDict):
@@ -140,14 +138,11 @@ class Blueprint:
         self._free_weights()
         self.loans = 0
         self._converted_constants: dict[tuple[torch.device, torch.dtype], dict[Place, Any]] = {}
-        _latest[id(make)] = self
 
     @staticmethod
     def of(make: "Make | Blueprint") -> "Blueprint":
-        """The blueprint that a task or skeleton already has for this function, or else a new one."""
-        if isinstance(make, Blueprint):
-            return make
-        return _latest.get(id(make)) or Blueprint(make)
+        """A model function's blueprint. That builds the model twice, so pass a task's if there is one."""
+        return make if isinstance(make, Blueprint) else Blueprint(make)
 
     def _check_tensors(self) -> None:
         for name, tensor in (self.params | self.buffers).items():

@@ -7,7 +7,6 @@ from core.optim import schedules
 from core.optim.applying import apply_gradients
 from core.optim.directions import scale_by_lion, scale_by_muon
 from core.optim.groups import partition
-from core.optim.named import Warmup, named_optimizer, named_schedule
 from core.optim.optimizers import adam, adamw, lion, muon, sgd
 from core.optim.rules import Multipliers, Rule, everything, kernels, layer_decay, matching, other_than
 from core.optim.schedules import Clock, Schedule
@@ -28,7 +27,6 @@ __all__ = [
     "Rule",
     "Schedule",
     "Transform",
-    "Warmup",
     "adam",
     "adamw",
     "add_weight_decay",
@@ -41,8 +39,6 @@ __all__ = [
     "lion",
     "matching",
     "muon",
-    "named_optimizer",
-    "named_schedule",
     "other_than",
     "partition",
     "scale_by_adam",

@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from core.storage.atomic import replacing, to_json, writing
-from core.storage.shapes import Number, checked
+from core.storage.records import checked
 
 Row = dict[str, Any]
 """A line of the file: "step", "time" in seconds since 1970, and a number or None for each metric."""
-_ROW_SHAPE = {"!step": int, "time": int | float, "*": Number}
 
 
 def read_rows(path: Path) -> Iterator[Row]:
@@ -24,7 +23,7 @@ def read_rows(path: Path) -> Iterator[Row]:
                 row = json.loads(line)
             except ValueError:
                 continue
-            yield checked(row, _ROW_SHAPE, f"{path}, line {number},")
+            yield checked(row, dict[str, float | None], f"{path}, line {number},", "step")
 
 
 class MetricsLog:

@@ -10,8 +10,7 @@ from core.reporting.markup import Html, page, table, titled
 from core.reporting.metrics_log import read_rows
 from core.storage import Workdir
 from core.storage.atomic import read_json, replacing, write_json
-from core.storage.records import Description
-from core.storage.shapes import checked
+from core.storage.records import Description, checked
 
 _EVALUATION_HEADING = "Pictures"
 _AUDIT_HEADING = "Audit"
@@ -67,7 +66,7 @@ def write_comparison(path: Path, runs: Mapping[str, Workdir]) -> None:
 def _saved_figures(workdir: Workdir) -> dict[str, list[Html]]:
     if not workdir.figures_file.exists():
         return {}
-    saved = checked(read_json(workdir.figures_file), {"*": [str]}, workdir.figures_file)
+    saved = checked(read_json(workdir.figures_file), dict[str, list[str]], workdir.figures_file)
     return {heading: [Html(figure) for figure in figures] for heading, figures in saved.items()}
 
 

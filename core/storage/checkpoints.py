@@ -3,7 +3,7 @@
 import logging
 import re
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -43,15 +43,21 @@ class Checkpoint(NamedTuple):
     tensors: Mapping[str, Tensor]
     header: Header
 
-    def restore(self, like: State, *, branch: bool = False, cuts: Mapping[str, Cut] | None = None) -> State:
+    def restore(
+        self,
+        like: State,
+        *,
+        branch: bool = False,
+        cuts_of: Callable[[State], Mapping[str, Cut]] | None = None,
+    ) -> State:
         """The saved state.
 
         Args:
             like: A state of the same task, whose structure, memory layouts and devices the result has.
             branch: Starts a new run from it, with `like`'s seed and hyperparameters and no best score.
-            cuts: By path, the sharded tensors, of which `like` has only this process's shard.
+            cuts_of: Gives a state's sharded tensors by path. Of those, `like` has only this process's shard.
         """
-        cuts = cuts or {}
+        cuts = cuts_of(like) if cuts_of else {}
         like = replace(like, opt=with_missed(like["opt"], self._parameters_with_missed_updates()))
         leaves = tree.flatten(like)
         structure = tree.map_leaves(lambda _: None, like)

@@ -1,6 +1,23 @@
-"""The JSON records of a workdir: run.json and summary.json. At run time they are plain dicts."""
+"""The JSON records of a workdir: run.json, summary.json and eval.json. At run time they are plain dicts."""
 
+from collections.abc import Mapping
 from typing import Any, TypedDict
+
+import msgspec
+
+from core.errors import UserError
+
+
+def checked(value: Any, kind: Any, origin: object, *required: str) -> Any:
+    """Returns JSON from a workdir if it is of the type `kind` and has these keys. Otherwise it is refused."""
+    try:
+        msgspec.convert(value, kind)
+        problem = next((f"{key} is missing" for key in required if key not in value), "")
+    except msgspec.ValidationError as error:
+        problem = str(error)
+    if problem:
+        raise UserError(f"{origin} is not as purestep writes it: {problem}. Restore it, or move it away.")
+    return value
 
 
 class Lengths(TypedDict):
@@ -82,28 +99,43 @@ class Provenance(TypedDict, total=False):
     data_fingerprint: str
 
 
-class Summary(TypedDict, total=False):
-    """summary.json: what a run last ended or stopped with.
+class Results(TypedDict, total=False):
+    """What summary.json and eval.json both have.
 
     Attributes:
-        finished: Whether the run has reached its `epochs`, `steps` or `patience`.
-        metrics: Those of the final evaluation, such as "test/top1". Empty if the run was interrupted.
-        skipped_steps: Updates that were withheld because a gradient was not finite.
+        metrics: Such as "test/top1". They are empty if a run was interrupted, and None where not finite.
         skipped_files: Corrupt files that `data.skip_corrupt` left out.
         passed_over: By the reason, what else the readers did not use.
         warnings: What the command warned of.
     """
 
-    step: int
     finished: bool
-    epochs: int
-    steps: int
-    patience: int
-    metrics: dict[str, float]
-    weights: ScoredWeights
-    skipped_steps: int
+    metrics: Mapping[str, float | None]
     skipped_files: int
     passed_over: dict[str, PassedOver]
     warnings: list[str]
-    goal: Goal | None
     provenance: Provenance
+
+
+class Summary(Results, total=False):
+    """summary.json: what a run last ended or stopped with.
+
+    Attributes:
+        epochs, steps, patience: The `Lengths` at which it is `finished`, or not.
+        skipped_steps: Updates that were withheld because a gradient was not finite.
+    """
+
+    step: int
+    epochs: int
+    steps: int
+    patience: int
+    weights: ScoredWeights
+    skipped_steps: int
+    goal: Goal | None
+
+
+class Scores(Results, total=False):
+    """eval.json: the scores of the `weights` at this path, which were saved at `step`."""
+
+    step: int | None
+    weights: str

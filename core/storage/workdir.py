@@ -16,30 +16,11 @@ from typing import Any
 from core.errors import UserError
 from core.storage import tensor_files
 from core.storage.atomic import read_json, replacing, write_json, writing
-from core.storage.records import Description, Summary
-from core.storage.shapes import Number, checked
+from core.storage.records import Description, Summary, checked
 from core.storage.stored_state import parts_folder
 from core.storage.tensor_files import FORMAT_VERSION, check_version
 
 _log = logging.getLogger(__name__)
-_DESCRIPTION = {
-    "!project": str,
-    "!recipe": str,
-    "changes": {"*": (object, object)},
-    "flags": {"*": str},
-}
-_BRANCH = {"!given": str, "!checkpoint": str, "!sha256": str}
-_LENGTHS = {"!epochs": int, "!steps": int, "!patience": int}
-_SUMMARY = {
-    "!step": int,
-    "!finished": bool,
-    "!metrics": {"*": Number},
-    "epochs": int,
-    "weights": {"!file": str, "!step": int},
-    "skipped_files": int,
-    "warnings": [str],
-    "provenance": dict,
-}
 # The system's lock is a process's, and so would let in a second thread.
 _locked_here: set[Path] = set()
 
@@ -93,26 +74,21 @@ class Workdir:
     def description(self) -> Description:
         """run.json: the run's project, and how its config came about."""
         description = read_json(self.run_file)
-        checked(description, {"format_version": int}, self.run_file)
-        check_version(description.get("format_version", FORMAT_VERSION), self.run_file)
-        if description.get("branch") is not None:
-            checked(description["branch"], _BRANCH, self.run_file)
-        if description.get("extended_to") is not None:
-            checked(description["extended_to"], _LENGTHS, self.run_file)
-        return checked(description, _DESCRIPTION, self.run_file)
+        version = description.get("format_version", FORMAT_VERSION)
+        check_version(checked(version, int, self.run_file), self.run_file)
+        return checked(description, Description, self.run_file, "project", "recipe")
 
     def config(self) -> dict[str, Any]:
         """The values of config.json."""
-        return checked(read_json(self.config_file), {"!seed": int, "!train": dict}, self.config_file)
+        return checked(read_json(self.config_file), dict, self.config_file, "seed", "train")
 
     def summary(self) -> Summary:
         """What the run last ended or stopped with; empty before then."""
         if not self.summary_file.exists():
             return {}
-        summary = checked(read_json(self.summary_file), _SUMMARY, self.summary_file)
-        if summary.get("goal") is not None:
-            checked(summary["goal"], {"!metric": str, "!higher_is_better": bool}, self.summary_file)
-        return summary
+        return checked(
+            read_json(self.summary_file), Summary, self.summary_file, "step", "finished", "metrics"
+        )
 
     def describe(
         self, project: str, recipe: str, config: dict[str, Any], changes: dict[str, Any], **more: Any

@@ -11,17 +11,16 @@ passed through. Logging and checkpoints are left to an `Observer`.
 
 import contextlib
 import dataclasses
-import functools
-import math
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 
 from core import distributed, rng, signals, tree
-from core.data import Batch, Data
+from core.data import Data
 from core.errors import Diverged, Interrupted, InvalidArgument
 from core.inference import Runner
 from core.isolation import isolated, torch_defaults
@@ -37,6 +36,9 @@ from core.train.step import make_train_step
 from core.tree import Tree
 
 MAX_BAD_STEPS = 10
+T = TypeVar("T")
+Updates: TypeAlias = Generator[Any, Any, T]
+"""Yields (state, micro-batches) for each step that it wants taken, and is sent its (state, metrics)."""
 
 
 def fit(
@@ -72,87 +74,97 @@ def fit(
         Diverged: After ten steps in a row with a non-finite loss or gradient.
         Interrupted: After a signal, inside `signals.deferred`.
     """
-    if tree.is_traced() or tree.is_differentiated(state):
-        raise InvalidArgument("fit cannot be differentiated or vmapped. Loop over make_train_step(task).")
-    _check_size(task, data)
-    scoring.check_patience(task, data, evaluates=bool(eval_every or eval_every_steps))
-    if eval_every_steps and task.recipe.is_full_batch:
-        eval_every = 0
-    observer_keeps_states = observer is not None and getattr(observer, "keeps_states", True)
-    donate = step is None and not observer_keeps_states
-
-    loop = _Loop(
+    loop = Loop(
         task=task,
         state=state,
         data=data,
-        step=step or make_train_step(task, donate=donate),
-        donate=donate,
         observer=observer or Observer(),
-        make_runner=functools.partial(Runner, task.blueprint, batch_size=eval_batch_size, workers=workers),
         workers=workers,
+        eval_batch_size=eval_batch_size,
         eval_every=eval_every,
         eval_every_steps=eval_every_steps,
-        last_step=stop_at_step or math.inf,
+        stop_at_step=stop_at_step,
         scratch=scratch,
         outputs=outputs,
     )
     del state  # Or its memory would stay in use to the end.
-    try:
-        with torch_defaults(task.blueprint.default_dtype):
-            loop.run()
-    except Interrupted:
-        loop.observer.on_interrupt(loop.state)
-        raise
-    return loop.state
+    donate = step is None and not (observer and getattr(observer, "keeps_states", True))
+    with torch_defaults(task.blueprint.default_dtype):
+        return drive(loop.updates(donate=donate), step or make_train_step(task, donate=donate))
+
+
+def drive(updates: Updates[T], step: TrainStep) -> T:
+    """Takes each step that `updates` asks for, and returns what it ends with."""
+    with contextlib.closing(updates):
+        try:
+            wanted = next(updates)
+            while True:
+                try:
+                    wanted = step(*wanted)
+                except BaseException as error:
+                    updates.throw(error)
+                wanted = updates.send(wanted)
+        except StopIteration as end:
+            return end.value
 
 
 @dataclasses.dataclass(kw_only=True)
-class _Loop:
-    """One call of `fit`: its arguments, and the state as it advances.
-
-    Attributes:
-        donate: Whether `step` overwrites the state that it is given.
-        owns_state: Whether nobody else holds the state's tensors, so that they may be overwritten.
-    """
+class Loop:
+    """The arguments of `fit`, and the state as it advances."""
 
     task: Task
     state: State
     data: Data
-    step: TrainStep
-    donate: bool
     observer: Observer
-    make_runner: Callable[[Variables], Runner]
     workers: int
+    eval_batch_size: int
     eval_every: int
     eval_every_steps: int
-    last_step: float
+    stop_at_step: int
     scratch: Path | None
     outputs: Path | None
-    owns_state: bool = False
+    _owns_state: bool = False  # Whether nobody else holds its tensors, so that they may be overwritten.
 
-    def run(self) -> None:
-        self._after_step()  # The state may have been saved between a step and what follows it.
-        while not self._is_done():
-            updates = read_updates(self.task.recipe, self.data.splits["train"], self.state, self.workers)
-            with contextlib.closing(updates):
-                for micro_batches, seconds_waited in updates:
-                    self._take_step(micro_batches, seconds_waited)
-                    del micro_batches
-                    self._after_step()
-                    if self._is_done():
-                        break
+    def updates(self, *, donate: bool) -> Updates[State]:
+        """Trains, and leaves the steps to the caller. `donate` says that they overwrite their states."""
+        if tree.is_traced() or tree.is_differentiated(self.state):
+            raise InvalidArgument("fit cannot be differentiated or vmapped. Loop over make_train_step(task).")
+        _check_size(self.task, self.data)
+        scoring.check_patience(self.task, self.data, evaluates=bool(self.eval_every or self.eval_every_steps))
+        if self.eval_every_steps and self.task.recipe.is_full_batch:
+            self.eval_every = 0
+        try:
+            self._after_step()  # The state may have been saved between a step and what follows it.
+            while not self._is_done():
+                yield from self._rest_of_epoch(donate)
+        except Interrupted:
+            self.observer.on_interrupt(self.state)
+            raise
+        return self.state
+
+    def _rest_of_epoch(self, donate: bool) -> Updates[None]:
+        updates = read_updates(self.task.recipe, self.data.splits["train"], self.state, self.workers)
+        with contextlib.closing(updates):
+            for micro_batches, seconds_waited in updates:
+                if donate and not self._owns_state:
+                    self._copy_state()
+                examples = self._count_examples(len(micro_batches))
+                self.state, metrics = yield self.state, micro_batches
+                del micro_batches
+                _check_divergence(self.state)
+                self.observer.on_step(self.state, metrics, examples, seconds_waited)
+                signals.check()
+                self._after_step()
+                if self._is_done():
+                    return
+
+    def _runner(self, variables: Variables) -> Runner:
+        return Runner(self.task.blueprint, variables, self.eval_batch_size, self.workers)
 
     def _is_done(self) -> bool:
-        return scoring.is_over(self.task.recipe, self.state) or int(self.state["step"]) >= self.last_step
-
-    def _take_step(self, micro_batches: list[Batch], seconds_waited: float) -> None:
-        if self.donate and not self.owns_state:
-            self._copy_state()
-        examples = self._count_examples(len(micro_batches))
-        self.state, metrics = self.step(self.state, micro_batches)
-        _check_divergence(self.state)
-        self.observer.on_step(self.state, metrics, examples, seconds_waited)
-        signals.check()
+        return scoring.is_over(self.task.recipe, self.state) or 0 < self.stop_at_step <= int(
+            self.state["step"]
+        )
 
     def _after_step(self) -> None:
         """Does what is due after the latest step: the end of an epoch, an evaluation, or nothing."""
@@ -187,13 +199,13 @@ class _Loop:
         signals.check()
         clock = self.task.recipe.clock(self.state["step"], self.state["batches"])
         with _scratch_folder(self.scratch) as folder:
-            end = EpochEnd(epoch, results, self.data, self.make_runner(self.state), folder, clock)
+            end = EpochEnd(epoch, results, self.data, self._runner(self.state), folder, clock)
             key = rng.key(self.state["seed"], "hook", epoch)
             with isolated(key, device_of(self.state), self.task.blueprint.default_dtype):
                 new_state = hook(self.state, end)
         check_same_structure(self.state, new_state, "A hook")
         self.state = tree.map_leaves(lambda x: x.detach() if x.requires_grad else x, new_state)
-        self.owns_state = False  # The hook may have kept some of its tensors.
+        self._owns_state = False  # The hook may have kept some of its tensors.
 
     def _is_step_evaluated(self) -> bool:
         if self.task.recipe.has_ended(int(self.state["step"]), int(self.state["batches"])):
@@ -201,7 +213,7 @@ class _Loop:
         return self.eval_every_steps > 0 and int(self.state["step"]) % self.eval_every_steps == 0
 
     def _evaluate(self) -> dict[str, float]:
-        runner = self.make_runner(inference_variables(self.task, self.state))
+        runner = self._runner(inference_variables(self.task, self.state))
         folder = None
         if self.outputs:
             folder = self.outputs / f"step-{int(self.state['step']):09d}"
@@ -222,7 +234,7 @@ class _Loop:
         overwritten = {name: x.ndim for name, x in tensors.items()}
         for part in (self.state["params"], self.state["opt"], self.state["ema"]):
             _clone_leaves(part, overwritten)
-        self.owns_state = True
+        self._owns_state = True
 
 
 def _check_size(task: Task, data: Data) -> None:

@@ -11,50 +11,32 @@ from ml_collections import ConfigDict
 
 from core import optim
 from core.backbones import Description, block_patterns, layer_groups
-from core.optim import Schedule, schedules
+from core.config import Optimization
+from core.optim import schedules
 from core.task import EMA, Recipe
 from core.tree import Params
 
-_ADAM_BETA2 = 0.999
 # The shares of training after which upstream divides the learning rate by 10.
 _LATE_MILESTONES = (0.5, 0.75)
 _EARLY_MILESTONES = (0.33, 0.66)
 _SETS_WITH_LATE_MILESTONES = ("svhn", "cifar10", "cifar100")
 
 
-def optimizer(config: ConfigDict, backbone: Description | None = None) -> optim.Transform:
-    """Nesterov SGD, Adam or AdamW, with weight decay on convolution and linear weights only."""
+def optimization(config: ConfigDict) -> Optimization:
+    """The `optim` section, with upstream's milestones. With a nominal batch size, batches warm up."""
     options = config.optim
-    multipliers = None
-    if options.layer_decay != 1:
-        layers = functools.partial(layer_groups, backbone, "backbone") if backbone else _own_layer_groups
-        multipliers = optim.layer_decay(layers, options.layer_decay)
-    return optim.named_optimizer(
-        options.name,
-        options.lr,
-        rate_schedule(config),
-        momentum=options.momentum,
-        momentum_schedule=schedules.warmup(options.warmup_steps, "batch", options.warmup_momentum),
-        nesterov=True,
-        betas=(options.momentum, _ADAM_BETA2),
+    return Optimization.from_config(
+        config,
         weight_decay=weight_decay(config),
-        decayed=optim.kernels,
-        multipliers=multipliers,
-    )
-
-
-def rate_schedule(config: ConfigDict) -> Schedule:
-    """A step or cosine decay of the learning rate, times a linear warm-up that is counted in batches."""
-    options = config.optim
-    is_smooth = options.schedule == "smooth_cosine"
-    return optim.named_schedule(
-        "cosine" if is_smooth else options.schedule,
-        config.train.epochs,
-        "epoch" if is_smooth else "whole_epoch",
-        warmup=optim.Warmup(options.warmup_steps, "batch"),
-        floor_ratio=options.final_lr_ratio,
         milestones=options.milestones or _default_milestones(config.data.dataset, config.train.epochs),
+        warmup_unit="batch" if config.train.nominal_batch_size else options.warmup_unit,
     )
+
+
+def optimizer(config: ConfigDict, backbone: Description | None = None) -> optim.Transform:
+    """Layer decay goes by a backbone's blocks, or by the stages of this project's models."""
+    layers = functools.partial(layer_groups, backbone, "backbone") if backbone else _own_layer_groups
+    return optimization(config).optimizer(functools.partial(optim.layer_decay, layers))
 
 
 def weight_decay(config: ConfigDict) -> float:

@@ -258,7 +258,7 @@ def learn_partition(
     first_state = train("Projection", first_task, source)
 
     # The projection is frozen from here on, so it runs once instead of once an epoch.
-    runner = Runner(first_task.model, first_state, _FULL_BATCH)
+    runner = Runner(first_task.blueprint, first_state, _FULL_BATCH)
     projected = runner.store(project, ArraySource(x=embeddings), scratch / "projected")
 
     second_task = partition_task(options, identities, len(source), batch_size, environments)

@@ -1,34 +1,12 @@
-"""Turns a config into the optimiser, and into the options of the penalty and of partition learning."""
+"""Turns a config into the options of the penalty and of partition learning."""
 
 import dataclasses
 
 from ml_collections import ConfigDict
 
-from core import optim
 from projects.invreg.invariance import Penalty, Stage
 from projects.invreg.partition_objective import PartitionObjective
 from projects.invreg.partitions import PartitionOptions, StageSchedule
-
-
-def rate_schedule(config: ConfigDict) -> optim.Schedule:
-    """Tenfold drops at the milestones, or a cosine, behind an optional warm-up."""
-    options = config.optim
-    return optim.named_schedule(
-        options.schedule,
-        config.train.epochs,
-        "epoch",
-        warmup=optim.Warmup(options.warmup_steps, "step"),
-        milestones=options.milestones,
-        milestone_unit=options.milestone_unit,
-    )
-
-
-def optimizer(config: ConfigDict) -> optim.Transform:
-    """SGD with momentum, and weight decay on every parameter."""
-    options = config.optim
-    return optim.sgd(
-        options.lr, rate_schedule(config), momentum=options.momentum, weight_decay=options.weight_decay
-    )
 
 
 def penalty(config: ConfigDict) -> Penalty | None:

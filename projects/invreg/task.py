@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 from torch import Tensor, nn
 
 from core import metrics, optim, rng
+from core.config import Optimization
 from core.data import Batch, augment
 from core.metrics import Terms
 from core.storage import Weights
@@ -130,7 +131,7 @@ def build(config: ConfigDict, spec: FaceSpec | None = None) -> Task:
     return Task(
         model=functools.partial(build_model, config, identities),
         loss=functools.partial(_loss, penalty),
-        optimizer=recipe.optimizer(config),
+        optimizer=Optimization.from_config(config).optimizer(),
         recipe=Recipe.from_config(config, spec["examples"], drop_last=True, clipped=backbone),
         example=functools.partial(_random_batch, identities, image_size),
         augment=functools.partial(augment_faces, **config.augment),

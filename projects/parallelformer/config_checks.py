@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from ml_collections import ConfigDict
 
 from core import classify
-from core.config import at_least, between, check_shared, multiple_of, one_of, require
+from core.config import at_least, between, check_optim, check_shared, multiple_of, one_of, require
 from core.data.mixing import MIX_MODES
 from core.errors import UserError
 from projects.parallelformer import options
@@ -101,10 +101,8 @@ def _check_model(config: ConfigDict) -> None:
 
 def _check_training(config: ConfigDict) -> None:
     one_of(config, "train.stage", ("pretrain", "finetune", "head_only", "probe"))
-    one_of(config, "optim.name", ("adamw", "sgd"))
-    between(config, 0, 1, "train.label_smoothing", "pretrain.teacher_decay", "optim.layer_decay")
-    between(config, 0, _NEARLY_ONE, "optim.beta2")
-    at_least(config, 0, "optim.base_lr", "optim.min_lr", "optim.warmup_epochs", "optim.weight_decay")
+    check_optim(config)
+    between(config, 0, 1, "train.label_smoothing", "pretrain.teacher_decay")
     at_least(config, 0, "pretrain.mask_temperature", "pretrain.latent_weight")
     if config.train.stage == "pretrain":
         steps, _ = options.grid(config)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ml_collections import ConfigDict
 
 from core.backbones import is_pretrained
-from core.config import at_least, between, check_shared, multiple_of, one_of, require
+from core.config import at_least, between, check_optim, check_shared, multiple_of, one_of, require
 from projects.simrec.box_formats import BOX_FORMATS, BOX_UNITS
 from projects.simrec.models.backbones import BACKBONES
 from projects.simrec.models.heads import STRIDE
@@ -73,13 +73,7 @@ def _check_loss_and_evaluation(config: ConfigDict) -> None:
 
 
 def _check_optimizer(config: ConfigDict) -> None:
-    one_of(config, "optim.name", ("adamw", "adam", "sgd"))
-    require(config, "optim.betas", len(config.optim.betas) == 2, "two numbers")
-    between(config, 0, 0.999999, "optim.betas")
-    at_least(config, 0, "optim.eps", "optim.weight_decay")
-    one_of(config, "optim.schedule", ("cosine", "cos", "step"))
-    at_least(config, 0, "optim.warmup_epochs", "optim.warmup_lr", "optim.min_lr")
-    at_least(config, 0, "optim.milestones", "optim.factor")
+    check_optim(config)
     between(config, 0, 1, "train.ema_decay")
 
 

@@ -6,47 +6,20 @@ from ml_collections import ConfigDict
 
 from core import optim
 from core.backbones import block_patterns
+from core.config import Optimization
 from core.optim import schedules
 from core.task import EMA, Recipe
 from core.tree import Params
 from projects.simrec.pretrained import Networks
 
 
-def rate_schedule(config: ConfigDict, batches_per_epoch: float) -> optim.Schedule:
-    """A linear warm-up, then a cosine down to `optim.min_lr`, or drops at `optim.milestones`."""
-    options = config.optim
-    warmup_batches = options.warmup_epochs * batches_per_epoch
-    if options.schedule != "step":
-        warmup = optim.Warmup(warmup_batches, "batch", initial=min(options.warmup_lr, options.lr))
-    elif warmup_batches:
-        # Upstream's step schedule rises from zero, as n / (W + 1).
-        warmup = optim.Warmup(warmup_batches + 1, "batch")
-    else:
-        warmup = optim.Warmup(0, "batch")
-    return optim.named_schedule(
-        options.schedule,
-        config.train.epochs * batches_per_epoch,
-        "batch",
-        warmup=warmup,
-        start=warmup_batches,
-        floor=min(options.min_lr, options.lr),
-        milestones=options.milestones,
-        factor=options.factor,
-    )
-
-
-def optimizer(config: ConfigDict, batches_per_epoch: float) -> optim.Transform:
-    """AdamW, Adam or SGD. Weight decay spares biases and norm scales."""
-    options = config.optim
-    return optim.named_optimizer(
-        options.name,
-        options.lr,
-        rate_schedule(config, batches_per_epoch),
-        momentum=options.betas[0],
-        betas=options.betas,
-        eps=options.eps,
-        weight_decay=options.weight_decay,
-        decayed=optim.kernels,
+def optimization(config: ConfigDict, batches_per_epoch: float) -> Optimization:
+    """The `optim` section. Upstream's step schedule rises from zero over W batches, as n / (W + 1)."""
+    warmup = config.optim.warmup_epochs * batches_per_epoch
+    if config.optim.schedule != "step" or not warmup:
+        return Optimization.from_config(config, batches_per_epoch)
+    return Optimization.from_config(
+        config, warmup_epochs=0.0, warmup_steps=warmup + 1, warmup_unit="batch", warmup_lr=0.0
     )
 
 

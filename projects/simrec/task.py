@@ -142,7 +142,7 @@ def build(config: ConfigDict, spec: GroundingSpec | None = None) -> Task:
     return Task(
         model=functools.partial(Grounder, architecture, words, networks.image, networks.text),
         loss=loss,
-        optimizer=recipe.optimizer(config, training.total_batches / training.epochs),
+        optimizer=recipe.optimization(config, training.total_batches / training.epochs).optimizer(),
         recipe=training,
         example=functools.partial(
             random_batch, side=side, words=words, max_tokens=max_tokens, has_masks=has_masks

@@ -7,7 +7,7 @@ from ml_collections import ConfigDict
 from torch import Tensor
 
 from core import optim
-from core.optim import schedules
+from core.config import Optimization
 from core.state import State
 from core.task import EpochEnd, Recipe
 from core.train import Plateau
@@ -29,34 +29,18 @@ class SharedFields(TypedDict):
     after_epoch: Callable[[State, EpochEnd], State] | None
 
 
-def rate_schedule(config: ConfigDict) -> optim.Schedule:
-    """The schedule that `optim.schedule` names. "plateau" is constant here, since a hook lowers the rate."""
-    options = config.optim
-    if options.schedule == "coswarm":
-        cycle = options.cycle_epochs or config.train.epochs
-        return schedules.warm_restarts(
-            cycle, options.warmup_epochs, "epoch", floor=options.min_lr, factor=options.cycle_factor
-        )
-    return optim.named_schedule(
-        options.schedule, config.train.epochs, "whole_epoch", every=options.step_epochs, factor=options.factor
-    )
-
-
-def optimizer(config: ConfigDict) -> optim.Transform:
-    """SGD with momentum, Adam or AdamW. As upstream, it decays every parameter."""
-    options = config.optim
-    weight_decay = options.weight_decay
-    if weight_decay < 0:
-        weight_decay = _UPSTREAM_WEIGHT_DECAY[options.name]
-    return optim.named_optimizer(
-        options.name, options.lr, rate_schedule(config), momentum=options.momentum, weight_decay=weight_decay
-    )
+def optimization(config: ConfigDict) -> Optimization:
+    """The `optim` section. As upstream, only coswarm has a warm-up and a floor."""
+    changes = {} if config.optim.schedule == "coswarm" else {"warmup_epochs": 0.0, "min_lr": 0.0}
+    if config.optim.weight_decay < 0:
+        changes["weight_decay"] = _UPSTREAM_WEIGHT_DECAY[config.optim.name]
+    return Optimization.from_config(config, **changes)
 
 
 def shared_fields(config: ConfigDict, examples: int) -> SharedFields:
     """The fields for a training set of so many examples."""
     fields = SharedFields(
-        optimizer=optimizer(config),
+        optimizer=optimization(config).optimizer(),
         recipe=Recipe.from_config(config, examples),
         fresh=_STAGE_TENSORS,
         spare=(),

@@ -104,7 +104,7 @@ def _pretraining(config: ConfigDict, spec: ShapeSpec) -> Task:
         if split != "test" or not config.eval.untrained:
             return results
         initial_state = init_state(task, config.seed, device=runner.device)
-        untrained = Runner(task.model, initial_state, runner.batch_size)
+        untrained = Runner(task.blueprint, initial_state, runner.batch_size)
         baseline = {"untrained_top1": evaluators.probe_split(probing, untrained, data, split).metrics["top1"]}
         return Evaluation(dict(results.metrics) | baseline, figures=results.figures)
 

@@ -1,10 +1,8 @@
 """Whole epochs: their speed, their share outside the step, and how they grow with the data."""
 
 import contextlib
-import functools
 import itertools
 import os
-import signal
 import statistics
 import struct
 import subprocess
@@ -18,10 +16,8 @@ import torch
 from torch import nn
 
 from core.data import Data
-from core.errors import Interrupted
 from core.launch.loading import training_data
-from core.launch.pausing import PausingRun
-from core.launch.training import train
+from core.launch.training import opened
 from core.reporting.machine import peak_mb
 from core.train import fit, init_state, make_train_step
 from tests.benchmarks.baselines import PerImageTransforms
@@ -99,18 +95,16 @@ def _timed_run(project, arguments):
     with tempfile.TemporaryDirectory() as workdir:
         settings = [f"--workdir={workdir}", f"--config.train.epochs={EPOCHS + 2}", "--config.eval.every=0"]
         job = resolve(project, [*arguments, *settings])
-        step = make_train_step(job.project.build(job.config, training_data(job)[0].spec))
-        run = PausingRun(functools.partial(train, job))
-        state, batches = run.advance()
-        while state["epoch"] <= EPOCHS:
-            epoch = int(state["epoch"])
-            began = time.perf_counter()
-            answer = step(state, batches)
-            stepped = time.perf_counter()
-            state, batches = run.advance(answer)
-            yield epoch, time.perf_counter() - began, stepped - began
-        with contextlib.suppress(Interrupted):
-            run.advance(Interrupted(signal.SIGTERM))
+        with opened(job) as run, contextlib.closing(run.updates(donate=False)) as updates:
+            step = make_train_step(run.task)
+            state, batches = next(updates)
+            while state["epoch"] <= EPOCHS:
+                epoch = int(state["epoch"])
+                began = time.perf_counter()
+                answer = step(state, batches)
+                stepped = time.perf_counter()
+                state, batches = updates.send(answer)
+                yield epoch, time.perf_counter() - began, stepped - began
 
 
 def _by_epoch(steps):

@@ -1,7 +1,6 @@
 """Each private name of torch does what the source relies on, and only one module uses any."""
 
 import ast
-import concurrent.futures
 import inspect
 
 import pytest
@@ -172,21 +171,3 @@ def test_the_compiler():
 
 def test_the_operator_that_reads_a_number():
     assert internals.read_number(torch.tensor(2.0)) == 2
-
-
-def test_dispatch_modes_pass_to_another_thread():
-    class Counting(internals.TorchDispatchMode):
-        calls = 0
-
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            self.calls += 1
-            return func(*args, **(kwargs or {}))
-
-    def work(modes):
-        with internals.with_dispatch_modes(modes):
-            torch.ones(1)
-        torch.ones(1)
-
-    with Counting() as mode, concurrent.futures.ThreadPoolExecutor() as pool:
-        pool.submit(work, internals.dispatch_modes()).result()
-    assert mode.calls == 1

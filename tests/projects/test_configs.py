@@ -6,7 +6,8 @@ import pytest
 
 from core.config import apply_override, differences, flatten
 from core.config.keys import meanings
-from core.launch.flags import parse_overrides
+from core.config.overrides import examples
+from core.launch import flags
 from core.launch.recipes import load_config, saved_config
 from core.launch.request import MODES
 from core.storage.atomic import to_json
@@ -49,10 +50,10 @@ def test_every_key_can_be_changed_by_a_flag_and_survives_saving(name):
     project = PROJECTS[name]
     for label in project.config_names():
         config = load_config(project, label)
-        wanted = {key: another(value) for key, value in flatten(config).items()}
-        for key, text in parse_overrides(
-            config, [f"--config.{key}={x}" for key, x in wanted.items()]
-        ).items():
+        wanted = {key: another(value) for key, value in examples(config).items()}
+        with flags.restored():
+            request = flags.parse(project, [f"--config.{key}={x}" for key, x in wanted.items()])
+        for key, text in request.overrides.items():
             apply_override(config, key, text)
         reloaded = saved_config(project, json.loads(to_json(config.to_dict())), label)
         assert repr(sorted(flatten(reloaded).items())) == repr(sorted(wanted.items()))

@@ -6,6 +6,7 @@ import torch
 from torch.nn.functional import normalize
 
 from core import losses
+from core.config import Optimization
 from core.optim import Clock
 from projects.invreg import configs, inference, recipe, task, verification
 from projects.invreg.cifp import find_false_positives
@@ -181,7 +182,7 @@ def test_schedules():
     config = configs.defaults(
         penalty={"weight": settings["lambda_0"]}, optim={"milestones": tuple(settings["milestones"])}
     )
-    rates = recipe.rate_schedule(config)(
+    rates = Optimization.from_config(config).schedule()(
         torch.tensor(settings["lr"]).double(), Clock.at(inputs["steps_done"], 11_372)
     )
     penalty_weights = recipe.penalty(config).weight_in(inputs["epochs"].double())

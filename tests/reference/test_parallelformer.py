@@ -3,12 +3,13 @@ import pytest
 import torch
 
 from core import losses
+from core.config import Optimization
 from core.data.mixing import blend
 from core.model import Skeleton
 from core.optim import Clock
 from core.state import replace
 from core.train import init_state, make_train_step
-from projects.parallelformer import configs, masking, recipe, task, transforms
+from projects.parallelformer import configs, masking, task, transforms
 from projects.parallelformer.clip_files import arrange, centred
 from projects.parallelformer.clips import Cropping
 from projects.parallelformer.model import to_patches
@@ -208,7 +209,9 @@ def test_schedules():
         config = configs.defaults(
             train={"epochs": settings["epochs"]}, optim={k: x for k, x in settings.items() if k != "epochs"}
         )
-        outputs[name] = recipe.rate_schedule(config)(recipe.peak_rate(config), Clock(None, None, epochs))
+        outputs[name] = Optimization.from_config(config).schedule()(
+            Optimization.from_config(config).options.lr, Clock(None, None, epochs)
+        )
     GOLDEN.check("lr_schedule", outputs, 1e-6)
 
 

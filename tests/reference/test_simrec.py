@@ -302,7 +302,7 @@ def test_schedules():
     found = {}
     for name, config in (("cosine", refcoco_simrec.get_config()), ("step", refcoco_mcn.get_config())):
         rate = torch.tensor(config.optim.lr, dtype=torch.float64)
-        found[name] = recipe.rate_schedule(config, 10)(rate, Clock.at(inputs[f"{name}_steps"], 10))
+        found[name] = recipe.optimization(config, 10).schedule()(rate, Clock.at(inputs[f"{name}_steps"], 10))
     GOLDEN.check("lr_schedules", found, 1e-6)
 
 

@@ -192,9 +192,9 @@ def test_pretraining_step():
 def test_warm_restarts(case):
     settings = GOLDEN.cases[case]["settings"]
     names = {"cycle_epochs": "cycle", "warmup_epochs": "warmup", "min_lr": "min_lr", "cycle_factor": "gamma"}
-    schedule = recipe.rate_schedule(
+    schedule = recipe.optimization(
         configs.defaults(optim={ours: settings[theirs] for ours, theirs in names.items()})
-    )
+    ).schedule()
     rates = schedule(
         torch.tensor(settings["max_lr"], dtype=torch.float64),
         Clock.at(7 * torch.arange(settings["epochs"]), 7),

@@ -6,7 +6,18 @@ from ml_collections import ConfigDict
 
 from core import classify
 from core.backbones import is_pretrained
-from core.config import Key, at_least, base_config, between, check_shared, extended, one_of, require
+from core.config import (
+    Key,
+    at_least,
+    base_config,
+    between,
+    check_optim,
+    check_shared,
+    extended,
+    one_of,
+    optim_section,
+    require,
+)
 from core.data.mixing import MIX_MODES
 from projects.classification.datasets import DATASETS
 from projects.classification.models import STRIDES
@@ -71,17 +82,18 @@ def defaults(**changes: Any) -> ConfigDict:
             "ema_ramp": Key(2000, "The time constant with which the EMA's decay rises, in updates."),
         },
         eval={"flip": Key(False, "Averages the logits of each image and its mirror image.")},
-        optim={
-            "name": Key("sgd", "sgd (with Nesterov momentum), adam or adamw."),
-            "schedule": Key("step", "step or cosine (cos), which change once an epoch, or smooth_cosine."),
-            "milestones": Key((), "Epochs of tenfold drops. Empty: 50, 75% (CIFAR, SVHN) or 33, 66%."),
-            "final_lr_ratio": Key(0.01, "The cosine's last learning rate, over its first."),
-            "warmup_steps": Key(1000, "Batches over which the learning rate rises from 0."),
-            "momentum": Key(0.9, "SGD's momentum, or Adam's β₁."),
-            "warmup_momentum": Key(0.8, "SGD's momentum at the start of the warm-up."),
-            "weight_decay": Key(1e-4, "The weight decay of convolution and linear weights."),
-            "layer_decay": Key(1.0, "Each stage's rate is this many times that of the stage above."),
-        },
+        optim=optim_section(
+            name="sgd",
+            nesterov=True,
+            weight_decay=1e-4,
+            decayed="kernels",
+            schedule="step",
+            cosine_unit="whole_epoch",
+            final_lr_ratio=0.01,
+            warmup_steps=1000,
+            warmup_momentum=0.8,
+            milestones=Key((), "Epochs of the drops. Empty: 50, 75% (CIFAR, SVHN) or 33, 66%."),
+        ),
     )
     config = extended(config, **classify.options())
     return extended(config, **changes)
@@ -113,16 +125,13 @@ def check(config: ConfigDict) -> None:
     one_of(config, "data.interpolation", ("", "bilinear", "bicubic", "lanczos", "nearest"))
     one_of(config, "augment.crop_style", ("pad", "area"))
     one_of(config, "augment.mix_mode", MIX_MODES)
-    one_of(config, "optim.name", ("sgd", "adam", "adamw"))
-    one_of(config, "optim.schedule", ("step", "cosine", "cos", "smooth_cosine"))
+    check_optim(config)
     between(config, 0, 1, "augment.flip", "augment.crop", "augment.min_area", "augment.erase")
     between(config, 0, 1, "augment.mix_probability", "train.label_smoothing", "train.ema_decay")
-    between(config, 0, 1, "optim.final_lr_ratio", "optim.layer_decay", "data.mean")
+    between(config, 0, 1, "data.mean")
     between(config, 0, 0.99, "data.holdout", "model.dropout", "model.attention_dropout", "model.drop_path")
-    between(config, 0, 0.9999, "optim.momentum", "optim.warmup_momentum")
     at_least(config, 0, "data.image_size", "augment.mixup", "augment.cutmix")
     at_least(config, 0, "train.nominal_batch_size", "train.ema_ramp")
-    at_least(config, 0, "optim.milestones", "optim.warmup_steps", "optim.weight_decay")
     at_least(config, 0.001, "data.std", "model.depth_multiplier")
     at_least(config, 1, "data.eval_zoom", "augment.pad_ratio", "model.hidden_channels")
     require(config, "data.channels", config.data.channels in (1, 3), "1 or 3")

@@ -5,7 +5,18 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from core import datasets
-from core.config import Key, at_least, base_config, between, check_shared, extended, one_of, require
+from core.config import (
+    Key,
+    at_least,
+    base_config,
+    between,
+    check_optim,
+    check_shared,
+    extended,
+    one_of,
+    optim_section,
+    require,
+)
 from projects.invreg.head import MARGINS
 from projects.invreg.iresnet import IRESNETS
 from projects.invreg.partition_objective import CONSTRAINTS
@@ -126,14 +137,13 @@ def defaults(**changes: Any) -> ConfigDict:
             "far": Key(1e-3, "The false accept rate of TAR and of the shared threshold."),
             "fpir": Key(0.01, "The share of strangers that open-set identification may take for someone."),
         },
-        optim={
-            "schedule": Key("step", "step, with tenfold drops at the milestones, or cosine."),
-            "milestones": Key((110_000, 190_000, 220_000), "When the rate drops."),
-            "milestone_unit": Key("step", "What the milestones count: step or epoch."),
-            "warmup_steps": Key(0, "Updates over which the rate rises from 0."),
-            "momentum": Key(0.9, "SGD's momentum."),
-            "weight_decay": Key(5e-4, "The L2 decay of every parameter."),
-        },
+        optim=optim_section(
+            name="sgd",
+            weight_decay=5e-4,
+            schedule="step",
+            milestones=(110_000, 190_000, 220_000),
+            milestone_unit="step",
+        ),
     )
     shared = {
         name: key for name, key in datasets.options()["data"].items() if name not in FIXED_TABLE_OPTIONS
@@ -158,15 +168,14 @@ def check(config: ConfigDict) -> None:
     one_of(config, "partition.loss_mode", ("v1", "v2"))
     one_of(config, "partition.penalty_mode", ("v1", "v2"))
     one_of(config, "partition.constraint", CONSTRAINTS)
-    one_of(config, "optim.schedule", ("step", "cosine", "cos"))
-    one_of(config, "optim.milestone_unit", ("step", "epoch"))
+    check_optim(config)
     between(config, 0, 1, "augment.flip", "augment.color_jitter", "augment.erase", "eval.far", "eval.fpir")
     between(config, 0, 1.5, "head.margin")
     require(config, "head.sample_rate", 0 < config.head.sample_rate <= 1, "above 0, and at most 1")
-    between(config, 0, 0.99, "data.holdout", "augment.warp", "model.dropout", "optim.momentum")
+    between(config, 0, 0.99, "data.holdout", "augment.warp", "model.dropout")
     between(config, 1, config.data.image_size, "model.shrink")
     at_least(config, 0, "penalty.weight", "penalty.gradient_scale", "partition.penalty_weight")
-    at_least(config, 0, "data.record_label", "optim.milestones", "optim.warmup_steps", "optim.weight_decay")
+    at_least(config, 0, "data.record_label")
     at_least(
         config, 0.03, "penalty.growth", "partition.temperature", "partition.penalty_temperature", "head.scale"
     )

@@ -5,7 +5,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from core import classify
-from core.config import Key, base_config, extended
+from core.config import Key, base_config, extended, optim_section
 from projects.parallelformer.config_checks import check, check_architecture
 from projects.parallelformer.options import cropping, grid
 
@@ -99,16 +99,15 @@ def defaults(**changes: Any) -> ConfigDict:
             "batch_size": 64,
             "every": 20,
         },
-        optim={
-            "name": Key("adamw", "adamw, or sgd with momentum 0.9."),
-            "lr": 1e-3,
-            "base_lr": Key(0.0, "If set, the rate is this × batch_size × accumulate / 256."),
-            "min_lr": Key(5e-4, "The rate that the cosine ends at."),
-            "warmup_epochs": Key(20.0, "Epochs over which the rate rises from 0."),
-            "beta2": Key(0.95, "AdamW's β₂."),
-            "weight_decay": Key(0.05, "The decay of tensors with two or more axes."),
-            "layer_decay": Key(1.0, "Each block's rate is this many times that of the block above."),
-        },
+        optim=optim_section(
+            lr=1e-3,
+            beta2=0.95,
+            weight_decay=0.05,
+            decayed="matrices",
+            schedule="cosine",
+            min_lr=5e-4,
+            warmup_epochs=20.0,
+        ),
     )
     config = extended(config, **classify.options())
     return extended(config, **changes)

@@ -6,7 +6,7 @@ from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
 from core import datasets
-from core.config import Key, base_config, extended
+from core.config import Key, base_config, extended, optim_section
 from projects.simrec.config_checks import check
 
 __all__ = ["check", "defaults", "is_upright"]
@@ -110,19 +110,19 @@ def defaults(**changes: Any) -> ConfigDict:
             "asnls": Key("off", "Refines a mask by its box: off, adaptive or hard."),
             "shuffled": Key(False, "Also scores each object with another's sentence."),
         },
-        optim={
-            "name": Key("adamw", "adamw, which without decay is upstream's Adam; adam; or sgd."),
-            "betas": Key((0.9, 0.98), "Adam's β₁ and β₂. The first is SGD's momentum."),
-            "eps": Key(1e-9, "Adam's ε."),
-            "lr": 1e-4,
-            "schedule": Key("cosine", "cosine (or cos); or step, with drops at the milestones."),
-            "warmup_epochs": Key(3.0, "Epochs over which the rate rises."),
-            "warmup_lr": Key(1e-7, "The rate that the cosine's warm-up starts from."),
-            "min_lr": Key(1e-6, "The rate that the cosine ends at."),
-            "milestones": Key((30, 35, 37), "The epochs at which the rate drops."),
-            "factor": Key(0.2, "The factor of each drop."),
-            "weight_decay": Key(0.0, "The decay of convolution and linear weights; decoupled in adamw."),
-        },
+        optim=optim_section(
+            lr=1e-4,
+            beta2=0.98,
+            eps=1e-9,
+            decayed="kernels",
+            schedule="cosine",
+            cosine_unit="batch",
+            min_lr=1e-6,
+            warmup_epochs=3.0,
+            warmup_lr=1e-7,
+            milestones=(30, 35, 37),
+            factor=0.2,
+        ),
     )
     return extended(config, **changes)
 

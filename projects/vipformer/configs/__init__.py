@@ -10,10 +10,12 @@ from core.config import (
     at_least,
     base_config,
     between,
+    check_optim,
     check_shared,
     extended,
     multiple_of,
     one_of,
+    optim_section,
     require,
 )
 from projects.vipformer.formats.shape import MAX_CHANNELS
@@ -109,20 +111,17 @@ def defaults(**changes: Any) -> ConfigDict:
             "queries": Key(20, "Shapes to classify for each class."),
             "few_shot_points": Key(2048, "Points in a few-shot cloud, or all if there are fewer."),
         },
-        optim={
-            "name": Key("adamw", "sgd, adam or adamw."),
-            "lr": 1e-3,
-            "momentum": Key(0.9, "SGD's momentum."),
-            "weight_decay": Key(-1.0, "Negative: 0 for sgd, 1e-6 for adam, 0.01 for adamw."),
-            "schedule": Key("coswarm", "coswarm (cosine cycles with warm-ups), cos, step or plateau."),
-            "cycle_epochs": Key(100, "Epochs in a cycle of coswarm. 0: one cycle."),
-            "warmup_epochs": Key(5.0, "Epochs over which each cycle's rate rises."),
-            "cycle_factor": Key(0.6, "Each cycle's peak, over the one before."),
-            "min_lr": Key(0.0, "The rate that a cycle starts and ends at."),
-            "factor": Key(0.1, "The factor of each drop of step and plateau."),
-            "step_epochs": Key(30, "Epochs between the drops of step."),
-            "patience": Key(10, "Epochs without a lower loss before plateau drops the rate."),
-        },
+        optim=optim_section(
+            lr=1e-3,
+            weight_decay=Key(-1.0, "Negative: 0 for sgd, 1e-6 for adam, 0.01 for adamw."),
+            schedule="coswarm",
+            cosine_unit="whole_epoch",
+            warmup_epochs=Key(5.0, "Epochs over which each cycle of coswarm warms up."),
+            min_lr=Key(0.0, "The rate that a cycle of coswarm starts and ends at."),
+            step_epochs=30,
+            cycle_epochs=100,
+            cycle_factor=0.6,
+        ),
     )
     return extended(extended(config, **classify.options()), **changes)
 
@@ -210,17 +209,7 @@ def _check_evaluation(config: ConfigDict) -> None:
 
 
 def _check_optimizer(config: ConfigDict) -> None:
-    one_of(config, "optim.name", ("sgd", "adam", "adamw"))
-    one_of(config, "optim.schedule", ("coswarm", "cos", "cosine", "step", "plateau"))
-    between(config, 0, 0.9999, "optim.momentum")
-    between(config, 0, 1, "optim.factor")
-    at_least(config, 0, "optim.cycle_epochs", "optim.warmup_epochs", "optim.cycle_factor", "optim.min_lr")
-    at_least(config, 0, "optim.patience")
-    at_least(config, 1, "optim.step_epochs")
-    if config.optim.schedule == "coswarm":
-        cycle = config.optim.cycle_epochs or config.train.epochs
-        is_shorter = config.optim.warmup_epochs < cycle
-        require(config, "optim.warmup_epochs", is_shorter, f"less than a cycle, of {cycle} epochs")
+    check_optim(config, has_plateau=True)
 
 
 def _check_stage(config: ConfigDict) -> None:

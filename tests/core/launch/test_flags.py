@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 
 from core import runs
 from core.config import Key, extended
+from core.errors import UserError
 from core.launch import flags
 from core.launch.job import resolve
 from tests import toy_project
@@ -85,27 +86,18 @@ def test_a_link_that_divides_by_zero(cli, tmp_path):
     ("stray", "meant"),
     [("optim.learning_rate", "optim.lr"), ("train.lr", "optim.lr"), ("train.epoch", "train.epochs")],
 )
-def test_a_key_that_nothing_reads_is_warned_of(project, tmp_path, stray, meant):
+def test_an_unknown_key_is_refused(project, tmp_path, stray, meant):
     write_config(tmp_path, project, "c.unlock()", f"c.{stray} = 0.3")
-    [warning] = job_of(project, "--config=my.py").plan.warnings
-    assert stray in warning and meant in warning.partition("Did you mean")[2]
+    with pytest.raises(UserError, match=rf"no key {stray}. Did you mean {meant}"):
+        job_of(project, "--config=my.py")
 
 
-def build_that_reads(config, spec=None):
-    options = config.optim
-    assert options.l1 + config["data"].get("noise") + dict(**config.mine)["x"] == 3
-    return TOY.build(config, spec)
-
-
-def test_keys_that_are_read_or_followed_are_not_warned_of(cli, tmp_path):
-    own = ["c.unlock()", "c.optim.l1 = c.data.noise = 1", "c.mine = {'x': 1}", "c.train.drop_last = True"]
-    write_config(
-        tmp_path, TOY, *own, "c.base_lr = 0.2", "c.optim.lr = c.get_ref('base_lr') / 2", "c.eval.l1 = 1"
-    )
-    project = dataclasses.replace(TOY, build=build_that_reads)
-    log = cli(project, "--config=my.py", "--config.base_lr=0.5", "--workdir=run").err
-    assert log.count("Warning") == 1 and "sets eval.l1" in (tmp_path / "run/log.txt").read_text()
-    assert read_json(tmp_path / "run/config.json")["optim"]["lr"] == 0.25
+def test_keys_that_are_declared_or_followed_are_known(tmp_path):
+    declared = ["from core.config import Key, extended", "extended(c, optim={'l1': Key(1, 'A weight.')})"]
+    followed = ["c.unlock()", "c.base_lr = 0.2", "c.optim.lr = c.get_ref('base_lr') / 2"]
+    write_config(tmp_path, TOY, *declared, *followed, "c.train.drop_last = True")
+    config = job_of(TOY, f"--config={tmp_path / 'my.py'}", "--config.base_lr=0.5").config
+    assert (config.optim.lr, config.optim.l1) == (0.25, 1)
 
 
 @pytest.mark.parametrize("name", PROJECTS)
@@ -139,7 +131,7 @@ def test_absls_spellings(project, tmp_path):
     [
         ("--config.train.sync_bn False", "--config.train.sync_bn=False"),
         ("--noconfig.optim.lr", "not a switch"),
-        ("--config.optim.lr", "Missing value"),
+        ("--config.optim.lr", "needs a value"),
         ("--config.data.root --config.seed=1", "needs a value"),
         ("--config.init.weights --workdir=x", "needs a value"),
         ("--config.optim.lr -0.1", "at least 0"),

@@ -135,10 +135,10 @@ def test_an_optim_key_that_the_loss_reads_is_not_stacked(cli, tmp_path):
         return dataclasses.replace(task, loss=loss)
 
     (tmp_path / "l1.py").write_text(
-        "from core.config import extended\n"
+        "from core.config import Key, extended\n"
         "from projects.classification.configs import smoke\n"
         "def get_config():\n"
-        "    return extended(smoke.get_config(), optim={'l1': 0.0})\n"
+        "    return extended(smoke.get_config(), optim={'l1': Key(0.0, 'A weight.')})\n"
     )
     project = dataclasses.replace(PROJECT, build=build)
     flags = (*SMALL[1:], "--config=l1.py")

@@ -14,7 +14,7 @@ from core.train.initial import trainable_names
 from projects.classification.data import default_spec
 from projects.classification.main import PROJECT
 from projects.classification.preprocessing import Preprocessing
-from projects.classification.recipe import rate_schedule, weight_decay
+from projects.classification.recipe import optimization, weight_decay
 
 
 class Published(NamedTuple):
@@ -65,7 +65,7 @@ def test_updates_and_rates(name):
 
     first, second = (epoch * per_epoch for epoch in expected.milestones)
     batches = torch.tensor([0, 500, 1000, first - 1, first, second - 1, second, recipe.total_batches - 1])
-    rates = rate_schedule(config)(torch.tensor(config.optim.lr), Clock.at(batches, per_epoch))
+    rates = optimization(config).schedule()(torch.tensor(config.optim.lr), Clock.at(batches, per_epoch))
     assert rates.tolist() == pytest.approx([0, 0.05, 0.1, 0.1, 0.01, 0.01, 0.001, 0.001])
     assert (recipe.average.decay, config.train.ema_ramp, recipe.clip_norm) == (0.9999, 2000, 0)
     assert not recipe.sync_bn

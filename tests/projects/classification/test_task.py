@@ -10,7 +10,7 @@ from core.train import init_state, make_train_step
 from projects.classification.configs import defaults, smoke
 from projects.classification.main import PROJECT
 from projects.classification.models import build_model, output_layer
-from projects.classification.recipe import rate_schedule
+from projects.classification.recipe import optimization
 from projects.classification.task import build
 from tests.helpers import double, read_json, relative_error, vector
 
@@ -84,13 +84,15 @@ def test_initialisation():
 
 @pytest.mark.parametrize(("dataset", "milestones"), [("cifar10", (45, 68)), ("mnist", (30, 59))])
 def test_default_milestones(dataset, milestones):
-    rate = rate_schedule(defaults(data={"dataset": dataset}, train={"epochs": 90}, optim={"warmup_steps": 0}))
+    rate = optimization(
+        defaults(data={"dataset": dataset}, train={"epochs": 90}, optim={"warmup_steps": 0})
+    ).schedule()
     rates = rate(torch.tensor(1.0), Clock.at(torch.arange(90), 1))
     assert tuple((rates.diff().nonzero().flatten() + 1).tolist()) == milestones
 
 
 def test_a_milestone_inside_the_warmup_holds():
-    rate = rate_schedule(defaults(optim={"milestones": (1,), "warmup_steps": 100}))
+    rate = optimization(defaults(optim={"milestones": (1,), "warmup_steps": 100})).schedule()
     assert rate(torch.tensor(1.0), Clock.at(torch.tensor([50, 200]), 10)).tolist() == pytest.approx(
         [0.05, 0.1]
     )

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from core import rng
-from core.config import extended
+from core.config import Optimization, extended
 from core.optim import Clock
 from core.train import init_state
-from projects.parallelformer import configs, options, recipe, task
+from projects.parallelformer import configs, options, task
 from projects.parallelformer.configs import smoke_finetune
 from projects.parallelformer.model import Classifier
 
@@ -110,7 +110,7 @@ def test_updates_rates_and_settings(name):
     if warmup:
         expected_rates[warmup / 4] = published.peak_rate / 4
     clock = Clock(None, None, torch.tensor(list(expected_rates), dtype=torch.float64))
-    rates = recipe.rate_schedule(config)(recipe.peak_rate(config), clock)
+    rates = Optimization.from_config(config).schedule()(Optimization.from_config(config).options.lr, clock)
     assert rates.tolist() == pytest.approx(list(expected_rates.values()))
 
 
@@ -141,7 +141,7 @@ def test_the_fraction_of_clips_that_is_rotated(name, fraction):
 
 def test_a_base_rate_scales_with_the_examples_in_an_update():
     config = configs.defaults(optim={"base_lr": 0.1}, train={"batch_size": 64, "accumulate": 2})
-    assert recipe.peak_rate(config) == 0.05
+    assert Optimization.from_config(config).options.lr == 0.05
 
 
 def small_classifier(**model_keys):

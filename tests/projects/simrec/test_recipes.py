@@ -91,7 +91,7 @@ def test_a_published_recipe(name):
         moved, _ = optim.apply_gradients(built.optimizer, dict(params), state, params, clock)
         rate = upstreams_rate(name, update, per_epoch, expected["epochs"])
         assert float(1 - moved["conv.weight"]) == pytest.approx(rate, rel=1e-5)
-    assert (config.optim.betas, config.optim.eps) == ((0.9, 0.98), 1e-9)
+    assert (config.optim.momentum, config.optim.beta2, config.optim.eps) == (0.9, 0.98, 1e-9)
 
     shapes = built.blueprint.shapes()["params"]
     trained = trainable_names(built)
@@ -109,9 +109,9 @@ def test_a_published_recipe(name):
     ],
 )
 def test_each_optimiser_follows_torchs(name, theirs, options):
-    keys = {"name": name, "betas": (0.7, 0.8), "eps": 0.05, "lr": 0.1, "weight_decay": 0.3}
+    keys = {"name": name, "momentum": 0.7, "beta2": 0.8, "eps": 0.05, "lr": 0.1, "weight_decay": 0.3}
     config = configs.defaults(optim=keys | {"schedule": "step", "warmup_epochs": 0.0})
-    ours = recipe.optimizer(config, 10)
+    ours = recipe.optimization(config, 10).optimizer()
     layer = torch.nn.Linear(3, 2, dtype=torch.float64)
     params = {f"layer.{key}": x.detach().clone() for key, x in layer.named_parameters()}
     groups = [{"params": [layer.weight], "weight_decay": 0.3}, {"params": [layer.bias], "weight_decay": 0}]

@@ -56,7 +56,7 @@ def test_updates_rates_and_settings(name):
     assert config.train.clip_norm == (10 if name == "shapenetpart" else 0)
     rates_by_epoch = {1: 2e-4, 5: 1e-3, 52.5: 5e-4, 105: 6e-4, 205: 3.6e-4}
     clock = Clock(None, None, torch.tensor(list(rates_by_epoch), dtype=torch.float64))
-    rates = recipe.rate_schedule(config)(config.optim.lr, clock)
+    rates = recipe.optimization(config).schedule()(config.optim.lr, clock)
     assert rates.tolist() == pytest.approx(list(rates_by_epoch.values()))
 
 
@@ -69,7 +69,7 @@ def test_updates_rates_and_settings(name):
     ],
 )
 def test_the_optimiser_is_torchs_with_decay_on_every_tensor(keys, torch_optimizer):
-    optimizer = recipe.optimizer(configs.published(optim={"schedule": "step", **keys}))
+    optimizer = recipe.optimization(configs.published(optim={"schedule": "step", **keys})).optimizer()
     params = {"weight": torch.full((2, 2), 50.0).double(), "bias": torch.full((2,), 50.0).double()}
     expected = {name: torch.nn.Parameter(x.clone()) for name, x in params.items()}
     reference = torch_optimizer(expected.values())
