@@ -16,12 +16,12 @@ from core.data import Batch, Source, evaluation_batches, read_each
 from core.data.cache import mapped
 from core.data.packed import origin
 from core.errors import InvalidArgument, UserError
+from core.files import writing
 from core.isolation import torch_defaults
 from core.metrics import Terms
 from core.model import Skeleton, Variables
 from core.model.blueprint import Blueprint
 from core.model.building import Make
-from core.storage.atomic import writing
 from core.tree import Params
 
 __all__ = ["PredictionRow", "Runner", "inputs_of", "predict_files", "shared_out"]

@@ -12,8 +12,8 @@ from typing import Any
 
 from core.data import Data, packed
 from core.data.file_list import FileList
-from core.data.fingerprints import fingerprint_of, quick_fingerprint
 from core.data.folders import composed, find_splits, unwrapped
+from core.datasets.fingerprints import fingerprint_of, quick_fingerprint
 
 _NAME_LISTS_OF_VERSION_2 = ("classes", "probe_classes", "roster", "vocabulary", "parts", "given_partitions")
 

@@ -25,7 +25,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from core import mirror
+from core import host_copies
 from core.tree import is_traced, on_host
 
 __all__ = [
@@ -158,7 +158,7 @@ def fold(keys: Tensor, *parts: str | int | Tensor) -> Tensor:
         return scalar_key
     host_arguments = _host_copies(keys, *parts)
     if host_arguments is not None:
-        return mirror.send(fold(*host_arguments), keys.device)
+        return host_copies.send(fold(*host_arguments), keys.device)
     for part in parts:
         number = _name_to_int(part) if isinstance(part, str) else part
         keys = _mix(keys ^ number)
@@ -169,7 +169,7 @@ def fold_each(keys: Tensor, purposes: Sequence[str]) -> Tensor:
     """`fold(keys, purpose)` for each of P purposes, as [P, *K] for keys [*K], in the kernels of one fold."""
     host_arguments = _host_copies(keys)
     if host_arguments is not None:
-        return mirror.send(fold_each(host_arguments[0], purposes), keys.device)
+        return host_copies.send(fold_each(host_arguments[0], purposes), keys.device)
     numbers = torch.tensor([_name_to_int(purpose) for purpose in purposes]).to(keys.device, non_blocking=True)
     key_axes = [1] * keys.ndim
     return fold(keys, numbers.view([-1, *key_axes]))
@@ -182,7 +182,7 @@ def _host_copies(keys: Tensor, *parts: str | int | Tensor, values_each: int = 1)
     """
     if is_traced() or keys.is_cpu or keys.numel() * values_each > _MAX_VALUES_ON_HOST:
         return None
-    copies = [mirror.known(x) if isinstance(x, Tensor) else x for x in (keys, *parts)]
+    copies = [host_copies.known(x) if isinstance(x, Tensor) else x for x in (keys, *parts)]
     return None if any(x is None for x in copies) else copies
 
 
@@ -191,7 +191,7 @@ def _bits(keys: Tensor, shape: tuple[int, ...]) -> Tensor:
     count = math.prod(shape)
     host_arguments = _host_copies(keys, values_each=count)
     if host_arguments is not None:
-        return mirror.send(_bits(host_arguments[0], shape), keys.device)
+        return host_copies.send(_bits(host_arguments[0], shape), keys.device)
     if count == 1:  # Its one counter is 0.
         bits = _mix(fold(keys, "draw"))
     else:

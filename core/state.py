@@ -5,7 +5,7 @@ from typing import Any, TypedDict, cast
 import torch
 from torch import Tensor
 
-from core import mirror, tree
+from core import host_copies, tree
 from core.model import Variables
 from core.optim.applying import without_missed
 from core.tree import Params, Tree
@@ -74,7 +74,7 @@ def moved(leaf: Tensor, device: torch.device | str) -> Tensor:
     """A tensor of the state on a device. The host remembers scalars, for the hyperparameters among them."""
     on_device = leaf.to(device)
     if leaf.ndim == 0:
-        mirror.remember(on_device, leaf)
+        host_copies.remember(on_device, leaf)
     return on_device
 
 

@@ -20,11 +20,11 @@ import scipy.io
 import torch
 from PIL import Image
 
-from core.data.archives import unpacked
 from core.data.folders import walk
 from core.data.images import IMAGE_SUFFIXES, decode_image, encode_png
+from core.datasets.archives import unpacked
 from core.errors import UserError
-from core.launch.recipes import load_config
+from core.launch.config_files import load_config
 from core.storage import load_torch, read_weights, save_weights
 from projects.classification import configs as image_configs
 from projects.classification import data as image_data

@@ -16,7 +16,7 @@ from core import optim, rng, runs
 from core.config import apply_override, base_config, flatten
 from core.inference import Runner
 from core.launch import flags as command_line
-from core.launch.recipes import load_config
+from core.launch.config_files import load_config
 from core.model import initialize
 from tests import key_tables, tiny_models
 from tests.helpers import read_json, write_image_folder

@@ -12,7 +12,7 @@ from core.classify.loss import is_multi_hot
 from core.classify.scores import confusion_matrix, example_scores, multi_label_metrics, single_label_metrics
 from core.data import Batch, Data, Source
 from core.inference import Runner
-from core.reporting.spreadsheets import csv_text
+from core.spreadsheets import csv_text
 
 LogitsFn: TypeAlias = Callable[[Any, Batch], Tensor]
 """(module, batch) → logits [B, C]."""

@@ -8,7 +8,7 @@ import yaml
 
 from core.config.overrides import flatten, from_text
 from core.errors import UserError
-from core.storage.atomic import read_json
+from core.files import read_json
 
 SUFFIXES = (".json", ".yaml", ".yml")
 _KEPT_TAGS = ("tag:yaml.org,2002:merge", "tag:yaml.org,2002:null")

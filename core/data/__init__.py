@@ -1,10 +1,7 @@
 """Random-access sources, and the batches that training and evaluation read from them."""
 
-from core.data.datasets import DatasetSource
 from core.data.loader import batch_key, evaluation_batches, example_keys, training_batches
-from core.data.roots import open_root
 from core.data.sampling import Weighted, class_balanced
-from core.data.screening import Screen, read_each
 from core.data.source import (
     ArraySource,
     Batch,
@@ -17,6 +14,9 @@ from core.data.source import (
     name_of,
 )
 from core.data.splitting import hold_out, with_validation
+from core.data.torch_dataset import DatasetSource
+from core.datasets.roots import open_root
+from core.datasets.screening import Screen, read_each
 from core.spec import Spec
 
 __all__ = [

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from core import paths
-from core.data import entries
+from core.data import cache_entries
 from core.errors import RunError, UserError
 
 __all__ = ["cached_arrays", "cached_folder", "mapped", "stamp", "take_rows"]
@@ -104,13 +104,13 @@ def cached_arrays(
 def cached_folder(cache_dir: str, name: str, write: Callable[[Path], None]) -> Path:
     """The cache's folder `name`, which `write(folder)` fills on first use, and again if it is damaged."""
     folder = cache_folder(cache_dir) / name
-    entries.remove_abandoned(folder.parent)
-    if entries.is_whole(folder):
+    cache_entries.remove_abandoned(folder.parent)
+    if cache_entries.is_whole(folder):
         return folder
     try:
-        entries.build(folder, write)
+        cache_entries.build(folder, write)
     except OSError as error:
-        if not entries.is_whole(folder):  # Otherwise another node finished the same work first.
+        if not cache_entries.is_whole(folder):  # Otherwise another node finished the same work first.
             kind = UserError if error.errno in paths.MISTAKES else RunError
             raise kind(
                 f"Cannot write the data cache in {folder.parent}: {error.strerror or error}. "

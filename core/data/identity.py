@@ -20,7 +20,7 @@ from core.data.file_list import FileList
 from core.data.sampling import base_rows
 from core.data.source import ArraySource, Source
 from core.errors import RunError
-from core.storage.atomic import replacing
+from core.files import replacing
 
 _log = logging.getLogger(__name__)
 _ROWS_AT_ONCE = 1024

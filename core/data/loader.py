@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from core import distributed, mirror, rng
+from core import distributed, host_copies, rng
 from core.data.sampling import DRAW, epoch_order, weights_of
 from core.data.source import Batch, Draw, Source
 from core.data.workers import read_ahead
@@ -208,5 +208,5 @@ def _copy_to_gpu(batch: Batch, device: torch.device, copy_stream: torch.cuda.Str
         value.record_stream(compute_stream)  # Or the next copy might reuse its memory too early.
     # The step derives RNG keys and padding from these on the host, without waiting for the device.
     for name in moved.keys() & {"index", "weight", DRAW}:
-        mirror.remember(moved[name], batch[name])
+        host_copies.remember(moved[name], batch[name])
     return moved

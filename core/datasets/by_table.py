@@ -9,10 +9,10 @@ from ml_collections import ConfigDict
 
 from core.data import history
 from core.data.split_names import split_in_name, split_named
-from core.data.tables import NoHeader, Table, read_table
 from core.datasets import cells, columns
 from core.datasets.columns import CLASS_ORDER, FOLD, SPLIT_FLAGS, Columns
 from core.datasets.manifest import Row
+from core.datasets.tables import NoHeader, Table, read_table
 from core.errors import UserError
 from core.paths import user_path
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from core.data import history
-from core.data.tables import Table
+from core.datasets.tables import Table
 from core.errors import UserError, abridge
 
 FLAGS = {"1": True, "true": True, "0": False, "false": False}

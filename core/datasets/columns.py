@@ -1,6 +1,6 @@
 """Works out which columns of a table have the files, labels, splits and groups.
 
-A column goes by its key: see `core.data.tables.column_key`. `options` are the config's `data`.
+A column goes by its key: see `core.datasets.tables.column_key`. `options` are the config's `data`.
 """
 
 import functools
@@ -13,8 +13,8 @@ from ml_collections import ConfigDict
 from core.data import history
 from core.data.images import IMAGE_SUFFIXES
 from core.data.split_names import group_fields, split_named, words_of
-from core.data.tables import Table, column_key
 from core.datasets.cells import FLAGS, UNCERTAIN, plain
+from core.datasets.tables import Table, column_key
 from core.errors import UserError, abridge
 
 _log = logging.getLogger(__name__)

@@ -9,11 +9,11 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from core.data.archives import unpacked
 from core.data.cache import cached_folder, stamp
 from core.data.split_names import split_in_name, split_named
-from core.data.tables import open_parquet
+from core.datasets.archives import unpacked
 from core.datasets.scanning import Scan
+from core.datasets.tables import open_parquet
 from core.errors import UserError
 
 _log = logging.getLogger(__name__)

@@ -15,13 +15,13 @@ from ml_collections import ConfigDict
 from core.data import Screen, history
 from core.data.file_list import FileList
 from core.data.folders import files_in, find_splits, subfolders, walk
-from core.data.lookup import FileIndex
 from core.data.split_names import split_in_name, split_named, splits_among
-from core.data.tables import Table
 from core.datasets import by_folder, by_table, columns, labels, parquet, scanning
 from core.datasets.by_table import Listing
+from core.datasets.lookup import FileIndex
 from core.datasets.manifest import SPLITS, Manifest, Row
 from core.datasets.scanning import Scan
+from core.datasets.tables import Table
 from core.errors import UserError, abridge
 
 

@@ -14,9 +14,9 @@ from core.data.file_list import FileList
 from core.data.sampling import base_rows
 from core.datasets.columns import CLASS_ORDER, FOLD
 from core.datasets.labels import in_usual_order
+from core.files import replacing
 from core.paths import user_path
-from core.reporting.spreadsheets import csv_text
-from core.storage.atomic import replacing
+from core.spreadsheets import csv_text
 
 
 def write_manifest(path: Path, data: Data, options: ConfigDict) -> bool:

@@ -17,12 +17,11 @@ from core.backbones.describing import remembering
 from core.config import flatten
 from core.data import Spec
 from core.errors import UserError
-from core.launch import authorship
-from core.launch.bases import Lookups
-from core.launch.holdings import Holdings, find_checkpoint, survey
+from core.launch import code_labels
+from core.launch.config_choice import Lookups
+from core.launch.config_files import load_config
 from core.launch.plan import Plan, decide
 from core.launch.project import Project
-from core.launch.recipes import load_config
 from core.launch.request import Request
 from core.model.variables import under_own_names
 from core.paths import user_path
@@ -30,6 +29,7 @@ from core.reporting.machine import provenance
 from core.storage import Weights, Workdir, read_weights
 from core.storage.records import Provenance
 from core.storage.weights import fit_weights
+from core.storage.workdir_contents import Holdings, find_checkpoint, survey
 from core.task import Task
 from core.tree import Params
 
@@ -85,7 +85,7 @@ class Job:
     def provenance(self) -> Provenance:
         """Versions, hardware and the project's commit."""
         return provenance(
-            Path(inspect.getfile(self.project.configs or authorship.unwrapped(self.project.defaults))),
+            Path(inspect.getfile(self.project.configs or code_labels.unwrapped(self.project.defaults))),
             self.device,
         )
 
@@ -110,8 +110,8 @@ class Job:
 
     def fit_weights(self, task: Task, weights: Weights, *, to_train: bool) -> Params:
         """The tensors to load into the task's model. Only training may leave any as initialised."""
-        model = {"model": authorship.label(self.project, task.model)}
-        difference = authorship.mismatch(weights.code, model)
+        model = {"model": code_labels.label(self.project, task.model)}
+        difference = code_labels.mismatch(weights.code, model)
         if difference and not to_train:
             raise UserError(
                 f"{weights.origin} is of another model: {difference}. Use the program that made it."

@@ -12,12 +12,13 @@ from core import distributed, migrations
 from core.backbones.describing import remembering
 from core.config import differences
 from core.config.base import HARMLESS_KEYS
-from core.data import Data, Screen, Spec, fingerprints, leaks
+from core.data import Data, Screen, Spec
 from core.data.history import History, following
+from core.datasets import fingerprints, leaks
 from core.distributed.group import node_leader_first, patiently
 from core.errors import UserError
+from core.launch.config_files import saved_config
 from core.launch.job import Job
-from core.launch.recipes import saved_config
 from core.storage import Header, Weights
 
 FINGERPRINT_VERSION = 3

@@ -7,7 +7,7 @@
                                  otherwise                                    START
 
 Nothing here writes, logs or changes its arguments. Other files that a request names are read through
-`Lookups`. Whether the data and the built task still fit is checked later, in `core.launch.starting`.
+`Lookups`. Whether the data and the built task still fit is checked in modes/train/starting.py.
 """
 
 import dataclasses
@@ -21,14 +21,14 @@ from ml_collections import ConfigDict
 from core.config import differences, flatten
 from core.config.base import HARMLESS_KEYS
 from core.errors import UserError, abridge
-from core.launch import authorship
-from core.launch.bases import Lookups, absolute, choose_config, uses_own_weights
-from core.launch.holdings import Holdings, Saved
+from core.launch import code_labels
+from core.launch.config_choice import Lookups, absolute, choose_config, uses_own_weights
+from core.launch.config_files import saved_config
 from core.launch.project import Project
-from core.launch.recipes import saved_config
 from core.launch.request import Request
 from core.storage import Header, Workdir
 from core.storage.records import Branch, Description, Lengths
+from core.storage.workdir_contents import Holdings, Saved
 
 _LENGTH_KEYS = ("train.epochs", "train.steps", "train.patience")
 
@@ -108,7 +108,7 @@ def _action(
         return Action.BRANCH if source else Action.START
     if held.trained:
         _check_config(project, held, held.trained, config, extend=request.extend)
-        check_code(held.path, held.trained.header, {"build": authorship.label(project, project.build)})
+        check_code(held.path, held.trained.header, {"build": code_labels.label(project, project.build)})
         ended_with = {name: held.summary.get(name, 0) for name in lengths_of(config)}
         if held.summary.get("finished") and ended_with == lengths_of(config):
             return Action.SHOW
@@ -212,7 +212,7 @@ def _is_longer(old: Lengths, new: Lengths, step: int) -> bool:
 
 def check_code(workdir: Path, header: Header, code: dict[str, str]) -> None:
     """Refuses to go on with a run that another model or loss has trained."""
-    difference = authorship.mismatch(header.get("code", {}), code)
+    difference = code_labels.mismatch(header.get("code", {}), code)
     if difference:
         raise UserError(
             f"{workdir} was trained by other code: {difference}.\nGo on with the program that began it, "

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from core import distributed, paths, signals
 from core.errors import CorruptFile, UserError
-from core.launch import authorship, kernels
+from core.launch import code_labels, torch_settings
 from core.launch.job import Job
 from core.launch.modes import MODES
 from core.launch.project import Project
@@ -46,12 +46,18 @@ def explained() -> Iterator[None]:
 def session(project: Project) -> Iterator[None]:
     """Shows the log, handles signals and resets torch's settings. Afterwards all are as they were."""
     modules = (
-        authorship.package_of(project) or project.name,
-        authorship.unwrapped(project.build).__module__,
+        code_labels.package_of(project) or project.name,
+        code_labels.unwrapped(project.build).__module__,
         "__main__",
     )
     packages = [module.partition(".")[0] for module in modules]
-    with logs.following(packages), logs.to_console(), signals.handled(), explained(), kernels.defaults():
+    with (
+        logs.following(packages),
+        logs.to_console(),
+        signals.handled(),
+        explained(),
+        torch_settings.defaults(),
+    ):
         yield
 
 
@@ -65,7 +71,7 @@ def carrying_out(job: Job) -> Iterator[None]:
             raise UserError("Under torchrun, give a --workdir that all nodes share.")
     try:
         with (
-            kernels.chosen(job.config.train, job.device),
+            torch_settings.chosen(job.config.train, job.device),
             distributed.process_group(job.device, job.config.train.timeout_minutes),
         ):
             yield

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
-from core import mirror, rng
+from core import host_copies, rng
 from core.errors import UnsupportedModule
 from core.model.attributes import Attributes, Place
 from core.model.building import FirstPass, Make, build, lazy_names, overlapping, tensors_of
@@ -235,7 +235,7 @@ class Blueprint:
         if example_keys is None or not self.key_slots:
             return {}
         by_layer = rng.fold_each(rng.fold(example_keys, "model"), self.key_slots)
-        return dict(zip(self.key_slots, mirror.unbind(by_layer), strict=True))
+        return dict(zip(self.key_slots, host_copies.unbind(by_layer), strict=True))
 
     def rebuilds(self, name: str, tensor: Tensor) -> bool:
         """Whether every new instance has this value for a buffer that `state_dict()` leaves out."""

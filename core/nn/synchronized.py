@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from core import distributed, mirror, tree
+from core import distributed, host_copies, tree
 from core.distributed.collectives import all_reduce_in_place
 from core.errors import UnsupportedModule
 from core.nn.definitions import NormArguments
@@ -47,7 +47,7 @@ def synchronized_batch_norm(call: NormArguments, example_weight: Tensor) -> tupl
     if tree.is_traced() or call.input.is_meta:
         return _by_definition(call, example_weight)
     x = call.input
-    host_weights = mirror.known(example_weight)
+    host_weights = host_copies.known(example_weight)
     # What the host knows of the weights usually shows that there is no padding to mask.
     has_no_padding = host_weights is not None and bool((host_weights.numpy() > 0).all())
     real = None if has_no_padding else _real_rows(example_weight, x)

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from core import mirror, tree
+from core import host_copies, tree
 from core import torch_internals as internals
 from core.errors import InvalidArgument
 from core.optim.applying import GROUP_BYTES
@@ -109,8 +109,8 @@ class _FusedUpdate:
             self._moments = {name: dict(state["adam"][name]) for name in ("mean", "square")}
         else:
             self._moments = {"velocity": dict(state["momentum"]["velocity"])}
-        scheduled_lr = self._stages["rate"].schedule(mirror.read(state["rate"]["hyper"]["lr"]), clock)
-        self._lr = _without_derivative(scheduled_lr * mirror.read(state["rate"]["factor"]))
+        scheduled_lr = self._stages["rate"].schedule(host_copies.read(state["rate"]["hyper"]["lr"]), clock)
+        self._lr = _without_derivative(scheduled_lr * host_copies.read(state["rate"]["factor"]))
 
     def run(self, grads: Params) -> tuple[Params, Tree]:
         if "adam" in self._stages:
@@ -140,7 +140,7 @@ class _FusedUpdate:
                 kernel(self._operands(names, grads), settings, found_inf)
 
     def _hyperparameter(self, entry: str, name: str) -> float:
-        return float(mirror.read(self._state[entry]["hyper"][name]))
+        return float(host_copies.read(self._state[entry]["hyper"][name]))
 
     def _by_settings(self, names: list[str], grads: Params) -> dict[_Settings, list[str]]:
         decayed = self._state["weight_decay"]["mask"] if "weight_decay" in self._stages else ()
@@ -212,7 +212,7 @@ class _FusedUpdate:
 
     def _sgd_kernel(self) -> _Kernel:
         stage = self._stages["momentum"]
-        base_momentum = mirror.read(self._state["momentum"]["hyper"]["momentum"])
+        base_momentum = host_copies.read(self._state["momentum"]["hyper"]["momentum"])
         momentum = float(_without_derivative(stage.schedule(base_momentum, self._clock)))
         if momentum == 0:
             momentum = _NEGLIGIBLE_MOMENTUM

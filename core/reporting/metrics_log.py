@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from core.storage.atomic import replacing, to_json, writing
+from core.files import replacing, to_json, writing
 from core.storage.records import checked
 
 Row = dict[str, Any]

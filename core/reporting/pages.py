@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from core.config import flatten
+from core.files import read_json, replacing, write_json
 from core.reporting.charts import chart
 from core.reporting.comparison import Outcome, rank
 from core.reporting.markup import Html, page, table, titled
 from core.reporting.metrics_log import read_rows
 from core.storage import Workdir
-from core.storage.atomic import read_json, replacing, write_json
 from core.storage.records import Description, checked
 
 _EVALUATION_HEADING = "Pictures"

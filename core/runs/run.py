@@ -19,9 +19,11 @@ from core import rng
 from core.data import Spec
 from core.errors import CorruptFile, UserError, suggest
 from core.inference import PredictionRow
-from core.launch import Project, applying, training
+from core.launch import Project
 from core.launch.job import Job, resolve
-from core.launch.predicting import opened_input, predictions, saving_embeddings
+from core.launch.modes.evaluate import as_variables, make_runner, prepare_evaluation, trained_task
+from core.launch.modes.predict import opened_input, predictions, saving_embeddings
+from core.launch.modes.train import training
 from core.launch.request import Request
 from core.launch.session import carrying_out, session
 from core.model import materialize
@@ -55,8 +57,8 @@ class Run:
     def __init__(self, job: Job, path: Path) -> None:
         self._job = job
         self._weights = job.trained_weights()
-        self._task, tensors = applying.trained_task(job, self._weights, self._weights.spec)
-        self._variables = applying.as_variables(self._task, tensors, job.device)
+        self._task, tensors = trained_task(job, self._weights, self._weights.spec)
+        self._variables = as_variables(self._task, tensors, job.device)
         self.path = path
         self.config: ConfigDict = job.config
         self.spec: Spec = self._weights.spec
@@ -102,7 +104,7 @@ class Run:
     def evaluate(self) -> dict[str, float]:
         """What --mode=eval scores, on the config's validation and test data. It writes nothing."""
         with _called(self._job.project), carrying_out(self._job):
-            data, task, runner = applying.prepare_evaluation(self._job, self._weights)
+            data, task, runner = prepare_evaluation(self._job, self._weights)
             return evaluate(task, runner, data, data.reported)
 
     @property
@@ -116,7 +118,7 @@ class Run:
                 hint = suggest(name, project.predict_flags)
                 raise UserError(f"{project.name} has no predict flag {name!r}.{hint}")
         tensors = self._variables["params"] | self._variables["buffers"]
-        runner = applying.make_runner(self._job, self._task, tensors)
+        runner = make_runner(self._job, self._task, tensors)
         texts = {"weights": self._weights.origin} | {name: str(value) for name, value in flags.items()}
         predict = functools.partial(predictions, self._task, runner, flags=texts, embed=embed)
         items = inputs.as_items(input, images=project.takes_images)

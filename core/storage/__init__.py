@@ -1,6 +1,6 @@
 """What a run keeps on disk, and how other people's files are opened."""
 
-from core.storage.atomic import read_json, replacing
+from core.files import read_json, replacing
 from core.storage.checkpoints import Checkpoint, read_checkpoint
 from core.storage.header import Header
 from core.storage.pickles import load_pickle, load_torch

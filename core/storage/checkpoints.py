@@ -14,10 +14,10 @@ from torch import Tensor
 from core import distributed, tree
 from core.distributed.shards import Cut
 from core.errors import UserError, abridge
+from core.files import PARTIAL_SUFFIX, writing
 from core.optim.applying import hyperparameter_paths, with_missed
 from core.state import State, moved, replace
 from core.storage import tensor_files
-from core.storage.atomic import PARTIAL_SUFFIX, writing
 from core.storage.header import Header
 from core.storage.stored_state import PARTS_PATTERN, StoredState, parts_folder, write_sharded
 from core.storage.tensor_files import DamagedFile

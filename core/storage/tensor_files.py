@@ -17,7 +17,7 @@ from torch import Tensor
 
 from core.distributed.shards import Cut, own_range
 from core.errors import UserError
-from core.storage.atomic import PARTIAL_SUFFIX, replacing
+from core.files import PARTIAL_SUFFIX, replacing
 from core.storage.header import Header
 from core.torch_internals import storage_identity
 from core.tree import Params

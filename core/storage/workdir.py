@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from core.errors import UserError
+from core.files import read_json, replacing, write_json, writing
 from core.storage import tensor_files
-from core.storage.atomic import read_json, replacing, write_json, writing
 from core.storage.records import Description, Summary, checked
 from core.storage.stored_state import parts_folder
 from core.storage.tensor_files import FORMAT_VERSION, check_version

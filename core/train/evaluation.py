@@ -11,9 +11,9 @@ from torch import Tensor
 from core import distributed, rng
 from core.data import Data
 from core.errors import InvalidArgument
+from core.files import replacing
 from core.inference import Runner
 from core.isolation import isolated
-from core.storage.atomic import replacing
 from core.task import Evaluation, Task
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from core import distributed, mirror, rng, tree
+from core import distributed, host_copies, rng, tree
 from core.data import Batch, batch_key
 from core.data.loader import epoch_key
 from core.data.sampling import DRAW, draw_numbers
@@ -40,7 +40,7 @@ def with_defaults(batch: Batch, state: State) -> Batch:
         # Nothing says which examples these are, so each counts as a new one, with a key of its own.
         rows = distributed.own_rows(len(first), torch.device("cpu"))
         numbered = {"index": rows, DRAW: draw_numbers(state["batches"], rows)}
-        batch = {name: mirror.send(x, first.device) for name, x in numbered.items()} | batch
+        batch = {name: host_copies.send(x, first.device) for name, x in numbered.items()} | batch
     if "weight" not in batch:
         batch = batch | {"weight": torch.ones(len(first), device=first.device)}
     return batch
@@ -54,8 +54,8 @@ def context_of(task: Task, state: State, batch: Batch) -> Context:
     key_of_batch = batch_key(state["seed"], batch_count)
     key_of_epoch = epoch_key(state["seed"], batch_count // task.recipe.batches_per_epoch)
     if device.type != "cpu":  # One copy for the two.
-        key_of_batch, key_of_epoch = mirror.unbind(
-            mirror.send(torch.stack([key_of_batch, key_of_epoch]), device)
+        key_of_batch, key_of_epoch = host_copies.unbind(
+            host_copies.send(torch.stack([key_of_batch, key_of_epoch]), device)
         )
     # Weighted sampling may draw an example twice in an epoch, and then numbers each draw.
     example_numbers = batch.get(DRAW, batch["index"])

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from core.errors import UserError, suggest
-from core.storage.atomic import replacing, writing
+from core.files import replacing, writing
 from core.writers.background import Background
 from core.writers.process import TRACKERS, TrackerProcess
 from core.writers.tensorboard import TensorBoardWriter

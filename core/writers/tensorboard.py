@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from core.data.images import decode_image
+from core.files import writing
 from core.storage import Workdir
-from core.storage.atomic import writing
 from core.writers.history import history
 from core.writers.writer import RunInfo, Writer
 

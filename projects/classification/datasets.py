@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from core.data.cache import cached_arrays
-from core.data.download import download
 from core.data.folders import numbered
 from core.data.source import random_rows
+from core.datasets.download import download
 from core.errors import UserError
 from core.paths import user_path
 from third_party import cifar, idx, svhn

@@ -11,9 +11,10 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from core.data import Spec, tables
+from core.data import Spec
 from core.data.folders import composed
-from core.data.npy import read_npy
+from core.datasets import tables
+from core.datasets.npy import read_npy
 from core.errors import UserError, abridge
 from core.storage import Workdir, read_checkpoint
 from projects.invreg.spec import FaceSpec

@@ -1,13 +1,14 @@
 """Keeps the people and pictures that are scored apart from those that are trained on.
 
-This is `core.data.leaks` for splits whose examples are pairs. A .bin file, a RecordIO file and a list of
+This is `core.datasets.leaks` for splits whose examples are pairs. A .bin file, a RecordIO file and a list of
 numbered images name nobody. There, a picture on both sides shows that its person is on both sides.
 """
 
 import numpy as np
 from ml_collections import ConfigDict
 
-from core.data import Screen, Source, Subset, history, leaks
+from core.data import Screen, Source, Subset, history
+from core.datasets import leaks
 from core.errors import UserError, abridge
 from projects.invreg.faces import FaceFiles, Faces, PairList, PairLists
 

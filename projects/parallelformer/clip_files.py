@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 from ml_collections import ConfigDict
 
-from core.data.npy import read_npy
 from core.data.packed import origin
+from core.datasets.npy import read_npy
 from core.errors import CorruptFile, UserError
 from projects.parallelformer import options
 from projects.parallelformer.axes import to_tmvc

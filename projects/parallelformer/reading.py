@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from core.data import Screen, history
 from core.data.cache import cached_arrays
-from core.data.tables import lines
+from core.datasets.tables import lines
 from core.errors import UserError, abridge
 from projects.parallelformer.clips import Clips, Cropping
 from projects.parallelformer.conversion import ClipFormat, Converted, Omitted

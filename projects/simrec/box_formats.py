@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from core.data import history, tables
+from core.data import history
+from core.datasets import tables
 
 BOX_FORMATS = ("xywh", "xyxy", "yxyx", "cxcywh")
 BOX_UNITS = {"shares": 1, "percent": 100, "thousandths": 1000}

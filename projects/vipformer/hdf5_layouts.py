@@ -12,8 +12,8 @@ from core.data import Screen, history, identity
 from core.data.cache import cached_arrays
 from core.data.folders import files_in, numbered, split_named
 from core.data.images import IMAGE_SUFFIXES
-from core.data.tables import read_table
 from core.datasets import scanning
+from core.datasets.tables import read_table
 from core.errors import UserError, abridge
 from projects.vipformer import clouds
 from projects.vipformer.options import ReadOptions

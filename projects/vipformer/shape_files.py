@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from core.data.npy import read_npy
 from core.data.packed import read_bytes
+from core.datasets.npy import read_npy
 from projects.vipformer.formats import meshes, ply, text
 from projects.vipformer.formats.shape import Shape, from_columns, points_first
 from third_party import pcd

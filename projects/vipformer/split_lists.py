@@ -8,9 +8,9 @@ import numpy as np
 
 from core.data import Screen, history
 from core.data.folders import FileList, split_named, unwrapped
-from core.data.lookup import FileIndex
-from core.data.tables import lines
+from core.datasets.lookup import FileIndex
 from core.datasets.scanning import Scan
+from core.datasets.tables import lines
 from core.errors import UserError, abridge
 from projects.vipformer.shape_files import SHAPE_SUFFIXES, without_suffix
 

@@ -36,11 +36,11 @@ def _task(project, config, settings, spec=None):
 def _ours(task, *, from_loader=True):
     import torch
 
-    from core import mirror
+    from core import host_copies
     from core.train import init_state, make_train_step
 
     device = torch.device("cuda", 0)
-    send = mirror.send if from_loader else torch.Tensor.to
+    send = host_copies.send if from_loader else torch.Tensor.to
     batch = {name: send(x, device) for name, x in task.example_batch().items()}
     state = init_state(task, device=device)
     step = make_train_step(task, donate=True)

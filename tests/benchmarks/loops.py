@@ -17,7 +17,7 @@ from torch import nn
 
 from core.data import Data
 from core.launch.loading import training_data
-from core.launch.training import opened
+from core.launch.modes.train.training import opened
 from core.reporting.machine import peak_mb
 from core.train import fit, init_state, make_train_step
 from tests.benchmarks.baselines import PerImageTransforms

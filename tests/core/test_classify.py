@@ -19,7 +19,7 @@ from core.classify.scores import multi_label_metrics
 from core.config import base_config, extended
 from core.data import ArraySource
 from core.data.sampling import epoch_order
-from core.reporting.spreadsheets import saving_csv
+from core.spreadsheets import saving_csv
 from tests.helpers import read_json
 from tests.projects.registry import PROJECTS
 

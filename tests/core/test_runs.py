@@ -12,7 +12,7 @@ from PIL import Image
 
 from core import runs
 from core.errors import Diverged, UserError
-from core.launch.recipes import load_config
+from core.launch.config_files import load_config
 from core.storage import tensor_files
 from projects.classification.configs import smoke
 from projects.classification.main import PROJECT

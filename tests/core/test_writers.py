@@ -16,7 +16,7 @@ from PIL import Image
 
 from core.data.images import encode_png
 from core.launch import run
-from core.launch.recorder import Recorder
+from core.launch.modes.train.recorder import Recorder
 from core.writers import Writer, background
 from core.writers.mlflow import allowed_name
 from tests import toy_project

@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from core import optim, tree
 from core.inference import Runner
-from core.launch import kernels
-from core.launch.recipes import load_config
+from core.launch import torch_settings
+from core.launch.config_files import load_config
 from core.state import to_device
 from core.task import Average
 from core.testing import assert_identical
@@ -53,7 +53,7 @@ def moved(nested, device):
 def exact():
     settings = load_config(PROJECTS["classification"], "smoke").train
     settings.update(tf32=False, deterministic=True)
-    with kernels.chosen(settings, GPU):
+    with torch_settings.chosen(settings, GPU):
         yield
 
 

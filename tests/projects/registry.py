@@ -6,7 +6,7 @@ import pkgutil
 import pytest
 
 import projects
-from core.launch.recipes import load_config
+from core.launch.config_files import load_config
 
 PROJECTS = {
     module.name: importlib.import_module(f"projects.{module.name}.main").PROJECT

@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import binary_cross_entropy_with_logits as cross_entropy
 
 from core.errors import UserError
-from core.launch.recipes import load_config
+from core.launch.config_files import load_config
 from core.model import materialize
 from core.train import init_state, make_train_step
 from projects.colored_mnist.main import PROJECT

@@ -7,10 +7,10 @@ import pytest
 from core.config import apply_override, differences, flatten
 from core.config.keys import meanings
 from core.config.overrides import examples
+from core.files import to_json
 from core.launch import flags
-from core.launch.recipes import load_config, saved_config
+from core.launch.config_files import load_config, saved_config
 from core.launch.request import MODES
-from core.storage.atomic import to_json
 from core.train import init_state, make_train_step
 from tests import tiny_models
 from tests.projects.registry import PROJECTS, SMOKES

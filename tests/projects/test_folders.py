@@ -11,7 +11,7 @@ from PIL import Image
 
 from core.config import apply_override
 from core.data import evaluation_batches
-from core.launch.recipes import load_config
+from core.launch.config_files import load_config
 from core.testing import assert_identical
 from projects.invreg import synthetic as faces
 from projects.parallelformer import synthetic as motions

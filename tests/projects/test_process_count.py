@@ -6,7 +6,7 @@ import torch
 from core.data import training_batches
 from core.distributed.group import node_leader_first
 from core.inference import Runner
-from core.launch.recipes import load_config
+from core.launch.config_files import load_config
 from core.storage.checkpoints import Checkpoints
 from core.testing import assert_identical
 from core.train import evaluate, inference_variables, init_state, make_gradient_fn

@@ -10,8 +10,8 @@ import pytest
 import safetensors.torch
 
 from core.config import flatten
-from core.launch.recipes import load_config
-from core.launch.recorder import Recorder
+from core.launch.config_files import load_config
+from core.launch.modes.train.recorder import Recorder
 from tests.processes import Ranks, command, run_command
 from tests.projects.registry import PROJECTS, smoke_pairs
 from tests.runs import assert_same_run, last_step

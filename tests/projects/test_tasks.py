@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from core import testing
-from core.launch.recipes import load_config
+from core.launch.config_files import load_config
 from core.train import init_state, make_train_step
 from tests.benchmarks.baselines import ModuleTrainer
 from tests.helpers import read_json

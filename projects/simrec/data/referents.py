@@ -10,7 +10,7 @@ from torch import Tensor
 
 from core.data import packed
 from core.data.images import decode_bands, decode_image, deep_bands
-from core.data.lookup import FileIndex
+from core.datasets.lookup import FileIndex
 from core.datasets.scanning import Scan
 from core.errors import CorruptFile, UserError, abridge
 from projects.simrec.box_formats import BOX_UNITS

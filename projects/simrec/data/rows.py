@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from core.data.folders import named
-from core.data.tables import Table
 from core.datasets.cells import text_of
 from core.datasets.columns import CLASS_ORDER
+from core.datasets.tables import Table
 from core.errors import UserError
 from projects.simrec.box_formats import four_numbers
 from projects.simrec.data.referents import OTHER_LAYOUTS, UNKNOWN_SIZE

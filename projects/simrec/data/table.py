@@ -10,8 +10,8 @@ from ml_collections import ConfigDict
 from core.data import Screen, history, open_root
 from core.data.folders import files_in, split_in_name, split_named, subfolders
 from core.data.images import IMAGE_SUFFIXES
-from core.data.tables import Table, column_key, read_table
 from core.datasets import by_folder, by_table, cells, columns, scanning
+from core.datasets.tables import Table, column_key, read_table
 from core.errors import UserError, abridge
 from projects.simrec.box_formats import as_xywh, check_format
 from projects.simrec.data import rows

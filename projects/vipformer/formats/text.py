@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from core.data import tables
 from core.data.packed import open_file
+from core.datasets import tables
 from projects.vipformer.formats.shape import MAX_CHANNELS, from_columns, points_first, text_encoding
 
 _COMMENT_MARKS = ("#", "//")

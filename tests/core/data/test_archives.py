@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-from core.data import archives
+from core.datasets import archives
 from core.errors import UserError
 from tests.helpers import snapshot
 

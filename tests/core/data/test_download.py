@@ -11,7 +11,7 @@ import urllib.parse
 
 import pytest
 
-from core.data.download import download
+from core.datasets.download import download
 from core.errors import UserError
 
 CONTENT = b"pixels" * 100

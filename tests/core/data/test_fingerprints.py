@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from core.data import ArraySource, Data, fingerprints
-from core.data.fingerprints import fingerprint
+from core.data import ArraySource, Data
 from core.data.folders import FileList
-from core.launch.recipes import load_config
+from core.datasets import fingerprints
+from core.datasets.fingerprints import fingerprint
+from core.launch.config_files import load_config
 from projects.invreg import synthetic as faces
 from projects.parallelformer import synthetic as motions
 from projects.simrec.data import synthetic as scenes

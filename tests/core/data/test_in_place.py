@@ -12,13 +12,13 @@ import pytest
 import webdataset
 
 from core.config import apply_override
-from core.data import Screen, archives, packed
-from core.data.fingerprints import fingerprint
+from core.data import Screen, packed
 from core.data.folders import subfolders, walk
 from core.data.images import IMAGE_SUFFIXES, decode_image
-from core.datasets import read_manifest
+from core.datasets import archives, read_manifest
+from core.datasets.fingerprints import fingerprint
 from core.errors import CorruptFile, UserError
-from core.launch.recipes import load_config
+from core.launch.config_files import load_config
 from tests.helpers import write_image_folder
 from tests.processes import run_command
 from tests.projects.registry import PROJECTS

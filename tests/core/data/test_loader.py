@@ -7,7 +7,7 @@ import torch
 from core import rng
 from core.data import ArraySource, Data, hold_out, limit, training_batches
 from core.data.cache import cached_arrays
-from core.data.fingerprints import quick_fingerprint
+from core.datasets.fingerprints import quick_fingerprint
 from core.errors import RunError, UserError
 
 

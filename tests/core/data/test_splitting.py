@@ -8,11 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from core.config import base_config
-from core.data import ArraySource, Data, Screen, identity, leaks, with_validation
+from core.data import ArraySource, Data, Screen, identity, with_validation
 from core.data.file_list import FileList
 from core.data.history import History, following
 from core.data.sampling import base_rows
 from core.data.splitting import Holdout, with_holdout
+from core.datasets import leaks
 from core.errors import UserError
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from core.data.tables import read_table
+from core.datasets.tables import read_table
 from core.errors import UserError
 
 PLAIN = 'text,x,note\n"red, left",1.5,\ncafé,2,b\n'

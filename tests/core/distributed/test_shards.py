@@ -11,7 +11,7 @@ from core import distributed, optim, tree
 from core.distributed.shards import Cut, gather_on_main
 from core.errors import InvalidArgument
 from core.inference import Runner
-from core.launch.recipes import load_config
+from core.launch.config_files import load_config
 from core.storage import tensor_files
 from core.task import Average, Sharded
 from core.testing import assert_identical

@@ -8,7 +8,7 @@ import torch
 from core import rng
 from core.distributed.group import communicating
 from core.errors import RunError, UserError
-from core.launch import kernels
+from core.launch import torch_settings
 from projects.simrec.models.upsampling import upsample
 from tests import toy_project
 from tests.core.launch.test_flags import job_of
@@ -25,7 +25,7 @@ def switches():
 @pytest.fixture
 def on_a_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
-    return lambda *flags: kernels.chosen(job_of(TOY, *flags).config.train, torch.device("cuda", 0))
+    return lambda *flags: torch_settings.chosen(job_of(TOY, *flags).config.train, torch.device("cuda", 0))
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_a_collectives_failure_keeps_its_cause(error, start, kept):
 
 @pytest.mark.parametrize(("has_it", "precision"), [(True, "auto"), (True, "float32"), (False, "auto")])
 def test_the_log_mentions_a_cpus_bfloat16(cli, monkeypatch, has_it, precision):
-    monkeypatch.setattr(kernels, "cpu_has_bfloat16", lambda: has_it)
+    monkeypatch.setattr(torch_settings, "cpu_has_bfloat16", lambda: has_it)
     log = cli(TOY, f"--config.train.precision={precision}", "--config.train.stop_at_step=1").err
     assert ("train.precision=bfloat16 is faster" in log) == has_it
 

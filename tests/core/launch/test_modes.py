@@ -12,8 +12,8 @@ import weakref
 import torch
 from safetensors.torch import load_file
 
-from core.launch.profiling import measure
-from core.launch.recorder import Recorder
+from core.launch.modes.profile import measure
+from core.launch.modes.train.recorder import Recorder
 from core.metrics import weighted
 from core.reporting.metrics_log import read_rows
 from core.train import init_state
@@ -122,6 +122,6 @@ def test_a_run_holds_on_to_no_earlier_state(cli, monkeypatch):
         return state
 
     monkeypatch.setattr(Recorder, "on_step", note)
-    monkeypatch.setattr("core.launch.starting.init_state", first)
+    monkeypatch.setattr("core.launch.modes.train.starting.init_state", first)
     cli(PROJECT, "--config=smoke")
     assert set(alive) == {0}

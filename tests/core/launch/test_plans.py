@@ -9,12 +9,12 @@ import signal
 import pytest
 
 from core.config import extended
-from core.launch.holdings import Holdings
+from core.launch.modes.train.recorder import Recorder
 from core.launch.plan import Action, Lookups, decide
-from core.launch.recorder import Recorder
 from core.launch.request import Request
 from core.metrics import Term
 from core.storage import read_checkpoint, tensor_files
+from core.storage.workdir_contents import Holdings
 from projects.classification.main import PROJECT
 from tests import toy_project
 from tests.helpers import read_json, write_image_folder

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from core.launch.recorder import Recorder
+from core.launch.modes.train.recorder import Recorder
 from tests.helpers import read_json, write_image_folder
 from tests.processes import LOOPBACK, PATIENCE, Ranks, command, run_command, wait_for
 from tests.runs import assert_same_run, final_state, last_step

@@ -9,8 +9,9 @@ import time
 
 import pytest
 
-from core.launch import run, training
-from core.launch.recorder import Recorder
+from core.launch import run
+from core.launch.modes.train import training
+from core.launch.modes.train.recorder import Recorder
 from tests import toy_project
 from tests.helpers import read_json
 from tests.processes import Ranks, wait_for

@@ -3,7 +3,7 @@ import math
 import torch
 
 from core import optim
-from core.launch import stacking
+from core.launch.modes.sweep import stacking
 from core.metrics import Term
 from core.task import Average
 from core.testing import assert_identical

@@ -7,8 +7,8 @@ import pytest
 from safetensors.torch import load_file
 from scipy import stats
 
-from core.launch.recorder import Recorder
-from core.launch.search import points
+from core.launch.modes.sweep.search import points
+from core.launch.modes.train.recorder import Recorder
 from core.metrics import Term
 from projects.classification.main import PROJECT
 from tests.helpers import read_json, relative_error, snapshot, vector

@@ -14,8 +14,8 @@ from torch import nn
 from core import distributed, optim, rng, testing, tree
 from core.errors import UnsupportedModule, UserError
 from core.inference import Runner
-from core.launch.applying import as_variables
-from core.launch.stacking import program_of
+from core.launch.modes.evaluate import as_variables
+from core.launch.modes.sweep.stacking import program_of
 from core.model import materialize
 from core.storage import read_weights, save_weights
 from core.storage.checkpoints import Checkpoints

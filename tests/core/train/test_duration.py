@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from core import optim
 from core.data import loader
-from core.launch.recipes import load_config
+from core.launch.config_files import load_config
 from core.storage.checkpoints import Checkpoints
 from core.task import Best, Evaluation, Recipe
 from core.testing import assert_identical

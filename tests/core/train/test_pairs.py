@@ -14,7 +14,7 @@ from torch import nn
 
 from core import distributed, optim, rng
 from core.launch import main
-from core.launch.stacking import StackedStep, program_of
+from core.launch.modes.sweep.stacking import StackedStep, program_of
 from core.model import materialize
 from core.storage.checkpoints import Checkpoints
 from core.task import Average

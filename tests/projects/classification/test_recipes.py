@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from core import optim
-from core.launch.recipes import load_config
+from core.launch.config_files import load_config
 from core.optim import Clock
 from core.train import init_state
 from core.train.initial import trainable_names

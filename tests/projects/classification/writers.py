@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from core.config import apply_override
-from core.launch.recipes import load_config
+from core.launch.config_files import load_config
 from projects.classification.main import PROJECT
 
 QUICK = (

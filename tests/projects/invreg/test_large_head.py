@@ -13,7 +13,7 @@ from torch.nn.functional import cross_entropy, normalize
 
 from core import distributed, rng, tree
 from core.distributed.shards import Cut, gather_on_main
-from core.launch.recipes import load_config
+from core.launch.config_files import load_config
 from core.storage import read_checkpoint
 from core.testing import check_no_host_sync, check_purity
 from core.train import init_state, make_train_step

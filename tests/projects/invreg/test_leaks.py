@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from core import runs
 from core.config import extended
-from core.data import fingerprints, leaks
 from core.data.history import History, following
+from core.datasets import fingerprints, leaks
 from core.errors import UserError
 from core.testing import assert_identical
 from projects.invreg import data

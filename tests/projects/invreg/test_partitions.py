@@ -10,7 +10,7 @@ import torch
 
 from core import rng, testing
 from core.data import training_batches
-from core.launch.recorder import Recorder
+from core.launch.modes.train.recorder import Recorder
 from projects.invreg import configs, partitions, recipe
 from projects.invreg.main import PROJECT
 from projects.invreg.partition_objective import PartitionObjective

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from core import optim
 from core.config import extended
 from core.data import training_batches
-from core.launch.recipes import load_config
+from core.launch.config_files import load_config
 from core.optim import Clock
 from core.storage import read_weights
 from core.train import inference_variables, init_state, make_train_step

@@ -7,7 +7,7 @@ import torch
 
 from core import optim, rng
 from core.config import extended
-from core.launch.recipes import load_config
+from core.launch.config_files import load_config
 from core.optim import Clock
 from core.train import init_state, make_train_step
 from projects.vipformer import augment, configs, recipe, task

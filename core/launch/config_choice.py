@@ -13,14 +13,14 @@ from core.config.keys import meanings
 from core.config.links import followed_keys, references
 from core.config.overrides import apply_saved, unknown_key
 from core.errors import UserError, abridge
-from core.launch.holdings import Holdings, Saved
+from core.launch.config_files import saved_config
 from core.launch.modes import MODES
 from core.launch.project import Project
-from core.launch.recipes import saved_config
 from core.launch.request import Request
 from core.paths import user_path
 from core.storage import Weights, Workdir
 from core.storage.weights import HUB_PREFIX
+from core.storage.workdir_contents import Holdings, Saved
 from core.task import Recipe
 
 _PATH_KEYS = ("data.root", "data.cache_dir", "init.weights")

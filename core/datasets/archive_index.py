@@ -16,9 +16,9 @@ from urllib.parse import quote
 
 from core.data import history, packed
 from core.data.folders import is_clutter
-from core.data.members import Member
 from core.data.packed import Encoding, Place
 from core.data.split_names import GROUP_FOLDER, group_fields, split_named
+from core.datasets.archive_members import Member
 from core.errors import UserError
 
 _LABEL_SUFFIXES = ("cls", "class", "label")

@@ -12,13 +12,13 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from core.data import history, packed
-from core.data.archive_splits import SplitPlacer
 from core.data.cache import cached_folder, stamp
-from core.data.entries import checksum_of
+from core.data.cache_entries import checksum_of
 from core.data.folders import files_in, is_clutter, subfolders, unwrapped
-from core.data.indexing import HasLinks, Indexer, name_clash
-from core.data.members import Member, members_of
 from core.data.split_names import split_in_name
+from core.datasets.archive_index import HasLinks, Indexer, name_clash
+from core.datasets.archive_members import Member, members_of
+from core.datasets.archive_splits import SplitPlacer
 from core.errors import UserError, abridge
 from core.limits import check_expansion
 

@@ -10,14 +10,14 @@ from tqdm import tqdm
 
 from core.data import Source, Spec, evaluation_batches, name_of
 from core.errors import UserError, abridge
-from core.launch.applying import as_variables, trained_task
+from core.files import replacing, to_json
 from core.launch.job import Job
 from core.launch.loading import data_for
+from core.launch.modes.evaluate import as_variables, trained_task
 from core.model import Variables
 from core.reporting import Html, Tile, gallery, table, titled
 from core.reporting.pages import save_figures, write_report
 from core.storage import Weights
-from core.storage.atomic import replacing, to_json
 from core.task import Task
 from core.train import gradient_norms, make_per_example_fn
 from core.train.per_example import PerExampleFn

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path, PurePosixPath
 
 from core.data.folders import is_clutter
-from core.data.members import Member
 from core.data.split_names import split_in_name
+from core.datasets.archive_members import Member
 
 
 class SplitPlacer:

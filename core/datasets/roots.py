@@ -6,8 +6,8 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from core.data.archives import is_archive, unpacked
 from core.data.folders import descend
+from core.datasets.archives import is_archive, unpacked
 from core.errors import UserError
 from core.paths import user_path
 

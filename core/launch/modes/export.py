@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from core import rng
 from core.errors import RunError, UserError
-from core.launch.applying import as_variables, trained_task
+from core.files import replacing
 from core.launch.job import Job
+from core.launch.modes.evaluate import as_variables, trained_task
 from core.model import materialize
-from core.storage.atomic import replacing
 from core.task import Export
 
 _TOLERANCE = 1e-3

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from core.storage.atomic import sync
+from core.files import sync
 
 _log = logging.getLogger(__name__)
 _MANIFEST = ".manifest.json"

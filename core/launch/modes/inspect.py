@@ -5,14 +5,14 @@ import torch
 
 from core import rng
 from core.data import Data, name_of
-from core.data.overview import counts_by_split, overview, training_read
+from core.datasets.overview import counts_by_split, overview, training_read
 from core.datasets.writing import write_manifest
 from core.errors import abridge
+from core.files import replacing
 from core.launch.job import Job
 from core.launch.loading import training_data
 from core.reporting import Html, Tile, gallery, logs, table, titled
 from core.reporting.markup import page
-from core.storage.atomic import replacing
 from core.task import Context, Task
 
 _PICTURED = 16

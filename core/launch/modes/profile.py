@@ -12,12 +12,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from core import rng
 from core.data import Batch
+from core.files import write_json
 from core.inference import Runner
 from core.launch.job import Job
 from core.reporting.logs import format_table
 from core.reporting.machine import peak_mb, reset_peak
 from core.state import State, device_of
-from core.storage.atomic import write_json
 from core.task import Task
 from core.torch_internals import TorchDispatchMode
 from core.train import init_state, make_gradient_fn, make_train_step

@@ -6,15 +6,15 @@ from pathlib import Path
 import numpy as np
 
 from core import distributed, rng
-from core.data.archives import holds_only_archives, is_archive, unpacked
+from core.datasets.archives import holds_only_archives, is_archive, unpacked
 from core.errors import UserError
+from core.files import replacing, to_json
 from core.inference import PredictionRow, Runner
 from core.isolation import isolated
-from core.launch.applying import make_runner, trained_task
 from core.launch.job import Job
+from core.launch.modes.evaluate import make_runner, trained_task
 from core.paths import user_path
-from core.reporting.spreadsheets import saving_csv
-from core.storage.atomic import replacing, to_json
+from core.spreadsheets import saving_csv
 from core.task import Task
 
 

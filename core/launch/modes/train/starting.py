@@ -10,11 +10,11 @@ from core.errors import UserError, abridge
 from core.features import with_cached_features
 from core.inference import Runner
 from core.isolation import isolated
-from core.launch import authorship
+from core.launch import code_labels
+from core.launch.config_files import saved_config
 from core.launch.job import Job
 from core.launch.loading import data_difference, data_header
 from core.launch.plan import Action, check_code
-from core.launch.recipes import saved_config
 from core.state import State
 from core.storage import Checkpoint, Header, Workdir
 from core.storage.checkpoints import Checkpoints, open_checkpoint
@@ -31,7 +31,7 @@ def make_header(job: Job, task: Task, data: Data, earlier_record: str) -> Header
     average = task.recipe.average
     return {
         "project": job.project.name,
-        "code": authorship.of_task(job.project, task),
+        "code": code_labels.of_task(job.project, task),
         "config": job.config.to_dict(),
         **data_header(job, data, earlier_record),
         "averaged": average is not None and average.for_inference,

@@ -5,6 +5,7 @@ import torch
 from core import distributed, tree
 from core.data import Data, Spec
 from core.errors import UserError
+from core.files import write_json
 from core.inference import Runner
 from core.launch.job import Job
 from core.launch.loading import data_for, shared_fingerprint
@@ -13,7 +14,6 @@ from core.model.variables import under_own_names
 from core.reporting import logs
 from core.reporting.logs import format_table
 from core.storage import Weights
-from core.storage.atomic import write_json
 from core.storage.records import PassedOver, Results, Scores
 from core.task import Task
 from core.train import evaluate

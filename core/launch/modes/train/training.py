@@ -11,26 +11,27 @@ from core import distributed, signals
 from core.config import flatten
 from core.config.base import HARMLESS_KEYS
 from core.data import Data
-from core.data.overview import overview
+from core.datasets.overview import overview
 from core.distributed.group import patiently
 from core.errors import Interrupted, RunError, UserError, first_line
-from core.launch import kernels, starting, tracking
-from core.launch.applying import left_out, make_runner
-from core.launch.holdings import survey
+from core.files import write_json
+from core.launch import torch_settings
 from core.launch.job import Job
 from core.launch.loading import data_difference, training_data
+from core.launch.modes.evaluate import left_out, make_runner
+from core.launch.modes.train import starting, tracking
+from core.launch.modes.train.recorder import Recorder
+from core.launch.modes.train.saver import Saver
 from core.launch.plan import Action, lengths_of
-from core.launch.recorder import Recorder
-from core.launch.saver import Saver
 from core.reporting import logs
 from core.reporting.markup import Html
 from core.reporting.metrics_log import MetricsLog, read_rows
 from core.reporting.pages import save_figures, write_report
 from core.state import State
 from core.storage import Header, Summary, Workdir, read_weights
-from core.storage.atomic import write_json
 from core.storage.checkpoints import Checkpoints
 from core.storage.records import Goal, ScoredWeights
+from core.storage.workdir_contents import survey
 from core.task import Task
 from core.train import Observer, evaluate, make_train_step, scoring
 from core.train.initial import trainable_names
@@ -228,7 +229,7 @@ def _begin(run: Training, state: State) -> None:
         "Training in %s on %s%s: %s parameters.", workdir.path, job.device.type, processes, f"{params:,}"
     )
     is_float32_on_cpu = job.device.type == "cpu" and job.config.train.precision in ("auto", "float32")
-    if is_float32_on_cpu and kernels.cpu_has_bfloat16():
+    if is_float32_on_cpu and torch_settings.cpu_has_bfloat16():
         _log.info("This CPU has bfloat16 instructions, so train.precision=bfloat16 is faster.")
 
 

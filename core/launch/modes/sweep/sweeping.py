@@ -9,18 +9,18 @@ from typing import Any
 from core import signals
 from core.config import flatten
 from core.errors import Diverged, Interrupted, UserError, first_line
-from core.launch import lockstep, search
-from core.launch.bases import recipe_values
-from core.launch.holdings import survey
+from core.files import write_json
+from core.launch.config_choice import recipe_values
+from core.launch.config_files import load_config
 from core.launch.job import Job, resolve
+from core.launch.modes.sweep import lockstep, search
+from core.launch.modes.sweep.sweep_file import RunEntry, SweepFile, command_of, read_sweep
+from core.launch.modes.train.training import train
 from core.launch.plan import Action
-from core.launch.recipes import load_config
-from core.launch.sweep_file import RunEntry, SweepFile, command_of, read_sweep
-from core.launch.training import train
 from core.reporting.comparison import Outcome, describe, rank
 from core.reporting.pages import write_comparison
 from core.storage import Workdir
-from core.storage.atomic import write_json
+from core.storage.workdir_contents import survey
 from core.task import Task
 from core.writers import chosen
 from core.writers.writer import Group

@@ -13,9 +13,9 @@ from core.config import differences
 from core.errors import Diverged, Interrupted, RunError, UnsupportedModule, first_line
 from core.launch.job import Job
 from core.launch.loading import training_data
-from core.launch.profiling import training_example
-from core.launch.stacking import StackedStep, program_of
-from core.launch.training import opened
+from core.launch.modes.profile import training_example
+from core.launch.modes.sweep.stacking import StackedStep, program_of
+from core.launch.modes.train.training import opened
 from core.reporting import logs
 from core.task import Task
 from core.train import init_state, make_train_step

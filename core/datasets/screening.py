@@ -11,10 +11,10 @@ from typing import TypeVar
 import numpy as np
 from ml_collections import ConfigDict
 
-from core.data import leaks
 from core.data.cache import cached_folder, stamp
 from core.data.file_list import FileList
 from core.data.source import Data, Source
+from core.datasets import leaks
 from core.errors import CorruptFile, abridge
 from core.spec import Spec
 
@@ -59,7 +59,7 @@ class Screen:
             _log.warning("%s", message.rstrip())
 
     def separate(self, splits: Mapping[str, Source]) -> dict[str, Source]:
-        """The splits that the data came with, without leaks between them: see `core.data.leaks`.
+        """The splits that the data came with, without leaks between them: see `core.datasets.leaks`.
 
         Call it before holding examples out or counting them. A benchmark's splits stay as they are.
         """

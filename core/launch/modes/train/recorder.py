@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from ml_collections import ConfigDict
 from torch import Tensor
 
-from core.launch.saver import Saver
+from core.launch.modes.train.saver import Saver
 from core.reporting.logs import format_value
 from core.reporting.machine import peak_mb
 from core.reporting.metrics_log import MetricsLog

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, NotRequired, TypedDict
 
+from core.files import read_json
 from core.launch.request import Request
 from core.storage import Workdir
-from core.storage.atomic import read_json
 from core.storage.records import checked
 
 

@@ -1,0 +1,1 @@
+"""--mode=sweep: a run for each point of a search."""
