@@ -4,17 +4,7 @@ import difflib
 import signal
 from collections.abc import Iterable, Sequence
 
-__all__ = [
-    "CorruptFile",
-    "Diverged",
-    "Interrupted",
-    "InvalidArgument",
-    "RunError",
-    "UnsupportedModule",
-    "UserError",
-    "abridge",
-    "suggest",
-]
+__all__ = ["RunError", "UnsupportedModule", "UserError"]
 
 
 class RunError(Exception):

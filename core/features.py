@@ -22,7 +22,7 @@ from core.inference import Runner
 from core.optim import Rule
 from core.tree import Params
 
-__all__ = ["Cacheable", "Features", "uncached"]
+__all__ = ["Features"]
 
 _log = logging.getLogger(__name__)
 # Fixed, since rounding depends on it and a run must resume exactly after its cache is deleted.

@@ -24,7 +24,7 @@ from core.model.blueprint import Blueprint
 from core.model.building import Make
 from core.tree import Params
 
-__all__ = ["PredictionRow", "Runner", "inputs_of", "predict_files", "shared_out"]
+__all__ = ["Runner", "predict_files"]
 
 PredictionRow: TypeAlias = dict[str, Any]
 """What prediction says of one input, as a JSON object. A project chooses its keys, such as "label"."""

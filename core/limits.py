@@ -4,8 +4,6 @@ from pathlib import Path
 
 from core.errors import UserError
 
-__all__ = ["check_expansion"]
-
 ALWAYS_ALLOWED_BYTES = 2**28
 LARGEST_RATIO = 200
 

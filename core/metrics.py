@@ -8,7 +8,7 @@ from torch import Tensor
 
 from core import distributed, tree
 
-__all__ = ["Term", "Terms", "accuracy", "add_terms", "sum_terms_over_ranks", "weighted"]
+__all__ = ["Term", "accuracy", "weighted"]
 
 
 class Term(NamedTuple):

@@ -6,8 +6,6 @@ from pathlib import Path
 
 from core.errors import UserError
 
-__all__ = ["user_path"]
-
 MISTAKES = frozenset(
     {errno.EACCES, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EPERM, errno.EROFS}
 )

@@ -17,7 +17,7 @@ from core.optim import Clock, Rule, Schedule, everything, schedules
 
 
 @dataclasses.dataclass(frozen=True)
-class EMA:
+class Average:
     """An exponential moving average of the weights (Polyak averaging): e ← d·e + (1 − d)·θ after each update.
 
     Attributes:
@@ -33,10 +33,6 @@ class EMA:
 
     def __post_init__(self) -> None:
         schedules.check_schedule(self.schedule)
-
-
-Average = EMA
-"""Another name for `EMA`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +69,7 @@ class Recipe:
     clip_norm: float = 0.0
     clipped: Rule = everything
     freeze: tuple[str, ...] = ()
-    average: EMA | None = None
+    average: Average | None = None
     precision: str = "float32"
     scale_growth_interval: int = 2000
     sync_bn: bool = False

@@ -28,19 +28,7 @@ from torch import Tensor
 from core import host_copies
 from core.tree import is_traced, on_host
 
-__all__ = [
-    "Draws",
-    "bernoulli",
-    "beta",
-    "fold",
-    "fold_each",
-    "key",
-    "normal",
-    "permutation",
-    "randint",
-    "seeded",
-    "uniform",
-]
+__all__ = ["bernoulli", "beta", "fold", "key", "normal", "permutation", "randint", "seeded", "uniform"]
 
 
 def _signed(value: int) -> int:

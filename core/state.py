@@ -10,7 +10,7 @@ from core.model import Variables
 from core.optim.applying import without_missed
 from core.tree import Params, Tree
 
-__all__ = ["State", "device_of", "replace", "to_device"]
+__all__ = ["State", "replace"]
 
 _HOST_ENTRIES = ("seed", "step", "batches", "epoch", "best", "patience")
 

@@ -19,16 +19,15 @@ from core.model import Variables
 from core.model.blueprint import Blueprint
 from core.optim import Clock, Transform
 from core.optim.transforms import check_transform
-from core.recipe import EMA, Average, Recipe
+from core.recipe import Average, Recipe
 from core.state import State
-from core.storage import Weights
 from core.tree import Params, Tree
 
 if TYPE_CHECKING:
     from core.reporting import Html, Tile
+    from core.storage import Weights
 
 __all__ = [
-    "EMA",
     "Average",
     "Best",
     "Context",
@@ -228,7 +227,7 @@ class Task:
     show: Callable[[Batch], list["Tile"]] | None = None
     figures: Callable[[State, Data], list["Html"]] | None = None
     initial: Callable[[], Params] | None = None
-    adapt: Callable[[Weights], Params] | None = None
+    adapt: "Callable[[Weights], Params] | None" = None
     fresh: tuple[str, ...] = ()
     spare: tuple[str, ...] = ()
     make_step: Callable[[Any], TrainStep] | None = None

@@ -27,16 +27,7 @@ from core.train.objective import prepare
 from core.train.step import dropout_key
 from core.tree import Tree
 
-__all__ = [
-    "assert_identical",
-    "check_determinism",
-    "check_gradients",
-    "check_matches_torch",
-    "check_no_host_sync",
-    "check_overfits",
-    "check_purity",
-    "check_task",
-]
+__all__ = ["check_matches_torch", "check_task"]
 
 _log = logging.getLogger(__name__)
 _TORCH = Path(torch.__file__).parent

@@ -13,26 +13,7 @@ from torch import Tensor
 from core import torch_internals as internals
 from core.errors import InvalidArgument, suggest
 
-__all__ = [
-    "Params",
-    "Tree",
-    "add",
-    "add_scaled",
-    "divide",
-    "flatten",
-    "global_norm",
-    "is_traced",
-    "lerp",
-    "map_leaves",
-    "multiply",
-    "on_host",
-    "select",
-    "sign",
-    "sqrt",
-    "stack",
-    "unflatten",
-    "with_leaves",
-]
+__all__ = ["add_scaled", "flatten", "global_norm", "map_leaves", "stack", "with_leaves"]
 
 Tree: TypeAlias = Any
 """A tensor, or a dict of trees."""

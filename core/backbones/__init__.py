@@ -12,20 +12,3 @@ from core.backbones.hub import is_pretrained
 from core.backbones.networks import ImageBackbone, TextBackbone, block_patterns, layer_groups
 from core.backbones.resizing import evaluation_view, resized
 from core.backbones.tokenizing import Tokenizer
-
-__all__ = [
-    "Description",
-    "ImageBackbone",
-    "TextBackbone",
-    "Tokenizer",
-    "View",
-    "block_patterns",
-    "describe_images",
-    "describe_text",
-    "evaluation_view",
-    "is_pretrained",
-    "layer_groups",
-    "pretrained_classifier",
-    "pretrained_tensors",
-    "resized",
-]

@@ -13,22 +13,3 @@ from core.classify.loss import example_loss, training_terms
 from core.classify.options import best_metric, check_options, class_weights, options, prepared_splits
 from core.classify.predictions import describe, describe_labels
 from core.classify.scores import example_scores
-
-__all__ = [
-    "Classification",
-    "TaskFields",
-    "best_metric",
-    "check_options",
-    "class_weights",
-    "describe",
-    "describe_labels",
-    "evaluate",
-    "example_loss",
-    "example_scores",
-    "mistakes",
-    "options",
-    "prepared_splits",
-    "score_logits",
-    "training_terms",
-    "without_foreign_head",
-]

@@ -6,20 +6,4 @@ from core.config.keys import Key
 from core.config.optimization import Optimization, check_optim, optim_section
 from core.config.overrides import apply_override, differences, flatten
 
-__all__ = [
-    "Key",
-    "Optimization",
-    "apply_override",
-    "at_least",
-    "base_config",
-    "between",
-    "check_optim",
-    "check_shared",
-    "differences",
-    "extended",
-    "flatten",
-    "multiple_of",
-    "one_of",
-    "optim_section",
-    "require",
-]
+__all__ = ["Key", "Optimization", "apply_override", "base_config", "extended", "optim_section"]

@@ -12,21 +12,6 @@ from torch import Tensor
 
 from core import rng
 
-__all__ = [
-    "IMAGENET_MEAN",
-    "IMAGENET_STD",
-    "AreaCrops",
-    "color_jitter",
-    "erase",
-    "flip",
-    "normalize",
-    "pad_and_crop",
-    "shifted_crop",
-    "to_pixels",
-    "warp",
-    "where_rows",
-]
-
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 _CROP_TRIES = 10

@@ -15,8 +15,6 @@ from core import paths
 from core.data import cache_entries
 from core.errors import RunError, UserError
 
-__all__ = ["cached_arrays", "cached_folder", "mapped", "stamp", "take_rows"]
-
 _VERSION = 1
 _SMALLEST_READ_BYTES = 64  # Below this, a system call for each row costs more than it saves.
 

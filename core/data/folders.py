@@ -13,26 +13,10 @@ from pathlib import Path
 
 from core.data import packed
 from core.data.file_list import FileList
-from core.data.split_names import SPLIT_ALIASES, split_in_name, split_named, splits_among
+from core.data.split_names import SPLIT_ALIASES, split_named, splits_among
 from core.errors import UserError, abridge
 
-__all__ = [
-    "FileList",
-    "composed",
-    "descend",
-    "files_in",
-    "find_splits",
-    "folders_at",
-    "input_list",
-    "named",
-    "numbered",
-    "split_in_name",
-    "split_named",
-    "splits_among",
-    "subfolders",
-    "unwrapped",
-    "walk",
-]
+__all__ = ["input_list"]
 
 _log = logging.getLogger(__name__)
 _CLUTTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found", "Thumbs.db", "desktop.ini"}

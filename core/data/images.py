@@ -20,7 +20,7 @@ from core.limits import check_expansion
 if TYPE_CHECKING:
     from PIL import Image
 
-__all__ = ["IMAGE_SUFFIXES", "decode_image", "encode_png", "image_size", "resize"]
+__all__ = ["IMAGE_SUFFIXES", "decode_image", "resize"]
 
 IMAGE_SUFFIXES = frozenset(
     ".avif .bmp .gif .heic .heif .jfif .jpe .jpeg .jpg .pbm .pgm .png .pnm .ppm .tif .tiff .webp".split()

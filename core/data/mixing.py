@@ -8,8 +8,6 @@ from torch import Tensor
 from core import distributed, rng
 from core.data.augment import broadcast_rows
 
-__all__ = ["MIX_MODES", "Mixing", "blend"]
-
 MIX_MODES = ("batch", "pair", "elem")
 
 

@@ -16,8 +16,6 @@ import zlib
 from pathlib import Path
 from typing import IO, NamedTuple
 
-__all__ = ["exists", "is_file", "is_folder", "open_file", "origin", "read_bytes", "size_of"]
-
 FOLDER_PREFIX = "in-place-"
 TREE = "files"
 INDEX = "index.sqlite"

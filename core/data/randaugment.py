@@ -12,8 +12,6 @@ from torch import Tensor
 from core import rng
 from core.data.augment import centred_coordinates, luma, where_rows
 
-__all__ = ["OPERATIONS", "apply_operations", "rand_augment"]
-
 OPERATIONS = (
     "identity",
     "shear_x",

@@ -2,5 +2,3 @@
 
 from core.datasets.manifest import HARMLESS_KEYS, Manifest, check_options, options
 from core.datasets.reading import is_root, read_manifest
-
-__all__ = ["HARMLESS_KEYS", "Manifest", "check_options", "is_root", "options", "read_manifest"]

@@ -8,8 +8,6 @@ from typing import Any
 
 from core.errors import UserError
 
-__all__ = ["download"]
-
 _log = logging.getLogger(__name__)
 _TIMEOUT_SECONDS = 60
 _CHUNK_BYTES = 2**20

@@ -9,8 +9,6 @@ from core.data.folders import composed
 from core.data.split_names import split_in_name
 from core.errors import UserError
 
-__all__ = ["FileIndex"]
-
 
 class FileIndex:
     """Finds some files by the end of their paths, with or without a suffix.

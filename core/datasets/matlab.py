@@ -8,8 +8,6 @@ import numpy as np
 from core.errors import CorruptFile
 from core.limits import check_expansion
 
-__all__ = ["read_variables"]
-
 _NUMERIC_CLASSES = ("double", "single", "int", "uint")
 _BYTES_PER_DOUBLE = 8
 

@@ -10,8 +10,6 @@ import numpy as np
 
 from core.data.packed import read_bytes
 
-__all__ = ["read_npy", "read_rows"]
-
 _LARGEST_ROW_BYTES = 2**28
 
 

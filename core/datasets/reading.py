@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from ml_collections import ConfigDict
 
-from core.data import Screen, history
+from core.data import history
 from core.data.file_list import FileList
 from core.data.folders import files_in, find_splits, subfolders, walk
 from core.data.split_names import split_in_name, split_named, splits_among
@@ -21,6 +21,7 @@ from core.datasets.by_table import Listing
 from core.datasets.lookup import FileIndex
 from core.datasets.manifest import SPLITS, Manifest, Row
 from core.datasets.scanning import Scan
+from core.datasets.screening import Screen
 from core.datasets.tables import Table
 from core.errors import UserError, abridge
 

@@ -15,8 +15,6 @@ from typing import Any
 from core.data.packed import open_file, read_bytes
 from core.errors import UserError, suggest
 
-__all__ = ["Table", "column_key", "fields", "is_whole", "lines", "number", "read_table", "read_text"]
-
 _log = logging.getLogger(__name__)
 _USUAL_ENCODINGS = ("utf-8", "windows-1252")
 # Words and numbers with decimal commas between spaces, perhaps after a file's name.

@@ -12,16 +12,4 @@ from core.distributed.group import (
 )
 from core.distributed.shards import own_range
 
-__all__ = [
-    "all_gather",
-    "all_reduce",
-    "barrier",
-    "from_main",
-    "gather_objects",
-    "is_main",
-    "own_range",
-    "own_rows",
-    "process_group",
-    "rank",
-    "world_size",
-]
+__all__ = ["all_gather", "all_reduce"]

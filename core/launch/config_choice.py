@@ -20,7 +20,7 @@ from core.launch.request import Request
 from core.paths import user_path
 from core.storage import Weights, Workdir
 from core.storage.weights import HUB_PREFIX
-from core.storage.workdir_contents import Holdings, Saved
+from core.storage.workdir_contents import Saved, WorkdirContents
 from core.task import Recipe
 
 _PATH_KEYS = ("data.root", "data.cache_dir", "init.weights")
@@ -61,19 +61,19 @@ class ChosenConfig(NamedTuple):
 
 
 def choose_config(
-    project: Project, request: Request, held: Holdings, lookups: Lookups, source: Saved | None
+    project: Project, request: Request, contents: WorkdirContents, lookups: Lookups, source: Saved | None
 ) -> ChosenConfig:
     """`source` is the checkpoint that a branch starts from."""
-    base = _base(project, request, held, lookups, source)
+    base = _base(project, request, contents, lookups, source)
     # The base is this call's own copy. Its keys are still linked, so those that follow an override move too.
     linked = base.config
-    if base.is_given and not held.has_trained:
+    if base.is_given and not contents.has_trained:
         _check_known_keys(project, linked)
     for key, value in request.overrides.items():
         apply_override(linked, key, value)
     check_shared(linked)
     _make_paths_absolute(linked)
-    inherited = _inherited(project, request, linked, held, lookups, source)
+    inherited = _inherited(project, request, linked, contents, lookups, source)
     for key, value in inherited.items():
         apply_override(linked, key, value)
 
@@ -115,7 +115,7 @@ def _inherited(
     project: Project,
     request: Request,
     config: ConfigDict,
-    held: Holdings,
+    contents: WorkdirContents,
     lookups: Lookups,
     source: Saved | None,
 ) -> dict[str, Any]:
@@ -125,7 +125,7 @@ def _inherited(
     # A config's own weights may need a download, which help and profiling should not.
     if (request.help or request.mode == "profile") and not request.overrides.get("init.weights"):
         return {}
-    earlier = flatten(saved_values(held) or (source.header["config"] if source else {}))
+    earlier = flatten(saved_values(contents) or (source.header["config"] if source else {}))
     if earlier.get("init.weights") != config.init.weights:
         weights = lookups.weights(config.init.weights)
         earlier = flatten(weights.config)
@@ -145,16 +145,16 @@ def absolute(location: str) -> str:
     return os.path.normpath(user_path(location).absolute())
 
 
-def saved_values(held: Holdings) -> Mapping[str, Any] | None:
+def saved_values(contents: WorkdirContents) -> Mapping[str, Any] | None:
     """The workdir's config: config.json or, if that has been lost, the copy in its checkpoint."""
-    return held.config or (held.trained.header["config"] if held.trained else None)
+    return contents.config or (contents.trained.header["config"] if contents.trained else None)
 
 
-def uses_own_weights(request: Request, held: Holdings) -> bool:
+def uses_own_weights(request: Request, contents: WorkdirContents) -> bool:
     """A run's weights win over init.weights, unless the command names others than the run started from."""
-    if not MODES[request.mode].applies_weights or not held.is_run:
+    if not MODES[request.mode].applies_weights or not contents.is_run:
         return False
-    started_from = flatten(saved_values(held) or {}).get("init.weights")
+    started_from = flatten(saved_values(contents) or {}).get("init.weights")
     return _given_weights(request) in ("", started_from)
 
 
@@ -162,22 +162,26 @@ def _given_weights(request: Request) -> str:
     return absolute(request.overrides.get("init.weights") or "")
 
 
-def _base(project: Project, request: Request, held: Holdings, lookups: Lookups, source: Saved | None) -> Base:
+def _base(
+    project: Project, request: Request, contents: WorkdirContents, lookups: Lookups, source: Saved | None
+) -> Base:
     """The first that there is of: --config, the workdir's config, the branch's, the weights', and demo."""
-    if _gives_another_config(request, held):
-        return _from_request(project, request, held, lookups.config(request.config))
+    if _gives_another_config(request, contents):
+        return _from_request(project, request, contents, lookups.config(request.config))
 
     # A workdir that has not trained yet may be started again as a branch.
-    becomes_branch = source is not None and request.resume_from and held.description.get("recipe") != "branch"
-    if saved_values(held) and not becomes_branch:
-        return _from_workdir(project, held)
+    becomes_branch = (
+        source is not None and request.resume_from and contents.description.get("recipe") != "branch"
+    )
+    if saved_values(contents) and not becomes_branch:
+        return _from_workdir(project, contents)
 
     if source:
         config = saved_config(project, source.header["config"], str(source.path))
         config.train.stop_at_step = 0
         return Base(config, "branch", flatten(config))
 
-    location = str(held.path) if uses_own_weights(request, held) else _given_weights(request)
+    location = str(contents.path) if uses_own_weights(request, contents) else _given_weights(request)
     if location and request.mode not in ("train", "sweep", "inspect"):
         weights = lookups.weights(location)
         if not weights.project:
@@ -185,45 +189,45 @@ def _base(project: Project, request: Request, held: Holdings, lookups: Lookups, 
         config = saved_config(project, weights.config, weights.origin)
         return Base(config, request.mode, flatten(config))
 
-    if held.is_run:
-        raise UserError(f"{held.path} has lost its config.json. Give its --config and overrides again.")
+    if contents.is_run:
+        raise UserError(f"{contents.path} has lost its config.json. Give its --config and overrides again.")
     config = lookups.config("demo")
     return Base(config, "demo", flatten(config))
 
 
-def _gives_another_config(request: Request, held: Holdings) -> bool:
+def _gives_another_config(request: Request, contents: WorkdirContents) -> bool:
     """The training command with another --mode means the run as it is, whichever overrides are repeated."""
     if isinstance(request.config, ConfigDict):
         return True
-    if request.config == held.description.get("recipe") and saved_values(held):
-        return bool(request.config) and not uses_own_weights(request, held)
+    if request.config == contents.description.get("recipe") and saved_values(contents):
+        return bool(request.config) and not uses_own_weights(request, contents)
     return bool(request.config)
 
 
-def _workdir_config(project: Project, held: Holdings) -> ConfigDict:
-    return saved_config(project, saved_values(held) or {}, str(Workdir(held.path).config_file))
+def _workdir_config(project: Project, contents: WorkdirContents) -> ConfigDict:
+    return saved_config(project, saved_values(contents) or {}, str(Workdir(contents.path).config_file))
 
 
-def _from_workdir(project: Project, held: Holdings) -> Base:
-    config = _workdir_config(project, held)
-    if "weights" in held.summary and 0 < config.train.stop_at_step <= held.summary["step"]:
+def _from_workdir(project: Project, contents: WorkdirContents) -> Base:
+    config = _workdir_config(project, contents)
+    if "weights" in contents.summary and 0 < config.train.stop_at_step <= contents.summary["step"]:
         config.train.stop_at_step = 0  # That stop has been made.
-    return Base(config, held.description.get("recipe", ""), recipe_values(project, held))
+    return Base(config, contents.description.get("recipe", ""), recipe_values(project, contents))
 
 
-def recipe_values(project: Project, held: Holdings) -> dict[str, Any]:
+def recipe_values(project: Project, contents: WorkdirContents) -> dict[str, Any]:
     """What the run's recipe was when the run began: its config, with the recorded changes taken back."""
-    changes = held.description.get("changes", {})
+    changes = contents.description.get("changes", {})
     originals = {key: old for key, (old, _) in changes.items() if old is not None}
-    return flatten(_workdir_config(project, held)) | flatten(originals)
+    return flatten(_workdir_config(project, contents)) | flatten(originals)
 
 
-def _from_request(project: Project, request: Request, held: Holdings, config: ConfigDict) -> Base:
+def _from_request(project: Project, request: Request, contents: WorkdirContents, config: ConfigDict) -> Base:
     """A named config keeps the values that it had when the run began, whatever becomes of it later."""
     name = "python" if isinstance(request.config, ConfigDict) else request.config
     first_values = request.recipe_values
-    if request.mode == "train" and held.has_trained and held.description.get("recipe") == name:
-        first_values = recipe_values(project, held)
+    if request.mode == "train" and contents.has_trained and contents.description.get("recipe") == name:
+        first_values = recipe_values(project, contents)
     is_packaged = name.partition(":")[0] in project.config_names()
     if first_values is None or not is_packaged:
         return Base(config, name, flatten(config), is_given=True)

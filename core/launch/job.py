@@ -29,7 +29,7 @@ from core.reporting.machine import provenance
 from core.storage import Weights, Workdir, read_weights
 from core.storage.records import Provenance
 from core.storage.weights import fit_weights
-from core.storage.workdir_contents import Holdings, find_checkpoint, survey
+from core.storage.workdir_contents import WorkdirContents, find_checkpoint, survey
 from core.task import Task
 from core.tree import Params
 
@@ -41,13 +41,13 @@ class Job:
     """One command, ready to be carried out. Making it writes nothing.
 
     Attributes:
-        held: What the plan was made from.
+        contents: What the plan was made from.
         workdir: None if the command is to make a new one.
     """
 
     project: Project
     request: Request
-    held: Holdings
+    contents: WorkdirContents
     plan: Plan
     workdir: Workdir | None
     device: torch.device
@@ -74,7 +74,7 @@ class Job:
     @property
     def saved_spec(self) -> Spec | None:
         """That of the checkpoint that training goes on from, or of the run that has finished."""
-        saved = self.held.trained or self.plan.source
+        saved = self.contents.trained or self.plan.source
         return saved.header["spec"] if saved else None
 
     def build(self, spec: Spec | None) -> Task:
@@ -151,11 +151,16 @@ class Job:
 def resolve(project: Project, request: Request) -> Job:
     """Reads the workdir, and decides what to do."""
     workdir = Workdir(user_path(request.workdir)) if request.workdir else None
-    held = survey(workdir, verify=request.mode == "train") if workdir else Holdings()
+    contents = survey(workdir, verify=request.mode == "train") if workdir else WorkdirContents()
     read_once = functools.cache(functools.partial(_read_weights, project, request))
     lookups = Lookups(functools.partial(load_config, project), find_checkpoint, read_once)
     return Job(
-        project, request, held, decide(project, request, held, lookups), workdir, _device(request.device)
+        project,
+        request,
+        contents,
+        decide(project, request, contents, lookups),
+        workdir,
+        _device(request.device),
     )
 
 

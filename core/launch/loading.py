@@ -26,7 +26,7 @@ FINGERPRINT_VERSION = 3
 
 def training_data(job: Job) -> tuple[Data, str]:
     """The data of a new, resumed or branched run, and the record of what it has been trained on before."""
-    saved = job.held.trained or job.plan.source
+    saved = job.contents.trained or job.plan.source
     if saved:
         past = History(record=saved.header.get("trained_on", ""), is_legacy=_is_legacy(saved.header))
         return _load(job, job.config, None, past, job.saved_spec), past.record
@@ -149,7 +149,7 @@ def shared_fingerprint(data: Data, version: int = FINGERPRINT_VERSION) -> str:
 
 def data_header(job: Job, data: Data, earlier_record: str) -> Header:
     """The entries of a header that say what the run trains on. A legacy run stays one."""
-    saved = job.held.trained or job.plan.source
+    saved = job.contents.trained or job.plan.source
     if saved and _is_legacy(saved.header):
         return {"spec": saved.header["spec"] | data.spec, **_fingerprint_entries(data, 2)}
     header: Header = {"spec": data.spec, **_fingerprint_entries(data, FINGERPRINT_VERSION)}

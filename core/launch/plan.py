@@ -28,7 +28,7 @@ from core.launch.project import Project
 from core.launch.request import Request
 from core.storage import Header, Workdir
 from core.storage.records import Branch, Description, Lengths
-from core.storage.workdir_contents import Holdings, Saved
+from core.storage.workdir_contents import Saved, WorkdirContents
 
 _LENGTH_KEYS = ("train.epochs", "train.steps", "train.patience")
 
@@ -65,89 +65,91 @@ class Plan:
     warnings: tuple[str, ...] = ()
 
 
-def decide(project: Project, request: Request, held: Holdings, lookups: Lookups) -> Plan:
+def decide(project: Project, request: Request, contents: WorkdirContents, lookups: Lookups) -> Plan:
     """Raises a `UserError` rather than plan anything that would lose work or mix two runs."""
-    project.check_owns(held.description.get("project", ""), held.path)
+    project.check_owns(contents.description.get("project", ""), contents.path)
     is_training = request.mode == "train"
-    source, branch = _branch(project, request.resume_from, held, lookups) if is_training else (None, None)
-    chosen = choose_config(project, request, held, lookups, source)
+    source, branch = _branch(project, request.resume_from, contents, lookups) if is_training else (None, None)
+    chosen = choose_config(project, request, contents, lookups, source)
     config = chosen.config
-    action = _action(project, request, held, config, source) if is_training else Action.OTHER
+    action = _action(project, request, contents, config, source) if is_training else Action.OTHER
     description = Description(
         project=project.name,
         recipe=chosen.recipe,
         changes=chosen.changes,
         branch=branch,
-        extended_to=lengths_of(config) if request.extend else held.description.get("extended_to"),
+        extended_to=lengths_of(config) if request.extend else contents.description.get("extended_to"),
     )
     return Plan(
         action,
         config,
         description,
         source,
-        weights=str(held.path) if uses_own_weights(request, held) else config.init.weights,
-        checks_data=action is Action.SHOW and _names_data(request, held, config.data.root),
+        weights=str(contents.path) if uses_own_weights(request, contents) else config.init.weights,
+        checks_data=action is Action.SHOW and _names_data(request, contents, config.data.root),
         notes=chosen.notes,
         warnings=chosen.warnings,
     )
 
 
 def _action(
-    project: Project, request: Request, held: Holdings, config: ConfigDict, source: Saved | None
+    project: Project, request: Request, contents: WorkdirContents, config: ConfigDict, source: Saved | None
 ) -> Action:
-    if held.clashes:
-        is_sweep = Workdir(held.path).sweep_file.name in held.clashes
+    if contents.clashes:
+        is_sweep = Workdir(contents.path).sweep_file.name in contents.clashes
         advice = "Add --mode=sweep to go on with its sweep, or choose" if is_sweep else "Choose"
         raise UserError(
-            f"{held.path} is not a purestep run, but already has {', '.join(held.clashes)}. "
+            f"{contents.path} is not a purestep run, but already has {', '.join(contents.clashes)}. "
             f"{advice} another --workdir."
         )
-    if not held.has_trained:
+    if not contents.has_trained:
         if request.extend:
             raise UserError("--extend needs the --workdir of a run that has trained.")
         return Action.BRANCH if source else Action.START
-    if held.trained:
-        _check_config(project, held, held.trained, config, extend=request.extend)
-        check_code(held.path, held.trained.header, {"build": code_labels.label(project, project.build)})
-        ended_with = {name: held.summary.get(name, 0) for name in lengths_of(config)}
-        if held.summary.get("finished") and ended_with == lengths_of(config):
+    if contents.trained:
+        _check_config(project, contents, contents.trained, config, extend=request.extend)
+        check_code(
+            contents.path, contents.trained.header, {"build": code_labels.label(project, project.build)}
+        )
+        ended_with = {name: contents.summary.get(name, 0) for name in lengths_of(config)}
+        if contents.summary.get("finished") and ended_with == lengths_of(config):
             return Action.SHOW
-    _check_resumable(held)
+    _check_resumable(contents)
     return Action.RESUME
 
 
 def _branch(
-    project: Project, resume_from: str, held: Holdings, lookups: Lookups
+    project: Project, resume_from: str, contents: WorkdirContents, lookups: Lookups
 ) -> tuple[Saved | None, Branch | None]:
     """The checkpoint to start from and run.json's record of it. --resume_from must agree with any record."""
     given = absolute(resume_from)
-    record = held.description.get("branch")
+    record = contents.description.get("branch")
     agrees_with_record = record is not None and given in ("", record["given"], record["checkpoint"])
-    if held.has_trained:
-        if given and not agrees_with_record and given != absolute(str(held.path)):
+    if contents.has_trained:
+        if given and not agrees_with_record and given != absolute(str(contents.path)):
             lookups.checkpoint(resume_from)  # One that does not exist is refused first.
-            if "branch" in held.description:  # Without the key, the run's origin is not known.
+            if "branch" in contents.description:  # Without the key, the run's origin is not known.
                 raise UserError(
-                    f"{held.path} already holds a run, which did not branch from {resume_from}.\n"
+                    f"{contents.path} already holds a run, which did not branch from {resume_from}.\n"
                     "Leave out --resume_from to go on with it, or choose a new --workdir."
                 )
         return None, record
     if record is not None and agrees_with_record:
-        return _recorded_source(held, record, lookups), record
+        return _recorded_source(contents, record, lookups), record
     if given:
         source = lookups.checkpoint(resume_from)
         project.check_owns(source.header["project"], source.path)
         return source, Branch(
             given=given, checkpoint=absolute(str(source.path)), sha256=source.header["sha256"]
         )
-    if held.description.get("recipe") == "branch":
-        raise UserError(f"{held.path} is a branch without a checkpoint. Give its --resume_from again.")
+    if contents.description.get("recipe") == "branch":
+        raise UserError(f"{contents.path} is a branch without a checkpoint. Give its --resume_from again.")
     return None, None
 
 
-def _recorded_source(held: Holdings, record: Branch, lookups: Lookups) -> Saved:
+def _recorded_source(contents: WorkdirContents, record: Branch, lookups: Lookups) -> Saved:
     """The workdir's copy of its source, or else the original, if it is still the same."""
-    for location in (str(Workdir(held.path).source_file), record["checkpoint"]):
+    for location in (str(Workdir(contents.path).source_file), record["checkpoint"]):
         try:
             source = lookups.checkpoint(location)
         except UserError:
@@ -155,7 +157,7 @@ def _recorded_source(held: Holdings, record: Branch, lookups: Lookups) -> Saved:
         if source.header["sha256"] == record["sha256"]:
             return source
     raise UserError(
-        f"{held.path} has no checkpoint of its own, and the one that it branched from, "
+        f"{contents.path} has no checkpoint of its own, and the one that it branched from, "
         f"{record['checkpoint']}, is gone or has changed. Branch again into a new --workdir."
     )
 
@@ -166,7 +168,7 @@ def lengths_of(config: ConfigDict) -> Lengths:
 
 
 def _check_config(
-    project: Project, held: Holdings, trained: Saved, config: ConfigDict, *, extend: bool
+    project: Project, contents: WorkdirContents, trained: Saved, config: ConfigDict, *, extend: bool
 ) -> None:
     """Refuses a config that would change the workdir's training. The checkpoint has the true one."""
     saved = saved_config(project, trained.header["config"], str(trained.path))
@@ -174,26 +176,26 @@ def _check_config(
     changed = {key: pair for key, pair in differences(saved, config).items() if key not in ignored}
 
     # An extension counts from when it was asked for, although the checkpoint may be from before.
-    old_lengths = held.description.get("extended_to") or lengths_of(saved)
+    old_lengths = contents.description.get("extended_to") or lengths_of(saved)
     new_lengths = lengths_of(config)
-    is_longer = _is_longer(old_lengths, new_lengths, max(held.checkpoints, default=0))
+    is_longer = _is_longer(old_lengths, new_lengths, max(contents.checkpoints, default=0))
     is_only_longer = is_longer and not changed
     if not (is_longer and extend):
         changed |= differences(ConfigDict({"train": old_lengths}), ConfigDict({"train": new_lengths}))
     if not changed:
         return
 
-    lines = [f"{held.path} was trained with a different config:", *_describe_changes(held, changed)]
+    lines = [f"{contents.path} was trained with a different config:", *_describe_changes(contents, changed)]
     if is_only_longer:
         lines.append("Add --extend to train it for longer.")
     else:
-        lines.append(f"Use a new --workdir, with --resume_from={held.path} to branch from this run.")
+        lines.append(f"Use a new --workdir, with --resume_from={contents.path} to branch from this run.")
     raise UserError("\n".join(lines))
 
 
-def _describe_changes(held: Holdings, changed: dict[str, tuple[Any, Any]]) -> list[str]:
+def _describe_changes(contents: WorkdirContents, changed: dict[str, tuple[Any, Any]]) -> list[str]:
     lines = [f"  {key}: {old!r} then, {new!r} now" for key, (old, new) in changed.items()]
-    recorded = flatten(held.config or {})
+    recorded = flatten(contents.config or {})
     edited = [key for key, (old, _) in changed.items() if recorded.get(key, old) != old]
     if edited:
         lines.append(f"Its config.json differs from its checkpoint in {abridge(edited)}. Was it edited?")
@@ -220,27 +222,27 @@ def check_code(workdir: Path, header: Header, code: dict[str, str]) -> None:
         )
 
 
-def _check_resumable(held: Holdings) -> None:
+def _check_resumable(contents: WorkdirContents) -> None:
     """Refuses a run that lacks a whole checkpoint, or the best weights that its checkpoint refers to."""
-    if not held.checkpoints:
+    if not contents.checkpoints:
         raise UserError(
-            f"{held.path} has weights ({abridge(held.weights)}) but no checkpoint to resume from.\n"
-            f"Train on from them in a new workdir, with --config.init.weights={held.path}."
+            f"{contents.path} has weights ({abridge(contents.weights)}) but no checkpoint to resume from.\n"
+            f"Train on from them in a new workdir, with --config.init.weights={contents.path}."
         )
-    if held.trained is None or held.trained.header["kind"] != "checkpoint":
-        folder = Workdir(held.path).checkpoints
+    if contents.trained is None or contents.trained.header["kind"] != "checkpoint":
+        folder = Workdir(contents.path).checkpoints
         raise UserError(f"Every checkpoint in {folder} is damaged. Start again in a new workdir.")
-    lost = [name for name in held.trained.bests if name not in held.weights]
+    lost = [name for name in contents.trained.bests if name not in contents.weights]
     if lost:
         raise UserError(
-            f"{held.path} has lost its {abridge(lost)}, so going on would not end with its best weights.\n"
-            f"Put that back, or use a new --workdir with --resume_from={held.path}."
+            f"{contents.path} has lost its {abridge(lost)}, and so could not end with its best weights.\n"
+            f"Put that back, or use a new --workdir with --resume_from={contents.path}."
         )
 
 
-def _names_data(request: Request, held: Holdings, root: str) -> bool:
+def _names_data(request: Request, contents: WorkdirContents, root: str) -> bool:
     """Whether the request gives a data.root of its own. The run's may since have been deleted."""
-    trained_with = held.trained.header["config"] if held.trained else {}
+    trained_with = contents.trained.header["config"] if contents.trained else {}
     if root != flatten(trained_with).get("data.root"):
         return True
     gives_config = isinstance(request.config, ConfigDict) or bool(request.config)

@@ -11,16 +11,10 @@ from core.losses.invariance import (
 )
 
 __all__ = [
-    "Comparison",
-    "compare",
-    "contrast",
     "cross_entropy",
     "environment_means",
-    "full_precision",
     "irm_penalty",
-    "loss_slopes",
     "nt_xent",
-    "slope_penalty",
     "smoothed_targets",
     "supervised_contrastive",
     "variance_penalty",

@@ -12,4 +12,4 @@ from core.model.blueprint import Variables
 from core.model.skeleton import Skeleton
 from core.model.variables import call, initialize, materialize
 
-__all__ = ["Skeleton", "Variables", "call", "initialize", "materialize"]
+__all__ = ["call", "materialize"]

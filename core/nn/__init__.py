@@ -14,20 +14,4 @@ from core.nn.layers import (
 from core.nn.resnet import RESNETS, ResNet
 from core.nn.transformer import Mlp, SelfAttention, TransformerBlock, attend
 
-__all__ = [
-    "RESNETS",
-    "Block",
-    "ConvUnit",
-    "DropPath",
-    "Dropout",
-    "Mlp",
-    "ResNet",
-    "SelfAttention",
-    "TransformerBlock",
-    "attend",
-    "channels_last",
-    "global_average",
-    "in_slices",
-    "no_autocast",
-    "per_row",
-]
+__all__ = ["Block", "Dropout"]

@@ -23,14 +23,10 @@ from core.optim.transforms import (
 
 __all__ = [
     "Clock",
-    "Multipliers",
-    "Rule",
-    "Schedule",
     "Transform",
     "adam",
     "adamw",
     "add_weight_decay",
-    "apply_gradients",
     "chain",
     "clip_by_global_norm",
     "everything",
@@ -47,6 +43,5 @@ __all__ = [
     "scale_by_muon",
     "scale_by_name",
     "scale_by_rate",
-    "schedules",
     "sgd",
 ]

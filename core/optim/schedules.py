@@ -17,9 +17,6 @@ import torch
 from torch import Tensor
 
 __all__ = [
-    "Clock",
-    "Schedule",
-    "Unit",
     "compose",
     "constant",
     "cosine",

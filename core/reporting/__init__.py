@@ -4,16 +4,3 @@ from core.reporting.charts import chart
 from core.reporting.figures import Tile, dots, gallery, matrix, thumbnail
 from core.reporting.logs import format_table
 from core.reporting.markup import Html, table, titled
-
-__all__ = [
-    "Html",
-    "Tile",
-    "chart",
-    "dots",
-    "format_table",
-    "gallery",
-    "matrix",
-    "table",
-    "thumbnail",
-    "titled",
-]

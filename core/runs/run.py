@@ -62,9 +62,9 @@ class Run:
         self.path = path
         self.config: ConfigDict = job.config
         self.spec: Spec = self._weights.spec
-        scored = job.held.summary.get("weights")
+        scored = job.contents.summary.get("weights")
         loaded = {"file": Path(self._weights.origin).name, "step": self._weights.step}
-        self.metrics = dict(job.held.summary["metrics"]) if scored == loaded else {}
+        self.metrics = dict(job.contents.summary["metrics"]) if scored == loaded else {}
 
     def __repr__(self) -> str:
         return f"Run({self._job.project.name}, {self._weights.origin}, step {self._weights.step})"

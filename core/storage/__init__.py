@@ -9,18 +9,4 @@ from core.storage.state_dicts import as_state_dict
 from core.storage.weights import Weights, read_weights, save_weights
 from core.storage.workdir import Workdir
 
-__all__ = [
-    "Checkpoint",
-    "Header",
-    "Summary",
-    "Weights",
-    "Workdir",
-    "as_state_dict",
-    "load_pickle",
-    "load_torch",
-    "read_checkpoint",
-    "read_json",
-    "read_weights",
-    "replacing",
-    "save_weights",
-]
+__all__ = ["Summary"]

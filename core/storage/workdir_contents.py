@@ -36,7 +36,7 @@ class Saved(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Holdings:
+class WorkdirContents:
     """The default is a folder that holds nothing, or does not exist.
 
     Attributes:
@@ -68,7 +68,7 @@ class Holdings:
         return bool(self.checkpoints or self.weights)
 
 
-def survey(workdir: Workdir, *, verify: bool = True) -> Holdings:
+def survey(workdir: Workdir, *, verify: bool = True) -> WorkdirContents:
     """Reads a workdir, and writes nothing.
 
     Args:
@@ -76,10 +76,10 @@ def survey(workdir: Workdir, *, verify: bool = True) -> Holdings:
     """
     workdir.check_readable()
     if not workdir.run_file.exists():
-        return Holdings(workdir.path, clashes=tuple(workdir.clashes()))
+        return WorkdirContents(workdir.path, clashes=tuple(workdir.clashes()))
     files = [*workdir.path.glob("*.safetensors"), *workdir.kept.glob("*.safetensors")]
     weights = [str(file.relative_to(workdir.path)) for file in files if not file.name.startswith(".")]
-    held = Holdings(
+    contents = WorkdirContents(
         workdir.path,
         description=workdir.description(),
         config=workdir.config() if workdir.config_file.exists() else None,
@@ -87,16 +87,16 @@ def survey(workdir: Workdir, *, verify: bool = True) -> Holdings:
         checkpoints=tuple(Checkpoints(workdir.checkpoints).paths()),
         weights=tuple(sorted(weights)),
     )
-    return dataclasses.replace(held, trained=_trained(workdir, held)) if verify else held
+    return dataclasses.replace(contents, trained=_trained(workdir, contents)) if verify else contents
 
 
-def _trained(workdir: Workdir, held: Holdings) -> Saved | None:
+def _trained(workdir: Workdir, contents: WorkdirContents) -> Saved | None:
     # Damage is reported by whoever goes on to use the file. Rank 0 chooses that, so only it reads them whole.
     is_first = os.environ.get("RANK", "0") == "0"
     for path in reversed(Checkpoints(workdir.checkpoints).paths().values()):
         with contextlib.suppress(DamagedFile):
             return Saved.of(open_checkpoint(path, verify=is_first))
-    last_weights_first = sorted(held.weights, key=lambda name: name != workdir.last_file.name)
+    last_weights_first = sorted(contents.weights, key=lambda name: name != workdir.last_file.name)
     for name in last_weights_first:
         with contextlib.suppress(DamagedFile):
             _, header = tensor_files.read(workdir.path / name)

@@ -172,7 +172,7 @@ def _check_sampled(task: Task, params: Params, averaged: Collection[str]) -> Non
         if name not in params:
             raise UserError(f"Task.sampled names {name}, which is no parameter.{suggest(name, params)}")
         if name in averaged:
-            raise UserError(f"{name} is sampled, so it cannot be averaged. Leave it out of EMA.rule.")
+            raise UserError(f"{name} is sampled, so it cannot be averaged. Leave it out of Average.rule.")
 
 
 def _clipping(recipe: Recipe) -> optim.Transform:

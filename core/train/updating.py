@@ -8,7 +8,7 @@ from core.distributed import shards
 from core.optim import Clock, apply_gradients, chain, fused
 from core.optim.transforms import clip_factor
 from core.state import State, device_of, replace
-from core.task import EMA, Task
+from core.task import Average, Task
 from core.train.initial import own_parts
 from core.train.layout import Layout
 from core.tree import Params, Tree
@@ -66,7 +66,7 @@ def optimize(
     return replace(state, params=params, opt=clipping | opt_state)
 
 
-def average(ema: EMA, state: State, clock: Clock, only_if: Tensor | None, *, in_place: bool) -> State:
+def average(ema: Average, state: State, clock: Clock, only_if: Tensor | None, *, in_place: bool) -> State:
     """The state with its EMA moved towards its parameters and buffers: e ← e + (1 − decay) · (θ − e).
 
     Args:

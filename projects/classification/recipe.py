@@ -13,7 +13,7 @@ from core import optim
 from core.backbones import Description, block_patterns, layer_groups
 from core.config import Optimization
 from core.optim import schedules
-from core.task import EMA, Recipe
+from core.task import Average, Recipe
 from core.tree import Params
 
 # The shares of training after which upstream divides the learning rate by 10.
@@ -70,7 +70,7 @@ def recipe(config: ConfigDict, examples: int, backbone: Description | None = Non
     """The shared settings, with `accumulation` and an EMA whose decay ramps up."""
     ema = None
     if config.train.ema_decay:
-        ema = EMA(config.train.ema_decay, schedules.saturating(config.train.ema_ramp))
+        ema = Average(config.train.ema_decay, schedules.saturating(config.train.ema_ramp))
     shared = Recipe.from_config(config, examples, accumulate=accumulation(config), average=ema)
     if backbone and shared.recompute is True:  # A library's model has no `core.nn.Block`s to go by.
         return dataclasses.replace(shared, recompute=block_patterns(backbone, "backbone"))

@@ -11,7 +11,7 @@ from core.data.mixing import Mixing
 from core.metrics import Terms
 from core.reporting import Html
 from core.state import State
-from core.task import EMA, Context, Recipe, Task
+from core.task import Average, Context, Recipe, Task
 from core.tree import Params
 from projects.parallelformer import configs, inference, options, pictures, prediction, recipe, weights
 from projects.parallelformer.clips import sample_ids
@@ -35,7 +35,7 @@ def _pretraining(config: ConfigDict, spec: SkeletonSpec) -> Task:
     clip_shape = options.clip_shape(config, spec)
     preprocessing = options.preprocessing(config, spec)
     objective = options.objective(config)
-    teacher = EMA(config.pretrain.teacher_decay, rule=optim.matching("encoder.*"), for_inference=False)
+    teacher = Average(config.pretrain.teacher_decay, rule=optim.matching("encoder.*"), for_inference=False)
     show = functools.partial(pictures.show, preprocessing, spec["classes"])
 
     def augment(batch: Batch, context: Context) -> Batch:

@@ -8,7 +8,7 @@ from core import optim
 from core.backbones import block_patterns
 from core.config import Optimization
 from core.optim import schedules
-from core.task import EMA, Recipe
+from core.task import Average, Recipe
 from core.tree import Params
 from projects.simrec.pretrained import Networks
 
@@ -32,7 +32,7 @@ def training_recipe(config: ConfigDict, examples: int, networks: Networks) -> Re
     ema = None
     if config.train.ema_decay:
         averaged = optim.everything if config.train.ema_buffers else _without_running_statistics
-        ema = EMA(config.train.ema_decay, schedules.ratio_ramp, averaged)
+        ema = Average(config.train.ema_decay, schedules.ratio_ramp, averaged)
     recipe = Recipe.from_config(config, examples, drop_last=True, average=ema)
     if recipe.recompute is not True or not networks.by_prefix():
         return recipe

@@ -9,8 +9,6 @@ from projects.classification.models.mobilenet import MOBILENETS, MobileNet
 from projects.classification.models.plain import VGGS, ConvNet, Mlp, Vgg
 from projects.classification.models.vit import VITS, VisionTransformer
 
-__all__ = ["STRIDES", "build_model", "input_size", "output_layer"]
-
 STRIDES = {
     "mlp": 1,
     "convnet": 4,

@@ -9,8 +9,6 @@ from core.config import Key, base_config, extended, optim_section
 from projects.parallelformer.config_checks import check, check_architecture
 from projects.parallelformer.options import cropping, grid
 
-__all__ = ["check", "check_architecture", "cropping", "defaults", "grid", "probing"]
-
 
 def defaults(**changes: Any) -> ConfigDict:
     """Upstream's coupling pretraining on NTU-60 cross-subject, with changes to its sections."""

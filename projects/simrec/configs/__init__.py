@@ -9,7 +9,6 @@ from core import datasets
 from core.config import Key, base_config, extended, optim_section
 from projects.simrec.config_checks import check
 
-__all__ = ["check", "defaults", "is_upright"]
 _SHARED_DATA_KEYS = ("ignore", "encoding", "file_column", "split_column", "group_column")
 
 

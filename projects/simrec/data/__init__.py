@@ -18,8 +18,6 @@ from projects.simrec.data.sources import Listing, Objects, Scenes, SourceOptions
 from projects.simrec.pretrained import Networks
 from projects.simrec.spec import GroundingSpec, Reading
 
-__all__ = ["default_spec", "load", "scan_vocabulary"]
-
 
 def default_spec(config: ConfigDict) -> GroundingSpec:
     """About the sizes of RefCOCO, for building a task without data."""

@@ -22,8 +22,6 @@ from projects.simrec.models.pretrained import PretrainedBackbone, Pyramid
 from projects.simrec.models.text_encoder import TextEncoder
 from projects.simrec.options import Architecture, ModelOptions
 
-__all__ = ["Grounder", "Outputs"]
-
 
 def _garan(options: ModelOptions, sentence_width: int) -> Garan:
     return Garan(

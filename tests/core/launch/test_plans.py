@@ -14,7 +14,7 @@ from core.launch.plan import Action, Lookups, decide
 from core.launch.request import Request
 from core.metrics import Term
 from core.storage import read_checkpoint, tensor_files
-from core.storage.workdir_contents import Holdings
+from core.storage.workdir_contents import WorkdirContents
 from projects.classification.main import PROJECT
 from tests import toy_project
 from tests.helpers import read_json, write_image_folder
@@ -42,7 +42,7 @@ def edit(path, change):
 
 def test_the_decision_needs_no_disk():
     lookups = Lookups(lambda name: toy_project.defaults(), pytest.fail, pytest.fail)
-    plan = decide(TOY, Request(overrides={"optim.lr": "0.5"}), Holdings(), lookups)
+    plan = decide(TOY, Request(overrides={"optim.lr": "0.5"}), WorkdirContents(), lookups)
     assert (plan.action, plan.description["changes"]) == (Action.START, {"optim.lr": (0.3, 0.5)})
 
 

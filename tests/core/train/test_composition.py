@@ -17,7 +17,7 @@ from core.model import call, materialize
 from core.nn import Dropout, SelfAttention
 from core.optim import Clock, schedules
 from core.state import replace
-from core.task import EMA, Recipe, Task
+from core.task import Average, Recipe, Task
 from core.train import fit, init_state, make_train_step, value_and_grad
 from tests.conftest import ROOT
 from tests.core.model import zoo
@@ -92,7 +92,12 @@ def assert_slope(function, slope, at=0.0, h=1e-6):
 
 def full_task(name):
     return toy_task(
-        norm=True, drop_path=0.2, optimizer=OPTIMIZERS[name], clip_norm=0.5, average=EMA(0.7), batch_size=6
+        norm=True,
+        drop_path=0.2,
+        optimizer=OPTIMIZERS[name],
+        clip_norm=0.5,
+        average=Average(0.7),
+        batch_size=6,
     )
 
 

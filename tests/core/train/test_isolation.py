@@ -14,7 +14,7 @@ from core import metrics, optim, rng, runs, testing, tree
 from core.errors import UnsupportedModule
 from core.optim import Transform, schedules
 from core.storage.checkpoints import Checkpoints
-from core.task import EMA, Best, Recipe
+from core.task import Average, Best, Recipe
 from core.testing import assert_identical
 from core.train import Plateau, fit, init_state, make_per_example_fn, make_train_step
 from tests import toy_project
@@ -229,7 +229,7 @@ def trained_by(make_step):
         assert make_step is None, "A spare backward pass."
         return toy_loss(*args)
 
-    options = {"accumulate": 2, "clip_norm": 0.5, "average": EMA(0.5), "batch_size": 5}
+    options = {"accumulate": 2, "clip_norm": 0.5, "average": Average(0.5), "batch_size": 5}
     optimizer = optim.sgd(0.1, schedules.cosine(2, "epoch"))
     task = toy_task(loss=loss, example_loss=example_loss, make_step=make_step, optimizer=optimizer, **options)
     return fit(task, double(init_state(task)), toy_data())
@@ -275,7 +275,7 @@ def test_a_transform_written_from_its_docstring():
         (lambda: toy_task(optimizer=torch.optim.SGD(ToyNet().parameters())), "optim.adamw.*not SGD"),
         (lambda: toy_task(optimizer=torch.optim.Adam), "not Adam"),
         (lambda: optim.sgd(0.1, lambda step: 0.5**step), "base value and the clock"),
-        (lambda: EMA(0.9, lambda step: 1), "base value and the clock"),
+        (lambda: Average(0.9, lambda step: 1), "base value and the clock"),
         (lambda: init_state(toy_task(optimizer=Transform(lambda params: None, None))), "dict of tensors"),
     ],
 )

@@ -32,8 +32,8 @@ _IN_SEQUENCE = "in sequence"
 
 def sweep(job: Job) -> None:
     """Runs what is not yet finished."""
-    if job.held.is_run:
-        raise UserError(f"{job.held.path} holds a single run. Give the sweep another --workdir.")
+    if job.contents.is_run:
+        raise UserError(f"{job.contents.path} holds a single run. Give the sweep another --workdir.")
     saved = read_sweep(job.workdir)
     command = command_of(job.request, saved)
     recipe = _recipe_values(job, saved, command["config"])
@@ -80,14 +80,14 @@ def _recipe_values(job: Job, saved: SweepFile, name: str) -> dict[str, Any]:
         if "recipe" in saved:
             return saved["recipe"]
         for run in saved["runs"]:  # The file may lack them, but any of its runs has them.
-            held = survey(Workdir(job.held.path / run["workdir"]), verify=False)
-            if held.has_trained and held.config:
-                return recipe_values(job.project, held)
+            contents = survey(Workdir(job.contents.path / run["workdir"]), verify=False)
+            if contents.has_trained and contents.config:
+                return recipe_values(job.project, contents)
     return flatten(load_config(job.project, name))
 
 
 def _name(job: Job) -> str:
-    return job.held.path.name
+    return job.contents.path.name
 
 
 class _Sweep:
@@ -115,7 +115,9 @@ class _Sweep:
                 self._train(jobs, task)
         finally:
             self._save()
-        write_comparison(self._home.report_file, {_name(job): Workdir(job.held.path) for job in self._jobs})
+        write_comparison(
+            self._home.report_file, {_name(job): Workdir(job.contents.path) for job in self._jobs}
+        )
         self._print_ranking()
 
     def _train(self, jobs: Sequence[Job], task: Task) -> None:
@@ -143,7 +145,7 @@ class _Sweep:
         return {key: values[key] for key in self._swept_keys}
 
     def _entry(self, job: Job) -> RunEntry:
-        summary = Workdir(job.held.path).summary()
+        summary = Workdir(job.contents.path).summary()
         if summary.get("finished"):
             status = "finished"
         else:
@@ -161,7 +163,7 @@ class _Sweep:
         write_json(self._home.sweep_file, self._record)
 
     def _print_ranking(self) -> None:
-        outcomes = [Outcome(self._settings(job), Workdir(job.held.path).summary()) for job in self._jobs]
+        outcomes = [Outcome(self._settings(job), Workdir(job.contents.path).summary()) for job in self._jobs]
         header, rows = rank(outcomes)
         widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
         for row in (header, *rows):

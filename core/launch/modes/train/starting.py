@@ -43,7 +43,7 @@ def check_duration(job: Job, task: Task, data: Data) -> None:
     config = job.config
     recipe = task.recipe
     for name in ("steps", "patience"):
-        if config.train[name] and not getattr(recipe, name) and not job.held.has_trained:
+        if config.train[name] and not getattr(recipe, name) and not job.contents.has_trained:
             raise UserError(f"train.{name} is set, but the task's Recipe lacks it. Use Recipe.from_config.")
     scoring.check_patience(task, data, evaluates=bool(config.eval.every or config.eval.every_steps))
     if recipe.is_full_batch and config.eval.every == 1 and not config.eval.every_steps and task.evaluate:
@@ -69,7 +69,7 @@ def starting_state(job: Job, task: Task, data: Data, header: Header) -> State:
             "Point data.root at the original data, or start a new workdir with init.weights."
         )
     if action is Action.RESUME:
-        check_code(job.held.path, checkpoint.header, header["code"])
+        check_code(job.contents.path, checkpoint.header, header["code"])
         _check_evaluations(job, task, checkpoint)
     state = checkpoint.restore(
         init_state(task, config.seed, device=job.device),
@@ -94,8 +94,8 @@ def _check_evaluations(job: Job, task: Task, checkpoint: Checkpoint) -> None:
         if then[name] != job.config.eval[name]:
             reader = "train.patience counts" if task.recipe.patience else "hook between epochs is given"
             raise UserError(
-                f"{job.held.path} was trained with eval.{name}={then[name]}, and its {reader} those "
-                f"evaluations.\nKeep that value, or use a new --workdir with --resume_from={job.held.path}."
+                f"{job.contents.path} was trained with eval.{name}={then[name]}, and its {reader} those "
+                f"evaluations.\nKeep it, or use a new --workdir with --resume_from={job.contents.path}."
             )
 
 
@@ -136,6 +136,6 @@ def _checkpoint(job: Job) -> Checkpoint:
     if distributed.is_main() and job.plan.source:
         chosen = open_checkpoint(job.plan.source.path)
     elif distributed.is_main():
-        chosen = Checkpoints(Workdir(job.held.path).checkpoints).newest()
-    path = distributed.gather_objects(chosen.path if chosen else job.held.path)[0]
+        chosen = Checkpoints(Workdir(job.contents.path).checkpoints).newest()
+    path = distributed.gather_objects(chosen.path if chosen else job.contents.path)[0]
     return chosen or open_checkpoint(path, verify=False)

@@ -45,7 +45,7 @@ def send_results(writer: Writer, workdir: Workdir) -> None:
 
 def catch_up(job: Job, workdir: Workdir) -> None:
     """Sends a finished run to the trackers that were down, or not chosen, while it trained."""
-    step = job.held.summary["step"]
+    step = job.contents.summary["step"]
     stock = [name for name in job.config.log.writers if name not in job.project.writers]
     names = chosen.behind(stock, workdir.path, step)
     if not names:

@@ -101,8 +101,10 @@ def opened(job: Job) -> Iterator[Training]:
         warnings = stack.enter_context(logs.warnings())
         job.announce()
         chosen.check(job.config.log.writers, job.project.writers)
-        if job.held.is_run:  # At once, rather than tell a second process only when it has read all its data.
-            stack.enter_context(_claimed(job, Workdir(job.held.path)))
+        if (
+            job.contents.is_run
+        ):  # At once, rather than tell a second process only when it has read all its data.
+            stack.enter_context(_claimed(job, Workdir(job.contents.path)))
         data, earlier_record = training_data(job)
         task = job.build(data.spec)
         _describe_data(data)
@@ -112,7 +114,7 @@ def opened(job: Job) -> Iterator[Training]:
         data = starting.with_features(job, task, data, state)
 
         workdir = job.make_workdir()
-        if not job.held.is_run:
+        if not job.contents.is_run:
             stack.enter_context(_claimed(job, workdir))
         config = job.config
         loop = Loop(
@@ -150,10 +152,10 @@ def _describe_data(data: Data) -> None:
 def _show(job: Job) -> Workdir:
     """A finished run, which may be in a read-only folder."""
     job.announce()
-    workdir = Workdir(job.held.path)
-    if job.plan.checks_data and job.held.trained:
+    workdir = Workdir(job.contents.path)
+    if job.plan.checks_data and job.contents.trained:
         data, _ = training_data(job)
-        difference = data_difference(job.held.trained.header, data)
+        difference = data_difference(job.contents.trained.header, data)
         if difference:
             raise UserError(
                 f"{workdir.path} has finished, and its results are of other data ({difference}).\n"
@@ -182,7 +184,7 @@ def _claimed(job: Job, workdir: Workdir) -> Iterator[None]:
         return
     with workdir.locked():
         now = survey(workdir, verify=False)
-        if (now.checkpoints, now.weights) != (job.held.checkpoints, job.held.weights):
+        if (now.checkpoints, now.weights) != (job.contents.checkpoints, job.contents.weights):
             raise UserError(f"Another process has just trained in {workdir.path}. Run the command again.")
         list(read_rows(workdir.metrics_file))  # A file of the wrong shape is refused before any is changed.
         yield
@@ -214,12 +216,12 @@ def _begin(run: Training, state: State) -> None:
     """Marks the workdir as this run's, and says what is about to be trained."""
     job = run.job
     workdir = run.workdir
-    if not job.held.has_trained and job.held.config and _is_another_run(job):
+    if not job.contents.has_trained and job.contents.config and _is_another_run(job):
         chosen.forget(workdir.path)
     first_flags = _first_flags(job)
     if job.plan.source:
         workdir.keep_source(job.plan.source.path)
-    if job.held.summary.get("finished"):  # Its results are about to be out of date.
+    if job.contents.summary.get("finished"):  # Its results are about to be out of date.
         _summarize(run, Summary(step=int(state["step"]), finished=False))
     workdir.describe(config=run.header["config"], **(job.plan.description | {"flags": first_flags}))
 
@@ -235,7 +237,7 @@ def _begin(run: Training, state: State) -> None:
 
 def _is_another_run(job: Job) -> bool:
     """Whether a workdir that was killed before its first checkpoint starts again with another config."""
-    before = flatten(job.held.config or {})
+    before = flatten(job.contents.config or {})
     now = flatten(job.config)
     return any(before.get(key) != value for key, value in now.items() if key not in HARMLESS_KEYS)
 
@@ -243,9 +245,9 @@ def _is_another_run(job: Job) -> bool:
 def _first_flags(job: Job) -> dict[str, str]:
     """Hashes of the user's own flags as the run began with them. Warns if they differ from this command's."""
     own_flags = {name: _digest(text) for name, text in job.request.own_flags.items()}
-    if not job.held.has_trained:
+    if not job.contents.has_trained:
         return own_flags
-    first_flags = job.held.description.get("flags", {})
+    first_flags = job.contents.description.get("flags", {})
     differing = [name for name in own_flags | first_flags if own_flags.get(name) != first_flags.get(name)]
     if differing:
         _log.warning(
