@@ -19,6 +19,7 @@ import pytest
 import scipy.io
 import torch
 from PIL import Image
+from projects.vipformer.clouds import read_cloud
 
 from core.data.folders import walk
 from core.data.images import IMAGE_SUFFIXES, decode_image, encode_png
@@ -34,7 +35,6 @@ from projects.simrec import configs as scene_configs
 from projects.simrec import data as scene_data
 from projects.simrec.main import PROJECT
 from projects.vipformer import configs as shape_configs
-from projects.vipformer.clouds import read_cloud
 from tests.processes import results
 from tests.projects.vipformer import writers as shape_writers
 from tests.test_text_files import FORMATS
