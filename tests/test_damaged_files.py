@@ -19,7 +19,7 @@ import pytest
 import scipy.io
 import torch
 from PIL import Image
-from projects.vipformer.clouds import read_cloud
+from projects.vipformer.data.clouds import read_cloud
 
 from core.data.folders import walk
 from core.data.images import IMAGE_SUFFIXES, decode_image, encode_png

@@ -4,8 +4,10 @@ from pathlib import Path
 
 from core.data.packed import read_bytes
 from core.datasets.npy import read_npy
-from projects.vipformer.formats import meshes, ply, text
-from projects.vipformer.formats.shape import Shape, from_columns, points_first
+from projects.vipformer.data.formats import meshes
+from projects.vipformer.data.formats import ply
+from projects.vipformer.data.formats import text
+from projects.vipformer.data.formats.shape import Shape, from_columns, points_first
 from third_party import pcd
 
 

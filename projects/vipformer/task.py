@@ -13,12 +13,16 @@ from core.inference import Runner
 from core.metrics import Term, Terms
 from core.task import Best, Context, Evaluation, Task
 from core.train import init_state
-from projects.vipformer import augment, configs, evaluators, inference, pictures, recipe
+from projects.vipformer import configs, recipe
+from projects.vipformer.data import augment
+from projects.vipformer.evaluate import probes
+from projects.vipformer import predict
+from projects.vipformer.evaluate import pictures
 from projects.vipformer.data import default_spec
-from projects.vipformer.model import Classifier, Pretrainer
+from projects.vipformer.model.encoders import Classifier, Pretrainer
 from projects.vipformer.options import Architecture, Augmentation, Objective, ProbeOptions, has_normals
 from projects.vipformer.parts import task as parts_task
-from projects.vipformer.spec import ShapeSpec
+from projects.vipformer.data.spec import ShapeSpec
 
 _VIEWS = 2
 
@@ -100,12 +104,12 @@ def _pretraining(config: ConfigDict, spec: ShapeSpec) -> Task:
         return contrastive_terms(objective, first, second, image, batch["weight"])
 
     def evaluate(runner: Runner, data: Data, split: str) -> Evaluation:
-        results = evaluators.evaluate(probing, runner, data, split)
+        results = probes.evaluate(probing, runner, data, split)
         if split != "test" or not config.eval.untrained:
             return results
         initial_state = init_state(task, config.seed, device=runner.device)
         untrained = Runner(task.blueprint, initial_state, runner.batch_size)
-        baseline = {"untrained_top1": evaluators.probe_split(probing, untrained, data, split).metrics["top1"]}
+        baseline = {"untrained_top1": probes.probe_split(probing, untrained, data, split).metrics["top1"]}
         return Evaluation(dict(results.metrics) | baseline, figures=results.figures)
 
     task = Task(
@@ -128,8 +132,8 @@ def _pretraining(config: ConfigDict, spec: ShapeSpec) -> Task:
         ),
         evaluate=evaluate,
         best=(Best(probing.best),),
-        predict=functools.partial(inference.predict, config, spec),
-        export=inference.export(config, spec),
+        predict=functools.partial(predict.predict, config, spec),
+        export=predict.export(config, spec),
         show=pictures.show_pairs,
         show_augmented=pictures.show_pairs,
         **recipe.shared_fields(config, spec["examples"]),
@@ -177,8 +181,8 @@ def _finetuning(config: ConfigDict, spec: ShapeSpec) -> Task:
             image_size=None,
         ),
         augment=augmented,
-        predict=functools.partial(inference.predict, config, spec),
-        export=inference.export(config, spec),
+        predict=functools.partial(predict.predict, config, spec),
+        export=predict.export(config, spec),
         show_augmented=show,
         **classification.task_fields(),
         **recipe.shared_fields(config, spec["examples"]),

@@ -8,7 +8,7 @@ from core.data.folders import files_in, numbered
 from core.errors import UserError
 from core.storage import Weights, as_state_dict, load_torch
 from core.tree import Params
-from projects.vipformer.spec import ShapeSpec
+from projects.vipformer.data.spec import ShapeSpec
 from third_party import shape_sets, vipformer
 
 _log = logging.getLogger(__name__)

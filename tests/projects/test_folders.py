@@ -16,7 +16,7 @@ from core.testing import assert_identical
 from projects.invreg import synthetic as faces
 from projects.parallelformer import synthetic as motions
 from projects.simrec.data import synthetic as scenes
-from projects.vipformer import synthetic as shapes
+from projects.vipformer.data import synthetic as shapes
 from tests.helpers import read_json, snapshot
 from tests.projects.registry import PROJECTS, synthetic_root
 

@@ -4,8 +4,9 @@ import torch
 from core import losses
 from core.config import extended
 from core.optim import Clock
-from projects.vipformer import configs, geometry, recipe, task
-from projects.vipformer.model import Classifier, Pretrainer
+from projects.vipformer import configs, recipe, task
+from projects.vipformer.model import geometry
+from projects.vipformer.model.encoders import Classifier, Pretrainer
 from projects.vipformer.weights import convert
 from tests.reference.golden import Golden, record_outputs, summaries
 from third_party.vipformer import rename

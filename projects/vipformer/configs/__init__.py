@@ -18,8 +18,8 @@ from core.config import (
     optim_section,
     require,
 )
-from projects.vipformer.formats.shape import MAX_CHANNELS
-from projects.vipformer.geometry import CENTRINGS
+from projects.vipformer.data.formats.shape import MAX_CHANNELS
+from projects.vipformer.model.geometry import CENTRINGS
 from projects.vipformer.options import PROBE_METRICS
 
 

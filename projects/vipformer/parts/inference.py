@@ -18,10 +18,10 @@ from core.paths import user_path
 from core.reporting import dots
 from core.storage import replacing
 from core.task import Export
-from projects.vipformer.inputs import Input, InputReader, shape_inputs
-from projects.vipformer.parts.model import Segmenter
-from projects.vipformer.parts.scoring import choose_parts, part_mask
-from projects.vipformer.spec import ShapeSpec
+from projects.vipformer.data.inputs import Input, InputReader, shape_inputs
+from projects.vipformer.model.segmenter import Segmenter
+from projects.vipformer.evaluate.parts import choose_parts, part_mask
+from projects.vipformer.data.spec import ShapeSpec
 
 _NOT_MEASURED = -1
 _QUERIES_AT_ONCE = 2**15

@@ -8,7 +8,7 @@ import torch
 
 from core import rng
 from core.data.cache import cached_folder
-from projects.vipformer.synthetic import CLASSES, sample_shape
+from projects.vipformer.data.synthetic import CLASSES, sample_shape
 
 # The part label of each of a class's boxes. Four legs are one part.
 _PART_OF_BOX = {

@@ -13,12 +13,14 @@ from core.metrics import Terms
 from core.storage import Weights
 from core.task import Best, Context, Task
 from core.tree import Params
-from projects.vipformer import augment, recipe
-from projects.vipformer.geometry import take
+from projects.vipformer import recipe
+from projects.vipformer.data import augment
+from projects.vipformer.model.geometry import take
 from projects.vipformer.options import Architecture, Augmentation, has_normals
-from projects.vipformer.parts import inference, scoring
-from projects.vipformer.parts.model import Segmenter, tapped_layers
-from projects.vipformer.spec import ShapeSpec
+from projects.vipformer.parts import inference
+from projects.vipformer.evaluate import parts
+from projects.vipformer.model.segmenter import Segmenter, tapped_layers
+from projects.vipformer.data.spec import ShapeSpec
 
 
 def point_losses(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
@@ -53,7 +55,7 @@ def build(config: ConfigDict, spec: ShapeSpec) -> Task:
         wanted = ",".join(map(str, spec["taps"]))
         raise UserError(f"These weights read other layers than {taps}. Set --config.model.taps={wanted}.")
     classes = spec["classes"]
-    mask = scoring.part_mask(spec["parts"])
+    mask = parts.part_mask(spec["parts"])
     categories, part_count = mask.shape
     train_points = config.data.points
     eval_points = config.eval.points
@@ -83,7 +85,7 @@ def build(config: ConfigDict, spec: ShapeSpec) -> Task:
         logits = model(batch["points"][:, :eval_points], batch["label"])
         return point_losses(logits, batch["parts"][:, :eval_points], smoothing=0.0).mean(1)
 
-    show = functools.partial(scoring.show, classes)
+    show = functools.partial(parts.show, classes)
     return Task(
         model=functools.partial(Segmenter, architecture, categories, part_count, config.data.channels),
         loss=loss,
@@ -91,7 +93,7 @@ def build(config: ConfigDict, spec: ShapeSpec) -> Task:
             _random_batch, points=train_points, channels=config.data.channels, mask=mask
         ),
         augment=augmented,
-        evaluate=functools.partial(scoring.evaluate, classes=classes, mask=mask, points=eval_points),
+        evaluate=functools.partial(parts.evaluate, classes=classes, mask=mask, points=eval_points),
         best=(Best("instance_miou"),),
         predict=functools.partial(inference.predict, config, spec),
         export=inference.export(config, spec),

@@ -15,7 +15,7 @@ from core.launch.config_files import load_config
 from projects.invreg import synthetic as faces
 from projects.parallelformer import synthetic as motions
 from projects.simrec.data import synthetic as scenes
-from projects.vipformer import synthetic as shapes
+from projects.vipformer.data import synthetic as shapes
 from tests.helpers import read_json, write_image_folder
 from tests.projects.registry import PROJECTS, synthetic_root
 

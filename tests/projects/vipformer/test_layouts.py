@@ -15,7 +15,8 @@ from safetensors.torch import load_file
 from core.config import extended
 from core.errors import UserError
 from core.testing import assert_identical
-from projects.vipformer import data, synthetic
+from projects.vipformer import data
+from projects.vipformer.data import synthetic
 from projects.vipformer.configs import smoke, smoke_finetune
 from projects.vipformer.main import PROJECT
 from tests.helpers import read_json

@@ -10,10 +10,12 @@ from core.errors import UserError
 from core.state import replace
 from core.testing import assert_identical
 from core.train import init_state, make_train_step
-from projects.vipformer import augment, configs, data, evaluators, task
-from projects.vipformer.clouds import read_cloud
+from projects.vipformer import configs, data, task
+from projects.vipformer.data import augment
+from projects.vipformer.evaluate import probes
+from projects.vipformer.data.clouds import read_cloud
 from projects.vipformer.configs import psb_small, smoke
-from projects.vipformer.evaluators import Labelled
+from projects.vipformer.evaluate.probes import Labelled
 from projects.vipformer.shape_files import SHAPE_SUFFIXES
 from third_party import shape_sets
 
@@ -119,16 +121,16 @@ def test_c_is_chosen_on_validation_data_whatever_the_test_says():
     train = Labelled(np.array([[0.0], [0.1], [0.2], [0.3], [1.0]]), np.array([0, 0, 0, 0, 1]))
     val = Labelled(np.array([[1.0]]), np.array([1]))
     test = Labelled(np.array([[1.0]]), np.array([0]))
-    assert evaluators.probe(train, val, None, (1e-4, 100)) == {"top1": 100, "svm_c": 100}
-    assert evaluators.probe(train, val, test, (1e-4, 100)) == {"top1": 0, "svm_c": 100}
+    assert probes.probe(train, val, None, (1e-4, 100)) == {"top1": 100, "svm_c": 100}
+    assert probes.probe(train, val, test, (1e-4, 100)) == {"top1": 0, "svm_c": 100}
 
 
 def test_few_shot_queries_are_not_in_the_support_set():
     labels = np.arange(300) % 6
     noise = np.random.default_rng(0).normal(size=(300, 64))
-    assert np.mean(evaluators.few_shot(Labelled(noise, labels), 5, 10, 20, 10)) == pytest.approx(20, abs=5)
-    assert evaluators.few_shot(Labelled(np.eye(6)[labels], labels), 5, 10, 20, 2) == [100, 100]
-    assert evaluators.few_shot(Labelled(noise, labels), 10, 10, 20, 10) == []
+    assert np.mean(probes.few_shot(Labelled(noise, labels), 5, 10, 20, 10)) == pytest.approx(20, abs=5)
+    assert probes.few_shot(Labelled(np.eye(6)[labels], labels), 5, 10, 20, 2) == [100, 100]
+    assert probes.few_shot(Labelled(noise, labels), 10, 10, 20, 10) == []
 
 
 def test_retrieval_by_hand():
@@ -136,7 +138,7 @@ def test_retrieval_by_hand():
     clouds[:5, 19] = 2  # Their own image comes second.
     clouds[5, 5] = -1  # Last.
     images = torch.eye(20) * torch.arange(20, 0, -1)
-    assert evaluators.retrieval(clouds, images) == {"retrieval_top1": 70, "retrieval_top10": 95, "count": 20}
+    assert probes.retrieval(clouds, images) == {"retrieval_top1": 70, "retrieval_top10": 95, "count": 20}
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])

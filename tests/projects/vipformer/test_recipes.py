@@ -10,7 +10,8 @@ from core.config import extended
 from core.launch.config_files import load_config
 from core.optim import Clock
 from core.train import init_state, make_train_step
-from projects.vipformer import augment, configs, recipe, task
+from projects.vipformer import configs, recipe, task
+from projects.vipformer.data import augment
 from projects.vipformer.configs import smoke_finetune
 from projects.vipformer.main import PROJECT
 from projects.vipformer.options import Augmentation

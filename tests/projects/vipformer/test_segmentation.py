@@ -11,9 +11,10 @@ from sklearn.metrics import jaccard_score
 
 from core import rng
 from projects.vipformer.main import PROJECT
-from projects.vipformer.parts import scoring, synthetic
+from projects.vipformer.parts import synthetic
+from projects.vipformer.evaluate import parts
 from projects.vipformer.parts.task import point_losses
-from projects.vipformer.synthetic import CLASSES
+from projects.vipformer.data.synthetic import CLASSES
 from tests.helpers import read_json
 from tests.projects.vipformer.writers import balls_and_discs, write_hdf5
 from tests.reference.golden import Golden
@@ -35,13 +36,13 @@ def write_shapenetpart(root, test_parts=(12, 47)):
 
 
 def test_ious_by_hand_with_a_part_that_is_absent():
-    mask = scoring.part_mask([[0, 1, 2], [3, 4]])
+    mask = parts.part_mask([[0, 1, 2], [3, 4]])
     true = torch.tensor([[0, 0, 1, 1], [3, 3, 3, 4]])
     logits = torch.nn.functional.one_hot(torch.tensor([[0, 1, 1, 1], [3, 3, 3, 3]]), 5).float()
     logits[1, :, 0] = 9  # A part of another category is never chosen.
-    predicted = scoring.choose_parts(logits, mask)
+    predicted = parts.choose_parts(logits, mask)
     expected = [100 * (1 / 2 + 2 / 3 + 1) / 3, 100 * (3 / 4 + 0) / 2]
-    assert scoring.shape_ious(predicted, true, mask).tolist() == pytest.approx(expected)
+    assert parts.shape_ious(predicted, true, mask).tolist() == pytest.approx(expected)
 
 
 def test_the_loss_is_torchs_smoothed_cross_entropy():

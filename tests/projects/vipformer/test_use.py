@@ -11,7 +11,8 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from core import distributed, losses, rng
-from projects.vipformer import renderings, synthetic
+from projects.vipformer.data import renderings
+from projects.vipformer.data import synthetic
 from projects.vipformer.main import PROJECT
 from tests.helpers import quick_first, read_json
 from tests.processes import results, run_command

@@ -14,7 +14,7 @@ from core.data import Batch, Data
 from core.inference import Runner
 from core.reporting import Html, Tile, dots, gallery, table, titled
 from core.task import Evaluation
-from projects.vipformer.parts.model import Segmenter
+from projects.vipformer.model.segmenter import Segmenter
 
 _SHOWN_SHAPES = 8
 

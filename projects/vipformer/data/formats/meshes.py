@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from core.limits import check_expansion
-from projects.vipformer.formats.shape import Shape, text_encoding
+from projects.vipformer.data.formats.shape import Shape, text_encoding
 
 _OFF_HEADER = re.compile(rb"(?:ST)?C?N?OFF\s*(\d+)\s+(\d+).*\n")
 _STL_HEADER_BYTES = 84

@@ -12,9 +12,9 @@ from core import classify, rng
 from core.data import Batch
 from core.inference import PredictionRow, Runner, predict_files
 from core.task import Export
-from projects.vipformer.inputs import InputReader, shape_inputs
-from projects.vipformer.model import Classifier
-from projects.vipformer.spec import ShapeSpec
+from projects.vipformer.data.inputs import InputReader, shape_inputs
+from projects.vipformer.model.encoders import Classifier
+from projects.vipformer.data.spec import ShapeSpec
 
 _EMBEDDING_DECIMALS = 6
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from core import rng
 from core.data.cache import cached_folder
-from projects.vipformer.augment import to_unit_sphere
+from projects.vipformer.data.augment import to_unit_sphere
 
 # A box is its centre's x, y and z, and then its half-sizes along them.
 _TOP = (0, 0, 0, 0.7, 0.07, 0.7)

@@ -12,7 +12,7 @@ import numpy as np
 
 from core.data.packed import open_file
 from core.datasets import tables
-from projects.vipformer.formats.shape import MAX_CHANNELS, from_columns, points_first, text_encoding
+from projects.vipformer.data.formats.shape import MAX_CHANNELS, from_columns, points_first, text_encoding
 
 _COMMENT_MARKS = ("#", "//")
 _TRAILING_COMMENT = re.compile(r"\s+(#|//).*")

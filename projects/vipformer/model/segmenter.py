@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from core.losses import full_precision
 from core.nn import Dropout, no_autocast
-from projects.vipformer.model import PointEncoder
+from projects.vipformer.model.encoders import PointEncoder
 from projects.vipformer.options import Architecture
 
 _NEIGHBOURS = 3

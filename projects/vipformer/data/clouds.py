@@ -12,8 +12,8 @@ from core import rng
 from core.data import Screen, history
 from core.data.packed import origin
 from core.errors import CorruptFile, UserError
-from projects.vipformer.augment import to_unit_sphere
-from projects.vipformer.formats.shape import Shape
+from projects.vipformer.data.augment import to_unit_sphere
+from projects.vipformer.data.formats.shape import Shape
 from projects.vipformer.options import ReadOptions
 from projects.vipformer.shape_files import SHAPE_SUFFIXES, read_shape
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from core import rng
 from core.data import augment
-from projects.vipformer.geometry import take
+from projects.vipformer.model.geometry import take
 from projects.vipformer.options import Augmentation
 
 _NOISE_CLIP = 5

@@ -21,11 +21,13 @@ from core.data.packed import is_folder
 from core.data.sampling import base_rows
 from core.data.splitting import Holdout, with_holdout
 from core.errors import UserError
-from projects.vipformer import configs, layouts, synthetic
-from projects.vipformer.parts import data as parts_data
+from projects.vipformer import configs
+from projects.vipformer.data import layouts
+from projects.vipformer.data import synthetic
+from projects.vipformer.data import parts as parts_data
 from projects.vipformer.shape_files import SHAPE_SUFFIXES
-from projects.vipformer.shapes import NO_LABEL, Collection, Shapes
-from projects.vipformer.spec import ShapeSpec
+from projects.vipformer.data.shapes import NO_LABEL, Collection, Shapes
+from projects.vipformer.data.spec import ShapeSpec
 
 _TRAINING_SHAPES = {"shapenet": layouts.SHAPENET_SHAPES, "modelnet40": 9_840, "scanobjectnn": 2_309}
 _CLASSES = {"modelnet40": 40, "scanobjectnn": 15}

@@ -10,8 +10,8 @@ import numpy as np
 from core.data import ArraySource, Batch, Content, Draw
 from core.data.folders import FileList
 from core.data.packed import origin
-from projects.vipformer.renderings import Renderings
-from projects.vipformer.spec import StoredClouds
+from projects.vipformer.data.renderings import Renderings
+from projects.vipformer.data.spec import StoredClouds
 
 NO_LABEL = -1
 

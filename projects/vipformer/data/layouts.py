@@ -10,9 +10,11 @@ from ml_collections import ConfigDict
 from core.data import Screen, history
 from core.data.packed import is_file, is_folder
 from core.errors import UserError
-from projects.vipformer import configs, folder_layouts, hdf5_layouts
+from projects.vipformer import configs
+from projects.vipformer.data import folders
+from projects.vipformer.data import hdf5
 from projects.vipformer.options import ReadOptions
-from projects.vipformer.shapes import Collection
+from projects.vipformer.data.shapes import Collection
 from third_party import shape_sets
 
 SHAPENET_SHAPES = 43_783
@@ -80,7 +82,7 @@ def read(
     earlier = [screen.layout] if screen.layout else []
     resampled = _resampled_modelnet(root) if layout == "modelnet40" else None
     has_files = resampled or layout in ("shapenet", "folder")
-    reader = folder_layouts.read_folder if has_files else hdf5_layouts.read_collection
+    reader = folders.read_folder if has_files else hdf5.read_collection
     collection = reader(data, resampled or root, options, screen, classes, layout=layout)
     screen.layout = "; ".join([*earlier, screen.layout if layout == "folder" else f"{layout} in {root}"])
     splits = {

@@ -12,9 +12,9 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from core.nn import Block, in_slices
-from projects.vipformer import geometry
+from projects.vipformer.model import geometry
 from projects.vipformer.options import Architecture
-from projects.vipformer.trunk import Trunk
+from projects.vipformer.model.trunk import Trunk
 
 _POSITION_WIDTH = 128
 _CONTEXT_WIDTH = 64

@@ -11,10 +11,10 @@ from ml_collections import ConfigDict
 from core.data.folders import FileList, input_list
 from core.data.packed import origin
 from core.errors import UserError, abridge
-from projects.vipformer import clouds
+from projects.vipformer.data import clouds
 from projects.vipformer.options import ReadOptions
 from projects.vipformer.shape_files import SHAPE_SUFFIXES, holds_shape
-from projects.vipformer.spec import ShapeSpec, StoredClouds
+from projects.vipformer.data.spec import ShapeSpec, StoredClouds
 
 _log = logging.getLogger(__name__)
 _FILE_LAYOUTS = ("folder", "shapenet")

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from projects.vipformer.formats.shape import Shape, from_columns
+from projects.vipformer.data.formats.shape import Shape, from_columns
 
 _ByteOrder: TypeAlias = Literal["=", "<", ">"]
 _BYTE_ORDERS: dict[str, _ByteOrder] = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}

@@ -12,11 +12,13 @@ from core.data import ArraySource, Data, Screen, open_root
 from core.data.folders import numbered
 from core.data.sampling import labels_of
 from core.errors import UserError, abridge
-from projects.vipformer import configs, hdf5_layouts, layouts
+from projects.vipformer import configs
+from projects.vipformer.data import hdf5
+from projects.vipformer.data import layouts
 from projects.vipformer.options import Architecture, ReadOptions
 from projects.vipformer.parts import synthetic
-from projects.vipformer.parts.model import tapped_layers
-from projects.vipformer.spec import ShapeSpec
+from projects.vipformer.model.segmenter import tapped_layers
+from projects.vipformer.data.spec import ShapeSpec
 from third_party import shape_sets
 
 _LAYOUT = shape_sets.LAYOUTS["shapenetpart"]
@@ -63,13 +65,13 @@ def load(config: ConfigDict, spec: ShapeSpec | None) -> Data:
 
     screen = Screen(config)
     options = ReadOptions.from_config(config)
-    files = hdf5_layouts.find_files(config.data, root, _LAYOUT, screen, is_published=is_published)
+    files = hdf5.find_files(config.data, root, _LAYOUT, screen, is_published=is_published)
     if config.data.train_on_val and "val" in files:
         files["train"] += files.pop("val")
     folder = files["train"][0].parent
     screen.layout = f"part labels in the HDF5 files of {folder}"
     sources = {
-        split: PartShapes(hdf5_layouts.read_split(paths, options, screen, with_parts=True))
+        split: PartShapes(hdf5.read_split(paths, options, screen, with_parts=True))
         for split, paths in files.items()
     }
     clouds = [source.columns["points"] for source in sources.values()]
@@ -92,7 +94,7 @@ def load(config: ConfigDict, spec: ShapeSpec | None) -> Data:
     scanned = ShapeSpec(
         classes=classes,
         parts=categories["parts"],
-        stored_clouds=hdf5_layouts.describe_storage(test_clouds, folder, options, is_published=is_published),
+        stored_clouds=hdf5.describe_storage(test_clouds, folder, options, is_published=is_published),
         taps=list(tapped_layers(Architecture.from_config(config))),
     )
     if spec and "taps" in spec:  # So that building the task refuses a config that reads other layers.

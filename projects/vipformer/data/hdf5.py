@@ -15,11 +15,11 @@ from core.data.images import IMAGE_SUFFIXES
 from core.datasets import scanning
 from core.datasets.tables import read_table
 from core.errors import UserError, abridge
-from projects.vipformer import clouds
+from projects.vipformer.data import clouds
 from projects.vipformer.options import ReadOptions
-from projects.vipformer.renderings import Renderings, images_by_owner
-from projects.vipformer.shapes import Collection, Shapes
-from projects.vipformer.spec import StoredClouds
+from projects.vipformer.data.renderings import Renderings, images_by_owner
+from projects.vipformer.data.shapes import Collection, Shapes
+from projects.vipformer.data.spec import StoredClouds
 from third_party import shape_sets
 
 _CLOUDS_AT_ONCE = 256

@@ -16,9 +16,9 @@ from core.data import Batch, Data, Source, augment
 from core.errors import UserError
 from core.inference import Runner
 from core.task import Evaluation
-from projects.vipformer import pictures
+from projects.vipformer.evaluate import pictures
 from projects.vipformer.options import PROBE_METRICS, ProbeOptions
-from projects.vipformer.spec import ShapeSpec
+from projects.vipformer.data.spec import ShapeSpec
 
 _log = logging.getLogger(__name__)
 _FEW_SHOT_C = 1.0

@@ -15,11 +15,12 @@ from core.data.images import IMAGE_SUFFIXES
 from core.datasets import read_manifest, scanning
 from core.datasets.scanning import Scan
 from core.errors import UserError, abridge
-from projects.vipformer import clouds, split_lists
+from projects.vipformer.data import clouds
+from projects.vipformer.data import split_lists
 from projects.vipformer.options import ReadOptions
-from projects.vipformer.renderings import Renderings, images_by_owner
+from projects.vipformer.data.renderings import Renderings, images_by_owner
 from projects.vipformer.shape_files import SHAPE_SUFFIXES, holds_shape, without_suffix
-from projects.vipformer.shapes import NO_LABEL, Collection, Shapes
+from projects.vipformer.data.shapes import NO_LABEL, Collection, Shapes
 
 _log = logging.getLogger(__name__)
 _MAIN_SUFFIXES = (".ply", ".off", ".obj", ".npy")

@@ -1,0 +1,1 @@
+"""The networks: the two `encoders` with their `trunk` and `geometry`, and the `segmenter` of parts."""
