@@ -30,7 +30,7 @@ from core.storage import load_torch, read_weights, save_weights
 from projects.classification import configs as image_configs
 from projects.classification import data as image_data
 from projects.parallelformer import configs as skeleton_configs
-from projects.parallelformer.clip_files import read_clip
+from projects.parallelformer.data.clip_files import read_clip
 from projects.simrec import configs as scene_configs
 from projects.simrec import data as scene_data
 from projects.simrec.main import PROJECT

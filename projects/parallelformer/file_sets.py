@@ -15,11 +15,10 @@ from core.data.folders import FileList
 from core.datasets import Manifest, by_folder, by_table, read_manifest, scanning
 from core.datasets.manifest import SPLITS
 from core.errors import UserError, abridge
-from projects.parallelformer.axes import OTHER_LAYOUTS, USUAL_BODIES
-from projects.parallelformer.clip_files import parse_clip, read_array
-from projects.parallelformer.clips import Clips
-from projects.parallelformer.detection import SAMPLE_SIZE
-from projects.parallelformer.reading import (
+from projects.parallelformer.data.axes import OTHER_LAYOUTS, USUAL_BODIES
+from projects.parallelformer.data.clip_files import parse_clip, read_array
+from projects.parallelformer.data.detection import SAMPLE_SIZE
+from projects.parallelformer.data.reading import (
     CLASS_NAMES_FILE,
     Arrays,
     Found,
@@ -29,6 +28,7 @@ from projects.parallelformer.reading import (
     class_names,
     report_omissions,
 )
+from projects.parallelformer.data.source import Clips
 from third_party import kinect_sets, ntu
 from third_party.skeleton_sets import NO_LABEL, Clip
 

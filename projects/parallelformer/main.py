@@ -3,7 +3,7 @@
 from core import datasets
 from core.launch import Project, launch
 from projects.parallelformer import configs, data, task, weights
-from projects.parallelformer.clip_files import IN_ARCHIVE_SUFFIXES
+from projects.parallelformer.data.clip_files import IN_ARCHIVE_SUFFIXES
 
 PROJECT = Project(
     name="parallelformer",

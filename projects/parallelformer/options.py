@@ -4,14 +4,14 @@ import dataclasses
 
 from ml_collections import ConfigDict
 
-from projects.parallelformer.axes import USUAL_BODIES
-from projects.parallelformer.clips import Cropping
-from projects.parallelformer.conversion import ClipFormat
+from projects.parallelformer.data.axes import USUAL_BODIES
+from projects.parallelformer.data.conversion import ClipFormat
+from projects.parallelformer.data.skeletons import layout_of
+from projects.parallelformer.data.source import Cropping
+from projects.parallelformer.data.spec import SkeletonSpec
+from projects.parallelformer.data.transforms import Augmentation, Preprocessing
+from projects.parallelformer.losses import MaskedPrediction
 from projects.parallelformer.model import ModelOptions
-from projects.parallelformer.objective import MaskedPrediction
-from projects.parallelformer.skeletons import layout_of
-from projects.parallelformer.spec import SkeletonSpec
-from projects.parallelformer.transforms import Augmentation, Preprocessing
 
 
 def clip_format(config: ConfigDict, spec: SkeletonSpec | None = None) -> ClipFormat:

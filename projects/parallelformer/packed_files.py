@@ -5,7 +5,7 @@ from pathlib import Path
 
 from core.data.folders import descend, files_in, walk
 from core.data.packed import exists, is_folder, origin
-from projects.parallelformer.conversion import ClipFormat, Converted, convert
+from projects.parallelformer.data.conversion import ClipFormat, Converted, convert
 from third_party import ntu, skeleton_sets
 from third_party.skeleton_sets import Clip
 

@@ -13,9 +13,9 @@ import numpy as np
 from core.data.packed import origin
 from core.errors import CorruptFile, UserError
 from projects.parallelformer import packed_files
-from projects.parallelformer.clips import Clips
-from projects.parallelformer.conversion import Converted, Omitted
-from projects.parallelformer.reading import Arrays, Reading, cache_rows, report_omissions
+from projects.parallelformer.data.conversion import Converted, Omitted
+from projects.parallelformer.data.reading import Arrays, Reading, cache_rows, report_omissions
+from projects.parallelformer.data.source import Clips
 from third_party.skeleton_sets import NO_LABEL, Clip
 
 _log = logging.getLogger(__name__)

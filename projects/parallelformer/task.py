@@ -13,11 +13,11 @@ from core.reporting import Html
 from core.state import State
 from core.task import Average, Context, Recipe, Task
 from core.tree import Params
-from projects.parallelformer import configs, inference, options, pictures, prediction, recipe, weights
-from projects.parallelformer.clips import sample_ids
-from projects.parallelformer.data import default_spec
+from projects.parallelformer import configs, evaluate, options, predict, recipe, weights
+from projects.parallelformer.data import default_spec, pictures
+from projects.parallelformer.data.source import sample_ids
+from projects.parallelformer.data.spec import SkeletonSpec
 from projects.parallelformer.model import Classifier, Pretrainer
-from projects.parallelformer.spec import SkeletonSpec
 
 
 def build(config: ConfigDict, spec: SkeletonSpec | None = None) -> Task:
@@ -51,9 +51,9 @@ def _pretraining(config: ConfigDict, spec: SkeletonSpec) -> Task:
         recipe=Recipe.from_config(config, spec["examples"], drop_last=True, average=teacher),
         example=functools.partial(_random_batch, clip_shape, len(spec["classes"])),
         augment=augment,
-        evaluate=functools.partial(inference.evaluate_encoder, preprocessing),
-        predict=functools.partial(prediction.predict, config, spec),
-        export=inference.export(preprocessing, clip_shape, config.data.eval_share, classes=None),
+        evaluate=functools.partial(evaluate.evaluate_encoder, preprocessing),
+        predict=functools.partial(predict.predict, config, spec),
+        export=evaluate.export(preprocessing, clip_shape, config.data.eval_share, classes=None),
         show=show,
         show_augmented=show,
         figures=figures,
@@ -84,7 +84,7 @@ def _classification(config: ConfigDict, spec: SkeletonSpec) -> Task:
         return model(batch["clip"])  # `augment` has preprocessed it.
 
     def eval_logits(model: Classifier, batch: Batch) -> Tensor:
-        return inference.output(preprocessing, model, batch["clip"])
+        return evaluate.output(preprocessing, model, batch["clip"])
 
     classification = classify.Classification.from_config(
         config,
@@ -113,8 +113,8 @@ def _classification(config: ConfigDict, spec: SkeletonSpec) -> Task:
         recipe=Recipe.from_config(config, spec["examples"], drop_last=True, freeze=frozen),
         example=functools.partial(_random_batch, clip_shape, len(classes)),
         augment=augment,
-        predict=functools.partial(prediction.predict, config, spec),
-        export=inference.export(preprocessing, clip_shape, config.data.eval_share, classes),
+        predict=functools.partial(predict.predict, config, spec),
+        export=evaluate.export(preprocessing, clip_shape, config.data.eval_share, classes),
         show_augmented=show,
         fresh=("head.*",),
         spare=_unused_gates(config.model.mode),

@@ -9,7 +9,7 @@ from torch import Tensor
 from core.data.folders import numbered
 from core.storage import Weights
 from core.tree import Params
-from projects.parallelformer.spec import SkeletonSpec
+from projects.parallelformer.data.spec import SkeletonSpec
 from third_party import parallelformer
 
 _log = logging.getLogger(__name__)

@@ -16,8 +16,8 @@ from core.launch.config_files import load_config
 from core.storage import tensor_files
 from projects.classification.configs import smoke
 from projects.classification.main import PROJECT
-from projects.parallelformer import synthetic as motions
-from projects.parallelformer.clip_files import read_clip
+from projects.parallelformer.data import synthetic as motions
+from projects.parallelformer.data.clip_files import read_clip
 from tests import toy_project
 from tests.helpers import read_json, snapshot, write_image_folder
 from tests.processes import run_command

@@ -9,11 +9,12 @@ from core.model import Skeleton
 from core.optim import Clock
 from core.state import replace
 from core.train import init_state, make_train_step
-from projects.parallelformer import configs, masking, task, transforms
-from projects.parallelformer.clip_files import arrange, centred
-from projects.parallelformer.clips import Cropping
+from projects.parallelformer import configs, masking, task
+from projects.parallelformer.data import transforms
+from projects.parallelformer.data.clip_files import arrange, centred
+from projects.parallelformer.data.skeletons import LAYOUTS
+from projects.parallelformer.data.source import Cropping
 from projects.parallelformer.model import to_patches
-from projects.parallelformer.skeletons import LAYOUTS
 from projects.parallelformer.weights import import_weights, resize_time
 from tests.reference.golden import Golden, record_outputs, summaries
 from third_party import ntu

@@ -6,7 +6,7 @@ from ml_collections import ConfigDict
 
 from core import classify
 from core.config import Key, base_config, extended, optim_section
-from projects.parallelformer.config_checks import check, check_architecture
+from projects.parallelformer.configs._checks import check, check_architecture
 from projects.parallelformer.options import cropping, grid
 
 

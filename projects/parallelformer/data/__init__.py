@@ -13,13 +13,14 @@ from core.data import Data, Screen, history, open_root
 from core.data.folders import files_in, numbered
 from core.errors import UserError, abridge
 from core.paths import user_path
-from projects.parallelformer import configs, geometry, options, splits, synthetic
-from projects.parallelformer.clip_files import IN_ARCHIVE_SUFFIXES
+from projects.parallelformer import configs, options
+from projects.parallelformer.data import geometry, splits, synthetic
+from projects.parallelformer.data.clip_files import IN_ARCHIVE_SUFFIXES
+from projects.parallelformer.data.reading import CLASS_NAMES_FILE, Found, Reading, action_codes
+from projects.parallelformer.data.set_files import read_packed
+from projects.parallelformer.data.spec import SkeletonSpec
 from projects.parallelformer.file_sets import EXPECTED_LAYOUTS, SUFFIXES, read_files
 from projects.parallelformer.packed_files import PACKED_SUFFIXES
-from projects.parallelformer.packed_sets import read_packed
-from projects.parallelformer.reading import CLASS_NAMES_FILE, Found, Reading, action_codes
-from projects.parallelformer.spec import SkeletonSpec
 from third_party import kinect_sets, ntu
 
 _log = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from core.datasets import fingerprints
 from core.datasets.fingerprints import fingerprint
 from core.launch.config_files import load_config
 from projects.invreg import synthetic as faces
-from projects.parallelformer import synthetic as motions
+from projects.parallelformer.data import synthetic as motions
 from projects.simrec.data import synthetic as scenes
 from projects.vipformer.data import synthetic as shapes
 from tests.helpers import read_json, write_image_folder

@@ -8,12 +8,13 @@ import torch
 
 from core import rng
 from core.errors import UserError
-from projects.parallelformer import configs, options, pictures
-from projects.parallelformer.clips import Cropping
-from projects.parallelformer.conversion import centred, standardise
-from projects.parallelformer.detection import channels_of
-from projects.parallelformer.skeletons import LAYOUTS
-from projects.parallelformer.transforms import STREAMS
+from projects.parallelformer import configs, options
+from projects.parallelformer.data import pictures
+from projects.parallelformer.data.conversion import centred, standardise
+from projects.parallelformer.data.detection import channels_of
+from projects.parallelformer.data.skeletons import LAYOUTS
+from projects.parallelformer.data.source import Cropping
+from projects.parallelformer.data.transforms import STREAMS
 from tests.projects.parallelformer import sets
 
 COCO = LAYOUTS["coco17"]

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from core.errors import UserError
-from projects.parallelformer.clip_files import arrange
+from projects.parallelformer.data.clip_files import arrange
 from tests.projects.parallelformer import sets
 from tests.projects.parallelformer.sets import load, random_set, stored_clips
 from third_party import ntu, skeleton_sets

@@ -6,11 +6,12 @@ import torch
 
 from core import rng
 from core.config import extended
-from projects.parallelformer import data, masking, transforms
-from projects.parallelformer.clips import Cropping
+from projects.parallelformer import data, masking
 from projects.parallelformer.configs import nw_ucla, utd_mhad
-from projects.parallelformer.skeletons import LAYOUTS
-from projects.parallelformer.transforms import Augmentation
+from projects.parallelformer.data import transforms
+from projects.parallelformer.data.skeletons import LAYOUTS
+from projects.parallelformer.data.source import Cropping
+from projects.parallelformer.data.transforms import Augmentation
 
 NTU = LAYOUTS["ntu"]
 

@@ -14,9 +14,9 @@ from safetensors.torch import load_file
 from core.errors import UserError
 from core.testing import assert_identical
 from projects.parallelformer import main
-from projects.parallelformer.clips import sample_ids
+from projects.parallelformer.data.source import sample_ids
+from projects.parallelformer.data.splits import subject_in
 from projects.parallelformer.main import PROJECT
-from projects.parallelformer.splits import subject_in
 from tests.helpers import read_json
 from tests.projects.parallelformer import sets
 from tests.projects.parallelformer.sets import load, random_set

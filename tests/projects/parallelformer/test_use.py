@@ -12,8 +12,9 @@ from safetensors.torch import load_file
 from core.config import extended
 from core.launch import run
 from core.reporting.metrics_log import read_rows
-from projects.parallelformer import data, fuse, synthetic
+from projects.parallelformer import data, fuse
 from projects.parallelformer.configs import smoke_finetune
+from projects.parallelformer.data import synthetic
 from projects.parallelformer.main import PROJECT
 from tests.helpers import read_json
 from tests.processes import run_command

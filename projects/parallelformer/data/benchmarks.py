@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 from core.data import history
 from core.data.folders import files_in, split_in_name, walk
 from core.errors import UserError, abridge
-from projects.parallelformer.clips import Clips
+from projects.parallelformer.data.source import Clips
 from third_party import ntu
 
 _NPZ_NAME_PATTERNS = {

@@ -12,9 +12,9 @@ from core.data import Screen, history
 from core.data.cache import cached_arrays
 from core.datasets.tables import lines
 from core.errors import UserError, abridge
-from projects.parallelformer.clips import Clips, Cropping
-from projects.parallelformer.conversion import ClipFormat, Converted, Omitted
-from projects.parallelformer.detection import detect_format
+from projects.parallelformer.data.conversion import ClipFormat, Converted, Omitted
+from projects.parallelformer.data.detection import detect_format
+from projects.parallelformer.data.source import Clips, Cropping
 from third_party.skeleton_sets import Clip
 
 CLASS_NAMES_FILE = "classes.txt"

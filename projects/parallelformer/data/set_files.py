@@ -14,12 +14,13 @@ from core.data.cache import cached_folder, stamp
 from core.data.folders import descend, files_in, numbered
 from core.data.packed import origin
 from core.errors import UserError, abridge
-from projects.parallelformer import packed_files, packed_splits
-from projects.parallelformer.clips import Clips
-from projects.parallelformer.detection import SAMPLE_SIZE
+from projects.parallelformer import packed_files
+from projects.parallelformer.data import benchmarks
+from projects.parallelformer.data.detection import SAMPLE_SIZE
+from projects.parallelformer.data.reading import CLASS_NAMES_FILE, Found, Reading, action_codes, class_names
+from projects.parallelformer.data.source import Clips
 from projects.parallelformer.file_sets import SUFFIXES
 from projects.parallelformer.packed_parts import Part, read_parts
-from projects.parallelformer.reading import CLASS_NAMES_FILE, Found, Reading, action_codes, class_names
 from third_party import ntu, skeleton_sets
 from third_party.skeleton_sets import NO_LABEL, PYSKL_AXES, Annotations, Clip, StgcnFiles
 
@@ -35,7 +36,7 @@ def read_packed(reading: Reading, root: Path) -> Found | None:
         root = descend(root, packed_files.packed_files_in)
     # A prepared file wins over the raw NTU recordings that it was made from.
     may_be_npz = dataset == "ntu" or not has_clip_files
-    if may_be_npz and (npz := packed_splits.choose_npz(root, reading.options.split)):
+    if may_be_npz and (npz := benchmarks.choose_npz(root, reading.options.split)):
         _report_other_files(reading, root, [npz])
         return _read_npz(reading, npz)
     if has_clip_files:
@@ -57,7 +58,7 @@ def _read_npz(reading: Reading, path: Path) -> Found:
     }
     splits = read_parts(reading, parts)
     reading.screen.pass_over("arrays of the .npz file", ntu.other_arrays(path))
-    reading.screen.benchmark = packed_splits.is_benchmark(reading.options, path, splits)
+    reading.screen.benchmark = benchmarks.is_benchmark(reading.options, path, splits)
 
     # One-hot labels count from 0, and tell of the classes that no clip has.
     one_hot_width = ntu.one_hot_width(path)
@@ -71,7 +72,7 @@ def _read_npz(reading: Reading, path: Path) -> Found:
 def _read_stgcn(reading: Reading, root: Path, files_of: dict[str, StgcnFiles]) -> Found:
     parts = {
         split: Part(name, files_of[name], functools.partial(skeleton_sets.read_stgcn, *files_of[name]))
-        for split, name in packed_splits.choose_parts(list(files_of), reading.options, root).items()
+        for split, name in benchmarks.choose_parts(list(files_of), reading.options, root).items()
     }
     _report_other_files(reading, root, [file for part in parts.values() for file in part.files])
     reading = reading.detecting(_sample(next(iter(parts.values())).read()), root, skeleton_sets.STGCN_AXES)
@@ -90,7 +91,7 @@ def _read_pyskl(reading: Reading, files: list[Path]) -> Found:
 
     # A pickle without lists is one, which has the file's name.
     file_of = {part: path for path in files for part in indexes[path]["lists"] or [path.stem]}
-    chosen = packed_splits.choose_parts(list(file_of), reading.options, where)
+    chosen = benchmarks.choose_parts(list(file_of), reading.options, where)
     parts = {
         split: Part(name, [file_of[name]], functools.partial(clips_of, file_of[name], name))
         for split, name in chosen.items()
@@ -131,7 +132,7 @@ def _read_named_clips(reading: Reading, kind: str, where: Path, parts: dict[str,
     origins = ", ".join(f"{split} from {part.name}" for split, part in parts.items())
     reading.screen.layout = f"{kind} in {where}: {origins}"
     splits = read_parts(reading, parts)
-    reading.screen.benchmark = packed_splits.is_benchmark(reading.options, where, splits)
+    reading.screen.benchmark = benchmarks.is_benchmark(reading.options, where, splits)
     count = _class_count(reading, splits)
     default_names = action_codes(count) if reading.options.dataset == "ntu" else numbered(count)
     classes = class_names(where.parent if where.is_file() else where, default_names, reading.options.encoding)

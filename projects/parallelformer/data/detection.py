@@ -8,9 +8,9 @@ import numpy as np
 
 from core.data import history
 from core.errors import UserError
-from projects.parallelformer import axes
-from projects.parallelformer.conversion import MOST_METRES, ClipFormat
-from projects.parallelformer.skeletons import POSE_ESTIMATOR_LAYOUTS
+from projects.parallelformer.data import axes
+from projects.parallelformer.data.conversion import MOST_METRES, ClipFormat
+from projects.parallelformer.data.skeletons import POSE_ESTIMATOR_LAYOUTS
 from third_party.skeleton_sets import Clip
 
 SAMPLE_SIZE = 32

@@ -10,8 +10,8 @@ from core import rng
 from core.data import Batch, Data
 from core.inference import Runner
 from core.task import Export
+from projects.parallelformer.data.transforms import Preprocessing
 from projects.parallelformer.model import Pretrainer
-from projects.parallelformer.transforms import Preprocessing
 
 _QUERIES_AT_ONCE = 1024
 _VARIANCE_EPS = 1e-6

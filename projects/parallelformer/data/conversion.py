@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from core.errors import UserError
-from projects.parallelformer.axes import to_tmvc
-from projects.parallelformer.skeletons import Layout
+from projects.parallelformer.data.axes import to_tmvc
+from projects.parallelformer.data.skeletons import Layout
 
 CHANNELS = ("xyz", "xyc")
 MOST_METRES = 20

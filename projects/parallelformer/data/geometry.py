@@ -9,9 +9,9 @@ from ml_collections import ConfigDict
 
 from core.data import history
 from core.errors import abridge
-from projects.parallelformer.clips import Clips
-from projects.parallelformer.conversion import MOST_METRES, ClipFormat
-from projects.parallelformer.spec import SkeletonSpec
+from projects.parallelformer.data.conversion import MOST_METRES, ClipFormat
+from projects.parallelformer.data.source import Clips
+from projects.parallelformer.data.spec import SkeletonSpec
 
 _log = logging.getLogger(__name__)
 _MEASURED_PER_SPLIT = 2048

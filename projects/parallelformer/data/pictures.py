@@ -10,9 +10,9 @@ from core import rng
 from core.data import Batch, Source, name_of
 from core.reporting import Html, Tile, gallery
 from projects.parallelformer import masking
-from projects.parallelformer.objective import MaskedPrediction
-from projects.parallelformer.skeletons import Layout
-from projects.parallelformer.transforms import Preprocessing
+from projects.parallelformer.data.skeletons import Layout
+from projects.parallelformer.data.transforms import Preprocessing
+from projects.parallelformer.losses import MaskedPrediction
 
 # In pixels.
 _FRAME_WIDTH = 84

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from core import rng
 from core.data.cache import cached_folder
-from projects.parallelformer.skeletons import LAYOUTS
-from projects.parallelformer.transforms import rotate
+from projects.parallelformer.data.skeletons import LAYOUTS
+from projects.parallelformer.data.transforms import rotate
 from third_party import ntu
 
 # A standing figure, in metres, by NTU's joint numbers. The right side mirrors the left.

@@ -9,12 +9,12 @@ from core.config import at_least, between, check_optim, check_shared, multiple_o
 from core.data.mixing import MIX_MODES
 from core.errors import UserError
 from projects.parallelformer import options
-from projects.parallelformer.conversion import CHANNELS
+from projects.parallelformer.data.conversion import CHANNELS
+from projects.parallelformer.data.skeletons import LAYOUTS, layout_of
+from projects.parallelformer.data.spec import SkeletonSpec
+from projects.parallelformer.data.transforms import STREAMS
 from projects.parallelformer.masking import visible_steps
 from projects.parallelformer.model import MODES
-from projects.parallelformer.skeletons import LAYOUTS, layout_of
-from projects.parallelformer.spec import SkeletonSpec
-from projects.parallelformer.transforms import STREAMS
 from third_party import ntu
 
 # 6 actions by 3 performers, with the 999 replications that NTU's file names have digits for.

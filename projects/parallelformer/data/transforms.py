@@ -8,8 +8,8 @@ from torch import Tensor
 
 from core import rng
 from core.data.augment import where_rows
+from projects.parallelformer.data.skeletons import Layout
 from projects.parallelformer.masking import motion
-from projects.parallelformer.skeletons import Layout
 
 STREAMS = ("joint", "bone", "velocity", "bone_velocity")
 _X, _Y, _Z = range(3)

@@ -18,14 +18,15 @@ from core.data.folders import input_list
 from core.data.packed import origin
 from core.errors import CorruptFile, UserError
 from core.inference import PredictionRow, Runner, inputs_of, predict_files, shared_out
-from projects.parallelformer import detection, geometry, inference, options, packed_files
-from projects.parallelformer.clip_files import CLIP_SUFFIXES, parse_clip, read_array
-from projects.parallelformer.clips import Cropping
-from projects.parallelformer.conversion import ClipFormat, Converted
+from projects.parallelformer import evaluate, options, packed_files
+from projects.parallelformer.data import detection, geometry
+from projects.parallelformer.data.clip_files import CLIP_SUFFIXES, parse_clip, read_array
+from projects.parallelformer.data.conversion import ClipFormat, Converted
+from projects.parallelformer.data.reading import report_omissions
+from projects.parallelformer.data.source import Cropping
+from projects.parallelformer.data.spec import SkeletonSpec
+from projects.parallelformer.data.transforms import Preprocessing
 from projects.parallelformer.model import Pretrainer
-from projects.parallelformer.reading import report_omissions
-from projects.parallelformer.spec import SkeletonSpec
-from projects.parallelformer.transforms import Preprocessing
 from third_party.skeleton_sets import NO_LABEL, STGCN_AXES, Clip
 
 _log = logging.getLogger(__name__)
@@ -65,10 +66,10 @@ class _Predictor:
     def describe(self, model: nn.Module, clips: Tensor) -> list[PredictionRow]:
         """Each clip's "label", "probability" and "top5" or, from a pretrained model, its "embedding"."""
         if isinstance(model, Pretrainer):
-            embeddings = inference.output(self.preprocessing, model, clips)
+            embeddings = evaluate.output(self.preprocessing, model, clips)
             return [{"embedding": embedding} for embedding in embeddings.tolist()]
         with inputs_of(model, "head") as head_inputs:
-            logits = inference.output(self.preprocessing, model, clips)
+            logits = evaluate.output(self.preprocessing, model, clips)
         rows = classify.describe(logits, self.spec["classes"])
         if self.with_embedding:
             for row, embedding in zip(rows, head_inputs[0].mean((1, 2, 3)).tolist(), strict=True):

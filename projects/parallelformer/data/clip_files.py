@@ -9,8 +9,8 @@ from core.data.packed import origin
 from core.datasets.npy import read_npy
 from core.errors import CorruptFile, UserError
 from projects.parallelformer import options
-from projects.parallelformer.axes import to_tmvc
-from projects.parallelformer.conversion import ClipFormat, Converted, centred, convert, standardise
+from projects.parallelformer.data.axes import to_tmvc
+from projects.parallelformer.data.conversion import ClipFormat, Converted, centred, convert, standardise
 from third_party import kinect_sets, ntu
 
 __all__ = [

@@ -9,7 +9,7 @@ import numpy as np
 from core.data import Screen, Source, history, identity
 from core.data.folders import FileList
 from core.data.sampling import base_rows
-from projects.parallelformer.clips import Clips, sample_ids
+from projects.parallelformer.data.source import Clips, sample_ids
 
 _SUBJECT = re.compile(
     r"""S\d{3}C\d{3}P(\d{3})R\d{3}A\d{3}  # NTU RGB+D
