@@ -4,7 +4,7 @@ PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
 RELEASED ?= ../shared/released
 
-.PHONY: setup demo keys lint released test test-all test-gpu bench
+.PHONY: setup demo pages lint released test test-all test-gpu bench
 
 setup: .venv/installed
 
@@ -16,8 +16,9 @@ setup: .venv/installed
 demo: setup
 	$(BIN)/python -m projects.classification.main --config=demo
 
-keys: setup
+pages: setup
 	$(BIN)/python -m tests.key_tables > docs/keys.md
+	$(BIN)/python -m tests.api_page > docs/api.md
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,1 +1,1 @@
-"""The functional core that every project shares. It knows no project."""
+"""The functional core that every project shares. Only `core.runs.load` ever imports a project."""

@@ -2,19 +2,18 @@
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from core.torch_internals import version
 from core.tree import is_traced
 
-# For a device tensor: its version, which any write to it changes, and its copy on the host.
-_copies = WeakIdKeyDictionary()
+# A device tensor carries its copy on the host under this name, with its version, which any write changes.
+_ATTRIBUTE = "_host_copy"
 
 
 def remember(on_device: Tensor, on_host: Tensor) -> Tensor:
     """Notes that the first is a copy of the second, and returns it."""
     if not is_traced() and on_host.is_cpu and not on_device.is_cpu:
-        _copies[on_device] = (version(on_device), on_host)
+        setattr(on_device, _ATTRIBUTE, (version(on_device), on_host))
     return on_device
 
 
@@ -24,7 +23,7 @@ def known(tensor: Tensor) -> Tensor | None:
         return None
     if tensor.is_cpu:
         return tensor
-    remembered_version, copy = _copies.get(tensor, (None, None))
+    remembered_version, copy = getattr(tensor, _ATTRIBUTE, (None, None))
     return copy if remembered_version == version(tensor) else None
 
 

@@ -65,7 +65,7 @@ def _generator_states() -> dict[str, object]:
 
 
 def check_purity(task: Task, batch: Batch | None = None) -> None:
-    """A step changes neither its state, nor its batch, nor any global generator."""
+    """A step changes neither its state nor its batch, and leaves the global generators as it found them."""
     state = init_state(task)
     batch = batch or task.example_batch()
     arguments = {"state": state, "batch": batch}

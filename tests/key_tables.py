@@ -1,4 +1,4 @@
-"""Prints docs/keys.md, from the meanings that stand beside the defaults: `make keys`."""
+"""Prints docs/keys.md, from the meanings that stand beside the defaults: `make pages`."""
 
 from core.config import base_config, flatten
 from core.config.keys import meanings
@@ -6,7 +6,7 @@ from tests.projects.registry import PROJECTS
 
 INTRODUCTION = """# Config keys
 
-`make keys` writes this page from the code. The values are the defaults, which a named config changes;
+`make pages` writes this page from the code. The values are the defaults, which a named config changes;
 `--help` shows those of the chosen one. [configs.md](configs.md) says how to set them.
 """
 

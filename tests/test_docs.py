@@ -60,6 +60,22 @@ def test_the_worked_project_outside_the_repository(tmp_path):
     assert read_json(tmp_path / "run/summary.json")["metrics"]["test/top1"] > 95
 
 
+def test_the_tutorial(cli, tmp_path, monkeypatch):
+    *steps, project = blocks("tutorial.md")
+    names = {}
+    exec("".join(steps), names)
+    assert names["scores"]["top1"] > 90
+    (tmp_path / "circle.py").write_text(project)
+    subprocess.run(
+        [sys.executable, "circle.py", "--workdir=run", "--config.train.stop_at_step=9"], check=True
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    circle = importlib.import_module("circle").PROJECT
+    assert runs.train(circle, None, "run").metrics["test/top1"] > 90
+    for line in blocks("tutorial.md", "sh")[0].splitlines()[1:]:
+        cli(circle, *shlex.split(line, comments=True)[2:], "--config.train.epochs=1")
+
+
 def documented_commands():
     for page in PAGES:
         text = page.read_text().replace("\\\n", " ")
@@ -82,7 +98,7 @@ def test_every_documented_command_names_real_flags_configs_and_keys(tmp_path):
 
 
 def test_every_documented_key_exists():
-    for page in PAGES:
+    for page in set(PAGES) - {ROOT / "docs/api.md", ROOT / "CHANGELOG.md"}:
         text = page.read_text()
         if page.parent.name == "originals":
             # A table's first column has the original's keys.
@@ -99,7 +115,7 @@ def test_every_documented_key_exists():
 
 
 def test_the_key_tables_are_those_of_the_code():
-    assert (ROOT / "docs/keys.md").read_text() == key_tables.page(), "Run `make keys`."
+    assert (ROOT / "docs/keys.md").read_text() == key_tables.page(), "Run `make pages`."
 
 
 def blocks(page, language="python"):

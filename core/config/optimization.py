@@ -101,6 +101,7 @@ class Optimization:
     @staticmethod
     def from_config(config: ConfigDict, batches_per_epoch: float = 1, **changes: Any) -> "Optimization":
         """`changes` replace keys of the section, where a project derives their values."""
+        check_optim(config, has_plateau=True)
         options = ConfigDict(config.optim.to_dict() | changes)
         require(ConfigDict({"optim": options}), "optim.weight_decay", options.weight_decay >= 0, "at least 0")
         if options.base_lr:

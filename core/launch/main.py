@@ -14,10 +14,10 @@ from absl import app
 
 from core.errors import Interrupted, RunError
 from core.launch import flags, modes
-from core.launch.allocator import keep_freed_memory
 from core.launch.job import Job, resolve
 from core.launch.project import Project
 from core.launch.session import carrying_out, session
+from core.launch.torch_settings import keep_freed_memory
 from core.launch.usage import usage
 from core.reporting import logs
 

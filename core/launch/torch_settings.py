@@ -1,7 +1,9 @@
-"""Torch's global settings during a job: its defaults, then `train.deterministic` and `train.tf32`."""
+"""Torch's global settings during a job: its defaults, `train.deterministic`, `train.tf32` and its memory."""
 
 import contextlib
+import ctypes
 import os
+import platform
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,8 @@ from core.errors import UserError
 from core.isolation import torch_defaults
 
 _NO_SUCH_KERNEL = "does not have a deterministic implementation"
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 
 
 @contextlib.contextmanager
@@ -85,3 +89,11 @@ def cpu_has_bfloat16() -> bool:
         words = Path("/proc/cpuinfo").read_text().split()
         return any(feature in words for feature in ("avx512_bf16", "amx_bf16", "bf16"))
     return False
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from returning large blocks to the kernel, which would have to clear them for each step."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)

@@ -132,14 +132,6 @@ class Workdir:
         others = (self.sweep_file, self.report_file, self.path / "best.safetensors")
         return [path.name for path in (*ours, *folders, *others) if path.exists()]
 
-    def check_unclaimed(self) -> None:
-        """Refuses a folder in which training would overwrite files that are not a run's."""
-        if self.clashes() and not self.run_file.exists():
-            raise UserError(
-                f"{self.path} is not a purestep run, but already has {', '.join(self.clashes())}. "
-                "Choose another --workdir."
-            )
-
     def weights(self, which: str = "") -> Path:
         """The file `<which>.safetensors`: by default the best weights if the run kept any, else the last."""
         path = self.path / f"{which or self._default_weights()}.safetensors"
