@@ -6,7 +6,7 @@ import numpy as np
 
 from core.data import Batch, augment
 from core.reporting import Html, Tile, chart, thumbnail
-from projects.invreg.verification import Trials
+from projects.invreg.evaluate import Trials
 
 _ROC_POINTS = 200
 

@@ -20,8 +20,8 @@ from core.data.images import IMAGE_SUFFIXES, decode_image
 from core.errors import UserError
 from core.inference import PredictionRow, Runner
 from core.storage import Workdir, tensor_files
-from projects.invreg.crops import Cropper
-from projects.invreg.faces import Files, with_face
+from projects.invreg.data.crops import Cropper
+from projects.invreg.data.faces import Files, with_face
 
 _log = logging.getLogger(__name__)
 _ENROLLED_AT_ONCE = 8192

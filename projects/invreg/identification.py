@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from projects.invreg.verification import summary_of, unit_embeddings
+from projects.invreg.evaluate import summary_of, unit_embeddings
 
 _PROBES_AT_ONCE = 1024
 

@@ -4,9 +4,9 @@ import dataclasses
 
 from ml_collections import ConfigDict
 
-from projects.invreg.invariance import Penalty, Stage
-from projects.invreg.partition_objective import PartitionObjective
-from projects.invreg.partitions import PartitionOptions, StageSchedule
+from projects.invreg.losses.invariance import Penalty, Stage
+from projects.invreg.losses.partition_objective import PartitionObjective
+from projects.invreg.task.partitions import PartitionOptions, StageSchedule
 
 
 def penalty(config: ConfigDict) -> Penalty | None:

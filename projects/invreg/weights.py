@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from core.storage import Weights
-from projects.invreg.iresnet import IRESNETS
-from projects.invreg.spec import FaceSpec
+from projects.invreg.data.spec import FaceSpec
+from projects.invreg.model.iresnet import IRESNETS
 from third_party import insightface
 
 

@@ -8,8 +8,8 @@ from core import rng
 from core.optim import Clock
 from core.task import Context
 from core.train import init_state, make_train_step
-from projects.invreg import configs, partitions, recipe
-from projects.invreg.task import build_model, objective
+from projects.invreg import configs, recipe
+from projects.invreg.task import build_model, objective, partitions
 from tests.benchmarks.baselines import written_out_objective
 from tests.benchmarks.measuring import Row, growth_mb, in_new_process, in_turns, ratios
 

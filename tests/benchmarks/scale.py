@@ -17,7 +17,8 @@ from core.data.cache import mapped
 from core.launch.loading import training_data
 from core.reporting.machine import peak_mb, reset_peak
 from core.train import fit, init_state, make_train_step
-from projects.invreg import configs, partitions, recipe
+from projects.invreg import configs, recipe
+from projects.invreg.task import partitions
 from tests.benchmarks.loops import REAL_DATA
 from tests.benchmarks.measuring import CPU, Row, in_new_process, in_turns, ratios, resolve
 from tests.processes import results

@@ -13,7 +13,7 @@ from core.config import apply_override
 from core.data import evaluation_batches
 from core.launch.config_files import load_config
 from core.testing import assert_identical
-from projects.invreg import synthetic as faces
+from projects.invreg.data import synthetic as faces
 from projects.parallelformer.data import synthetic as motions
 from projects.simrec.data import synthetic as scenes
 from projects.vipformer.data import synthetic as shapes

@@ -8,11 +8,11 @@ from torch.nn.functional import normalize
 from core import losses
 from core.config import Optimization
 from core.optim import Clock
-from projects.invreg import configs, inference, recipe, task, verification
-from projects.invreg.cifp import find_false_positives
-from projects.invreg.head import MarginHead
-from projects.invreg.partition_objective import PartitionObjective
-from projects.invreg.partitions import Projection
+from projects.invreg import configs, evaluate, predict, recipe, task
+from projects.invreg.losses.partition_objective import PartitionObjective
+from projects.invreg.model.cifp import find_false_positives
+from projects.invreg.model.head import MarginHead
+from projects.invreg.task.partitions import Projection
 from projects.invreg.weights import import_weights
 from tests.reference.golden import Golden, summaries
 from third_party import recordio
@@ -168,9 +168,9 @@ def test_verification():
     plain = np.stack([inputs["first"], second], 1).reshape(2 * len(same), -1)
     views = np.stack([plain, plain + settings["flip_mix"] * inputs["flip_noise"]], 1)
     pairs = np.arange(len(plain)).reshape(-1, 2)
-    scores = inference.score(views, {"all": (pairs, same)}, settings["far_target"])
-    distances = verification.squared_distances(verification.unit_embeddings(views), pairs)
-    folds = verification.cross_validate(verification.Trials(distances, same == 1), settings["far_target"])
+    scores = predict.score(views, {"all": (pairs, same)}, settings["far_target"])
+    distances = evaluate.squared_distances(evaluate.unit_embeddings(views), pairs)
+    folds = evaluate.cross_validate(evaluate.Trials(distances, same == 1), settings["far_target"])
     outputs = {f"fold_{name}": values for name, values in folds.items()}
     outputs |= {name: scores[name] / 100 for name in ("accuracy", "accuracy_std", "tar", "tar_std")}
     GOLDEN.check("verification", outputs | {"mean_norm": scores["norm"]})

@@ -17,9 +17,9 @@ from core.config import (
     optim_section,
     require,
 )
-from projects.invreg.head import MARGINS
-from projects.invreg.iresnet import IRESNETS
-from projects.invreg.partition_objective import CONSTRAINTS
+from projects.invreg.losses.partition_objective import CONSTRAINTS
+from projects.invreg.model.head import MARGINS
+from projects.invreg.model.iresnet import IRESNETS
 
 FIXED_TABLE_OPTIONS = {
     "class_order": (),

@@ -12,7 +12,7 @@ from core.data.folders import FileList
 from core.datasets import fingerprints
 from core.datasets.fingerprints import fingerprint
 from core.launch.config_files import load_config
-from projects.invreg import synthetic as faces
+from projects.invreg.data import synthetic as faces
 from projects.parallelformer.data import synthetic as motions
 from projects.simrec.data import synthetic as scenes
 from projects.vipformer.data import synthetic as shapes

@@ -8,10 +8,11 @@ from core import runs
 from core.config import extended
 from core.errors import UserError
 from core.train import init_state, make_train_step
-from projects.invreg import data, groups, recipe
+from projects.invreg import data, recipe
 from projects.invreg.configs import smoke
-from projects.invreg.head import Scores
+from projects.invreg.data import groups
 from projects.invreg.main import PROJECT
+from projects.invreg.model.head import Scores
 from projects.invreg.task import build
 from tests.projects.invreg.synthetic_sets import config_for, write_people
 from tests.runs import final_state

@@ -17,13 +17,13 @@ from core.launch.config_files import load_config
 from core.storage import read_checkpoint
 from core.testing import check_no_host_sync, check_purity
 from core.train import init_state, make_train_step
-from projects.invreg import large_head
 from projects.invreg.main import PROJECT
+from projects.invreg.model import partial_fc
 from tests.helpers import double, quick_first, read_json, relative_error, vector
 from tests.processes import Ranks, command, results, run_command
 from tests.runs import assert_same_run, rows
 
-KERNEL = large_head.KERNEL
+KERNEL = partial_fc.KERNEL
 
 
 class Sizes(NamedTuple):
@@ -101,11 +101,11 @@ def test_a_sharded_head_takes_the_steps_of_the_whole_one(size):
 
 @pytest.mark.parametrize("shape", [(7, 29), (3, 5), (4, 64)])
 def test_a_part_is_drawn_as_the_whole_would_be(monkeypatch, shape):
-    monkeypatch.setattr(large_head, "_DRAWN_AT_ONCE", 32)
+    monkeypatch.setattr(partial_fc, "_DRAWN_AT_ONCE", 32)
     with rng.seeded(rng.key(0)):
         whole = torch.empty(shape).normal_(0, 0.01)
     with rng.seeded(rng.key(0)):
-        assert torch.equal(large_head.initial_part(torch.Size(shape), range(2, 5)), whole[:, 2:5])
+        assert torch.equal(partial_fc.initial_part(torch.Size(shape), range(2, 5)), whole[:, 2:5])
 
 
 def test_a_step_has_the_batchs_identities_and_leaves_the_unsampled_alone():
@@ -138,7 +138,7 @@ def test_a_sampled_loss_is_the_softmax_over_the_sample():
     embeddings = rng.normal(rng.key(1), (6, 16)).double()
     whole = head.kernel.detach()
     head.kernel = torch.nn.Parameter(whole[:, sample])
-    found = large_head.scores(head, embeddings, labels, torch.ones(6), sample)
+    found = partial_fc.scores(head, embeddings, labels, torch.ones(6), sample)
     cosines = normalize(embeddings) @ normalize(whole, dim=0) - 0.2 * torch.eye(200)[labels].double()
     logits = torch.where(torch.isin(torch.arange(200), sample), 16 * cosines, -torch.inf)
     torch.testing.assert_close(found.loss, cross_entropy(logits, labels, reduction="none"))

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from core import distributed, losses, rng
-from projects.invreg.cifp import find_false_positives
-from projects.invreg.head import MARGINS, MarginHead
-from projects.invreg.partition_objective import CONSTRAINTS, PartitionObjective
+from projects.invreg.losses.partition_objective import CONSTRAINTS, PartitionObjective
+from projects.invreg.model.cifp import find_false_positives
+from projects.invreg.model.head import MARGINS, MarginHead
 from tests.benchmarks.baselines import written_out_objective
 from tests.processes import results
 
@@ -95,7 +95,7 @@ def test_partition_objectives_are_global():
 
 
 def test_the_tiled_objective_matches_the_formula_written_out(monkeypatch):
-    monkeypatch.setattr("projects.invreg.partition_objective._TILE", 16)
+    monkeypatch.setattr("projects.invreg.losses.partition_objective._TILE", 16)
     features = rng.normal(rng.key(0), (50, 6)).double()
     labels = rng.randint(rng.key(1), 20, (50,))
     logits = rng.normal(rng.key(2), (20, 3)).double().requires_grad_()

@@ -11,9 +11,10 @@ import torch
 from core import rng, testing
 from core.data import training_batches
 from core.launch.modes.train.recorder import Recorder
-from projects.invreg import configs, partitions, recipe
+from projects.invreg import configs, recipe
+from projects.invreg.losses.partition_objective import PartitionObjective
 from projects.invreg.main import PROJECT
-from projects.invreg.partition_objective import PartitionObjective
+from projects.invreg.task import partitions
 from tests.helpers import quick_first
 from tests.processes import Ranks, command, run_command
 from tests.runs import assert_same_run, final_state, rows

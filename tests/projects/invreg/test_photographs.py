@@ -18,9 +18,9 @@ from core import runs
 from core.data import history
 from core.data.images import decode_image
 from core.errors import UserError
-from projects.invreg import data, inference, task
+from projects.invreg import data, predict, task
 from projects.invreg.configs import smoke
-from projects.invreg.crops import Cropper, fitted
+from projects.invreg.data.crops import Cropper, fitted
 from projects.invreg.main import PROJECT
 from tests.helpers import read_json
 from tests.projects.invreg.synthetic_sets import NO_PAIRS, config_for, write_face, write_people
@@ -186,7 +186,7 @@ def test_a_run_of_an_earlier_release_keeps_resizing(trained, tmp_path, monkeypat
         found = data.load(config_for(root))
     expected = fitted(decode_image(root / "ann/ann_0001.png"), 16)
     assert found.splits["train"].read(np.array([0]), None)["image"][0].equal(expected)
-    monkeypatch.setattr(inference, "predict", lambda config, is_legacy: is_legacy)
+    monkeypatch.setattr(predict, "predict", lambda config, is_legacy: is_legacy)
     specs = (found.spec, runs.load(trained).spec, {"identities": 0})
     assert [task.build(smoke.get_config(), spec).predict() for spec in specs] == [True, False, False]
 

@@ -7,10 +7,10 @@ from core.config import extended
 from core.train import init_state, make_train_step
 from projects.invreg import recipe
 from projects.invreg.configs import ms1mv2_r50, ms1mv2_r100
-from projects.invreg.invariance import Penalty, Stage
-from projects.invreg.partition_objective import PartitionObjective
-from projects.invreg.partitions import PartitionOptions, StageSchedule
+from projects.invreg.losses.invariance import Penalty, Stage
+from projects.invreg.losses.partition_objective import PartitionObjective
 from projects.invreg.task import build
+from projects.invreg.task.partitions import PartitionOptions, StageSchedule
 from tests.helpers import double
 
 FROZEN = "backbone.features.weight"

@@ -19,12 +19,13 @@ from core import runs
 from core.config import extended
 from core.data.folders import FileList
 from core.errors import UserError
-from projects.invreg import crops, data, held_out
+from projects.invreg import data
 from projects.invreg.configs import smoke
-from projects.invreg.identities import People
+from projects.invreg.data import crops, held_out
+from projects.invreg.data.identities import People
+from projects.invreg.data.pairs import open_pairs
+from projects.invreg.evaluate import Trials, score_groups
 from projects.invreg.main import PROJECT
-from projects.invreg.pairs import open_pairs
-from projects.invreg.verification import Trials, score_groups
 from tests.helpers import read_json
 from tests.projects.invreg.synthetic_sets import (
     config_for,

@@ -14,9 +14,9 @@ from core.data.cache import cached_arrays
 from core.data.folders import FileList, files_in, find_splits, subfolders
 from core.errors import UserError, suggest
 from core.paths import user_path
-from projects.invreg.crops import Cropper
-from projects.invreg.faces import UNKNOWN, Files, Packed, PairList, decode_face, person, with_face
-from projects.invreg.layout import OTHER_LAYOUTS, descent, pointing_to_scripts
+from projects.invreg.data.crops import Cropper
+from projects.invreg.data.faces import UNKNOWN, Files, Packed, PairList, decode_face, person, with_face
+from projects.invreg.data.layout import OTHER_LAYOUTS, descent, pointing_to_scripts
 from third_party import insightface, lfw
 from third_party.lfw import rfw
 

@@ -17,7 +17,7 @@ from core.datasets import tables
 from core.datasets.npy import read_npy
 from core.errors import UserError, abridge
 from core.storage import Workdir, read_checkpoint
-from projects.invreg.spec import FaceSpec
+from projects.invreg.data.spec import FaceSpec
 from third_party import insightface
 
 _MOST_ENVIRONMENTS = 256  # The spec has a byte for each identity.

@@ -16,8 +16,8 @@ from torch.nn.functional import normalize, softplus
 
 from core import distributed, losses, metrics, tree
 from core.nn import no_autocast
-from projects.invreg.cifp import FalsePositives, find_false_positives
-from projects.invreg.negatives import Negatives, cosines_and_norms, summarize_negatives
+from projects.invreg.model.cifp import FalsePositives, find_false_positives
+from projects.invreg.model.negatives import Negatives, cosines_and_norms, summarize_negatives
 
 MARGINS = ("arcface", "cosface")
 INITIAL_STD = 0.01

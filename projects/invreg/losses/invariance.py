@@ -23,9 +23,9 @@ from core.reporting import Html, table, titled
 from core.state import State, replace
 from core.task import EpochEnd
 from core.tree import Params
-from projects.invreg import groups
-from projects.invreg.head import Scores
-from projects.invreg.partitions import PartitionOptions, learn_partition
+from projects.invreg.data import groups
+from projects.invreg.model.head import Scores
+from projects.invreg.task.partitions import PartitionOptions, learn_partition
 
 _log = logging.getLogger(__name__)
 _EPOCH_OF_BASE_WEIGHT = 5

@@ -19,7 +19,7 @@ from core.data.folders import FileList, composed
 from core.data.images import decode_image
 from core.data.packed import origin
 from core.errors import CorruptFile
-from projects.invreg.crops import Cropper
+from projects.invreg.data.crops import Cropper
 from third_party import recordio
 from third_party.lfw import rfw
 

@@ -11,8 +11,8 @@ from ml_collections import ConfigDict
 from core.data import Screen, history, identity
 from core.data.cache import cached_arrays
 from core.errors import UserError
-from projects.invreg.crops import Cropper
-from projects.invreg.faces import Records, decode_face, with_face
+from projects.invreg.data.crops import Cropper
+from projects.invreg.data.faces import Records, decode_face, with_face
 from third_party import recordio
 
 _log = logging.getLogger(__name__)

@@ -13,10 +13,10 @@ from core.data.folders import FileList
 from core.data.images import IMAGE_SUFFIXES, decode_image
 from core.datasets import Manifest, read_manifest
 from core.errors import UserError, abridge
-from projects.invreg.crops import Cropper
-from projects.invreg.faces import FaceFiles, Files, person, with_face
-from projects.invreg.layout import pointing_to_scripts
-from projects.invreg.spec import roster_hash
+from projects.invreg.data.crops import Cropper
+from projects.invreg.data.faces import FaceFiles, Files, person, with_face
+from projects.invreg.data.layout import pointing_to_scripts
+from projects.invreg.data.spec import roster_hash
 
 
 class People(NamedTuple):

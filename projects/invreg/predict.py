@@ -22,10 +22,10 @@ from core.inference import PredictionRow, Runner, shared_out
 from core.paths import user_path
 from core.task import Evaluation, Export
 from projects.invreg import figures, gallery, identification
-from projects.invreg.crops import Cropper
-from projects.invreg.faces import FACELESS, UNKNOWN, PairedFaces, with_face
-from projects.invreg.pairs import open_pairs
-from projects.invreg.verification import Trials, score_groups, unit_embeddings
+from projects.invreg.data.crops import Cropper
+from projects.invreg.data.faces import FACELESS, UNKNOWN, PairedFaces, with_face
+from projects.invreg.data.pairs import open_pairs
+from projects.invreg.evaluate import Trials, score_groups, unit_embeddings
 
 _log = logging.getLogger(__name__)
 _PAIRS_AT_ONCE = 2048

@@ -14,11 +14,13 @@ from core.metrics import Terms
 from core.storage import Weights
 from core.task import Best, Context, Recipe, Sampled, Sharded, Task
 from core.tree import Params
-from projects.invreg import configs, figures, groups, inference, invariance, large_head, recipe
-from projects.invreg.data import default_spec
-from projects.invreg.head import MarginHead, Scores
-from projects.invreg.iresnet import IResNet
-from projects.invreg.spec import FaceSpec
+from projects.invreg import configs, figures, predict, recipe
+from projects.invreg.data import default_spec, groups
+from projects.invreg.data.spec import FaceSpec
+from projects.invreg.losses import invariance
+from projects.invreg.model import partial_fc
+from projects.invreg.model.head import MarginHead, Scores
+from projects.invreg.model.iresnet import IResNet
 
 
 class FaceModel(nn.Module):
@@ -71,7 +73,7 @@ def augment_faces(
         images = augment.warp(images, context.keys, warp)
     if color_jitter:
         images = augment.color_jitter(images, context.keys, color_jitter)
-    images = inference.normalize(images)
+    images = predict.normalize(images)
     if erase:
         images = augment.erase(images, context.keys, erase)
     return batch | {"image": images}
@@ -79,13 +81,13 @@ def augment_faces(
 
 def _loss(penalty: invariance.Penalty | None, model: FaceModel, batch: Batch, context: Context) -> Terms:
     embeddings = model.backbone(batch["image"])
-    sample = context.sampled.get(large_head.KERNEL)
-    scores = large_head.scores(model.head, embeddings, batch["label"], batch["weight"], sample)
+    sample = context.sampled.get(partial_fc.KERNEL)
+    scores = partial_fc.scores(model.head, embeddings, batch["label"], batch["weight"], sample)
     return objective(penalty, scores, batch, context)
 
 
 def _example_loss(model: FaceModel, batch: Batch) -> Tensor:
-    return model.head.margin_loss(inference.embed(model, batch), batch["label"])
+    return model.head.margin_loss(predict.embed(model, batch), batch["label"])
 
 
 def _random_batch(identities: int, image_size: int, key: Tensor, count: int) -> Batch:
@@ -115,10 +117,10 @@ def build(config: ConfigDict, spec: FaceSpec | None = None) -> Task:
         return invariance.initial_partitions(identities, given, stages)
 
     hook = invariance.make_hook(
-        stages, recipe.partition_options(config), config.train.epochs, inference.embed
+        stages, recipe.partition_options(config), config.train.epochs, predict.embed
     )
     sample_identities = functools.partial(
-        large_head.sample_identities,
+        partial_fc.sample_identities,
         identities=identities,
         sample_rate=config.head.sample_rate,
         batch_size=config.train.batch_size,
@@ -138,15 +140,15 @@ def build(config: ConfigDict, spec: FaceSpec | None = None) -> Task:
         extras=extras if penalty else None,
         after_epoch=hook if penalty else None,
         figures=invariance.partition_sizes if penalty else None,
-        evaluate=functools.partial(inference.evaluate, config.eval.far, config.eval.fpir),
+        evaluate=functools.partial(predict.evaluate, config.eval.far, config.eval.fpir),
         example_loss=_example_loss,
         show=figures.show,
         show_augmented=figures.show_augmented,
         best=(Best("accuracy"),),
-        predict=functools.partial(inference.predict, config, is_legacy),
-        export=inference.export(image_size),
+        predict=functools.partial(predict.predict, config, is_legacy),
+        export=predict.export(image_size),
         adapt=functools.partial(_without_foreign_head, spec.get("roster")),
         fresh=("head.*",),
-        sharded=(Sharded(large_head.KERNEL, 1, large_head.initial_part),) if is_sharded else (),
-        sampled=(Sampled(large_head.KERNEL, 1, sample_identities),) if is_sampled else (),
+        sharded=(Sharded(partial_fc.KERNEL, 1, partial_fc.initial_part),) if is_sharded else (),
+        sampled=(Sampled(partial_fc.KERNEL, 1, sample_identities),) if is_sampled else (),
     )

@@ -14,8 +14,8 @@ from ml_collections import ConfigDict
 from core import rng
 from core.data import identity
 from core.data.splitting import Holdout, held_out
-from projects.invreg.faces import Files, PairList, person
-from projects.invreg.identities import People
+from projects.invreg.data.faces import Files, PairList, person
+from projects.invreg.data.identities import People
 
 _log = logging.getLogger(__name__)
 _FEWEST_PEOPLE = 4  # Two to train on, and two to verify.

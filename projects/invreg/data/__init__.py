@@ -16,12 +16,13 @@ from core.data.folders import files_in, numbered
 from core.data.images import IMAGE_SUFFIXES
 from core.errors import CorruptFile, UserError
 from core.paths import user_path
-from projects.invreg import configs, groups, held_out, layout, migrations, overlap, pairs, synthetic
-from projects.invreg.crops import Cropper
-from projects.invreg.faces import Faces, Files, Packed, PairedFaces, PairList, PairLists, person
-from projects.invreg.identities import People, read_people
-from projects.invreg.records import read_records
-from projects.invreg.spec import FaceSpec, roster_hash
+from projects.invreg import configs
+from projects.invreg.data import groups, held_out, layout, migrations, overlap, pairs, synthetic
+from projects.invreg.data.crops import Cropper
+from projects.invreg.data.faces import Faces, Files, Packed, PairedFaces, PairList, PairLists, person
+from projects.invreg.data.identities import People, read_people
+from projects.invreg.data.records import read_records
+from projects.invreg.data.spec import FaceSpec, roster_hash
 from third_party.lfw import rfw
 
 _log = logging.getLogger(__name__)

@@ -25,7 +25,7 @@ from core.metrics import Terms
 from core.state import State
 from core.task import Context, Recipe, Task
 from core.train import Observer, fit, init_state
-from projects.invreg.partition_objective import PartitionObjective
+from projects.invreg.losses.partition_objective import PartitionObjective
 
 _log = logging.getLogger(__name__)
 _FULL_BATCH = 2048

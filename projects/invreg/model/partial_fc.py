@@ -19,9 +19,9 @@ from core import distributed, rng
 from core.data import Batch
 from core.errors import InvalidArgument
 from core.nn import no_autocast
-from projects.invreg.cifp import FalsePositives, top_false_positives
-from projects.invreg.head import INITIAL_STD, MarginHead, Scores, closed_form_scores
-from projects.invreg.negatives import Negatives, cosines_and_norms, summarize_negatives
+from projects.invreg.model.cifp import FalsePositives, top_false_positives
+from projects.invreg.model.head import INITIAL_STD, MarginHead, Scores, closed_form_scores
+from projects.invreg.model.negatives import Negatives, cosines_and_norms, summarize_negatives
 
 KERNEL = "head.kernel"
 _DRAWN_AT_ONCE = 2**22

@@ -15,8 +15,8 @@ from core.data import Screen
 from core.data.folders import find_splits, folders_at, splits_among, subfolders, unwrapped
 from core.data.images import IMAGE_SUFFIXES, decode_image
 from core.datasets.scanning import scan
-from projects.invreg.faces import person
-from projects.invreg.identities import People
+from projects.invreg.data.faces import person
+from projects.invreg.data.identities import People
 
 
 def scored_folders(chain: Sequence[Path]) -> dict[str, Path]:

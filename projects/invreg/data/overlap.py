@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from core.data import Screen, Source, Subset, history
 from core.datasets import leaks
 from core.errors import UserError, abridge
-from projects.invreg.faces import FaceFiles, Faces, PairList, PairLists
+from projects.invreg.data.faces import FaceFiles, Faces, PairList, PairLists
 
 _ADVICE = "If the protocol means that, or they are other people of the same names, set data.overlap=groups."
 _ANY = "To score them all the same, set data.overlap=any."
