@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from core.writers.process import TrackerProcess
+from core.writers.follower import TrackerProcess
 from core.writers.writer import Writer
 
 RETRY_SECONDS = 300.0

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 from core.errors import UserError, suggest
 from core.files import replacing, writing
 from core.writers.background import Background
-from core.writers.process import TRACKERS, TrackerProcess
+from core.writers.follower import TRACKERS, TrackerProcess
 from core.writers.tensorboard import TensorBoardWriter
 from core.writers.writer import Group, RunInfo, Writer
 

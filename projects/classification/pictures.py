@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from core.data import Batch, augment
 from core.reporting import Tile, thumbnail
-from projects.classification.preprocessing import Preprocessing
+from projects.classification.data.preprocessing import Preprocessing
 
 
 def show(classes: Sequence[str], batch: Batch) -> list[Tile]:

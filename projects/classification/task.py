@@ -15,12 +15,12 @@ from core.features import Features
 from core.inference import predict_files
 from core.nn import channels_last
 from core.task import Context, Task
-from projects.classification import configs, features, inference, pictures, recipe
-from projects.classification.data import backbone_entry, default_spec
-from projects.classification.models import build_model, output_layer
-from projects.classification.models.pretrained import PretrainedClassifier
-from projects.classification.preprocessing import Preprocessing
-from projects.classification.spec import ImageSpec, reading_of
+from projects.classification import configs, pictures, predict, recipe
+from projects.classification.data import backbone_entry, default_spec, features
+from projects.classification.data.preprocessing import Preprocessing
+from projects.classification.data.spec import ImageSpec, reading_of
+from projects.classification.model import build_model, output_layer
+from projects.classification.model.pretrained import PretrainedClassifier
 
 _KEYS_THAT_NEED_IMAGES = (
     "augment.crop",
@@ -50,7 +50,7 @@ def build(config: ConfigDict, spec: ImageSpec | None = None) -> Task:
         config,
         spec,
         train_logits=functools.partial(_train_logits, head),
-        eval_logits=functools.partial(inference.logits, pipeline, head=head),
+        eval_logits=functools.partial(predict.logits, pipeline, head=head),
         show=functools.partial(pictures.show, spec["classes"]),
         head=head,
     )
@@ -73,9 +73,9 @@ def build(config: ConfigDict, spec: ImageSpec | None = None) -> Task:
         augment=augment,
         show_augmented=functools.partial(pictures.show_augmented, spec["classes"], pipeline),
         predict=functools.partial(
-            inference.predict, spec, pipeline, head, functools.partial(predict_files, config)
+            predict.predict, spec, pipeline, head, functools.partial(predict_files, config)
         ),
-        export=inference.export(spec, pipeline),
+        export=predict.export(spec, pipeline),
         initial=functools.partial(pretrained_tensors, backbone, "backbone") if backbone else None,
         fresh=(f"{head}.*",),
         features=_cached_features(config, spec, pipeline, head),

@@ -7,7 +7,7 @@ from pathlib import Path
 from core import backbones
 from core.nn import RESNETS
 from core.storage import Weights, as_state_dict, load_torch
-from projects.classification.spec import ImageSpec
+from projects.classification.data.spec import ImageSpec
 from third_party import hlld_classification, timm
 
 INHERITED_KEYS = (

@@ -19,8 +19,8 @@ from core.config import (
     require,
 )
 from core.data.mixing import MIX_MODES
-from projects.classification.datasets import DATASETS
-from projects.classification.models import STRIDES
+from projects.classification.data.standard_sets import DATASETS
+from projects.classification.model import STRIDES
 
 
 def defaults(**changes: Any) -> ConfigDict:

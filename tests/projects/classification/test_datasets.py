@@ -19,8 +19,9 @@ from torch.nn.functional import cross_entropy
 
 from core.errors import UserError
 from core.storage import read_weights
-from projects.classification import data, datasets
+from projects.classification import data
 from projects.classification.configs import defaults
+from projects.classification.data import standard_sets
 from projects.classification.main import PROJECT
 from tests.helpers import read_json
 from third_party import idx
@@ -171,10 +172,10 @@ def mirror(tmp_path, monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=served)) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         sums = {path.name: hashlib.md5(path.read_bytes()).hexdigest() for path in served.iterdir()}
-        local = datasets.DATASETS["mnist"]._replace(
+        local = standard_sets.DATASETS["mnist"]._replace(
             address=f"http://127.0.0.1:{server.server_port}/", checksums=sums
         )
-        monkeypatch.setitem(datasets.DATASETS, "mnist", local)
+        monkeypatch.setitem(standard_sets.DATASETS, "mnist", local)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         yield requests
         server.shutdown()

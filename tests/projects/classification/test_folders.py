@@ -11,8 +11,8 @@ from core import rng
 from core.data.images import decode_image, resize
 from projects.classification.configs import defaults
 from projects.classification.data import default_spec
+from projects.classification.data.preprocessing import Preprocessing
 from projects.classification.main import PROJECT
-from projects.classification.preprocessing import Preprocessing
 from tests.helpers import read_json, write_image_folder
 
 SMALL = [

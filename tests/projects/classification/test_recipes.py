@@ -12,8 +12,8 @@ from core.optim import Clock
 from core.train import init_state
 from core.train.initial import trainable_names
 from projects.classification.data import default_spec
+from projects.classification.data.preprocessing import Preprocessing
 from projects.classification.main import PROJECT
-from projects.classification.preprocessing import Preprocessing
 from projects.classification.recipe import optimization, weight_decay
 
 

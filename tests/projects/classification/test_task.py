@@ -9,7 +9,7 @@ from core.optim import Clock
 from core.train import init_state, make_train_step
 from projects.classification.configs import defaults, smoke
 from projects.classification.main import PROJECT
-from projects.classification.models import build_model, output_layer
+from projects.classification.model import build_model, output_layer
 from projects.classification.recipe import optimization
 from projects.classification.task import build
 from tests.helpers import double, read_json, relative_error, vector

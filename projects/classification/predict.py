@@ -14,9 +14,9 @@ from core.data.images import IMAGE_SUFFIXES
 from core.inference import PredictionRow, Runner, inputs_of
 from core.nn import channels_last
 from core.task import Export
-from projects.classification.features import head_logits
-from projects.classification.preprocessing import Preprocessing
-from projects.classification.spec import ImageSpec
+from projects.classification.data.features import head_logits
+from projects.classification.data.preprocessing import Preprocessing
+from projects.classification.data.spec import ImageSpec
 
 
 def logits(pipeline: Preprocessing, model: nn.Module, batch: Batch, head: str = "logits") -> Tensor:

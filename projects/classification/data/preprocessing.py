@@ -16,8 +16,8 @@ from core.data.images import decode_image, resize
 from core.data.measurements import Scale, warn_of_squeezing
 from core.data.randaugment import rand_augment
 from core.errors import UserError
-from projects.classification.models import input_size
-from projects.classification.spec import ImageSpec
+from projects.classification.data.spec import ImageSpec
+from projects.classification.model import input_size
 
 _GREY_MEAN = (0.5,)
 _GREY_STD = (0.5,)

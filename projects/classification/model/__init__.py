@@ -5,9 +5,9 @@ import math
 from torch import nn
 
 from core.nn import RESNETS, ResNet
-from projects.classification.models.mobilenet import MOBILENETS, MobileNet
-from projects.classification.models.plain import VGGS, ConvNet, Mlp, Vgg
-from projects.classification.models.vit import VITS, VisionTransformer
+from projects.classification.model.mobilenet import MOBILENETS, MobileNet
+from projects.classification.model.plain import VGGS, ConvNet, Mlp, Vgg
+from projects.classification.model.vit import VITS, VisionTransformer
 
 STRIDES = {
     "mlp": 1,

@@ -21,11 +21,11 @@ from core.datasets import Manifest
 from core.errors import UserError, abridge
 from core.paths import user_path
 from projects.classification import configs
-from projects.classification.datasets import DATASETS, Storage, read_dataset
-from projects.classification.models import STRIDES
-from projects.classification.preprocessing import Preprocessing
-from projects.classification.source import Images
-from projects.classification.spec import ImageSpec, reading_of
+from projects.classification.data.preprocessing import Preprocessing
+from projects.classification.data.source import Images
+from projects.classification.data.spec import ImageSpec, reading_of
+from projects.classification.data.standard_sets import DATASETS, Storage, read_dataset
+from projects.classification.model import STRIDES
 from third_party import imagenet
 
 LAYOUT = """\

@@ -10,7 +10,7 @@ from core.data import ArraySource, Batch, Content, Draw
 from core.data.cache import take_rows
 from core.data.folders import FileList
 from core.data.packed import origin
-from projects.classification.preprocessing import Preprocessing, as_channels_first
+from projects.classification.data.preprocessing import Preprocessing, as_channels_first
 
 
 @dataclasses.dataclass

@@ -12,7 +12,7 @@ from core.data.augment import where_rows
 from core.features import Features
 from core.inference import inputs_of
 from core.nn import channels_last
-from projects.classification.preprocessing import Preprocessing
+from projects.classification.data.preprocessing import Preprocessing
 
 
 def cached_features(
