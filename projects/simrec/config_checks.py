@@ -6,9 +6,9 @@ from ml_collections import ConfigDict
 
 from core.backbones import is_pretrained
 from core.config import at_least, between, check_optim, check_shared, multiple_of, one_of, require
-from projects.simrec.box_formats import BOX_FORMATS, BOX_UNITS
-from projects.simrec.models.backbones import BACKBONES
-from projects.simrec.models.heads import STRIDE
+from projects.simrec.data.box_formats import BOX_FORMATS, BOX_UNITS
+from projects.simrec.model.backbones import BACKBONES
+from projects.simrec.model.heads import STRIDE
 
 _FEWEST_ENCODER_TOKENS = 3  # A word between the two special tokens.
 

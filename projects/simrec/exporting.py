@@ -6,9 +6,9 @@ from core import rng
 from core.backbones import Description
 from core.data import Batch
 from core.task import Export
-from projects.simrec.decoding import Decoder
-from projects.simrec.models import Grounder
-from projects.simrec.spec import GroundingSpec
+from projects.simrec.data.spec import GroundingSpec
+from projects.simrec.model import Grounder
+from projects.simrec.predict.decoding import Decoder
 
 
 def export(

@@ -10,10 +10,10 @@ from torch import Tensor
 from core.errors import UserError, abridge
 from core.storage import Weights
 from core.tree import Params
-from projects.simrec import text
+from projects.simrec.data import text
+from projects.simrec.data.spec import GroundingSpec
 from projects.simrec.options import Architecture, ModelOptions, TextOptions
 from projects.simrec.pretrained import Networks
-from projects.simrec.spec import GroundingSpec
 
 _log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from core import metrics
 from core.metrics import Term, Terms
-from projects.simrec.boxes import box_loss, corners, iou
-from projects.simrec.models.heads import STRIDE, Outputs, cell_origins
+from projects.simrec.model.boxes import box_loss, corners, iou
+from projects.simrec.model.heads import STRIDE, Outputs, cell_origins
 from projects.simrec.options import LossOptions
 
 _CENTRE_RADIUS = 2.5 * STRIDE  # How far a cell that is near the target's centre may be, in pixels.

@@ -7,7 +7,7 @@ from ml_collections import ConfigDict
 from core import backbones
 from core.backbones import Description
 from core.tree import Params
-from projects.simrec.spec import GroundingSpec
+from projects.simrec.data.spec import GroundingSpec
 
 
 class Networks(NamedTuple):

@@ -20,18 +20,18 @@ from core.data import Batch
 from core.data.augment import color_jitter, where_rows
 from core.metrics import Terms
 from core.task import Best, Context, Task
-from projects.simrec import boxes, configs, feature_cache, losses, recipe, text
-from projects.simrec.data import default_spec
-from projects.simrec.decoding import Decoder
-from projects.simrec.evaluation import evaluate
+from projects.simrec import configs, losses, recipe
+from projects.simrec.data import default_spec, feature_cache, text
+from projects.simrec.data.spec import GroundingSpec
+from projects.simrec.evaluate import evaluate
 from projects.simrec.exporting import export
-from projects.simrec.inference import predict
 from projects.simrec.initial_weights import InitialWeights, warn_of_random_vectors
-from projects.simrec.models import Grounder
+from projects.simrec.model import Grounder, boxes
 from projects.simrec.options import Architecture, LossOptions, from_section
-from projects.simrec.pictures import show_examples
+from projects.simrec.predict import predict
+from projects.simrec.predict.decoding import Decoder
+from projects.simrec.predict.pictures import show_examples
 from projects.simrec.pretrained import Networks
-from projects.simrec.spec import GroundingSpec
 
 
 def random_batch(key: Tensor, size: int, *, side: int, words: int, max_tokens: int, has_masks: bool) -> Batch:

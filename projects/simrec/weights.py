@@ -7,9 +7,9 @@ from core.errors import UserError, abridge
 from core.model import Skeleton
 from core.storage import Weights, as_state_dict, load_torch
 from core.tree import Params
+from projects.simrec.data.spec import GroundingSpec
 from projects.simrec.initial_weights import WORD_VECTORS
-from projects.simrec.models.backbones import Backbone
-from projects.simrec.spec import GroundingSpec
+from projects.simrec.model.backbones import Backbone
 from third_party import darknet, simrec, timm
 
 _STAGE_COUNTS = {"cspdarknet": 10, "darknet53": 14}

@@ -4,11 +4,14 @@ import torch
 
 from core.optim import Clock
 from core.train import StepParts, init_state
-from projects.simrec import boxes, configs, decoding, evaluation, losses, recipe, task, text
+from projects.simrec import configs, evaluate, losses, recipe, task
 from projects.simrec.configs import refcoco_mcn, refcoco_simrec
-from projects.simrec.letterbox import Letterbox
-from projects.simrec.models.fusion import Garan
-from projects.simrec.models.heads import AnchorFreeHead, McnHead, decode_anchor_free
+from projects.simrec.data import text
+from projects.simrec.data.letterbox import Letterbox
+from projects.simrec.model import boxes
+from projects.simrec.model.fusion import Garan
+from projects.simrec.model.heads import AnchorFreeHead, McnHead, decode_anchor_free
+from projects.simrec.predict import decoding
 from projects.simrec.weights import import_weights
 from tests.helpers import toy_task
 from tests.reference.golden import Golden, record_outputs, summaries
@@ -277,7 +280,7 @@ def test_letterboxed_pixels():
     assert (image - torch.tensor(GOLDEN.cases[case]["outputs"]["image"])).abs().max() <= 1
     mask = inputs["mask_noise"] > -0.7
     restored = fit.restore_mask(inputs["prediction_noise"] > 0)
-    overlap, *precisions = evaluation.mask_scores(restored > 0, mask).values()
+    overlap, *precisions = evaluate.mask_scores(restored > 0, mask).values()
     GOLDEN.check(
         case,
         {"mask": fit.mask(mask), "restored": restored, "mask_iou": overlap, "precision": precisions},

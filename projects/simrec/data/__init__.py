@@ -11,12 +11,12 @@ from ml_collections import ConfigDict
 
 from core.data import Data, Screen, history
 from core.errors import UserError
-from projects.simrec import configs, text
-from projects.simrec.data import checking, phrases, releases, splitting, synthetic, table
+from projects.simrec import configs
+from projects.simrec.data import checking, phrases, releases, splitting, synthetic, table, text
 from projects.simrec.data.referents import Annotations, Splits
 from projects.simrec.data.sources import Listing, Objects, Scenes, SourceOptions
+from projects.simrec.data.spec import GroundingSpec, Reading
 from projects.simrec.pretrained import Networks
-from projects.simrec.spec import GroundingSpec, Reading
 
 
 def default_spec(config: ConfigDict) -> GroundingSpec:

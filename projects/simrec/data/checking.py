@@ -15,8 +15,8 @@ from core.data.folders import FileList
 from core.data.images import decode_image, image_size, is_turned
 from core.data.packed import is_file
 from core.errors import CorruptFile, UserError, abridge
-from projects.simrec.box_formats import BOX_UNITS, FEWEST_TO_JUDGE
 from projects.simrec.configs import is_upright
+from projects.simrec.data.box_formats import BOX_UNITS, FEWEST_TO_JUDGE
 from projects.simrec.data.referents import UNKNOWN_SIZE, Annotations, Referent, read_mask_file
 from projects.simrec.data.sources import SourceOptions
 

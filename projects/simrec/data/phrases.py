@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from core.data import history
 from core.errors import UserError, abridge
 from core.paths import user_path
-from projects.simrec import text
+from projects.simrec.data import text
 from projects.simrec.data.referents import Referent, Splits
 from third_party import glove
 

@@ -13,7 +13,7 @@ from core.data.images import decode_bands, decode_image, deep_bands
 from core.datasets.lookup import FileIndex
 from core.datasets.scanning import Scan
 from core.errors import CorruptFile, UserError, abridge
-from projects.simrec.box_formats import BOX_UNITS
+from projects.simrec.data.box_formats import BOX_UNITS
 from third_party import refer
 
 UNKNOWN_SIZE = (0, 0)

@@ -15,7 +15,7 @@ from core.data.source import is_scored
 from core.datasets.scanning import Scan, scan
 from core.errors import UserError
 from core.storage import read_json
-from projects.simrec.box_formats import as_xywh, check_format, four_numbers
+from projects.simrec.data.box_formats import as_xywh, check_format, four_numbers
 from projects.simrec.data.referents import (
     UNKNOWN_SIZE,
     Annotations,

@@ -12,7 +12,7 @@ from core.datasets.cells import text_of
 from core.datasets.columns import CLASS_ORDER
 from core.datasets.tables import Table
 from core.errors import UserError
-from projects.simrec.box_formats import four_numbers
+from projects.simrec.data.box_formats import four_numbers
 from projects.simrec.data.referents import OTHER_LAYOUTS, UNKNOWN_SIZE
 from third_party import refer
 

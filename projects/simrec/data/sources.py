@@ -20,10 +20,10 @@ from core.data import Batch, Content, Draw, Source, history
 from core.data.folders import FileList
 from core.data.images import decode_image, image_size
 from projects.simrec.configs import is_upright
+from projects.simrec.data.letterbox import Letterbox
 from projects.simrec.data.referents import UNKNOWN_SIZE, Referent, Splits
-from projects.simrec.letterbox import Letterbox
-from projects.simrec.models.heads import STRIDE
-from projects.simrec.text import Tokenizer
+from projects.simrec.data.text import Tokenizer
+from projects.simrec.model.heads import STRIDE
 
 
 class SourceOptions(NamedTuple):

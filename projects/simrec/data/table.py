@@ -13,8 +13,8 @@ from core.data.images import IMAGE_SUFFIXES
 from core.datasets import by_folder, by_table, cells, columns, scanning
 from core.datasets.tables import Table, column_key, read_table
 from core.errors import UserError, abridge
-from projects.simrec.box_formats import as_xywh, check_format
 from projects.simrec.data import rows
+from projects.simrec.data.box_formats import as_xywh, check_format
 from projects.simrec.data.referents import OTHER_LAYOUTS, Annotations, ImageIndex, Referent, unknown_layout
 
 LAYOUT = """\

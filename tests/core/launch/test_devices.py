@@ -9,7 +9,7 @@ from core import rng
 from core.distributed.group import communicating
 from core.errors import RunError, UserError
 from core.launch import torch_settings
-from projects.simrec.models.upsampling import upsample
+from projects.simrec.model.upsampling import upsample
 from tests import toy_project
 from tests.core.launch.test_flags import job_of
 from tests.projects.registry import PROJECTS, smokes

@@ -10,10 +10,12 @@ from core.config import extended
 from core.data import training_batches
 from core.errors import UserError
 from core.train import init_state, make_train_step
-from projects.simrec import configs, data, decoding, losses, task, text
+from projects.simrec import configs, data, losses, task
 from projects.simrec.configs import refcoco_small, smoke, smoke_mcn
-from projects.simrec.models.backbones import Backbone
-from projects.simrec.models.heads import decode_anchor_free
+from projects.simrec.data import text
+from projects.simrec.model.backbones import Backbone
+from projects.simrec.model.heads import decode_anchor_free
+from projects.simrec.predict import decoding
 from third_party import glove, refer
 
 

@@ -10,8 +10,9 @@ from core import testing
 from core.config import extended
 from core.data import history
 from core.errors import UserError
-from projects.simrec import data, task, text
+from projects.simrec import data, task
 from projects.simrec.configs import smoke
+from projects.simrec.data import text
 from tests import tiny_models
 from tests.projects.registry import PROJECTS
 from tests.projects.simrec import sets

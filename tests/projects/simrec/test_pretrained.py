@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 from core import backbones
-from projects.simrec.models.pretrained import PretrainedBackbone, resize_map
-from projects.simrec.text import PretrainedTokenizer
+from projects.simrec.data.text import PretrainedTokenizer
+from projects.simrec.model.pretrained import PretrainedBackbone, resize_map
 from tests import tiny_models
 from tests.helpers import read_json
 from tests.projects.registry import PROJECTS

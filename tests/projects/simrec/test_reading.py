@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from core.errors import UserError
-from projects.simrec import evaluation
+from projects.simrec import evaluate
 from projects.simrec.configs import smoke_mcn
 from projects.simrec.main import PROJECT
 from tests.helpers import read_json
@@ -342,13 +342,13 @@ def test_predictions_on_the_test_files_are_the_evaluations(cli, tmp_path, monkey
         sets.draw(file, thing, exif=exif)
 
     scored = []
-    box_accuracy = evaluation.box_accuracy
+    box_accuracy = evaluate.box_accuracy
 
     def record(box, *arguments):
         scored.append(box)
         return box_accuracy(box, *arguments)
 
-    monkeypatch.setattr(evaluation, "box_accuracy", record)
+    monkeypatch.setattr(evaluate, "box_accuracy", record)
     common = ["--config=smoke", "--config.data.root=data", "--config.eval.every=0", "--config.optim.lr=0.01"]
     cli(
         PROJECT,

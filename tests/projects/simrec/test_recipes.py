@@ -19,7 +19,7 @@ from core.train.initial import trainable_names
 from projects.simrec import configs, data, recipe, task
 from projects.simrec.configs import smoke
 from projects.simrec.main import PROJECT
-from projects.simrec.models import Grounder
+from projects.simrec.model import Grounder
 
 TABLE = "text.embedding.weight"
 OBJECTS = 42_404  # In RefCOCO's training split.

@@ -15,9 +15,9 @@ from core.nn import ResNet
 from core.storage import read_weights, save_weights
 from projects.simrec import data
 from projects.simrec.configs import smoke_mcn
-from projects.simrec.letterbox import Letterbox
+from projects.simrec.data.letterbox import Letterbox
 from projects.simrec.main import PROJECT
-from projects.simrec.models.backbones import Backbone
+from projects.simrec.model.backbones import Backbone
 from tests.helpers import read_json
 from tests.processes import run_command
 

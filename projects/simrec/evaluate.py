@@ -15,13 +15,14 @@ from core.inference import Runner
 from core.metrics import Term
 from core.reporting import Tile, gallery
 from core.task import Evaluation
-from projects.simrec import feature_cache, pictures
-from projects.simrec.boxes import iou
+from projects.simrec.data import feature_cache
+from projects.simrec.data.letterbox import Letterbox
 from projects.simrec.data.referents import Referent
 from projects.simrec.data.sources import Scenes
-from projects.simrec.decoding import Decoder, Prediction
-from projects.simrec.letterbox import Letterbox
-from projects.simrec.models import Grounder
+from projects.simrec.model import Grounder
+from projects.simrec.model.boxes import iou
+from projects.simrec.predict import pictures
+from projects.simrec.predict.decoding import Decoder, Prediction
 
 PRECISIONS = range(50, 100, 5)
 """The levels X of Precision@X, in percent."""

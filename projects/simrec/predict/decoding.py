@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from projects.simrec.letterbox import Letterbox
-from projects.simrec.models import Outputs
+from projects.simrec.data.letterbox import Letterbox
+from projects.simrec.model import Outputs
 
 
 class Prediction(NamedTuple):

@@ -18,14 +18,14 @@ from core.errors import UserError
 from core.inference import PredictionRow, Runner, inputs_of, shared_out
 from core.paths import user_path
 from core.storage import replacing
-from projects.simrec import pictures
 from projects.simrec.configs import is_upright
 from projects.simrec.data import scan_vocabulary
-from projects.simrec.decoding import Decoder, Prediction
-from projects.simrec.letterbox import Letterbox
-from projects.simrec.models import Grounder
-from projects.simrec.spec import GroundingSpec
-from projects.simrec.text import Tokenizer, tokenizer_for, words_of
+from projects.simrec.data.letterbox import Letterbox
+from projects.simrec.data.spec import GroundingSpec
+from projects.simrec.data.text import Tokenizer, tokenizer_for, words_of
+from projects.simrec.model import Grounder
+from projects.simrec.predict import pictures
+from projects.simrec.predict.decoding import Decoder, Prediction
 
 _log = logging.getLogger(__name__)
 _LONGEST_STEM = 100  # Keeps a picture's name within the file system's limit.

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from core.losses import full_precision
 from core.nn import global_average
-from projects.simrec.boxes import corners
-from projects.simrec.models.backbones import leaky_unit, silu_unit
-from projects.simrec.models.upsampling import upsample
+from projects.simrec.model.backbones import leaky_unit, silu_unit
+from projects.simrec.model.boxes import corners
+from projects.simrec.model.upsampling import upsample
 
 STRIDE = 32
 _MASK_STRIDE = 8

@@ -17,7 +17,7 @@ from core.data import Batch
 from core.data.augment import where_rows
 from core.features import Features
 from projects.simrec.configs import is_upright
-from projects.simrec.models import Grounder
+from projects.simrec.model import Grounder
 
 _PREFIX = "map_"
 _AUGMENTATIONS_OF_PIXELS = ("augment.multi_scale", "augment.scales", "augment.color_jitter")

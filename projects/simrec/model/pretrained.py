@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from core.backbones import Description, ImageBackbone, layer_groups
 from core.data.augment import normalize
 from core.errors import UserError
-from projects.simrec.models.backbones import count_frozen, leaky_unit
+from projects.simrec.model.backbones import count_frozen, leaky_unit
 
 _STRIDES = (8, 16, 32)
 _COORDINATE_CHANNELS = 2

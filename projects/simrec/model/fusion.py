@@ -12,8 +12,8 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from core.nn import Block, ConvUnit
-from projects.simrec.models.backbones import LEAKY_SLOPE, leaky_unit
-from projects.simrec.models.upsampling import Doubling
+from projects.simrec.model.backbones import LEAKY_SLOPE, leaky_unit
+from projects.simrec.model.upsampling import Doubling
 
 
 def _projection(inputs: int, width: int) -> nn.Sequential:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from core.data import Batch
 from core.reporting import Tile
-from projects.simrec.boxes import corners
-from projects.simrec.text import Tokenizer
+from projects.simrec.data.text import Tokenizer
+from projects.simrec.model.boxes import corners
 
 _MAGENTA = (255, 0, 255)
 _WHITE = (255, 255, 255)

@@ -15,11 +15,11 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from core.backbones import Description
-from projects.simrec.models.backbones import Backbone
-from projects.simrec.models.fusion import Garan, Neck, ProductFusion
-from projects.simrec.models.heads import AnchorFreeHead, McnHead, Outputs
-from projects.simrec.models.pretrained import PretrainedBackbone, Pyramid
-from projects.simrec.models.text_encoder import TextEncoder
+from projects.simrec.model.backbones import Backbone
+from projects.simrec.model.fusion import Garan, Neck, ProductFusion
+from projects.simrec.model.heads import AnchorFreeHead, McnHead, Outputs
+from projects.simrec.model.pretrained import PretrainedBackbone, Pyramid
+from projects.simrec.model.text_encoder import TextEncoder
 from projects.simrec.options import Architecture, ModelOptions
 
 

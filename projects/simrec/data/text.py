@@ -12,7 +12,7 @@ from torch import Tensor
 
 from core import backbones, rng
 from core.paths import user_path
-from projects.simrec.spec import GroundingSpec, Reading
+from projects.simrec.data.spec import GroundingSpec, Reading
 from third_party import glove
 
 _log = logging.getLogger(__name__)
