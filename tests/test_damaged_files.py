@@ -19,7 +19,6 @@ import pytest
 import scipy.io
 import torch
 from PIL import Image
-from projects.vipformer.data.clouds import read_cloud
 
 from core.data.folders import walk
 from core.data.images import IMAGE_SUFFIXES, decode_image, encode_png
@@ -30,13 +29,14 @@ from core.storage import load_torch, read_weights, save_weights
 from projects.classification import configs as image_configs
 from projects.classification import data as image_data
 from projects.parallelformer import configs as skeleton_configs
-from projects.parallelformer.data.clip_files import read_clip
 from projects.simrec import configs as scene_configs
 from projects.simrec import data as scene_data
 from projects.simrec.main import PROJECT
 from projects.vipformer import configs as shape_configs
 from tests.processes import results
+from tests.projects.parallelformer.sets import read_clip
 from tests.projects.vipformer import writers as shape_writers
+from tests.projects.vipformer.reading import read_cloud
 from tests.test_text_files import FORMATS
 from third_party import cifar, darknet, idx, insightface, ntu, recordio, skeleton_sets
 

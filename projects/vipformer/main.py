@@ -3,7 +3,7 @@
 from core import datasets
 from core.launch import Project, launch
 from projects.vipformer import configs, data, task, weights
-from projects.vipformer.shape_files import SHAPE_SUFFIXES
+from projects.vipformer.data.formats import SHAPE_SUFFIXES
 
 PROJECT = Project(
     name="vipformer",

@@ -2,7 +2,6 @@
 
 import logging
 from pathlib import Path
-from typing import Any
 
 from core.data.folders import files_in, numbered
 from core.errors import UserError
@@ -74,7 +73,7 @@ def convert(point: Params, image: Params, *, later_cross: bool = False) -> Weigh
             tensors[f"image.{name}"] = tensor
 
     spec = ShapeSpec(images=bool(image))
-    config: dict[str, Any] = {"model": _architecture(tensors), "data": {}}
+    config = {"model": _architecture(tensors), "data": {}}
     if _CLASSIFIER_BIAS in tensors:
         spec["classes"] = numbered(len(tensors[_CLASSIFIER_BIAS]))
     if all(name in tensors for name in _PART_BIASES):
@@ -86,9 +85,9 @@ def convert(point: Params, image: Params, *, later_cross: bool = False) -> Weigh
     return Weights(tensors, config, spec)
 
 
-def _architecture(tensors: Params) -> dict[str, int | str]:
+def _architecture(tensors: Params) -> dict[str, object]:
     """The keys of the `model` section that follow from the point encoder's tensors."""
-    model: dict[str, int | str] = {"centring": "first3", "patch_width": 128}
+    model: dict[str, object] = {"centring": "first3", "patch_width": 128}
     mlp_weight = tensors.get("point.trunk.cross.mlp.fc1.weight")
     if mlp_weight is None:
         return model

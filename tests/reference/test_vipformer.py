@@ -4,7 +4,8 @@ import torch
 from core import losses
 from core.config import extended
 from core.optim import Clock
-from projects.vipformer import configs, recipe, task
+from projects.vipformer import configs, task
+from projects.vipformer.losses import contrastive_terms
 from projects.vipformer.model import geometry
 from projects.vipformer.model.encoders import Classifier, Pretrainer
 from projects.vipformer.weights import convert
@@ -151,9 +152,7 @@ def test_objective(case):
     settings = dict(GOLDEN.cases[case]["settings"])
     inputs = {k: x.requires_grad_() for k, x in GOLDEN.inputs(case).items()}
     options = configs.defaults(loss={"mode": settings.pop("modality"), **settings}).loss
-    outputs = means(
-        task.contrastive_terms(options, inputs["z1"], inputs["z2"], inputs["z_image"], torch.ones(6))
-    )
+    outputs = means(contrastive_terms(options, inputs["z1"], inputs["z2"], inputs["z_image"], torch.ones(6)))
     GOLDEN.check(case, outputs | with_gradients(outputs["total"], inputs))
 
 
@@ -193,7 +192,7 @@ def test_pretraining_step():
 def test_warm_restarts(case):
     settings = GOLDEN.cases[case]["settings"]
     names = {"cycle_epochs": "cycle", "warmup_epochs": "warmup", "min_lr": "min_lr", "cycle_factor": "gamma"}
-    schedule = recipe.optimization(
+    schedule = task.optimization(
         configs.defaults(optim={ours: settings[theirs] for ours, theirs in names.items()})
     ).schedule()
     rates = schedule(

@@ -1,5 +1,6 @@
 """The keys that every config has, with their checks. Each named config is a module of this package."""
 
+import math
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -18,9 +19,9 @@ from core.config import (
     optim_section,
     require,
 )
-from projects.vipformer.data.formats.shape import MAX_CHANNELS
-from projects.vipformer.model.geometry import CENTRINGS
-from projects.vipformer.options import PROBE_METRICS
+
+MAX_CHANNELS = 12
+_DEFAULT_TAPS = 3
 
 
 def defaults(**changes: Any) -> ConfigDict:
@@ -145,6 +146,22 @@ def image_size(config: ConfigDict) -> tuple[int, int]:
     return config.data.image_size[0], config.data.image_size[-1]
 
 
+def tapped_layers(model: ConfigDict) -> list[int]:
+    """The self-attention layers that segmentation reads, from 1: `model.taps`, or three evenly spaced."""
+    spaced = {math.ceil(model.layers * tap / _DEFAULT_TAPS) for tap in range(1, _DEFAULT_TAPS + 1)}
+    return list(model.taps) or sorted(spaced)
+
+
+def has_normals(config: ConfigDict) -> bool:
+    """Whether each point has a unit normal after its x, y and z."""
+    return config.data.normals and config.data.channels >= 6
+
+
+def uses_images(config: ConfigDict) -> bool:
+    """Whether the run uses renderings."""
+    return config.train.stage == "pretrain" and config.loss.mode != "imc-only"
+
+
 def is_synthetic(config: ConfigDict) -> bool:
     """Whether the run generates its shapes."""
     return config.data.synthetic_shapes > 0 and not config.data.root
@@ -154,43 +171,31 @@ def check(config: ConfigDict) -> None:
     """Refuses values that make no sense, and keys that the stage would ignore."""
     check_shared(config)
     classify.check_options(config)
-    _check_model(config)
-    _check_data(config)
-    _check_augmentation_and_loss(config)
-    _check_evaluation(config)
-    _check_optimizer(config)
-    _check_stage(config)
+    check_optim(config, has_plateau=True)
 
-
-def _check_model(config: ConfigDict) -> None:
     at_least(config, 0, "model.layers", "model.cross_heads")
     at_least(config, 1, "model.heads", "model.mlp_ratio", "model.groups", "model.group_size")
-    at_least(config, 1, "model.image_patch")
     at_least(config, 2, "model.width", "model.patch_width")
     between(config, 1, config.model.layers + 1, "model.cross_layers")
     between(config, 0, 0.99, "model.dropout", "model.attention_dropout", "model.drop_path")
     between(config, 0, 0.99, "model.part_dropout")
-    one_of(config, "model.centring", CENTRINGS)
+    one_of(config, "model.centring", ("all", "first3"))
     multiple_of(config, "model.width", "model.heads")
     if config.model.cross_heads:
         multiple_of(config, "model.width", "model.cross_heads")
 
-
-def _check_data(config: ConfigDict) -> None:
     one_of(config, "data.probe", ("modelnet40", "scanobjectnn", "own", "none"))
     between(config, 0, 0.99, "data.holdout", "data.retrieval_holdout")
     between(config, 3, MAX_CHANNELS, "data.channels")
     at_least(config, 0, "data.ignored_labels", "data.synthetic_shapes")
     at_least(config, config.model.group_size, "data.points", "eval.points", "eval.few_shot_points")
     at_least(config, config.eval.points, "data.stored_points")
-    at_least(config, 1, "data.image_size")
+    at_least(config, 1, "data.image_size", "model.image_patch")
     sides = config.data.image_size
     patch = config.model.image_patch
     fits = len(sides) in (1, 2) and all(side % patch == 0 for side in sides)
     require(config, "data.image_size", fits, f"one or two multiples of model.image_patch, {patch}")
 
-
-def _check_augmentation_and_loss(config: ConfigDict) -> None:
     between(config, 0, 1, "augment.rotation", "augment.thinning", "augment.color_jitter", "augment.flip")
     at_least(config, 0, "augment.scale", "augment.shift", "augment.noise")
     require(config, "augment.scale", len(config.augment.scale) == 2, "a lowest and a highest factor")
@@ -199,17 +204,12 @@ def _check_augmentation_and_loss(config: ConfigDict) -> None:
     at_least(config, 1e-6, "loss.temperature")
     between(config, 0, 1, "train.label_smoothing")
 
-
-def _check_evaluation(config: ConfigDict) -> None:
     at_least(config, 0, "eval.episodes")
     at_least(config, 1, "eval.shots", "eval.queries")
     at_least(config, 2, "eval.ways")
     at_least(config, 1e-6, "eval.svm_c")
     require(config, "eval.svm_c", len(config.eval.svm_c) > 0, "one or more numbers")
-
-
-def _check_optimizer(config: ConfigDict) -> None:
-    check_optim(config, has_plateau=True)
+    _check_stage(config)
 
 
 def _check_stage(config: ConfigDict) -> None:
@@ -222,7 +222,7 @@ def _check_stage(config: ConfigDict) -> None:
         is_sampled = config.train.balance == "sampling"
         require(config, "train.balance", not is_sampled, "none or weights in pretraining, for the probe")
         if config.eval.best:
-            one_of(config, "eval.best", PROBE_METRICS)
+            one_of(config, "eval.best", ("top1", "balanced_top1", "macro_f1"))
 
 
 def _check_segmentation(config: ConfigDict) -> None:

@@ -6,7 +6,6 @@ retrieved.
 """
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,71 +13,48 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from core import classify
-from core.data import Data, Screen, Source, Spec, history, identity, open_root
-from core.data.folders import FileList, numbered
-from core.data.images import IMAGE_SUFFIXES
+from core.config import extended
+from core.data import Data, Screen, Source, Spec, history, identity
+from core.data.folders import FileList
 from core.data.packed import is_folder
 from core.data.sampling import base_rows
 from core.data.splitting import Holdout, with_holdout
 from core.errors import UserError
 from projects.vipformer import configs
-from projects.vipformer.data import layouts
-from projects.vipformer.data import synthetic
-from projects.vipformer.data import parts as parts_data
-from projects.vipformer.shape_files import SHAPE_SUFFIXES
-from projects.vipformer.data.shapes import NO_LABEL, Collection, Shapes
+from projects.vipformer.data import layouts, parts, synthetic
+from projects.vipformer.data.shapes import Collection, Shapes
 from projects.vipformer.data.spec import ShapeSpec
-
-_TRAINING_SHAPES = {"shapenet": layouts.SHAPENET_SHAPES, "modelnet40": 9_840, "scanobjectnn": 2_309}
-_CLASSES = {"modelnet40": 40, "scanobjectnn": 15}
-
-
-def default_spec(config: ConfigDict) -> ShapeSpec:
-    """The spec without reading any data: the published sets' sizes, and ModelNet40's for any other set."""
-    if config.train.stage == "segment":
-        return parts_data.default_spec()
-    return ShapeSpec(
-        examples=_TRAINING_SHAPES.get(config.data.dataset, _TRAINING_SHAPES["modelnet40"]),
-        classes=numbered(_CLASSES.get(config.data.dataset, _CLASSES["modelnet40"])),
-        images=True,
-    )
 
 
 def load(config: ConfigDict, spec: ShapeSpec | None = None) -> Data:
     """The data for training or, given the spec of some weights, for scoring them."""
     configs.check(config)
-    if config.train.stage == "segment":
-        return parts_data.load(config, spec)
-
-    layout = layouts.LAYOUTS[config.data.dataset]
+    stage = config.train.stage
     is_synthetic = configs.is_synthetic(config)
     if is_synthetic:
-        root = synthetic.folder(
-            config.data.synthetic_shapes, config.data.stored_points, config.data.cache_dir
-        )
+        sizes = (config.data.synthetic_shapes, config.data.stored_points)
+        root = synthetic.folder(*sizes, config.data.cache_dir, with_parts=stage == "segment")
     else:
-        fits = functools.partial(layouts.fits, config)
-        root = open_root(config, layout, fits, in_place=SHAPE_SUFFIXES | IMAGE_SUFFIXES)
-
-    screen = Screen(config)
-    load_stage = _load_finetuning if config.train.stage == "finetune" else _load_pretraining
-    data = load_stage(config, root, spec, screen)
+        root = layouts.find_root(config)
+    load_stage = {"pretrain": _load_pretraining, "finetune": _load_finetuning, "segment": parts.load}[stage]
+    data = load_stage(config, root, spec, Screen(config))
     if spec is None and "train" not in data.splits:
-        raise UserError(f"{root} has no training shapes. Lay it out as\n{layout}")
+        raise UserError(
+            f"{root} has no training shapes. Lay it out as\n{layouts.LAYOUTS[config.data.dataset]}"
+        )
     return dataclasses.replace(data, generated=root.name if is_synthetic else "").limited(config.data.limit)
 
 
 def _load_finetuning(config: ConfigDict, root: Path, spec: ShapeSpec | None, screen: Screen) -> Data:
     known_classes = spec.get("classes", ()) if spec else ()
-    collection = layouts.read(config, root, config.data.dataset, screen, known_classes)
-    _require_points(collection, "data.points", config.data.points)
-    _require_points(collection, "eval.points", config.eval.points)
+    collection = layouts.read(config, root, screen, known_classes)
+    _require_points(config, collection, "data.points", "eval.points")
     if len(collection.classes) < 2:
         raise UserError(
             f"Fine-tuning needs shapes of two or more classes, and {root} has {len(collection.classes)}."
         )
     for shapes in collection.splits.values():
-        unlabelled = shapes.where(~_has_class(shapes, config.data.ignored_labels))
+        unlabelled = shapes.where(~shapes.has_class(config.data.ignored_labels))
         screen.pass_over("shapes without a class, or in data.ignored_labels", unlabelled.names())
     collection = _separated(config, _labelled(config, collection), screen)
     if spec and not collection.has_splits and not _is_training_set(collection.splits["train"]):
@@ -100,21 +76,19 @@ def _is_training_set(shapes: Shapes) -> bool:
 
 def _load_pretraining(config: ConfigDict, root: Path, spec: ShapeSpec | None, screen: Screen) -> Data:
     is_scoring = spec is not None
-    has_images = config.loss.mode != "imc-only" and (spec is None or spec.get("images", True))
+    has_images = configs.uses_images(config) and (spec is None or spec.get("images", True))
     # Scoring weights needs ShapeNet only for retrieval, and does without it.
     can_retrieve = has_images and is_folder(root / "ShapeNet")
     if is_scoring and config.data.dataset == "shapenet" and not can_retrieve:
         own = Collection({}, [])
     else:
-        own = _separated(config, layouts.read(config, root, config.data.dataset, screen), screen)
-        _require_points(own, "data.points", config.data.points)
+        own = _separated(config, layouts.read(config, root, screen), screen)
+        _require_points(config, own, "data.points")
 
     splits: dict[str, Source] = {}
     pairs = None
     if "train" in own.splits and has_images:
-        splits, pairs = _rendered_splits(
-            own, configs.image_size(config), config.data.retrieval_holdout, screen
-        )
+        splits, pairs = _rendered_splits(config, own, screen)
         if not splits and not is_scoring:
             raise UserError(
                 f"No shape in {root} has an image. Set --config.loss.mode=imc-only, or lay it out as\n"
@@ -125,11 +99,11 @@ def _load_pretraining(config: ConfigDict, root: Path, spec: ShapeSpec | None, sc
 
     probed = own
     if config.data.probe not in ("own", "none"):
-        probed = _separated(config, layouts.read(config, root, config.data.probe, screen), screen)
+        probed = _separated(config, layouts.read(_probe_config(config), root, screen), screen)
     probe_splits, fold = _probe_splits(config, probed)
     splits |= probe_splits
     if pairs is not None:
-        _require_points(own, "eval.points", config.eval.points)
+        _require_points(config, own, "eval.points")
         splits["test_pairs"] = pairs
 
     for name, shapes in own.splits.items():
@@ -142,6 +116,14 @@ def _load_pretraining(config: ConfigDict, root: Path, spec: ShapeSpec | None, sc
     return dataclasses.replace(screen.data(splits, scanned), self_supervised=True, listed=own.splits)
 
 
+def _probe_config(config: ConfigDict) -> ConfigDict:
+    """The config that reads the set of `data.probe`: with its labels, and without images or `data.table`."""
+    if config.data.probe == config.data.dataset:
+        return config
+    data = {"dataset": config.data.probe, "probe": "own", "table": ""}
+    return extended(ConfigDict(config.to_dict()), data=data, loss={"mode": "imc-only"})
+
+
 def _separated(config: ConfigDict, collection: Collection, screen: Screen) -> Collection:
     """`Screen.separate`, with the splits still as `Shapes`."""
     screen.benchmark = collection.is_fixed
@@ -151,22 +133,22 @@ def _separated(config: ConfigDict, collection: Collection, screen: Screen) -> Co
     splits = {}
     for name, source in screen.separate(collection.splits).items():
         shapes, kept = base_rows(source)
-        splits[name] = dataclasses.replace(shapes, rows=shapes.rows[kept])
+        splits[name] = shapes.where(kept)
     return collection._replace(splits=splits)
 
 
 def _rendered_splits(
-    collection: Collection, image_size: tuple[int, int], holdout: float, screen: Screen
+    config: ConfigDict, collection: Collection, screen: Screen
 ) -> tuple[dict[str, Source], Source | None]:
     """The "train" split of the shapes that have images, if any do; and those to retrieve, if there are any.
 
-    The latter are the test shapes that have images, or else a share `holdout` of the training ones.
+    The latter are the test shapes that have images, or else `data.retrieval_holdout` of the training ones.
     """
     all_train = collection.splits["train"]
-    without_images = all_train.where(~_has_images(all_train))
+    without_images = all_train.where(~all_train.has_images())
     screen.pass_over("shapes that have no image to pretrain with", without_images.names())
     rendered = {
-        name: dataclasses.replace(shapes.where(_has_images(shapes)), image_size=image_size)
+        name: dataclasses.replace(shapes.where(shapes.has_images()), image_size=configs.image_size(config))
         for name, shapes in collection.splits.items()
     }
     train = rendered["train"]
@@ -174,7 +156,7 @@ def _rendered_splits(
     splits: dict[str, Source] = {"train": train} if len(train) else {}
     if test is not None and len(test):
         return splits, test
-    if len(train) and holdout:
+    if len(train) and (holdout := config.data.retrieval_holdout):
         divided = with_holdout(splits, Holdout(holdout, by_position=collection.is_fixed))
         return {"train": divided["train"]}, divided["val"]
     return splits, None
@@ -189,15 +171,13 @@ def _probe_splits(config: ConfigDict, collection: Collection) -> tuple[dict[str,
         splits, counts = _prepared_splits(config, _labelled(config, collection))
     if "train" not in splits or len(splits) == 1:
         return {}, {}
-    _require_points(collection, "eval.points", config.eval.points)
+    _require_points(config, collection, "eval.points")
     return {"probe": splits.pop("train")} | splits, Spec(fold=counts["fold"]) if "fold" in counts else {}
 
 
 def _labelled(config: ConfigDict, collection: Collection) -> Collection:
     """Only the shapes that have a class, and the splits that have such shapes."""
-    splits = {
-        name: x.where(_has_class(x, config.data.ignored_labels)) for name, x in collection.splits.items()
-    }
+    splits = {name: x.where(x.has_class(config.data.ignored_labels)) for name, x in collection.splits.items()}
     return collection._replace(splits={name: shapes for name, shapes in splits.items() if len(shapes)})
 
 
@@ -209,17 +189,5 @@ def _prepared_splits(config: ConfigDict, collection: Collection) -> tuple[dict[s
     )
 
 
-def _has_class(shapes: Shapes, ignored_labels: Sequence[int]) -> np.ndarray:
-    """A mask for `Shapes.where`."""
-    return ~np.isin(shapes.labels, (NO_LABEL, *ignored_labels))
-
-
-def _has_images(shapes: Shapes) -> np.ndarray:
-    """A mask for `Shapes.where`."""
-    if shapes.renderings is None:
-        return np.zeros(len(shapes.labels), bool)
-    return shapes.renderings.counts > 0
-
-
-def _require_points(collection: Collection, key: str, count: int) -> None:
-    layouts.require_points((shapes.points for shapes in collection.splits.values()), key, count)
+def _require_points(config: ConfigDict, collection: Collection, *keys: str) -> None:
+    layouts.require_points(config, [shapes.points for shapes in collection.splits.values()], *keys)

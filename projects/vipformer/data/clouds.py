@@ -12,10 +12,9 @@ from core import rng
 from core.data import Screen, history
 from core.data.packed import origin
 from core.errors import CorruptFile, UserError
+from projects.vipformer.configs import has_normals
 from projects.vipformer.data.augment import to_unit_sphere
-from projects.vipformer.data.formats.shape import Shape
-from projects.vipformer.options import ReadOptions
-from projects.vipformer.shape_files import SHAPE_SUFFIXES, read_shape
+from projects.vipformer.data.formats import SHAPE_SUFFIXES, read_shape
 
 _RADIUS_TOLERANCE = 0.1
 _CENTROID_TOLERANCE = 0.2
@@ -29,7 +28,8 @@ class Parsed(NamedTuple):
     """What a file holds, in its own units.
 
     Attributes:
-        points: float64 [n, C]: a cloud's points in their order, or a sample of a mesh's surface.
+        points: float64 [n, C]: a cloud's points in their order, or a sample by area of a mesh's surface,
+            with its normals.
         vertices: The coordinates [V, 3] of everything that the file lists as a point or a vertex.
         unused_channels: How many further values each point has in the file.
         missing_points: How many of the vertices a depth camera could not measure.
@@ -41,52 +41,40 @@ class Parsed(NamedTuple):
     missing_points: int
 
 
-def read_cloud(path: Path, config: ConfigDict) -> np.ndarray:
-    """A file as a data set stores it: float32 [data.stored_points, data.channels], the same every time.
-
-    A mesh is sampled by area, and its channels after x, y and z are normals. A cloud with too few points
-    repeats them. Any first few points are a fair sample of the shape.
-    """
-    options = ReadOptions.from_config(config)
-    return as_stored(parse(path, options).points, options)
-
-
-def parse(path: Path, options: ReadOptions) -> Parsed:
+def parse(path: Path, config: ConfigDict) -> Parsed:
     """Reads a file of any supported format. Raises `CorruptFile` if it has no usable shape."""
-    suffix = path.suffix.lower()
-    if suffix not in SHAPE_SUFFIXES:
+    if path.suffix.lower() not in SHAPE_SUFFIXES:
         raise UserError(f"{path} is not a {', '.join(sorted(SHAPE_SUFFIXES))} file.")
     try:
-        return _points_of(read_shape(path), options, may_have_gaps=suffix == ".pcd")
+        return _parse(path, config)
     except Exception as error:  # trimesh raises whatever a damaged file leads to.
         reason = str(error).rstrip(".") or type(error).__name__
         raise CorruptFile(f"Cannot read the shape {origin(path)}: {reason}.") from error
 
 
-def _points_of(shape: Shape, options: ReadOptions, *, may_have_gaps: bool) -> Parsed:
+def _parse(path: Path, config: ConfigDict) -> Parsed:
+    channels = config.data.channels
+    shape = read_shape(path)
     points = shape.vertices
-    if may_have_gaps:  # A depth camera writes a row of NaN for each pixel that it could not measure.
+    if path.suffix.lower() == ".pcd":  # A depth camera writes a row of NaN for each pixel that it missed.
         points = points[~np.isnan(points[:, :3]).all(1)]
     missing_points = len(shape.vertices) - len(points)
-    unused_channels = max(0, points.shape[1] - options.channels)
-    _check_values(points[:, : options.channels])
-
-    if len(shape.triangles):
-        if options.channels > 3 and not options.has_normals:
-            raise ValueError("a mesh gives only coordinates and normals. See data.channels and data.normals")
-        points = _sample_surface(shape.triangles, options.stored_points)
-    if points.shape[1] < options.channels:
-        raise ValueError(f"it has {points.shape[1]} channels, and data.channels is {options.channels}")
-    return Parsed(points[:, : options.channels], shape.vertices[:, :3], unused_channels, missing_points)
-
-
-def _check_values(points: np.ndarray) -> None:
+    unused_channels = max(0, points.shape[1] - channels)
+    points = points[:, :channels]
     if len(points) == 0:
         raise ValueError("it has no points")
     if not np.isfinite(points).all():
         raise ValueError("some coordinates are not finite")
     if np.abs(points).max() > _LARGEST_VALUE:
         raise ValueError(f"some coordinates are beyond ±{_LARGEST_VALUE:g}")
+
+    if len(shape.triangles):
+        if channels > 3 and not has_normals(config):
+            raise ValueError("a mesh gives only coordinates and normals. See data.channels and data.normals")
+        points = _sample_surface(shape.triangles, config.data.stored_points)
+    if points.shape[1] < channels:
+        raise ValueError(f"it has {points.shape[1]} channels, and data.channels is {channels}")
+    return Parsed(points[:, :channels], shape.vertices[:, :3], unused_channels, missing_points)
 
 
 def _sample_surface(triangles: np.ndarray, count: int) -> np.ndarray:
@@ -108,20 +96,23 @@ def _sample_surface(triangles: np.ndarray, count: int) -> np.ndarray:
     return np.hstack([points, unit_normals])
 
 
-def as_stored(points: np.ndarray, options: ReadOptions) -> np.ndarray:
-    """float32 [stored_points, C] from points [n, C]: subsampled, and normalised if the options say so."""
-    points = subsample(points, options)
-    if options.normalize:
+def as_stored(points: np.ndarray, config: ConfigDict) -> np.ndarray:
+    """Points [n, C] as a data set stores them: float32 [data.stored_points, C], the same every time.
+
+    A cloud with too few points repeats them. Any first few points are a fair sample of the shape.
+    """
+    points = subsample(points, config)
+    if config.data.normalize:
         points = normalized(points)
-    return resized(points, options.stored_points)
+    return resized(points, config.data.stored_points)
 
 
-def subsample(points: np.ndarray, options: ReadOptions) -> np.ndarray:
+def subsample(points: np.ndarray, config: ConfigDict) -> np.ndarray:
     """At most `stored_points` of [n, C], in a fixed random order. If all are evaluated, they keep theirs."""
-    if len(points) <= options.eval_points:
+    if len(points) <= config.eval.points:
         return points
     order = rng.permutation(rng.key(0, "points"), len(points)).numpy()
-    return points[order[: options.stored_points]]
+    return points[order[: config.data.stored_points]]
 
 
 def resized(points: np.ndarray, count: int) -> np.ndarray:
@@ -135,11 +126,11 @@ def normalized(points: np.ndarray) -> np.ndarray:
     return np.concatenate([xyz, points[..., 3:]], -1)
 
 
-def check_channels(points: np.ndarray, wider: Iterable[Path], options: ReadOptions, screen: Screen) -> None:
+def check_channels(points: np.ndarray, wider: Iterable[Path], config: ConfigDict, screen: Screen) -> None:
     """Reports the files that are `wider` than the clouds [n, N, C], and refuses normals that are none."""
     what = "files' further channels, such as normals or colours"
     screen.pass_over(what, map(str, wider), "data.channels says how many are read.")
-    if not options.has_normals:
+    if not has_normals(config):
         return
     lengths = np.linalg.norm(points[:: 1 + len(points) // _SAMPLED_CLOUDS, :, 3:6], axis=2)
     if (np.abs(np.median(lengths, 1) - 1) > _NORMAL_TOLERANCE).any():

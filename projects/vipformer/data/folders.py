@@ -1,5 +1,6 @@
 """The layouts that have a file for each shape: ShapeNetRender's, and a user's own folders."""
 
+import functools
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
@@ -15,11 +16,10 @@ from core.data.images import IMAGE_SUFFIXES
 from core.datasets import read_manifest, scanning
 from core.datasets.scanning import Scan
 from core.errors import UserError, abridge
-from projects.vipformer.data import clouds
-from projects.vipformer.data import split_lists
-from projects.vipformer.options import ReadOptions
+from projects.vipformer import configs
+from projects.vipformer.data import clouds, split_lists
+from projects.vipformer.data.formats import SHAPE_SUFFIXES, holds_shape, without_suffix
 from projects.vipformer.data.renderings import Renderings, images_by_owner
-from projects.vipformer.shape_files import SHAPE_SUFFIXES, holds_shape, without_suffix
 from projects.vipformer.data.shapes import NO_LABEL, Collection, Shapes
 
 _log = logging.getLogger(__name__)
@@ -29,17 +29,15 @@ _UNREAD_SUFFIXES = (".las", ".laz", ".e57", ".gltf", ".fbx", ".dae", ".step", ".
 _CONVERT = 'Convert them to .npy files, as "Other layouts" in projects/vipformer/README.md shows.'
 
 
-def read_folder(
-    data: ConfigDict, root: Path, options: ReadOptions, screen: Screen, known: Sequence[str], *, layout: str
-) -> Collection:
+def read_collection(config: ConfigDict, root: Path, screen: Screen, known: Sequence[str]) -> Collection:
     """The shapes under `root`, with the splits and classes of a table, or else of lists and folders.
 
-    Args:
-        data: The config's section.
-        known: The classes of trained weights. The labels are numbered to fit them.
-        layout: "shapenet" has its shapes in ShapeNet/, and their images in ShapeNetRendering/.
+    `known` are the classes of any trained weights. The labels are numbered to fit them.
     """
-    is_shapenet = layout == "shapenet"
+    data = config.data
+    is_shapenet = data.dataset == "shapenet"
+    is_pretraining = config.train.stage == "pretrain"
+    has_labels = not is_pretraining or data.probe == "own"
     scan, images = _scan(data, root / "ShapeNet" if is_shapenet else root, screen)
     names = list(scan.files.names())
     lists = {} if data.table else split_lists.find(scan, data.split_lists)
@@ -49,8 +47,7 @@ def read_folder(
     if lists:  # Only the listed shapes make classes: ModelNet10's lists lie among ModelNet40's folders.
         scan = scan.where(np.isin(np.arange(len(names)), np.concatenate(list(listed.values()))))
         scan = scan._replace(is_ignored=lambda path: True)
-    kind = "classes" if options.with_labels else "identities"
-    if not options.with_labels:  # Then no folder's name has two readings.
+    if not has_labels:  # Then no folder's name has two readings.
         data = ConfigDict(
             data.to_dict() | {"label_level": 1, "any_class_name": True, "label_spelling": "keep"}
         )
@@ -60,9 +57,9 @@ def read_folder(
         SHAPE_SUFFIXES,
         screen,
         known,
-        kind=kind,
+        kind="classes" if has_labels else "identities",
         scan=scan,
-        keep_unlabelled=options.is_pretraining or history.current().is_legacy,
+        keep_unlabelled=is_pretraining or history.current().is_legacy,
     )
     if manifest.labels.ndim > 1:
         raise UserError(
@@ -82,25 +79,21 @@ def read_folder(
     # A legacy run's fingerprint covers the shapes that are in no split too.
     is_kept = np.isin(np.arange(len(names)), rows) | history.current().is_legacy
     files = FileList(scan.files.root, itertools.compress(names, is_kept))
-    is_intact, points = _parse_all(files, options, screen)
+    is_intact, points = _parse_all(files, config, screen)
     is_kept[is_kept] = is_intact
     renderings = None
-    if options.with_images:
+    if configs.uses_images(config):
         stems = [without_suffix(name) for name in names]
         by_shape = _shapenet_views(root, stems) if is_shapenet else images_by_owner(images, stems, screen)
         renderings = Renderings.readable(root, itertools.compress(by_shape, is_kept), screen)
 
-    files = files.where(is_intact)
+    classes = [] if is_shapenet else manifest.classes
+    shapes = functools.partial(Shapes, points, labels[is_kept], files.where(is_intact), classes)
     new_rows = is_kept.cumsum() - 1
     sources = {
-        split: Shapes(
-            points, labels[is_kept], new_rows[own[is_kept[own]]], files, renderings, groups[is_kept]
-        )
-        for split, own in splits.items()
+        x: shapes(new_rows[own[is_kept[own]]], renderings, groups[is_kept]) for x, own in splits.items()
     }
-    return Collection(
-        sources, [] if is_shapenet else manifest.classes, has_splits=bool(lists) or manifest.has_splits
-    )
+    return Collection(sources, classes, has_splits=bool(lists) or manifest.has_splits)
 
 
 def _scan(data: ConfigDict, folder: Path, screen: Screen) -> tuple[Scan, list[str]]:
@@ -151,25 +144,26 @@ def _shapenet_views(root: Path, stems: Sequence[str]) -> Iterator[list[str]]:
         yield [f"{views}/{file.name}" for file in files_in(root / views, "*.png")]
 
 
-def _parse_all(files: FileList, options: ReadOptions, screen: Screen) -> tuple[np.ndarray, np.ndarray]:
+def _parse_all(files: FileList, config: ConfigDict, screen: Screen) -> tuple[np.ndarray, np.ndarray]:
     """A mask of the readable files, and their clouds [n, stored_points, C], which are cached."""
-    channels = f"{options.channels}-{options.has_normals}"
-    is_intact = screen.files(f"shapes-{channels}", files, lambda file: clouds.parse(file, options))
+    data = config.data
+    channels = f"{data.channels}-{configs.has_normals(config)}"
+    is_intact = screen.files(f"shapes-{channels}", files, lambda file: clouds.parse(file, config))
     files = files.where(is_intact)
 
     def rows() -> Iterator[dict[str, np.ndarray]]:
         _log.info("Parsing %s shapes, once.", f"{len(files):,}")
         for file in files:
-            parsed = clouds.parse(file, options)
+            parsed = clouds.parse(file, config)
             yield {
-                "points": clouds.as_stored(parsed.points, options)[None],
+                "points": clouds.as_stored(parsed.points, config)[None],
                 "unused_channels": np.array([parsed.unused_channels]),
                 "missing_points": np.array([parsed.missing_points]),
             }
 
-    settings = f"{options.stored_points}x{channels}-{options.eval_points}-{options.normalize}"
-    arrays = cached_arrays(options.cache_dir, f"clouds-{settings}", files, rows)
-    clouds.check_channels(arrays["points"], files.where(arrays["unused_channels"] > 0), options, screen)
+    settings = f"{data.stored_points}x{channels}-{config.eval.points}-{data.normalize}"
+    arrays = cached_arrays(data.cache_dir, f"clouds-{settings}", files, rows)
+    clouds.check_channels(arrays["points"], files.where(arrays["unused_channels"] > 0), config, screen)
     screen.pass_over(
         "files' points that were not measured", files.where(arrays["missing_points"] > 0).paths()
     )

@@ -1,4 +1,4 @@
-"""The layouts that keep many clouds in each HDF5 file: ModelNet40's, ScanObjectNN's, and a user's own."""
+"""The layouts that keep many clouds in each HDF5 file: ModelNet40's, ScanObjectNN's and others like them."""
 
 import itertools
 import re
@@ -15,8 +15,8 @@ from core.data.images import IMAGE_SUFFIXES
 from core.datasets import scanning
 from core.datasets.tables import read_table
 from core.errors import UserError, abridge
+from projects.vipformer import configs
 from projects.vipformer.data import clouds
-from projects.vipformer.options import ReadOptions
 from projects.vipformer.data.renderings import Renderings, images_by_owner
 from projects.vipformer.data.shapes import Collection, Shapes
 from projects.vipformer.data.spec import StoredClouds
@@ -26,53 +26,65 @@ _CLOUDS_AT_ONCE = 256
 _MAX_CLASSES = 2**16
 
 
-def read_collection(
-    data: ConfigDict, root: Path, options: ReadOptions, screen: Screen, known: Sequence[str], *, layout: str
-) -> Collection:
-    """The labelled clouds of one of `shape_sets.LAYOUTS`, with any images that an index.csv assigns.
+def read_collection(config: ConfigDict, root: Path, screen: Screen, known: Sequence[str]) -> Collection:
+    """Clouds with a class each, and with any images that an index.csv assigns.
 
-    Args:
-        data: The config's section.
-        known: The classes of trained weights. The labels are renumbered to fit them.
+    `known` are the classes of any trained weights. The labels are renumbered to fit them.
     """
-    files = find_files(data, root, shape_sets.LAYOUTS[layout], screen, is_published=layout != "hdf5")
-    folder = files["train"][0].parent
-    names = shape_sets.class_names(folder, shape_sets.LAYOUTS[layout], data.encoding)
-    arrays = {split: read_split(paths, options, screen) for split, paths in files.items()}
-    labels = {split: np.array(own["label"]) for split, own in arrays.items()}
-    for split, own in labels.items():
-        _check_labels(own, len(names or known) or _MAX_CLASSES, f"the {split} split in {folder}")
-
-    if names and list(known) not in ([], numbered(len(known))):
-        new_labels = _renumbering(names, known, folder)
-        labels = {split: new_labels[own] for split, own in labels.items()}
+    folder, names, arrays, stored = read_set(config, root, screen)
+    for split, own in arrays.items():
+        check_labels(own["label"], len(names or known) or _MAX_CLASSES, f"the {split} split in {folder}")
+    classes = names or list(known) or numbered(1 + max(int(own["label"].max()) for own in arrays.values()))
+    if list(known) not in ([], classes, numbered(len(known))):
+        if unknown := [name for name in names if name not in known]:
+            raise UserError(f"{folder} has classes that the weights were not trained on: {abridge(unknown)}.")
         classes = list(known)
-    else:
-        count = 1 + max(int(own.max()) for own in labels.values())
-        classes = names or list(known) or numbered(count)
+        for own in arrays.values():
+            own["label"] = np.array([classes.index(name) for name in names])[own["label"]]
 
+    sizes = {split: len(own["label"]) for split, own in arrays.items()}
+    indexed = _read_index(config.data, folder, sizes, screen) if configs.uses_images(config) else {}
     splits = {}
-    sizes = {split: len(own) for split, own in labels.items()}
-    indexed = _read_index(data, folder, sizes, screen) if options.with_images else {}
-    for split, columns in arrays.items():
-        shapes = (columns["points"], labels[split], np.arange(sizes[split]), columns["hashes"])
-        splits[split] = Shapes(*shapes, *indexed.get(split, ()))
-    stored = describe_storage(splits["test"].points, folder, options, is_published=layout != "hdf5")
+    for split, own in arrays.items():
+        rows = np.arange(sizes[split])
+        splits[split] = Shapes(
+            own["points"], own["label"], own["hashes"], classes, rows, *indexed.get(split, ())
+        )
     return Collection(splits, classes, stored)
 
 
-def find_files(
-    data: ConfigDict, root: Path, layout: shape_sets.Layout, screen: Screen, *, is_published: bool
-) -> dict[str, list[Path]]:
+def read_set(
+    config: ConfigDict, root: Path, screen: Screen
+) -> tuple[Path, list[str], dict[str, dict[str, np.ndarray]], StoredClouds]:
+    """The files' folder, any class names, each split's arrays, and how the test clouds are stored."""
+    is_segmented = config.train.stage == "segment"
+    layout = "shapenetpart" if is_segmented else config.data.dataset
+    files = _find_files(config.data, root, layout, screen)
+    if is_segmented and config.data.train_on_val:
+        files["train"] += files.pop("val", [])
+    folder = files["train"][0].parent
+    arrays = {split: _read_split(config, paths, screen, is_segmented) for split, paths in files.items()}
+    names = shape_sets.class_names(folder, layout, config.data.encoding)
+    return folder, names, arrays, _describe_storage(config, arrays["test"]["points"], folder)
+
+
+def _find_files(data: ConfigDict, root: Path, layout: str, screen: Screen) -> dict[str, list[Path]]:
     """Each split's files. Others are refused, unless they are the further variants of a published set."""
     if data.table:
         raise UserError(f"data.table lists shape files, but {root} has HDF5 files. See data.dataset.")
     is_ignored = scanning.ignoring(data.ignore)
     files = shape_sets.find_files(root, layout, is_ignored)
+    if not files:
+        folders, patterns, _ = shape_sets.LAYOUTS[layout]
+        wanted = " and ".join(" or ".join(patterns[split]) for split in ("train", "test"))
+        raise UserError(f"data.root: expected the files {wanted} in {root / folders[0]}.")
+    for path in files["test"]:
+        if path in files["train"] or path in files.get("val", ()):
+            raise UserError(f"The name of {path} fits the test split and another one. Rename it.")
     folder = files["train"][0].parent
     used = set(itertools.chain.from_iterable(files.values()))
     unused = [x.name for x in files_in(folder, "*.h5", "*.hdf5") if x not in used and not is_ignored(x.name)]
-    if unused and not is_published:
+    if unused and data.dataset == "hdf5":
         history.refuse(f"In {folder}, {abridge(unused)} are in no split. Rename them, or set data.ignore.")
     screen.pass_over("HDF5 files that belong to no split", unused)
     for paths in files.values():
@@ -86,65 +98,52 @@ def find_files(
     return files
 
 
-def read_split(
-    paths: Sequence[Path], options: ReadOptions, screen: Screen, *, with_parts: bool = False
+def _read_split(
+    config: ConfigDict, paths: list[Path], screen: Screen, with_parts: bool
 ) -> dict[str, np.ndarray]:
     """A split's "points" [n, N, C], "label" [n], "hashes" [n, 1] and maybe "parts" [n, N], from the cache."""
 
     def chunks() -> Iterator[dict[str, np.ndarray]]:
-        for chunk in shape_sets.read_chunks(paths, options.channels, with_parts=with_parts):
+        for chunk in shape_sets.read_chunks(paths, config.data.channels, with_parts=with_parts):
             # Sorted, so that a copy with its points in another order is known too.
             chunk["hashes"] = identity.of_rows(np.sort(chunk["points"][..., :3], 1))[:, None]
-            if options.normalize_hdf5:
+            if config.data.normalize_hdf5:
                 chunk["points"] = clouds.normalized(chunk["points"])
             yield chunk
 
     kind = "parts" if with_parts else "hdf5"
-    name = f"{kind}-v2-{options.channels}-{options.normalize_hdf5}"
-    arrays = cached_arrays(options.cache_dir, name, paths, chunks)
-    clouds.check_channels(arrays["points"], paths if arrays["unused_channels"].any() else (), options, screen)
-    return arrays
+    name = f"{kind}-v2-{config.data.channels}-{config.data.normalize_hdf5}"
+    arrays = cached_arrays(config.data.cache_dir, name, paths, chunks)
+    clouds.check_channels(arrays["points"], paths if arrays["unused_channels"].any() else (), config, screen)
+    return arrays | {"label": np.array(arrays["label"])}
 
 
-def describe_storage(
-    test: np.ndarray, folder: Path, options: ReadOptions, *, is_published: bool
-) -> StoredClouds:
-    """What prediction must know of the test clouds [n, N, C].
-
-    Args:
-        is_published: The set is one that upstream scores as it is, whatever its units.
-    """
+def _describe_storage(config: ConfigDict, test: np.ndarray, folder: Path) -> StoredClouds:
+    """What prediction must know of the test clouds [n, N, C]."""
+    data = config.data
     starts = range(0, len(test), _CLOUDS_AT_ONCE)
     in_unit_sphere = all(clouds.in_unit_sphere(test[start : start + _CLOUDS_AT_ONCE]) for start in starts)
+    is_augmented = config.train.stage == "pretrain" or config.augment.in_finetuning
+    # Upstream scores the published sets as they are, whatever their units.
     if (
-        options.is_augmented
-        and options.normalize
-        and not (in_unit_sphere or is_published or options.normalize_hdf5)
+        data.dataset == "hdf5"
+        and is_augmented
+        and data.normalize
+        and not (in_unit_sphere or data.normalize_hdf5)
     ):
         history.refuse(
             f"The clouds of {folder} do not lie in the unit sphere, but augmentation moves the training ones "
             "there.\nSet data.normalize_hdf5 to move them all or, if that is meant, data.normalize=false."
         )
-    return StoredClouds(
-        points=test.shape[1], in_unit_sphere=in_unit_sphere, normalized=options.normalize_hdf5
-    )
+    return StoredClouds(points=test.shape[1], in_unit_sphere=in_unit_sphere, normalized=data.normalize_hdf5)
 
 
-def _check_labels(labels: np.ndarray, class_count: int, where: str) -> None:
+def check_labels(labels: np.ndarray, class_count: int, where: str) -> None:
+    """Refuses a label that names no class."""
     wrong = np.flatnonzero((labels < 0) | (labels >= class_count))
     if len(wrong):
         row = wrong[0]
         raise UserError(f"Shape {row} of {where} has the label {labels[row]}, which names no class.")
-
-
-def _renumbering(names: Sequence[str], known: Sequence[str], folder: Path) -> np.ndarray:
-    """For each of the data's labels, that of the weights' class with the same name."""
-    if list(names) == list(known):  # Even if a name repeats.
-        return np.arange(len(names))
-    unknown = [name for name in names if name not in known]
-    if unknown:
-        raise UserError(f"{folder} has classes that the weights were not trained on: {abridge(unknown)}.")
-    return np.array([known.index(name) for name in names])
 
 
 def _read_index(

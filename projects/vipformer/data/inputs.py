@@ -1,109 +1,21 @@
 """Finds the files to predict on, and treats each as the run's test data was treated."""
 
-import dataclasses
 import logging
 from pathlib import Path
-from typing import Any, NamedTuple, Self
 
 import numpy as np
+import torch
 from ml_collections import ConfigDict
+from torch import Tensor
 
 from core.data.folders import FileList, input_list
 from core.data.packed import origin
 from core.errors import UserError, abridge
 from projects.vipformer.data import clouds
-from projects.vipformer.options import ReadOptions
-from projects.vipformer.shape_files import SHAPE_SUFFIXES, holds_shape
+from projects.vipformer.data.formats import SHAPE_SUFFIXES, holds_shape
 from projects.vipformer.data.spec import ShapeSpec, StoredClouds
 
 _log = logging.getLogger(__name__)
-_FILE_LAYOUTS = ("folder", "shapenet")
-_UNIT_SPHERE_LAYOUTS = ("modelnet40", "shapenetpart")
-
-
-class Input(NamedTuple):
-    """A file, ready for the model.
-
-    Attributes:
-        cloud: float32 [eval.points, C].
-        vertices: float32 [V, 3], all of the file's own points in its order, in the cloud's coordinates.
-            Those that a depth camera did not measure are NaN.
-    """
-
-    cloud: np.ndarray
-    vertices: np.ndarray
-
-
-@dataclasses.dataclass(frozen=True)
-class InputReader:
-    """Reads a shape file as evaluation would have, had the shape been in the test split.
-
-    After a run on shape files, that is what `clouds.read_cloud` does. After a run on HDF5 files, a cloud
-    keeps its units and, if it has as many points as theirs, its order. But if theirs all lay in the unit
-    sphere, a cloud that does not is moved there.
-
-    Attributes:
-        stored: How the HDF5 clouds were stored; None after a run on shape files.
-        units_unknown: Whether `stored` is a guess about a set of the user's own.
-    """
-
-    options: ReadOptions
-    stored: StoredClouds | None
-    units_unknown: bool = False
-
-    @classmethod
-    def from_config(cls, config: ConfigDict, spec: ShapeSpec) -> Self:
-        """For weights without "stored_clouds", such as upstream's, it goes by the layout's name."""
-        options = ReadOptions.from_config(config)
-        if "stored_clouds" in spec:
-            return cls(options, spec["stored_clouds"])
-        layout = config.data.dataset
-        if config.train.stage == "pretrain" and config.data.probe not in ("own", "none"):
-            layout = config.data.probe
-        if layout in _FILE_LAYOUTS:
-            return cls(options, None)
-        assumed = StoredClouds(
-            points=options.stored_points,
-            in_unit_sphere=options.normalize_hdf5 or layout in _UNIT_SPHERE_LAYOUTS,
-            normalized=options.normalize_hdf5,
-        )
-        return cls(options, assumed, units_unknown=layout == "hdf5" and not options.normalize_hdf5)
-
-    def read(self, path: Path) -> Input:
-        """Raises `CorruptFile` if the file holds no usable shape."""
-        parsed = clouds.parse(path, self.options)
-        points = parsed.points
-        vertices = parsed.vertices
-        if parsed.unused_channels:
-            _log.warning("Passed over %d channels of %s.", parsed.unused_channels, origin(path))
-        if self.units_unknown and self.options.normalize and not clouds.in_unit_sphere(points):
-            raise UserError(
-                f"{origin(path)} is not in the unit sphere, and the weights do not say if their clouds "
-                "were. If so, set data.normalize_hdf5. If not, set data.normalize=false."
-            )
-
-        must_normalize = self._must_normalize(points)
-        if self.stored is None or len(points) != self.stored["points"]:
-            points = clouds.subsample(points, self.options)
-        if must_normalize:
-            centroid = points[:, :3].mean(0)
-            radius = np.linalg.norm(points[:, :3] - centroid, axis=1).max()
-            vertices = (vertices - centroid) / max(radius, 1e-12)
-            points = clouds.normalized(points)
-        return Input(clouds.resized(points, self.options.eval_points), vertices.astype(np.float32))
-
-    def export_metadata(self) -> dict[str, Any]:
-        """For whoever feeds an exported graph: how many points it takes, and whether in the unit sphere."""
-        unit_sphere = self.options.normalize if self.stored is None else self.stored["in_unit_sphere"]
-        return {"points": self.options.eval_points, "unit_sphere": unit_sphere}
-
-    def _must_normalize(self, points: np.ndarray) -> bool:
-        if self.stored is None:
-            return self.options.normalize
-        if self.stored["normalized"] or self.options.normalize_hdf5:
-            return True
-        differs_from_test_data = self.stored["in_unit_sphere"] and not clouds.in_unit_sphere(points)
-        return self.options.normalize and differs_from_test_data
 
 
 def shape_inputs(path: Path | None) -> FileList:
@@ -118,3 +30,60 @@ def shape_inputs(path: Path | None) -> FileList:
         notes = [origin(file) for file in files.where(~is_shape)]
         _log.warning("Passed over text files without coordinates: %s.", abridge(notes))
     return files.where(is_shape)
+
+
+def stored_clouds(config: ConfigDict, spec: ShapeSpec) -> StoredClouds | None:
+    """The spec's "stored_clouds". For weights without that, such as upstream's, it goes by the layout."""
+    if "stored_clouds" in spec:
+        return spec["stored_clouds"]
+    layout = _scored_layout(config)
+    if layout in ("folder", "shapenet"):
+        return None
+    normalized = config.data.normalize_hdf5
+    in_unit_sphere = normalized or layout in ("modelnet40", "shapenetpart")
+    return StoredClouds(
+        points=config.data.stored_points, in_unit_sphere=in_unit_sphere, normalized=normalized
+    )
+
+
+def _scored_layout(config: ConfigDict) -> str:
+    is_probed = config.train.stage == "pretrain" and config.data.probe not in ("own", "none")
+    return config.data.probe if is_probed else config.data.dataset
+
+
+def read_input(config: ConfigDict, spec: ShapeSpec, path: Path) -> tuple[Tensor, Tensor]:
+    """Reads a shape file as evaluation would have, had the shape been in the test split.
+
+    After a run on shape files, that is what `clouds.as_stored` does. After a run on HDF5 files, a cloud keeps
+    its units and, if it has as many points as theirs, its order. But if theirs all lay in the unit sphere, a
+    cloud that does not is moved there.
+
+    Returns:
+        The cloud [eval.points, C]; and all of the file's own points [V, 3], in its order and in the cloud's
+        coordinates. Those that a depth camera did not measure are NaN. Both are float32.
+    """
+    points, vertices, unused_channels, _ = clouds.parse(path, config)
+    if unused_channels:
+        _log.warning("Passed over %d channels of %s.", unused_channels, origin(path))
+    stored = stored_clouds(config, spec)
+    if stored is None:
+        must_normalize = config.data.normalize
+    elif stored["normalized"] or config.data.normalize_hdf5:
+        must_normalize = True
+    else:
+        is_outside = config.data.normalize and not clouds.in_unit_sphere(points)
+        if is_outside and "stored_clouds" not in spec and _scored_layout(config) == "hdf5":
+            raise UserError(
+                f"{origin(path)} is not in the unit sphere, and the weights do not say if their clouds "
+                "were. If so, set data.normalize_hdf5. If not, set data.normalize=false."
+            )
+        must_normalize = is_outside and stored["in_unit_sphere"]
+
+    if stored is None or len(points) != stored["points"]:
+        points = clouds.subsample(points, config)
+    if must_normalize:
+        centroid = points[:, :3].mean(0)
+        radius = np.linalg.norm(points[:, :3] - centroid, axis=1).max()
+        vertices = (vertices - centroid) / max(radius, 1e-12)
+        points = clouds.normalized(points)
+    return torch.from_numpy(clouds.resized(points, config.eval.points)), torch.from_numpy(vertices).float()

@@ -22,27 +22,35 @@ class Shapes:
 
     Attributes:
         points, labels: [n, N, C] and [n], for all n shapes that were read together.
-        rows: Which of those belong to this split.
         origins: Of all n shapes too: their files or, from HDF5, hashes [n, 1] of their coordinates.
-        renderings, group_names: Likewise.
         classes: The labels' names, for manifest.csv.
+        rows: Which of the n shapes belong to this split.
+        renderings, group_names: Of all n shapes.
     """
 
     points: np.ndarray
     labels: np.ndarray
-    rows: np.ndarray
     origins: FileList | np.ndarray
+    classes: Sequence[str]
+    rows: np.ndarray
     renderings: Renderings | None = None
     group_names: np.ndarray | None = None
     image_size: tuple[int, int] | None = None
-    classes: Sequence[str] = ()
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def where(self, kept: np.ndarray) -> "Shapes":
-        """Only the rows for which `kept`, a mask [n] over all the shapes, is true."""
-        return dataclasses.replace(self, rows=self.rows[kept[self.rows]])
+        """Only the examples that `kept`, a mask or indices, selects."""
+        return dataclasses.replace(self, rows=self.rows[kept])
+
+    def has_class(self, ignored_labels: Sequence[int]) -> np.ndarray:
+        """A mask of the examples that have a label, and not one of the ignored ones."""
+        return ~np.isin(self.class_labels(), (NO_LABEL, *ignored_labels))
+
+    def has_images(self) -> np.ndarray:
+        """A mask of the examples that have a rendering."""
+        return self.renderings.counts[self.rows] > 0 if self.renderings else np.zeros(len(self), bool)
 
     def names(self) -> list[str]:
         """The `name` of each example."""

@@ -2,7 +2,13 @@
 
 from typing import TypedDict
 
+from ml_collections import ConfigDict
+
 from core.data import Spec
+from core.data.folders import numbered
+from third_party import shape_sets
+
+SHAPENET_SHAPES = 43_783
 
 
 class StoredClouds(TypedDict):
@@ -35,3 +41,17 @@ class ShapeSpec(Spec, total=False):
     probe_classes: list[str]
     parts: list[list[int]]
     taps: list[int]
+
+
+def default_spec(config: ConfigDict) -> ShapeSpec:
+    """The spec without reading any data: a published set's sizes, or else ModelNet40's or ShapeNetPart's."""
+    sizes = shape_sets.PUBLISHED_SIZES
+    if config.train.stage == "segment":
+        examples, _, _ = sizes["shapenetpart"][0]
+        return ShapeSpec(
+            examples=examples, classes=list(shape_sets.PART_COUNTS), parts=shape_sets.shapenet_parts()
+        )
+    examples, _, classes = sizes.get(config.data.dataset, sizes["modelnet40"])[0]
+    if config.data.dataset == "shapenet":
+        examples = SHAPENET_SHAPES
+    return ShapeSpec(examples=examples, classes=numbered(classes), images=True)

@@ -12,7 +12,7 @@ from core.datasets.lookup import FileIndex
 from core.datasets.scanning import Scan
 from core.datasets.tables import lines
 from core.errors import UserError, abridge
-from projects.vipformer.shape_files import SHAPE_SUFFIXES, without_suffix
+from projects.vipformer.data.formats import SHAPE_SUFFIXES, without_suffix
 
 _NAME = re.compile(r"(?P<set>.*?)[_-]?(?P<split>train|val|test)\.txt", re.IGNORECASE)
 

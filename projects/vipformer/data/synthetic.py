@@ -1,6 +1,5 @@
-"""Synthetic furniture made of boxes, written as ShapeNetRender (PLY and PNG) and ModelNet40 (HDF5) are."""
+"""Synthetic furniture made of boxes, written as ShapeNetRender, ModelNet40 and ShapeNetPart are."""
 
-import functools
 import math
 from pathlib import Path
 
@@ -26,6 +25,8 @@ _BOXES = {
     "lamp": [(0, 0.6, 0, 0.4, 0.3, 0.4), (0, -0.2, 0, 0.05, 0.7, 0.05), (0, -0.9, 0, 0.3, 0.05, 0.3)],
 }
 CLASSES = list(_BOXES)
+_PART_OF_BOX = [(0, 1, 1, 1, 1), (2, 3, 4, 4, 4, 4), (5, 6, 7), (8, 8, 8, 9), (10, 11, 11), (12, 13, 14)]
+"""For each class, the part label of each of its boxes. Four legs are one part."""
 
 _ABOUT_Y = [0, 2]
 _ABOUT_X = [1, 2]
@@ -35,17 +36,30 @@ _RENDERING_SIDE = 32
 _CAMERA_TILT = 0.4
 
 
-def folder(shapes: int, points: int, cache_dir: str) -> Path:
-    """A data root with so many rendered shapes, and half as many in each labelled split."""
-    write = functools.partial(_write, shapes=shapes, points=points)
-    return cached_folder(cache_dir, f"synthetic-shapes-v1-{shapes}-{points}", write)
+def folder(shapes: int, points: int, cache_dir: str, *, with_parts: bool = False) -> Path:
+    """A data root with so many rendered shapes, and half as many in each labelled split.
+
+    `with_parts`, it has so many training shapes with part labels instead, and half as many to test on.
+    """
+
+    def write(root: Path) -> None:
+        if with_parts:
+            _write_hdf5(root, {"train": shapes, "test": shapes // 2}, points, with_parts)
+            return
+        for number in range(shapes):
+            _write_rendered_shape(root, number, points)
+        sizes = {"train": shapes // 2, "test": shapes // 2}
+        _write_hdf5(root / "modelnet40_ply_hdf5_2048", sizes, points, with_parts)
+
+    kind = "parts" if with_parts else "shapes"
+    return cached_folder(cache_dir, f"synthetic-{kind}-v1-{shapes}-{points}", write)
 
 
 def sample_shape(key: Tensor, label: int, count: int) -> tuple[Tensor, Tensor]:
     """A shape of one of the `CLASSES`, with random proportions, facing any way, in the unit sphere.
 
     Returns:
-        Points [count, 3] on its surface, and the index [count] of the box that each is on.
+        Points [count, 3] on its surface, and the part label [count] of each.
     """
     boxes = torch.tensor(_BOXES[CLASSES[label]])
     centres = boxes[:, :3]
@@ -63,7 +77,7 @@ def sample_shape(key: Tensor, label: int, count: int) -> tuple[Tensor, Tensor]:
     stretch = rng.uniform(rng.fold(key, "stretch"), (3,), 0.5, 1.5)
     points = (centres[box] + half_sizes[box] * on_face) * stretch
     facing = rng.uniform(rng.fold(key, "facing"), (), 0, 2 * math.pi)
-    return to_unit_sphere(_rotate(points, facing, _ABOUT_Y)), box
+    return to_unit_sphere(_rotate(points, facing, _ABOUT_Y)), torch.tensor(_PART_OF_BOX[label])[box]
 
 
 def _rotate(points: Tensor, angle: Tensor, plane: list[int]) -> Tensor:
@@ -88,12 +102,6 @@ def _render(points: Tensor, angle: Tensor, side: int) -> np.ndarray:
     return torch.stack([grey, grey, grey, alpha], 1).view(side, side, 4).byte().numpy()
 
 
-def _write(root: Path, shapes: int, points: int) -> None:
-    for number in range(shapes):
-        _write_rendered_shape(root, number, points)
-    _write_labelled_splits(root / "modelnet40_ply_hdf5_2048", shapes // 2, points)
-
-
 def _write_rendered_shape(root: Path, number: int, count: int) -> None:
     import trimesh
     from PIL import Image
@@ -112,17 +120,16 @@ def _write_rendered_shape(root: Path, number: int, count: int) -> None:
         Image.fromarray(_render(points, angle, _RENDERING_SIDE)).save(views / f"{view:02d}.png")
 
 
-def _write_labelled_splits(folder: Path, shapes: int, count: int) -> None:
+def _write_hdf5(folder: Path, sizes: dict[str, int], count: int, with_parts: bool) -> None:
     import h5py
 
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     (folder / "shape_names.txt").write_text("\n".join(CLASSES))
-    labels = np.arange(shapes) % len(CLASSES)
-    for split in ("train", "test"):
-        clouds = []
-        for number, label in enumerate(labels.tolist()):
-            points, _ = sample_shape(rng.key(0, split, number), label, count)
-            clouds.append(points)
+    for split, size in sizes.items():
+        purpose = ("parts", split) if with_parts else (split,)
+        shapes = [sample_shape(rng.key(0, *purpose, x), x % len(CLASSES), count) for x in range(size)]
         with h5py.File(folder / f"ply_data_{split}0.h5", "w") as file:
-            file["data"] = torch.stack(clouds).numpy()
-            file["label"] = labels[:, None].astype(np.uint8)
+            file["data"] = torch.stack([points for points, _ in shapes]).numpy()
+            file["label"] = (np.arange(size)[:, None] % len(CLASSES)).astype(np.uint8)
+            if with_parts:
+                file["pid"] = torch.stack([parts for _, parts in shapes]).byte().numpy()

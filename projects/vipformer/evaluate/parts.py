@@ -14,6 +14,7 @@ from core.data import Batch, Data
 from core.inference import Runner
 from core.reporting import Html, Tile, dots, gallery, table, titled
 from core.task import Evaluation
+from projects.vipformer.data.spec import ShapeSpec
 from projects.vipformer.model.segmenter import Segmenter
 
 _SHOWN_SHAPES = 8
@@ -51,17 +52,13 @@ def shape_ious(predicted: Tensor, true: Tensor, allowed: Tensor) -> Tensor:
     return 100 * torch.where(allowed, ious, 0).sum(1) / allowed.sum(1)
 
 
-def evaluate(
-    runner: Runner, data: Data, split: str, *, classes: Sequence[str], mask: Tensor, points: int
-) -> Evaluation:
+def evaluate(spec: ShapeSpec, points: int, runner: Runner, data: Data, split: str) -> Evaluation:
     """The mean IoU over shapes, "instance_miou", and over categories, "category_miou"; and point "accuracy".
 
-    Args:
-        classes, mask: The categories' names, and their `part_mask`.
-        points: How many of each cloud's first points are scored.
+    Only the first `points` of each cloud are scored.
     """
     source = data.splits[split]
-    mask = mask.to(runner.device)
+    mask = part_mask(spec["parts"]).to(runner.device)
 
     def predict(model: Segmenter, batch: Batch) -> Tensor:
         return choose_parts(model(batch["points"][:, :points], batch["label"]), mask[batch["label"]])
@@ -78,7 +75,7 @@ def evaluate(
     scored = runner.collect(score, source)
     ious = scored["iou"]
     labels = scored["label"]
-    by_category = [(classes[x], float(ious[labels == x].mean())) for x in labels.unique().tolist()]
+    by_category = [(spec["classes"][x], float(ious[labels == x].mean())) for x in labels.unique().tolist()]
 
     def figures() -> list[Html]:
         worst = ious.argsort()[:_SHOWN_SHAPES]
@@ -101,9 +98,3 @@ def evaluate(
         "count": len(source),
     }
     return Evaluation(metrics, figures={"parts": figures})
-
-
-def show(classes: Sequence[str], batch: Batch) -> list[Tile]:
-    """Each cloud of a batch in its parts' colours, with its category's name."""
-    examples = zip(batch["points"], batch["parts"], batch["label"], strict=True)
-    return [Tile(dots(points[:, :3], labels=parts), classes[label]) for points, parts, label in examples]

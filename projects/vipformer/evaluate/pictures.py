@@ -31,9 +31,11 @@ def _image_pixels(image: Tensor) -> np.ndarray:
 
 
 def show_labelled(classes: Sequence[str], batch: Batch) -> list[Tile]:
-    """Each cloud of a batch, with its class's name."""
-    examples = zip(batch["points"], batch["label"], strict=True)
-    return [Tile(dots(points[:, :3]), classes[label]) for points, label in examples]
+    """Each cloud of a batch with its class's name, and in the colours of its parts if it has any."""
+    examples = zip(
+        batch["points"], batch.get("parts", [None] * len(batch["label"])), batch["label"], strict=True
+    )
+    return [Tile(dots(points[:, :3], labels=parts), classes[label]) for points, parts, label in examples]
 
 
 def show_pairs(batch: Batch) -> list[Tile]:

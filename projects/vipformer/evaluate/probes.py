@@ -1,6 +1,5 @@
 """Scores a frozen encoder, in percent: by a linear SVM, few-shot episodes, and retrieval of renderings."""
 
-import functools
 import itertools
 import logging
 from collections.abc import Sequence
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
+from ml_collections import ConfigDict
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -16,9 +16,8 @@ from core.data import Batch, Data, Source, augment
 from core.errors import UserError
 from core.inference import Runner
 from core.task import Evaluation
-from projects.vipformer.evaluate import pictures
-from projects.vipformer.options import PROBE_METRICS, ProbeOptions
 from projects.vipformer.data.spec import ShapeSpec
+from projects.vipformer.evaluate import pictures
 
 _log = logging.getLogger(__name__)
 _FEW_SHOT_C = 1.0
@@ -40,8 +39,8 @@ class Labelled(NamedTuple):
         )
 
 
-def svm_scores(train: Labelled, test: Labelled, c: float, *, balanced: bool = False) -> dict[str, float]:
-    """Fits scikit-learn's one-versus-one linear SVC on `train`, and gives the `PROBE_METRICS` of `test`.
+def svm_scores(train: Labelled, test: Labelled, c: float, balanced: bool = False) -> dict[str, float]:
+    """Fits scikit-learn's one-versus-one linear SVC on `train`, and gives the scores of `test`.
 
     Args:
         c: The SVM's C, the inverse of its regularisation strength.
@@ -64,39 +63,20 @@ def svm_scores(train: Labelled, test: Labelled, c: float, *, balanced: bool = Fa
     return {name: 100 * float(fraction) for name, fraction in fractions.items()}
 
 
-def svm_accuracy(train: Labelled, test: Labelled, c: float) -> float:
-    """The "top1" of `svm_scores`."""
-    return svm_scores(train, test, c)["top1"]
+def probe(config: ConfigDict, splits: dict[str, Labelled], choices: Sequence[float]) -> dict[str, float]:
+    """The linear probe's `svm_scores`, and the chosen C as "svm_c".
 
-
-def probe(
-    train: Labelled,
-    val: Labelled | None,
-    test: Labelled | None,
-    choices: Sequence[float],
-    *,
-    reported: Sequence[str] = ("top1",),
-    best: str = "top1",
-    balanced: bool = False,
-) -> dict[str, float]:
-    """The linear probe. It scores `test`, after fitting on `train` and `val`; or without `test`, `val`.
-
-    Args:
-        choices: The values of C. It takes the first that scores best on `val` or, without that, the first.
-        reported: Which of the `PROBE_METRICS` to return.
-        best: The one that chooses C.
-        balanced: Weighs each class by the inverse of its size.
-
-    Returns:
-        The `reported` metrics, and the chosen C as "svm_c".
+    It scores "test" after fitting on "probe" and any "val". Without "test", it scores "val". Of the `choices`
+    of C, it takes the first that scores best on "val" by `eval.best` or, without "val", the first.
     """
-    fit_and_score = functools.partial(svm_scores, balanced=balanced)
+    train, val, test = splits["probe"], splits.get("val"), splits.get("test")
+    balanced = config.train.balance == "weights"
     c = choices[0]
     if val is not None and (test is None or len(choices) > 1):
-        by_choice = {choice: fit_and_score(train, val, choice) for choice in choices}
-        c = max(choices, key=lambda choice: by_choice[choice][best])
-    scores = by_choice[c] if test is None else fit_and_score(train.join(val), test, c)
-    return {name: scores[name] for name in reported} | {"svm_c": float(c)}
+        by_choice = {choice: svm_scores(train, val, choice, balanced) for choice in choices}
+        c = max(choices, key=lambda choice: by_choice[choice][config.eval.best or "top1"])
+    scores = by_choice[c] if test is None else svm_scores(train.join(val), test, c, balanced)
+    return scores | {"svm_c": float(c)}
 
 
 def few_shot(pool: Labelled, ways: int, shots: int, queries: int, episodes: int) -> list[float]:
@@ -114,18 +94,13 @@ def few_shot(pool: Labelled, ways: int, shots: int, queries: int, episodes: int)
         chosen = classes[rng.permutation(key, len(classes))[:ways].numpy()]
         shuffled = rng.permutation(rng.fold(key, "shapes"), len(pool.labels)).numpy()
         rows = np.stack([shuffled[pool.labels[shuffled] == label][: shots + queries] for label in chosen])
-        accuracies.append(_episode_accuracy(pool, rows[:, :shots].ravel(), rows[:, shots:].ravel()))
+        support, query = rows[:, :shots].ravel(), rows[:, shots:].ravel()
+        # Both sets are standardised with the statistics of the support set.
+        mean, deviation = pool.features[support].mean(0), pool.features[support].std(0)
+        scale = np.where(deviation > 0, deviation, 1)
+        train, test = (Labelled((pool.features[x] - mean) / scale, pool.labels[x]) for x in (support, query))
+        accuracies.append(svm_scores(train, test, _FEW_SHOT_C)["top1"])
     return accuracies
-
-
-def _episode_accuracy(pool: Labelled, support_rows: np.ndarray, query_rows: np.ndarray) -> float:
-    """Both sets are standardised with the statistics of the support set."""
-    mean = pool.features[support_rows].mean(0)
-    deviation = pool.features[support_rows].std(0)
-    deviation = np.where(deviation > 0, deviation, 1)
-    support = Labelled((pool.features[support_rows] - mean) / deviation, pool.labels[support_rows])
-    query = Labelled((pool.features[query_rows] - mean) / deviation, pool.labels[query_rows])
-    return svm_accuracy(support, query, _FEW_SHOT_C)
 
 
 def retrieval(clouds: Tensor, images: Tensor) -> dict[str, float]:
@@ -143,38 +118,31 @@ def retrieval(clouds: Tensor, images: Tensor) -> dict[str, float]:
     return {"retrieval_top1": top1, "retrieval_top10": top10, "count": len(clouds)}
 
 
-def evaluate(options: ProbeOptions, runner: Runner, data: Data, split: str) -> Evaluation:
+def evaluate(config: ConfigDict, runner: Runner, data: Data, split: str) -> Evaluation:
     """Retrieval on "test_pairs", the probe on "val", and on "test" the probe and the few-shot episodes."""
     if split == "test_pairs":
-        return _retrieve_split(runner, data.splits[split], options.points)
-    probed = probe_split(options, runner, data, split)
+        return _retrieve_split(runner, data.splits[split], config.eval.points)
+    probed = probe_split(config, runner, data, split)
     scores = dict(probed.metrics) | {"count": len(data.splits[split])}
-    if split == "test" and options.episodes:
-        scores |= _few_shot_scores(options, runner, data)
+    if split == "test" and config.eval.episodes:
+        scores |= _few_shot_scores(config, runner, data)
     return Evaluation(scores, figures=probed.figures)
 
 
-def probe_split(options: ProbeOptions, runner: Runner, data: Data, split: str) -> Evaluation:
+def probe_split(config: ConfigDict, runner: Runner, data: Data, split: str) -> Evaluation:
     """The probe on "val" or "test". All processes extract features, and rank 0 alone fits the SVM."""
     features = {
-        name: _features(runner, source, options.points)
+        name: _features(runner, source, config.eval.points)
         for name, source in data.splits.items()
         if name in ("probe", "val", split)
     }
-    fit = functools.partial(
-        probe,
-        features["probe"],
-        features.get("val"),
-        features.get("test"),
-        options.svm_c[:1] if "fold" in data.spec else options.svm_c,  # A fold must choose nothing.
-        reported=PROBE_METRICS,
-        best=options.best,
-        balanced=options.balanced,
-    )
+    choices = (
+        config.eval.svm_c[:1] if "fold" in data.spec else config.eval.svm_c
+    )  # A fold must choose nothing.
     scored = features[split]
     classes = cast(ShapeSpec, data.spec)["probe_classes"]
     figures = {"map": lambda: [pictures.embedding_map(split, scored.features, scored.labels, classes)]}
-    return Evaluation(distributed.from_main(fit), figures=figures)
+    return Evaluation(distributed.from_main(lambda: probe(config, features, choices)), figures=figures)
 
 
 def _features(runner: Runner, source: Source, points: int) -> Labelled:
@@ -189,22 +157,22 @@ def _features(runner: Runner, source: Source, points: int) -> Labelled:
     return Labelled(collected["features"].numpy(), collected["labels"].numpy())
 
 
-def _few_shot_scores(options: ProbeOptions, runner: Runner, data: Data) -> dict[str, float]:
+def _few_shot_scores(config: ConfigDict, runner: Runner, data: Data) -> dict[str, float]:
     """As upstream does, it draws the episodes from the labelled training shapes."""
-    pool = _features(runner, data.splits["probe"], options.few_shot_points)
+    pool = _features(runner, data.splits["probe"], config.eval.few_shot_points)
     if "val" in data.splits:
-        pool = pool.join(_features(runner, data.splits["val"], options.few_shot_points))
+        pool = pool.join(_features(runner, data.splits["val"], config.eval.few_shot_points))
 
     def score() -> dict[str, float]:
         scores = {}
-        for ways, shots in itertools.product(options.ways, options.shots):
+        for ways, shots in itertools.product(config.eval.ways, config.eval.shots):
             name = f"{ways}way_{shots}shot"
-            accuracies = few_shot(pool, ways, shots, options.queries, options.episodes)
+            accuracies = few_shot(pool, ways, shots, config.eval.queries, config.eval.episodes)
             if accuracies:
                 scores[name] = float(np.mean(accuracies))
                 scores[f"{name}_std"] = float(np.std(accuracies))
             else:
-                needed = shots + options.queries
+                needed = shots + config.eval.queries
                 _log.warning("No %s score: fewer than %d classes have %d shapes.", name, ways, needed)
         return scores
 

@@ -2,18 +2,19 @@
 
 An encoder gives the feature h [B, 2D], which probes and classifiers use. Its `projection` maps h to the
 z [B, D] that the contrastive losses compare. A cloud has N points of C channels, and G patches of K points.
+`options` is the config's `model` section.
 """
 
 import itertools
-from typing import NamedTuple, cast
+from typing import cast
 
 import torch
 from einops import rearrange
+from ml_collections import ConfigDict
 from torch import Tensor, nn
 
 from core.nn import Block, in_slices
 from projects.vipformer.model import geometry
-from projects.vipformer.options import Architecture
 from projects.vipformer.model.trunk import Trunk
 
 _POSITION_WIDTH = 128
@@ -26,6 +27,11 @@ def head(*widths: int, bias: bool) -> nn.Sequential:
     for inputs, outputs in itertools.pairwise(widths):
         layers += [nn.BatchNorm1d(inputs), nn.ReLU(), nn.Linear(inputs, outputs, bias=bias)]
     return nn.Sequential(*layers)
+
+
+def _pooled(tokens: Tensor) -> Tensor:
+    """The feature [B, 2D]: the maximum and the mean of the last layer's tokens [B, G, D], side by side."""
+    return torch.cat([tokens.amax(1), tokens.mean(1)], 1)
 
 
 class _PatchEmbedding(Block):
@@ -74,16 +80,6 @@ class _PatchEmbedding(Block):
         return point_term.add_(patch_term[:, None])
 
 
-class _Embedded(NamedTuple):
-    """The patches' centres [B, G, 3], and the arguments of `Trunk.forward`."""
-
-    centres: Tensor
-    tokens: Tensor
-    positions: Tensor
-    context: Tensor
-    lift: Tensor
-
-
 class PointEncoder(nn.Module):
     """Encodes clouds. Each patch becomes a token, which attends to every point and then to the other tokens.
 
@@ -92,7 +88,7 @@ class PointEncoder(nn.Module):
         channels: C, the values of each point, starting with x, y and z.
     """
 
-    def __init__(self, options: Architecture, projected: bool = True, channels: int = 3) -> None:
+    def __init__(self, options: ConfigDict, projected: bool = True, channels: int = 3) -> None:
         super().__init__()
         width = options.width
         self.groups = options.groups
@@ -114,28 +110,26 @@ class PointEncoder(nn.Module):
 
     def forward(self, points: Tensor, start: Tensor | None = None) -> Tensor:
         """Features [B, 2D] of clouds [B, N, C]. Farthest point sampling begins at `start` [B], or at 0."""
-        x = self._embed(points, start)
-        return self.trunk(x.tokens, x.positions, x.context, x.lift)
+        _, states = self.hidden_states(points, start, None)
+        return _pooled(states[-1])
 
-    def hidden_states(self, points: Tensor, start: Tensor | None, depth: int) -> tuple[Tensor, list[Tensor]]:
-        """The patches' centres [B, G, 3], and `Trunk.hidden_states` down to `depth`."""
-        x = self._embed(points, start)
-        return x.centres, self.trunk.hidden_states(x.tokens, x.positions, x.context, x.lift, depth)
-
-    def _embed(self, points: Tensor, start: Tensor | None) -> _Embedded:
+    def hidden_states(
+        self, points: Tensor, start: Tensor | None, depth: int | None
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The patches' centres [B, G, 3], and the `Trunk`'s tokens after each layer, down to any `depth`."""
         centres, patches = geometry.group(points, self.groups, self.group_size, self.centring, start)
         # The context's last layer is left to the trunk, which never forms its outputs.
         linear, norm, relu, _ = self.context
         last = cast(nn.Linear, self.context[-1])
         context = relu(norm(linear(points)))
         lift = torch.column_stack([last.weight, last.bias])
-        return _Embedded(centres, self.patches(patches), self.positions(centres), context, lift)
+        return centres, self.trunk(self.patches(patches), self.positions(centres), context, lift, depth)
 
 
 class ImageEncoder(nn.Module):
     """Encodes images of one `size`, (height, width). Its patch tokens are also their own context."""
 
-    def __init__(self, options: Architecture, size: tuple[int, int]) -> None:
+    def __init__(self, options: ConfigDict, size: tuple[int, int]) -> None:
         super().__init__()
         width = options.width
         self.side = options.image_patch
@@ -149,13 +143,13 @@ class ImageEncoder(nn.Module):
         """Features [B, 2D] of normalised images [B, 3, H, W]."""
         patches = rearrange(images, "b c (y p) (x q) -> b (y x) (p q c)", p=self.side, q=self.side)
         tokens = self.patches(patches)
-        return self.trunk(tokens, self.positions, tokens)
+        return _pooled(self.trunk(tokens, self.positions, tokens, lift=None, depth=None)[-1])
 
 
 class Pretrainer(nn.Module):
     """The `point` encoder and, given an image size, the `image` encoder."""
 
-    def __init__(self, options: Architecture, image_size: tuple[int, int] | None, channels: int = 3) -> None:
+    def __init__(self, options: ConfigDict, image_size: tuple[int, int] | None, channels: int = 3) -> None:
         super().__init__()
         self.point = PointEncoder(options, channels=channels)
         if image_size:
@@ -165,7 +159,7 @@ class Pretrainer(nn.Module):
 class Classifier(nn.Module):
     """The `point` encoder, and a `classifier` from its feature to logits [B, classes]."""
 
-    def __init__(self, options: Architecture, classes: int, channels: int = 3) -> None:
+    def __init__(self, options: ConfigDict, classes: int, channels: int = 3) -> None:
         super().__init__()
         self.point = PointEncoder(options, projected=False, channels=channels)
         self.classifier = head(2 * options.width, options.width, options.width // 2, classes, bias=True)

@@ -6,8 +6,6 @@ from torch import Tensor
 from core.losses import full_precision
 from core.nn import no_autocast
 
-CENTRINGS = ("all", "first3")
-
 
 def take(points: Tensor, indices: Tensor) -> Tensor:
     """Gathers from each cloud of `points` [B, N, C] its points at `indices` [B, ...], as [B, ..., C]."""

@@ -3,27 +3,17 @@
 A cloud has N points and G patches. Logits are computed at Q query points, for the P parts of all categories.
 """
 
-import math
-
 import torch
+from ml_collections import ConfigDict
 from torch import Tensor, nn
 
 from core.losses import full_precision
 from core.nn import Dropout, no_autocast
+from projects.vipformer.configs import tapped_layers
 from projects.vipformer.model.encoders import PointEncoder
-from projects.vipformer.options import Architecture
 
 _NEIGHBOURS = 3
 _CATEGORY_WIDTH = 64
-_DEFAULT_TAPS = 3
-
-
-def tapped_layers(options: Architecture) -> tuple[int, ...]:
-    """The self-attention layers that the head reads, from 1: the `taps`, or three that are evenly spaced."""
-    if options.taps:
-        return tuple(options.taps)
-    spaced = {math.ceil(options.layers * tap / _DEFAULT_TAPS) for tap in range(1, _DEFAULT_TAPS + 1)}
-    return tuple(sorted(spaced))
 
 
 def interpolation_weights(queries: Tensor, centres: Tensor) -> Tensor:
@@ -56,7 +46,7 @@ class PartHead(nn.Module):
         logits = MLP([local; max F; mean F; the category's embedding])
     """
 
-    def __init__(self, options: Architecture, categories: int, parts: int) -> None:
+    def __init__(self, options: ConfigDict, categories: int, parts: int) -> None:
         super().__init__()
         token_width = len(tapped_layers(options)) * options.width
         hidden = options.mlp_ratio * options.width
@@ -112,7 +102,7 @@ class PartHead(nn.Module):
 class Segmenter(nn.Module):
     """The `point` encoder, and the `parts` head."""
 
-    def __init__(self, options: Architecture, categories: int, parts: int, channels: int = 3) -> None:
+    def __init__(self, options: ConfigDict, categories: int, parts: int, channels: int = 3) -> None:
         super().__init__()
         self.point = PointEncoder(options, projected=False, channels=channels)
         self.parts = PartHead(options, categories, parts)

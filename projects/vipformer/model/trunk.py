@@ -1,17 +1,18 @@
 """The transformer that both encoders use: a cross-attention layer, and then self-attention layers.
 
 B is the batch, G the tokens, N the context's length, D the width, and K the width of a low-rank context.
+`options` is the config's `model` section.
 """
 
 import functools
 
 import torch
 from einops import rearrange
+from ml_collections import ConfigDict
 from torch import Tensor, nn
 
 from core.losses import full_precision
 from core.nn import Block, Dropout, Mlp, SelfAttention, TransformerBlock, attend, no_autocast
-from projects.vipformer.options import Architecture
 
 
 class _CrossAttention(nn.Module):
@@ -74,7 +75,7 @@ def _factored_layer_norm(norm: nn.LayerNorm, inputs: Tensor, lift: Tensor) -> tu
 class _CrossLayer(Block):
     """x += attention(norm1(x), context_norm(context)); x += mlp(norm2(x))."""
 
-    def __init__(self, options: Architecture) -> None:
+    def __init__(self, options: ConfigDict) -> None:
         super().__init__()
         width = options.width
         self.norm1 = nn.LayerNorm(width)
@@ -102,7 +103,7 @@ class Trunk(nn.Module):
     layers, with the same weights each time.
     """
 
-    def __init__(self, options: Architecture) -> None:
+    def __init__(self, options: ConfigDict) -> None:
         super().__init__()
         self.cross = _CrossLayer(options)
         self.layers = nn.ModuleList(
@@ -123,9 +124,9 @@ class Trunk(nn.Module):
             self.later_cross = _CrossLayer(options)
 
     def forward(
-        self, tokens: Tensor, positions: Tensor, context: Tensor, lift: Tensor | None = None
-    ) -> Tensor:
-        """The maximum and the mean of the last layer's tokens, side by side as [B, 2D].
+        self, tokens: Tensor, positions: Tensor, context: Tensor, lift: Tensor | None, depth: int | None
+    ) -> list[Tensor]:
+        """The tokens [B, G, D] after the cross layer, and after each other layer, or the first `depth`.
 
         Args:
             tokens, positions: [B, G, D].
@@ -133,16 +134,9 @@ class Trunk(nn.Module):
             lift: That layer's weight, with its bias as the last column. For a long context, leaving the layer
                 to the attention saves time and memory.
         """
-        x = self.hidden_states(tokens, positions, context, lift, len(self.layers))[-1]
-        return torch.cat([x.amax(1), x.mean(1)], 1)
-
-    def hidden_states(
-        self, tokens: Tensor, positions: Tensor, context: Tensor, lift: Tensor | None, depth: int
-    ) -> list[Tensor]:
-        """The tokens [B, G, D] after the cross layer, and after each of the first `depth` other layers."""
         x = self.cross(tokens + positions, context, lift)
         states = [x]
-        for index in range(depth):
+        for index in range(depth or len(self.layers)):
             if index < self._later_crosses:
                 x = self.later_cross(x + positions, context, lift)
             x = self.layers[index](x + positions)

@@ -11,9 +11,9 @@ from hypothesis.extra.numpy import arrays
 
 from core.errors import CorruptFile
 from projects.vipformer import configs
-from projects.vipformer.data.clouds import read_cloud
-from projects.vipformer.shape_files import read_shape
+from projects.vipformer.data.formats import read_shape
 from tests.projects.vipformer import writers
+from tests.projects.vipformer.reading import read_cloud
 from tests.projects.vipformer.writers import CLOUD_FORMATS, write_file
 
 RAW = configs.defaults(data={"normalize": False})

@@ -16,8 +16,8 @@ from core.config import extended
 from core.errors import UserError
 from core.testing import assert_identical
 from projects.vipformer import data
-from projects.vipformer.data import synthetic
 from projects.vipformer.configs import smoke, smoke_finetune
+from projects.vipformer.data import synthetic
 from projects.vipformer.main import PROJECT
 from tests.helpers import read_json
 from tests.projects.vipformer.writers import (
@@ -101,7 +101,7 @@ def test_a_generated_set_reads_back_the_same(tmp_path_factory, layout, train, te
     ("layout", "flags"),
     [
         ("splits first", ()),
-        ("lists", ("--config.data.normalize=false",)),
+        pytest.param("lists", ("--config.data.normalize=false",), marks=pytest.mark.thorough),
         ("hdf5", ()),
         ("hdf5", ("--config.data.normalize_hdf5",)),
     ],
@@ -198,7 +198,12 @@ def write_unsplit(root, count=24, seed=0):
 
 
 @pytest.mark.parametrize(
-    ("config", "dataset"), [("smoke_finetune", "folder"), ("smoke", "folder"), ("smoke", "shapenet")]
+    ("config", "dataset"),
+    [
+        ("smoke_finetune", "folder"),
+        ("smoke", "folder"),
+        pytest.param("smoke", "shapenet", marks=pytest.mark.thorough),
+    ],
 )
 def test_an_unedited_manifest_trains_to_the_same_bits(cli, tmp_path, config, dataset):
     if dataset == "folder":
@@ -311,7 +316,7 @@ def test_the_readmes_script_keeps_the_millimetres_of_laser_scans(tmp_path, monke
     with pytest.raises(UserError, match=r"(?s)ball/0\.las.*Other layouts"):
         load("scans")
 
-    readme = Path(data.__file__).with_name("README.md").read_text()
+    readme = (Path(data.__file__).parents[1] / "README.md").read_text()
     exec(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1], {})
     found = load("clouds")
     centred = (millimetres - millimetres.mean(1, keepdims=True))[..., [0, 2, 1]] * (1, 1, -1)

@@ -11,12 +11,13 @@ from core.state import replace
 from core.testing import assert_identical
 from core.train import init_state, make_train_step
 from projects.vipformer import configs, data, task
-from projects.vipformer.data import augment
-from projects.vipformer.evaluate import probes
-from projects.vipformer.data.clouds import read_cloud
 from projects.vipformer.configs import psb_small, smoke
+from projects.vipformer.data import augment
+from projects.vipformer.data.formats import SHAPE_SUFFIXES
+from projects.vipformer.evaluate import probes
 from projects.vipformer.evaluate.probes import Labelled
-from projects.vipformer.shape_files import SHAPE_SUFFIXES
+from tests.helpers import quick_first
+from tests.projects.vipformer.reading import read_cloud
 from third_party import shape_sets
 
 RAW = configs.defaults(data={"normalize": False})
@@ -105,14 +106,14 @@ def test_the_princeton_shapes_have_the_documented_split(real_data):
 def test_a_view_is_a_turn_about_y_at_a_scale_in_range():
     points = rng.normal(rng.key(0), (64, 50, 3))
     keys = rng.key(1, torch.arange(64))
-    options = configs.defaults(augment={"shift": 0.0, "noise": 0.0, "thinning": 0.0}).augment
-    viewed = augment.view(points, keys, 50, options)
+    config = configs.defaults(augment={"shift": 0.0, "noise": 0.0, "thinning": 0.0})
+    viewed = augment.view(points, keys, 50, config)
     unit = augment.to_unit_sphere(points)
     scales = viewed.norm(dim=2).amax(1)[:, None]
     assert 0.5 <= scales.min() < 0.7 and 1.8 < scales.max() <= 2
     torch.testing.assert_close(viewed[:, :, 1], scales * unit[:, :, 1])
     torch.testing.assert_close(viewed.norm(dim=2), scales * unit.norm(dim=2))
-    thinned = augment.view(points, keys, 50, configs.defaults().augment)
+    thinned = augment.view(points, keys, 50, configs.defaults())
     assert (thinned[:, 1:] == thinned[:, :1]).all(2).float().mean() == pytest.approx(0.875 / 2, abs=0.08)
 
 
@@ -121,8 +122,9 @@ def test_c_is_chosen_on_validation_data_whatever_the_test_says():
     train = Labelled(np.array([[0.0], [0.1], [0.2], [0.3], [1.0]]), np.array([0, 0, 0, 0, 1]))
     val = Labelled(np.array([[1.0]]), np.array([1]))
     test = Labelled(np.array([[1.0]]), np.array([0]))
-    assert probes.probe(train, val, None, (1e-4, 100)) == {"top1": 100, "svm_c": 100}
-    assert probes.probe(train, val, test, (1e-4, 100)) == {"top1": 0, "svm_c": 100}
+    on_val = probes.probe(configs.defaults(), {"probe": train, "val": val}, (1e-4, 100))
+    on_test = probes.probe(configs.defaults(), {"probe": train, "val": val, "test": test}, (1e-4, 100))
+    assert (on_val["top1"], on_val["svm_c"], on_test["top1"], on_test["svm_c"]) == (100, 100, 0, 100)
 
 
 def test_few_shot_queries_are_not_in_the_support_set():
@@ -141,7 +143,7 @@ def test_retrieval_by_hand():
     assert probes.retrieval(clouds, images) == {"retrieval_top1": 70, "retrieval_top10": 95, "count": 20}
 
 
-@pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("precision", quick_first("bfloat16", "float32", "float16"))
 def test_dropout_in_any_precision_is_the_same_when_recomputed(precision):
     states = []
     for recompute in (False, True):

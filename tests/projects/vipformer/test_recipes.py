@@ -10,11 +10,10 @@ from core.config import extended
 from core.launch.config_files import load_config
 from core.optim import Clock
 from core.train import init_state, make_train_step
-from projects.vipformer import configs, recipe, task
-from projects.vipformer.data import augment
+from projects.vipformer import configs, task
 from projects.vipformer.configs import smoke_finetune
+from projects.vipformer.data import augment
 from projects.vipformer.main import PROJECT
-from projects.vipformer.options import Augmentation
 
 # Every training shape is used, and so is the last short batch.
 UPDATES_PER_EPOCH = {
@@ -57,7 +56,7 @@ def test_updates_rates_and_settings(name):
     assert config.train.clip_norm == (10 if name == "shapenetpart" else 0)
     rates_by_epoch = {1: 2e-4, 5: 1e-3, 52.5: 5e-4, 105: 6e-4, 205: 3.6e-4}
     clock = Clock(None, None, torch.tensor(list(rates_by_epoch), dtype=torch.float64))
-    rates = recipe.optimization(config).schedule()(config.optim.lr, clock)
+    rates = task.optimization(config).schedule()(config.optim.lr, clock)
     assert rates.tolist() == pytest.approx(list(rates_by_epoch.values()))
 
 
@@ -70,7 +69,7 @@ def test_updates_rates_and_settings(name):
     ],
 )
 def test_the_optimiser_is_torchs_with_decay_on_every_tensor(keys, torch_optimizer):
-    optimizer = recipe.optimization(configs.published(optim={"schedule": "step", **keys})).optimizer()
+    optimizer = task.optimization(configs.published(optim={"schedule": "step", **keys})).optimizer()
     params = {"weight": torch.full((2, 2), 50.0).double(), "bias": torch.full((2,), 50.0).double()}
     expected = {name: torch.nn.Parameter(x.clone()) for name, x in params.items()}
     reference = torch_optimizer(expected.values())
@@ -110,7 +109,7 @@ def test_normals_reach_the_feature_and_turn_with_the_cloud():
     clouds = torch.cat([on_sphere, on_sphere], 2)
     config = extended(smoke_finetune.get_config(), data={"channels": 6}, augment={"shift": 0.0, "noise": 0.0})
     keys = rng.key(0, torch.arange(4))
-    posed = augment.random_pose(clouds, keys, Augmentation.from_config(config), has_normals=True)
+    posed = augment.random_pose(clouds, keys, config)
     assert not torch.allclose(posed[..., 3:], on_sphere, atol=0.1)
     torch.testing.assert_close(posed[..., 3:], torch.nn.functional.normalize(posed[..., :3], dim=2))
 

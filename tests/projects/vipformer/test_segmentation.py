@@ -10,11 +10,11 @@ from safetensors.torch import load_file
 from sklearn.metrics import jaccard_score
 
 from core import rng
-from projects.vipformer.main import PROJECT
-from projects.vipformer.parts import synthetic
-from projects.vipformer.evaluate import parts
-from projects.vipformer.parts.task import point_losses
+from projects.vipformer.data import synthetic
 from projects.vipformer.data.synthetic import CLASSES
+from projects.vipformer.evaluate import parts
+from projects.vipformer.losses import point_losses
+from projects.vipformer.main import PROJECT
 from tests.helpers import read_json
 from tests.projects.vipformer.writers import balls_and_discs, write_hdf5
 from tests.reference.golden import Golden
@@ -52,7 +52,7 @@ def test_the_loss_is_torchs_smoothed_cross_entropy():
     torch.testing.assert_close(point_losses(logits, labels, 0.2), expected)
 
 
-def test_from_pretraining_to_predictions_that_give_the_scores_and_an_export(cli, tmp_path):
+def test_from_pretraining_to_predictions_that_give_the_scores(cli, tmp_path):
     cli(PROJECT, "--config=smoke", "--config.train.stop_at_step=2", "--workdir=pretrained")
     flags = ("--config=smoke_parts", "--config.init.weights=pretrained", "--config.eval.points=64")
     cli(PROJECT, *flags, "--config.optim.lr=0", "--config.train.stop_at_step=1", "--workdir=start")
@@ -61,7 +61,7 @@ def test_from_pretraining_to_predictions_that_give_the_scores_and_an_export(cli,
     assert torch.equal(started["point.context.0.weight"], pretrained["point.context.0.weight"])
     cli(PROJECT, *flags, "--config.optim.lr=0.02", "--workdir=run")
 
-    with h5py.File(synthetic.folder(36, 64, cache_dir="") / "ply_data_test0.h5") as file:
+    with h5py.File(synthetic.folder(36, 64, cache_dir="", with_parts=True) / "ply_data_test0.h5") as file:
         clouds, categories, true_parts = (file[name][:] for name in ("data", "label", "pid"))
     categories = categories[:, 0].astype(np.int64)
     for number, (cloud, category) in enumerate(zip(clouds, categories, strict=True)):
@@ -85,17 +85,25 @@ def test_from_pretraining_to_predictions_that_give_the_scores_and_an_export(cli,
     colours = Image.open(most_varied["picture"]).getcolors()
     assert len(colours) - 1 == len(set(most_varied["parts"])) > 1  # The one is the background.
 
-    cli(PROJECT, "--workdir=run", "--mode=export")
-    session = onnxruntime.InferenceSession(tmp_path / "run/model.onnx")
-    [logits] = session.run(None, {"points": clouds[:1], "category": categories[:1]})
-    own_parts = np.unique(true_parts[categories == categories[0]])
-    assert own_parts[logits[0][:, own_parts].argmax(1)].tolist() == rows[0]["parts"]
-
     np.save(tmp_path / "dense.npy", np.tile(clouds[0], (3, 1)))
     predict = ("--workdir=run", "--mode=predict", "--input=dense.npy")
     assert "--category" in cli(PROJECT, *predict, code=2).err
     [row] = cli(PROJECT, *predict, "--category=Table").lines
     assert row["parts"] == row["parts"][:64] * 3
+
+
+@pytest.mark.thorough  # test_use.py exports the same encoder.
+def test_the_export_labels_points_as_predict_does(cli, tmp_path):
+    flags = ("--config=smoke_parts", "--config.eval.points=64", "--config.optim.lr=0.02")
+    cli(PROJECT, *flags, "--workdir=run")
+    with h5py.File(synthetic.folder(36, 64, cache_dir="", with_parts=True) / "ply_data_test0.h5") as file:
+        table, own_parts = file["data"][0], np.unique(file["pid"][0])
+    np.save(tmp_path / "a.npy", table)
+    [row] = cli(PROJECT, "--workdir=run", "--mode=predict", "--input=a.npy", "--category=table").lines
+    cli(PROJECT, "--workdir=run", "--mode=export")
+    session = onnxruntime.InferenceSession(tmp_path / "run/model.onnx")
+    [logits] = session.run(None, {"points": table[None], "category": np.zeros(1, np.int64)})
+    assert own_parts[logits[0][:, own_parts].argmax(1)].tolist() == row["parts"]
 
 
 def test_shapenetpart_trains_on_val_and_refuses_a_part_of_another_category(cli, tmp_path):
@@ -115,4 +123,4 @@ def test_upstreams_segmentation_checkpoint_is_found_in_its_folder_and_scored(cli
     flags += ("--config.model.taps=1,3,4", "--mode=eval")
     assert "Error: model.cross_layers" in cli(PROJECT, *flags, code=2).err  # The file has a second one.
     result = cli(PROJECT, *flags, "--config.model.cross_layers=1")
-    assert "test/instance_miou" in result.out and "model.taps" in result.err
+    assert "instance_miou" in result.out and "model.taps" in result.err

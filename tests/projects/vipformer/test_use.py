@@ -11,8 +11,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from core import distributed, losses, rng
-from projects.vipformer.data import renderings
-from projects.vipformer.data import synthetic
+from projects.vipformer.data import renderings, synthetic
 from projects.vipformer.main import PROJECT
 from tests.helpers import quick_first, read_json
 from tests.processes import results, run_command
@@ -116,7 +115,7 @@ def test_upstreams_two_files_bring_their_centring(cli, tmp_path):
     )
     (tmp_path / "img_model_best.pth").unlink()
     scores = cli(PROJECT, *flags, "--config.init.weights=pc_model_best.pth", "--mode=eval").out
-    assert "test/top1" in scores and "retrieval" not in scores
+    assert "top1" in scores and "retrieval" not in scores
 
 
 @pytest.mark.parametrize(

@@ -106,7 +106,8 @@ def read_glb(content: bytes) -> Shape:
     for node in scene.graph.nodes_geometry:
         _, name = scene.graph[node]
         part = scene.geometry[name]
-        placed_bytes += _BYTES_PER_VERTEX * len(part.vertices) + _BYTES_PER_TRIANGLE * len(_faces(part))
+        faces = getattr(part, "faces", ())
+        placed_bytes += _BYTES_PER_VERTEX * len(part.vertices) + _BYTES_PER_TRIANGLE * len(faces)
     check_expansion(content, placed_bytes, "it")
     return _joined(scene.dump())
 
@@ -149,17 +150,12 @@ def _load(content: bytes, file_type: str) -> Shape:
     return _joined(_load_scene(content, file_type).geometry.values())
 
 
-def _faces(part: Any) -> Any:
-    """The triangles of one of trimesh's geometries. Its clouds and paths have none."""
-    return getattr(part, "faces", ())
-
-
 def _joined(parts: Iterable[Any]) -> Shape:
     vertices = [np.empty((0, 3))]
     triangles = [np.empty((0, 3, 3))]
     for part in parts:
         vertices.append(part.vertices)
-        if len(_faces(part)):
+        if len(getattr(part, "faces", ())):  # trimesh's clouds and paths have none.
             if part.faces.min() < 0 or part.faces.max() >= len(part.vertices):
                 raise ValueError("a face has a vertex that the file lacks")
             triangles.append(part.vertices[part.faces])

@@ -4,6 +4,7 @@ A header lists elements, such as "vertex" and "face", each with its number of ro
 """
 
 import codecs
+import io
 import re
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -127,75 +128,55 @@ def _text_vertices(rows: list[list[bytes]], properties: list[_Property]) -> _Col
 def _text_faces(rows: list[list[bytes]], properties: list[_Property]) -> _Columns:
     columns: _Columns = {prop.name: [] for prop in properties}
     for row in rows:
-        position = 0
-        for prop in properties:
-            length = 1
-            if prop.length_dtype is not None:
-                length = int(row[position])
-                position += 1
-            if not 0 <= length <= len(row) - position:
+        for name, _, length_dtype in properties:
+            length = 1 if length_dtype is None else int(row.pop(0))
+            if not 0 <= length <= len(row):
                 raise ValueError("a face is cut short")
-            columns[prop.name].append([float(cell) for cell in row[position : position + length]])
-            position += length
+            columns[name].append([float(cell) for cell in row[:length]])
+            del row[:length]
     return columns
 
 
 def _read_binary_body(body: bytes, elements: list[_Element]) -> dict[str, _Columns]:
-    columns = {}
-    offset = 0
-    for element in elements:
-        if element.rows * _smallest_row_bytes(element) > len(body) - offset:
-            raise ValueError(f"its header promises {element.rows} of {element.name}, but it is cut short")
-        parsed = _read_rows_at_once(body, offset, element)
-        if parsed is None:
-            parsed = _read_row_by_row(body, offset, element)
-        columns[element.name], offset = parsed
-    if body[offset:].strip(_PADDING):
+    stream = io.BytesIO(body)
+    columns = {element.name: _read_binary_element(stream, element) for element in elements}
+    if stream.read().strip(_PADDING):
         raise ValueError("it has more data than its header describes")
     return columns
 
 
-def _smallest_row_bytes(element: _Element) -> int:
-    """The size of a row whose lists are all empty."""
-    dtypes = (prop.dtype if prop.length_dtype is None else prop.length_dtype for prop in element.properties)
-    return sum(dtype.itemsize for dtype in dtypes)
-
-
-def _read_rows_at_once(body: bytes, offset: int, element: _Element) -> tuple[_Columns, int] | None:
-    """The element and the offset of its end, or None unless each list is as long as in the first row."""
-    first_row, _ = _read_row_by_row(body, offset, element._replace(rows=1))
+def _read_binary_element(stream: io.BytesIO, element: _Element) -> _Columns:
+    """Reads all the rows at once if each list is as long as in the first row, and otherwise one at a time."""
+    start = stream.tell()
+    first_row = _read_rows(stream, element._replace(rows=1))
     fields: list[Any] = []
     lengths = {}
-    for prop in element.properties:
-        if prop.length_dtype is None:
-            fields.append((prop.name, prop.dtype))
+    for name, dtype, length_dtype in element.properties:
+        if length_dtype is None:
+            fields.append((name, dtype))
         else:
-            length = len(first_row[prop.name][0])
-            lengths[f"{prop.name} length"] = length
-            fields.append((f"{prop.name} length", prop.length_dtype))
-            fields.append((prop.name, prop.dtype, (length,)))
-    row_dtype = np.dtype(fields)
-    end = offset + element.rows * row_dtype.itemsize
-    if end > len(body):
-        return None
-    table = np.frombuffer(body, row_dtype, element.rows, offset)
-    if any((table[name] != length).any() for name, length in lengths.items()):
-        return None
-    return {prop.name: table[prop.name] for prop in element.properties}, end
+            lengths[f"{name} length"] = length = len(first_row[name][0])
+            fields += [(f"{name} length", length_dtype), (name, dtype, (length,))]
+    stream.seek(start)
+    if not lengths or element.rows * np.dtype(fields).itemsize <= len(stream.getvalue()) - start:
+        table = _take(stream, np.dtype(fields), element.rows)
+        if all((table[name] == length).all() for name, length in lengths.items()):
+            return {prop.name: table[prop.name] for prop in element.properties}
+    stream.seek(start)
+    return _read_rows(stream, element)
 
 
-def _read_row_by_row(body: bytes, offset: int, element: _Element) -> tuple[_Columns, int]:
-    """The element, and the offset of its end."""
+def _read_rows(stream: io.BytesIO, element: _Element) -> _Columns:
     columns: _Columns = {prop.name: [] for prop in element.properties}
-    try:
-        for _ in range(element.rows):
-            for prop in element.properties:
-                length = 1
-                if prop.length_dtype is not None:
-                    length = max(0, int(np.frombuffer(body, prop.length_dtype, 1, offset)[0]))
-                    offset += prop.length_dtype.itemsize
-                columns[prop.name].append(np.frombuffer(body, prop.dtype, length, offset))
-                offset += length * prop.dtype.itemsize
-    except ValueError as error:
-        raise ValueError(f"it is cut short in a {element.name}") from error
-    return columns, offset
+    for _ in range(element.rows):
+        for name, dtype, length_dtype in element.properties:
+            length = 1 if length_dtype is None else max(0, int(_take(stream, length_dtype, 1)[0]))
+            columns[name].append(_take(stream, dtype, length))
+    return columns
+
+
+def _take(stream: io.BytesIO, dtype: np.dtype, count: int) -> np.ndarray:
+    content = stream.read(count * dtype.itemsize)
+    if len(content) < count * dtype.itemsize:
+        raise ValueError("it is cut short: its header promises more data")
+    return np.frombuffer(content, dtype)

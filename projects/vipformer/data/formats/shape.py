@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-MAX_CHANNELS = 12
+from projects.vipformer.configs import MAX_CHANNELS
+
 _LEADING_COLUMNS = ("x", "y", "z", "nx", "ny", "nz", "normal_x", "normal_y", "normal_z")
 _USUAL_CHANNELS = 9
 """Coordinates, a normal and a colour. An array with no more columns than this is never transposed."""

@@ -6,13 +6,13 @@ import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from core.data.packed import open_file
 from core.datasets import tables
-from projects.vipformer.data.formats.shape import MAX_CHANNELS, from_columns, points_first, text_encoding
+from projects.vipformer.configs import MAX_CHANNELS
+from projects.vipformer.data.formats.shape import from_columns, points_first, text_encoding
 
 _COMMENT_MARKS = ("#", "//")
 _TRAILING_COMMENT = re.compile(r"\s+(#|//).*")
@@ -21,24 +21,6 @@ _MIN_ROWS = 8
 _MAX_HEADER_LINES = 4
 _CAMERA_POSES = "rendering_metadata.txt"
 """ShapeNet's renderings come with this table, whose rows would pass for points."""
-
-_Lines = Iterator[tuple[int, str]]
-
-
-class _Start(NamedTuple):
-    """A file up to its first point.
-
-    Attributes:
-        names: The columns' names, if a header line has them.
-        promised: The number of points, if a line before them gives it.
-        line_number, line, row: The first point's line, counted from 1, as text and as numbers.
-    """
-
-    names: list[str]
-    promised: float | None
-    line_number: int
-    line: str
-    row: list[float]
 
 
 def is_cloud_text(path: Path) -> bool:
@@ -61,15 +43,37 @@ def read_text(path: Path) -> np.ndarray:
     Numbers are separated by spaces, tabs, commas or semicolons. Comments and a header of names may come
     first. A line with one number counts the points that follow it, as in .pts files.
     """
-    lines = _lines(path)
-    start = _read_start(lines)
-    points = _load_with_numpy(path, start)
-    promised = start.promised
-    if points is None:
-        points, promised = _load_line_by_line(lines, start)
+    names: list[str] = []
+    promised = None
+    rows: list[list[float]] = []
+    table = None
+    for number, line in _lines(path):
+        row = _numbers(line)
+        if rows:
+            if len(row) == len(rows[0]):
+                rows.append(row)
+            elif len(row) == 1 and promised is not None:  # A file of several scans has a count before each.
+                promised += row[0]
+            elif not line.startswith(_COMMENT_MARKS):
+                raise ValueError(f"line {number} does not have {len(rows[0])} numbers, as those before it do")
+        elif len(row) >= 3:
+            rows.append(row)
+            if (table := _plain_table(path, number, line, len(row))) is not None:
+                break
+        elif len(row) == 2:
+            raise ValueError(f"line {number} has 2 numbers, and a point has three or more")
+        elif len(row) == 1:
+            promised = row[0]
+        elif re.match(r"[-+]?\d*\.\d", line):
+            raise ValueError(f"line {number} starts as a point does, but is not all numbers")
+        else:
+            names = [name.lower() for name in tables.fields(line.lstrip("#/ "))]
+    if not rows:
+        raise ValueError("it has no line of three or more numbers")
+    points = np.array(rows) if table is None else table
     if promised is not None and promised != len(points):
         raise ValueError(f"it promises {promised:g} points, but has {len(points)}")
-    return _coordinates_first(points, start.names)
+    return _coordinates_first(points, names)
 
 
 def _open(path: Path) -> io.TextIOWrapper:
@@ -78,7 +82,7 @@ def _open(path: Path) -> io.TextIOWrapper:
     return io.TextIOWrapper(open_file(path), encoding, "replace")
 
 
-def _lines(path: Path) -> _Lines:
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, with their numbers, and without comments at their ends."""
     with _open(path) as file:
         for number, line in enumerate(file, 1):
@@ -95,55 +99,16 @@ def _numbers(line: str) -> list[float]:
         return []
 
 
-def _read_start(lines: _Lines) -> _Start:
-    names: list[str] = []
-    count = None
-    for number, line in lines:
-        row = _numbers(line)
-        if len(row) >= 3:
-            return _Start(names, count, number, line, row)
-        if len(row) == 2:
-            raise ValueError(f"line {number} has 2 numbers, and a point has three or more")
-        if len(row) == 1:
-            count = row[0]
-        elif re.match(r"[-+]?\d*\.\d", line):
-            raise ValueError(f"line {number} starts as a point does, but is not all numbers")
-        else:
-            names = [name.lower() for name in tables.fields(line.lstrip("#/ "))]
-    raise ValueError("it has no line of three or more numbers")
-
-
-def _load_with_numpy(path: Path, start: _Start) -> np.ndarray | None:
-    """The points, if the rest of the file is a plain table. numpy's parser is far faster than a loop."""
-    width = len(start.row)
-    separator = "," if start.line.count(",") == width - 1 else None
+def _plain_table(path: Path, number: int, line: str, width: int) -> np.ndarray | None:
+    """The points from that line on, if they are a plain table. numpy's parser is far faster than a loop."""
+    separator = "," if line.count(",") == width - 1 else None
     try:
         with _open(path) as file, warnings.catch_warnings(action="ignore"):
             # With comments on, it would read Visual C's NaN, "1.#QNAN", as 1.
-            points = np.loadtxt(
-                file, delimiter=separator, comments=None, skiprows=start.line_number - 1, ndmin=2
-            )
+            points = np.loadtxt(file, delimiter=separator, comments=None, skiprows=number - 1, ndmin=2)
     except ValueError:
         return None
     return points if points.shape[1] == width else None
-
-
-def _load_line_by_line(lines: _Lines, start: _Start) -> tuple[np.ndarray, float | None]:
-    """The points, and how many the file promises. A .pts file of several scans has a count before each."""
-    width = len(start.row)
-    rows = [start.row]
-    promised = start.promised
-    for number, line in lines:
-        if line.startswith(_COMMENT_MARKS):
-            continue
-        row = _numbers(line)
-        if len(row) == width:
-            rows.append(row)
-        elif len(row) == 1 and promised is not None:
-            promised += row[0]
-        else:
-            raise ValueError(f"line {number} does not have {width} numbers, as those before it do")
-    return np.array(rows), promised
 
 
 def _coordinates_first(points: np.ndarray, names: list[str]) -> np.ndarray:
