@@ -1,28 +1,25 @@
 """Scores a split. Every metric is a mean over sentences, in percent and in the images' own pixels."""
 
 import collections
-import functools
-from collections.abc import Mapping
 
 import torch
+from ml_collections import ConfigDict
 from torch import Tensor
 
-from core import metrics
 from core.data import Batch, Data
 from core.data.images import encode_png
+from core.distributed import gather_objects
 from core.features import uncached
 from core.inference import Runner
-from core.metrics import Term
 from core.reporting import Tile, gallery
 from core.task import Evaluation
 from projects.simrec.data import feature_cache
 from projects.simrec.data.letterbox import Letterbox
-from projects.simrec.data.referents import Referent
 from projects.simrec.data.sources import Scenes
 from projects.simrec.model import Grounder
 from projects.simrec.model.boxes import iou
 from projects.simrec.predict import pictures
-from projects.simrec.predict.decoding import Decoder, Prediction
+from projects.simrec.predict.decoding import in_image, on_canvas
 
 PRECISIONS = range(50, 100, 5)
 """The levels X of Precision@X, in percent."""
@@ -41,64 +38,27 @@ def mask_scores(predicted: Tensor, true: Tensor) -> dict[str, float]:
     return {"mask_iou": mask_iou} | precisions
 
 
-def box_accuracy(predicted: Tensor, referent: Referent, letterbox: Letterbox) -> float:
-    """Acc@0.5 of one prediction's corners: 1 if their IoU with the true box exceeds 0.5, else 0."""
-    true = torch.tensor(referent.corners_in(letterbox.height, letterbox.width))
-    return float(iou(predicted, true) > _CORRECT_IOU)
+def box_accuracy(predicted: Tensor, true: list[float]) -> float:
+    """Acc@0.5 of one prediction's corners: 1 if their IoU with the true ones exceeds 0.5, else 0."""
+    return float(iou(predicted, torch.tensor(true)) > _CORRECT_IOU)
 
 
-def sentence_scores(prediction: Prediction, referent: Referent, letterbox: Letterbox) -> dict[str, float]:
-    """One sentence's scores, each in 0 … 1."""
-    scores = {"accuracy": box_accuracy(prediction.box, referent, letterbox)}
-    if prediction.mask is not None:
-        scores |= mask_scores(prediction.mask, referent.read_mask(letterbox.height, letterbox.width))
-        is_box_right = scores["accuracy"] == 1
-        is_mask_right = scores["mask_iou"] >= _CORRECT_IOU
-        scores["inconsistency"] = float(is_box_right != is_mask_right)
-    return scores
+def evaluate(config: ConfigDict, runner: Runner, data: Data, split: str) -> Evaluation:
+    """A split's metrics and its "count" of sentences, and pictures of the predictions on its first images.
 
-
-def _means_over_ranks(totals: Mapping[str, float], count: int) -> dict[str, float]:
-    """The percentages over all processes' sentences, and their "count"."""
-    size = torch.tensor(count, dtype=torch.float64)
-    terms = {name: Term(torch.tensor(total, dtype=torch.float64), size) for name, total in totals.items()}
-    terms = metrics.sum_terms_over_ranks(terms)
-    means = {name: 100 * float(term.mean()) for name, term in terms.items()}
-    return means | {"count": int(terms["accuracy"].size)}
-
-
-def _ground_sentences(
-    model: Grounder, batch: Batch, *, decoder: Decoder, side: int, shuffled: bool
-) -> dict[str, tuple[Tensor, ...]]:
-    """`Decoder.on_canvas` for the batch's "tokens" and any "shuffled_tokens", with one backbone pass.
-
-    The batch has B images and, for all of them together, S sentences [S, L]. "image_row" [S] says which
-    image each sentence is about.
-    """
-    image_maps = feature_cache.cached_maps(batch) or model.backbone(batch["image"] / 255)
-    sentence_maps = [maps[batch["image_row"]] for maps in image_maps]
-    names = ("tokens", "shuffled_tokens") if shuffled else ("tokens",)
-    return {name: decoder.on_canvas(model.ground(sentence_maps, batch[name], (side, side))) for name in names}
-
-
-def _sample(source: Scenes, referent: Referent, sentence: int, prediction: Prediction) -> Tile:
-    image = source.picture(referent)
-    truth = referent.corners_in(image.shape[1], image.shape[2])
-    pixels = pictures.draw(image, prediction.box.tolist(), prediction.mask, truth, side=_SAMPLE_SIDE)
-    return Tile(pixels, referent.sentences[sentence])
-
-
-def evaluate(runner: Runner, data: Data, split: str, *, decoder: Decoder, shuffled: bool) -> Evaluation:
-    """A split's metrics, and pictures of the predictions on its first few images.
-
-    Args:
-        shuffled: Also reports "shuffled_accuracy", for which each object gets another object's sentence. It
-            shows how much of the accuracy needs no words.
+    With `eval.shuffled` it also reports "shuffled_accuracy", for which each object gets another object's
+    sentence. That shows how much of the accuracy needs no words.
     """
     source = uncached(data.splits[split])
     assert isinstance(source, Scenes)
-    side = source.options.side
-    ground = functools.partial(_ground_sentences, decoder=decoder, side=side, shuffled=shuffled)
+    asnls, threshold = config.eval.asnls, config.eval.mask_threshold
+    phrasings = ("tokens", "shuffled_tokens") if config.eval.shuffled else ("tokens",)
+
+    def ground(model: Grounder, batch: Batch) -> dict[str, tuple[Tensor, ...]]:
+        """Finds every sentence's object, with one pass of the backbone for each image."""
+        image_maps = feature_cache.cached_maps(batch) or model.backbone(batch["image"] / 255)
+        sentence_maps = [maps[batch["image_row"]] for maps in image_maps]
+        return {name: on_canvas(model.ground(sentence_maps, batch[name]), asnls) for name in phrasings}
 
     totals: dict[str, float] = collections.defaultdict(float)
     count = 0
@@ -107,13 +67,16 @@ def evaluate(runner: Runner, data: Data, split: str, *, decoder: Decoder, shuffl
         for row, image_row in enumerate(batch["image_row"].tolist()):
             referent = source.referents[int(batch["referent"][row])]
             height, width = batch["size"][image_row].tolist()
-            letterbox = Letterbox.fitting(height, width, side)
-            prediction = decoder.in_image(found["tokens"], row, letterbox)
-            scores = sentence_scores(prediction, referent, letterbox)
-            if shuffled:
-                shuffled_boxes = found["shuffled_tokens"][:1]
-                shuffled_box = decoder.in_image(shuffled_boxes, row, letterbox).box
-                scores["shuffled_accuracy"] = box_accuracy(shuffled_box, referent, letterbox)
+            letterbox = Letterbox(height, width, source.side)
+            box, _, mask = in_image(found["tokens"], row, letterbox, threshold)
+            truth = referent.corners_in(height, width)
+            scores = {"accuracy": box_accuracy(box, truth)}
+            if mask is not None:
+                scores |= mask_scores(mask, referent.read_mask(height, width))
+                scores["inconsistency"] = float(scores["accuracy"] != (scores["mask_iou"] >= _CORRECT_IOU))
+            if "shuffled_tokens" in found:
+                shuffled = in_image(found["shuffled_tokens"][:1], row, letterbox, threshold)
+                scores["shuffled_accuracy"] = box_accuracy(shuffled.box, truth)
 
             # Padding has weight 0. It is scored all the same, so that every rank has every metric to sum.
             weight = int(batch["weight"][image_row])
@@ -121,13 +84,15 @@ def evaluate(runner: Runner, data: Data, split: str, *, decoder: Decoder, shuffl
             for name, score in scores.items():
                 totals[name] += weight * score
             if len(samples) < _SAMPLE_COUNT and referent.image not in samples:
-                samples[referent.image] = _sample(source, referent, int(batch["sentence"][row]), prediction)
+                pixels = pictures.draw(source.picture(referent), box.tolist(), mask, truth, _SAMPLE_SIDE)
+                samples[referent.image] = Tile(pixels, referent.sentences[0])  # An image's first row.
 
+    counts, totals_by_rank = zip(*gather_objects((count, dict(totals))), strict=True)
+    means = {name: 100 * (sum(x[name] for x in totals_by_rank) / sum(counts)) for name in totals}
     tiles = list(samples.values())
-    sheet = pictures.sheet([pictures.captioned(tile.pixels, tile.caption) for tile in tiles])
     title = f"Predictions on {split} in magenta, and true boxes in white"
     return Evaluation(
-        metrics=_means_over_ranks(totals, count),
-        files={"samples.png": encode_png(sheet)},
+        metrics=means | {"count": sum(counts)},
+        files={"samples.png": encode_png(pictures.sheet(tiles))},
         figures={"samples": lambda: [gallery(title, tiles)]},
     )

@@ -1,8 +1,11 @@
 """The objectives of SimREC and MCN.
 
 Axes: B examples, A anchors, and a map of H × W cells. Every function takes `targets` [B, 4]: each example's
-true (cx, cy, w, h) in fractions of the input's sides, or all zeros if it has no object.
+true (cx, cy, w, h) in fractions of the input's sides, or all zeros if it has no object. `options` are the
+keys of the config's section `loss`, and `weight` [B] is 0 for the rows that pad a batch.
 """
+
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
@@ -12,7 +15,6 @@ from core import metrics
 from core.metrics import Term, Terms
 from projects.simrec.model.boxes import box_loss, corners, iou
 from projects.simrec.model.heads import STRIDE, Outputs, cell_origins
-from projects.simrec.options import LossOptions
 
 _CENTRE_RADIUS = 2.5 * STRIDE  # How far a cell that is near the target's centre may be, in pixels.
 _TOP_IOUS = 10  # How many IoUs are summed to give SimOTA's number of positives.
@@ -63,13 +65,10 @@ def assign(outputs: Outputs, targets: Tensor) -> Tensor:
     return is_candidate & (ranks < k)
 
 
-def simrec_terms(options: LossOptions, outputs: Outputs, targets: Tensor, weight: Tensor) -> Terms:
+def simrec_terms(options: SimpleNamespace, outputs: Outputs, targets: Tensor, weight: Tensor) -> Terms:
     """SimREC's loss: (5 · Σ_positives box loss + Σ_cells BCE(objectness, is positive)) / N.
 
     N is the number of positive cells in the whole update, over all processes.
-
-    Args:
-        weight: [B], which is 0 for the rows that pad a batch.
 
     Returns:
         The terms "loss", "box" and "objectness".
@@ -94,17 +93,18 @@ def _at_origin(sizes: Tensor) -> Tensor:
     return torch.cat([torch.zeros_like(sizes), sizes], -1)
 
 
-def _detection_loss(outputs: Outputs, anchors: Tensor, targets: Tensor, box_weight: float) -> Tensor:
+def _detection_loss(outputs: Outputs, targets: Tensor, box_weight: float) -> Tensor:
     """The loss [B] of YOLOv3 (Redmon and Farhadi, 2018).
 
     The one positive is the cell of the target's centre, with the anchor whose shape fits the target best.
     """
+    assert outputs.anchors is not None
     raw = outputs.raw
     # These broadcast against [B, A, H, W, ...].
     target = _in_pixels(targets, outputs)[:, None, None, None]
     centre = target[..., :2] / STRIDE  # In cells.
     size = target[..., 2:]
-    anchors = anchors[:, None, None]
+    anchors = outputs.anchors[:, None, None]
     anchor_numbers = torch.arange(len(anchors), device=raw.device)[:, None, None]
 
     best_anchor = iou(_at_origin(size), _at_origin(anchors)).argmax(1, keepdim=True)
@@ -124,7 +124,7 @@ def _detection_loss(outputs: Outputs, anchors: Tensor, targets: Tensor, box_weig
 
 
 def mcn_terms(
-    options: LossOptions, outputs: Outputs, anchors: Tensor, targets: Tensor, masks: Tensor, weight: Tensor
+    options: SimpleNamespace, outputs: Outputs, targets: Tensor, masks: Tensor, weight: Tensor
 ) -> Terms:
     """MCN's loss (Luo et al., 2020): the mean over examples of
 
@@ -133,15 +133,13 @@ def mcn_terms(
     where E is the consistency energy, `outputs.energy`.
 
     Args:
-        anchors: [A, 2] widths and heights, in pixels.
         masks: [B, 32 H, 32 W] soft targets in 0 … 1.
-        weight: [B], which is 0 for the rows that pad a batch.
 
     Returns:
         The terms "loss", "detection", "segmentation" and, in training mode, "consistency".
     """
     assert outputs.mask_logits is not None
-    detection = _detection_loss(outputs, anchors, targets, options.box_weight)
+    detection = _detection_loss(outputs, targets, options.box_weight)
     segmentation = _bce(outputs.mask_logits, masks).sum((1, 2)) / _MASK_DIVISOR
     loss = detection + options.mask_weight * segmentation
     parts = {"detection": detection, "segmentation": segmentation}

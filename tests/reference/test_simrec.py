@@ -4,7 +4,7 @@ import torch
 
 from core.optim import Clock
 from core.train import StepParts, init_state
-from projects.simrec import configs, evaluate, losses, recipe, task
+from projects.simrec import configs, evaluate, losses, task
 from projects.simrec.configs import refcoco_mcn, refcoco_simrec
 from projects.simrec.data import text
 from projects.simrec.data.letterbox import Letterbox
@@ -94,7 +94,7 @@ def test_evaluation(case, tmp_path):
         outputs = model.eval()(inputs["image"], inputs["tokens"])
     for name in [name for name in found if name.endswith("garan")]:
         found[name], found[f"{name}_a"] = found[name]
-    found["boxes"], *masks = decoder(config).on_canvas(outputs)
+    found["boxes"], *masks = decoding.on_canvas(outputs, config.eval.asnls)
     if masks:
         found |= {
             "mask_logits": outputs.mask_logits,
@@ -154,10 +154,6 @@ def test_training(case, tmp_path):
     GOLDEN.check(case, summaries(found, "."), looser=LOOSER, without=["positive_cells"])
 
 
-def decoder(config):
-    return decoding.Decoder(config.eval.asnls, config.eval.mask_threshold)
-
-
 def loaded(module, case, prefix):
     tensors = convert({f"{prefix}.{name}": x for name, x in GOLDEN.weights(case).items()})
     module.load_state_dict({name.partition(".")[2]: x for name, x in tensors.items()})
@@ -213,16 +209,14 @@ def test_assignment():
 def test_mcn_head():
     config = configs.defaults(loss={"consistency_weight": 3.0})
     inputs = GOLDEN.inputs("mcn_head")
-    head = loaded(McnHead(8, 4, config.model.anchors), "mcn_head", "head")
+    head = loaded(McnHead(8, config.model.anchors, config.model.dilations), "mcn_head", "head")
     maps = {
         name: inputs[name].requires_grad_() for name in ("det_features", "seg_features", "det_a", "seg_a")
     }
-    best, masks = decoder(config).on_canvas(head.eval()(*maps.values()))
+    best, masks = decoding.on_canvas(head.eval()(*maps.values()), config.eval.asnls)
     outputs = head.train()(*maps.values())
     targets = (inputs["boxes"], rectangles(inputs["mask_rectangles"], 416))
-    found = mcn_outputs(
-        losses.mcn_terms(config.loss, outputs, head.anchor_sizes(best), *targets, torch.ones(3)), outputs
-    )
+    found = mcn_outputs(losses.mcn_terms(config.loss, outputs, *targets, torch.ones(3)), outputs)
     found["loss"].backward()
     found |= {f"grad/{name}": x.grad for name, x in maps.items()} | {"grad/dconv.bias": head.box.bias.grad}
     found |= {
@@ -254,7 +248,7 @@ def test_box_losses():
 
 def test_letterboxed_boxes():
     inputs = GOLDEN.inputs("letterbox_boxes")
-    fits = [Letterbox.fitting(*size, 416) for size in inputs["sizes_hw"].tolist()]
+    fits = [Letterbox(*size, 416) for size in inputs["sizes_hw"].tolist()]
     normalised = torch.stack(
         [fit.box(box) for fit, box in zip(fits, inputs["boxes_xywh"].tolist(), strict=True)]
     )
@@ -272,7 +266,7 @@ def test_letterboxed_boxes():
 
 def test_letterboxed_pixels():
     case = "letterbox_pixels"
-    fit = Letterbox.fitting(7, 12, 8)
+    fit = Letterbox(7, 12, 8)
     inputs = GOLDEN.inputs(case)
     image = fit.image((128 + 50 * inputs["pixels"]).round().clamp(0, 255).byte().permute(2, 0, 1)).permute(
         1, 2, 0
@@ -305,7 +299,7 @@ def test_schedules():
     found = {}
     for name, config in (("cosine", refcoco_simrec.get_config()), ("step", refcoco_mcn.get_config())):
         rate = torch.tensor(config.optim.lr, dtype=torch.float64)
-        found[name] = recipe.optimization(config, 10).schedule()(rate, Clock.at(inputs[f"{name}_steps"], 10))
+        found[name] = task.optimization(config, 10).schedule()(rate, Clock.at(inputs[f"{name}_steps"], 10))
     GOLDEN.check("lr_schedules", found, 1e-6)
 
 

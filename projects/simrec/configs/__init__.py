@@ -1,4 +1,4 @@
-"""The named configs, a module each, and the keys that they all have."""
+"""The named configs, a module each, the keys that they all have, and the checks of their values."""
 
 from typing import Any
 
@@ -6,9 +6,14 @@ from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
 from core import datasets
-from core.config import Key, base_config, extended, optim_section
-from projects.simrec.config_checks import check
+from core.backbones import is_pretrained
+from core.config import Key, base_config, check_optim, check_shared, extended, optim_section
+from core.config.checks import at_least, between, multiple_of, one_of, require
+from projects.simrec.model.backbones import BACKBONES
+from projects.simrec.model.heads import STRIDE
 
+BOX_UNITS = {"shares": 1, "percent": 100, "thousandths": 1000}
+"""The units of `data.box_unit` besides pixels, each with the length of an image's side in it."""
 _SHARED_DATA_KEYS = ("ignore", "encoding", "file_column", "split_column", "group_column")
 
 
@@ -131,3 +136,51 @@ def is_upright(config: ConfigDict) -> bool:
     if config.data.upright is None:
         return config.data.dataset == "table"
     return config.data.upright
+
+
+def _are_whole_cells(*sides: int) -> bool:
+    return all(side >= STRIDE and side % STRIDE == 0 for side in sides)
+
+
+def check(config: ConfigDict) -> None:
+    """Raises a `UserError` that names the first key whose value makes no sense."""
+    check_shared(config)
+    check_optim(config)
+    between(config, 0, 0.99, "data.holdout", "text.dropout", "model.dropout", "model.feature_dropout")
+    between(config, 0, 1, "augment.flip", "augment.color_jitter", "eval.mask_threshold", "train.ema_decay")
+    one_of(config, "eval.asnls", ("off", "adaptive", "hard"))
+
+    one_of(config, "data.box_format", ("", "xywh", "xyxy", "yxyx", "cxcywh"))
+    one_of(config, "data.box_unit", ("", "pixels", *BOX_UNITS))
+    at_least(config, 0, "data.synthetic_scenes")
+    at_least(config, STRIDE, "data.image_size")
+    require(config, "data.image_size", _are_whole_cells(config.data.image_size), f"a multiple of {STRIDE}")
+    at_least(config, 1e-6, "data.std")
+    require(config, "data.mean", len(config.data.mean) in (0, 3), "empty, or three numbers")
+    require(config, "data.std", len(config.data.std) == len(config.data.mean), "as long as data.mean")
+    require(config, "augment.scales", _are_whole_cells(*config.augment.scales), f"multiples of {STRIDE}")
+    ends = config.augment.multi_scale
+    is_range = not ends or (len(ends) == 2 and ends[0] <= ends[1] and _are_whole_cells(*ends))
+    require(config, "augment.multi_scale", is_range, f"empty, or a least and a greatest multiple of {STRIDE}")
+
+    if config.text.encoder:
+        require(config, "text.encoder", is_pretrained(config.text.encoder), "hf:<repo>, or a folder's path")
+        require(config, "text.vectors", not config.text.vectors, "empty with a text.encoder")
+        at_least(config, 3, "text.max_tokens")  # A word between the two special tokens.
+    at_least(config, 0, "text.min_count", "text.layers")
+    at_least(config, 1, "text.embedding_size", "text.max_tokens", "text.heads")
+    at_least(config, 2, "text.width", "model.width")
+    multiple_of(config, "text.width", "text.heads")
+
+    one_of(config, "model.name", ("simrec", "mcn"))
+    if not is_pretrained(config.model.backbone):
+        one_of(config, "model.backbone", BACKBONES)
+    at_least(config, 0, "model.backbone_depth")
+    at_least(config, 1, "model.backbone_base", "model.garan_heads", "model.anchors", "model.dilations")
+    multiple_of(config, "model.width", "model.garan_heads")
+    anchors = config.model.anchors
+    require(config, "model.anchors", len(anchors) > 0 and len(anchors) % 2 == 0, "pairs of width and height")
+
+    one_of(config, "loss.box", ("iou", "giou"))
+    between(config, 0, 0.5, "loss.label_smoothing")
+    at_least(config, 0, "loss.box_weight", "loss.mask_weight", "loss.consistency_weight")

@@ -9,19 +9,15 @@ import dataclasses
 
 from ml_collections import ConfigDict
 
-from core.data import Data, Screen, history
+from core.data import Data, Screen, history, open_root
+from core.data.images import IMAGE_SUFFIXES
 from core.errors import UserError
 from projects.simrec import configs
 from projects.simrec.data import checking, phrases, releases, splitting, synthetic, table, text
 from projects.simrec.data.referents import Annotations, Splits
-from projects.simrec.data.sources import Listing, Objects, Scenes, SourceOptions
-from projects.simrec.data.spec import GroundingSpec, Reading
-from projects.simrec.pretrained import Networks
-
-
-def default_spec(config: ConfigDict) -> GroundingSpec:
-    """About the sizes of RefCOCO, for building a task without data."""
-    return {"examples": 42_404, "words": 10_000}
+from projects.simrec.data.sources import Listing, Objects, Scenes
+from projects.simrec.data.text import GroundingSpec, Reading
+from projects.simrec.model.pretrained import IMAGE_NETWORK, TEXT_NETWORK, describe_networks
 
 
 def _read_annotations(config: ConfigDict, screen: Screen) -> Annotations:
@@ -31,8 +27,9 @@ def _read_annotations(config: ConfigDict, screen: Screen) -> Annotations:
         root = synthetic.folder(options.synthetic_scenes, options.cache_dir)
         return releases.read(root, options, screen)._replace(generated=root.name)
     if options.dataset == "table" or (options.table and not history.current().is_legacy):
-        return table.read(table.find_root(config), options, screen)
-    return releases.read(releases.find_root(config), options, screen)
+        return table.read(config, screen)
+    root = open_root(config, releases.LAYOUT, releases.releases_in, in_place=IMAGE_SUFFIXES)
+    return releases.read(root, options, screen)
 
 
 def _vocabulary(splits: Splits, min_count: int, expected_size: int | None, reading: Reading) -> list[str]:
@@ -78,7 +75,10 @@ def _text_spec(config: ConfigDict, given: Splits, listed: Splits, saved: Groundi
     Words are numbered in the splits that manifest.csv `listed`, so that it gives the same numbers. Upstream's
     checkpoints and earlier releases' runs numbered them in the splits as they are `given`.
     """
-    spec = Networks.from_config(config, saved).spec
+    spec = GroundingSpec()
+    for name, description in describe_networks(config, saved).items():
+        source = {IMAGE_NETWORK: config.model.backbone, TEXT_NETWORK: config.text.encoder}[name]
+        spec.setdefault("backbones", {})[source] = description
     spec["reading"] = _reading(config, saved)
     if config.text.encoder:
         return spec
@@ -102,19 +102,20 @@ def load(config: ConfigDict, spec: GroundingSpec | None = None) -> Data:
     tokenizer = text.tokenizer_for(config, new_spec)
     new_spec["words"] = tokenizer.size
 
-    options = SourceOptions.from_config(config)
     sources: dict[str, Objects | Scenes] = {}
     for name, referents in used.items():
         kind = Objects if name == "train" else Scenes
-        sources[name] = kind(options, root, checking.usable(referents, root, screen, options), tokenizer)
+        sources[name] = kind(config, root, checking.usable(referents, root, screen, config), tokenizer)
     if "train" in sources:
         new_spec["examples"] = len(sources["train"])
 
     every = [referent for source in sources.values() for referent in source.referents]
-    checking.check_readings(annotations, every, config, is_benchmark=screen.benchmark)
+    is_users_own = not (screen.benchmark or annotations.generated)
+    if is_users_own:
+        checking.check_readings(annotations, every, config)
     if config.augment.flip and config.text.encoder and spec is None:
         phrases.check_sides(used.get("train", []), tokenizer)
-    if not (screen.benchmark or annotations.generated):
+    if is_users_own:
         phrases.check(listed, tokenizer, config, is_training=spec is None)
     too_long = [referent.origin for referent in every if any(map(tokenizer.truncates, referent.sentences))]
     screen.pass_over("expressions' last words", too_long, "text.max_tokens says how many are read.")

@@ -6,9 +6,6 @@ from pathlib import Path
 from core.data import history
 from core.datasets import tables
 
-BOX_FORMATS = ("xywh", "xyxy", "yxyx", "cxcywh")
-BOX_UNITS = {"shares": 1, "percent": 100, "thousandths": 1000}
-"""The units besides pixels, each with the length of an image's side in it."""
 FEWEST_TO_JUDGE = 4
 """Fewer boxes fit most patterns by chance."""
 _NEARLY_ALL = 0.9  # Real tables have a few faulty rows.
@@ -25,7 +22,7 @@ def four_numbers(cells: Sequence[object]) -> list[float]:
 
 
 def as_xywh(numbers: Sequence[float], box_format: str) -> list[float]:
-    """A top left corner and a size, from numbers in one of `BOX_FORMATS`. An empty format is "xywh"."""
+    """A top left corner and a size, from numbers in a `data.box_format`. An empty format is "xywh"."""
     if box_format == "xyxy":
         left, top, right, bottom = numbers
         return [left, top, right - left, bottom - top]

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import logging
 import math
 import statistics
@@ -15,10 +16,9 @@ from core.data.folders import FileList
 from core.data.images import decode_image, image_size, is_turned
 from core.data.packed import is_file
 from core.errors import CorruptFile, UserError, abridge
-from projects.simrec.configs import is_upright
-from projects.simrec.data.box_formats import BOX_UNITS, FEWEST_TO_JUDGE
+from projects.simrec.configs import BOX_UNITS, is_upright
+from projects.simrec.data.box_formats import FEWEST_TO_JUDGE
 from projects.simrec.data.referents import UNKNOWN_SIZE, Annotations, Referent, read_mask_file
-from projects.simrec.data.sources import SourceOptions
 
 _log = logging.getLogger(__name__)
 
@@ -32,24 +32,27 @@ _MASK_SIDE = 128  # The side at which a mask and its box are compared.
 def in_pixels(annotations: Annotations, config: ConfigDict) -> Annotations:
     """The annotations with boxes in pixels, and with the file's own size where they state none."""
     unit = "" if annotations.is_manifest else config.data.box_unit
-    file_sizes: dict[str, tuple[int, int]] = {}
+    file_size = functools.cache(functools.partial(image_size, upright=is_upright(config)))
 
     def converted(referent: Referent) -> Referent:
-        with contextlib.suppress(CorruptFile):  # `usable` reports it, if it is used.
-            if referent.size == UNKNOWN_SIZE:
-                name = referent.image
-                if name not in file_sizes:
-                    file_sizes[name] = image_size(annotations.root / name, upright=is_upright(config))
-                referent = referent._replace(size=file_sizes[name])
-            referent = referent.in_pixels(unit)
-        return referent
+        if referent.size == UNKNOWN_SIZE:
+            try:
+                referent = referent._replace(size=file_size(annotations.root / referent.image))
+            except CorruptFile:  # `usable` reports it, if it is used.
+                return referent
+        if unit not in BOX_UNITS:
+            return referent
+        sides = referent.size[::-1] * 2
+        box = [value * side / BOX_UNITS[unit] for value, side in zip(referent.box, sides, strict=False)]
+        return referent._replace(box=box)
 
     splits = {name: list(map(converted, referents)) for name, referents in annotations.splits.items()}
     return annotations._replace(splits=splits)
 
 
-def usable(referents: list[Referent], root: Path, screen: Screen, options: SourceOptions) -> list[Referent]:
+def usable(referents: list[Referent], root: Path, screen: Screen, config: ConfigDict) -> list[Referent]:
     """The referents, each with a box inside its image. `data.skip_corrupt` leaves out unreadable files."""
+    has_masks = config.model.name == "mcn"
     images = list(dict.fromkeys(referent.image for referent in referents))
     is_intact = dict(zip(images, screen.files("images", FileList(root, images), decode_image), strict=True))
     referents = [referent for referent in referents if is_intact[referent.image]]
@@ -57,23 +60,19 @@ def usable(referents: list[Referent], root: Path, screen: Screen, options: Sourc
         if referent.size == UNKNOWN_SIZE:
             image_size(root / referent.image)  # It raises the reason.
         referent.check()
-        lacks_mask = options.has_masks and isinstance(referent.mask, Path) and not is_file(referent.mask)
-        if lacks_mask or (options.has_masks and referent.mask is None):
+        mask = referent.mask
+        if has_masks and (mask is None or (isinstance(mask, Path) and not is_file(mask))):
             raise UserError(
                 f"{referent.origin} has no mask, or its file is missing. Only model.name=simrec does without."
             )
-    files = [x.mask for x in referents if options.has_masks and isinstance(x.mask, Path)]
+    files = [x.mask for x in referents if has_masks and isinstance(x.mask, Path)]
     flags = screen.files("masks", files, read_mask_file)
     corrupt = {file for file, flag in zip(files, flags, strict=True) if not flag}
     return [x for x in referents if not (isinstance(x.mask, Path) and x.mask in corrupt)]
 
 
-def check_readings(
-    annotations: Annotations, used: Sequence[Referent], config: ConfigDict, *, is_benchmark: bool
-) -> None:
+def check_readings(annotations: Annotations, used: Sequence[Referent], config: ConfigDict) -> None:
     """Refuses boxes that may mean another place in their images, unless the key that settles it is set."""
-    if is_benchmark or annotations.generated:
-        return
     options = config.data
     if not (options.box_unit or annotations.is_manifest or annotations.is_coco_format):
         # All splits are evidence, so that scoring one small split is judged as training was.

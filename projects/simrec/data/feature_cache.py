@@ -4,7 +4,6 @@ The maps of level i are the batch's entry "map_<i>", of shape [B, views, C, h, w
 `augment.flip`, training examples have its mirror image as view 1.
 """
 
-import functools
 import json
 
 import torch
@@ -23,25 +22,24 @@ _PREFIX = "map_"
 _AUGMENTATIONS_OF_PIXELS = ("augment.multi_scale", "augment.scales", "augment.color_jitter")
 
 
-def _compute_maps(model: Grounder, batch: Batch, *, flips: bool) -> Batch:
-    images = batch["image"] / 255
-    views = [images]
-    is_for_training = "box" in batch
-    if flips and is_for_training:
-        views.append(images.flip(-1))
-    maps_by_view = [model.backbone(view) for view in views]
-    maps_by_level = zip(*maps_by_view, strict=True)
-    return {f"{_PREFIX}{level}": torch.stack(maps, 1) for level, maps in enumerate(maps_by_level)}
-
-
-def features(config: ConfigDict, image_network: Description | None) -> Features:
-    """Tells the core how to compute the maps, and which settings they depend on."""
+def features(config: ConfigDict, image_network: Description | None) -> Features | None:
+    """With `train.cache_features`, tells the core how to compute the maps, and what they depend on."""
+    if not config.train.cache_features:
+        return None
     flips = bool(config.augment.flip)
+
+    def compute(model: Grounder, batch: Batch) -> Batch:
+        images = batch["image"] / 255
+        is_for_training = "box" in batch
+        views = [images, images.flip(-1)] if flips and is_for_training else [images]
+        maps_by_level = zip(*map(model.backbone, views), strict=True)
+        return {f"{_PREFIX}{level}": torch.stack(maps, 1) for level, maps in enumerate(maps_by_level)}
+
     own_backbone = [config.model.backbone, config.model.backbone_base, config.model.backbone_depth]
     preprocessing = [config.data.mean, config.data.std, config.data.image_size, is_upright(config), flips]
     return Features(
         frozen=optim.matching("backbone.*"),
-        compute=functools.partial(_compute_maps, flips=flips),
+        compute=compute,
         settings=json.dumps([image_network or own_backbone, preprocessing], sort_keys=True),
         disabled=tuple(key for key in _AUGMENTATIONS_OF_PIXELS if config[key]),
     )
@@ -58,9 +56,4 @@ def cached_maps(batch: Batch) -> list[Tensor]:
 
 def select_views(batch: Batch, is_flipped: Tensor) -> Batch:
     """The batch's maps with a single view: that of the mirror image where `is_flipped` [B] holds."""
-    selected = {}
-    for name in _map_names(batch):
-        plain = batch[name][:, :1]
-        mirrored = batch[name][:, 1:]
-        selected[name] = where_rows(is_flipped, mirrored, plain)
-    return selected
+    return {x: where_rows(is_flipped, batch[x][:, 1:], batch[x][:, :1]) for x in _map_names(batch)}

@@ -1,7 +1,6 @@
 """Fits an image into a square canvas without changing its proportions, and takes predictions back out."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,8 +14,8 @@ def _resized(maps: Tensor, height: int, width: int) -> Tensor:
     return torch.nn.functional.interpolate(maps[None].float(), (height, width), mode="bilinear")[0]
 
 
-class Letterbox(NamedTuple):
-    """Where an image lies on the canvas. All fields are in pixels.
+class Letterbox:
+    """Places an image in the middle of a canvas, as large as fits. All attributes are in pixels.
 
     Attributes:
         height, width: The image's own size, H × W.
@@ -25,27 +24,13 @@ class Letterbox(NamedTuple):
         top, left: The margins above it and to its left.
     """
 
-    height: int
-    width: int
-    side: int
-    rows: int
-    columns: int
-    top: int
-    left: int
-
-    @staticmethod
-    def fitting(height: int, width: int, side: int) -> "Letterbox":
-        """Places an image in the middle of the canvas, as large as fits."""
+    def __init__(self, height: int, width: int, side: int) -> None:
+        self.height, self.width, self.side = height, width, side
         ratio = width / height
-        if ratio < 1:
-            rows = side
-            columns = max(1, int(side * ratio))
-        else:
-            rows = max(1, int(side / ratio))
-            columns = side
-        top = (side - rows) // 2
-        left = (side - columns) // 2
-        return Letterbox(height, width, side, rows, columns, top, left)
+        self.rows = side if ratio < 1 else max(1, int(side / ratio))
+        self.columns = max(1, int(side * ratio)) if ratio < 1 else side
+        self.top = (side - self.rows) // 2
+        self.left = (side - self.columns) // 2
 
     def _pasted(self, maps: Tensor, fill: int) -> Tensor:
         right = self.side - self.left - self.columns

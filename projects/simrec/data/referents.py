@@ -13,7 +13,6 @@ from core.data.images import decode_bands, decode_image, deep_bands
 from core.datasets.lookup import FileIndex
 from core.datasets.scanning import Scan
 from core.errors import CorruptFile, UserError, abridge
-from projects.simrec.data.box_formats import BOX_UNITS
 from third_party import refer
 
 UNKNOWN_SIZE = (0, 0)
@@ -69,15 +68,6 @@ class Referent(NamedTuple):
                 "or set data.box_unit=shares."
             )
 
-    def in_pixels(self, unit: str) -> "Referent":
-        """The referent with its box in pixels, if that was given in one of `BOX_UNITS`."""
-        if unit not in BOX_UNITS:
-            return self
-        height, width = self.size
-        sides = (width, height, width, height)
-        box = [value * side / BOX_UNITS[unit] for value, side in zip(self.box, sides, strict=False)]
-        return self._replace(box=box)
-
     def box_in(self, height: int, width: int) -> list[float]:
         """(x, y, w, h) on the same picture at another size."""
         scale_x = width / self.size[1]
@@ -90,19 +80,16 @@ class Referent(NamedTuple):
         x, y, w, h = self.box_in(height, width)
         return [x, y, x + w, y + h]
 
-    def _stored_mask(self) -> np.ndarray:
-        if isinstance(self.mask, Path):
-            return read_mask_file(self.mask)
-        if self.mask is None:
-            raise UserError(f"{self.origin} has no mask.")
-        try:
-            return refer.decode_mask(self.mask, self.size)
-        except (ValueError, LookupError, TypeError, OverflowError) as error:
-            raise UserError(f"{self.origin}: cannot read its mask: {error}.") from error
-
     def read_mask(self, height: int, width: int) -> Tensor:
         """The mask as booleans [height, width]."""
-        mask = self._stored_mask()
+        assert self.mask is not None  # `checking.usable` has refused such data for MCN.
+        if isinstance(self.mask, Path):
+            mask = read_mask_file(self.mask)
+        else:
+            try:
+                mask = refer.decode_mask(self.mask, self.size)
+            except (ValueError, LookupError, TypeError, OverflowError) as error:
+                raise UserError(f"{self.origin}: cannot read its mask: {error}.") from error
         is_transposed = mask.shape != self.size and mask.shape[::-1] == self.size
         if is_transposed:
             raise UserError(

@@ -8,7 +8,7 @@ from typing import NotRequired, TypedDict
 
 from ml_collections import ConfigDict
 
-from core.data import Screen, history, open_root
+from core.data import Screen, history
 from core.data.folders import files_in
 from core.data.images import IMAGE_SUFFIXES
 from core.data.source import is_scored
@@ -99,21 +99,6 @@ def releases_in(root: Path) -> list[str]:
     return sorted(names)
 
 
-def find_root(config: ConfigDict) -> Path:
-    """The folder at or below `data.root` that has a release."""
-    return open_root(config, LAYOUT, releases_in, in_place=IMAGE_SUFFIXES)
-
-
-def _refuse_grefcoco(root: Path, dataset: str) -> None:
-    """gRefCOCO has the layout of the releases, but is another task."""
-    has_its_files = any(root.glob("grefs(*")) or any(root.glob("*/grefs(*"))
-    if dataset == "grefcoco" or (has_its_files and not releases_in(root)):
-        raise UserError(
-            "gRefCOCO has expressions with no target or several, which are not supported: these models give "
-            "one box for each expression."
-        )
-
-
 def _find_refs_file(root: Path, dataset: str, scheme: str) -> Path | None:
     """The refs(<scheme>).p of a raw release, if there is one. An empty `scheme` is the usual one."""
     for folder in (root / dataset, root / "refer" / dataset, root / "data" / dataset, root):
@@ -139,19 +124,15 @@ def _find_refs_file(root: Path, dataset: str, scheme: str) -> Path | None:
     return by_scheme[scheme]
 
 
-def _in_upstreams_order(splits: Splits) -> Splits:
-    """train, val, and the rest by name. The vocabulary of upstream's checkpoints depends on this order."""
-    first = [name for name in ("train", "val") if name in splits]
-    rest = sorted(name for name in splits if name not in first)
-    return {name: splits[name] for name in first + rest}
-
-
 def _read_raw(path: Path, images: _NumberedImages, screen: Screen) -> Splits:
     instances = refer.read_instances(path.with_name("instances.json"))
     is_referit = "refclef" in path.parent.name
     splits = collections.defaultdict(list)
     omitted: list[str] = []
-    for ref in refer.read_refs(path, omitted):
+    for ref in refer.read_refs(path):
+        if is_referit and ref.image in refer.UNREADABLE_REFERIT_IMAGES:
+            omitted.append(f"annotation {ref.annotation} of image {ref.image}")
+            continue
         origin = f"{path}, annotation {ref.annotation}"
         if ref.annotation not in instances:
             raise UserError(f"{origin} is not in instances.json.")
@@ -164,7 +145,8 @@ def _read_raw(path: Path, images: _NumberedImages, screen: Screen) -> Splits:
             splits[split].append(referent)
     screen.layout = f"the release {path}"
     screen.pass_over("objects on the images that upstream leaves out of ReferIt", omitted)
-    return _in_upstreams_order(splits)
+    # The vocabulary of upstream's checkpoints depends on this order: train, val, and the rest by name.
+    return {name: splits[name] for name in sorted(splits, key=lambda x: (x != "train", x != "val", x))}
 
 
 def _prepared_image(origin: str, record: _PreparedRecord, dataset: str, images: _NumberedImages) -> str:
@@ -188,44 +170,39 @@ def _prepared_image(origin: str, record: _PreparedRecord, dataset: str, images: 
     return images.find(origin, *candidates)
 
 
-def _prepared_referent(
-    origin: str, record: _PreparedRecord, dataset: str, images: _NumberedImages, box_format: str
-) -> Referent:
-    sentences = record["refs"]
-    if not isinstance(sentences, list) or not all(isinstance(sentence, str) for sentence in sentences):
-        raise UserError(f"{origin}: refs should be a list of sentences.")
-    mask_file = images.root / "masks" / dataset / f"{record.get('mask_id')}.npy"
-    return Referent(
-        image=_prepared_image(origin, record, dataset, images),
-        box=as_xywh(four_numbers(record["bbox"]), box_format),
-        size=UNKNOWN_SIZE,
-        sentences=sentences,
-        mask=mask_file if os.path.exists(mask_file) else None,
-        origin=origin,
-    )
-
-
 def _read_prepared(path: Path, images: _NumberedImages, box_format: str) -> Splits:
-    splits: Splits = {}
+    def referent(origin: str, record: _PreparedRecord) -> Referent:
+        sentences = record["refs"]
+        if not isinstance(sentences, list) or not all(isinstance(sentence, str) for sentence in sentences):
+            raise UserError(f"{origin}: refs should be a list of sentences.")
+        image = _prepared_image(origin, record, path.stem, images)
+        box = as_xywh(four_numbers(record["bbox"]), box_format)
+        mask = images.root / "masks" / path.stem / f"{record.get('mask_id')}.npy"
+        return Referent(image, box, UNKNOWN_SIZE, sentences, mask if os.path.exists(mask) else None, origin)
+
     try:
-        for split, records in read_json(path).items():
-            splits[split] = [
-                _prepared_referent(f"{path}, {split} record {row}", record, path.stem, images, box_format)
-                for row, record in enumerate(records)
-            ]
+        splits = {
+            split: [referent(f"{path}, {split} record {row}", record) for row, record in enumerate(records)]
+            for split, records in read_json(path).items()
+        }
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise UserError(
             f"{path} should list records with iid, bbox and refs for each split ({error})."
         ) from error
     if not box_format:
-        check_format(path, [referent.box for referents in splits.values() for referent in referents])
+        check_format(path, [x.box for referents in splits.values() for x in referents])
     return splits
 
 
 def read(root: Path, options: ConfigDict, screen: Screen) -> Annotations:
     """Reads the raw release `data.dataset` if there is one, and otherwise upstream's prepared form."""
     dataset = options.dataset
-    _refuse_grefcoco(root, dataset)
+    has_grefs = any(root.glob("grefs(*")) or any(root.glob("*/grefs(*"))
+    if dataset == "grefcoco" or (has_grefs and not releases_in(root)):
+        raise UserError(
+            "gRefCOCO has expressions with no target or several, which are not supported: these models give "
+            "one box for each expression."
+        )
     refs_file = _find_refs_file(root, dataset, options.scheme)
     prepared_file = root / "anns" / f"{dataset}.json"
     found = scan(root, IMAGE_SUFFIXES, options.ignore)

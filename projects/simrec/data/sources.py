@@ -8,7 +8,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -24,35 +24,6 @@ from projects.simrec.data.letterbox import Letterbox
 from projects.simrec.data.referents import UNKNOWN_SIZE, Referent, Splits
 from projects.simrec.data.text import Tokenizer
 from projects.simrec.model.heads import STRIDE
-
-
-class SourceOptions(NamedTuple):
-    """How examples are read.
-
-    Attributes:
-        side: The canvas's side S, in pixels.
-        has_masks: Whether masks are read too.
-        upright: Whether an image is turned as its EXIF says.
-        training_sides: For multi-scale training, the sides that each batch draws one of; otherwise empty.
-    """
-
-    side: int
-    has_masks: bool
-    upright: bool
-    training_sides: Sequence[int]
-
-    @staticmethod
-    def from_config(config: ConfigDict) -> "SourceOptions":
-        training_sides = config.augment.scales
-        if not training_sides and config.augment.multi_scale:
-            least, greatest = config.augment.multi_scale
-            training_sides = range(least, greatest + 1, STRIDE)
-        return SourceOptions(
-            side=config.data.image_size,
-            has_masks=config.model.name == "mcn",
-            upright=is_upright(config),
-            training_sides=tuple(training_sides),
-        )
 
 
 class Listing:
@@ -100,24 +71,55 @@ class Listing:
 
 
 class _ReferentSource:
-    """What both sources share: reading the images, and what the data's fingerprint covers."""
+    """What both sources share: reading the images, and what the data's fingerprint covers.
+
+    Attributes:
+        side: The canvas's side S, in pixels.
+        shown: For each example, a referent that is in its image.
+    """
 
     def __init__(
-        self, options: SourceOptions, root: Path, referents: Sequence[Referent], tokenizer: Tokenizer
+        self, config: ConfigDict, root: Path, referents: Sequence[Referent], tokenizer: Tokenizer
     ) -> None:
-        self.options = options
         self.root = root
         self.referents = referents
+        self.shown = referents
         self.tokenizer = tokenizer
+        self.side = config.data.image_size
+        self._has_masks = config.model.name == "mcn"
+        self._upright = is_upright(config)
         self._squeeze = history.current().is_legacy
+        self._training_sides = config.augment.scales
+        if config.augment.multi_scale and not config.augment.scales:
+            least, greatest = config.augment.multi_scale
+            self._training_sides = range(least, greatest + 1, STRIDE)
+
+    def __len__(self) -> int:
+        return len(self.shown)
+
+    def inputs(self) -> FileList:
+        """Each example's image file."""
+        return FileList(self.root, (referent.image for referent in self.shown))
 
     def picture(self, referent: Referent) -> Tensor:
         """The referent's image as uint8 [3, H, W], the way up that its annotations have it."""
-        return decode_image(self.root / referent.image, upright=self.options.upright, squeeze=self._squeeze)
+        return decode_image(self.root / referent.image, upright=self._upright, squeeze=self._squeeze)
 
-    def _picture_size(self, referent: Referent) -> tuple[int, int]:
-        """The (H, W) of `picture`, from the file's header alone."""
-        return image_size(self.root / referent.image, upright=self.options.upright)
+    def _labels(self, indices: np.ndarray, letterboxes: list[Letterbox], draw: Draw | None) -> Batch:
+        raise NotImplementedError
+
+    def read_labels(self, indices: np.ndarray, draw: Draw | None) -> Batch:
+        """A batch without its "image", for cached features. It reads only the files' headers."""
+        sizes = (image_size(self.root / self.shown[x].image, upright=self._upright) for x in indices)
+        return self._labels(indices, [Letterbox(*size, self.side) for size in sizes], draw)
+
+    def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
+        letterboxes, canvases = [], []
+        for index in indices:
+            image = self.picture(self.shown[index])
+            letterboxes.append(Letterbox(image.shape[1], image.shape[2], self.side))
+            canvases.append(letterboxes[-1].image(image))
+        return {"image": torch.stack(canvases)} | self._labels(indices, letterboxes, draw)
 
     def identity(self) -> bytes:
         """A digest of the annotations and the vocabulary, which does not depend on where the data lies."""
@@ -130,16 +132,10 @@ class _ReferentSource:
     def contents(self) -> list[Content]:
         """Everything that the batches depend on: the annotations, the images and the masks."""
         images = FileList(self.root, dict.fromkeys(referent.image for referent in self.referents))
-        masks = [referent.mask for referent in self.referents] if self.options.has_masks else []
+        masks = [referent.mask for referent in self.referents] if self._has_masks else []
         mask_files = FileList(Path(), (str(mask) for mask in masks if isinstance(mask, Path)))
         segmentations = [mask for mask in masks if not isinstance(mask, Path)]
         return [self.identity(), images, mask_files, repr(segmentations).encode()]
-
-
-def _resize_nearest(maps: Tensor, side: int) -> Tensor:
-    """[..., side, side], from square maps. Output index i takes input ⌊i · in / out⌋, as upstream's does."""
-    nearest = torch.arange(side) * maps.shape[-1] // side
-    return maps[..., nearest[:, None], nearest]
 
 
 class Objects(_ReferentSource, Listing):
@@ -148,51 +144,28 @@ class Objects(_ReferentSource, Listing):
     A batch has "image" uint8 [B, 3, S, S], "tokens" [B, L], "box" [B, 4] and, for MCN, "mask" [B, S, S].
     """
 
-    def _labels(self, referents: list[Referent], letterboxes: list[Letterbox], draw: Draw | None) -> Batch:
-        boxes = []
-        masks = []
-        for referent, letterbox in zip(referents, letterboxes, strict=True):
-            boxes.append(letterbox.box(referent.box_in(letterbox.height, letterbox.width)))
-            if self.options.has_masks:
-                masks.append(letterbox.mask(referent.read_mask(letterbox.height, letterbox.width)))
-
+    def _labels(self, indices: np.ndarray, letterboxes: list[Letterbox], draw: Draw | None) -> Batch:
+        referents = [self.referents[index] for index in indices]
         choices = [0] * len(referents)
         if draw:
-            sentence_counts = torch.tensor([len(referent.sentences) for referent in referents])
-            choices = rng.randint(draw.keys, sentence_counts).tolist()
-        sentences = [referent.sentences[choice] for referent, choice in zip(referents, choices, strict=True)]
-
-        labels = {"box": torch.stack(boxes), "tokens": self.tokenizer(sentences)}
-        if masks:
-            labels["mask"] = torch.stack(masks)
-        return labels
-
-    def read_labels(self, indices: np.ndarray, draw: Draw | None) -> Batch:
-        """A batch without its "image", for cached features."""
-        referents = [self.referents[index] for index in indices]
-        letterboxes = []
-        for referent in referents:
-            height, width = self._picture_size(referent)
-            letterboxes.append(Letterbox.fitting(height, width, self.options.side))
-        return self._labels(referents, letterboxes, draw)
+            choices = rng.randint(draw.keys, torch.tensor([len(x.sentences) for x in referents])).tolist()
+        placed = list(zip(referents, letterboxes, strict=True))
+        batch = {
+            "box": torch.stack([fit.box(x.box_in(fit.height, fit.width)) for x, fit in placed]),
+            "tokens": self.tokenizer(x.sentences[n] for x, n in zip(referents, choices, strict=True)),
+        }
+        if self._has_masks:
+            batch["mask"] = torch.stack([fit.mask(x.read_mask(fit.height, fit.width)) for x, fit in placed])
+        return batch
 
     def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
-        referents = [self.referents[index] for index in indices]
-        letterboxes = []
-        canvases = []
-        for referent in referents:
-            image = self.picture(referent)
-            letterbox = Letterbox.fitting(image.shape[1], image.shape[2], self.options.side)
-            letterboxes.append(letterbox)
-            canvases.append(letterbox.image(image))
-        batch = {"image": torch.stack(canvases)} | self._labels(referents, letterboxes, draw)
-
-        sides = self.options.training_sides
-        if draw and sides:
+        batch = super().read(indices, draw)
+        if draw and self._training_sides:
             # This is the batch's key, not an example's, so all processes draw the same side.
-            side = sides[int(rng.randint(draw.key, len(sides)))]
+            side = self._training_sides[int(rng.randint(draw.key, len(self._training_sides)))]
+            nearest = torch.arange(side) * self.side // side  # Upstream's resizing takes these pixels.
             for name in batch.keys() & {"image", "mask"}:
-                batch[name] = _resize_nearest(batch[name], side)
+                batch[name] = batch[name][..., nearest[:, None], nearest]
         return batch
 
 
@@ -205,67 +178,39 @@ class Scenes(_ReferentSource):
         tokens           [n, L]
         image_row        [n]: the row of the sentence's image
         referent         [n]: the index of its object in `referents`
-        sentence         [n]: its index among that object's sentences
         shuffled_tokens  [n, L]: a sentence about another object, for "shuffled_accuracy"
     """
 
     def __init__(
-        self, options: SourceOptions, root: Path, referents: Sequence[Referent], tokenizer: Tokenizer
+        self, config: ConfigDict, root: Path, referents: Sequence[Referent], tokenizer: Tokenizer
     ) -> None:
-        super().__init__(options, root, referents, tokenizer)
+        super().__init__(config, root, referents, tokenizer)
         by_image = collections.defaultdict(list)
         for number, referent in enumerate(referents):
             by_image[referent.image].append(number)
         self._objects_by_scene = list(by_image.values())
+        self.shown = [referents[numbers[0]] for numbers in self._objects_by_scene]
 
         # In a fixed random cycle through the objects, each takes the sentence of the one before it.
         cycle = rng.permutation(rng.key(0, "foreign"), len(referents))
         self._previous_in_cycle = cycle.roll(1)[cycle.argsort()].tolist()
 
-    def __len__(self) -> int:
-        return len(self._objects_by_scene)
-
-    def _first_referent(self, index: int) -> Referent:
-        return self.referents[self._objects_by_scene[index][0]]
-
     def name(self, index: int) -> str:
-        return self._first_referent(index).image
+        return self.shown[index].image
 
-    def inputs(self) -> FileList:
-        """Each example's image file."""
-        return FileList(self.root, (self.name(index) for index in range(len(self))))
-
-    def _sentence_rows(self, indices: np.ndarray) -> Batch:
-        rows = []
-        sentences = []
-        shuffled_sentences = []
-        for image_row, index in enumerate(indices):
-            for referent_index in self._objects_by_scene[index]:
-                other = self.referents[self._previous_in_cycle[referent_index]]
-                for sentence_index, sentence in enumerate(self.referents[referent_index].sentences):
-                    rows.append((image_row, referent_index, sentence_index))
-                    sentences.append(sentence)
-                    shuffled_sentences.append(other.sentences[0])
-        image_rows, referent_indices, sentence_indices = torch.tensor(rows).unbind(1)
+    def _labels(self, indices: np.ndarray, letterboxes: list[Letterbox], draw: Draw | None) -> Batch:
+        rows = [
+            (image_row, number, sentence)
+            for image_row, index in enumerate(indices)
+            for number in self._objects_by_scene[index]
+            for sentence in self.referents[number].sentences
+        ]
+        image_rows, numbers, sentences = zip(*rows, strict=True)
+        others = (self.referents[self._previous_in_cycle[number]] for number in numbers)
         return {
-            "image_row": image_rows,
-            "referent": referent_indices,
-            "sentence": sentence_indices,
+            "image_row": torch.tensor(image_rows),
+            "referent": torch.tensor(numbers),
             "tokens": self.tokenizer(sentences),
-            "shuffled_tokens": self.tokenizer(shuffled_sentences),
+            "shuffled_tokens": self.tokenizer(other.sentences[0] for other in others),
+            "size": torch.tensor([(letterbox.height, letterbox.width) for letterbox in letterboxes]),
         }
-
-    def read_labels(self, indices: np.ndarray, draw: Draw | None) -> Batch:
-        """A batch without its "image", for cached features."""
-        sizes = [self._picture_size(self._first_referent(index)) for index in indices]
-        return self._sentence_rows(indices) | {"size": torch.tensor(sizes)}
-
-    def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
-        canvases = []
-        sizes = []
-        for index in indices:
-            image = self.picture(self._first_referent(index))
-            _, height, width = image.shape
-            canvases.append(Letterbox.fitting(height, width, self.options.side).image(image))
-            sizes.append((height, width))
-        return self._sentence_rows(indices) | {"image": torch.stack(canvases), "size": torch.tensor(sizes)}

@@ -1,8 +1,8 @@
 """Chooses the splits to train on and to score. The core keeps an image, its copies and its group together."""
 
 import functools
+import itertools
 from collections.abc import Sequence
-from pathlib import Path
 
 from ml_collections import ConfigDict
 
@@ -28,18 +28,6 @@ def _split_by_image(referents: Sequence[Referent], count: int) -> tuple[list[Ref
     order = rng.permutation(rng.key(0, "images"), len(images)).tolist()
     drawn = {images[index] for index in order[:count]}
     return [x for x in referents if x.image in drawn], [x for x in referents if x.image not in drawn]
-
-
-def _separated(root: Path, splits: Splits, screen: Screen) -> Splits:
-    kept = screen.separate(Listing.of_splits(root, splits))
-    return {name: [splits[name][row] for row in base_rows(source)[1]] for name, source in kept.items()}
-
-
-def _split_by_identity(train: Listing, fraction: float, cache_dir: str) -> Splits:
-    identities = identity.of_files(train.inputs(), cache_dir)
-    is_held = held_out(Holdout(fraction), len(train), identities, groups=train.groups())
-    rows = list(zip(train.referents, is_held, strict=True))
-    return {"train": [x for x, held in rows if not held], "val": [x for x, held in rows if held]}
 
 
 def prepared(
@@ -78,9 +66,14 @@ def prepared(
     if not (is_training or holds_out):
         splits.pop("train", None)
     if not annotations.generated:
-        splits = _separated(root, splits, screen)
+        kept = screen.separate(Listing.of_splits(root, splits))
+        splits = {name: [splits[name][row] for row in base_rows(source)[1]] for name, source in kept.items()}
     if holds_out:
-        splits |= _split_by_identity(Listing(root, splits["train"]), fraction, options.cache_dir)
+        train = Listing(root, splits["train"])
+        identities = identity.of_files(train.inputs(), options.cache_dir)
+        is_held = held_out(Holdout(fraction), len(train), identities, groups=train.groups())
+        splits["train"] = list(itertools.compress(train.referents, ~is_held))
+        splits["val"] = list(itertools.compress(train.referents, is_held))
 
     used = {name: splits[name] for name in (["train"] if is_training else []) + wanted}
     if options.limit:

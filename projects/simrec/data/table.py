@@ -60,11 +60,6 @@ def _tables_in(root: Path, name: str) -> list[tuple[Path, str, str]]:
     return found if len({folder for _, _, folder in found}) > 1 else []
 
 
-def find_root(config: ConfigDict) -> Path:
-    """The folder at or below `data.root` that has the tables."""
-    return open_root(config, LAYOUT, lambda x: _tables_in(x, config.data.table), in_place=IMAGE_SUFFIXES)
-
-
 def _find_columns(table: Table, options: ConfigDict) -> tuple[list[str], columns.Columns]:
     """The columns that may name a row's image, and the others. The "labels" are the expressions."""
     if columns.CLASS_ORDER in table.names:
@@ -153,8 +148,10 @@ def _splits_of_folders(referents: list[Referent]) -> list[str]:
     return splits if len(named) > 1 and named - {"", "train"} and not was_ignored else [""] * len(splits)
 
 
-def read(root: Path, options: ConfigDict, screen: Screen) -> Annotations:
-    """Reads the tables in `root`. `options` are the config's `data`."""
+def read(config: ConfigDict, screen: Screen) -> Annotations:
+    """Reads the tables in the folder at or below `data.root` that has them."""
+    options = config.data
+    root = open_root(config, LAYOUT, lambda x: _tables_in(x, options.table), in_place=IMAGE_SUFFIXES)
     scan = scanning.scan(root, IMAGE_SUFFIXES, options.ignore)
     chosen = [x for x in _tables_in(root, options.table) if not scan.is_ignored(os.path.relpath(x[0], root))]
     if not chosen:

@@ -1,22 +1,25 @@
-"""Words, their ids, and their vectors."""
+"""Words and their ids, and the spec in which a run saves them."""
 
 import collections
-import logging
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import Path
+from typing import Literal
 
 import torch
 from ml_collections import ConfigDict
 from torch import Tensor
 
-from core import backbones, rng
-from core.paths import user_path
-from projects.simrec.data.spec import GroundingSpec, Reading
-from third_party import glove
+from core import backbones
+from core.data import Spec
 
-_log = logging.getLogger(__name__)
+Reading = Literal["upstream", "words", "characters", "typed"]
+"""How a phrase is prepared for its tokenizer.
 
+upstream: Lower-cased, without punctuation, and split at spaces, hyphens and slashes.
+words: The same, but numbers keep their signs and separators, and # and * are words.
+characters: As "words", and each character of a script without spaces is a word.
+typed: Not at all.
+"""
 SPECIALS = ("PAD", "UNK", "CLS")
 """The first words of every vocabulary. CLS is unused, but upstream's word vectors have a row for it."""
 _PADDING = SPECIALS.index("PAD")
@@ -29,6 +32,21 @@ _CLEANING_BUT_SYMBOLS = _CLEANING | str.maketrans({"#": " # ", "*": " * "})
 _UNSPACED = re.compile(
     r"[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3001-\u30ff\u3400-\u9fff\uff61-\uff9f\U00020000-\U0003ffff]"
 )
+
+
+class GroundingSpec(Spec, total=False):
+    """The core's spec, with the words, so that prediction and export need no data.
+
+    Attributes:
+        vocabulary: The words, in the order of their ids. It is absent with a pretrained text encoder, and
+            from upstream's checkpoints, which do not store it.
+        words: The number of token ids, which is known even where the vocabulary is not.
+        reading: That of the phrases. Without it, as in upstream's and earlier releases' weights, "upstream".
+    """
+
+    vocabulary: list[str]
+    words: int
+    reading: Reading
 
 
 def words_of(sentence: str, reading: Reading = "upstream") -> list[str]:
@@ -54,8 +72,7 @@ def build_vocabulary(
     """
     counts = collections.Counter(word for sentence in trained_on for word in words_of(sentence, reading))
     words = dict.fromkeys(word for sentence in sentences for word in words_of(sentence, reading))
-    kept = [word for word in words if counts[word] >= least]
-    return [*SPECIALS, *kept]
+    return [*SPECIALS, *(word for word in words if counts[word] >= least)]
 
 
 class Tokenizer:
@@ -65,6 +82,7 @@ class Tokenizer:
         ids: Each word's id.
         length: The number of ids in a sentence, which is cut short or padded to that.
         size: The number of distinct ids.
+        opposites: What the ids of "left" and "right" become in a mirror image.
     """
 
     def __init__(self, vocabulary: Sequence[str], length: int, reading: Reading = "upstream") -> None:
@@ -72,22 +90,22 @@ class Tokenizer:
         self.length = length
         self.size = len(vocabulary)
         self.reading = reading
+        sides = {"left": "right", "right": "left"}
+        self.opposites = {self.ids[x]: self.ids.get(sides[x], _UNKNOWN) for x in sides if x in self.ids}
 
     def __call__(self, sentences: Iterable[str]) -> Tensor:
         """Ids [n, length] of n sentences."""
         rows = []
         for sentence in sentences:
             ids = [self.ids.get(word, _UNKNOWN) for word in words_of(sentence, self.reading)[: self.length]]
-            padding = [_PADDING] * (self.length - len(ids))
-            rows.append(ids + padding)
+            rows.append(ids + [_PADDING] * (self.length - len(ids)))
         return torch.tensor(rows)
 
     def mirror(self, tokens: Tensor) -> Tensor:
         """Exchanges "left" and "right". One whose opposite is not in the vocabulary becomes unknown."""
         mirrored = tokens
-        for word, opposite in (("left", "right"), ("right", "left")):
-            if word in self.ids:
-                mirrored = torch.where(tokens == self.ids[word], self.ids.get(opposite, _UNKNOWN), mirrored)
+        for side, opposite in self.opposites.items():
+            mirrored = torch.where(tokens == side, opposite, mirrored)
         return mirrored
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -113,25 +131,17 @@ class PretrainedTokenizer(Tokenizer):
         self.size = len(self._tokenizer)
 
         # A tokenizer may have other tokens for a word after a space, or with capitals.
-        self._opposites: set[tuple[int, int]] = set()
         for space in ("", " "):
             for sides in ("left right", "Left Right", "LEFT RIGHT"):
                 left, right = (self._tokenizer.pieces(space + side) for side in sides.split())
                 if len(left) == len(right) == 1:
-                    self._opposites.add((left[0], right[0]))
+                    self.opposites |= {left[0]: right[0], right[0]: left[0]}
 
     def _prepared(self, sentence: str) -> str:
         return sentence if self.reading == "typed" else " ".join(words_of(sentence, self.reading))
 
     def __call__(self, sentences: Iterable[str]) -> Tensor:
         return self._tokenizer(map(self._prepared, sentences))
-
-    def mirror(self, tokens: Tensor) -> Tensor:
-        mirrored = tokens
-        for left, right in sorted(self._opposites):
-            mirrored = torch.where(tokens == left, right, mirrored)
-            mirrored = torch.where(tokens == right, left, mirrored)
-        return mirrored
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._tokenizer.decode(ids)
@@ -149,40 +159,3 @@ def tokenizer_for(config: ConfigDict, spec: GroundingSpec) -> Tokenizer:
     if config.text.encoder:
         return PretrainedTokenizer(backbones.describe_text(config.text.encoder, spec), length, reading)
     return Tokenizer(spec.get("vocabulary", []), length, reading)
-
-
-def _glove_table(path: Path, vocabulary: Sequence[str], size: int) -> Tensor:
-    vectors = glove.read_vectors(path, set(vocabulary), size)
-    _log.info("%s has vectors for %d of %d words.", path, len(vectors), len(vocabulary))
-    table = torch.zeros(len(vocabulary), size)
-    for row, word in enumerate(vocabulary):
-        if word in vectors:
-            table[row] = torch.from_numpy(vectors[word])
-    return table
-
-
-def word_table(config: ConfigDict, vocabulary: Sequence[str]) -> Tensor:
-    """Word vectors [words, D]: those of `text.vectors`, with zeros for missing words; or random ones."""
-    size = config.text.embedding_size
-    if config.text.vectors:
-        return _glove_table(user_path(config.text.vectors), vocabulary, size)
-    return rng.normal(rng.key(config.seed, "words"), (len(vocabulary), size))
-
-
-def remap_rows(table: Tensor, old: Sequence[str], base: Tensor, new: Sequence[str]) -> Tensor:
-    """Moves word vectors into another vocabulary.
-
-    Args:
-        table: Vectors [len(old), D] for the vocabulary `old`.
-        base: Vectors [len(new), D] for the vocabulary `new`.
-
-    Returns:
-        A copy of `base`, with the vector from `table` for each word that both vocabularies have.
-    """
-    old_rows = {word: row for row, word in enumerate(old)}
-    remapped = base.clone()
-    for row, word in enumerate(new):
-        if word in old_rows:
-            remapped[row] = table[old_rows[word]]
-    _log.info("Kept the vectors of %d of %d words.", len(old_rows.keys() & set(new)), len(new))
-    return remapped

@@ -10,85 +10,59 @@ SimREC fuses the sentence vector f into all three maps. MCN fuses it into the co
 GARAN on the neck's finest map, for the mask.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from ml_collections import ConfigDict
 from torch import Tensor, nn
 
 from core.backbones import Description
 from projects.simrec.model.backbones import Backbone
 from projects.simrec.model.fusion import Garan, Neck, ProductFusion
 from projects.simrec.model.heads import AnchorFreeHead, McnHead, Outputs
-from projects.simrec.model.pretrained import PretrainedBackbone, Pyramid
+from projects.simrec.model.pretrained import IMAGE_NETWORK, TEXT_NETWORK, PretrainedBackbone, Pyramid
 from projects.simrec.model.text_encoder import TextEncoder
-from projects.simrec.options import Architecture, ModelOptions
-
-
-def _garan(options: ModelOptions, sentence_width: int) -> Garan:
-    return Garan(
-        sentence_width, options.width, options.garan_heads, options.dropout, options.transposed_garan
-    )
 
 
 class Grounder(nn.Module):
     """Finds the object that a sentence refers to.
 
     Args:
-        config: The architecture.
         words: The number of word vectors.
-        image_network: A pretrained network, in place of one of the project's own backbones.
-        text_network: A pretrained network, in place of word vectors.
+        networks: Any pretrained networks, as `describe_networks` gives them.
     """
 
-    def __init__(
-        self,
-        config: Architecture,
-        words: int,
-        image_network: Description | None = None,
-        text_network: Description | None = None,
-    ) -> None:
+    def __init__(self, config: ConfigDict, words: int, networks: Mapping[str, Description]) -> None:
         super().__init__()
         options = config.model
         width = options.width
-        sentence_width = config.text.width
-        pixel_statistics = (config.data.mean, config.data.std) if config.data.mean else ()
+        is_mcn = options.name == "mcn"
+        self._canvas_size = (config.data.image_size, config.data.image_size)
 
         self.backbone: Backbone | PretrainedBackbone
         self.pyramid: Pyramid | None = None
-        if image_network:
-            self.backbone = PretrainedBackbone(
-                image_network, options.trained_stages, options.frozen_statistics, pixel_statistics
-            )
+        if image_network := networks.get(IMAGE_NETWORK):
+            self.backbone = PretrainedBackbone(config, image_network)
             self.pyramid = Pyramid(image_network["map_widths"], width, options.feature_dropout)
             map_widths: Sequence[int] = self.pyramid.widths
         else:
-            self.backbone = Backbone(
-                options.backbone,
-                options.backbone_base,
-                options.backbone_depth,
-                options.trained_stages,
-                options.frozen_statistics,
-                pixel_statistics,
-            )
+            self.backbone = Backbone(config)
             map_widths = self.backbone.widths
-        self.text = TextEncoder(config.text, words, text_network)
+        self.text = TextEncoder(config.text, words, networks.get(TEXT_NETWORK))
 
-        self.mask_garan: Garan | None
-        self.head: McnHead | AnchorFreeHead
-        if options.name == "mcn":
-            fine_width, middle_width, coarse_width = map_widths
-            self.fusions = nn.ModuleList([ProductFusion(coarse_width, sentence_width, 2 * width)])
-            self.neck = Neck([fine_width, middle_width, 2 * width], width, fine=True)
-            self.box_garan = _garan(options, sentence_width)
-            self.mask_garan = _garan(options, sentence_width)
-            self.head = McnHead(width, width // 2, options.anchors, options.dilations)
+        if is_mcn:
+            self.fusions = nn.ModuleList([ProductFusion(map_widths[2], config.text.width, 2 * width)])
+            self.neck = Neck([*map_widths[:2], 2 * width], width, fine=True)
         else:
-            self.fusions = nn.ModuleList(
-                ProductFusion(channels, sentence_width, width) for channels in map_widths
-            )
+            self.fusions = nn.ModuleList(ProductFusion(x, config.text.width, width) for x in map_widths)
             self.neck = Neck([width, width, width], width, fine=False)
-            self.box_garan = _garan(options, sentence_width)
-            self.mask_garan = None
-            self.head = AnchorFreeHead(width, width // 2)
+        garan = (config.text.width, width, options.garan_heads, options.dropout, options.transposed_garan)
+        self.box_garan = Garan(*garan)
+        self.mask_garan = Garan(*garan) if is_mcn else None
+        self.head = (
+            McnHead(width, options.anchors, options.dilations)
+            if is_mcn
+            else AnchorFreeHead(width, width // 2)
+        )
 
     def ground(self, maps: Sequence[Tensor], tokens: Tensor, size: Sequence[int] = ()) -> Outputs:
         """Everything after the backbone, so that its maps can be cached, or shared by several sentences.
@@ -96,10 +70,11 @@ class Grounder(nn.Module):
         Args:
             maps: The backbone's maps, each [B, C, h, w], the finest first.
             tokens: Ids [B, L].
-            size: The images' (height, width), which a pretrained network's maps do not tell.
+            size: The images' (height, width), which a pretrained network's maps do not tell. By default
+                it is that of `data.image_size`.
         """
         if self.pyramid is not None:
-            maps = self.pyramid(maps, size)
+            maps = self.pyramid(maps, size or self._canvas_size)
         sentence = self.text(tokens)
 
         fused = list(maps)

@@ -4,15 +4,14 @@ A "unit" is a convolution, batch norm and an activation. Upstream's checkpoints 
 """
 
 import functools
-import re
 from collections.abc import Callable, Sequence
 
 import torch
+from ml_collections import ConfigDict
 from torch import Tensor, nn
 
 from core.data.augment import normalize
 from core.nn import Block, ConvUnit, ResNet, channels_last
-from core.tree import Params
 
 BACKBONES = ("cspdarknet", "darknet53", "resnet18", "resnet34", "resnet50", "resnet101")
 LEAKY_SLOPE = 0.1
@@ -24,9 +23,7 @@ silu_unit = functools.partial(ConvUnit, activation=nn.functional.silu)
 
 def count_frozen(stages: int, trained_stages: int) -> int:
     """How many of the first stages are frozen when the last `trained_stages` train, or all if negative."""
-    if trained_stages < 0:
-        return 0
-    return max(0, stages - trained_stages)
+    return 0 if trained_stages < 0 else max(0, stages - trained_stages)
 
 
 class _Residuals(Block):
@@ -108,29 +105,17 @@ def _darknet53_stages(base: int, depth: float) -> list[nn.Module]:
 class Backbone(nn.Module):
     """Images [B, 3, H, W] in 0 … 1 → three maps [B, C, H / s, W / s], at strides s = 8, 16 and 32.
 
-    Args:
-        name: One of `BACKBONES`.
-        base: A darknet's widths are multiples of this; its last is 32 times it.
-        depth: Scales a darknet's numbers of residual branches.
-        trained_stages: How many of the last stages train; negative for all.
-        frozen_statistics: Whether the other stages' batch norm stays in evaluation mode.
-        statistics: The pixels' (mean, std). Without them, a ResNet takes ImageNet's and a darknet none.
+    A darknet's last map has 32 · `model.backbone_base` channels. Without `data.mean` and `data.std`, a ResNet
+    normalises its pixels as for ImageNet, and a darknet does not normalise them.
 
     Attributes:
         taps: The numbers of the stages that give the three maps.
         widths: Their channels.
     """
 
-    def __init__(
-        self,
-        name: str,
-        base: int = 32,
-        depth: float = 1.0,
-        trained_stages: int = -1,
-        frozen_statistics: bool = False,
-        statistics: Sequence[Sequence[float]] = (),
-    ) -> None:
+    def __init__(self, config: ConfigDict) -> None:
         super().__init__()
+        name, base, depth = config.model.backbone, config.model.backbone_base, config.model.backbone_depth
         is_resnet = name.startswith("resnet")
         self.widths: Sequence[int] = (8 * base, 16 * base, 32 * base)
         if is_resnet:
@@ -146,23 +131,11 @@ class Backbone(nn.Module):
             self.taps = (6, 8, 13)
         self.stages = nn.ModuleList(stages)
 
-        frozen = count_frozen(len(stages), trained_stages)
+        frozen = count_frozen(len(stages), config.model.trained_stages)
         self.stages[:frozen].requires_grad_(False)
-        self._stages_in_eval_mode = frozen if frozen_statistics else 0
-        self._normalizes = is_resnet or bool(statistics)
-        self._statistics = statistics
-
-    @staticmethod
-    def from_resnet(tensors: Params) -> Params:
-        """A `core.nn.ResNet`'s tensors under a `Grounder`'s names, without its classifier."""
-        renamed = {}
-        for name, tensor in tensors.items():
-            layer = re.match(r"layers\.(\d)", name)
-            if layer:
-                renamed[f"backbone.stages.{int(layer[1]) + 1}{name[layer.end() :]}"] = tensor
-            elif not name.startswith("logits."):
-                renamed[re.sub("^stem", "backbone.stages.0", name)] = tensor
-        return renamed
+        self._stages_in_eval_mode = frozen if config.model.frozen_statistics else 0
+        self._statistics = (config.data.mean, config.data.std) if config.data.mean else ()
+        self._normalizes = is_resnet or bool(self._statistics)
 
     def train(self, mode: bool = True) -> "Backbone":
         super().train(mode)

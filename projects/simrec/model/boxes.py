@@ -1,8 +1,4 @@
-"""Box geometry.
-
-The last axis of a "box" is (cx, cy, w, h), and that of "corners" is (x1, y1, x2, y2). Any other axes
-broadcast.
-"""
+"""Box geometry. The last axis of a "box" is (cx, cy, w, h), and that of "corners" is (x1, y1, x2, y2)."""
 
 import torch
 from torch import Tensor
@@ -30,20 +26,19 @@ def _intersection_and_union(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def iou(a: Tensor, b: Tensor) -> Tensor:
-    """The intersection over union [...] of corners [..., 4]."""
+    """The intersection over union [...] of corners [..., 4], whose other axes broadcast."""
     intersection, union = _intersection_and_union(a, b)
     return intersection / (union + _EPS)
 
 
-def box_loss(a: Tensor, b: Tensor, kind: str = "iou") -> Tensor:
+def box_loss(a: Tensor, b: Tensor, kind: str) -> Tensor:
     """The loss [...] between boxes [..., 4].
 
     Args:
         kind: "iou" is 1 − IoU². "giou" is 1 − GIoU (Rezatofighi et al., 2019), where
             GIoU = IoU − (E − U) / E, for the union's area U and the enclosing box's E.
     """
-    a = corners(a)
-    b = corners(b)
+    a, b = corners(a), corners(b)
     if kind == "iou":
         return 1 - iou(a, b).square()
     enclosing = _area(torch.maximum(a[..., 2:], b[..., 2:]) - torch.minimum(a[..., :2], b[..., :2]))

@@ -5,15 +5,14 @@ vector of length D.
 """
 
 from collections.abc import Sequence
-from typing import cast
 
 import torch
 from einops import rearrange
 from torch import Tensor, nn
 
-from core.nn import Block, ConvUnit
+from core.nn import Block
 from projects.simrec.model.backbones import LEAKY_SLOPE, leaky_unit
-from projects.simrec.model.upsampling import Doubling
+from projects.simrec.model.upsampling import upsample
 
 
 def _projection(inputs: int, width: int) -> nn.Sequential:
@@ -46,20 +45,17 @@ class ProductFusion(Block):
         return nn.functional.leaky_relu_(self.norm(product), LEAKY_SLOPE)
 
 
+def _two_units(first: nn.Module, inputs: int, width: int) -> nn.Sequential:
+    return nn.Sequential(first, leaky_unit(inputs, width, 1), leaky_unit(width, width, 3))
+
+
 class _Upsampling(nn.Sequential):
-    """Bilinear doubling, a 1×1 unit and a 3×3 unit."""
+    """Bilinear doubling, a 1×1 unit and a 3×3 unit. The units are layers 1 and 2, as upstream's are."""
 
     def forward(self, x: Tensor) -> Tensor:
-        double, first, second = self
-        pointwise = cast(ConvUnit, first)
-        assert pointwise.activation is not None
         # The 1×1 convolution commutes with the doubling, and costs a quarter as much before it.
-        x = double(pointwise.conv(x))
-        return second(pointwise.activation(pointwise.bn(x)))
-
-
-def _two_units(inputs: int, width: int) -> list[nn.Module]:
-    return [leaky_unit(inputs, width, 1), leaky_unit(width, width, 3)]
+        x = upsample(self.get_submodule("1.conv")(x), 2)
+        return self[2](nn.functional.leaky_relu_(self.get_submodule("1.bn")(x), LEAKY_SLOPE))
 
 
 class Neck(Block):
@@ -78,12 +74,8 @@ class Neck(Block):
         super().__init__()
         half = width // 2
         c3, c4, c5 = channels
-        self.up = nn.ModuleList(
-            _Upsampling(Doubling(), *_two_units(inputs, half)) for inputs in (half + c4, c5)
-        )
-        self.down = nn.ModuleList(
-            nn.Sequential(nn.AvgPool2d(2), *_two_units(inputs, half)) for inputs in (half + c3, 2 * half + c4)
-        )
+        self.up = nn.ModuleList(_Upsampling(*_two_units(nn.Identity(), x, half)) for x in (half + c4, c5))
+        self.down = nn.ModuleList(_two_units(nn.AvgPool2d(2), x, half) for x in (half + c3, 2 * half + c4))
         self.top_proj = leaky_unit(half + c5, width, 1)
         self.bot_proj = leaky_unit(half + c3, width, 1) if fine else None
 

@@ -29,12 +29,14 @@ class Outputs(NamedTuple):
         raw: [B, A, H, W, 5]: the offsets tx, ty, tw, th, and the objectness logit.
         boxes: [B, A, H, W, 4]: (cx, cy, w, h) in the input's pixels.
         mask_logits: [B, 32 H, 32 W], from MCN.
+        anchors: [A, 2]: the widths and heights of MCN's anchors, in pixels.
         energy: [B], MCN's consistency energy, in training mode.
     """
 
     raw: Tensor
     boxes: Tensor
     mask_logits: Tensor | None = None
+    anchors: Tensor | None = None
     energy: Tensor | None = None
 
     def best(self) -> Tensor:
@@ -72,9 +74,7 @@ def decode_anchor_free(maps: Tensor) -> Outputs:
 class AnchorFreeHead(nn.Module):
     """SimREC's head, which is that of YOLOX (Ge et al., 2021) without classes.
 
-    Args:
-        channels: The input's C.
-        width: The channels of the hidden layers.
+    It takes a map of C = `channels`, and its hidden layers have `width` channels.
     """
 
     def __init__(self, channels: int, width: int) -> None:
@@ -129,25 +129,18 @@ class McnHead(nn.Module):
         E = Σₚᵣ αₚ βᵣ (1 + cos(aₚ, bᵣ)) / 2.
 
     Args:
-        channels: The inputs' C.
-        width: The channels of each of ASPP's branches.
+        channels: The inputs' C. Each of ASPP's branches has half as many.
         anchors: Width, height, width, height and so on, in pixels.
         dilations: Those of ASPP's 3×3 branches.
     """
 
-    def __init__(
-        self, channels: int, width: int, anchors: Sequence[float], dilations: Sequence[int] = (6, 12, 18)
-    ) -> None:
+    def __init__(self, channels: int, anchors: Sequence[float], dilations: Sequence[int]) -> None:
         super().__init__()
         self._anchors = list(zip(anchors[::2], anchors[1::2], strict=True))
         self.box = nn.Conv2d(channels, _VALUES_PER_BOX * len(self._anchors), 1)
-        self.aspp = _Aspp(channels, width, dilations)
+        self.aspp = _Aspp(channels, channels // 2, dilations)
         self.box_focus = nn.Conv2d(channels, 1, 3, padding=1, bias=False)
         self.mask_focus = nn.Conv2d(channels, 1, 3, padding=1, bias=False)
-
-    def anchor_sizes(self, like: Tensor) -> Tensor:
-        """[A, 2]: the anchors' widths and heights, with the dtype and device of `like`."""
-        return torch.tensor(self._anchors, dtype=like.dtype).to(like.device, non_blocking=True)
 
     def forward(
         self, coarse: Tensor, fine: Tensor, coarse_attention: Tensor, fine_attention: Tensor
@@ -160,14 +153,14 @@ class McnHead(nn.Module):
         """
         raw = _by_candidate(self.box(coarse))
         centres = STRIDE * (cell_origins(raw) + raw[..., :2].sigmoid())
-        sizes = self.anchor_sizes(raw)[:, None, None] * _size_factors(raw)
-        boxes = torch.cat([centres, sizes], 4)
+        anchors = torch.tensor(self._anchors, dtype=raw.dtype).to(raw.device, non_blocking=True)
+        boxes = torch.cat([centres, anchors[:, None, None] * _size_factors(raw)], 4)
         mask_logits = upsample(full_precision(self.aspp(fine)), _MASK_STRIDE)[:, 0]
         if not self.training:
-            return Outputs(raw, boxes, mask_logits)
+            return Outputs(raw, boxes, mask_logits, anchors)
 
         # E's sum over pairs of cells factors into one dot product.
         box_direction = _attended_direction(self.box_focus, coarse_attention)
         mask_direction = _attended_direction(self.mask_focus, fine_attention)
         energy = (1 + (box_direction * mask_direction).sum(1)) / 2
-        return Outputs(raw, boxes, mask_logits, energy)
+        return Outputs(raw, boxes, mask_logits, anchors, energy)

@@ -1,50 +1,57 @@
-"""Pretrained image networks of transformers and timm, fitted to the three maps that the neck takes."""
+"""Pretrained networks of transformers and timm, and the fitting of their maps to the neck's three."""
 
 from collections.abc import Sequence
 
 import torch
+from ml_collections import ConfigDict
 from torch import Tensor, nn
 
+from core import backbones
 from core.backbones import Description, ImageBackbone, layer_groups
+from core.data import Spec
 from core.data.augment import normalize
 from core.errors import UserError
 from projects.simrec.model.backbones import count_frozen, leaky_unit
 
+IMAGE_NETWORK = "backbone"
+TEXT_NETWORK = "text.embedding"
 _STRIDES = (8, 16, 32)
 _COORDINATE_CHANNELS = 2
+
+
+def describe_networks(config: ConfigDict, spec: Spec) -> dict[str, Description]:
+    """The config's pretrained networks by their names in the model, from the spec or else their sources."""
+    networks = {}
+    if backbones.is_pretrained(config.model.backbone):
+        networks[IMAGE_NETWORK] = backbones.describe_images(config.model.backbone, spec)
+    if config.text.encoder:
+        networks[TEXT_NETWORK] = backbones.describe_text(config.text.encoder, spec)
+    return networks
 
 
 class PretrainedBackbone(ImageBackbone):
     """Images [B, 3, H, W] in 0 … 1 → the network's maps [B, C, h, w]: one from a transformer, else several.
 
-    Args:
-        trained_stages: How many of its last layers or stages train; negative for all of the network.
-        frozen_statistics: Whether the others stay in evaluation mode, without dropout or batch statistics.
-        statistics: The pixels' (mean, std), in place of the network's own.
+    With `model.frozen_statistics`, the stages that do not train use neither dropout nor batch statistics.
     """
 
-    def __init__(
-        self,
-        description: Description,
-        trained_stages: int,
-        frozen_statistics: bool,
-        statistics: Sequence[Sequence[float]] = (),
-    ) -> None:
+    def __init__(self, config: ConfigDict, description: Description) -> None:
         super().__init__(description)
         if not description["map_widths"]:
             raise UserError(f"{description['location']} gives no feature maps, which grounding needs.")
-        self._statistics = statistics or (description["view"]["mean"], description["view"]["std"])
+        view = config.data if config.data.mean else description["view"]
+        self._statistics = (view["mean"], view["std"])
 
         # The first group is the stem, and each other one a block.
-        params = dict(self.named_parameters("backbone"))
-        groups = layer_groups(description, "backbone", params)
-        frozen_groups = count_frozen(len(groups), trained_stages)
+        params = dict(self.named_parameters(IMAGE_NETWORK))
+        groups = layer_groups(description, IMAGE_NETWORK, params)
+        frozen_groups = count_frozen(len(groups), config.model.trained_stages)
         for group in groups[:frozen_groups]:
             for name in group:
                 params[name].requires_grad_(False)
         frozen_blocks = max(0, frozen_groups - 1)
         self._trained_blocks = description["blocks"][frozen_blocks:]
-        self._stays_in_eval_mode = frozen_statistics and frozen_groups > 0
+        self._stays_in_eval_mode = config.model.frozen_statistics and frozen_groups > 0
 
     def train(self, mode: bool = True) -> "PretrainedBackbone":
         super().train(mode and not self._stays_in_eval_mode)
@@ -53,8 +60,7 @@ class PretrainedBackbone(ImageBackbone):
         return self
 
     def forward(self, images: Tensor) -> list[Tensor]:  # type: ignore[override]
-        mean, std = self._statistics
-        return self.feature_maps(normalize(255 * images, mean, std))
+        return self.feature_maps(normalize(255 * images, *self._statistics))
 
 
 def _resampling_matrix(before: int, after: int, like: Tensor) -> Tensor:

@@ -3,13 +3,16 @@
 Axes: B sentences, L tokens, and D channels.
 """
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from einops import rearrange
+from ml_collections import ConfigDict
 from torch import Tensor, nn
 
 from core.backbones import Description, TextBackbone
 from core.losses import full_precision
-from projects.simrec.options import TextOptions
 
 _MASKED = -1e4
 """The attention score of padding. It is finite in float16, so that padding alone gets uniform attention."""
@@ -78,14 +81,9 @@ class _AttentionLayer(nn.Module):
         self.norm1 = _LayerNorm(width)
         self.norm2 = _LayerNorm(width)
 
-    def _split_heads(self, x: Tensor) -> Tensor:
-        return rearrange(x, "b l (h d) -> b h l d", h=self.heads)
-
     def forward(self, x: Tensor, is_padding: Tensor) -> Tensor:
         """[B, L, D], from x [B, L, D] and booleans [B, L]."""
-        q = self._split_heads(self.q(x))
-        k = self._split_heads(self.k(x))
-        v = self._split_heads(self.v(x))
+        q, k, v = (rearrange(f(x), "b l (h d) -> b h l d", h=self.heads) for f in (self.q, self.k, self.v))
         scores = q @ k.mT * q.shape[-1] ** -0.5
         probabilities = scores.masked_fill(is_padding[:, None, None], _MASKED).softmax(-1)
         attended = rearrange(self.dropout(probabilities) @ v, "b h l d -> b l (h d)")
@@ -93,51 +91,45 @@ class _AttentionLayer(nn.Module):
         return self.norm2(x + self.dropout(self.ffn(x)))
 
 
-class _FrozenTextBackbone(TextBackbone):
-    """A pretrained text network that takes no gradient, and stays in evaluation mode."""
-
-    def __init__(self, description: Description) -> None:
-        super().__init__(description)
-        self.requires_grad_(False)
-
-    def train(self, mode: bool = True) -> "_FrozenTextBackbone":
-        return super().train(False)
-
-
-def _word_vectors(options: TextOptions, words: int) -> nn.Embedding:
-    """Unless `freeze_embedding` says otherwise, they are frozen exactly when they come from a file."""
-    is_frozen = options.freeze_embedding
-    if is_frozen is None:
-        is_frozen = bool(options.vectors)
-    return nn.Embedding(words, options.embedding_size).requires_grad_(not is_frozen)
+def are_vectors_frozen(options: ConfigDict | Mapping[str, Any]) -> bool:
+    """By a config's section `text`. Unless `freeze_embedding` is set, a file's word vectors are frozen."""
+    is_frozen = options.get("freeze_embedding")
+    return bool(options.get("vectors")) if is_frozen is None else is_frozen
 
 
 class TextEncoder(nn.Module):
     """Word vectors, a GRU, self-attention, and attention pooling over the words.
 
     Args:
+        options: The config's section `text`.
         words: The number of word vectors. Id 0 is padding.
         network: A pretrained network, whose token features and padding id take the word vectors' place.
     """
 
-    def __init__(self, options: TextOptions, words: int, network: Description | None = None) -> None:
+    def __init__(self, options: ConfigDict, words: int, network: Description | None) -> None:
         super().__init__()
         width = options.width
         self.embedding: nn.Module
         if network:
-            self.embedding = TextBackbone(network) if options.encoder_trains else _FrozenTextBackbone(network)
-            self._padding = network["padding"]
-            embedding_size = network["width"]
+            self.embedding = TextBackbone(network)
+            if not options.encoder_trains:
+                self.embedding.requires_grad_(False)
         else:
-            self.embedding = _word_vectors(options, words)
-            self._padding = 0
-            embedding_size = options.embedding_size
-        self.gru = _Gru(embedding_size, width)
+            self.embedding = nn.Embedding(words, options.embedding_size)
+            self.embedding.requires_grad_(not are_vectors_frozen(options))
+        self._embedding_trains = options.encoder_trains or not network
+        self._padding = network["padding"] if network else 0
+        self.gru = _Gru(network["width"] if network else options.embedding_size, width)
         self.layers = nn.ModuleList(
             _AttentionLayer(width, options.heads, options.dropout) for _ in range(options.layers)
         )
         self.score = _mlp(width, width // 2, 1, options.dropout, bias=False)
         self.merge = nn.Linear(width, width)
+
+    def train(self, mode: bool = True) -> "TextEncoder":
+        super().train(mode)
+        self.embedding.train(mode and self._embedding_trains)  # A frozen network has no dropout.
+        return self
 
     def forward(self, tokens: Tensor) -> Tensor:
         """Sentence vectors [B, D], from token ids [B, L]."""

@@ -28,10 +28,3 @@ def _interpolation_matrix(side: int, factor: int, like: Tensor) -> Tensor:
     input_positions = torch.arange(side, device=like.device)
     distances = (output_positions - input_positions[:, None]).abs()
     return (1 - distances).clamp(min=0)
-
-
-class Doubling(nn.Module):
-    """`upsample` by 2."""
-
-    def forward(self, maps: Tensor) -> Tensor:
-        return upsample(maps, 2)

@@ -1,6 +1,5 @@
-"""--mode=predict: finds the object of one sentence in each image file."""
+"""--mode=predict, which finds the object of one sentence in each image file, and --mode=export."""
 
-import dataclasses
 import hashlib
 import logging
 from collections.abc import Iterator, Mapping
@@ -10,7 +9,9 @@ from typing import NotRequired, TypedDict
 from ml_collections import ConfigDict
 from torch import Tensor
 
-from core.data import read_each
+from core import rng
+from core.backbones import Description
+from core.data import Batch, read_each
 from core.data.folders import input_list
 from core.data.images import IMAGE_SUFFIXES, decode_image, encode_png, image_size
 from core.data.packed import origin
@@ -18,14 +19,14 @@ from core.errors import UserError
 from core.inference import PredictionRow, Runner, inputs_of, shared_out
 from core.paths import user_path
 from core.storage import replacing
+from core.task import Export
 from projects.simrec.configs import is_upright
 from projects.simrec.data import scan_vocabulary
 from projects.simrec.data.letterbox import Letterbox
-from projects.simrec.data.spec import GroundingSpec
-from projects.simrec.data.text import Tokenizer, tokenizer_for, words_of
+from projects.simrec.data.text import GroundingSpec, tokenizer_for, words_of
 from projects.simrec.model import Grounder
 from projects.simrec.predict import pictures
-from projects.simrec.predict.decoding import Decoder, Prediction
+from projects.simrec.predict.decoding import Prediction, in_image, on_canvas
 
 _log = logging.getLogger(__name__)
 _LONGEST_STEM = 100  # Keeps a picture's name within the file system's limit.
@@ -54,81 +55,20 @@ class Result(TypedDict):
     unknown_words: NotRequired[list[str]]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Predictor:
-    """Looks for one sentence's object in images, which it prepares as evaluation does.
-
-    Attributes:
-        side: The canvas's side.
-        upright: Whether an image is turned as its EXIF says.
-        picture_folder: Where pictures are saved; empty for none.
-        embeds: Whether a result has an "embedding".
-    """
-
-    runner: Runner
-    tokenizer: Tokenizer
-    decoder: Decoder
-    sentence: str
-    side: int
-    upright: bool
-    picture_folder: str
-    embeds: bool
-
-    def read(self, file: Path) -> Tensor:
-        """The image, as uint8 [3, H, W]."""
-        if not self.upright and image_size(file) != image_size(file, upright=False):
-            _log.warning(
-                "%s lies on its side. It is read as it is stored, since data.upright is not true.", file
-            )
-        return decode_image(file, upright=self.upright)
-
-    def _forward(self, model: Grounder, canvas: Tensor) -> tuple[tuple[Tensor, ...], list[float]]:
-        """What `Decoder.on_canvas` gives for a canvas [3, S, S], and the embedding if one is wanted."""
-        images = canvas[None].to(self.runner.device) / 255
-        tokens = self.tokenizer([self.sentence]).to(self.runner.device)
-        if not self.embeds:
-            return self.decoder.on_canvas(model(images, tokens)), []
-        with inputs_of(model, "head") as head_inputs:
-            outputs = model(images, tokens)
-        [fused_map] = head_inputs[0]
-        return self.decoder.on_canvas(outputs), fused_map.mean((1, 2)).tolist()
-
-    def _save_picture(self, file: Path, image: Tensor, prediction: Prediction) -> Path:
-        # The digest tells apart files of one name, and several sentences about one file.
-        digest = hashlib.sha256(repr((file.resolve(), self.sentence)).encode()).hexdigest()[:8]
-        path = user_path(self.picture_folder) / f"{file.stem[:_LONGEST_STEM]}-{digest}.png"
-        pixels = pictures.draw(image, prediction.box.tolist(), prediction.mask)
-        with replacing(path) as draft:
-            draft.write_bytes(encode_png(pictures.captioned(pixels, self.sentence)))
-        return path
-
-    def locate(self, file: Path, image: Tensor) -> Result:
-        """The result for a file, given what `read` made of it."""
-        letterbox = Letterbox.fitting(image.shape[1], image.shape[2], self.side)
-        on_canvas, embedding = self.runner(self._forward, letterbox.image(image))
-        prediction = self.decoder.in_image(on_canvas, 0, letterbox)
-        result = Result(
-            input=origin(file),
-            text=self.sentence,
-            box=prediction.box.double().round(decimals=2).tolist(),
-            score=prediction.score,
-        )
-        if prediction.mask is not None:
-            result["mask_pixels"] = int(prediction.mask.sum())
-        if self.picture_folder:
-            result["picture"] = str(self._save_picture(file, image, prediction))
-        if self.embeds:
-            result["embedding"] = embedding
-        unknown_words = self.tokenizer.unknown_words(self.sentence)
-        if unknown_words:
-            result["unknown_words"] = unknown_words
-        return result
+def _save_picture(folder: str, file: Path, image: Tensor, sentence: str, prediction: Prediction) -> Path:
+    # The digest tells apart files of one name, and several sentences about one file.
+    digest = hashlib.sha256(repr((file.resolve(), sentence)).encode()).hexdigest()[:8]
+    path = user_path(folder) / f"{file.stem[:_LONGEST_STEM]}-{digest}.png"
+    pixels = pictures.draw(image, prediction.box.tolist(), prediction.mask)
+    with replacing(path) as draft:
+        draft.write_bytes(encode_png(pictures.captioned(pixels, sentence)))
+    return path
 
 
 def predict(
     config: ConfigDict, spec: GroundingSpec, runner: Runner, path: Path | None, flags: Mapping[str, str]
 ) -> Iterator[PredictionRow]:
-    """A `Result` for each image under `path`.
+    """A `Result` for each image under `path`, which is prepared as in evaluation.
 
     Args:
         flags: "text", and optionally "pictures" and "embed".
@@ -140,23 +80,60 @@ def predict(
     if not (config.text.encoder or spec.get("vocabulary")):
         spec = spec | {"vocabulary": scan_vocabulary(config, spec["words"])}
     tokenizer = tokenizer_for(config, spec)
+    tokens = tokenizer([sentence])
     if tokenizer.truncates(sentence):
-        [ids] = tokenizer([sentence]).tolist()
-        _log.warning("Only this much of --text fits text.max_tokens: %s", tokenizer.decode(ids))
+        _log.warning(
+            "Only this much of --text fits text.max_tokens: %s", tokenizer.decode(tokens[0].tolist())
+        )
 
-    predictor = _Predictor(
-        runner=runner,
-        tokenizer=tokenizer,
-        decoder=Decoder(config.eval.asnls, config.eval.mask_threshold),
-        sentence=sentence,
-        side=config.data.image_size,
-        upright=is_upright(config),
-        picture_folder=flags.get("pictures", "predictions"),
-        embeds=bool(flags.get("embed")),
-    )
+    def read(file: Path) -> Tensor:
+        if not is_upright(config) and image_size(file) != image_size(file, upright=False):
+            _log.warning(
+                f"{file} lies on its side. It is read as it is stored, since data.upright is not true."
+            )
+        return decode_image(file, upright=is_upright(config))
 
-    def locate_all(own_files: list[Path]) -> Iterator[PredictionRow]:
-        for file, image in read_each(config, own_files, predictor.read):
-            yield dict(predictor.locate(file, image))
+    def locate(model: Grounder, file: Path, image: Tensor) -> PredictionRow:
+        letterbox = Letterbox(image.shape[1], image.shape[2], config.data.image_size)
+        with inputs_of(model, "head") as head_inputs:
+            outputs = model(letterbox.image(image)[None].to(runner.device) / 255, tokens.to(runner.device))
+        prediction = in_image(on_canvas(outputs, config.eval.asnls), 0, letterbox, config.eval.mask_threshold)
+        box = prediction.box.double().round(decimals=2).tolist()
+        result = Result(input=origin(file), text=sentence, box=box, score=prediction.score)
+        if prediction.mask is not None:
+            result["mask_pixels"] = int(prediction.mask.sum())
+        if folder := flags.get("pictures", "predictions"):
+            result["picture"] = str(_save_picture(folder, file, image, sentence, prediction))
+        if flags.get("embed"):
+            result["embedding"] = head_inputs[0][0].mean((1, 2)).tolist()
+        if unknown_words := tokenizer.unknown_words(sentence):
+            result["unknown_words"] = unknown_words
+        return dict(result)
 
-    return shared_out(files, 1, locate_all)
+    return shared_out(files, 1, lambda own: [runner(locate, *x) for x in read_each(config, own, read)])
+
+
+def export(config: ConfigDict, spec: GroundingSpec, text_network: Description | None) -> Export:
+    """The graph from "image" and "tokens" to "box" and MCN's "mask", as `on_canvas` gives them.
+
+    The image is a letterboxed canvas [B, 3, side, side] in 0 … 1, and the tokens are ids [B, max_tokens]. The
+    metadata has what a caller needs to make those: the phrases' `Reading`, and the vocabulary or else a text
+    network's tokenizer.
+    """
+    side, asnls = config.data.image_size, config.eval.asnls
+
+    def forward(model: Grounder, images: Tensor, tokens: Tensor) -> tuple[Tensor, ...]:
+        return on_canvas(model(images, tokens), asnls)
+
+    def sample_inputs(key: Tensor, size: int) -> Batch:
+        tokens = rng.randint(key, spec["words"], (size, config.text.max_tokens))
+        return {"image": rng.uniform(key, (size, 3, side, side)), "tokens": tokens}
+
+    metadata: dict[str, object] = {"size": side, "mask_threshold": config.eval.mask_threshold}
+    metadata["reading"] = spec.get("reading", "upstream")
+    if text_network:
+        metadata["tokenizer"] = text_network["tokenizer"]
+    else:
+        metadata["vocabulary"] = spec.get("vocabulary", [])
+    outputs = ["box", "mask"] if config.model.name == "mcn" else ["box"]
+    return Export(function=forward, inputs=sample_inputs, outputs=outputs, metadata=metadata)

@@ -1,6 +1,5 @@
 """Turns a model's outputs into one box and one mask, on the canvas and then in the image's own pixels."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -46,31 +45,17 @@ def suppress(probabilities: Tensor, boxes: Tensor, kind: str) -> Tensor:
     return probabilities * torch.where(is_inside, 2 - score, score)
 
 
-@dataclasses.dataclass(frozen=True)
-class Decoder:
-    """The decoding that evaluation, prediction and export share.
+def on_canvas(outputs: Outputs, asnls: str) -> tuple[Tensor, ...]:
+    """The best boxes [B, 5], as corners and a score, and from MCN also mask probabilities [B, S, S]."""
+    boxes = outputs.best()
+    if outputs.mask_logits is None:
+        return (boxes,)
+    return boxes, suppress(outputs.mask_logits.sigmoid(), boxes, asnls)
 
-    Attributes:
-        asnls: The `kind` of `suppress`.
-        mask_threshold: The probability above which a pixel is in the mask.
-    """
 
-    asnls: str
-    mask_threshold: float
-
-    def on_canvas(self, outputs: Outputs) -> tuple[Tensor, ...]:
-        """The best boxes [B, 5], as corners and a score, and from MCN also mask probabilities [B, S, S]."""
-        boxes = outputs.best()
-        if outputs.mask_logits is None:
-            return (boxes,)
-        return boxes, suppress(outputs.mask_logits.sigmoid(), boxes, self.asnls)
-
-    def in_image(self, on_canvas: Sequence[Tensor], row: int, letterbox: Letterbox) -> Prediction:
-        """Takes one row of what `on_canvas` gave back to its image."""
-        box_and_score = on_canvas[0][row].cpu()
-        mask = None
-        if len(on_canvas) > 1:
-            canvas_mask = on_canvas[1][row].cpu() > self.mask_threshold
-            # As upstream's scores do, this counts every pixel that the resized mask touches.
-            mask = letterbox.restore_mask(canvas_mask) > 0
-        return Prediction(letterbox.restore_box(box_and_score[:4]), float(box_and_score[4]), mask)
+def in_image(found: Sequence[Tensor], row: int, letterbox: Letterbox, mask_threshold: float) -> Prediction:
+    """Takes one row of what `on_canvas` found back to its image."""
+    box, *masks = (tensor[row].cpu() for tensor in found)
+    # As upstream's scores do, this counts every pixel that the resized mask touches.
+    mask = letterbox.restore_mask(masks[0] > mask_threshold) > 0 if masks else None
+    return Prediction(letterbox.restore_box(box[:4]), float(box[4]), mask)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from einops import rearrange
 from torch import Tensor
 
 from core.data import Batch
@@ -13,6 +14,7 @@ from projects.simrec.model.boxes import corners
 
 _MAGENTA = (255, 0, 255)
 _WHITE = (255, 255, 255)
+_SHEET_COLUMNS = 4
 # In pixels:
 _SMALLEST_SIDE = 320
 _LINE_WIDTH = 2
@@ -63,18 +65,15 @@ def captioned(pixels: np.ndarray, sentence: str) -> np.ndarray:
     return np.asarray(canvas)
 
 
-def sheet(pictures: Sequence[np.ndarray], columns: int = 4) -> np.ndarray:
-    """One picture that holds pictures of any sizes in a grid."""
-    cell_height = _GAP + max(picture.shape[0] for picture in pictures)
-    cell_width = _GAP + max(picture.shape[1] for picture in pictures)
-    rows = math.ceil(len(pictures) / columns)
-    grid = np.zeros((cell_height * rows, cell_width * min(columns, len(pictures)), 3), np.uint8)
-    for number, picture in enumerate(pictures):
-        row, column = divmod(number, columns)
-        top = cell_height * row
-        left = cell_width * column
-        grid[top : top + picture.shape[0], left : left + picture.shape[1]] = picture
-    return grid
+def sheet(tiles: Sequence[Tile]) -> np.ndarray:
+    """One picture that holds tiles of any sizes in a grid, each with its caption."""
+    pictures = [captioned(tile.pixels, tile.caption) for tile in tiles]
+    height, width = (_GAP + max(picture.shape[axis] for picture in pictures) for axis in (0, 1))
+    columns = min(_SHEET_COLUMNS, len(pictures))
+    cells = np.zeros((math.ceil(len(pictures) / columns) * columns, height, width, 3), np.uint8)
+    for cell, picture in zip(cells, pictures, strict=False):
+        cell[: picture.shape[0], : picture.shape[1]] = picture
+    return rearrange(cells, "(row column) y x c -> (row y) (column x) c", column=columns)
 
 
 def show_examples(batch: Batch, tokenizer: Tokenizer) -> list[Tile]:

@@ -120,7 +120,7 @@ def write_zipped(root, objects):
     [
         (write_percent, "dataset=table box_format=xyxy box_unit=percent"),
         (sets.write_release, "dataset=refcoco splits=test limit=9"),
-        (write_zipped, "dataset=refcoco"),
+        pytest.param(write_zipped, "dataset=refcoco", marks=pytest.mark.thorough),
     ],
 )
 def test_an_unedited_manifest_trains_to_the_same_bits(cli, tmp_path, write, flags):

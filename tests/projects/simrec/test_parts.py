@@ -9,14 +9,16 @@ from pycocotools import mask as coco_mask
 from core.config import extended
 from core.data import training_batches
 from core.errors import UserError
+from core.storage import Weights
 from core.train import init_state, make_train_step
 from projects.simrec import configs, data, losses, task
 from projects.simrec.configs import refcoco_small, smoke, smoke_mcn
-from projects.simrec.data import text
 from projects.simrec.model.backbones import Backbone
 from projects.simrec.model.heads import decode_anchor_free
 from projects.simrec.predict import decoding
 from third_party import glove, refer
+
+TABLE = "text.embedding.weight"
 
 
 def first_batch(source, number=0):
@@ -74,7 +76,8 @@ def test_a_box_past_the_edge_suppresses_from_the_edge():
 
 def test_frozen_stages_can_keep_their_statistics():
     for settled in (False, True):
-        backbone = Backbone("darknet53", 2, 0.1, trained_stages=2, frozen_statistics=settled).train()
+        model = {"trained_stages": 2, "frozen_statistics": settled}
+        backbone = Backbone(extended(smoke_mcn.get_config(), model=model)).train()
         backbone(torch.ones(2, 3, 64, 64))
         assert [bool(backbone.stages[i].bn.running_mean.any()) for i in (0, 13)] == [not settled, True]
         assert {name.split(".")[1] for name, x in backbone.named_parameters() if x.requires_grad} == {
@@ -99,14 +102,11 @@ def test_every_mask_encoding_and_overlapping_parts():
 def test_word_vectors_and_their_remapping(tmp_path):
     path = tmp_path / "glove.txt"
     path.write_bytes(b"4 2\r\nthe 1 2\r\nat name@x.com 9 9\r\n\r\nat 3 4\r\ncup 5 6\r\n")
-    table = text.word_table(
-        configs.defaults(text={"vectors": str(path), "embedding_size": 2}), ["PAD", "at", "cup"]
-    )
-    assert table.tolist() == [[0, 0], [3, 4], [5, 6]]
-    assert text.remap_rows(table, ["PAD", "at", "cup"], torch.ones(2, 2), ["cup", "mug"]).tolist() == [
-        [5, 6],
-        [1, 1],
-    ]
+    config = configs.defaults(text={"vectors": str(path), "embedding_size": 2})
+    built = task.build(config, {"vocabulary": ["PAD", "at", "cup"]})
+    assert built.initial()[TABLE].tolist() == [[0, 0], [3, 4], [5, 6]]
+    earlier = Weights({TABLE: torch.tensor([[7.0, 8], [9, 9]])}, {}, {"vocabulary": ["cup", "mug"]})
+    assert built.adapt(earlier)[TABLE].tolist() == [[0, 0], [3, 4], [7, 8]]
     with pytest.raises(UserError, match="expected a word and 300 numbers"):
         glove.read_vectors(path, {"cup"}, 300)
 

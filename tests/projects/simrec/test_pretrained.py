@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from core import backbones
+from projects.simrec.configs import defaults
 from projects.simrec.data.text import PretrainedTokenizer
 from projects.simrec.model.pretrained import PretrainedBackbone, resize_map
 from tests import tiny_models
@@ -76,7 +77,8 @@ def test_a_run_keeps_its_networks_and_its_tokenizer(cli, tmp_path):
 
 def test_only_the_last_stages_train_or_follow_the_data(tmp_path):
     tiny_models.write_image_model(tmp_path, "resnet")
-    backbone = PretrainedBackbone(backbones.describe_images(str(tmp_path)), 1, True).train()
+    config = defaults(model={"trained_stages": 1, "frozen_statistics": True})
+    backbone = PretrainedBackbone(config, backbones.describe_images(str(tmp_path))).train()
     assert all(x.requires_grad == ("stages.3" in name) for name, x in backbone.named_parameters())
     assert all(x.training == ("stages.3" in name) for name, x in backbone.named_modules())
 

@@ -330,7 +330,14 @@ READERS = {
 }
 
 
-@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize(
+    "reader",
+    [
+        "release",
+        "table",
+        *(pytest.param(x, marks=pytest.mark.thorough) for x in ("prepared", "table as stored")),
+    ],
+)
 def test_predictions_on_the_test_files_are_the_evaluations(cli, tmp_path, monkeypatch, reader):
     write, flags = READERS[reader]
     objects = near_the_corner((64, 48))

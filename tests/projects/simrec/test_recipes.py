@@ -16,10 +16,10 @@ from core.optim import Clock
 from core.storage import read_weights
 from core.train import inference_variables, init_state, make_train_step
 from core.train.initial import trainable_names
-from projects.simrec import configs, data, recipe, task
+from projects.simrec import configs, data, task
 from projects.simrec.configs import smoke
 from projects.simrec.main import PROJECT
-from projects.simrec.model import Grounder
+from projects.simrec.model.backbones import Backbone
 
 TABLE = "text.embedding.weight"
 OBJECTS = 42_404  # In RefCOCO's training split.
@@ -111,7 +111,7 @@ def test_a_published_recipe(name):
 def test_each_optimiser_follows_torchs(name, theirs, options):
     keys = {"name": name, "momentum": 0.7, "beta2": 0.8, "eps": 0.05, "lr": 0.1, "weight_decay": 0.3}
     config = configs.defaults(optim=keys | {"schedule": "step", "warmup_epochs": 0.0})
-    ours = recipe.optimization(config, 10).optimizer()
+    ours = task.optimization(config, 10).optimizer()
     layer = torch.nn.Linear(3, 2, dtype=torch.float64)
     params = {f"layer.{key}": x.detach().clone() for key, x in layer.named_parameters()}
     groups = [{"params": [layer.weight], "weight_decay": 0.3}, {"params": [layer.bias], "weight_decay": 0}]
@@ -147,8 +147,8 @@ def test_the_average_covers_the_statistics_or_leaves_them_to_the_model(covered):
 def test_pixels_are_normalised_by_the_given_mean_and_deviation():
     mean = (0.4, 0.5, 0.6)
     std = (0.2, 0.3, 0.5)
-    plain = Grounder(smoke.get_config(), 9).backbone
-    given = Grounder(extended(smoke.get_config(), data={"mean": mean, "std": std}), 9).backbone
+    plain = Backbone(smoke.get_config())
+    given = Backbone(extended(smoke.get_config(), data={"mean": mean, "std": std}))
     given.load_state_dict(plain.state_dict())
     images = torch.rand(2, 3, 64, 64, generator=torch.Generator().manual_seed(0))
     normalised = (images - torch.tensor(mean)[:, None, None]) / torch.tensor(std)[:, None, None]

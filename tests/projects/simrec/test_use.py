@@ -125,9 +125,7 @@ def test_predictions_are_in_the_images_own_pixels_and_agree_with_the_export(cli,
     cli(PROJECT, flags[0], "--mode=export", "--workdir=out")
     session = onnxruntime.InferenceSession(tmp_path / "out/model.onnx")
     words = json.loads(session.get_modelmeta().custom_metadata_map["vocabulary"])
-    canvas = Letterbox.fitting(150, 300, 96).image(
-        torch.tensor(np.array(Image.open("wide.png"))).permute(2, 0, 1)
-    )
+    canvas = Letterbox(150, 300, 96).image(torch.tensor(np.array(Image.open("wide.png"))).permute(2, 0, 1))
     tokens = np.array([[words.index("the"), words.index("red"), 1, 0, 0, 0]])
     [box], _ = session.run(None, {"image": canvas[None].numpy() / np.float32(255), "tokens": tokens})
     assert [*line["box"], line["score"]] == pytest.approx(
