@@ -1,22 +1,21 @@
 """The writers that `log.writers` names, as one."""
 
-import functools
 import importlib.util
 import logging
-import math
+import queue
 import shutil
+import threading
 import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from core.errors import UserError, suggest
-from core.files import replacing, writing
-from core.writers.background import Background
-from core.writers.follower import TRACKERS, TrackerProcess
+from core.errors import RunError, UserError, suggest
+from core.files import replacing
+from core.writers.follower import TRACKERS, Follower
 from core.writers.tensorboard import TensorBoardWriter
-from core.writers.writer import Group, RunInfo, Writer
+from core.writers.writer import Group, RunInfo, Writer, describe_failure, with_nans
 
 _log = logging.getLogger(__name__)
 OwnWriters: TypeAlias = Mapping[str, Callable[[RunInfo], Writer]]
@@ -57,13 +56,32 @@ def forget(folder: Path) -> None:
     shutil.rmtree(folder / "trackers", ignore_errors=True)
 
 
-def behind(names: Sequence[str], workdir: Path, step: int) -> list[str]:
-    """The trackers that have not been seen to take all of a run that ended at `step`."""
-    return [name for name in names if name in TRACKERS and not _receipt(workdir, name, step).exists()]
+class _OwnWriter:
+    """Opens a project's own writer and makes its calls, in order, on a thread. A failure drops it."""
 
+    def __init__(self, open_writer: Callable[[RunInfo], Writer], run: RunInfo) -> None:
+        self.problem = ""
+        self._calls: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._work, args=(open_writer, run), daemon=True)
+        self._thread.start()
 
-def _receipt(workdir: Path, name: str, step: int) -> Path:
-    return workdir / "trackers" / f"{name}.sent-{step}"
+    def call(self, method: str, *arguments: Any) -> None:
+        if not self.problem:
+            self._calls.put((method, *arguments))
+
+    def wait(self, seconds: float) -> bool:
+        self._thread.join(seconds)
+        return not self._thread.is_alive()
+
+    def _work(self, open_writer: Callable[[RunInfo], Writer], run: RunInfo) -> None:
+        try:
+            writer = open_writer(run)
+            method = ""
+            while method != "close":
+                method, *arguments = self._calls.get()
+                getattr(writer, method)(*arguments)
+        except Exception as error:
+            self.problem = describe_failure(error)
 
 
 class ChosenWriters(Writer):
@@ -76,33 +94,29 @@ class ChosenWriters(Writer):
     def __init__(
         self, names: Sequence[str], own: OwnWriters, run: RunInfo, wait_seconds: float, group: Group | None
     ) -> None:
-        self._run = run
         self._wait_seconds = wait_seconds
         self._failed = group.failed if group else set()
         self._files: Writer | None = None
-        self._others: dict[str, Background] = {}
-        self._ended_at: int | None = None
+        self._others: dict[str, Follower | _OwnWriter] = {}
         for name in dict.fromkeys(names):
             if name == "tensorboard" and name not in own:
                 self._files = TensorBoardWriter(run)
             elif name not in self._failed:
-                open_writer = own.get(name, functools.partial(TrackerProcess, name))
-                self._others[name] = Background(functools.partial(open_writer, run))
+                self._others[name] = _OwnWriter(own[name], run) if name in own else Follower(name, run)
 
     def config(self, values: Mapping[str, Any]) -> None:
         self._call("config", dict(values))
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         if values:
-            self._call("scalars", step, _numbers(values))
+            self._call("scalars", step, with_nans(values))
 
     def images(self, step: int, files: Mapping[str, Path]) -> None:
         if files:
             self._call("images", step, dict(files))
 
     def summary(self, values: Mapping[str, Any]) -> None:
-        self._call("summary", _numbers(values))
-        self._ended_at = values["step"]
+        self._call("summary", with_nans(values))
 
     def close(self) -> None:
         self._call("close")
@@ -110,10 +124,6 @@ class ChosenWriters(Writer):
         for name, writer in self._others.items():
             if not writer.wait(max(0, deadline - time.monotonic())):
                 self._warn(name, f"it did not catch up within log.wait_seconds={self._wait_seconds:g}")
-            elif writer.is_complete and self._ended_at is not None and name in TRACKERS:
-                receipt = _receipt(self._run.workdir, name, self._ended_at)
-                with writing(receipt):
-                    receipt.touch()
             if writer.problem:
                 self._warn(name, writer.problem)
 
@@ -121,7 +131,10 @@ class ChosenWriters(Writer):
         if self._files:
             getattr(self._files, method)(*arguments)
         for name, writer in self._others.items():
-            writer.call(method, *arguments)
+            try:
+                writer.call(method, *arguments)
+            except (OSError, RunError) as error:  # Such as no memory for another process.
+                writer.problem = describe_failure(error)
             if writer.problem:
                 self._warn(name, writer.problem)
 
@@ -133,7 +146,3 @@ class ChosenWriters(Writer):
         if name in TRACKERS:
             message += " The same command, once the run has ended, sends it what it lacks."
         _log.warning("%s", message)
-
-
-def _numbers(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: math.nan if value is None else value for name, value in values.items()}

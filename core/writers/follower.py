@@ -1,13 +1,15 @@
-"""Runs a tracker's client in a process of its own.
+"""Runs a tracker's client in a process of its own, which follows the run by reading its workdir.
 
-There it cannot draw from the generators that a step has seeded, hold a lock while data workers fork, or keep
-the program from exiting. The two sides exchange lines of JSON: a call, then "" or the reason that it failed.
+There the client cannot draw from the generators that a step has seeded, hold a lock while data workers fork,
+or keep the program from exiting. It reads the metrics from metrics.jsonl, and the run's other calls from a
+file in trackers/. If it fails, it prints the reason and exits. This module imports no torch.
 """
 
 import contextlib
 import dataclasses
 import fcntl
 import importlib
+import io
 import json
 import os
 import signal
@@ -15,98 +17,147 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from core.writers.writer import RunInfo, Writer
+from core.files import replacing
+from core.writers.writer import Row, RunInfo, describe_failure
 
 TRACKERS = {"wandb": "WandbWriter", "mlflow": "MlflowWriter"}
 """By the name of the client, of its extra, and of its module here."""
-_NO_TELEMETRY = {"WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
+RETRY_SECONDS = 300.0
+_POLL_SECONDS = 0.5
 _ORPHAN_SECONDS = 30
-_ROOT = str(Path(__file__).parents[2])
+_NO_TELEMETRY = {"WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
+_PROGRAM = (
+    f"import sys; sys.path.append({str(Path(__file__).parents[2])!r}); import {__name__} as m; m.main()"
+)
 
 
-class TrackerProcess(Writer):
-    """Each method waits for the tracker's answer, and raises a `RuntimeError` with its failure."""
+def receipt(workdir: Path, name: str, step: int) -> Path:
+    """The file that exists once a tracker has taken all of a run that ended at `step`."""
+    return workdir / "trackers" / f"{name}.sent-{step}"
+
+
+class Follower:
+    """The run's side of a tracker's process. A process that fails is replaced some minutes later.
+
+    Attributes:
+        problem: The latest failure, or "" if there has been none.
+    """
 
     def __init__(self, name: str, run: RunInfo) -> None:
-        program = f"import sys; sys.path.append({_ROOT!r}); from {__name__} import serve; serve()"
-        self._process = subprocess.Popen(
-            # Without the working folder in its path, where wandb/ and mlflow/ are usual names for data.
-            [sys.executable, "-P", "-c", program, name, json.dumps(dataclasses.asdict(run), default=str)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            text=True,
-            env=_NO_TELEMETRY | dict(os.environ),
-            start_new_session=True,  # Ctrl-C is for the run, which then closes its writers.
-        )
-        self._killing = threading.Lock()
+        self.problem = ""
+        self._calls: list[tuple[Any, ...]] = []
+        self._calls_file = run.notes / f"{name}.json"
+        self._arguments = [name, json.dumps(dataclasses.asdict(run), default=str), str(os.getpid())]
+        self._process: subprocess.Popen[str] | None = None
+        self._next_start = 0.0
 
-    def config(self, values: Mapping[str, Any]) -> None:
-        self._call("config", values)
+    def call(self, method: str, *arguments: Any) -> None:
+        """Passes on a call of a `Writer`'s method, without waiting for it."""
+        if self._process and self._process.poll() is not None:
+            self._stop(self._process)
+        if method != "scalars":
+            self._calls.append((method, *arguments))
+            with replacing(self._calls_file) as draft:
+                draft.write_text(json.dumps(self._calls, default=str))
+        if self._process is None and time.monotonic() >= self._next_start:
+            self._process = subprocess.Popen(
+                # Without the working folder in its path, where wandb/ and mlflow/ are usual names for data.
+                [sys.executable, "-P", "-c", _PROGRAM, *self._arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                text=True,
+                env=_NO_TELEMETRY | dict(os.environ),
+                start_new_session=True,  # Ctrl-C is for the run, which then closes its writers.
+            )
 
-    def scalars(self, step: int, values: Mapping[str, float]) -> None:
-        self._call("scalars", step, values)
+    def wait(self, seconds: float) -> bool:
+        """Whether the process ends within that time. If it does not, it is killed."""
+        if self._process is None:
+            return True
+        try:
+            self._process.wait(seconds)
+            return True
+        except subprocess.TimeoutExpired:
+            return False
+        finally:
+            self._stop(self._process)
 
-    def images(self, step: int, files: Mapping[str, Path]) -> None:
-        self._call("images", step, files)
-
-    def summary(self, values: Mapping[str, Any]) -> None:
-        self._call("summary", values)
-
-    def close(self) -> None:
-        self._call("close")
-        self.kill()
-
-    def kill(self) -> None:
-        """Ends the process, and any that its client has started."""
-        with self._killing:
-            if self._process.returncode is None:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(self._process.pid, signal.SIGKILL)
-                self._process.wait()
-
-    def _call(self, method: str, *arguments: Any) -> None:
-        assert self._process.stdin and self._process.stdout
-        with contextlib.suppress(BrokenPipeError):  # Its last words are in the other pipe.
-            print(json.dumps([method, *arguments], default=str), file=self._process.stdin, flush=True)
-        answer = self._process.stdout.readline()
-        failure = json.loads(answer) if answer else "its process ended"
-        if failure:
-            self.kill()
-            raise RuntimeError(failure)
+    def _stop(self, process: subprocess.Popen[str]) -> None:
+        with contextlib.suppress(ProcessLookupError):  # With any process that its client has started.
+            os.killpg(process.pid, signal.SIGKILL)
+        reason, _ = process.communicate()
+        if process.returncode:
+            self.problem = reason.strip() or "its process ended"
+        self._process = None
+        self._next_start = time.monotonic() + RETRY_SECONDS
 
 
-def serve() -> None:
-    """The tracker's process. It closes the writer if the run is killed."""
-    name = sys.argv[1]
-    fields = json.loads(sys.argv[2])
-    fields |= {key: Path(fields[key]) for key in ("workdir", "sweep") if fields[key]}
-    run = RunInfo(**fields)
-    answers = os.fdopen(os.dup(1), "w")
+def main() -> None:
+    """The tracker's process."""
+    name, described_run, parent = sys.argv[1:]
+    fields = json.loads(described_run)
+    run = RunInfo(**fields | {key: Path(fields[key]) for key in ("workdir", "sweep") if fields[key]})
+    to_parent = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Clients print.
-    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+    threading.Thread(target=_end_after, args=(int(parent),), daemon=True).start()
     try:
-        with (run.notes / f".{name}.lock").open("w") as lock:
-            fcntl.lockf(lock, fcntl.LOCK_EX)  # That of a killed run may still be closing.
-            module = importlib.import_module(f"{__package__}.{name}")
-            writer = getattr(module, TRACKERS[name])(run)
-            for line in sys.stdin:
-                method, *arguments = json.loads(line)
-                getattr(writer, method)(*arguments)
-                with contextlib.suppress(BrokenPipeError):
-                    print('""', file=answers, flush=True)
-                if method == "close":
-                    return
-            writer.close()
+        _follow(name, run, int(parent))
     except Exception as error:
-        print(json.dumps(f"{type(error).__name__}: {error}"), file=answers, flush=True)
+        print(describe_failure(error), file=to_parent, flush=True)
+        os._exit(1)  # A failed client may hang in its exit handlers.
 
 
-def _end_with(parent: int) -> None:
+def _follow(name: str, run: RunInfo, parent: int) -> None:
+    """Sends the run from its first step, until it closes its writers or is killed."""
+    calls_file = run.notes / f"{name}.json"
+    calls = json.loads(calls_file.read_text())
+    with (run.notes / f".{name}.lock").open("w") as lock, io.FileIO(run.workdir / "metrics.jsonl") as log:
+        fcntl.lockf(lock, fcntl.LOCK_EX)  # The follower of a killed run may still be closing.
+        writer = getattr(importlib.import_module(f"{__package__}.{name}"), TRACKERS[name])(run)
+        done = 0
+        while True:
+            # The calls were read before the rows, so no row comes after the results.
+            has_ended = calls[-1] == ["close"]
+            writer.rows(new_rows(log, is_growing=not has_ended))
+            for method, *arguments in calls[done:]:
+                getattr(writer, method)(*arguments)
+            if has_ended:
+                break
+            done = len(calls)
+            time.sleep(_POLL_SECONDS)
+            calls = json.loads(calls_file.read_text()) if os.getppid() == parent else [*calls, ["close"]]
+    for method, *arguments in calls:
+        if method == "summary":
+            receipt(run.workdir, name, arguments[0]["step"]).touch()
+
+
+def new_rows(log: io.RawIOBase, *, is_growing: bool) -> list[Row]:
+    """The rows of metrics.jsonl from the file's position on.
+
+    The position is left before the last row, since an evaluation adds to that row in place. While the file
+    grows, a line that is not JSON is being written, so it and those after it are left for the next call.
+    """
+    rows = []
+    position = last_start = log.tell()
+    for line in log.readall().splitlines(keepends=True):
+        try:
+            row = json.loads(line)
+        except ValueError:
+            if is_growing:
+                break
+        else:
+            rows.append(Row.of(row))
+            last_start = position
+        position += len(line)
+    log.seek(last_start)
+    return rows
+
+
+def _end_after(parent: int) -> None:
     """A tracker that hangs must not outlive a killed run for long."""
     while os.getppid() == parent:
         time.sleep(1)

@@ -6,18 +6,16 @@ import posixpath
 import re
 import time
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from core.writers.history import history
-from core.writers.writer import RunInfo, Writer
+from core.writers.writer import Row, RunInfo
 
 # The limits of mlflow.utils.validation.
 _NAME_LENGTH = 250
 _VALUE_LENGTH = 6000
 _ID_TAG = "purestep.id"
-_SECONDS_BETWEEN_BATCHES = 1.0
 
 
 def allowed_name(name: str) -> str:
@@ -30,7 +28,7 @@ def allowed_name(name: str) -> str:
     return f"{plain[: _NAME_LENGTH - 9]}-{zlib.crc32(name.encode(errors='replace')):08x}"
 
 
-class MlflowWriter(Writer):
+class MlflowWriter:
     """The address and the experiment come from the client's own environment variables."""
 
     def __init__(self, run: RunInfo) -> None:
@@ -54,10 +52,6 @@ class MlflowWriter(Writer):
             name: max(metric.step for metric in self._client.get_metric_history(self._id, name))
             for name in found.data.metrics
         }
-        self._waiting: list[Any] = []
-        self._sent_at = 0.0
-        for row in history(run):
-            self._add(row.step, row.time, row.values)
 
     def _find_experiment(self, name: str) -> str:
         given = os.environ.get("MLFLOW_EXPERIMENT_ID")
@@ -82,10 +76,18 @@ class MlflowWriter(Writer):
         tags = [RunTag(allowed_name(f"resumed.{key}"), text) for key, text in changed.items()]
         self._client.log_batch(self._id, params=params, tags=tags)
 
-    def scalars(self, step: int, values: Mapping[str, float]) -> None:
-        self._add(step, time.time(), values)
-        if time.monotonic() > self._sent_at + _SECONDS_BETWEEN_BATCHES:
-            self._send()
+    def rows(self, rows: Sequence[Row]) -> None:
+        from mlflow.entities import Metric
+
+        metrics = []
+        for step, seconds, values in rows:
+            for name, value in values.items():
+                key = allowed_name(name)
+                if step > self._latest.get(key, -1):
+                    self._latest[key] = step
+                    metrics.append(Metric(key, float(value), round(1000 * seconds), step))
+        if metrics:
+            self._client.log_batch(self._id, metrics=metrics)  # It splits what one request cannot hold.
 
     def images(self, step: int, files: Mapping[str, Path]) -> None:
         for file in files.values():
@@ -94,23 +96,8 @@ class MlflowWriter(Writer):
     def summary(self, values: Mapping[str, Any]) -> None:
         # Under names of their own, since they may be of an earlier step's weights.
         results = {f"final/{name}": x for name, x in values.items() if name not in ("step", "finished")}
-        self._add(values["step"], time.time(), results)
+        self.rows([Row(values["step"], time.time(), results)])
         self._status = "FINISHED" if values["finished"] else "KILLED"
 
     def close(self) -> None:
-        self._send()
         self._client.set_terminated(self._id, self._status)
-
-    def _add(self, step: int, seconds: float, values: Mapping[str, float]) -> None:
-        from mlflow.entities import Metric
-
-        for name, value in values.items():
-            key = allowed_name(name)
-            if step > self._latest.get(key, -1):
-                self._latest[key] = step
-                self._waiting.append(Metric(key, float(value), round(1000 * seconds), step))
-
-    def _send(self) -> None:
-        self._client.log_batch(self._id, metrics=self._waiting)  # It splits what one request cannot hold.
-        self._waiting = []
-        self._sent_at = time.monotonic()

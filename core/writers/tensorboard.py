@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from core.data.images import decode_image
 from core.files import writing
+from core.reporting.metrics_log import read_rows
 from core.storage import Workdir
-from core.writers.history import history
-from core.writers.writer import RunInfo, Writer
+from core.writers.writer import Row, RunInfo, Writer
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -21,7 +21,7 @@ class TensorBoardWriter(Writer):
         self._folder = Workdir(run.workdir).tensorboard
         with writing(self._folder):
             self._events = self._replace_file("scalars")
-            for row in history(run):
+            for row in map(Row.of, read_rows(Workdir(run.workdir).metrics_file)):
                 for name, value in row.values.items():
                     self._events.add_scalar(name, value, row.step, walltime=row.time)
 

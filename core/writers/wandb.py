@@ -1,17 +1,16 @@
 """Weights & Biases. A step there is written once, whole, and in order."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from core.writers.history import history
-from core.writers.writer import RunInfo, Writer
+from core.writers.writer import Row, RunInfo
 
 _GROUP_LENGTH = 128
 
 
-class WandbWriter(Writer):
+class WandbWriter:
     """The account, project and address come from the client's own environment variables."""
 
     def __init__(self, run: RunInfo) -> None:
@@ -34,19 +33,17 @@ class WandbWriter(Writer):
         self._step = -1
         self._row: dict[str, Any] = {}
         self._has_results = False
-        for row in history(run):
-            self.scalars(row.step, row.values)
 
     def config(self, values: Mapping[str, Any]) -> None:
         self._run.config.update(dict(values), allow_val_change=True)
 
-    def scalars(self, step: int, values: Mapping[str, float]) -> None:
+    def rows(self, rows: Sequence[Row]) -> None:
         # A row is held back until the next begins, since nothing can be added to it once it is sent.
-        if step > self._step:
-            self._send()
-            self._step = step
-            self._row = {}
-        if step == self._step:
+        for step, _, values in rows:
+            if step > self._step:
+                self._send()
+                self._step = step
+                self._row = {}
             self._row |= values
 
     def images(self, step: int, files: Mapping[str, Path]) -> None:

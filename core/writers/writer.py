@@ -1,9 +1,14 @@
 """What a writer is, and what it is told about its run. This imports no torch, for the trackers' sake."""
 
 import dataclasses
+import math
+import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
+
+_SECRET_VARIABLE = re.compile("KEY|TOKEN|PASSWORD|SECRET|CREDENTIAL")
 
 
 class Writer(Protocol):
@@ -68,3 +73,32 @@ class Group:
 
     folder: Path
     failed: set[str] = dataclasses.field(default_factory=set)
+
+
+class Row(NamedTuple):
+    """A line of metrics.jsonl: a step, its time in seconds since 1970, and its metrics."""
+
+    step: int
+    time: float
+    values: dict[str, float]
+
+    @staticmethod
+    def of(line: dict[str, Any]) -> "Row":
+        """From the parsed line, which it takes apart."""
+        return Row(line.pop("step"), line.pop("time", 0), with_nans(line))
+
+
+def with_nans(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values with NaN for None, which is how JSON files hold it."""
+    return {name: math.nan if value is None else value for name, value in values.items()}
+
+
+def describe_failure(error: Exception) -> str:
+    """The error's first line, without the environment's keys and passwords, or those inside addresses."""
+    text = f"{type(error).__name__}: {error}"
+    for name, value in os.environ.items():
+        if _SECRET_VARIABLE.search(name) and len(value) > 3:
+            text = text.replace(value, "***")
+    text = re.sub(r"://\S*@", "://***@", text)
+    text = re.sub(r"(?i)(key|token|password|pwd|secret|signature|sig)=[^\s&]+", r"\1=***", text)
+    return text.splitlines()[0][:300]

@@ -1,11 +1,14 @@
 """The real trackers' clients, W&B offline and MLflow on a local store, and writers of one's own."""
 
+import contextlib
 import dataclasses
+import io
 import json
 import math
 import os
 import signal
 import socket
+import sqlite3
 import struct
 import sys
 import threading
@@ -17,7 +20,8 @@ from PIL import Image
 from core.data.images import encode_png
 from core.launch import run
 from core.launch.modes.train.recorder import Recorder
-from core.writers import Writer, background
+from core.reporting.metrics_log import MetricsLog
+from core.writers import RunInfo, Writer, follower
 from core.writers.mlflow import allowed_name
 from tests import toy_project
 from tests.helpers import read_json
@@ -107,13 +111,20 @@ def in_mlflow(client, found):
     return comparable((x.step, x.key, x.value) for history in histories for x in history)
 
 
+def mlflow_has_params(folder):
+    address = f"file:{folder}/mlflow.db?mode=ro"
+    with contextlib.suppress(sqlite3.OperationalError), sqlite3.connect(address, uri=True) as store:
+        return store.execute("select count(*) from params").fetchone()[0] > 0
+    return False
+
+
 def killed_at_step_11(folder, *arguments):
     on_step = Recorder.on_step
 
     def kill(self, state, *args):
         on_step(self, state, *args)
         if state["step"] == 11:
-            wait_for(lambda: all(x._calls.empty() for x in self.writer._others.values()))
+            wait_for(lambda: list(folder.glob("run/wandb/offline-run-*")) and mlflow_has_params(folder))
             os.kill(os.getpid(), signal.SIGKILL)
 
     Recorder.on_step = kill
@@ -196,27 +207,32 @@ def test_a_failure_shows_no_secret(cli, tmp_path, monkeypatch):
     assert b"nonsense" in written and b"swordfish" not in written and b"tok3n" not in written
 
 
-def test_a_tracker_is_opened_again_after_a_failure(monkeypatch):
-    calls = []
+def test_a_tracker_is_started_again_after_a_failure_and_catches_up(tmp_path, store, monkeypatch):
+    monkeypatch.setattr(follower, "RETRY_SECONDS", 0)
+    tracker = follower.Follower("wandb", RunInfo("toy", tmp_path, "id", 0))
+    tracker.call("config", {"seed": 3})
+    wait_for(lambda: tracker.call("scalars", 1, {}) or tracker.problem)  # There is no file to follow yet.
+    log = MetricsLog(tmp_path / "metrics.jsonl", 0)
+    log.write(1, {"loss": 2.0})
+    tracker.call("summary", {"step": 1, "finished": True})
+    tracker.call("close")
+    assert tracker.wait(280) and "metrics.jsonl" in tracker.problem
+    assert in_wandb(tmp_path) == [(1, "loss", 2.0)] and follower.receipt(tmp_path, "wandb", 1).exists()
+    assert items(x for record in wandb_records(tmp_path) for x in record.config.update)["seed"] == 3
 
-    class Flaky(background.TrackerProcess):
-        def __init__(self):
-            calls.append("open")
 
-        def _call(self, method, *arguments):
-            if arguments[:1] == (1,):
-                raise RuntimeError("down")
-            calls.append(method)
+def test_a_follower_misses_nothing_of_a_row_that_grows_or_is_half_written(tmp_path):
+    path = tmp_path / "metrics.jsonl"
+    first = b'{"step": 1, "a": 1, "b": 2}\n'
+    with io.FileIO(path, "w+") as log:
 
-        def kill(self):
-            pass
+        def seen(content, is_growing=True):
+            path.write_bytes(content)
+            return [(row.step, row.values) for row in follower.new_rows(log, is_growing=is_growing)]
 
-    monkeypatch.setattr(background, "RETRY_SECONDS", 0)
-    writer = background.Background(Flaky)
-    for call in (("config", {}), ("scalars", 1, {}), ("scalars", 2, {}), ("close",)):
-        writer.call(*call)
-    assert writer.wait(60) and writer.is_complete and writer.problem == "down"
-    assert calls == ["open", "config", "open", "config", "scalars", "close"]
+        assert seen(b'{"step": 1, "a": 1}\n"b": 2}\n{"step": 2}\n') == [(1, {"a": 1})]
+        assert seen(first + b'{"step": 2}\n{"ste') == [(1, {"a": 1, "b": 2}), (2, {})]
+        assert seen(first + b'{"step": 2}\n{"ste\n{"step": 3}\n', False) == [(2, {}), (3, {})]
 
 
 @pytest.mark.parametrize("name", ["wandb", "mlflow"])
@@ -244,7 +260,9 @@ def with_a_diary(name, *arguments):
     sys.exit(run(dataclasses.replace(project, writers={"diary": Diary}), arguments))
 
 
-@pytest.mark.parametrize(("name", "size"), [("toy", 2), *((name, 1) for name in PROJECTS)])
+@pytest.mark.parametrize(
+    ("name", "size"), [("toy", 2), *(pytest.param(name, 1, marks=pytest.mark.thorough) for name in PROJECTS)]
+)
 def test_ones_own_writer_gets_every_row_on_rank_0_only(tmp_path, name, size):
     flags = (f"--workdir={tmp_path}", "--config.log.writers=diary", "--config.train.stop_at_step=2")
     with Ranks(

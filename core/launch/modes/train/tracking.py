@@ -9,6 +9,7 @@ from core.errors import RunError, first_line
 from core.launch.job import Job
 from core.storage import Workdir
 from core.writers import RunInfo, Writer, chosen
+from core.writers.follower import TRACKERS, receipt
 
 _log = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ def catch_up(job: Job, workdir: Workdir) -> None:
     """Sends a finished run to the trackers that were down, or not chosen, while it trained."""
     step = job.contents.summary["step"]
     stock = [name for name in job.config.log.writers if name not in job.project.writers]
-    names = chosen.behind(stock, workdir.path, step)
+    names = [name for name in stock if name in TRACKERS and not receipt(workdir.path, name, step).exists()]
     if not names:
         return
     try:
