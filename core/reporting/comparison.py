@@ -28,13 +28,18 @@ def describe(settings: Mapping[str, Any]) -> str:
 def rank(outcomes: Sequence[Outcome]) -> tuple[list[str], list[list[str]]]:
     """A header, and a row with mean ± sample deviation for each setting apart from the seed and fold.
 
+    The columns are the goal's metric on each split or, if there is none, the first few metrics.
     Only validation data ranks them. A setting with unfinished runs goes after those without.
     """
     summaries = [outcome.summary for outcome in outcomes]
-    goal = _first_goal(summaries)
+    goal = next((summary["goal"] for summary in summaries if summary.get("goal")), None)
     names = list(dict.fromkeys(name for summary in summaries for name in summary.get("metrics", {})))
-    columns = _shown_metrics(names, goal)
-    groups = _grouped(outcomes)
+    of_goal = [name for name in names if goal and name.partition("/")[2] == goal["metric"]]
+    columns = of_goal or [name for name in names if not name.endswith("/count")][:_MAX_COLUMNS]
+    groups: dict[str, list[Summary]] = {}
+    for outcome in outcomes:
+        settings = {key: value for key, value in outcome.settings.items() if key not in _REPEATS}
+        groups.setdefault(describe(settings) or "all", []).append(outcome.summary)
     rows = []
     for label in sorted(groups, key=lambda label: _sort_key(groups[label], goal)):
         group = groups[label]
@@ -43,27 +48,6 @@ def rank(outcomes: Sequence[Outcome]) -> tuple[list[str], list[list[str]]]:
     is_ranked = goal is not None and f"val/{goal['metric']}" in names
     first_heading = "setting" if is_ranked else "setting (unranked: no validation data)"
     return [first_heading, "finished", *columns], rows
-
-
-def _first_goal(summaries: Sequence[Summary]) -> Goal | None:
-    for summary in summaries:
-        if summary.get("goal"):
-            return summary["goal"]
-    return None
-
-
-def _shown_metrics(names: Sequence[str], goal: Goal | None) -> list[str]:
-    """The goal's metric on each split or, if there is none, the first few metrics."""
-    of_goal = [name for name in names if goal and name.partition("/")[2] == goal["metric"]]
-    return of_goal or [name for name in names if not name.endswith("/count")][:_MAX_COLUMNS]
-
-
-def _grouped(outcomes: Sequence[Outcome]) -> dict[str, list[Summary]]:
-    groups: dict[str, list[Summary]] = {}
-    for outcome in outcomes:
-        settings = {key: value for key, value in outcome.settings.items() if key not in _REPEATS}
-        groups.setdefault(describe(settings) or "all", []).append(outcome.summary)
-    return groups
 
 
 def _sort_key(group: Sequence[Summary], goal: Goal | None) -> tuple[bool, float]:

@@ -9,8 +9,9 @@ from core.reporting.charts import chart
 from core.reporting.comparison import Outcome, rank
 from core.reporting.markup import Html, page, table, titled
 from core.reporting.metrics_log import read_rows
+from core.reporting.results import result_tables
 from core.storage import Workdir
-from core.storage.records import Description, checked
+from core.storage.records import Description, Summary, checked
 
 _EVALUATION_HEADING = "Pictures"
 _AUDIT_HEADING = "Audit"
@@ -32,7 +33,7 @@ def write_report(workdir: Workdir) -> None:
     warnings = [[text] for text in summary.get("warnings", [])]
     sections = {
         "Warnings": [table([], warnings)] if warnings else [],
-        "Results": [_results({"value": workdir})] if summary else [],
+        "Results": [_results(summary)] if summary else [],
         **_saved_figures(workdir),
         "Curves": _curves({"run": workdir}),
         "Config": [_config_changes(description)] if description else [],
@@ -55,7 +56,7 @@ def write_comparison(path: Path, runs: Mapping[str, Workdir]) -> None:
     projects = {workdir.description()["project"] for workdir in runs.values()}
     sections = {
         "Ranking": [table(*rank(outcomes))] if len(projects) == 1 else [],
-        "Results": [_results(runs)],
+        "Results": [_results_by_run(runs)],
         "Curves": _curves(runs),
         "Config": [table(["", *runs], settings)] if settings else [],
     }
@@ -76,7 +77,13 @@ def _config_changes(description: Description) -> Html:
     return titled(f"Changes from {description['recipe']}", content)
 
 
-def _results(runs: Mapping[str, Workdir]) -> Html:
+def _results(summary: Summary) -> Html:
+    status = "Finished" if summary.get("finished") else "Stopped"
+    tables = [table(header, rows) for header, *rows in result_tables(summary.get("metrics", {}))]
+    return titled(f"{status} at step {summary.get('step')}", *tables)
+
+
+def _results_by_run(runs: Mapping[str, Workdir]) -> Html:
     """A column for each run, and a row for each metric."""
     columns = []
     for workdir in runs.values():

@@ -12,7 +12,7 @@ from core.launch.loading import data_for, shared_fingerprint
 from core.model import Variables
 from core.model.variables import under_own_names
 from core.reporting import logs
-from core.reporting.logs import format_table
+from core.reporting.results import format_results
 from core.storage import Weights
 from core.storage.records import PassedOver, Results, Scores
 from core.task import Task
@@ -86,4 +86,4 @@ def evaluate_and_print(job: Job) -> None:
     result["provenance"] = job.provenance() | {"data_fingerprint": fingerprint}
     path = workdir.path / "eval.json"
     write_json(path, {**result, **left_out(data)})
-    print(f"{format_table(metrics)}\nSaved in {path}")
+    print(f"{format_results(metrics)}\nSaved in {path}")

@@ -120,7 +120,7 @@ def test_the_workdir_alone_resumes_past_its_stop(cli, stopped, whole):
 def test_a_finished_run_trains_on_only_with_extend(cli, whole, tmp_path):
     run = shutil.copytree(whole, tmp_path / "run")
     before = snapshot(run)
-    assert "test/top1" in cli(PROJECT, *SMOKE).out
+    assert "top1" in cli(PROJECT, *SMOKE).out
     assert snapshot(run) == before
     cli(PROJECT, "--workdir=run", "--config.train.epochs=4", "--extend")
     summary = read_json(run / "summary.json")

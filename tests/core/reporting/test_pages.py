@@ -6,6 +6,7 @@ import pytest
 from core import report
 from core.reporting import chart
 from core.reporting.comparison import Outcome, rank
+from core.reporting.results import format_results
 from projects.classification.main import PROJECT
 from tests.helpers import write_image_folder
 
@@ -43,9 +44,10 @@ def test_names_stay_text_and_pages_load_nothing(cli, tmp_path):
     single = Page(tmp_path / "runs" / HOSTILE / "report.html")
     both = Page(tmp_path / "comparison.html")
     for page in (single, both):
-        assert HOSTILE in page.texts and {"test/top1", "train/loss", "optim.lr"} <= set(page.texts)
+        assert HOSTILE in page.texts and {"train/loss", "optim.lr"} <= set(page.texts)
         assert all(x.startswith("data:") for name, x in page.attributes if name in ("src", "href", "onerror"))
     assert {"The worst mistakes on test", "data_fingerprint", "Changes from folder"} <= set(single.texts)
+    assert {"test", "top1"} <= set(single.texts) and "test/top1" in both.texts
     assert "optim.name" not in single.texts
 
 
@@ -83,3 +85,35 @@ def test_a_chart_does_not_depend_on_those_before_it():
     other = chart("title", {"a": [(0, -5e8), (1e6, 7e8)]}, "x")
     assert chart("title", small, "x") == first
     assert ">1e8<" in other and ">1e8<" not in first
+
+
+def test_results_are_a_table_of_splits_and_groups_by_metric():
+    metrics = {
+        "val/top1": 50.0,
+        "test/a/top1": 7.5,
+        "test/top1": None,
+        "test/worst": 7.5,
+        "test/a/count": 1200,
+    }
+    assert format_results(metrics).splitlines() == [
+        "        top1  count",
+        "val       50",
+        "test     n/a",
+        "test/a   7.5  1,200",
+        "",
+        "      worst",
+        "test    7.5",
+    ]
+
+
+def test_many_metrics_and_groups_fit_the_console_with_each_value_in_its_place():
+    metrics = {
+        f"test/group{row}/metric_{column}": 30 * row + column for row in range(30) for column in range(30)
+    }
+    text = format_results(metrics)
+    found = {}
+    for block in text.split("\n\n"):
+        header, *rows = map(str.split, block.splitlines())
+        for row, *cells in rows:
+            found |= {f"{row}/{name}": int(cell) for name, cell in zip(header, cells, strict=True)}
+    assert found == metrics and max(map(len, text.splitlines())) <= 110

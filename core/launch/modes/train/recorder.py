@@ -12,6 +12,7 @@ from core.reporting.logs import format_value
 from core.reporting.machine import peak_mb
 from core.reporting.metrics_log import MetricsLog
 from core.reporting.progress import Progress
+from core.reporting.results import CONSOLE_WIDTH, format_results
 from core.state import State, device_of
 from core.storage import Header, Workdir
 from core.task import Task
@@ -100,9 +101,11 @@ class Recorder(Saver):
         self, place: str, state: State, metrics: dict[str, float], improved: Sequence[str]
     ) -> None:
         self._write(int(state["step"]), metrics)
-        figures = [f"{name} {format_value(x)}" for name, x in metrics.items() if not name.endswith("/count")]
+        shown = {name: x for name, x in metrics.items() if not name.endswith("/count")}
+        figures = ", ".join(f"{name} {format_value(x)}" for name, x in shown.items())
         note = f"  (new {', '.join(improved)})" if improved else ""
-        _log.info("%s: %s%s", place, ", ".join(figures), note)
+        line = f"{place}: {figures}{note}"
+        _log.info("%s", line if len(line) <= CONSOLE_WIDTH else f"{place}{note}\n{format_results(shown)}")
         self._restart_window()
 
     def on_epoch(self, state: State) -> None:

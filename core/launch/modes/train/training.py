@@ -27,6 +27,7 @@ from core.reporting import logs
 from core.reporting.markup import Html
 from core.reporting.metrics_log import MetricsLog, read_rows
 from core.reporting.pages import save_figures, write_report
+from core.reporting.results import format_results
 from core.state import State
 from core.storage import Header, Summary, Workdir, read_weights
 from core.storage.checkpoints import Checkpoints
@@ -79,8 +80,9 @@ def train_and_print(job: Job) -> None:
         status = "Finished" if summary["finished"] else "Stopped"
         scored = summary.get("weights", ScoredWeights(file="its weights", step=summary["step"]))
         print(f"{status} at step {summary['step']}. Results of {scored['file']} (step {scored['step']}):")
-        skipped = {"skipped files": summary["skipped_files"]} if summary.get("skipped_files") else {}
-        print(logs.format_table({**summary["metrics"], **skipped}))
+        print(format_results(summary["metrics"]))
+        if summary.get("skipped_files"):
+            print(f"There were {summary['skipped_files']:,} skipped files.")
         print(f"Saved in {workdir.path}; see its report.html.")
 
 
@@ -299,7 +301,7 @@ def _evaluate(run: Training, state: State) -> None:
     )
     _summarize(run, results)
     write_report(workdir)
-    _log.info("Results:\n%s", logs.format_table(metrics), extra={"file_only": True})
+    _log.info("Results:\n%s", format_results(metrics), extra={"file_only": True})
 
 
 def _summarize(run: Training, results: Summary) -> None:
