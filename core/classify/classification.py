@@ -2,22 +2,33 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, TypedDict
+from typing import Any, TypeAlias, TypedDict
 
+import numpy as np
 from ml_collections import ConfigDict
 from torch import Tensor
 
-from core.classify import evaluating, loss
-from core.classify.evaluating import LogitsFn, Results
-from core.classify.figures import ShowFn
-from core.classify.heads import without_foreign_head
+from core import losses, metrics
+from core.classify.figures import ShowFn, mistakes, weakest_labels
 from core.classify.options import best_metric, class_weights
+from core.classify.scores import (
+    Results,
+    binary_cross_entropy,
+    example_scores,
+    is_multi_hot,
+    multi_label_metrics,
+    score_logits,
+    single_label_metrics,
+)
 from core.data import Batch, Data, Source, Spec
 from core.inference import Runner
 from core.metrics import Terms
 from core.storage import Weights
 from core.task import Best, Context
 from core.tree import Params
+
+LogitsFn: TypeAlias = Callable[[Any, Batch], Tensor]
+"""(module, batch) → logits [B, C]."""
 
 
 class TaskFields(TypedDict):
@@ -44,7 +55,8 @@ class Classification:
         show: Such a batch → a picture and a caption for each example.
         head: The name of the module whose size depends on the classes.
         label_smoothing: The probability mass that moves from the label to a uniform distribution.
-        class_weights: [C], each class's weight in the training loss.
+        class_weights: [C]. Each multiplies the training loss on its class's targets. With multi-hot labels
+            it multiplies the loss on the positive ones, as torch's `pos_weight` does.
         best: The validation metric that picks the best weights.
         example_ids: A split's source → an id for each of its examples, in order. With this, the final
             evaluation also saves each example's logits, and the confusion matrix as CSV.
@@ -61,27 +73,18 @@ class Classification:
     example_ids: Callable[[Source], Sequence[str]] | None = None
 
     @staticmethod
-    def from_config(
-        config: ConfigDict,
-        spec: Spec,
-        *,
-        train_logits: LogitsFn,
-        eval_logits: LogitsFn,
-        show: ShowFn,
-        head: str,
-        example_ids: Callable[[Source], Sequence[str]] | None = None,
-    ) -> "Classification":
-        """Reads `train.label_smoothing`, `train.balance` and `eval.best`, and the spec's classes."""
+    def from_config(config: ConfigDict, spec: Spec, **fields: Any) -> "Classification":
+        """Reads `train.label_smoothing`, `train.balance`, `eval.best` and the spec's classes.
+
+        Args:
+            fields: `train_logits`, `eval_logits`, `show`, `head` and, optionally, `example_ids`.
+        """
         return Classification(
             classes=spec["classes"],
-            train_logits=train_logits,
-            eval_logits=eval_logits,
-            show=show,
-            head=head,
             label_smoothing=config.train.label_smoothing,
             class_weights=class_weights(config, spec),
             best=best_metric(config, spec),
-            example_ids=example_ids,
+            **fields,
         )
 
     def task_fields(self) -> TaskFields:
@@ -97,25 +100,80 @@ class Classification:
 
     def targets(self, labels: Tensor) -> Tensor:
         """Smoothed targets [B, C]. An `augment` that mixes them stores its result as the batch's "target"."""
-        return loss.smoothed_targets(labels, len(self.classes), self.label_smoothing)
+        if is_multi_hot(labels):  # Each entry is smoothed as a problem of two classes.
+            return labels * (1.0 - self.label_smoothing) + self.label_smoothing / 2
+        return losses.smoothed_targets(labels, len(self.classes), self.label_smoothing)
 
     def loss(self, model: Any, batch: Batch, context: Context) -> Terms:
-        """`training_terms` against the batch's "target" or, without one, its smoothed labels."""
-        targets = batch["target"] if "target" in batch else self.targets(batch["label"])
-        return loss.training_terms(self.train_logits(model, batch), targets, batch, self.class_weights)
+        """The cross-entropy against the batch's "target" or, without one, its smoothed labels; and "top1".
+
+        With multi-hot labels there is only "loss": the binary cross-entropy, averaged over the classes.
+        """
+        labels = batch["label"]
+        targets = batch["target"] if "target" in batch else self.targets(labels)
+        logits = self.train_logits(model, batch)
+        class_weights = self.class_weights
+        if class_weights is not None:
+            class_weights = class_weights.to(logits.device, non_blocking=True)
+        if is_multi_hot(labels):
+            each = binary_cross_entropy(logits, targets, class_weights)
+            return {"loss": metrics.weighted(each, batch["weight"])}
+        if class_weights is not None:
+            targets = targets * class_weights
+        return {
+            "loss": metrics.weighted(losses.cross_entropy(logits, targets), batch["weight"]),
+            "top1": metrics.weighted(metrics.accuracy(logits, labels), batch["weight"]),
+        }
 
     def example_loss(self, model: Any, batch: Batch) -> Tensor:
         """Each example's cross-entropy [B], without augmentation, smoothing or class weights."""
-        return loss.example_loss(self.eval_logits(model, batch), batch["label"])
+        cross_entropy = binary_cross_entropy if is_multi_hot(batch["label"]) else losses.cross_entropy
+        return cross_entropy(self.eval_logits(model, batch), batch["label"])
 
     def evaluate(self, runner: Runner, data: Data, split: str) -> Results:
-        """The metrics of `core.classify.evaluate` on a split, and its figures for the report."""
+        """Scores a split.
+
+        Returns:
+            The `single_label_metrics`, with the figures of `mistakes`. For multi-hot labels, the
+            `multi_label_metrics`, with a table of the labels. With `example_ids`, rank 0 also has
+            "confusion.csv" and the arrays "id" [N], "label" [N], "logits" [N, C] and "classes" [C], and the
+            other ranks have nothing.
+        """
+
+        def score(model: Any, batch: Batch) -> Batch:
+            logits = self.eval_logits(model, batch)
+            if is_multi_hot(batch["label"]):  # Average precision ranks the logits of the whole split.
+                return {"logits": logits, "label": batch["label"].bool()}
+            if self.example_ids:
+                return {"logits": logits, "label": batch["label"]}
+            return example_scores(logits, batch["label"])
+
+        source = data.splits[split]
+        scored = runner.collect(score, source, everywhere=self.example_ids is None)
+        if not scored:
+            return {}
+        labels = scored["label"]
+        if is_multi_hot(labels):
+            figure = {"labels": lambda: weakest_labels(split, scored["logits"], labels, self.classes)}
+            return multi_label_metrics(scored["logits"], labels) | figure
         if self.example_ids is None:
-            return evaluating.evaluate(self.eval_logits, self.classes, self.show, runner, data, split)
-        return evaluating.evaluate_and_save_logits(
-            self.eval_logits, self.classes, self.show, self.example_ids, runner, data, split
-        )
+            results: Results = single_label_metrics(scored)
+        else:
+            results = score_logits(scored["logits"], labels, self.classes) | {
+                "id": np.array(self.example_ids(source)),
+                "label": labels.numpy(),
+                "logits": scored["logits"].numpy(),
+                "classes": np.array(self.classes),
+            }
+            scored = example_scores(scored["logits"], labels)
+        return results | {"mistakes": lambda: mistakes(split, source, scored, self.classes, self.show)}
 
     def adapt(self, weights: Weights) -> Params:
-        """The tensors to start training from: all, but for a head that was trained for other classes."""
-        return without_foreign_head(weights, self.classes, self.head)
+        """The tensors to start training from: all, but for a head that was trained for other classes.
+
+        Class names are compared, so a head for as many other classes is dropped too, although its shape
+        fits. Weights that name no classes keep their head.
+        """
+        if weights.spec.get("classes", self.classes) == self.classes:
+            return dict(weights.tensors)
+        return {name: x for name, x in weights.tensors.items() if not name.startswith(f"{self.head}.")}

@@ -9,7 +9,6 @@ from ml_collections import ConfigDict
 from torch import Tensor
 
 from core import datasets
-from core.classify.loss import inverse_frequency_weights, positive_weights
 from core.config import Key, at_least, one_of, require
 from core.data import Source, Spec, Subset, class_balanced, history
 from core.data.splitting import Holdout, class_counts, rarest_classes, with_holdout
@@ -119,16 +118,23 @@ def _warn_of_imbalance(classes: Sequence[str], counts: np.ndarray) -> None:
 
 
 def class_weights(config: ConfigDict, spec: Spec) -> Tensor | None:
-    """The class weights [C] of `train.balance=weights`. None without that, or before any data is read."""
+    """The class weights [C] of `train.balance=weights`. None without that, or before any data is read.
+
+    With n_c of the N examples in the class c, its weight is N / (C · n_c), which scikit-learn calls
+    "balanced". An empty class has weight 1, and C omits it. For multi-hot labels the weight is
+    (N − n_c) / n_c, so that a class's positives weigh as much as its negatives.
+    """
     if config.train.balance != "weights" or "class_counts" not in spec:
         return None
-    weights_of = positive_weights if spec.get("multi_label") else inverse_frequency_weights
-    return weights_of(torch.tensor(spec["class_counts"]), spec["labelled"])
+    counts = torch.tensor(spec["class_counts"])
+    if spec.get("multi_label"):
+        return (spec["labelled"] - counts).clamp(min=1) / counts.clamp(min=1)
+    weights = spec["labelled"] / (counts.count_nonzero() * counts.clamp(min=1))
+    return torch.where(counts > 0, weights, 1.0)
 
 
-def best_metric(config: ConfigDict, spec: Spec | None = None) -> Best:
+def best_metric(config: ConfigDict, spec: Spec) -> Best:
     """The metric of `eval.best`, for `Task.best`. It is checked against the labels once they are read."""
-    spec = spec or Spec()
     available = _MULTI_LABEL_METRICS if spec.get("multi_label") else _SINGLE_LABEL_METRICS
     if not config.eval.best:
         return Best(available[0])

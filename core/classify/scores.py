@@ -1,12 +1,33 @@
 """A classifier's metrics. Accuracies, F1 scores and average precisions are in percent."""
 
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
 
 from core import losses, metrics
-from core.classify.loss import example_loss
 from core.data import Batch
+from core.spreadsheets import csv_text
+
+Results: TypeAlias = dict[str, Any]
+"""Metrics beside files and figures, as `Evaluation.of` takes them."""
+
+
+def is_multi_hot(labels: Tensor) -> bool:
+    """Whether the labels are rows of zeros and ones [B, C], rather than class indices [B]."""
+    return labels.ndim == 2
+
+
+def binary_cross_entropy(logits: Tensor, targets: Tensor, positive_weights: Tensor | None = None) -> Tensor:
+    """Each example's mean over the classes [B], from logits and targets [B, C] and weights [C]."""
+    logits = losses.full_precision(logits)
+    per_class = binary_cross_entropy_with_logits(
+        logits, targets.to(logits.dtype), pos_weight=positive_weights, reduction="none"
+    )
+    return per_class.mean(1)
 
 
 def example_scores(logits: Tensor, labels: Tensor) -> Batch:
@@ -48,6 +69,20 @@ def single_label_metrics(scored: Batch) -> dict[str, float]:
     }
 
 
+def score_logits(logits: Tensor, labels: Tensor, classes: Sequence[str]) -> Results:
+    """Scores a whole split's logits [N, C] against class indices [N], in float64.
+
+    Returns:
+        The `single_label_metrics`, and "confusion.csv", whose text has a row for each true class.
+    """
+    scored = example_scores(logits.double(), labels)
+    counts = confusion_matrix(labels, scored["predicted"], len(classes))
+    rows = [["true \\ predicted", *classes]]
+    for name, row in zip(classes, counts.tolist(), strict=True):
+        rows.append([name, *row])
+    return single_label_metrics(scored) | {"confusion.csv": csv_text(rows)}
+
+
 def multi_label_metrics(logits: Tensor, labels: Tensor) -> dict[str, float]:
     """A split's metrics, from its logits and multi-hot labels [N, C].
 
@@ -64,7 +99,7 @@ def multi_label_metrics(logits: Tensor, labels: Tensor) -> dict[str, float]:
         "map": float(np.nanmean(average_precisions(logits, labels))) if is_actual.any() else 0.0,
         "macro_f1": _mean_f1(true_positives, actual, predicted),
         "micro_f1": _mean_f1(true_positives.sum()[None], actual.sum()[None], predicted.sum()[None]),
-        "loss": _mean(example_loss(logits, labels)),
+        "loss": _mean(binary_cross_entropy(logits, labels)),
         "count": len(labels),
     }
 

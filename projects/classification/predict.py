@@ -1,52 +1,33 @@
-"""Applies a trained classifier: for evaluation, prediction and export."""
+"""Applies a trained classifier to files, and exports it."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-import torch
+from ml_collections import ConfigDict
 from torch import Tensor, nn
 
 from core import classify, rng
 from core.data import Batch
 from core.data.folders import input_list
 from core.data.images import IMAGE_SUFFIXES
-from core.inference import PredictionRow, Runner, inputs_of
-from core.nn import channels_last
+from core.inference import PredictionRow, Runner, inputs_of, predict_files
 from core.task import Export
-from projects.classification.data.features import head_logits
 from projects.classification.data.preprocessing import Preprocessing
 from projects.classification.data.spec import ImageSpec
-
-
-def logits(pipeline: Preprocessing, model: nn.Module, batch: Batch, head: str = "logits") -> Tensor:
-    """The logits [B, classes] of a batch as a source read it for evaluation, or of its cached features."""
-    if "features" in batch:
-        views = 2 if pipeline.eval_flip else 1
-        per_view = [head_logits(model, head, batch["features"][:, view]) for view in range(views)]
-        return torch.stack(per_view).mean(0)
-    return _forward(pipeline.eval_flip, model, channels_last(pipeline.normalize(batch["image"])))
-
-
-def _forward(with_mirror: bool, model: nn.Module, images: Tensor) -> Tensor:
-    if with_mirror:
-        return (model(images) + model(images.flip(-1))) / 2
-    return model(images)
+from projects.classification.evaluate import forward, logits
 
 
 def predict(
+    config: ConfigDict,
     spec: ImageSpec,
     pipeline: Preprocessing,
     head: str,
-    predict_files: Callable[..., Iterator[PredictionRow]],
     runner: Runner,
     path: Path | None,
     flags: Mapping[str, str],
 ) -> Iterator[PredictionRow]:
     """With its first four arguments bound, `Task.predict`.
-
-    Args:
-        predict_files: `core.inference.predict_files`, with its config bound.
 
     Yields:
         Each image's "label", "probability" and "top5" or, from a multi-label model, its "labels" and
@@ -55,10 +36,10 @@ def predict(
     to_records = classify.describe_labels if spec.get("multi_label") else classify.describe
 
     def read(file: Path) -> Tensor:
-        return pipeline.centre(pipeline.read(file, spec["channels"], review=True))
+        return pipeline.centre(pipeline.read(file, review=True))
 
     def describe(model: nn.Module, images: Tensor) -> list[PredictionRow]:
-        return to_records(logits(pipeline, model, {"image": images}), spec["classes"])
+        return to_records(logits(pipeline, head, model, {"image": images}), spec["classes"])
 
     def describe_and_embed(model: nn.Module, images: Tensor) -> list[PredictionRow]:
         with inputs_of(model, head) as features:
@@ -67,7 +48,7 @@ def predict(
         return [record | {"embedding": row} for record, row in zip(records, embeddings, strict=True)]
 
     files = input_list(path, IMAGE_SUFFIXES)
-    return predict_files(runner, files, read, describe_and_embed if flags.get("embed") else describe)
+    return predict_files(config, runner, files, read, describe_and_embed if flags.get("embed") else describe)
 
 
 def export(spec: ImageSpec, pipeline: Preprocessing) -> Export:
@@ -78,7 +59,7 @@ def export(spec: ImageSpec, pipeline: Preprocessing) -> Export:
         return {"image": pipeline.normalize(pixels)}
 
     return Export(
-        function=functools.partial(_forward, pipeline.eval_flip),
+        function=functools.partial(forward, pipeline.eval_flip),
         inputs=sample_inputs,
         outputs=["logits"],
         metadata={

@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from core import classify, rng
+from core.classify.options import class_weights
 from core.classify.scores import multi_label_metrics
 from core.config import base_config, extended
 from core.data import ArraySource
@@ -96,7 +97,7 @@ def test_a_stratified_hold_out_has_every_class_on_both_sides_and_imbalance_is_na
 
 def test_class_weights_are_scikit_learns_and_enter_the_loss_as_torchs():
     config, splits, spec = prepared(data={"stratify": True}, train={"balance": "weights"})
-    weights = classify.class_weights(config, spec)
+    weights = class_weights(config, spec)
     trained = SKEWED[splits["train"].indices]
     assert weights.numpy() == pytest.approx(compute_class_weight("balanced", classes=np.arange(3), y=trained))
     logits, targets = rng.normal(rng.key(0), (2, 5, 3))
@@ -104,9 +105,10 @@ def test_class_weights_are_scikit_learns_and_enter_the_loss_as_torchs():
         (torch.zeros(5, dtype=torch.int64), targets.softmax(1), nn.CrossEntropyLoss(weights)),
         (torch.zeros(5, 3), targets.sigmoid(), nn.BCEWithLogitsLoss(pos_weight=weights)),
     ):
-        terms = classify.training_terms(
-            logits, targets_of, {"label": labels, "weight": torch.ones(5)}, weights
+        problem = classify.Classification(
+            ANIMALS, lambda *_: logits, None, None, "head", class_weights=weights
         )
+        terms = problem.loss(None, {"label": labels, "target": targets_of, "weight": torch.ones(5)}, None)
         torch.testing.assert_close(terms["loss"].mean(), loss(logits, targets_of))
 
 
@@ -118,7 +120,13 @@ def test_balanced_sampling_draws_each_class_equally_often():
 
 @pytest.mark.parametrize(
     ("name", "config"),
-    [("classification", "smoke"), ("vipformer", "smoke_finetune"), ("parallelformer", "smoke_finetune")],
+    [
+        ("classification", "smoke"),
+        *(
+            pytest.param(name, "smoke_finetune", marks=pytest.mark.thorough)
+            for name in ("vipformer", "parallelformer")
+        ),
+    ],
 )
 def test_every_classifier_reports_them_and_can_choose_by_them(cli, tmp_path, name, config):
     changes = (

@@ -19,8 +19,9 @@ from core.config import (
     require,
 )
 from core.data.mixing import MIX_MODES
-from projects.classification.data.standard_sets import DATASETS
 from projects.classification.model import STRIDES
+
+_STANDARD_SETS = ("digits", "mnist", "fashion_mnist", "cifar10", "cifar100", "svhn")
 
 
 def defaults(**changes: Any) -> ConfigDict:
@@ -103,7 +104,7 @@ def _check_measurement_keys(config: ConfigDict) -> None:
     data = config.data
     for key in ("data.bands", "data.range", "data.no_data"):
         require(config, key, all(isinstance(value, int | float) for value in config[key]), "numbers")
-        if data.photographs or data.dataset in DATASETS:
+        if data.photographs or data.dataset in _STANDARD_SETS:
             require(config, key, not config[key], "empty for a standard set, or with data.photographs")
     are_counted = all(isinstance(band, int) and band >= 1 for band in data.bands)
     require(config, "data.bands", are_counted, "whole numbers that count from 1")
@@ -114,7 +115,7 @@ def _check_measurement_keys(config: ConfigDict) -> None:
 def check(config: ConfigDict) -> None:
     """Raises a `UserError` that names the first key with an invalid value."""
     check_shared(config)
-    one_of(config, "data.dataset", [*DATASETS, "folder", "imagenet"])
+    one_of(config, "data.dataset", [*_STANDARD_SETS, "folder", "imagenet"])
     classify.check_options(config)
     if is_pretrained(config.model.name):
         for key in ("model.attention_dropout", "model.drop_path"):

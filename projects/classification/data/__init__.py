@@ -18,13 +18,13 @@ from core.data.images import IMAGE_SUFFIXES, decode_image, deep_bands, image_siz
 from core.data.measurements import Scale, Survey
 from core.data.sampling import base_rows, labels_of
 from core.datasets import Manifest
-from core.errors import UserError, abridge
+from core.errors import UserError
 from core.paths import user_path
 from projects.classification import configs
 from projects.classification.data.preprocessing import Preprocessing
 from projects.classification.data.source import Images
 from projects.classification.data.spec import ImageSpec, reading_of
-from projects.classification.data.standard_sets import DATASETS, Storage, read_dataset
+from projects.classification.data.standard_sets import DATASETS, read_dataset
 from projects.classification.model import STRIDES
 from third_party import imagenet
 
@@ -77,17 +77,12 @@ def load(config: ConfigDict, spec: ImageSpec | None = None) -> Data:
     configs.check(config)
     screen = Screen(config)
     is_standard = config.data.dataset in DATASETS
-    if is_standard and spec and spec.get("measurements"):
-        raise UserError("The weights were trained on measurements, and data.dataset is a set of pictures.")
     read = _read_standard_set if is_standard else _read_files
     parts, found = read(config, spec, screen)
     new_spec = default_spec(config) | found | backbone_entry(config.model.name, spec)
     new_spec |= _reading(spec)
-    pipeline = Preprocessing.from_config(config, new_spec)
-    sources = {
-        name: Images(images, labels, new_spec["channels"], pipeline, groups)
-        for name, (images, labels, groups) in parts.items()
-    }
+    pipeline = Preprocessing(config, new_spec)
+    sources = {name: Images(pipeline, *part) for name, part in parts.items()}
 
     screen.benchmark = config.data.dataset != "folder"
     splits = screen.separate(sources)
@@ -99,9 +94,9 @@ def load(config: ConfigDict, spec: ImageSpec | None = None) -> Data:
         # Of the images that train, so that a manifest of this split gives the same size.
         measured = sources if history.current().is_legacy else splits
         new_spec |= _scanned(config, measured["train"], pipeline.squeeze)
-    pipeline = Preprocessing.from_config(config, new_spec)
+    pipeline = Preprocessing(config, new_spec)
     for source in sources.values():
-        source.preprocessing, source.channels = pipeline, new_spec["channels"]
+        source.preprocessing = pipeline
     if scale := pipeline.scale:
         screen.layout += f"; {scale}"
         for split in splits.values():
@@ -164,36 +159,15 @@ def _survey(
 def _read_standard_set(
     config: ConfigDict, spec: ImageSpec | None, screen: Screen
 ) -> tuple[_Parts, ImageSpec]:
+    spec = spec or ImageSpec()
+    if spec.get("measurements"):
+        raise UserError("The weights were trained on measurements, and data.dataset is a set of pictures.")
     screen.layout = f"the standard set {config.data.dataset}"
-    storage = Storage(
-        root=config.data.root,
-        open_root=functools.partial(open_root, config, unpack=False),
-        cache_dir=config.data.cache_dir,
-        download=config.data.download,
-    )
-    splits, classes = read_dataset(config.data.dataset, storage)
-    order = _order_of_weights(spec.get("classes", []) if spec else [], classes, config)
-    if order != classes:
-        new_labels = np.array([order.index(name) for name in classes])
-        splits = {name: split._replace(labels=new_labels[split.labels]) for name, split in splits.items()}
-    stored_size = list(splits["train"].images.shape[-2:])
-    size = (spec or {}).get("image_size", max(stored_size))
+    splits, classes = read_dataset(config, spec.get("classes", []))
+    stored_size = list(splits["train"][0].shape[-2:])
+    size = spec.get("image_size", max(stored_size))
     parts: _Parts = {name: (images, labels, None) for name, (images, labels) in splits.items()}
-    return parts, ImageSpec(classes=order, multi_label=False, stored_size=stored_size, image_size=size)
-
-
-def _order_of_weights(known: list[str], classes: list[str], config: ConfigDict) -> list[str]:
-    """A standard set's classes, in the order of any weights' outputs. Mere numbers are the set's own."""
-    given = [str(name) for name in config.data.class_order]
-    for order in (given, known):
-        if sorted(order) == sorted(classes):
-            return order
-    if known != numbered(len(known)):
-        history.refuse(
-            f"The weights' classes are {abridge(known)}, and the data's {abridge(classes)}.\n"
-            "Name the data's in the order of the weights' in data.class_order."
-        )
-    return classes
+    return parts, ImageSpec(classes=classes, multi_label=False, stored_size=stored_size, image_size=size)
 
 
 def _read_files(config: ConfigDict, spec: ImageSpec | None, screen: Screen) -> tuple[_Parts, ImageSpec]:

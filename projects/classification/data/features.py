@@ -1,9 +1,9 @@
 """`train.cache_features` for a classifier. Its features are the input of its output layer, the head."""
 
 import json
-from collections.abc import Mapping
 
 import torch
+from ml_collections import ConfigDict
 from torch import Tensor, nn
 
 from core import optim, rng
@@ -13,22 +13,14 @@ from core.features import Features
 from core.inference import inputs_of
 from core.nn import channels_last
 from projects.classification.data.preprocessing import Preprocessing
+from projects.classification.data.spec import ImageSpec
+
+_AUGMENTATIONS_OF_PIXELS = ("crop", "erase", "mixup", "cutmix", "rand_ops")
 
 
-def cached_features(
-    architecture: Mapping[str, object],
-    channels: int,
-    pipeline: Preprocessing,
-    head: str,
-    disabled: tuple[str, ...],
-) -> Features:
-    """Caches "features" [B, views, D]: the centre crop's and, if anything flips, its mirror image's.
-
-    Args:
-        architecture: JSON values that identify the network below the head.
-        disabled: The config's keys that have no effect on cached features, for the log.
-    """
-    with_mirror = bool(pipeline.flip or pipeline.eval_flip)
+def cached_features(config: ConfigDict, spec: ImageSpec, pipeline: Preprocessing, head: str) -> Features:
+    """Caches "features" [B, views, D]: the centre crop's and, if anything flips, its mirror image's."""
+    with_mirror = bool(config.augment.flip or config.eval.flip)
 
     def compute(model: nn.Module, batch: Batch) -> Batch:
         images = pipeline.normalize(batch["image"])
@@ -38,13 +30,18 @@ def cached_features(
                 model(channels_last(images.flip(-1)))
         return {"features": torch.stack(views, 1)}
 
-    preprocessing = [pipeline.size, pipeline.eval_size, pipeline.view, pipeline.mean, pipeline.std, channels]
+    # Dropout and drop-path are off while features are computed, so they are no part of the cache's key.
+    architecture = spec.get("backbones") or {key: x for key, x in config.model.items() if "drop" not in key}
+    preprocessing = [pipeline.size, pipeline.eval_size, pipeline.view, pipeline.mean, pipeline.std]
     reading = [repr(pipeline.scale), pipeline.squeeze]
+    needs_images = [*(f"augment.{key}" for key in _AUGMENTATIONS_OF_PIXELS), "model.dropout"]
     return Features(
         frozen=optim.other_than(optim.matching(f"{head}.*")),
         compute=compute,
-        settings=json.dumps([architecture, preprocessing, reading, with_mirror], sort_keys=True),
-        disabled=disabled,
+        settings=json.dumps(
+            [architecture, [*preprocessing, spec["channels"]], reading, with_mirror], sort_keys=True
+        ),
+        disabled=tuple(key for key in needs_images if config[key]),
     )
 
 

@@ -10,7 +10,7 @@ from core.data import ArraySource, Batch, Content, Draw
 from core.data.cache import take_rows
 from core.data.folders import FileList
 from core.data.packed import origin
-from projects.classification.data.preprocessing import Preprocessing, as_channels_first
+from projects.classification.data.preprocessing import Preprocessing
 
 
 @dataclasses.dataclass
@@ -20,11 +20,10 @@ class Images:
     Measurements are float32. Its features can be cached (`core.features.Cacheable`).
     """
 
+    preprocessing: Preprocessing
     images: FileList | np.ndarray
     labels: np.ndarray
-    channels: int
-    preprocessing: Preprocessing
-    group_names: np.ndarray | None = None
+    group_names: np.ndarray | None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -36,9 +35,10 @@ class Images:
         """Random crops for training, which has a `draw`, and otherwise centre crops."""
         pipeline = self.preprocessing
         if isinstance(self.images, FileList):
-            images = (pipeline.read(self.images[index], self.channels) for index in indices)
+            images = (pipeline.read(self.images[index]) for index in indices)
         else:
-            batch = as_channels_first(take_rows(self.images, indices))
+            rows = torch.from_numpy(np.asarray(take_rows(self.images, indices)))
+            batch = rows.view(len(rows), -1, *rows.shape[-2:])  # Grey images are stored without the axis C.
             is_resized_later = pipeline.crops_in_step if draw else pipeline.view is None
             if is_resized_later:
                 return batch

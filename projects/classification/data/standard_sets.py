@@ -1,18 +1,20 @@
 """The standard data sets that come as arrays: where their files are, and how they are read."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from ml_collections import ConfigDict
 
+from core.data import history
 from core.data.cache import cached_arrays
 from core.data.folders import numbered
 from core.data.source import random_rows
 from core.datasets.download import download
-from core.errors import UserError
+from core.datasets.roots import open_root
+from core.errors import UserError, abridge
 from core.paths import user_path
 from third_party import cifar, idx, svhn
 
@@ -20,35 +22,8 @@ _DIGITS = numbered(10)
 _CLOTHES = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot".split(",")
 
 
-class Split(NamedTuple):
-    """uint8 images [n, C, H, W], or [n, H, W] if they are grey, and their class indices [n]."""
-
-    images: np.ndarray
-    labels: np.ndarray
-
-
-class Loaded(NamedTuple):
-    """A standard set's "train" and "test" splits, and its class names."""
-
-    splits: dict[str, Split]
-    classes: list[str]
-
-
-@dataclasses.dataclass(frozen=True)
-class Storage:
-    """Where a standard set's files are kept.
-
-    Attributes:
-        root: `data.root`.
-        open_root: (the layout, for errors; a test of a folder) → the folder in `root` that passes the test.
-        cache_dir: Takes the arrays that the files are converted to.
-        download: Whether to fetch missing files into `root`.
-    """
-
-    root: str
-    open_root: Callable[[str, Callable[[Path], object]], Path]
-    cache_dir: str = ""
-    download: bool = False
+Splits = dict[str, tuple[np.ndarray, np.ndarray]]
+"""For "train" and "test": uint8 images [n, C, H, W], or [n, H, W] if they are grey, and labels [n]."""
 
 
 class Dataset(NamedTuple):
@@ -57,6 +32,7 @@ class Dataset(NamedTuple):
     Attributes:
         size: The side of its images, in pixels.
         examples: The size of its training split.
+        read: A config → the splits and the class names.
         address: The URL of the folder with its official files.
         checksums: Their MD5 sums, by name.
     """
@@ -65,16 +41,17 @@ class Dataset(NamedTuple):
     size: int
     classes: int
     examples: int
-    read: Callable[[Storage], Loaded]
+    read: Callable[[ConfigDict], tuple[Splits, list[str]]]
     address: str = ""
     checksums: Mapping[str, str] = {}
 
 
-def read_dataset(name: str, storage: Storage) -> Loaded:
-    """Reads one of `DATASETS`, and checks that its images and labels fit each other."""
-    splits, classes = DATASETS[name].read(storage)
+def read_dataset(config: ConfigDict, known: list[str]) -> tuple[Splits, list[str]]:
+    """The checked splits and the classes of `data.dataset`, in the order of any weights' `known` classes."""
+    name = config.data.dataset
+    splits, classes = DATASETS[name].read(config)
     for split, (images, labels) in splits.items():
-        place = f"The {split} split of {name} in {storage.root}"
+        place = f"The {split} split of {name} in {config.data.root}"
         if len(images) != len(labels):
             raise UserError(f"{place} has {len(images)} images but {len(labels)} labels.")
         wrong = np.flatnonzero((labels < 0) | (labels >= len(classes)))
@@ -82,13 +59,32 @@ def read_dataset(name: str, storage: Storage) -> Loaded:
             raise UserError(
                 f"{place} has {len(classes)} classes, but record {wrong[0]} has the label {labels[wrong[0]]}."
             )
-    if len({split.images.shape[1:] for split in splits.values()}) > 1:
-        raise UserError(f"The splits of {name} in {storage.root} have images of different shapes.")
-    return Loaded(splits, classes)
+    if len({images.shape[1:] for images, _ in splits.values()}) > 1:
+        raise UserError(f"The splits of {name} in {config.data.root} have images of different shapes.")
+    order = _order_of_weights(known, classes, config)
+    if order != classes:
+        new_labels = np.array([order.index(name) for name in classes])
+        splits = {split: (images, new_labels[labels]) for split, (images, labels) in splits.items()}
+    return splits, order
 
 
-def _locate(dataset: Dataset, storage: Storage, names: Sequence[str], folders: Sequence[str] = ()) -> Path:
+def _order_of_weights(known: list[str], classes: list[str], config: ConfigDict) -> list[str]:
+    """A standard set's classes, in the order of any weights' outputs. Mere numbers are the set's own."""
+    given = [str(name) for name in config.data.class_order]
+    for order in (given, known):
+        if sorted(order) == sorted(classes):
+            return order
+    if known != numbered(len(known)):
+        history.refuse(
+            f"The weights' classes are {abridge(known)}, and the data's {abridge(classes)}.\n"
+            "Name the data's in the order of the weights' in data.class_order."
+        )
+    return classes
+
+
+def _locate(config: ConfigDict, names: Sequence[str], folders: Sequence[str] = ()) -> Path:
     """The first of `names` in the root or one of its `folders`. The last name is the one to download."""
+    dataset = DATASETS[config.data.dataset]
     official = names[-1]
 
     def find(root: Path) -> Path | None:
@@ -98,10 +94,10 @@ def _locate(dataset: Dataset, storage: Storage, names: Sequence[str], folders: S
                     return root / folder / name
         return None
 
-    if storage.download:
-        if not storage.root:
+    if config.data.download:
+        if not config.data.root:
             raise UserError("data.download needs data.root, the folder to download into.")
-        root = user_path(storage.root)
+        root = user_path(config.data.root)
         path = find(root)
         if path is None:
             path = root / official
@@ -110,36 +106,35 @@ def _locate(dataset: Dataset, storage: Storage, names: Sequence[str], folders: S
 
     layout = "".join(f"  FOLDER/{name}\n" for name in dataset.checksums)
     layout += "(packed or unpacked). With --config.data.download=true, missing files are fetched."
-    root = storage.open_root(layout, find)
+    root = open_root(config, layout, find, unpack=False)
     path = find(root)
     if path is None:
         raise UserError(f"{root} has no {official}. data.root should be laid out as\n{layout}")
     return path
 
 
-def _read_digits(storage: Storage) -> Loaded:
+def _read_digits(config: ConfigDict) -> tuple[Splits, list[str]]:
     from sklearn.datasets import load_digits
 
     digits = load_digits()
     images = np.rint(digits.images[:, None] * (255 / 16)).astype(np.uint8)  # From values of 0 to 16.
     is_test = random_rows(len(images), round(0.2 * len(images)), "hold out")
-    splits = {
-        name: Split(images[rows], digits.target[rows])
-        for name, rows in (("train", ~is_test), ("test", is_test))
-    }
-    return Loaded(splits, _DIGITS)
+    parts = {"train": ~is_test, "test": is_test}
+    return {name: (images[rows], digits.target[rows]) for name, rows in parts.items()}, _DIGITS
 
 
-def _read_idx_set(name: str, torchvision_folder: str, classes: list[str], storage: Storage) -> Loaded:
+def _read_idx_set(
+    torchvision_folder: str, classes: list[str], config: ConfigDict
+) -> tuple[Splits, list[str]]:
     def read_array(file: str, axes: int) -> np.ndarray:
         spellings = (file, file.replace("-idx", ".idx"), f"{file}.gz")
         folders = ("raw", torchvision_folder, f"{torchvision_folder}/raw", file)
-        path = _locate(DATASETS[name], storage, spellings, folders)
+        path = _locate(config, spellings, folders)
 
         def chunks() -> Iterator[dict[str, np.ndarray]]:
             return ({"rows": rows} for rows in idx.read_chunks(path))
 
-        array = cached_arrays(storage.cache_dir, "idx", [path], chunks)["rows"]
+        array = cached_arrays(config.data.cache_dir, "idx", [path], chunks)["rows"]
         if array.dtype != np.uint8 or array.ndim != axes:
             raise UserError(
                 f"{path} should hold uint8 with {axes} axes, not {array.dtype} {list(array.shape)}."
@@ -150,17 +145,17 @@ def _read_idx_set(name: str, torchvision_folder: str, classes: list[str], storag
     for split, prefix in (("train", "train"), ("test", "t10k")):
         images = read_array(f"{prefix}-images-idx3-ubyte", axes=3)
         labels = read_array(f"{prefix}-labels-idx1-ubyte", axes=1)
-        splits[split] = Split(images, labels)
-    idx.check_set(name, splits["train"].labels, storage.root)
-    return Loaded(splits, classes)
+        splits[split] = images, labels
+    idx.check_set(config.data.dataset, splits["train"][1], config.data.root)
+    return splits, classes
 
 
-def _read_cifar(name: str, layout: cifar.Layout, storage: Storage) -> Loaded:
-    found = _locate(DATASETS[name], storage, (f"{layout.folder}/{layout.meta}", layout.meta, layout.archive))
+def _read_cifar(layout: cifar.Layout, config: ConfigDict) -> tuple[Splits, list[str]]:
+    found = _locate(config, (f"{layout.folder}/{layout.meta}", layout.meta, layout.archive))
     is_packed = found.name == layout.archive
     location = found if is_packed else found.parent
 
-    def read_split(split: str) -> Split:
+    def read_split(split: str) -> tuple[np.ndarray, np.ndarray]:
         files = [location] if is_packed else [location / file for file in layout.splits[split]]
         missing = [file.name for file in files if not file.is_file()]
         if missing:
@@ -170,25 +165,25 @@ def _read_cifar(name: str, layout: cifar.Layout, storage: Storage) -> Loaded:
             for images, labels in cifar.read_batches(location, layout, split):
                 yield {"images": images, "labels": labels}
 
-        arrays = cached_arrays(storage.cache_dir, f"{name}-{split}", files, chunks)
-        return Split(arrays["images"], arrays["labels"])
+        arrays = cached_arrays(config.data.cache_dir, f"{config.data.dataset}-{split}", files, chunks)
+        return arrays["images"], arrays["labels"]
 
     splits = {split: read_split(split) for split in layout.splits}
-    return Loaded(splits, cifar.read_class_names(location, layout))
+    return splits, cifar.read_class_names(location, layout)
 
 
-def _read_svhn(storage: Storage) -> Loaded:
-    def read_split(split: str) -> Split:
-        path = _locate(DATASETS["svhn"], storage, [f"{split}_32x32.mat"], ("svhn", "SVHN"))
+def _read_svhn(config: ConfigDict) -> tuple[Splits, list[str]]:
+    def read_split(split: str) -> tuple[np.ndarray, np.ndarray]:
+        path = _locate(config, [f"{split}_32x32.mat"], ("svhn", "SVHN"))
 
         def chunks() -> Iterator[dict[str, np.ndarray]]:
             images, labels = svhn.read(path)
             yield {"images": images, "labels": labels}
 
-        arrays = cached_arrays(storage.cache_dir, "svhn", [path], chunks)
-        return Split(arrays["images"], arrays["labels"])
+        arrays = cached_arrays(config.data.cache_dir, "svhn", [path], chunks)
+        return arrays["images"], arrays["labels"]
 
-    return Loaded({"train": read_split("train"), "test": read_split("test")}, _DIGITS)
+    return {"train": read_split("train"), "test": read_split("test")}, _DIGITS
 
 
 DATASETS = {
@@ -198,7 +193,7 @@ DATASETS = {
         size=28,
         classes=10,
         examples=60_000,
-        read=functools.partial(_read_idx_set, "mnist", "MNIST", _DIGITS),
+        read=functools.partial(_read_idx_set, "MNIST", _DIGITS),
         address="https://ossci-datasets.s3.amazonaws.com/mnist/",
         checksums={
             "train-images-idx3-ubyte.gz": "f68b3c2dcbeaaa9fbdd348bbdeb94873",
@@ -212,7 +207,7 @@ DATASETS = {
         size=28,
         classes=10,
         examples=60_000,
-        read=functools.partial(_read_idx_set, "fashion_mnist", "FashionMNIST", _CLOTHES),
+        read=functools.partial(_read_idx_set, "FashionMNIST", _CLOTHES),
         address="http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
         checksums={
             "train-images-idx3-ubyte.gz": "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
@@ -226,7 +221,7 @@ DATASETS = {
         size=32,
         classes=10,
         examples=50_000,
-        read=functools.partial(_read_cifar, "cifar10", cifar.CIFAR10),
+        read=functools.partial(_read_cifar, cifar.CIFAR10),
         address="https://www.cs.toronto.edu/~kriz/",
         checksums={cifar.CIFAR10.archive: "c58f30108f718f92721af3b95e74349a"},
     ),
@@ -235,7 +230,7 @@ DATASETS = {
         size=32,
         classes=100,
         examples=50_000,
-        read=functools.partial(_read_cifar, "cifar100", cifar.CIFAR100),
+        read=functools.partial(_read_cifar, cifar.CIFAR100),
         address="https://www.cs.toronto.edu/~kriz/",
         checksums={cifar.CIFAR100.archive: "eb9058c3a382ffc7106e4002c42a8d85"},
     ),

@@ -2,8 +2,10 @@
 
 import math
 
-from torch import nn
+from ml_collections import ConfigDict
+from torch import Tensor, nn
 
+from core.backbones import Description, ImageBackbone
 from core.nn import RESNETS, ResNet
 from projects.classification.model.mobilenet import MOBILENETS, MobileNet
 from projects.classification.model.plain import VGGS, ConvNet, Mlp, Vgg
@@ -33,41 +35,22 @@ def output_layer(name: str) -> str:
     return "logits.2" if name.startswith("mobilenetv3") else "logits"
 
 
-def build_model(
-    name: str,
-    channels: int,
-    size: int,
-    classes: int,
-    *,
-    hidden_channels: int = 2048,
-    depth_multiplier: float = 1.0,
-    dropout: float = 0.0,
-    attention_dropout: float = 0.0,
-    drop_path: float = 0.0,
-) -> nn.Module:
-    """An initialised model, for images [B, channels, S, S] with S = `input_size(name, size)`.
-
-    Args:
-        name: One of the types in `STRIDES`. Each ignores the options that are for the others.
-        hidden_channels: The width of the MLP's and VGG's hidden layer.
-        depth_multiplier: Scales the widths of MobileNets and the convnet.
-        dropout: For the MLP, convnet, VGG and ViT.
-        attention_dropout, drop_path: For the ViT.
-    """
-    size = input_size(name, size)
+def build_model(options: ConfigDict, channels: int, size: int, classes: int) -> nn.Module:
+    """An initialised model for images [B, channels, size, size], from the config's `model` section."""
+    name = options.name
     model: nn.Module
     if name == "mlp":
-        model = Mlp(channels * size * size, hidden_channels, classes, dropout)
+        model = Mlp(channels * size * size, options.hidden_channels, classes, options.dropout)
     elif name == "convnet":
-        model = ConvNet(channels, size, classes, depth_multiplier, dropout)
+        model = ConvNet(channels, size, classes, options.depth_multiplier, options.dropout)
     elif name in VGGS:
-        model = Vgg(name, channels, hidden_channels, classes, dropout)
+        model = Vgg(name, channels, options.hidden_channels, classes, options.dropout)
     elif name in RESNETS:
         model = ResNet(name, channels, classes)
     elif name in MOBILENETS:
-        model = MobileNet(name, channels, classes, depth_multiplier)
+        model = MobileNet(name, channels, classes, options.depth_multiplier)
     else:
-        model = VisionTransformer(name, channels, size, classes, dropout, attention_dropout, drop_path)
+        model = VisionTransformer(options, channels, size, classes)
     return model.apply(_initialize)
 
 
@@ -82,3 +65,19 @@ def _initialize(layer: nn.Module) -> None:
         return
     if layer.bias is not None:
         nn.init.zeros_(layer.bias)
+
+
+class PretrainedClassifier(nn.Module):
+    """Normalised images [B, 3, S, S] → the `backbone`'s pooled features → `logits` [B, classes]."""
+
+    def __init__(self, description: Description, classes: int, dropout: float) -> None:
+        super().__init__()
+        self.backbone = ImageBackbone(description)
+        self.dropout = nn.Dropout(dropout)
+        self.logits = nn.Linear(description["width"], classes)
+        # Small, so that the first gradients do not undo what the backbone has learned.
+        nn.init.normal_(self.logits.weight, std=0.001)
+        nn.init.zeros_(self.logits.bias)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.logits(self.dropout(self.backbone(images)))

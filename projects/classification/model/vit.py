@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from einops import rearrange
+from ml_collections import ConfigDict
 from torch import Tensor, nn
 
 from core.nn import TransformerBlock
@@ -29,35 +30,23 @@ class VisionTransformer(nn.Module):
     """Images [B, channels, size, size] → logits [B, classes], from a class token over 16×16 patches.
 
     Args:
-        name: One of `VITS`.
-        drop_path: The last block's rate of stochastic depth. It rises linearly from 0 in the first.
+        options: The config's `model` section. Its `drop_path` is the last block's rate of stochastic depth,
+            which rises linearly from 0 in the first.
     """
 
-    def __init__(
-        self,
-        name: str,
-        channels: int,
-        size: int,
-        classes: int,
-        dropout: float,
-        attention_dropout: float,
-        drop_path: float,
-    ) -> None:
+    def __init__(self, options: ConfigDict, channels: int, size: int, classes: int) -> None:
         super().__init__()
-        width, depth, heads = VITS[name]
+        width, depth, heads = VITS[options.name]
         patches = (size // _PATCH) ** 2
         self.cls_token = nn.Parameter(nn.init.normal_(torch.empty(1, 1, width), std=0.02))
         self.pos_embed = nn.Parameter(nn.init.normal_(torch.empty(1, 1 + patches, width), std=0.02))
         self.stem = nn.Sequential(collections.OrderedDict(conv=nn.Conv2d(channels, width, _PATCH, _PATCH)))
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = nn.Dropout(options.dropout)
         self.layers = nn.Sequential()
+        dropouts = {"dropout": options.dropout, "attention_dropout": options.attention_dropout}
         for index in range(depth):
-            rate = drop_path * index / (depth - 1)
-            self.layers.append(
-                TransformerBlock(
-                    width, heads, dropout=dropout, attention_dropout=attention_dropout, drop_path=rate
-                )
-            )
+            rate = options.drop_path * index / (depth - 1)
+            self.layers.append(TransformerBlock(width, heads, drop_path=rate, **dropouts))
         self.norm = nn.LayerNorm(width)
         self.logits = nn.Linear(width, classes)
 

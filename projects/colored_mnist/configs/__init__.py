@@ -4,7 +4,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from core.config import Key, base_config, extended
+from core.config import Key, at_least, base_config, extended, one_of
 
 
 def defaults(**changes: Any) -> ConfigDict:
@@ -29,3 +29,10 @@ def defaults(**changes: Any) -> ConfigDict:
         optim={"lr": 0.000489853657},
     )
     return extended(config, **changes)
+
+
+def check(config: ConfigDict) -> None:
+    """Raises a `UserError` that names the first key with an invalid value."""
+    one_of(config, "loss.penalty", ("irm", "vrex"))
+    at_least(config, 0, "loss.l2", "loss.weight", "loss.delay", "data.synthetic_digits")
+    at_least(config, 1, "model.width")

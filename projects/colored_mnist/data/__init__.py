@@ -1,6 +1,5 @@
 """MNIST's training digits, with noisy labels and a colour whose meaning depends on the environment."""
 
-import struct
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +9,6 @@ from torch.nn import functional
 
 from core import rng
 from core.data import ArraySource, Data, Spec, augment, history, open_root
-from core.data.cache import cached_folder
 from core.errors import UserError
 from third_party import idx
 
@@ -26,21 +24,20 @@ def load(config: ConfigDict, spec: Spec | None = None) -> Data:
     """The "train" and "test" splits, from data.root or else from synthetic digits."""
     count = config.data.synthetic_digits
     if count and not config.data.root:
-        generated = f"synthetic-digits-v1-{count}"
-        root = cached_folder(config.data.cache_dir, generated, lambda folder: _write_synthetic(folder, count))
-    else:
-        generated = ""
-        root = open_root(config, _LAYOUT, _find_files, unpack=False)
+        splits = coloured_splits(*_synthetic_digits(count), config.seed)
+        data = Data(splits, generated=f"synthetic-digits-v1-{count}", layout="synthetic digits")
+        return data.limited(config.data.limit)
+    root = open_root(config, _LAYOUT, _find_files, unpack=False)
     images, digits = _read_mnist(root)
     is_mnist = idx.is_official("mnist", digits)
-    if not (is_mnist or generated or config.data.any_digits):
+    if not (is_mnist or config.data.any_digits):
         history.refuse(
             f"The training labels in {root} are not MNIST's, so the results would not be Colored MNIST's. "
             "Check data.root or, to colour another set, set data.any_digits."
         )
     splits = coloured_splits(images, digits, config.seed)
     layout = f"MNIST in {root}" if is_mnist else f"another set in MNIST's format, in {root}"
-    return Data(splits, generated=generated, layout=layout, benchmark=is_mnist).limited(config.data.limit)
+    return Data(splits, layout=layout, benchmark=is_mnist).limited(config.data.limit)
 
 
 def coloured_splits(images: np.ndarray, digits: np.ndarray, seed: int) -> dict[str, ArraySource]:
@@ -98,8 +95,8 @@ def _read_mnist(root: Path) -> tuple[np.ndarray, np.ndarray]:
     return images, digits
 
 
-def _write_synthetic(root: Path, count: int) -> None:
-    """Writes enlarged and warped copies of scikit-learn's 8×8 digits, in MNIST's format."""
+def _synthetic_digits(count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Enlarged and warped copies of scikit-learn's 8×8 digits, uint8 [count, 28, 28], and their digits."""
     from sklearn.datasets import load_digits
 
     digits = load_digits()
@@ -115,11 +112,4 @@ def _write_synthetic(root: Path, count: int) -> None:
     large = functional.interpolate(small, 20, mode="bilinear") * (255 / 16)
     padded = functional.pad(large, (4, 4, 4, 4))
     warped = augment.warp(padded[rows], rng.key(0, "digits", torch.arange(count)), 0.05)
-    _write_idx(root / "train-images-idx3-ubyte", warped[:, 0].byte().numpy())
-    _write_idx(root / "train-labels-idx1-ubyte", digits.target[rows].astype(np.uint8))
-
-
-def _write_idx(path: Path, array: np.ndarray) -> None:
-    uint8_code = 0x08
-    header = struct.pack(f">HBB{array.ndim}I", 0, uint8_code, array.ndim, *array.shape)
-    path.write_bytes(header + array.tobytes())
+    return warped[:, 0].byte().numpy(), digits.target[rows]

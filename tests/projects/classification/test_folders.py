@@ -107,7 +107,7 @@ def test_a_corrupt_image_is_named_from_a_worker(cli, tmp_path):
 
 def test_cropping_a_batch_in_the_step_equals_cropping_each_image_as_it_is_read():
     config = defaults(data={"dataset": "mnist"}, augment={"flip": 0.0})
-    pipeline = Preprocessing.from_config(config, default_spec(config))
+    pipeline = Preprocessing(config, default_spec(config))
     keys = rng.key(0, torch.arange(16))
     images = rng.randint(keys, 256, (1, 28, 28)).to(torch.uint8)
     assert (pipeline.size, pipeline.padded, pipeline.crops_in_step) == (32, 40, True)

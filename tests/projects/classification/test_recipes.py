@@ -14,7 +14,7 @@ from core.train.initial import trainable_names
 from projects.classification.data import default_spec
 from projects.classification.data.preprocessing import Preprocessing
 from projects.classification.main import PROJECT
-from projects.classification.recipe import optimization, weight_decay
+from projects.classification.task import optimization
 
 
 class Published(NamedTuple):
@@ -79,7 +79,7 @@ def test_decay_and_trained_tensors(name):
     params = task.blueprint.shapes()["params"]
     assert set(trainable_names(task)) == set(params)
     assert (options.name, options.momentum, options.warmup_momentum) == ("sgd", 0.9, 0.8)
-    assert (weight_decay(config), options.layer_decay) == (1e-4, 1)
+    assert (optimization(config).options.weight_decay, options.layer_decay) == (1e-4, 1)
     with torch.device("meta"):
         layers = task.model().named_modules()
     kernels = {f"{path}.weight" for path, x in layers if isinstance(x, torch.nn.Conv2d | torch.nn.Linear)}
@@ -102,9 +102,10 @@ def test_the_optimiser_decays_only_those_kernels():
 def test_augmentation(name):
     config = load_config(PROJECT, name)
     expected = RECIPES[name]
-    pipeline = Preprocessing.from_config(config, default_spec(config))
-    assert (pipeline.size, pipeline.padded, pipeline.flip) == (expected.size, expected.padded, expected.flip)
-    assert (pipeline.crop, pipeline.crop_style, pipeline.min_area) == (0.5, "pad", 0.08)
+    pipeline = Preprocessing(config, default_spec(config))
+    options = pipeline.options
+    assert (pipeline.size, pipeline.padded, options.flip) == (expected.size, expected.padded, expected.flip)
+    assert (options.crop, options.crop_style, options.min_area) == (0.5, "pad", 0.08)
     assert pipeline.eval_size == (256 if expected is IMAGENET else expected.size)
     assert pipeline.view is None and not pipeline.eval_flip
     statistics = ((0.5,), (0.5,)) if "mnist" in name else ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))

@@ -10,8 +10,7 @@ from core.train import init_state, make_train_step
 from projects.classification.configs import defaults, smoke
 from projects.classification.main import PROJECT
 from projects.classification.model import build_model, output_layer
-from projects.classification.recipe import optimization
-from projects.classification.task import build
+from projects.classification.task import build, optimization
 from tests.helpers import double, read_json, relative_error, vector
 
 FAMILIES = [
@@ -74,7 +73,9 @@ def test_inductor_gives_the_same_step():
 
 
 def test_initialisation():
-    params = initialize(lambda: build_model("mobilenetv1", 3, 32, 100), rng.key(0))["params"]
+    params = initialize(
+        lambda: build_model(defaults(model={"name": "mobilenetv1"}).model, 3, 32, 100), rng.key(0)
+    )["params"]
     assert float(params["layers.12.m.0.conv.weight"].std()) == pytest.approx(
         (2 / (9 * 1024)) ** 0.5, rel=0.03
     )
