@@ -1,38 +1,28 @@
-"""What a trained encoder or classifier computes, how an encoder is scored, and the exported graph."""
+"""Monitors pretraining by nearest neighbours, and draws its masks. `core.classify` scores a classifier."""
 
-import functools
-from collections.abc import Sequence
+import math
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from core import rng
-from core.data import Batch, Data
+from core.data import Batch, Data, Source, name_of
 from core.inference import Runner
-from core.task import Export
+from core.reporting import Html, Tile, gallery
+from projects.parallelformer.data.pictures import strip
 from projects.parallelformer.data.transforms import Preprocessing
-from projects.parallelformer.model import Pretrainer
+from projects.parallelformer.losses import MaskedPrediction, hidden_mask
+from projects.parallelformer.predict import output
 
 _QUERIES_AT_ONCE = 1024
 _VARIANCE_EPS = 1e-6
+_MASKED_EXAMPLES = 3
+_FRAMES_PER_MASKED_EXAMPLE = 10
 
 
-def output(preprocessing: Preprocessing, model: nn.Module, clips: Tensor) -> Tensor:
-    """Centred joints [N, M, T, V, 3] → a classifier's logits [N, classes], or a pretrained model's embedding.
-
-    The embedding [N, D] is the encoder's mean feature over bodies, time and joints.
-    """
-    inputs = preprocessing(clips)
-    if not isinstance(model, Pretrainer):
-        return model(inputs)
-    bodies = clips.shape[1]
-    return model.encoder(inputs).unflatten(0, (-1, bodies)).mean((1, 2, 3))
-
-
-def evaluate_encoder(
-    preprocessing: Preprocessing, runner: Runner, data: Data, split: str
-) -> dict[str, float]:
-    """Nearest-neighbour accuracy in percent, as "nearest_top1".
+def nearest_top1(preprocessing: Preprocessing, runner: Runner, data: Data, split: str) -> dict[str, float]:
+    """Nearest-neighbour accuracy, in percent.
 
     Each clip gets the label of the nearest labelled training clip, by the cosine of standardised embeddings.
     """
@@ -56,34 +46,16 @@ def evaluate_encoder(
     return {"nearest_top1": 100 * float(correct.double().mean()), "count": len(correct)}
 
 
-def export(
-    preprocessing: Preprocessing,
-    clip_shape: tuple[int, int, int, int],
-    eval_share: float,
-    classes: Sequence[str] | None,
-) -> Export:
-    """The graph of `output`, with what its user must know to prepare clips as metadata.
-
-    Args:
-        clip_shape: (M, T, V, 3).
-        eval_share: The fraction of a recording, from its middle, that evaluation resizes to T frames.
-        classes: The classifier's class names; None for a pretrained model.
-    """
-    metadata: dict[str, object] = {
-        "frames": clip_shape[1],
-        "centre_joint": preprocessing.layout.centre,
-        "eval_share": eval_share,
-        "channels": "xyc" if preprocessing.confidences else "xyz",
-    }
-    if classes is not None:
-        metadata["classes"] = classes
-
-    def sample_inputs(key: Tensor, size: int) -> Batch:
-        return {"clips": rng.normal(key, (size, *clip_shape))}
-
-    return Export(
-        function=functools.partial(output, preprocessing),
-        inputs=sample_inputs,
-        outputs=["embedding" if classes is None else "logits"],
-        metadata=metadata,
-    )
+def masked_examples(preprocessing: Preprocessing, objective: MaskedPrediction, source: Source) -> Html:
+    """A gallery of a few evenly spaced clips, each with a mask that pretraining could draw for it."""
+    patch_frames, patch_joints = objective.patch
+    tiles = []
+    for index in range(0, len(source), math.ceil(len(source) / _MASKED_EXAMPLES)):
+        clips = source.read(np.array([index]), None)["clip"]
+        steps = clips.shape[2] // patch_frames
+        visible = objective.sample_visible(preprocessing(clips), rng.key(index)[None])
+        hidden = hidden_mask(visible, steps)
+        hidden_joints = hidden.repeat_interleave(patch_frames, 1).repeat_interleave(patch_joints, 2)
+        pixels = strip(preprocessing, clips[0], min(_FRAMES_PER_MASKED_EXAMPLE, steps), hidden_joints)
+        tiles.append(Tile(pixels, name_of(source, index)))
+    return gallery("Training clips, with the masked joints in orange", tiles)

@@ -3,14 +3,17 @@
 Axes: N clips, M bodies, T frames, V joints, D the model's width. Clips are [N, M, T, V, 3]. Each body is a
 sequence of its own, so a batch has S = N · M sequences. A token is a patch of frames × joints, and a
 sequence's tokens form a grid [T', V']. In pretraining the student sees K of each joint's T' time steps.
+
+Every `options` is the config's `model` section.
 """
 
-import dataclasses
 import functools
+import math
 from collections.abc import Callable
 
 import torch
 from einops import rearrange
+from ml_collections import ConfigDict
 from torch import Tensor, nn
 
 from core.nn import Dropout, SelfAttention, TransformerBlock, attend
@@ -19,37 +22,15 @@ MODES = ("coupling", "parallel")
 _EMBEDDING_STD = 0.02
 
 
-@dataclasses.dataclass(frozen=True)
-class ModelOptions:
-    """The architecture. Each field is the `model` key of its name, and that section can stand in for this."""
-
-    mode: str
-    width: int
-    heads: int
-    depth: int
-    mlp_ratio: int
-    patch_frames: int
-    patch_joints: int
-    qk_scale: float
-    qkv_bias: bool
-    dropout: float
-    attention_dropout: float
-    drop_path: float
-    predictor_depth: int
-    decoder_depth: int
-    head_width: int
-    head_dropout: float
-    head_init: float
+def visible_steps(steps: int, mask_ratio: float) -> int:
+    """K = ⌈T' · (1 − mask_ratio)⌉, the time steps of each joint that the student sees."""
+    # Without the rounding, 30 · (1 − 0.7) is a little over 9.
+    return math.ceil(round(steps * (1 - mask_ratio), 6))
 
 
 def to_patches(clips: Tensor, frames: int, joints: int) -> Tensor:
     """Clips [N, M, T, V, 3] → patches [S, T', V', frames · joints · 3], with xyz varying fastest."""
     return rearrange(clips, "n m (t p) (v q) c -> (n m) t v (p q c)", p=frames, q=joints)
-
-
-def at_times(grid: Tensor, times: Tensor) -> Tensor:
-    """From a grid [S, T', V', D], each joint's tokens at its own `times` [S, K, V'], as [S, K, V', D]."""
-    return grid.gather(1, times[..., None].expand(-1, -1, -1, grid.shape[3]))
 
 
 class ParallelAttention(SelfAttention):
@@ -113,7 +94,7 @@ class _Transformer(nn.Module):
 
     def __init__(
         self,
-        options: ModelOptions,
+        options: ConfigDict,
         grid: tuple[int, int],
         depth: int,
         attention: Callable[..., nn.Module] = SelfAttention,
@@ -155,7 +136,7 @@ class Encoder(_Transformer):
         drop_path: The last block's rate of stochastic depth.
     """
 
-    def __init__(self, options: ModelOptions, grid: tuple[int, int], drop_path: float) -> None:
+    def __init__(self, options: ConfigDict, grid: tuple[int, int], drop_path: float) -> None:
         attention: Callable[..., nn.Module] = SelfAttention
         if options.mode == "parallel":
             attention = functools.partial(ParallelAttention, joints=grid[1])
@@ -171,14 +152,14 @@ class Encoder(_Transformer):
         tokens = nn.functional.linear(to_patches(clips, *self.patch), matrix, self.embed.bias)
         tokens = self.places(tokens)
         if visible is not None:
-            tokens = at_times(tokens, visible)
+            tokens = tokens.gather(1, visible[..., None].expand(-1, -1, -1, tokens.shape[3]))
         return self._transform(tokens)
 
 
 class Predictor(_Transformer):
     """Features [S, T', V', D] → [S, T', V', outputs]. It attends over all tokens, in either mode."""
 
-    def __init__(self, options: ModelOptions, grid: tuple[int, int], depth: int, outputs: int) -> None:
+    def __init__(self, options: ConfigDict, grid: tuple[int, int], depth: int, outputs: int) -> None:
         super().__init__(options, grid, depth)
         self.embed = nn.Linear(options.width, options.width)
         self.pred = nn.Linear(options.width, outputs)
@@ -195,7 +176,7 @@ class Pretrainer(nn.Module):
     The teacher is not a module of its own: it is `encoder`, run with the EMA of its parameters.
     """
 
-    def __init__(self, options: ModelOptions, grid: tuple[int, int]) -> None:
+    def __init__(self, options: ConfigDict, grid: tuple[int, int]) -> None:
         super().__init__()
         values_per_patch = 3 * options.patch_frames * options.patch_joints
         self.encoder = Encoder(options, grid, options.drop_path)
@@ -219,7 +200,7 @@ class Pretrainer(nn.Module):
 class _FinetuneHead(nn.Module):
     """Features [N, M, T', V', D] → logits: an MLP on each joint's mean over bodies and time."""
 
-    def __init__(self, options: ModelOptions, joints: int, classes: int) -> None:
+    def __init__(self, options: ConfigDict, joints: int, classes: int) -> None:
         super().__init__()
         self.dropout = Dropout(options.head_dropout)
         self.fc1 = nn.Linear(joints * options.width, options.head_width)
@@ -252,7 +233,7 @@ class Classifier(nn.Module):
         probe: Uses the linear probe's head, and keeps the encoder in evaluation mode.
     """
 
-    def __init__(self, options: ModelOptions, grid: tuple[int, int], classes: int, *, probe: bool) -> None:
+    def __init__(self, options: ConfigDict, grid: tuple[int, int], classes: int, *, probe: bool) -> None:
         super().__init__()
         self.encoder = Encoder(options, grid, drop_path=0.0 if probe else options.drop_path)
         self.head = _ProbeHead(options.width, classes) if probe else _FinetuneHead(options, grid[1], classes)

@@ -1,22 +1,23 @@
 """Pretraining and classification, each as a `Task`."""
 
 import functools
+from collections.abc import Callable
 
 from ml_collections import ConfigDict
 from torch import Tensor
 
 from core import classify, optim, rng
-from core.data import Batch, Data
+from core.config import Optimization
+from core.data import Batch
 from core.data.mixing import Mixing
-from core.metrics import Terms
-from core.reporting import Html
-from core.state import State
 from core.task import Average, Context, Recipe, Task
-from core.tree import Params
-from projects.parallelformer import configs, evaluate, options, predict, recipe, weights
-from projects.parallelformer.data import default_spec, pictures
+from projects.parallelformer import configs, evaluate, predict, weights
+from projects.parallelformer.data import pictures
+from projects.parallelformer.data.conversion import ClipFormat
 from projects.parallelformer.data.source import sample_ids
-from projects.parallelformer.data.spec import SkeletonSpec
+from projects.parallelformer.data.spec import SkeletonSpec, default_spec
+from projects.parallelformer.data.transforms import Preprocessing
+from projects.parallelformer.losses import MaskedPrediction
 from projects.parallelformer.model import Classifier, Pretrainer
 
 
@@ -25,73 +26,79 @@ def build(config: ConfigDict, spec: SkeletonSpec | None = None) -> Task:
     configs.check(config, spec)
     config = config.copy_and_resolve_references()  # The task must not follow later changes to the caller's.
     spec = default_spec(config) | (spec or {})
-    if config.train.stage == "pretrain":
-        return _pretraining(config, spec)
-    return _classification(config, spec)
+    classes = spec["classes"]
+    clip_format = ClipFormat(config, spec)
+    frames, joints = config.data.frames, clip_format.layout.joints
+    clip_shape = (clip_format.bodies, frames, joints, 3)
+    grid = (frames // config.model.patch_frames, joints // config.model.patch_joints)
+    preprocessing = Preprocessing(config, clip_format.confidences)
+
+    def example(key: Tensor, size: int) -> Batch:
+        return {
+            "clip": rng.normal(rng.fold(key, "clip"), (size, *clip_shape)),
+            "label": rng.randint(rng.fold(key, "label"), max(1, len(classes)), (size,)),
+        }
+
+    # Upstream stores a gate in every block, used or not.
+    ungated = ["predictor", "decoder"] + (["encoder"] if config.model.mode == "coupling" else [])
+    make_task = functools.partial(
+        Task,
+        optimizer=Optimization.from_config(config).optimizer(functools.partial(_layers, config.model.depth)),
+        example=example,
+        predict=functools.partial(predict.predict, config, spec, preprocessing),
+        export=predict.export(config, preprocessing, clip_shape, classes),
+        show_augmented=functools.partial(pictures.show, preprocessing, classes),
+        spare=tuple(f"{network}.*.gate.*" for network in ungated),
+    )
+    stage = _pretraining if config.train.stage == "pretrain" else _classification
+    return stage(make_task, config, spec, grid, preprocessing)
 
 
-def _pretraining(config: ConfigDict, spec: SkeletonSpec) -> Task:
-    grid = options.grid(config)
-    clip_shape = options.clip_shape(config, spec)
-    preprocessing = options.preprocessing(config, spec)
-    objective = options.objective(config)
+def _pretraining(
+    make_task: Callable[..., Task],
+    config: ConfigDict,
+    spec: SkeletonSpec,
+    grid: tuple[int, int],
+    preprocessing: Preprocessing,
+) -> Task:
+    objective = MaskedPrediction(config)
     teacher = Average(config.pretrain.teacher_decay, rule=optim.matching("encoder.*"), for_inference=False)
-    show = functools.partial(pictures.show, preprocessing, spec["classes"])
-
-    def augment(batch: Batch, context: Context) -> Batch:
-        return batch | {"clip": preprocessing(batch["clip"], context.keys)}
-
-    def figures(state: State, data: Data) -> list[Html]:
-        return [pictures.masked_examples(preprocessing, objective, data.splits["train"])]
-
-    return Task(
-        model=functools.partial(Pretrainer, options.model_options(config), grid),
+    return make_task(
+        model=functools.partial(Pretrainer, config.model, grid),
+        augment=lambda batch, context: batch | {"clip": preprocessing(batch["clip"], context.keys)},
         loss=objective.loss,
-        optimizer=recipe.optimizer(config),
         recipe=Recipe.from_config(config, spec["examples"], drop_last=True, average=teacher),
-        example=functools.partial(_random_batch, clip_shape, len(spec["classes"])),
-        augment=augment,
-        evaluate=functools.partial(evaluate.evaluate_encoder, preprocessing),
-        predict=functools.partial(predict.predict, config, spec),
-        export=evaluate.export(preprocessing, clip_shape, config.data.eval_share, classes=None),
-        show=show,
-        show_augmented=show,
-        figures=figures,
-        adapt=functools.partial(weights.initial_tensors, steps=grid[0], stream=config.data.stream),
+        evaluate=functools.partial(evaluate.nearest_top1, preprocessing),
+        show=functools.partial(pictures.show, preprocessing, spec["classes"]),
+        figures=lambda _, data: [evaluate.masked_examples(preprocessing, objective, data.splits["train"])],
+        adapt=functools.partial(weights.initial_tensors, config, ""),
         fresh=("head.*", "predictor.*", "decoder.*", "mask_token"),
-        spare=_unused_gates(config.model.mode),
     )
 
 
-def _classification(config: ConfigDict, spec: SkeletonSpec) -> Task:
-    classes = spec["classes"]
-    stage = config.train.stage
-    grid = options.grid(config)
-    clip_shape = options.clip_shape(config, spec)
-    preprocessing = options.preprocessing(config, spec)
-    show = functools.partial(pictures.show, preprocessing, classes)
+def _classification(
+    make_task: Callable[..., Task],
+    config: ConfigDict,
+    spec: SkeletonSpec,
+    grid: tuple[int, int],
+    preprocessing: Preprocessing,
+) -> Task:
+    stage, options = config.train.stage, config.augment
     frozen = config.train.freeze if stage == "finetune" else ("encoder.*", *config.train.freeze)
     mixing = Mixing(
-        config.augment.mixup,
-        config.augment.cutmix,
-        config.augment.mix_probability,
-        config.augment.switch_probability,
-        config.augment.mix_mode,
-        config.augment.cutmix_range,
+        options.mixup,
+        options.cutmix,
+        options.mix_probability,
+        options.switch_probability,
+        options.mix_mode,
+        options.cutmix_range,
     )
-
-    def train_logits(model: Classifier, batch: Batch) -> Tensor:
-        return model(batch["clip"])  # `augment` has preprocessed it.
-
-    def eval_logits(model: Classifier, batch: Batch) -> Tensor:
-        return evaluate.output(preprocessing, model, batch["clip"])
-
     classification = classify.Classification.from_config(
         config,
         spec,
-        train_logits=train_logits,
-        eval_logits=eval_logits,
-        show=show,
+        train_logits=lambda model, batch: model(batch["clip"]),  # `augment` has preprocessed it.
+        eval_logits=lambda model, batch: model(preprocessing(batch["clip"])),
+        show=functools.partial(pictures.show, preprocessing, spec["classes"]),
         head="head",
         example_ids=sample_ids,
     )
@@ -103,40 +110,23 @@ def _classification(config: ConfigDict, spec: SkeletonSpec) -> Task:
 
     fields = classification.task_fields()
     # As in upstream, the head always starts anew.
-    fields["adapt"] = functools.partial(
-        weights.initial_tensors, steps=grid[0], stream=config.data.stream, prefix="encoder."
-    )
-    architecture = options.model_options(config)
-    return Task(
-        model=functools.partial(Classifier, architecture, grid, len(classes), probe=stage == "probe"),
-        optimizer=recipe.optimizer(config),
-        recipe=Recipe.from_config(config, spec["examples"], drop_last=True, freeze=frozen),
-        example=functools.partial(_random_batch, clip_shape, len(classes)),
+    fields["adapt"] = functools.partial(weights.initial_tensors, config, "encoder.")
+    return make_task(
+        model=functools.partial(Classifier, config.model, grid, len(spec["classes"]), probe=stage == "probe"),
         augment=augment,
-        predict=functools.partial(predict.predict, config, spec),
-        export=evaluate.export(preprocessing, clip_shape, config.data.eval_share, classes),
-        show_augmented=show,
+        recipe=Recipe.from_config(config, spec["examples"], drop_last=True, freeze=frozen),
         fresh=("head.*",),
-        spare=_unused_gates(config.model.mode),
         **fields,
     )
 
 
-def _random_batch(clip_shape: tuple[int, ...], class_count: int, key: Tensor, size: int) -> Batch:
-    return {
-        "clip": rng.normal(rng.fold(key, "clip"), (size, *clip_shape)),
-        "label": rng.randint(rng.fold(key, "label"), max(1, class_count), (size,)),
-    }
+def _layers(depth: int, decay: float) -> optim.Multipliers:
+    """Layer-wise rate decay for an encoder of `depth` blocks.
 
-
-def _unused_gates(mode: str) -> tuple[str, ...]:
-    """The patterns of unexpected keys to ignore: upstream stores a gate in every block, used or not."""
-    patterns = ("predictor.*.gate.*", "decoder.*.gate.*")
-    return (*patterns, "encoder.*.gate.*") if mode == "coupling" else patterns
-
-
-def masked_terms(
-    config: ConfigDict, model: Pretrainer, teacher: Params, clips: Tensor, visible: Tensor, weight: Tensor
-) -> Terms:
-    """The config's pretraining loss for a given mask. See `MaskedPrediction.terms`."""
-    return options.objective(config).terms(model, teacher, clips, visible, weight)
+    The embeddings are layer 0, block i is layer i + 1, and everything else is layer depth + 1. A layer's rate
+    is multiplied by decay^(depth + 1 − layer).
+    """
+    embeddings = ["encoder.embed.*", "encoder.places.*"]
+    blocks = [[f"encoder.blocks.{index}.*"] for index in range(depth)]
+    # It is not strict, since the encoder may be frozen.
+    return optim.layer_decay([embeddings, *blocks], decay, strict=False, include_head=True)

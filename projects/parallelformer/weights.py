@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 
 import torch
+from ml_collections import ConfigDict
 from torch import Tensor
 
 from core.data.folders import numbered
@@ -13,18 +14,12 @@ from projects.parallelformer.data.spec import SkeletonSpec
 from third_party import parallelformer
 
 _log = logging.getLogger(__name__)
-_STREAM_BY_BONE_AND_VELOCITY = {
-    (False, False): "joint",
-    (True, False): "bone",
-    (False, True): "velocity",
-    (True, True): "bone_velocity",
-}
 
 
 def import_weights(path: Path) -> Weights:
     """Reads a checkpoint or a bare state dict, with the config keys and the spec that it implies."""
-    tensors, arguments = parallelformer.read_checkpoint(path)
-    model = _keys_from_arguments(arguments) | _keys_from_tensors(tensors)
+    tensors, saved_keys, stream = parallelformer.read_checkpoint(path)
+    model = saved_keys | _keys_from_tensors(tensors)
     config = {"model": model}
 
     spec = SkeletonSpec()
@@ -34,22 +29,10 @@ def import_weights(path: Path) -> Weights:
     for name in ("head.fc.bias", "head.fc2.bias"):
         if name in tensors:
             spec["classes"] = numbered(len(tensors[name]))
-    if "bone" in arguments:
-        spec["stream"] = _STREAM_BY_BONE_AND_VELOCITY[arguments["bone"], arguments["vel"]]
-        config["data"] = {"stream": spec["stream"]}
+    if stream:
+        spec["stream"] = stream
+        config["data"] = {"stream": stream}
     return Weights(tensors, config, spec)
-
-
-def _keys_from_arguments(arguments: parallelformer.Arguments) -> dict[str, object]:
-    """The `model` keys that a checkpoint's saved arguments give."""
-    keys: dict[str, object] = {}
-    if "mode" in arguments:
-        keys["mode"] = arguments["mode"]
-    if "num_heads" in arguments:
-        keys["heads"] = arguments["num_heads"]
-    if "qk_scale" in arguments:
-        keys["qk_scale"] = arguments["qk_scale"] or 0.0
-    return keys
 
 
 def _keys_from_tensors(tensors: Params) -> dict[str, object]:
@@ -58,15 +41,12 @@ def _keys_from_tensors(tensors: Params) -> dict[str, object]:
     if not all(name in tensors for name in required):
         return {}
     width, _, patch_frames, patch_joints = tensors["encoder.embed.weight"].shape
-    attention_layers = [
-        name for name in tensors if name.startswith("encoder.") and name.endswith("qkv.weight")
-    ]
     keys: dict[str, object] = {
         "width": width,
         "patch_frames": patch_frames,
         "patch_joints": patch_joints,
         "mlp_ratio": len(tensors["encoder.blocks.0.mlp.fc1.bias"]) // width,
-        "depth": len(attention_layers),
+        "depth": sum(name.startswith("encoder.") and name.endswith("qkv.weight") for name in tensors),
         "qkv_bias": "encoder.blocks.0.attn.qkv.bias" in tensors,
     }
     # Parallel attention needs a gate. A gate tells nothing, since upstream stores one in either mode.
@@ -81,26 +61,17 @@ def resize_time(table: Tensor, steps: int) -> Tensor:
     return torch.nn.functional.interpolate(channels_first, (steps, 1), mode="bicubic").movedim(1, 3)
 
 
-def with_time_steps(tensors: Params, steps: int) -> Params:
-    """The tensors, with each time embedding resized to `steps`."""
-    to_resize = [name for name, x in tensors.items() if name.endswith("places.time") and x.shape[1] != steps]
-    if to_resize:
-        _log.info("Resized the time embedding from %d to %d steps.", tensors[to_resize[0]].shape[1], steps)
-    return tensors | {name: resize_time(tensors[name], steps) for name in to_resize}
-
-
-def initial_tensors(weights: Weights, *, steps: int, stream: str, prefix: str = "") -> Params:
-    """The tensors that a run takes from `init.weights`.
-
-    Args:
-        steps: The run's time steps, T'.
-        stream: Its input stream. It warns if the weights were trained on another.
-        prefix: Only the tensors whose names start with this are taken.
-    """
+def initial_tensors(config: ConfigDict, prefix: str, weights: Weights) -> Params:
+    """The tensors of `init.weights` whose names start with `prefix`, resized in time to `data.frames`."""
+    stream = config.data.stream
     trained_stream = weights.config.get("data", {}).get("stream", stream)
     if trained_stream != stream:
         _log.warning(
             "%s was trained with data.stream=%s, and this run has %s.", weights.origin, trained_stream, stream
         )
     tensors = {name: x for name, x in weights.tensors.items() if name.startswith(prefix)}
-    return with_time_steps(tensors, steps)
+    steps = config.data.frames // config.model.patch_frames
+    to_resize = [name for name, x in tensors.items() if name.endswith("places.time") and x.shape[1] != steps]
+    if to_resize:
+        _log.info("Resized the time embedding from %d to %d steps.", tensors[to_resize[0]].shape[1], steps)
+    return tensors | {name: resize_time(tensors[name], steps) for name in to_resize}

@@ -17,10 +17,10 @@ from core.storage import tensor_files
 from projects.classification.configs import smoke
 from projects.classification.main import PROJECT
 from projects.parallelformer.data import synthetic as motions
-from projects.parallelformer.data.clip_files import read_clip
 from tests import toy_project
 from tests.helpers import read_json, snapshot, write_image_folder
 from tests.processes import run_command
+from tests.projects.parallelformer.sets import read_clip
 from tests.projects.registry import PROJECTS, SMOKES, smoke_task, synthetic_root
 from tests.runs import assert_same_run
 

@@ -9,16 +9,18 @@ from core.model import Skeleton
 from core.optim import Clock
 from core.state import replace
 from core.train import init_state, make_train_step
-from projects.parallelformer import configs, masking, task
+from projects.parallelformer import configs, task
 from projects.parallelformer.data import transforms
-from projects.parallelformer.data.clip_files import arrange, centred
+from projects.parallelformer.data.conversion import ClipFormat, centred, convert
 from projects.parallelformer.data.skeletons import LAYOUTS
 from projects.parallelformer.data.source import Cropping
+from projects.parallelformer.losses import MaskedPrediction, choose_visible, hidden_mask, motion_scores
 from projects.parallelformer.model import to_patches
 from projects.parallelformer.weights import import_weights, resize_time
 from tests.reference.golden import Golden, record_outputs, summaries
 from third_party import ntu
 from third_party.parallelformer import rename
+from third_party.skeleton_sets import Clip
 
 GOLDEN = Golden("parallelformer")
 NTU = LAYOUTS["ntu"]
@@ -126,17 +128,17 @@ def test_pretraining(case, tmp_path):
     encodings = []
     model.encoder.register_forward_hook(lambda _, __, output: encodings.append(output))
     model.decoder.register_forward_pre_hook(lambda _, inputs: found.update(filled=inputs[0]))
-    arguments = (config, model, teacher, ours(inputs["x"]), inputs["keep"], torch.ones(2))
-    terms = task.masked_terms(*arguments)
+    arguments = (model, teacher, ours(inputs["x"]), inputs["keep"], torch.ones(2))
+    terms = MaskedPrediction(config).terms(*arguments)
     terms["loss"].mean().backward()
     found |= dict(zip(("teacher", "student"), encodings, strict=True))
     found |= {
-        "motion_target": to_patches(masking.motion(ours(inputs["x"])), 4, 1),
+        "motion_target": to_patches(transforms.motion(ours(inputs["x"])), 4, 1),
         "loss": terms["loss"].mean(),
     }
     found |= under_upstream_names(case, "grad", {name: x.grad for name, x in model.named_parameters()})
     config.pretrain.standardize_targets = False
-    for suffix, some in (("", terms), ("_unstandardised", task.masked_terms(*arguments))):
+    for suffix, some in (("", terms), ("_unstandardised", MaskedPrediction(config).terms(*arguments))):
         found |= {f"loss_{name}{suffix}": some[name].mean() for name in ("latent", "motion")}
 
     state = replace(state, ema={"params": teacher, "buffers": {}})
@@ -150,16 +152,16 @@ def test_pretraining(case, tmp_path):
 def test_masking():
     inputs = GOLDEN.inputs("masking_scores")
     settings = GOLDEN.cases["masking_scores"]["settings"]
-    scores = masking.motion_scores(to_patches(ours(inputs["x"]), 4, 1), settings["tau"])
-    mask = masking.hidden_mask(
-        masking.choose_visible(scores, inputs["z"].sigmoid(), settings["mask_ratio"]), 6
-    )
+    scores = motion_scores(to_patches(ours(inputs["x"]), 4, 1), settings["tau"])
+    mask = hidden_mask(choose_visible(scores, inputs["z"].sigmoid(), settings["mask_ratio"]), 6)
     GOLDEN.check("masking_scores", {"scores": scores, "log_prob": scores.log_softmax(1), "mask": mask.long()})
 
 
 def test_motion_target():
     clips = ours(GOLDEN.inputs("motion_target")["x"])
-    GOLDEN.check("motion_target", {f"stride{s}": to_patches(masking.motion(clips, s), 4, 1) for s in (1, 2)})
+    GOLDEN.check(
+        "motion_target", {f"stride{s}": to_patches(transforms.motion(clips, s), 4, 1) for s in (1, 2)}
+    )
 
 
 def test_crop_and_resize():
@@ -177,12 +179,14 @@ def test_crop_and_resize():
 
 
 def test_streams():
-    clips = torch.tensor(arrange(GOLDEN.inputs("bone_velocity")["x_train"][0].numpy(), 25, 2, ""))[
-        None
-    ].transpose(1, 2)
-    GOLDEN.check(
-        "bone_velocity", {x: ours(transforms.to_input(clips, NTU, x))[0] for x in transforms.STREAMS}
-    )
+    stored = Clip("", GOLDEN.inputs("bone_velocity")["x_train"][0].numpy(), 0)
+    clip = convert(stored, ClipFormat(configs.defaults(), {}), centre=False).frames
+    clips = torch.tensor(clip)[None].transpose(1, 2)
+    outputs = {}
+    for stream in transforms.STREAMS:
+        preprocessing = transforms.Preprocessing(configs.defaults(data={"stream": stream}))
+        outputs[stream] = ours(preprocessing(clips))[0]
+    GOLDEN.check("bone_velocity", outputs)
 
 
 def test_augmentations():
@@ -271,7 +275,7 @@ def test_body_selection(tmp_path):
             inputs[name].numpy() * track["scale"] + settings["offset"]
         )
     ntu.write_skeleton(tmp_path / "x.skeleton", recording)
-    clip = centred(ntu.select_bodies(ntu.read_tracks(tmp_path / "x.skeleton")), NTU)
+    clip = centred(ntu.select_bodies(ntu.read_tracks(tmp_path / "x.skeleton"))[0], NTU)
     outputs = {"num_frames": len(clip), "present": clip.any((2, 3)).astype(int), "joint1": clip[:, :, 0]}
     GOLDEN.check("body_selection", outputs | {"sequence.norm": np.linalg.norm(clip)})
 

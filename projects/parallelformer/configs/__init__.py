@@ -7,7 +7,6 @@ from ml_collections import ConfigDict
 from core import classify
 from core.config import Key, base_config, extended, optim_section
 from projects.parallelformer.configs._checks import check, check_architecture
-from projects.parallelformer.options import cropping, grid
 
 
 def defaults(**changes: Any) -> ConfigDict:

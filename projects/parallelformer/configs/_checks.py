@@ -8,13 +8,9 @@ from core import classify
 from core.config import at_least, between, check_optim, check_shared, multiple_of, one_of, require
 from core.data.mixing import MIX_MODES
 from core.errors import UserError
-from projects.parallelformer import options
-from projects.parallelformer.data.conversion import CHANNELS
 from projects.parallelformer.data.skeletons import LAYOUTS, layout_of
-from projects.parallelformer.data.spec import SkeletonSpec
 from projects.parallelformer.data.transforms import STREAMS
-from projects.parallelformer.masking import visible_steps
-from projects.parallelformer.model import MODES
+from projects.parallelformer.model import MODES, visible_steps
 from third_party import ntu
 
 # 6 actions by 3 performers, with the 999 replications that NTU's file names have digits for.
@@ -22,7 +18,7 @@ _MOST_SYNTHETIC_CLIPS = 17_982
 _NEARLY_ONE = 0.9999
 
 
-def check(config: ConfigDict, spec: SkeletonSpec | None = None) -> None:
+def check(config: ConfigDict, spec: Mapping[str, object] | None = None) -> None:
     """Raises a `UserError` that names the first key that is wrong, or does not suit the weights' spec."""
     check_shared(config)
     classify.check_options(config)
@@ -49,7 +45,7 @@ def check_architecture(config: ConfigDict, spec: Mapping[str, object]) -> None:
 def _check_data(config: ConfigDict) -> None:
     one_of(config, "data.dataset", ("ntu", "nw_ucla", "utd_mhad", "folder"))
     one_of(config, "data.split", ntu.SPLITS)
-    one_of(config, "data.channels", ("", *CHANNELS))
+    one_of(config, "data.channels", ("", "xyz", "xyc"))
     one_of(config, "data.stream", STREAMS)
     is_axis_order = sorted(config.data.axes) in ([], sorted("TVC"), sorted("TMVC"))
     require(config, "data.axes", is_axis_order, "the letters T, V, C and maybe M, in the arrays' order")
@@ -105,7 +101,7 @@ def _check_training(config: ConfigDict) -> None:
     between(config, 0, 1, "train.label_smoothing", "pretrain.teacher_decay")
     at_least(config, 0, "pretrain.mask_temperature", "pretrain.latent_weight")
     if config.train.stage == "pretrain":
-        steps, _ = options.grid(config)
+        steps = config.data.frames // config.model.patch_frames
         hides_some = 0 < visible_steps(steps, config.pretrain.mask_ratio) < steps
         wanted = f"one that hides some of the {steps} time steps, and not all"
         require(config, "pretrain.mask_ratio", hides_some, wanted)

@@ -4,25 +4,23 @@ An axis order is a string of those letters, such as "MTVC". Every clip is brough
 """
 
 from collections.abc import Iterable, Sequence
-from typing import TypeAlias
 
 import numpy as np
 
 from core.errors import UserError
 
-Shape: TypeAlias = tuple[int, ...]
 ORDERS = ("TVC", "CTV", "VCT", "TMVC", "MTVC", "CTVM")
 """The orders that are recognised from a shape. `data.axes` may give any other."""
 USUAL_BODIES = 2
 OTHER_LAYOUTS = 'For other files, see the script under "Other layouts" in projects/parallelformer/README.md.'
 
 
-def sizes(shape: Shape, order: str) -> dict[str, int]:
+def sizes(shape: tuple[int, ...], order: str) -> dict[str, int]:
     """Each axis's length by its letter. An order without M has one body."""
     return {"M": 1} | dict(zip(order, shape, strict=True))
 
 
-def _fits(shape: Shape, order: str, joints: int) -> bool:
+def _fits(shape: tuple[int, ...], order: str, joints: int) -> bool:
     if len(order) != len(shape):
         return False
     size = sizes(shape, order)
@@ -31,19 +29,14 @@ def _fits(shape: Shape, order: str, joints: int) -> bool:
     return size["V"] == joints and size["C"] in channel_counts
 
 
-def _is_short_crowd(shape: Shape, order: str) -> bool:
-    """Whether the order gives many bodies in few frames, which means that it has swapped the two."""
-    size = sizes(shape, order)
-    return size["M"] > USUAL_BODIES and size["T"] <= size["M"]
+def _possible_orders(shape: tuple[int, ...], joints: int) -> list[str]:
+    fitting = {order: sizes(shape, order) for order in ORDERS if _fits(shape, order, joints)}
+    # An order that gives many bodies in few frames has swapped the two.
+    plausible = [order for order, size in fitting.items() if size["M"] <= max(USUAL_BODIES, size["T"] - 1)]
+    return plausible or list(fitting)
 
 
-def _possible_orders(shape: Shape, joints: int) -> list[str]:
-    fitting = [order for order in ORDERS if _fits(shape, order, joints)]
-    plausible = [order for order in fitting if not _is_short_crowd(shape, order)]
-    return plausible or fitting
-
-
-def common_orders(shapes: Iterable[Shape], joints: int) -> list[str]:
+def common_orders(shapes: Iterable[tuple[int, ...]], joints: int) -> list[str]:
     """The axis orders that fit all these clips of one data set, or those of them with the most axes."""
     readable = {shape for shape in shapes if _possible_orders(shape, joints)}
     evidence = [shape for shape in readable if len(shape) == max(map(len, readable))]
@@ -52,7 +45,7 @@ def common_orders(shapes: Iterable[Shape], joints: int) -> list[str]:
     return [order for order in orders if len({sizes(shape, order)["C"] for shape in evidence}) == 1]
 
 
-def two_readings(name: object, shape: Shape, orders: Sequence[str]) -> UserError:
+def two_readings(name: object, shape: tuple[int, ...], orders: Sequence[str]) -> UserError:
     """The refusal of a shape that several orders fit."""
     return UserError(
         f"{name} has the shape {list(shape)}, whose axes may be {' or '.join(orders)}: frames T, bodies M, "
@@ -90,14 +83,10 @@ def to_tmvc(array: np.ndarray, joints: int, name: str, given: str = "", usual: s
             f"Check skeleton.name (coco17 has 17 joints) and data.axes.\n{OTHER_LAYOUTS}"
         )
 
-    clip, *others = [_transposed(array, order) for order in ([usual] if usual in possible else possible)]
+    if "M" not in possible[0]:
+        array = array[..., None]
+    orders = [usual] if usual in possible else possible
+    clip, *others = [array.transpose([f"{order}M".index(axis) for axis in "TMVC"]) for order in orders]
     if not all(np.array_equal(other, clip, equal_nan=True) for other in others):
         raise two_readings(name, shape, possible)
     return clip
-
-
-def _transposed(array: np.ndarray, order: str) -> np.ndarray:
-    if "M" not in order:
-        array = array[..., None]
-        order += "M"
-    return array.transpose([order.index(axis) for axis in "TMVC"])

@@ -55,25 +55,14 @@ def choose_parts(parts: Sequence[str], options: ConfigDict, where: Path) -> dict
     unknown = [part for part in requested if part not in parts]
     if unknown:
         raise UserError(f"data.parts: {where} has no {unknown[0]}. It has {abridge(parts, 12)}.")
-    if requested:
-        return _assign_splits(requested, where)
-    if not any(_PROTOCOL.search(part.lower()) for part in parts):
-        return _assign_splits(parts, where)
-    own_parts = [part for part in parts if _is_of_benchmark(part, where, benchmark)]
-    if not own_parts:
-        raise UserError(f"{where} has {abridge(parts, 6)}, and is not the set of data.split={benchmark}.")
-    return _assign_splits(own_parts, where)
+    chosen = requested or parts
+    if not requested and any(_PROTOCOL.search(part.lower()) for part in parts):
+        chosen = [part for part in parts if _is_of_benchmark(part, where, benchmark)]
+        if not chosen:
+            raise UserError(f"{where} has {abridge(parts, 6)}, and is not the set of data.split={benchmark}.")
 
-
-def _is_of_benchmark(part: str, where: Path, benchmark: str) -> bool:
-    size, _, protocol = benchmark.partition("_")
-    named_size = _NTU_SIZE.search(f"{part} {where.name}".lower())
-    return protocol in part.lower() and (named_size is None or named_size[1] == size)
-
-
-def _assign_splits(parts: Sequence[str], where: Path) -> dict[str, str]:
     part_of: dict[str, str] = {}
-    for part in parts:
+    for part in chosen:
         split = split_in_name(part) or "train"
         if split in part_of:
             raise UserError(
@@ -85,6 +74,12 @@ def _assign_splits(parts: Sequence[str], where: Path) -> dict[str, str]:
     if "val" in part_of and "test" not in part_of:
         part_of["test"] = part_of.pop("val")
     return {split: part_of[split] for split in ("train", "val", "test") if split in part_of}
+
+
+def _is_of_benchmark(part: str, where: Path, benchmark: str) -> bool:
+    size, _, protocol = benchmark.partition("_")
+    named_size = _NTU_SIZE.search(f"{part} {where.name}".lower())
+    return protocol in part.lower() and (named_size is None or named_size[1] == size)
 
 
 def is_benchmark(options: ConfigDict, where: Path, splits: Mapping[str, Clips]) -> bool:

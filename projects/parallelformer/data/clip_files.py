@@ -1,87 +1,173 @@
-"""Reads a file that holds one clip: NTU's .skeleton, NW-UCLA's .json, UTD-MHAD's .mat, or a .npy array."""
+"""Reads a file for each clip: NTU's .skeleton, NW-UCLA's .json, UTD-MHAD's .mat, or a .npy array."""
 
+import contextlib
+import dataclasses
+import functools
+import logging
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 from ml_collections import ConfigDict
 
+from core.data import history
 from core.data.packed import origin
+from core.datasets import Manifest, by_folder, by_table, read_manifest, scanning
+from core.datasets.manifest import SPLITS
 from core.datasets.npy import read_npy
-from core.errors import CorruptFile, UserError
-from projects.parallelformer import options
-from projects.parallelformer.data.axes import to_tmvc
-from projects.parallelformer.data.conversion import ClipFormat, Converted, centred, convert, standardise
+from core.errors import CorruptFile, UserError, abridge
+from projects.parallelformer.data.axes import OTHER_LAYOUTS, USUAL_BODIES
+from projects.parallelformer.data.conversion import ClipFormat, Converted, convert
+from projects.parallelformer.data.detection import SAMPLE_SIZE, complete_format
+from projects.parallelformer.data.reading import CLASS_NAMES_FILE, Arrays, Found, Reader
+from projects.parallelformer.data.source import Clips
+from projects.parallelformer.data.spec import action_codes
 from third_party import kinect_sets, ntu
+from third_party.skeleton_sets import NO_LABEL, Clip
 
-__all__ = [
-    "CLIP_SUFFIXES",
-    "IN_ARCHIVE_SUFFIXES",
-    "arrange",
-    "centred",
-    "parse_clip",
-    "read_array",
-    "read_clip",
-]
-
+_log = logging.getLogger(__name__)
+_PACKED_LAYOUTS = "\n  or PYSKL's .pkl, or ST-GCN's train_data.npy with train_label.pkl"
+EXPECTED_LAYOUTS = {
+    "ntu": "  FOLDER/NTU60_XSub.npz (or that file itself), FOLDER/**/S001C001P001R001A001.skeleton"
+    + _PACKED_LAYOUTS,
+    "nw_ucla": "  FOLDER/**/a01_s01_e00_v01.json, ...",
+    "utd_mhad": "  FOLDER/**/a1_s1_t1_skeleton.mat, ...",
+    "folder": "  FOLDER/[train/ val/ test/]<class>/*.npy, each [T, V, 3] or [T, M, V, 3]" + _PACKED_LAYOUTS,
+}
+"""By `data.dataset`, what errors say that `data.root` should hold."""
+SUFFIXES = {"ntu": {".skeleton"}, "nw_ucla": {".json"}, "utd_mhad": {".mat"}, "folder": {".npy", ".skeleton"}}
 CLIP_SUFFIXES = frozenset((".skeleton", ".json", ".mat", ".npy"))
 IN_ARCHIVE_SUFFIXES = frozenset((".skeleton", ".npy"))
 """The files that are read inside an archive. The data sets that have the others are small."""
 
 
-def read_clip(path: Path, config: ConfigDict) -> np.ndarray:
-    """A file's clip as float32 [T, M, V, 3], centred, for the config's skeleton."""
-    return parse_clip(path, options.clip_format(config, {})).frames
-
-
-def parse_clip(path: Path, clip_format: ClipFormat) -> Converted:
+def read_clip(path: Path, clip_format: ClipFormat) -> Converted:
     """A file's clip, and what was left out of it. Raises `CorruptFile` if it cannot be used."""
-    suffix = path.suffix.lower()
+    name, suffix, stray_tracks = origin(path), path.suffix.lower(), 0
     if suffix not in CLIP_SUFFIXES:
         raise UserError(f"{path} is not a {', '.join(sorted(CLIP_SUFFIXES))} file.")
-    name = origin(path)
-    centre = suffix != ".npy" or clip_format.centre_arrays
     try:
         with np.errstate(over="ignore"):  # What overflows is refused as not finite.
-            joints, stray_tracks = _read_joints(path, clip_format)
-        clip = convert(joints, clip_format, name, centre=centre)
-        _check_not_empty(clip, name)
+            if suffix == ".skeleton":
+                actors, stray_tracks = ntu.select_bodies(ntu.read_tracks(path))
+                clip = Clip(name, actors, NO_LABEL, "TMVC")
+            elif suffix == ".npy":
+                clip = read_array(path)
+            else:
+                read = kinect_sets.read_ucla if suffix == ".json" else kinect_sets.read_utd
+                clip = Clip(name, read(path), NO_LABEL, "TVC")
     except UserError as error:
         raise CorruptFile(str(error)) from error
-    return Converted(clip.frames, clip.omitted._replace(tracks=stray_tracks))
+    frames, omitted = convert(clip, clip_format, centre=suffix != ".npy" or clip_format.centre_arrays)
+    if len(frames) == 0:
+        within = ", within skeleton.bodies" if omitted.bodies else ""
+        raise CorruptFile(f"{name} has no body in any frame{within}.")
+    return Converted(frames, omitted._replace(tracks=stray_tracks))
 
 
-def read_array(path: Path) -> np.ndarray:
+def read_array(path: Path) -> Clip:
     """A .npy file's numbers, as float32."""
     try:
         with np.errstate(over="ignore", invalid="ignore"):
-            return np.array(read_npy(path), np.float32)
+            return Clip(origin(path), np.array(read_npy(path), np.float32), NO_LABEL)
     except Exception as error:  # A damaged header can raise nearly anything.
         raise CorruptFile(f"Cannot read {origin(path)} as an array of numbers: {error}.") from error
 
 
-def arrange(array: np.ndarray, joints: int, bodies: int, name: str) -> np.ndarray:
-    """An array of xyz joints, in any known axis order, as [T, bodies, joints, 3]. It is not centred."""
-    clip = standardise(to_tmvc(array, joints, name), bodies, name)
-    _check_not_empty(clip, name)
-    return clip.frames
+def read_folder(reader: Reader, root: Path, dataset: str, known: Sequence[str], needs_labels: bool) -> Found:
+    """The clips under `root`, laid out as a `data.dataset`. `known` are any trained weights' classes."""
+    scan = scanning.scan(root, SUFFIXES[dataset], [*reader.options.ignore, CLASS_NAMES_FILE])
+    if not scan.files:
+        others = f", but {abridge(scan.others)}" if scan.others else ""
+        raise UserError(
+            f"{root} has no clips for data.dataset={dataset}{others}. Lay it out as\n"
+            f"{EXPECTED_LAYOUTS[dataset]}\n{OTHER_LAYOUTS}"
+        )
+    if dataset != "folder" and not reader.options.table:
+        return _converted(reader, _benchmark(reader, scan, dataset))
+    return _converted(reader, _listed(reader, scan, SUFFIXES[dataset], known, needs_labels))
 
 
-def _read_joints(path: Path, clip_format: ClipFormat) -> tuple[np.ndarray, int]:
-    """The joints [T, M, V, C], and the number of tracked bodies that are not among them."""
-    name = origin(path)
-    match path.suffix.lower():
-        case ".skeleton":
-            actors, stray_tracks = ntu.select_and_count(ntu.read_tracks(path))
-            return clip_format.to_tmvc(actors, name, "TMVC"), stray_tracks
-        case ".json":
-            return clip_format.to_tmvc(kinect_sets.read_ucla(path), name, "TVC"), 0
-        case ".mat":
-            return clip_format.to_tmvc(kinect_sets.read_utd(path), name, "TVC"), 0
-        case _:
-            return clip_format.to_tmvc(read_array(path), name), 0
+def _listed(
+    reader: Reader, scan: scanning.Scan, suffixes: set[str], known: Sequence[str], needs_labels: bool
+) -> Manifest:
+    """The clips as their folders or a table label them."""
+    options, root = reader.options, scan.files.root
+    is_legacy = history.current().is_legacy
+    if is_legacy:  # It read no tables, and its fingerprint covers a split without labels too.
+        scan = scan._replace(others=[])
+    has_table = options.table or any(name.lower().endswith(by_table.SUFFIXES) for name in scan.others)
+    folders = [folder.split("/") for folder in scan.folders]
+    # Pretraining may have a folder for each subject or batch.
+    if not (needs_labels or has_table or is_legacy) and by_folder.are_no_classes(folders):
+        lenient = ConfigDict(options.to_dict() | {"any_class_name": True, "label_level": 1})
+        manifest = read_manifest(lenient, root, suffixes, reader.screen, scan=scan)
+        return dataclasses.replace(manifest, labels=np.full(len(manifest), NO_LABEL), classes=[])
+    keep = is_legacy or not needs_labels
+    manifest = read_manifest(options, root, suffixes, reader.screen, known, scan=scan, keep_unlabelled=keep)
+    if manifest.labels.ndim > 1:
+        raise UserError(f"The table of {root} gives a clip several labels. Set data.multi_label=false.")
+    return manifest
 
 
-def _check_not_empty(clip: Converted, name: str) -> None:
-    if len(clip.frames) == 0:
-        within = ", within skeleton.bodies" if clip.omitted.bodies else ""
-        raise UserError(f"{name} has no body in any frame{within}.")
+def _benchmark(reader: Reader, scan: scanning.Scan, dataset: str) -> Manifest:
+    """A published set, whose files' names give their splits and labels."""
+    screen, root = reader.screen, scan.files.root
+    screen.layout = f"{dataset}'s recordings under {root}, labelled by their names"
+    screen.benchmark = True
+    if dataset == "nw_ucla":
+        entries = [kinect_sets.ucla_entry(file.name) for file in scan.files]
+        classes = list(kinect_sets.UCLA_ACTIONS.values())
+    elif dataset == "utd_mhad":
+        entries = [kinect_sets.utd_entry(file.name) for file in scan.files]
+        classes = list(kinect_sets.UTD_ACTIONS)
+    else:
+        entries = [_ntu_entry(reader.options.split, file.name) for file in scan.files]
+        classes = []
+    is_used = np.array([entry is not None for entry in entries])
+    if not is_used.any():
+        raise UserError(f"{root} has no clips of the benchmark, but {abridge(list(scan.files.names()))}.")
+    left_out = scan.files.where(~is_used).names()
+    screen.pass_over("files that the benchmark does not have, or lists as incomplete", left_out)
+    screen.pass_over("files that are no clips", (f"{root}/{name}" for name in scan.others))
+    splits, labels = np.array([(SPLITS.index(split), label) for split, label in filter(None, entries)]).T
+    classes = classes or reader.class_names(root, action_codes(1 + labels.max()))
+    return Manifest(scan.files.where(is_used), labels, classes, splits)
+
+
+def _ntu_entry(benchmark: str, name: str) -> tuple[str, int] | None:
+    recording = ntu.Recording.named(name)
+    if recording is None:
+        raise UserError(f"{name} is not named as NTU's recordings are. Try data.dataset=folder.")
+    split = recording.part_of(benchmark)
+    return None if split is None else (split, recording.action - 1)
+
+
+def _converted(reader: Reader, manifest: Manifest) -> Found:
+    """Converts the files into the cache, and makes a source of each split."""
+    root = manifest.files.root
+    # Only arrays leave their format open. The other files are a Kinect's.
+    npy_names = [name for name in manifest.files.names() if name.lower().endswith(".npy")]
+    sample = []
+    for name in npy_names[:: max(1, len(npy_names) // SAMPLE_SIZE)]:
+        with contextlib.suppress(UserError):  # It is reported, or skipped, when it is converted.
+            sample.append(read_array(root / name))
+    if any(name.lower().endswith(".skeleton") for name in manifest.files.names()):
+        reader.clip_format.bodies = reader.clip_format.bodies or USUAL_BODIES
+    complete_format(reader.clip_format, sample, root)
+
+    read = functools.partial(read_clip, clip_format=reader.clip_format)
+    is_intact = reader.screen.files(f"clips-{reader.clip_format.cache_key}", manifest.files, read)
+    manifest = manifest.where(is_intact)
+    files, rows = manifest.files, np.arange(len(manifest))
+
+    def convert_all() -> Iterator[tuple[Converted, Arrays]]:
+        _log.info("Converting %s clips, once.", f"{len(files):,}")
+        yield from ((read(file), {}) for file in files)
+
+    arrays = reader.cached("clips", files, convert_all)
+    frames, bounds = arrays["frames"], arrays["bounds"]
+    clips = Clips(frames, bounds, manifest.labels, files, rows, reader.cropping, manifest.groups)
+    reader.report_omissions(arrays["omitted"], clips.name)
+    splits = {split: clips.only(rows) for split, rows in manifest.rows_by_split().items()}
+    return Found(splits, manifest.classes, manifest.has_splits)

@@ -3,46 +3,43 @@
 An absent body is zero. With "xyc" channels (x, y and a confidence), so is a joint that was not seen.
 """
 
-import dataclasses
 from typing import NamedTuple
 
 import numpy as np
+from ml_collections import ConfigDict
 
-from core.errors import UserError
-from projects.parallelformer.data.axes import to_tmvc
-from projects.parallelformer.data.skeletons import Layout
+from core.errors import CorruptFile, UserError
+from projects.parallelformer.data.axes import USUAL_BODIES, to_tmvc
+from projects.parallelformer.data.skeletons import Layout, layout_of
+from projects.parallelformer.data.spec import SkeletonSpec
+from third_party.skeleton_sets import Clip
 
-CHANNELS = ("xyz", "xyc")
 MOST_METRES = 20
 """A coordinate beyond this is in pixels or millimetres: not in metres, nor a fraction of a picture's size."""
 # Ultralytics' YOLO moves a joint to 0, 0 if its confidence is below this, but keeps the confidence.
 _YOLO_VISIBLE_CONFIDENCE = 0.5
 
 
-@dataclasses.dataclass(frozen=True)
 class ClipFormat:
-    """How stored arrays are read.
+    """How stored arrays are read: as the config says, or else as the `spec` of trained weights does.
 
     Attributes:
-        skeleton: The layout's name.
         bodies: The number of body slots, M; 0 until the data has been looked at.
-        drop_bodies: Whether any further bodies may be left out.
-        axes: The axis order that the user gave, or "".
-        usual_axes: The order to take where a shape allows several.
         channels: "xyz" or "xyc"; "" until the data has been looked at, which reads as "xyz".
-        channels_from_weights: Trained weights chose `channels`, and not the user.
+        are_channels_given: They are taken without a look at the data.
+        usual_axes: The order to take where a shape allows several, and `data.axes` gives none.
         centre_arrays: False takes arrays as they are stored. Recordings are centred either way.
     """
 
-    skeleton: str
-    layout: Layout
-    bodies: int
-    drop_bodies: bool = False
-    axes: str = ""
-    usual_axes: str = ""
-    channels: str = ""
-    channels_from_weights: bool = False
-    centre_arrays: bool = True
+    def __init__(self, config: ConfigDict, spec: SkeletonSpec | None) -> None:
+        trained = SkeletonSpec() if spec is None else SkeletonSpec(bodies=USUAL_BODIES, channels="xyz") | spec
+        self.config = config
+        self.layout = layout_of(config)
+        self.bodies: int = config.skeleton.bodies or trained.get("bodies", 0)
+        self.channels: str = config.data.channels or trained.get("channels", "")
+        self.are_channels_given = bool(config.data.channels)
+        self.usual_axes = trained.get("axes", "")
+        self.centre_arrays = not trained.get("off_centre", False)
 
     @property
     def confidences(self) -> bool:
@@ -53,11 +50,12 @@ class ClipFormat:
     def cache_key(self) -> str:
         """Everything that a converted clip depends on, as part of a folder's name."""
         sizes = f"{self.bodies}x{self.layout.joints}-{self.layout.centre}"
-        return f"{sizes}-{self.axes}-{self.usual_axes}-{self.channels}-{self.centre_arrays}"
+        return f"{sizes}-{self.config.data.axes}-{self.usual_axes}-{self.channels}-{self.centre_arrays}"
 
-    def to_tmvc(self, array: np.ndarray, name: str, known_axes: str = "") -> np.ndarray:
-        """A stored array as [T, M, V, C]. `known_axes` is its order, if its file format fixes that."""
-        return to_tmvc(array, self.layout.joints, name, known_axes or self.axes, self.usual_axes)
+    def to_tmvc(self, clip: Clip) -> np.ndarray:
+        """A stored clip's joints as [T, M, V, C]."""
+        given = clip.axes or self.config.data.axes
+        return to_tmvc(clip.joints, self.layout.joints, clip.name, given, self.usual_axes)
 
 
 class Omitted(NamedTuple):
@@ -83,16 +81,19 @@ class Converted(NamedTuple):
     omitted: Omitted
 
 
-def convert(clip: np.ndarray, clip_format: ClipFormat, name: str, *, centre: bool) -> Converted:
-    """Standardises a clip [T, M', V, C] and, if `centre`, centres it. `name` names it in errors."""
-    converted = standardise(clip, clip_format.bodies, name, confidences=clip_format.confidences)
-    if not centre or len(converted.frames) == 0:
-        return converted
-    frames = centred(converted.frames, clip_format.layout, confidences=clip_format.confidences)
-    return Converted(frames, converted.omitted)
+def convert(clip: Clip, clip_format: ClipFormat, *, centre: bool) -> Converted:
+    """Standardises a stored clip and, if `centre`, centres it. Raises `CorruptFile` if it cannot be used."""
+    confidences = clip_format.confidences
+    try:
+        frames, omitted = standardise(clip_format.to_tmvc(clip), clip_format.bodies, clip.name, confidences)
+    except UserError as error:
+        raise CorruptFile(str(error)) from error
+    if centre and len(frames) > 0:
+        frames = centred(frames, clip_format.layout, confidences=confidences)
+    return Converted(frames, omitted)
 
 
-def standardise(clip: np.ndarray, bodies: int, name: str, *, confidences: bool = False) -> Converted:
+def standardise(clip: np.ndarray, bodies: int, name: str, confidences: bool = False) -> Converted:
     """[T, M', V, C] → float32 [T', bodies, V, 3]: bodies and channels padded or cut, empty frames dropped."""
     if clip.size == 0:  # Its other axes may claim any length, so nothing is computed over them.
         return Converted(np.zeros((0, bodies, clip.shape[2], 3), np.float32), Omitted())

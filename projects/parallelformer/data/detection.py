@@ -1,7 +1,6 @@
-"""Fills in what the config leaves open about a data set's clips, from a sample. Doubt is refused."""
+"""Fills in what the config leaves open about a data set's clips, from a sample."""
 
 import contextlib
-import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
@@ -23,30 +22,32 @@ _COCO_VISIBILITY_FLAGS = (0, 1, 2)
 _MOST_NEGATIVE_IN_PICTURE = 0.05
 
 
-def detect_format(
+def complete_format(
     clip_format: ClipFormat, sample: Sequence[Clip], where: object, documented_axes: str = ""
-) -> ClipFormat:
-    """The format with its `usual_axes`, `bodies` and `channels` filled in.
+) -> None:
+    """Sets the format's `usual_axes`, `bodies` and `channels`, or refuses clips that have two readings.
 
     Args:
         sample: Some of the set's clips, as they are stored.
         where: Names the set in errors.
         documented_axes: The axis order that the set's file format prescribes, if any.
     """
-    clip_format = dataclasses.replace(clip_format, usual_axes=_axes(clip_format, sample, documented_axes))
+    clip_format.usual_axes = _axes(clip_format, sample, documented_axes)
     clips = []
     for clip in sample:
         with contextlib.suppress(UserError):  # It is reported, or skipped, when it is converted.
-            clips.append(clip_format.to_tmvc(clip.joints, "", clip.axes))
+            clips.append(clip_format.to_tmvc(clip))
     clips = [clip for clip in clips if clip.size > 0]
-    bodies = clip_format.bodies or max((clip.shape[1] for clip in clips), default=1)
-    channels = _channels(clip_format, clips, where, has_scores=any(clip.has_confidence for clip in sample))
-    return dataclasses.replace(clip_format, bodies=bodies, channels=channels)
+    clip_format.bodies = clip_format.bodies or max((clip.shape[1] for clip in clips), default=1)
+    if not clip_format.are_channels_given:
+        has_scores = any(clip.has_confidence for clip in sample)
+        clip_format.channels = _channels(clip_format, clips, where, has_scores)
 
 
 def _axes(clip_format: ClipFormat, sample: Sequence[Clip], documented: str) -> str:
     """The only order that fits; or else the file format's, or that of the clips that were trained on."""
-    unsettled = [clip for clip in sample if not clip.axes and clip.joints.ndim != len(clip_format.axes)]
+    given = clip_format.config.data.axes
+    unsettled = [clip for clip in sample if not clip.axes and clip.joints.ndim != len(given)]
     orders = axes.common_orders((clip.joints.shape for clip in unsettled), clip_format.layout.joints)
     if len(orders) < 2:
         return next(iter(orders), clip_format.usual_axes or documented)
@@ -59,10 +60,9 @@ def _axes(clip_format: ClipFormat, sample: Sequence[Clip], documented: str) -> s
 
 
 def _channels(clip_format: ClipFormat, clips: Sequence[np.ndarray], where: object, has_scores: bool) -> str:
-    """Those that the user gave, that trained weights have, or that the clips [T, M, V, C] show."""
-    if clip_format.channels and not clip_format.channels_from_weights:
-        return clip_format.channels
-    shown = "xyc" if has_scores else channels_of(clips, clip_format.skeleton in POSE_ESTIMATOR_LAYOUTS)
+    """Those that trained weights have, or else those that the clips [T, M, V, C] show."""
+    skeleton = clip_format.config.skeleton.name
+    shown = "xyc" if has_scores else channels_of(clips, skeleton in POSE_ESTIMATOR_LAYOUTS)
     if clip_format.channels:
         if shown not in ("", clip_format.channels) and any(clip.shape[3] == 3 for clip in clips):
             history.refuse(
@@ -75,16 +75,16 @@ def _channels(clip_format: ClipFormat, clips: Sequence[np.ndarray], where: objec
             f"The joints of {where} may be places, or 2-D detections with a confidence, of which those at "
             "0, 0 were not seen. Set data.channels to xyz for places, or to xyc for detections."
         )
-    if shown == "xyc" and clip_format.skeleton not in (*POSE_ESTIMATOR_LAYOUTS, "custom"):
+    if shown == "xyc" and skeleton not in (*POSE_ESTIMATOR_LAYOUTS, "custom"):
         raise UserError(
-            f"{where} has 2-D joints, but skeleton.name={clip_format.skeleton} is a depth camera's. Set it "
+            f"{where} has 2-D joints, but skeleton.name={skeleton} is a depth camera's. Set it "
             f"to one of {', '.join(POSE_ESTIMATOR_LAYOUTS)} or, if it is right, set data.channels=xyc."
         )
     return shown
 
 
 def channels_of(clips: Sequence[np.ndarray], from_pose_estimator: bool) -> str:
-    """One of `CHANNELS`, or nothing if the values of these clips [T, M, V, C] leave a doubt."""
+    """What the values of these clips [T, M, V, C] show: "xyz", "xyc", or "" if they fit both."""
     finite = [np.nan_to_num(clip, posinf=0, neginf=0) for clip in clips]
     poses = [clip[clip.any((2, 3))] for clip in finite if clip.any()]
     for width, read in ((3, _from_third_channel), (2, _from_zeros)):

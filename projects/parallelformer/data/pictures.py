@@ -1,18 +1,13 @@
 """Draws clips as stick figures, for the report and for --mode=inspect."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 from torch import Tensor
 
-from core import rng
-from core.data import Batch, Source, name_of
-from core.reporting import Html, Tile, gallery
-from projects.parallelformer import masking
-from projects.parallelformer.data.skeletons import Layout
+from core.data import Batch
+from core.reporting import Tile
 from projects.parallelformer.data.transforms import Preprocessing
-from projects.parallelformer.losses import MaskedPrediction
 
 # In pixels.
 _FRAME_WIDTH = 84
@@ -24,52 +19,28 @@ _GREY = "#999"
 _BLUE = "#0072b2"
 _ORANGE = "#d55e00"
 _FRAMES_PER_EXAMPLE = 4
-_MASKED_EXAMPLES = 3
-_FRAMES_PER_MASKED_EXAMPLE = 10
 
 
 def show(preprocessing: Preprocessing, classes: Sequence[str], batch: Batch) -> list[Tile]:
     """A few frames of each of a batch's clips, captioned with its class."""
-    tiles = []
-    for clip, label in zip(batch["clip"], batch["label"].tolist(), strict=True):
-        pixels = strip(clip, preprocessing.layout, _FRAMES_PER_EXAMPLE, confidences=preprocessing.confidences)
-        tiles.append(Tile(pixels, classes[label] if label >= 0 else ""))
-    return tiles
+    return [
+        Tile(strip(preprocessing, clip, _FRAMES_PER_EXAMPLE), classes[label] if label >= 0 else "")
+        for clip, label in zip(batch["clip"], batch["label"].tolist(), strict=True)
+    ]
 
 
-def masked_examples(preprocessing: Preprocessing, objective: MaskedPrediction, source: Source) -> Html:
-    """A gallery of a few evenly spaced clips, each with a mask that pretraining could draw for it."""
-    patch_frames, patch_joints = objective.patch
-    tiles = []
-    for index in range(0, len(source), math.ceil(len(source) / _MASKED_EXAMPLES)):
-        clips = source.read(np.array([index]), None)["clip"]
-        steps = clips.shape[2] // patch_frames
-        visible = objective.sample_visible(preprocessing(clips), rng.key(index)[None])
-        hidden_tokens = masking.hidden_mask(visible, steps)
-        hidden_joints = hidden_tokens.repeat_interleave(patch_frames, 1).repeat_interleave(patch_joints, 2)
-        count = min(_FRAMES_PER_MASKED_EXAMPLE, steps)
-        pixels = strip(
-            clips[0], preprocessing.layout, count, hidden_joints, confidences=preprocessing.confidences
-        )
-        tiles.append(Tile(pixels, name_of(source, index)))
-    return gallery("Training clips, with the masked joints in orange", tiles)
-
-
-def strip(
-    clip: Tensor, layout: Layout, count: int, hidden: Tensor | None = None, *, confidences: bool = False
-) -> np.ndarray:
+def strip(preprocessing: Preprocessing, clip: Tensor, count: int, hidden: Tensor | None = None) -> np.ndarray:
     """Evenly spaced frames of a clip, side by side and seen from the front, as uint8 pixels [H, W, 3].
 
     Args:
-        clip: [M, T, V, 3], with y up.
+        clip: [M, T, V, 3], with y up. 2-D joints have y down, and the unseen ones are left out.
         count: The number of frames to draw.
         hidden: [M, T, V], true for the joints to draw in orange.
-        confidences: The joints are x, y (downwards) and a confidence. Unseen ones are left out.
     """
     from PIL import Image, ImageDraw
 
     joints = clip.numpy()
-    if confidences:
+    if preprocessing.confidences:
         is_drawn = joints[..., 2] > 0
         points = joints[..., :2]
     else:
@@ -84,7 +55,7 @@ def strip(
         for body in range(len(clip)):
             pose = (points[body, frame] + [column * _FRAME_WIDTH, 0]).tolist()
             drawn = np.flatnonzero(is_drawn[body, frame]).tolist()
-            for joint, parent in enumerate(layout.parent_indices):
+            for joint, parent in enumerate(preprocessing.layout.parent_indices):
                 if joint in drawn and parent in drawn:
                     pen.line([*pose[joint], *pose[parent]], _GREY)
             for joint in drawn:

@@ -1,116 +1,199 @@
-"""Reads the data sets whose clips are all in a few packed files."""
+"""Reads packed files, which hold many clips: NTU's .npz, ST-GCN's arrays and PYSKL's pickles."""
 
 import functools
+import hashlib
 import itertools
 import json
-from collections.abc import Callable, Iterable, Sequence
+import logging
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from core.data import history
 from core.data.cache import cached_folder, stamp
-from core.data.folders import descend, files_in, numbered
-from core.data.packed import origin
-from core.errors import UserError, abridge
-from projects.parallelformer import packed_files
-from projects.parallelformer.data import benchmarks
-from projects.parallelformer.data.detection import SAMPLE_SIZE
-from projects.parallelformer.data.reading import CLASS_NAMES_FILE, Found, Reading, action_codes, class_names
+from core.data.folders import descend, files_in, numbered, walk
+from core.data.packed import exists, is_folder, origin
+from core.errors import CorruptFile, UserError, abridge
+from projects.parallelformer.data import benchmarks, conversion
+from projects.parallelformer.data.conversion import ClipFormat, Converted, Omitted
+from projects.parallelformer.data.detection import SAMPLE_SIZE, complete_format
+from projects.parallelformer.data.reading import CLASS_NAMES_FILE, Arrays, Found, Reader
 from projects.parallelformer.data.source import Clips
-from projects.parallelformer.file_sets import SUFFIXES
-from projects.parallelformer.packed_parts import Part, read_parts
+from projects.parallelformer.data.spec import action_codes
 from third_party import ntu, skeleton_sets
-from third_party.skeleton_sets import NO_LABEL, PYSKL_AXES, Annotations, Clip, StgcnFiles
+from third_party.skeleton_sets import NO_LABEL, PYSKL_AXES, STGCN_AXES, Annotations, Clip, StgcnFiles
+
+_log = logging.getLogger(__name__)
+SUFFIXES = (".npz", ".pkl", ".pickle")
+"""The files that are always packed. A .npy file is packed if it has ST-GCN's labels beside it."""
 
 
-def read_packed(reading: Reading, root: Path) -> Found | None:
-    """The packed data set that `root` is or holds; None if its clips are files of their own."""
-    if root.is_file():
-        return _read_npz(reading, root) if packed_files.is_npz(root) else _read_pyskl(reading, [root])
+class _Part(NamedTuple):
+    """A named list of clips.
 
-    dataset = reading.options.dataset
-    has_clip_files = packed_files.has_clip_files(root, SUFFIXES[dataset])
+    Attributes:
+        files: The files that it is in, with that of the joints first.
+        read: Opens them, which is needed only if the cache lacks the part.
+    """
+
+    name: str
+    files: Sequence[Path]
+    read: Callable[[], Iterable[Clip]]
+
+
+def is_npz(path: Path) -> bool:
+    """Whether a file is named as NTU's prepared arrays are."""
+    return path.suffix.lower() == ".npz"
+
+
+def sets_at(path: Path, clip_suffixes: Collection[str]) -> list[Path]:
+    """The packed files that `--input` names. There are none if it is, or holds, a file of one clip."""
+    if is_folder(path):
+        return [] if _has_clip_files(path, clip_suffixes) else _sets_in(descend(path, _sets_in))
+    is_packed = path.suffix.lower() in SUFFIXES or skeleton_sets.labels_of(path) is not None
+    return [path] if is_packed and exists(path) else []
+
+
+def _sets_in(folder: Path) -> list[Path]:
+    """The packed files directly in a folder, without ST-GCN's labels."""
+    stgcn_arrays = [files.array for files in skeleton_sets.find_stgcn(folder).values()]
+    return [*files_in(folder, "*.npz"), *stgcn_arrays, *skeleton_sets.find_pickles(folder)]
+
+
+def _has_clip_files(folder: Path, suffixes: Collection[str]) -> bool:
+    """Whether there is a file of one clip, at any depth. Arrays in ST-GCN's layout do not count."""
+    parents = {(folder / name).parent for name in walk(folder, suffixes)}
+    return any(not skeleton_sets.find_stgcn(parent) for parent in parents)
+
+
+def all_clips(path: Path) -> Iterator[Clip]:
+    """Every clip of a packed file, whatever its split."""
+    if is_npz(path):
+        for split in ("train", "test"):
+            yield from (clip._replace(name=f"{split}/{clip.name}") for clip in ntu.read_npz(path, split))
+    elif labels := skeleton_sets.labels_of(path):
+        yield from skeleton_sets.read_stgcn(path, labels)
+    else:
+        yield from skeleton_sets.read_pyskl(path).clips
+
+
+def full_name(path: Path, clip: Clip) -> str:
+    """What messages call a clip of a packed file."""
+    return f"{origin(path)}, clip {clip.name}"
+
+
+def convert(path: Path, clip: Clip, clip_format: ClipFormat) -> tuple[Converted, str]:
+    """A packed file's clip and "" or, for one that `data.skip_corrupt` skips, no frames and the reason."""
+    # Whoever prepares an .npz file centres it, and upstream uses it as it is.
+    centre = clip_format.centre_arrays and not is_npz(path)
+    try:
+        return conversion.convert(clip._replace(name=full_name(path, clip)), clip_format, centre=centre), ""
+    except CorruptFile as error:
+        if not clip_format.config.data.skip_corrupt:
+            raise
+        no_frames = np.zeros((0, clip_format.bodies, clip_format.layout.joints, 3), np.float32)
+        return Converted(no_frames, Omitted()), str(error)
+
+
+def read_file(reader: Reader, path: Path) -> Found:
+    """The data set in an .npz file or a pickle."""
+    return _read_npz(reader, path) if is_npz(path) else _read_pyskl(reader, [path])
+
+
+def read_folder(reader: Reader, root: Path, clip_suffixes: Collection[str]) -> Found | None:
+    """The packed data set under `root`; None if its clips are files of their own."""
+    has_clip_files = _has_clip_files(root, clip_suffixes)
     if not has_clip_files:
-        root = descend(root, packed_files.packed_files_in)
+        root = descend(root, _sets_in)
     # A prepared file wins over the raw NTU recordings that it was made from.
-    may_be_npz = dataset == "ntu" or not has_clip_files
-    if may_be_npz and (npz := benchmarks.choose_npz(root, reading.options.split)):
-        _report_other_files(reading, root, [npz])
-        return _read_npz(reading, npz)
+    may_be_npz = reader.options.dataset == "ntu" or not has_clip_files
+    if may_be_npz and (npz := benchmarks.choose_npz(root, reader.options.split)):
+        _report_other_files(reader, root, [npz])
+        return _read_npz(reader, npz)
     if has_clip_files:
         return None
-    if stgcn_parts := skeleton_sets.find_stgcn(root):
-        return _read_stgcn(reading, root, stgcn_parts)
+    if stgcn_files := skeleton_sets.find_stgcn(root):
+        return _read_stgcn(reader, root, stgcn_files)
     if pickles := skeleton_sets.find_pickles(root):
-        _report_other_files(reading, root, pickles)
-        return _read_pyskl(reading, pickles)
+        _report_other_files(reader, root, pickles)
+        return _read_pyskl(reader, pickles)
     return None
 
 
-def _read_npz(reading: Reading, path: Path) -> Found:
-    reading.screen.layout = f"the arrays x_train, y_train, x_test and y_test of {path}"
-    reading = reading.detecting(_sample(packed_files.all_clips(path)), path)
+def _report_other_files(reader: Reader, root: Path, used: Sequence[Path]) -> None:
+    others = [path for path in files_in(root, "*") if path not in used and path.name != CLASS_NAMES_FILE]
+    reader.screen.pass_over("files beside the set", [origin(path) for path in others])
+
+
+def _read_npz(reader: Reader, path: Path) -> Found:
+    reader.screen.layout = f"the arrays x_train, y_train, x_test and y_test of {path}"
     parts = {
-        split: Part(f"x_{split}", [path], functools.partial(packed_files.npz_clips, path, split))
+        split: _Part(f"x_{split}", [path], functools.partial(ntu.read_npz, path, split))
         for split in ("train", "test")
     }
-    splits = read_parts(reading, parts)
-    reading.screen.pass_over("arrays of the .npz file", ntu.other_arrays(path))
-    reading.screen.benchmark = benchmarks.is_benchmark(reading.options, path, splits)
-
+    splits = _read_parts(reader, path, parts, list(itertools.islice(all_clips(path), SAMPLE_SIZE)))
+    other_arrays, one_hot_width = ntu.describe_npz(path)
+    reader.screen.pass_over("arrays of the .npz file", other_arrays)
     # One-hot labels count from 0, and tell of the classes that no clip has.
-    one_hot_width = ntu.one_hot_width(path)
-    if one_hot_width and reading.options.first_label == 1:
+    if one_hot_width and reader.options.first_label == 1:
         raise UserError(f"{path} has one-hot labels, so data.first_label must be 0.")
-    codes = action_codes(one_hot_width or _class_count(reading, splits))
-    classes = class_names(path.parent, codes, reading.options.encoding)
-    return Found(splits, classes, reading.clip_format, as_stored=True)
+    classes = reader.class_names(path.parent, action_codes(one_hot_width or _class_count(reader, splits)))
+    return Found(splits, classes, has_splits=True, as_stored=True)
 
 
-def _read_stgcn(reading: Reading, root: Path, files_of: dict[str, StgcnFiles]) -> Found:
+def _read_stgcn(reader: Reader, root: Path, files_of: dict[str, StgcnFiles]) -> Found:
     parts = {
-        split: Part(name, files_of[name], functools.partial(skeleton_sets.read_stgcn, *files_of[name]))
-        for split, name in benchmarks.choose_parts(list(files_of), reading.options, root).items()
+        split: _Part(name, files_of[name], functools.partial(skeleton_sets.read_stgcn, *files_of[name]))
+        for split, name in benchmarks.choose_parts(list(files_of), reader.options, root).items()
     }
-    _report_other_files(reading, root, [file for part in parts.values() for file in part.files])
-    reading = reading.detecting(_sample(next(iter(parts.values())).read()), root, skeleton_sets.STGCN_AXES)
-    return _read_named_clips(reading, "ST-GCN's arrays and labels", root, parts)
+    _report_other_files(reader, root, [file for part in parts.values() for file in part.files])
+    sample = list(itertools.islice(next(iter(parts.values())).read(), SAMPLE_SIZE))
+    splits = _read_parts(reader, root, parts, sample, STGCN_AXES)
+    return _with_classes(reader, "ST-GCN's arrays and labels", root, parts, splits)
 
 
-def _read_pyskl(reading: Reading, files: list[Path]) -> Found:
+def _read_pyskl(reader: Reader, files: list[Path]) -> Found:
     load = functools.cache(skeleton_sets.read_pyskl)
-    indexes = {path: _index_of(path, load, reading.options.cache_dir) for path in files}
+    indexes = {path: _index_of(path, load, reader.options.cache_dir) for path in files}
     where = files[0] if len(files) == 1 else files[0].parent
-    if len(files) > 1 and any(index["lists"] for index in indexes.values()):
+    if len(files) > 1 and any(index.lists for index in indexes.values()):
         raise UserError(f"{where} has {abridge([path.name for path in files])}. Give one as data.root.")
 
     def clips_of(path: Path, part: str) -> list[Clip]:
-        return load(path).in_split(part) if indexes[path]["lists"] else load(path).clips
+        """In the file's order."""
+        names = set(indexes[path].lists.get(part, indexes[path].names))
+        return [clip for clip in load(path).clips if clip.name in names]
 
     # A pickle without lists is one, which has the file's name.
-    file_of = {part: path for path in files for part in indexes[path]["lists"] or [path.stem]}
-    chosen = benchmarks.choose_parts(list(file_of), reading.options, where)
+    file_of = {part: path for path in files for part in indexes[path].lists or [path.stem]}
+    chosen = benchmarks.choose_parts(list(file_of), reader.options, where)
     parts = {
-        split: Part(name, [file_of[name]], functools.partial(clips_of, file_of[name], name))
+        split: _Part(name, [file_of[name]], functools.partial(clips_of, file_of[name], name))
         for split, name in chosen.items()
     }
-    for path, index in indexes.items():
-        lists = index["lists"] or {path.stem: index["names"]}
-        stored = set(index["names"])
-        listed = {name for part in chosen.values() for name in lists.get(part, ())}
-        reading.screen.pass_over(
-            "clips outside the chosen splits", sorted(stored - listed), "See data.parts."
-        )
-        reading.screen.pass_over("names in the splits that no clip has", sorted(listed - stored))
+    for path, (names, lists, _) in indexes.items():
+        listed = {name for part in chosen.values() for name in (lists or {path.stem: names}).get(part, ())}
+        unlisted, absent = sorted(set(names) - listed), sorted(listed - set(names))
+        reader.screen.pass_over("clips outside the chosen splits", unlisted, "See data.parts.")
+        reader.screen.pass_over("names in the splits that no clip has", absent)
 
-    sample = indexes[next(iter(parts.values())).files[0]]["sample"]
-    return _read_named_clips(reading.detecting(sample, where, PYSKL_AXES), "the annotations", where, parts)
+    sample = indexes[next(iter(parts.values())).files[0]].sample
+    splits = _read_parts(reader, where, parts, sample, PYSKL_AXES)
+    return _with_classes(reader, "the annotations", where, parts, splits)
 
 
-def _index_of(path: Path, load: Callable[[Path], Annotations], cache_dir: str) -> dict[str, Any]:
-    """A pickle's clips' "names", its "lists" of those, and a "sample". It is then loaded only once."""
+class _Index(NamedTuple):
+    """A pickle's clips' names, its lists of those, and some evenly spaced clips."""
+
+    names: list[str]
+    lists: dict[str, list[str]]
+    sample: list[Clip]
+
+
+def _index_of(path: Path, load: Callable[[Path], Annotations], cache_dir: str) -> _Index:
+    """It is cached, so that only the first run loads the whole pickle."""
 
     def write(folder: Path) -> None:
         clips, lists = load(path)
@@ -124,33 +207,92 @@ def _index_of(path: Path, load: Callable[[Path], Annotations], cache_dir: str) -
     facts = json.loads((folder / "facts.json").read_text())
     with np.load(folder / "sample.npz") as arrays:
         sample = [Clip("", joints, NO_LABEL, PYSKL_AXES, facts["has_scores"]) for joints in arrays.values()]
-    return facts | {"sample": sample}
+    return _Index(facts["names"], facts["lists"], sample)
 
 
-def _read_named_clips(reading: Reading, kind: str, where: Path, parts: dict[str, Part]) -> Found:
-    """The end of reading ST-GCN's and PYSKL's layouts, in which clips have names and labels are numbers."""
+def _with_classes(
+    reader: Reader, kind: str, where: Path, parts: dict[str, _Part], splits: dict[str, Clips]
+) -> Found:
+    """The end of reading ST-GCN's and PYSKL's layouts, whose labels are numbers."""
     origins = ", ".join(f"{split} from {part.name}" for split, part in parts.items())
-    reading.screen.layout = f"{kind} in {where}: {origins}"
-    splits = read_parts(reading, parts)
-    reading.screen.benchmark = benchmarks.is_benchmark(reading.options, where, splits)
-    count = _class_count(reading, splits)
-    default_names = action_codes(count) if reading.options.dataset == "ntu" else numbered(count)
-    classes = class_names(where.parent if where.is_file() else where, default_names, reading.options.encoding)
-    return Found(splits, classes, reading.clip_format, has_splits=list(parts) != ["train"])
+    reader.screen.layout = f"{kind} in {where}: {origins}"
+    default_names = action_codes if reader.options.dataset == "ntu" else numbered
+    folder = where.parent if where.is_file() else where
+    classes = reader.class_names(folder, default_names(_class_count(reader, splits)))
+    return Found(splits, classes, has_splits=list(parts) != ["train"])
 
 
-def _class_count(reading: Reading, splits: dict[str, Clips]) -> int:
+def _class_count(reader: Reader, splits: dict[str, Clips]) -> int:
     """One more than the largest label, unless it is unclear which label is the first."""
     labels = np.concatenate([clips.labels for clips in splits.values()])
-    if reading.options.first_label < 0 and 0 not in labels and 1 in labels:
+    if reader.options.first_label < 0 and 0 not in labels and 1 in labels:
         history.refuse("No clip has the label 0. Set data.first_label to 1 or 0, whichever they count from.")
     return 1 + int(labels.max())
 
 
-def _report_other_files(reading: Reading, root: Path, used: Sequence[Path]) -> None:
-    others = [path for path in files_in(root, "*") if path not in used and path.name != CLASS_NAMES_FILE]
-    reading.screen.pass_over("files beside the set", [origin(path) for path in others])
+def _read_parts(
+    reader: Reader, where: Path, parts: dict[str, _Part], sample: list[Clip], documented_axes: str = ""
+) -> dict[str, Clips]:
+    """A source for each split, in the format that a `sample` of clips shows. Empty splits are left out."""
+    complete_format(reader.clip_format, sample, where, documented_axes)
+    splits = {}
+    for split, part in parts.items():
+        if clips := _read_part(reader, split, part):
+            splits[split] = clips
+        else:
+            _log.warning("%s has no usable clips in %s.", origin(part.files[0]), part.name)
+    if not splits:
+        file = next(iter(parts.values())).files[0]
+        raise UserError(f"{origin(file)} has no clips with anybody in them.")
+    reader.screen.benchmark = benchmarks.is_benchmark(reader.options, where, splits)
+    return splits
 
 
-def _sample(clips: Iterable[Clip]) -> list[Clip]:
-    return list(itertools.islice(clips, SAMPLE_SIZE))
+def _read_part(reader: Reader, split: str, part: _Part) -> Clips | None:
+    """The part's clips that have somebody in them."""
+    # A part's name is the file's text, and may not suit a folder.
+    digest = hashlib.sha256(repr((part.name, reader.options.skip_corrupt)).encode()).hexdigest()[:8]
+    arrays = reader.cached(f"part-{digest}", part.files, functools.partial(_convert_part, reader, part))
+    if "label" not in arrays:
+        return None
+
+    notes = [json.loads(line) for line in arrays["notes"].tobytes().splitlines()]
+    problems = [note["problem"] for note in notes]
+    if all(problems):  # That is a mistake in the config rather than in the clips.
+        raise CorruptFile(problems[0])
+    for problem in filter(None, problems):
+        _log.warning("Skipped: %s", problem)
+        reader.screen.skipped.append(problem)
+
+    stored, first = np.array(arrays["label"]), max(0, reader.options.first_label)
+    if first == 1 and 0 in stored:
+        raise UserError(f"data.first_label is 1, but {part.name} of {origin(part.files[0])} has the label 0.")
+    labels = np.where(stored == NO_LABEL, NO_LABEL, stored - first)
+    titles, used = [], set()
+    for row, note in enumerate(notes):  # `fuse` matches clips by their titles, so those must differ.
+        titles.append(f"{note['name']}#{row}" if note["name"] in used else note["name"])
+        used.add(note["name"])
+
+    frames, bounds, rows = arrays["frames"], arrays["bounds"], np.arange(len(labels))
+    clips = Clips(frames, bounds, labels, split, rows, reader.cropping, None, titles, arrays["digest"])
+    reader.report_omissions(arrays["omitted"], clips.name)
+    is_empty = arrays["length"] == 0
+    empty_names = [clips.name(row) for row in rows[is_empty].tolist() if not problems[row]]
+    reader.screen.pass_over("clips with nobody in them", empty_names)
+    return clips.only(rows[~is_empty])
+
+
+def _convert_part(reader: Reader, part: _Part) -> Iterator[tuple[Converted, Arrays]]:
+    """Each clip with its "label" and "digest", and in "notes" its name and any problem as JSON."""
+    _log.info("Converting %s of %s, once.", part.name, origin(part.files[0]))
+    for clip in part.read():
+        converted, problem = convert(part.files[0], clip, reader.clip_format)
+        note = json.dumps({"name": clip.name, "problem": problem}) + "\n"
+        # Without the zeros, so that a copy is known however it was padded.
+        digest = hashlib.sha256(clip.joints[clip.joints != 0].tobytes()).digest()
+        more = {
+            "digest": np.frombuffer(digest, np.uint8)[None],
+            "label": np.array([clip.label]),
+            "notes": np.frombuffer(note.encode(), np.uint8),
+        }
+        yield converted, more

@@ -39,30 +39,8 @@ class Layout(NamedTuple):
 _KINECT_LEFT = (5, 6, 7, 8, 13, 14, 15, 16)
 _KINECT_RIGHT = (9, 10, 11, 12, 17, 18, 19, 20)
 _MEDIAPIPE_FACE_PARENTS = (1, 1, 2, 3, 1, 5, 6, 4, 7, 1, 1)
-_MEDIAPIPE_BODY_PARENTS = (
-    1,
-    1,
-    12,
-    13,
-    14,
-    15,
-    16,
-    17,
-    16,
-    17,
-    16,
-    17,
-    12,
-    13,
-    24,
-    25,
-    26,
-    27,
-    28,
-    29,
-    28,
-    29,
-)
+_MEDIAPIPE_ARM_PARENTS = (1, 1, 12, 13, 14, 15, 16, 17, 16, 17, 16, 17)
+_MEDIAPIPE_LEG_PARENTS = (12, 13, 24, 25, 26, 27, 28, 29, 28, 29)
 
 LAYOUTS = {
     "ntu": Layout(
@@ -102,7 +80,7 @@ LAYOUTS = {
         centre=9,
     ),
     "mediapipe33": Layout(
-        parents=_MEDIAPIPE_FACE_PARENTS + _MEDIAPIPE_BODY_PARENTS,
+        parents=_MEDIAPIPE_FACE_PARENTS + _MEDIAPIPE_ARM_PARENTS + _MEDIAPIPE_LEG_PARENTS,
         left=(2, 3, 4, *range(8, 33, 2)),
         right=(5, 6, 7, *range(9, 34, 2)),
         centre=24,

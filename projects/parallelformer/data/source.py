@@ -129,18 +129,13 @@ class Clips:
         offsets = self.bounds[rows]
         lengths = self.bounds[rows + 1] - offsets
         starts, stops = self.cropping.windows(lengths, draw.keys if draw else None)
-        crops = []
-        for offset, start, stop in zip(offsets.tolist(), starts.tolist(), stops.tolist(), strict=True):
-            crops.append(take_rows(self.frames, np.array([offset + start]), stop - start))
+        runs = zip((offsets + starts).tolist(), (stops - starts).tolist(), strict=True)
+        crops = [take_rows(self.frames, np.array([first]), length) for first, length in runs]
         return {
             "clip": self.cropping.resize(crops),
             "label": torch.from_numpy(self.labels[rows]),
             "row": torch.from_numpy(rows),
         }
-
-    def first_frames(self, indices: np.ndarray) -> np.ndarray:
-        """[B, M, V, 3], the first frame of each of these examples, uncropped."""
-        return take_rows(self.frames, self.bounds[self.rows[indices]])
 
     def class_labels(self) -> np.ndarray:
         """Each example's label, with −1 for none."""

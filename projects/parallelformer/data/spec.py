@@ -1,6 +1,18 @@
-"""What a run saves about its data, so that evaluation and prediction treat new clips the same way."""
+"""What a run saves about its data, so that new clips are read alike, and what the published sets have."""
+
+from ml_collections import ConfigDict
 
 from core.data import Spec
+from third_party import kinect_sets
+
+_TRAINING_CLIPS = {
+    "nw_ucla": 1_020,
+    "utd_mhad": 431,
+    "60_xsub": 40_091,
+    "60_xview": 37_646,
+    "120_xsub": 63_026,
+    "120_xset": 54_468,
+}
 
 
 class SkeletonSpec(Spec, total=False):
@@ -25,3 +37,18 @@ class SkeletonSpec(Spec, total=False):
     stream: str
     untold: str
     protocol: str
+
+
+def action_codes(count: int) -> list[str]:
+    """NTU's names for its first classes: A001 and so on."""
+    return [f"A{action:03d}" for action in range(1, count + 1)]
+
+
+def default_spec(config: ConfigDict) -> SkeletonSpec:
+    """The size and the classes of the full published data set, for building a task without data."""
+    if config.data.dataset == "nw_ucla":
+        return {"examples": _TRAINING_CLIPS["nw_ucla"], "classes": list(kinect_sets.UCLA_ACTIONS.values())}
+    if config.data.dataset == "utd_mhad":
+        return {"examples": _TRAINING_CLIPS["utd_mhad"], "classes": list(kinect_sets.UTD_ACTIONS)}
+    action_count, _, _ = config.data.split.partition("_")
+    return {"examples": _TRAINING_CLIPS[config.data.split], "classes": action_codes(int(action_count))}

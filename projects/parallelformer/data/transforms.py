@@ -1,61 +1,94 @@
 """Augmentation and input streams, for whole batches of clips [N, M, T, V, 3]. Absent bodies stay zero."""
 
-import dataclasses
 import math
+from types import SimpleNamespace
 
 import torch
+from ml_collections import ConfigDict
 from torch import Tensor
 
 from core import rng
 from core.data.augment import where_rows
-from projects.parallelformer.data.skeletons import Layout
-from projects.parallelformer.masking import motion
+from projects.parallelformer.data.skeletons import Layout, layout_of
 
 STREAMS = ("joint", "bone", "velocity", "bone_velocity")
 _X, _Y, _Z = range(3)
 _POWER_EPS = 1e-12
 
 
-@dataclasses.dataclass(frozen=True)
-class Augmentation:
-    """The geometric augmentation. Each field is the `augment` key of its name.
-
-    Attributes:
-        move, flip, rotate: The probability of applying the function of that name to a clip.
-        rotate_radians: The largest angle of `rotate`, about each axis.
-        turn_degrees: Every clip is turned about the vertical axis, y, by up to this either way.
-    """
-
-    move: float
-    flip: float
-    rotate: float
-    rotate_radians: float
-    turn_degrees: float
-
-
-@dataclasses.dataclass(frozen=True)
 class Preprocessing:
     """Turns joints, as the source read them, into the model's input.
 
-    Attributes:
-        stream: One of `STREAMS`.
-        unit_variance: Scales each clip to a mean square of 1.
-        confidences: The joints are 2-D, and the third channel is a confidence.
+    Args:
+        confidences: The joints are 2-D, and the third channel is a confidence, which is never scaled.
     """
 
-    layout: Layout
-    stream: str
-    unit_variance: bool
-    confidences: bool
-    augmentation: Augmentation
+    def __init__(self, config: ConfigDict, confidences: bool = False) -> None:
+        self.layout = layout_of(config)
+        self.confidences = confidences
+        self.stream = config.data.stream
+        self.unit_variance = config.data.unit_variance
+        self.options = SimpleNamespace(**config.augment)  # Plain attributes, which torch.compile can trace.
 
     def __call__(self, clips: Tensor, keys: Tensor | None = None) -> Tensor:
         """The input [N, M, T, V, 3]. It is augmented if there are random `keys` [N], as in training."""
-        augment_clips = augment_2d if self.confidences else augment
-        derive_stream = to_input_2d if self.confidences else to_input
         if keys is not None:
-            clips = augment_clips(clips, keys, self.layout, self.augmentation)
-        return derive_stream(clips, self.layout, self.stream, self.unit_variance)
+            clips = self.augment(clips, keys)
+        return self._stream_2d(clips) if self.confidences else self._stream(clips)
+
+    def _stream(self, clips: Tensor) -> Tensor:
+        """A bone is a joint minus its parent, and a velocity is x[t + 1] − x[t]."""
+        present_poses = clips.flatten(3).ne(0).any(3).sum((1, 2))
+        return self._scaled(self._differences(clips), 3 * self.layout.joints * present_poses.clamp(min=1))
+
+    def _stream_2d(self, clips: Tensor) -> Tensor:
+        """A bone or a velocity takes the lower confidence of its two ends, and is zero if one is unseen."""
+        confidence = clips[..., 2:]
+        if "bone" in self.stream:
+            confidence = confidence.minimum(_select_joints(confidence, self.layout.parent_indices))
+        if "velocity" in self.stream:
+            confidence = confidence.minimum(torch.cat([confidence[:, :, 1:], confidence[:, :, -1:]], 2))
+        seen = confidence > 0
+        points = self._differences(clips[..., :2]) * seen
+        return torch.cat([self._scaled(points, 2 * seen.flatten(1).sum(1).clamp(min=1)), confidence], 4)
+
+    def _differences(self, points: Tensor) -> Tensor:
+        if "bone" in self.stream:
+            points = points - _select_joints(points, self.layout.parent_indices)
+        return motion(points) if "velocity" in self.stream else points
+
+    def _scaled(self, points: Tensor, value_count: Tensor) -> Tensor:
+        """Under `data.unit_variance`, each clip over the root mean square of its `value_count` [N] values."""
+        if not self.unit_variance:
+            return points
+        mean_square = points.flatten(1).square().sum(1) / value_count
+        return points * torch.rsqrt(mean_square + _POWER_EPS).view(-1, 1, 1, 1, 1)
+
+    def augment(self, clips: Tensor, keys: Tensor) -> Tensor:
+        """Applies `move`, `flip` and `rotate`, each with its probability, and then turns about the vertical.
+
+        2-D joints rotate only in the picture's plane, and do not turn. An unseen one may be shifted, and
+        `_stream_2d` sets it back to zero.
+        """
+        options = self.options
+
+        def chosen(name: str, probability: float) -> Tensor:
+            return rng.bernoulli(rng.fold(keys, name), probability)
+
+        if options.move:
+            clips = where_rows(chosen("move", options.move), move(clips, _random_move_ends(keys)), clips)
+        if options.flip:
+            clips = where_rows(chosen("flip", options.flip), flip(clips, self.layout), clips)
+        if options.rotate:
+            shape = (1, 1, 1) if self.confidences else (3,)
+            limit = options.rotate_radians
+            angles = rng.uniform(rng.fold(keys, "angles"), shape, -limit, limit)
+            rotated = _rotate_about(clips, _Z, angles) if self.confidences else rotate(clips, angles)
+            clips = where_rows(chosen("rotate", options.rotate), rotated, clips)
+        if options.turn_degrees and not self.confidences:
+            limit = math.radians(options.turn_degrees)
+            clips = _rotate_about(clips, _Y, rng.uniform(rng.fold(keys, "turn"), (1, 1, 1), -limit, limit))
+        return clips
 
 
 def _select_joints(clips: Tensor, order: list[int]) -> Tensor:
@@ -65,14 +98,11 @@ def _select_joints(clips: Tensor, order: list[int]) -> Tensor:
 def _rotate_about(clips: Tensor, axis: int, radians: Tensor) -> Tensor:
     """A right-handed rotation about one axis, by angles that broadcast against [N, M, T, V]."""
     coordinates = list(clips.unbind(4))
-    first_axis = (axis + 1) % 3
-    second_axis = (axis + 2) % 3
-    first = coordinates[first_axis]
-    second = coordinates[second_axis]
-    cos = radians.cos()
-    sin = radians.sin()
-    coordinates[first_axis] = cos * first - sin * second
-    coordinates[second_axis] = sin * first + cos * second
+    first, second = (axis + 1) % 3, (axis + 2) % 3
+    a, b = coordinates[first], coordinates[second]
+    cos, sin = radians.cos(), radians.sin()
+    coordinates[first] = cos * a - sin * b
+    coordinates[second] = sin * a + cos * b
     return torch.stack(coordinates, 4)
 
 
@@ -117,86 +147,7 @@ def flip(clips: Tensor, layout: Layout) -> Tensor:
     return _select_joints(clips, layout.flipped)
 
 
-def _sometimes(keys: Tensor, name: str, probability: float, changed: Tensor, unchanged: Tensor) -> Tensor:
-    return where_rows(rng.bernoulli(rng.fold(keys, name), probability), changed, unchanged)
-
-
-def _move_and_flip(clips: Tensor, keys: Tensor, layout: Layout, options: Augmentation) -> Tensor:
-    if options.move:
-        clips = _sometimes(keys, "move", options.move, move(clips, _random_move_ends(keys)), clips)
-    if options.flip:
-        clips = _sometimes(keys, "flip", options.flip, flip(clips, layout), clips)
-    return clips
-
-
-def augment(clips: Tensor, keys: Tensor, layout: Layout, options: Augmentation) -> Tensor:
-    """Applies `move`, `flip` and `rotate`, each with its probability, and then turns about the vertical.
-
-    Args:
-        keys: [N], each clip's random key.
-    """
-    clips = _move_and_flip(clips, keys, layout, options)
-    if options.rotate:
-        angles = rng.uniform(rng.fold(keys, "angles"), (3,), -options.rotate_radians, options.rotate_radians)
-        clips = _sometimes(keys, "rotate", options.rotate, rotate(clips, angles), clips)
-    if options.turn_degrees:
-        limit = math.radians(options.turn_degrees)
-        clips = _rotate_about(clips, _Y, rng.uniform(rng.fold(keys, "turn"), (1, 1, 1), -limit, limit))
-    return clips
-
-
-def augment_2d(clips: Tensor, keys: Tensor, layout: Layout, options: Augmentation) -> Tensor:
-    """`augment` for x, y and a confidence: it rotates only in the picture's plane, and does not turn.
-
-    It may shift an unseen joint, which `to_input_2d` sets back to zero.
-    """
-    clips = _move_and_flip(clips, keys, layout, options)
-    if options.rotate:
-        limit = options.rotate_radians
-        angles = rng.uniform(rng.fold(keys, "angles"), (1, 1, 1), -limit, limit)
-        clips = _sometimes(keys, "rotate", options.rotate, _rotate_about(clips, _Z, angles), clips)
-    return clips
-
-
-def to_input(clips: Tensor, layout: Layout, stream: str, unit_variance: bool = False) -> Tensor:
-    """Derives one of `STREAMS`. A bone is a joint minus its parent; a velocity is x[t + 1] − x[t].
-
-    Args:
-        unit_variance: Then divides each clip by the root mean square of its present bodies' values.
-    """
-    present_poses = clips.flatten(3).ne(0).any(3).sum((1, 2))
-    if "bone" in stream:
-        clips = clips - _select_joints(clips, layout.parent_indices)
-    if "velocity" in stream:
-        clips = motion(clips)
-    if unit_variance:
-        clips = _to_unit_power(clips, value_count=3 * layout.joints * present_poses.clamp(min=1))
-    return clips
-
-
-def to_input_2d(clips: Tensor, layout: Layout, stream: str, unit_variance: bool = False) -> Tensor:
-    """`to_input` for x, y and a confidence.
-
-    A bone or a velocity takes the lower confidence of its two ends, and is zero if either was not seen. The
-    confidence is never scaled.
-    """
-    points = clips[..., :2]
-    confidence = clips[..., 2:]
-    if "bone" in stream:
-        points = points - _select_joints(points, layout.parent_indices)
-        confidence = confidence.minimum(_select_joints(confidence, layout.parent_indices))
-    if "velocity" in stream:
-        points = motion(points)
-        next_confidence = torch.cat([confidence[:, :, 1:], confidence[:, :, -1:]], 2)
-        confidence = confidence.minimum(next_confidence)
-    seen = confidence > 0
-    points = points * seen
-    if unit_variance:
-        points = _to_unit_power(points, value_count=2 * seen.flatten(1).sum(1).clamp(min=1))
-    return torch.cat([points, confidence], 4)
-
-
-def _to_unit_power(clips: Tensor, value_count: Tensor) -> Tensor:
-    """Scales each clip so that its sum of squares is its `value_count` [N]."""
-    mean_square = clips.flatten(1).square().sum(1) / value_count
-    return clips * torch.rsqrt(mean_square + _POWER_EPS).view(-1, 1, 1, 1, 1)
+def motion(clips: Tensor, stride: int = 1) -> Tensor:
+    """x[t + stride] − x[t] for clips [N, M, T, V, C], and zero in the last `stride` frames."""
+    differences = clips[:, :, stride:] - clips[:, :, :-stride]
+    return torch.cat([differences, torch.zeros_like(clips[:, :, :stride])], 2)

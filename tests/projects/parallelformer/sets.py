@@ -8,6 +8,8 @@ import numpy as np
 from core.config import extended
 from projects.parallelformer import data
 from projects.parallelformer.configs import folder
+from projects.parallelformer.data import clip_files
+from projects.parallelformer.data.conversion import ClipFormat
 
 TINY_RUN = (
     "--config=folder",
@@ -138,3 +140,8 @@ def load(root, *, skeleton=None, augment=None, spec=None, **data_keys):
 def stored_clips(source):
     """A source's clips [T, M, V, 3], uncropped."""
     return [np.array(source.frames[source.bounds[row] : source.bounds[row + 1]]) for row in source.rows]
+
+
+def read_clip(path, config):
+    """A file's clip [T, M, V, 3], centred, as prediction reads it."""
+    return clip_files.read_clip(path, ClipFormat(config, {})).frames

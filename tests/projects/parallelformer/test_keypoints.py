@@ -8,13 +8,13 @@ import torch
 
 from core import rng
 from core.errors import UserError
-from projects.parallelformer import configs, options
+from projects.parallelformer import configs
 from projects.parallelformer.data import pictures
 from projects.parallelformer.data.conversion import centred, standardise
 from projects.parallelformer.data.detection import channels_of
 from projects.parallelformer.data.skeletons import LAYOUTS
 from projects.parallelformer.data.source import Cropping
-from projects.parallelformer.data.transforms import STREAMS
+from projects.parallelformer.data.transforms import STREAMS, Preprocessing
 from tests.projects.parallelformer import sets
 
 COCO = LAYOUTS["coco17"]
@@ -109,7 +109,7 @@ def test_augmentation_never_turns_a_confidence_or_moves_an_unseen_joint(stream):
         augment={"move": 1.0, "rotate": 1.0, "turn_degrees": 60.0},
     )
     clips = torch.tensor(np.stack([x.joints for x in sets.keypoint_set()["train"]])).transpose(1, 2)
-    preprocessing = options.preprocessing(config)
+    preprocessing = Preprocessing(config, confidences=True)
     plain = preprocessing(clips)
     augmented = preprocessing(clips, rng.key(0, torch.arange(len(clips))))
     assert torch.equal(augmented[..., 2], plain[..., 2])
@@ -129,7 +129,8 @@ def test_a_picture_leaves_out_unseen_joints_and_has_y_down():
     clip[0, 0, 0] = torch.tensor([500, 100, 1])
     clip[0, 0, 15] = torch.tensor([500, 400, 1])
     hidden = torch.arange(17).view(1, 1, 17) == 0
-    pixels = pictures.strip(clip, COCO, 1, hidden, confidences=True).astype(int)
+    preprocessing = Preprocessing(configs.defaults(skeleton={"name": "coco17"}), confidences=True)
+    pixels = pictures.strip(preprocessing, clip, 1, hidden).astype(int)
     rows_with_orange = np.flatnonzero((pixels[..., 0] > pixels[..., 2]).any(1))
     rows_with_ink = np.flatnonzero((pixels < 255).any((1, 2)))
     assert rows_with_orange.max() < 10

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from core.errors import UserError
-from projects.parallelformer.data.clip_files import arrange
+from projects.parallelformer import configs
 from tests.projects.parallelformer import sets
 from tests.projects.parallelformer.sets import load, random_set, stored_clips
 from third_party import ntu, skeleton_sets
@@ -67,16 +67,29 @@ def test_any_axis_order_can_be_given(tmp_path_factory, letters):
     assert_reads_back(load(root, axes=axes), splits)
 
 
-def test_one_array_is_arranged_from_each_known_order():
+@pytest.fixture
+def read_back(tmp_path):
+    """An array of 20 joints → the clip that is read from its .npy file, with so many bodies."""
+
+    def read(array, bodies):
+        np.save(tmp_path / "clip.npy", array)
+        config = configs.defaults(skeleton={"name": "nw_ucla", "bodies": bodies})
+        return sets.read_clip(tmp_path / "clip.npy", config)
+
+    return read
+
+
+def test_one_array_is_arranged_from_each_known_order(read_back):
     clip = np.random.default_rng(0).normal(size=(7, 2, 20, 3)).astype(np.float32)
+    clip[0, 0, 1] = 0  # It is centred already.
     padded_rows = np.concatenate([clip, np.zeros_like(clip)]).reshape(14, -1)
     for array in (clip, padded_rows):
-        np.testing.assert_array_equal(arrange(array, 20, 2, "x"), clip)
+        np.testing.assert_array_equal(read_back(array, 2), clip)
     one_flat_body = np.zeros_like(clip)
     one_flat_body[:, 0, :, :2] = clip[:, 0, :, :2]
-    np.testing.assert_array_equal(arrange(clip[:, 0, :, :2], 20, 2, "x"), one_flat_body)
+    np.testing.assert_array_equal(read_back(clip[:, 0, :, :2], 2), one_flat_body)
     for array in (clip[:, :1].transpose(3, 0, 2, 1), clip[:, :1].swapaxes(0, 1)):
-        np.testing.assert_array_equal(arrange(array, 20, 1, "x"), clip[:, :1])
+        np.testing.assert_array_equal(read_back(array, 1), clip[:, :1])
 
 
 @pytest.mark.parametrize(
@@ -89,9 +102,9 @@ def test_one_array_is_arranged_from_each_known_order():
         (np.arange(560.0).reshape(2, 7, 20, 2), "MTVC or CTVM.*data.axes"),
     ],
 )
-def test_an_array_that_does_not_fit_or_has_two_readings_is_refused(array, message):
+def test_an_array_that_does_not_fit_or_has_two_readings_is_refused(read_back, array, message):
     with pytest.raises(UserError, match=message):
-        arrange(array, 20, 2, "x")
+        read_back(array, 2)
 
 
 @pytest.mark.parametrize("axes", ["MTVC", "CTVM"])

@@ -10,8 +10,9 @@ from core import rng
 from core.config import Optimization, extended
 from core.optim import Clock
 from core.train import init_state
-from projects.parallelformer import configs, options, task
+from projects.parallelformer import configs, task
 from projects.parallelformer.configs import smoke_finetune
+from projects.parallelformer.data.transforms import Preprocessing
 from projects.parallelformer.model import Classifier
 
 
@@ -134,7 +135,7 @@ def test_which_tensors_train_and_decay(name):
 @pytest.mark.parametrize(("name", "fraction"), [("ntu60_finetune", 1.0), ("ntu60_head_only", 0.5)])
 def test_the_fraction_of_clips_that_is_rotated(name, fraction):
     clips = torch.ones(400, 1, 2, 25, 3)
-    augmented = options.preprocessing(named_config(name))(clips, rng.key(0, torch.arange(400)))
+    augmented = Preprocessing(named_config(name))(clips, rng.key(0, torch.arange(400)))
     is_rotated = augmented[:, 0, 0, 0, 2] != 1  # Neither moving nor flipping changes z.
     assert is_rotated.float().mean() == pytest.approx(fraction, abs=0.07 if fraction < 1 else 0)
 

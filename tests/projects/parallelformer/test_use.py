@@ -150,6 +150,7 @@ def test_an_npz_is_chosen_by_its_split_and_read_without_padding(tmp_path):
     np.testing.assert_array_equal(batch["clip"][0].transpose(0, 1).flatten(1), 3 * clip[:250])
 
 
+@pytest.mark.thorough
 def test_peak_memory_is_flat_with_ten_times_the_clips(tmp_path):
     peak_mb = {}
     for count in (120, 1200):  # 22 and 216 MB.
