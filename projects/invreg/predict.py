@@ -1,11 +1,11 @@
-"""Embeddings of faces, and what evaluation, prediction and export make of them."""
+"""What trained weights make of faces: embeddings, scores of pairs, names from a gallery, and the export."""
 
-import dataclasses
-import functools
+import hashlib
 import logging
+import math
 from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Any, TypeAlias
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,87 +13,25 @@ from ml_collections import ConfigDict
 from torch import Tensor
 
 from core import rng
-from core.data import Batch, Data, Screen, read_each
-from core.data.folders import FileList, input_list
-from core.data.images import IMAGE_SUFFIXES
+from core.data import Batch, Screen, read_each
+from core.data.cache import cached_arrays, take_rows
+from core.data.folders import FileList, composed, files_in, input_list, subfolders, unwrapped, walk
+from core.data.images import IMAGE_SUFFIXES, decode_image
 from core.data.packed import origin
 from core.errors import UserError, abridge
 from core.inference import PredictionRow, Runner, shared_out
 from core.paths import user_path
-from core.task import Evaluation, Export
-from projects.invreg import figures, gallery, identification
+from core.storage import Workdir, tensor_files
+from core.task import Export
 from projects.invreg.data.crops import Cropper
-from projects.invreg.data.faces import FACELESS, UNKNOWN, PairedFaces, with_face
+from projects.invreg.data.faces import FACELESS, UNKNOWN, Files, PairedFaces, with_face
 from projects.invreg.data.pairs import open_pairs
-from projects.invreg.evaluate import Trials, score_groups, unit_embeddings
+from projects.invreg.evaluate import distances_of, summed_views, unit_rows, views_of
+from projects.invreg.model import PIXEL_MIDPOINT, FaceModel, normalize
 
 _log = logging.getLogger(__name__)
-_PAIRS_AT_ONCE = 2048
-_PIXEL_MIDPOINT = 127.5
 _EMBEDDING_DECIMALS = 7
-
-Groups: TypeAlias = Mapping[str, tuple[np.ndarray, np.ndarray]]
-"""For each group, its n pairs as rows of the faces [n, 2], and whether each is genuine [n]."""
-
-
-def normalize(pixels: Tensor) -> Tensor:
-    """Maps values of 0 … 255 to −1 … 1."""
-    return pixels / _PIXEL_MIDPOINT - 1
-
-
-def embed(model: Any, batch: Batch) -> Tensor:
-    """Raw embeddings [B, D] of a batch's uint8 "image" [B, 3, S, S]."""
-    return model.backbone(normalize(batch["image"]))
-
-
-def _embed_views(model: Any, images: Tensor) -> Tensor:
-    """Raw embeddings [B, 2, D] of each uint8 image and of its mirror image."""
-    plain = embed(model, {"image": images})
-    mirrored = embed(model, {"image": images.flip(-1)})
-    return torch.stack([plain, mirrored], 1)
-
-
-def _summed_views(model: Any, batch: Batch) -> dict[str, Tensor]:
-    """All that verification needs of a face's two views: their "sum" [B, D], and their mean "norm" [B]."""
-    views = _embed_views(model, batch["image"])
-    return {"sum": views.sum(1), "norm": views.norm(dim=2).mean(1)}
-
-
-def _pair_distances(sums: np.ndarray, pairs: np.ndarray) -> np.ndarray:
-    """The squared distances [n] of `pairs` [n, 2] of the rows of `sums` [N, D], once those are normalised."""
-    distances = []
-    # A few thousand pairs at a time, so that the embeddings are never all in float64.
-    for chunk in np.array_split(pairs, 1 + len(pairs) // _PAIRS_AT_ONCE):
-        first = unit_embeddings(sums[chunk[:, 0], None])
-        second = unit_embeddings(sums[chunk[:, 1], None])
-        distances.append(np.square(first - second).sum(1))
-    return np.concatenate(distances)
-
-
-def _verify(sums: np.ndarray, norms: np.ndarray, groups: Groups, far: float) -> Evaluation:
-    trials = {name: Trials(_pair_distances(sums, pairs), same == 1) for name, (pairs, same) in groups.items()}
-    all_pairs = np.concatenate([pairs for pairs, _ in groups.values()])
-    scores = score_groups(trials, far) | {"norm": float(norms[all_pairs].mean())}
-    return Evaluation(scores, figures={"roc": functools.partial(figures.roc_curves, trials)})
-
-
-def score(views: np.ndarray, groups: Groups, far: float) -> Mapping[str, float | Tensor]:
-    """The verification metrics of raw embeddings [N, 2, D] of faces and their mirror images."""
-    return _verify(views.sum(1), np.linalg.norm(views, axis=2).mean(1), groups, far).metrics
-
-
-def evaluate(far: float, fpir: float, runner: Runner, data: Data, split: str) -> Evaluation:
-    """Verifies a split's pairs at the false accept rate `far`, and identifies its people at `fpir`."""
-    source = data.splits[split]
-    assert isinstance(source, PairedFaces)
-    embedded = runner.collect(_summed_views, source, everywhere=False)
-    if not embedded:  # Only rank 0 gets them.
-        return Evaluation({})
-    sums = embedded["sum"].numpy()
-    verified = _verify(sums, embedded["norm"].numpy(), source.pairs, far)
-    searches = [identification.search(sums, rows, names) for rows, names in source.people.values()]
-    identified = identification.score_searches([x for x in searches if x], source.image_groups(), fpir)
-    return dataclasses.replace(verified, metrics={**verified.metrics, **identified})
+_ENROLLED_AT_ONCE = 8192
 
 
 def predict(
@@ -107,25 +45,24 @@ def predict(
         raise UserError("--gallery names the faces of --input, so it does not go with --pairs.")
     if flags.get("threshold") and not flags.get("gallery"):
         raise UserError("--threshold is for --gallery.")
-    cropper = Cropper.of(config.data, is_legacy and not flags.get("gallery"))
+    cropper = Cropper(config.data, is_legacy and not flags.get("gallery"))
     if flags.get("pairs"):
         return _score_pairs(config, cropper, runner, user_path(flags["pairs"]), path)
     files = input_list(path, IMAGE_SUFFIXES)
-    enrolled = None
-    if flags.get("gallery"):
-        threshold = gallery.threshold_of(flags)
-        enrolled = gallery.enrol(config, runner, user_path(flags["gallery"]), threshold, _units)
-    return _describe_faces(config, cropper, runner, files, enrolled)
+    gallery = enrol(config, cropper, runner, flags) if flags.get("gallery") else None
+    return _describe_faces(config, cropper, runner, files, gallery)
 
 
-def _units(model: Any, images: Tensor) -> np.ndarray:
-    return unit_embeddings(_embed_views(model, images).cpu().numpy())
+def _units(runner: Runner, crops: list[Tensor]) -> np.ndarray:
+    """The unit embeddings [n, D] of n uint8 crops."""
+    batches = torch.stack(crops).split(runner.batch_size)
+    views = torch.cat([runner(views_of, batch.to(runner.device)) for batch in batches])
+    return unit_rows(views.cpu().numpy().sum(1, dtype=np.float64))
 
 
 def _describe_faces(
-    config: ConfigDict, cropper: Cropper, runner: Runner, files: FileList, enrolled: gallery.Gallery | None
+    config: ConfigDict, cropper: Cropper, runner: Runner, files: FileList, gallery: "Gallery | None"
 ) -> Iterator[PredictionRow]:
-
     def describe(chunk: list[Path]) -> list[tuple[str, list[PredictionRow]]]:
         by_file, crops = [], []
         for file, (faces, boxes) in read_each(config, chunk, cropper.faces):
@@ -133,14 +70,11 @@ def _describe_faces(
             by_file.append((origin(file), located))
             crops += faces
         if crops:
-            batches = torch.stack(crops).split(runner.batch_size)
-            units = np.concatenate([runner(_units, batch.to(runner.device)) for batch in batches])
-            matches = enrolled.identify(units) if enrolled else [{}] * len(units)
+            units = _units(runner, crops)
+            matches = gallery.identify(units) if gallery else [{}] * len(units)
             rows = (row for _, rows in by_file for row in rows)
-            for row, match, unit in zip(
-                rows, matches, units.round(_EMBEDDING_DECIMALS).tolist(), strict=True
-            ):
-                row.update(match, embedding=unit)
+            for row, match, unit in zip(rows, matches, units.round(_EMBEDDING_DECIMALS), strict=True):
+                row.update(match, embedding=unit.tolist())
         return by_file
 
     faceless: list[str] = []
@@ -165,11 +99,11 @@ def _score_pairs(
     if not has_faces.any():
         raise UserError(f"data.detector finds a face in both photographs of no pair of {file}.")
     faces = PairedFaces({"": listed.where(has_faces)}, cropper, {})
-    embedded = runner.collect(_summed_views, faces, everywhere=False)
+    embedded = runner.collect(summed_views, faces, everywhere=False)
     if not embedded:  # Only rank 0 gets them.
         return
     distances = np.full(len(has_faces), np.nan)
-    distances[has_faces] = _pair_distances(embedded["sum"].numpy(), faces.pairs[""][0])
+    distances[has_faces] = distances_of(embedded["sum"].numpy(), faces.pairs[""][0])
     for (first, second), truth, distance in zip(listed.pairs, listed.same, distances, strict=True):
         prediction: PredictionRow = {
             "input": str(file),
@@ -183,14 +117,99 @@ def _score_pairs(
         yield prediction
 
 
+class Gallery(NamedTuple):
+    """N enrolled `files`, their unit `embeddings` [N, D], and the least cosine that names a face."""
+
+    files: FileList
+    embeddings: np.ndarray
+    threshold: float
+
+    def identify(self, units: np.ndarray) -> list[PredictionRow]:
+        """For each unit embedding [B, D], the "nearest" enrolled file, its "score", and its "identity"."""
+        scores = np.full(len(units), -np.inf)
+        nearest = np.zeros(len(units), np.int64)
+        for start in range(0, len(self.files), _ENROLLED_AT_ONCE):
+            count = min(_ENROLLED_AT_ONCE, len(self.files) - start)
+            cosines = units.astype(np.float32) @ take_rows(self.embeddings, np.array([start]), count).T
+            best = cosines.max(1)
+            nearest = np.where(best > scores, start + cosines.argmax(1), nearest)
+            scores = np.maximum(scores, best)
+        rows = []
+        for file, score in zip(self.files.take(nearest).names(), scores.tolist(), strict=True):
+            path = PurePosixPath(composed(file))
+            name = str(path.parent) if path.parent.name else path.stem
+            identity = name if score >= self.threshold else None
+            rows.append({"identity": identity, "score": score, "nearest": str(self.files.root / file)})
+        return rows
+
+
+def enrol(config: ConfigDict, cropper: Cropper, runner: Runner, flags: Mapping[str, str]) -> Gallery:
+    """The --gallery of <person>/*.jpg or <person>.jpg. Its embeddings lie in the cache."""
+
+    def is_wrapper(folder: Path) -> bool:
+        return bool(subfolders(folder)) and not files_in(folder.parent, *(f"*{x}" for x in IMAGE_SUFFIXES))
+
+    threshold, root = _threshold_of(flags), user_path(flags["gallery"])
+    if not root.is_dir():
+        raise UserError(f"--gallery: {root} is not a folder.")
+    root = unwrapped(root, is_wrapper)[-1]
+    screen = Screen(config)
+    others: list[str] = []
+    files = FileList(root, walk(root, IMAGE_SUFFIXES, others=others))
+    screen.pass_over("files of the gallery that are no images", others)
+    files = files.where(screen.files("images", files, decode_image))
+    files = files.where(with_face(Files(files), cropper, screen))
+    if not files:
+        raise UserError(f"--gallery: {root} has no faces. Lay it out as <person>/*.jpg or <person>.jpg.")
+
+    def chunks() -> Iterator[dict[str, np.ndarray]]:
+        _log.info("Enrolling %s faces, once.", f"{len(files):,}")
+        for start in range(0, len(files), runner.batch_size):
+            rows = range(start, min(len(files), start + runner.batch_size))
+            yield {"units": _units(runner, [cropper.crop(files[row]) for row in rows]).astype(np.float32)}
+
+    def add_backbone(model: FaceModel) -> None:
+        for tensor in model.backbone.state_dict().values():
+            digest.update(tensor.cpu().numpy().tobytes())
+
+    digest = hashlib.sha256(repr((config.model.to_dict(), cropper.size, cropper.version)).encode())
+    digest.update(Files(files).hashes(cropper.cache_dir).tobytes())
+    runner(add_backbone)
+    arrays = cached_arrays(cropper.cache_dir, f"gallery-{digest.hexdigest()[:32]}", [], chunks)
+    return Gallery(files, arrays["units"], threshold)
+
+
+def _threshold_of(flags: Mapping[str, str]) -> float:
+    """--threshold, or the `score_threshold` of the run's final evaluation, if that was of these weights."""
+    if flags.get("threshold"):
+        try:
+            threshold = float(flags["threshold"])
+        except ValueError:
+            threshold = math.nan
+        if not -1 <= threshold <= 1:
+            raise UserError(f"--threshold is {flags['threshold']}, but must be a cosine from -1 to 1.")
+        return threshold
+    weights = Path(flags.get("weights", ""))
+    run = Workdir(weights.parent)
+    summary = run.summary() if run.summary_file.is_file() else {}
+    for key in ("val/score_threshold", "test/score_threshold"):
+        is_scored = key in summary.get("metrics", {}) and summary["weights"]["file"] == weights.name
+        if is_scored and summary["weights"]["step"] == tensor_files.peek(weights).get("step"):
+            _log.info("A face is named from a score of %.4f, the run's %s.", summary["metrics"][key], key)
+            return summary["metrics"][key]
+    raise UserError(
+        f"--gallery needs a threshold, and no finished run has one for {weights}.\n"
+        "Give --threshold=COSINE, such as the score_threshold that --mode=eval reports."
+    )
+
+
 def export(image_size: int) -> Export:
     """The graph from normalised faces to raw embeddings, as InsightFace's models have it."""
-
-    def function(model: Any, images: Tensor) -> Tensor:
-        return model.backbone(images)
 
     def inputs(key: Tensor, count: int) -> Batch:
         return {"data": normalize(rng.randint(key, 256, (count, 3, image_size, image_size)))}
 
-    metadata = {"size": image_size, "mean": _PIXEL_MIDPOINT, "std": _PIXEL_MIDPOINT, "channels": "RGB"}
-    return Export(function, inputs, outputs=["embedding"], metadata=metadata)
+    metadata = {"size": image_size, "mean": PIXEL_MIDPOINT, "std": PIXEL_MIDPOINT, "channels": "RGB"}
+    return Export(
+        lambda model, images: model.backbone(images), inputs, outputs=["embedding"], metadata=metadata
+    )

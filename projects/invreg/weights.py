@@ -1,8 +1,9 @@
-"""Imports weights that were trained elsewhere."""
+"""Weights to start from: ours, or those that were trained elsewhere."""
 
 from pathlib import Path
 
 from core.storage import Weights
+from core.tree import Params
 from projects.invreg.data.spec import FaceSpec
 from projects.invreg.model.iresnet import IRESNETS
 from third_party import insightface
@@ -16,12 +17,19 @@ def import_weights(path: Path) -> Weights:
 
     # What the tensors tell of the config's model section.
     model: dict[str, str | int] = {}
-    depths = insightface.stage_depths(backbone)
-    for name, size in IRESNETS.items():
-        if size.depths == depths:
+    blocks = [name.partition(".")[0] for name in backbone if name.endswith(".conv1.weight")]
+    depths = tuple(blocks.count(f"layer{stage}") for stage in (1, 2, 3, 4))
+    for name, (_, known_depths) in IRESNETS.items():
+        if known_depths == depths:
             model["name"] = name
     if "fc.bias" in backbone:
         model["embedding_size"] = len(backbone["fc.bias"])
 
     identities = head["kernel"].shape[-1] if head else 0
     return Weights(tensors, {"model": model}, FaceSpec(identities=identities))
+
+
+def without_foreign_head(roster: str | None, weights: Weights) -> Params:
+    """The tensors to start from. A head for other people is of no use, even if there are as many."""
+    is_own = weights.spec.get("roster") in (None, roster)
+    return {name: x for name, x in weights.tensors.items() if is_own or not name.startswith("head.")}

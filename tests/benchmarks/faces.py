@@ -8,8 +8,10 @@ from core import rng
 from core.optim import Clock
 from core.task import Context
 from core.train import init_state, make_train_step
-from projects.invreg import configs, recipe
-from projects.invreg.task import build_model, objective, partitions
+from projects.invreg import configs
+from projects.invreg.losses.invariance import Penalty, objective
+from projects.invreg.model import FaceModel
+from projects.invreg.task import partitions
 from tests.benchmarks.baselines import written_out_objective
 from tests.benchmarks.measuring import Row, growth_mb, in_new_process, in_turns, ratios
 
@@ -21,8 +23,8 @@ PARTITION_BATCH = 2048
 def _head():
     config = configs.defaults()
     key = rng.key(0)
-    penalty = recipe.penalty(config)
-    head = build_model(config, IDENTITIES).head
+    penalty = Penalty(**config.penalty)
+    head = FaceModel(config, IDENTITIES).head
     embeddings = rng.normal(key, (BATCH, config.model.embedding_size)).requires_grad_()
     batch = {"label": rng.randint(key, IDENTITIES, (BATCH,)), "weight": torch.ones(BATCH)}
     extras = {"partitions": rng.normal(key, (3, IDENTITIES, 2)), "active": torch.ones(3, dtype=torch.bool)}
@@ -62,8 +64,7 @@ def head(options):
 
 
 def _partition():
-    options = recipe.partition_options(configs.defaults())
-    task = partitions.partition_task(options, IDENTITIES, 3_000_000, PARTITION_BATCH)
+    task = partitions.partition_task(configs.defaults(), (IDENTITIES, 2), 3_000_000, PARTITION_BATCH)
     step = make_train_step(task)
     state = init_state(task)
     batch = task.example_batch()

@@ -17,7 +17,7 @@ from core.data.cache import mapped
 from core.launch.loading import training_data
 from core.reporting.machine import peak_mb, reset_peak
 from core.train import fit, init_state, make_train_step
-from projects.invreg import configs, recipe
+from projects.invreg import configs
 from projects.invreg.task import partitions
 from tests.benchmarks.loops import REAL_DATA
 from tests.benchmarks.measuring import CPU, Row, in_new_process, in_turns, ratios, resolve
@@ -90,7 +90,7 @@ def sampling(options):
 
 def _partition_memory(images, identities):
     """MiB of growth over ten steps of each task. The embeddings are a hole in a file."""
-    options = recipe.partition_options(configs.defaults())
+    config = configs.defaults()
     reset_peak(CPU)
     before = peak_mb(CPU)
     labels = np.arange(images) % identities
@@ -98,8 +98,8 @@ def _partition_memory(images, identities):
         file.truncate(4 * 512 * images)
         sources = [partitions.Partners(mapped(file.name, "f4", (images, x)), labels) for x in (512, 128)]
         tasks = [
-            partitions.projection_task(options, 512, len(sources[0]), 2048),
-            partitions.partition_task(options, identities, len(sources[1]), 2048),
+            partitions.projection_task(config, len(sources[0]), 2048),
+            partitions.partition_task(config, (identities, 2), len(sources[1]), 2048),
         ]
         for task, source in zip(tasks, sources, strict=True):
             fit(task, init_state(task), Data({"train": source}), stop_at_step=10)

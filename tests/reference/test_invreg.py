@@ -1,15 +1,21 @@
 """Replays numbers from upstream's InvReg through our own code."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
+from ml_collections import ConfigDict
 from torch.nn.functional import normalize
 
 from core import losses
 from core.config import Optimization
+from core.data import Data
 from core.optim import Clock
-from projects.invreg import configs, evaluate, predict, recipe, task
-from projects.invreg.losses.partition_objective import PartitionObjective
+from projects.invreg import configs, evaluate, task
+from projects.invreg.data.faces import PairedFaces, PairList
+from projects.invreg.losses.invariance import Penalty, objective
+from projects.invreg.losses.partition_objective import partition_objective
 from projects.invreg.model.cifp import find_false_positives
 from projects.invreg.model.head import MarginHead
 from projects.invreg.task.partitions import Projection
@@ -59,8 +65,10 @@ def head_case(case):
     inputs = GOLDEN.inputs(case)
     settings = GOLDEN.cases[case]["settings"]
     weights = GOLDEN.weights(case)
-    options = {name: settings[name] for name in ("scale", "margin", "cifp")}
-    head = MarginHead(*weights["kernel"].shape, margin_type=settings["mode"], **options)
+    options = {name: settings[name] for name in ("scale", "margin", "cifp")} | {
+        "margin_type": settings["mode"]
+    }
+    head = MarginHead(*weights["kernel"].shape, configs.defaults(head=options).head)
     head.load_state_dict(weights)
     labels = inputs["labels"]
     embeddings = inputs["noise"] + inputs["pull"][:, None] * normalize(weights["kernel"].T[labels])
@@ -76,6 +84,7 @@ def test_head(case, route):
     found = find_false_positives(cosines.detach(), labels, weight)
     margined = head.with_margin(cosines.gather(1, labels[:, None])[:, 0])
     rivals = normalize(head.kernel.T[found.columns])
+    total, count = head.false_positive_sums(normalize(embeddings), margined, rivals, found)
     outputs = {
         "loss": scores.loss.mean(),
         "accuracy": scores.accuracy.mean() / 100,
@@ -83,7 +92,7 @@ def test_head(case, route):
         "cifp_k": found.rank,
         "cifp_threshold": found.threshold,
         "cifp_hard_count": found.members.sum(1),
-        "cifp_r": head.mean_squared_false_positive(normalize(embeddings), margined, rivals, found),
+        "cifp_r": total / count.clamp(min=1),
     }
     GOLDEN.check(case, outputs | gradients(scores.loss.mean(), embeddings=embeddings, kernel=head.kernel))
 
@@ -103,7 +112,7 @@ def test_penalty(case, route):
     }
     context = task.Context(None, None, Clock.at(0, 1), extras, None)
     scores = route(head, embeddings, labels, weight)
-    terms = task.objective(recipe.penalty(config), scores, {"label": labels, "weight": weight}, context)
+    terms = objective(Penalty(**config.penalty), scores, {"label": labels, "weight": weight}, context)
     outputs = {"penalty": terms["penalty"].mean(), "total": terms["loss"].mean()}
     for name, value in list(outputs.items()):
         outputs |= gradients(value, f"{name}_", embeddings=embeddings, kernel=head.kernel)
@@ -124,7 +133,7 @@ def test_supervised_contrastive_loss():
 
 def test_projection():
     case = "projection_supcon"
-    model = Projection(512)
+    model = Projection(512, 128)
     gain = GOLDEN.cases[case]["settings"]["weight_gain"]
     model.load_state_dict({name: x * gain if x.ndim == 2 else x for name, x in GOLDEN.weights(case).items()})
     projected = model(GOLDEN.inputs(case)["embeddings"])
@@ -145,7 +154,8 @@ def our_constraint(settings):
 def test_partition_objective(case):
     inputs = GOLDEN.inputs(case)
     settings = GOLDEN.cases[case]["settings"]
-    objective = PartitionObjective(
+    options = ConfigDict()
+    options.update(
         loss_mode=settings["loss_mode"],
         penalty_mode=settings["irm_mode"],
         constraint=our_constraint(settings),
@@ -155,7 +165,9 @@ def test_partition_objective(case):
         penalty_weight=settings["irm_weight"],
     )
     logits = (inputs["partition_matrix"] + torch.tensor(settings.get("column_offset", 0))).requires_grad_()
-    parts = objective(logits, inputs["features"], inputs["labels"], torch.ones(len(inputs["labels"])))
+    parts = partition_objective(
+        options, logits, inputs["features"], inputs["labels"], torch.ones(len(inputs["labels"]))
+    )
     outputs = parts._asdict() | {"env_losses": parts.losses}
     GOLDEN.check(case, outputs | gradients(parts.objective, partition_matrix=logits))
 
@@ -168,10 +180,23 @@ def test_verification():
     plain = np.stack([inputs["first"], second], 1).reshape(2 * len(same), -1)
     views = np.stack([plain, plain + settings["flip_mix"] * inputs["flip_noise"]], 1)
     pairs = np.arange(len(plain)).reshape(-1, 2)
-    scores = predict.score(views, {"all": (pairs, same)}, settings["far_target"])
-    distances = evaluate.squared_distances(evaluate.unit_embeddings(views), pairs)
-    folds = evaluate.cross_validate(evaluate.Trials(distances, same == 1), settings["far_target"])
-    outputs = {f"fold_{name}": values for name, values in folds.items()}
+    far = settings["far_target"]
+
+    # With a model that gives these views, the scores come from the evaluator that a run uses.
+    model = SimpleNamespace(embed=lambda batch: batch["image"][..., 0])
+    embedded = evaluate.summed_views(model, {"image": torch.from_numpy(views).transpose(1, 2)})
+    runner = SimpleNamespace(collect=lambda *_, everywhere: embedded)
+    source = PairedFaces({"all": PairList(None, pairs, same)}, None, {})
+    scores = evaluate.evaluate(far, 0.01, runner, Data({"test": source}), "test").metrics
+
+    rows = []
+    for rest, fold in evaluate.Trials(evaluate.distances_of(views.sum(1), pairs), same == 1).folds():
+        threshold, far_threshold = rest.best_threshold(), rest.threshold_at(far)
+        accuracy = np.mean((fold.distances < threshold) == fold.same)
+        rates = [fold.accept_rate(kind, far_threshold) for kind in (True, False)]
+        rows.append([accuracy, threshold, *rates, far_threshold])
+    names = ("accuracy", "threshold", "tar", "far", "far_threshold")
+    outputs = {f"fold_{name}": values for name, values in zip(names, np.transpose(rows), strict=True)}
     outputs |= {name: scores[name] / 100 for name in ("accuracy", "accuracy_std", "tar", "tar_std")}
     GOLDEN.check("verification", outputs | {"mean_norm": scores["norm"]})
 
@@ -185,7 +210,7 @@ def test_schedules():
     rates = Optimization.from_config(config).schedule()(
         torch.tensor(settings["lr"]).double(), Clock.at(inputs["steps_done"], 11_372)
     )
-    penalty_weights = recipe.penalty(config).weight_in(inputs["epochs"].double())
+    penalty_weights = Penalty(**config.penalty).weight_in(inputs["epochs"].double())
     GOLDEN.check("schedules", {"lambda": penalty_weights, "lr": rates}, 1e-6)
 
 

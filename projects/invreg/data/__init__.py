@@ -11,18 +11,18 @@ from pathlib import Path
 import numpy as np
 from ml_collections import ConfigDict
 
-from core.data import Data, Screen, Source, history, identity, limit, open_root
+from core.data import Data, Screen, Source, history, limit, open_root
 from core.data.folders import files_in, numbered
 from core.data.images import IMAGE_SUFFIXES
 from core.errors import CorruptFile, UserError
 from core.paths import user_path
 from projects.invreg import configs
-from projects.invreg.data import groups, held_out, layout, migrations, overlap, pairs, synthetic
+from projects.invreg.data import groups, identities, layout, migrations, overlap, pairs, synthetic
 from projects.invreg.data.crops import Cropper
-from projects.invreg.data.faces import Faces, Files, Packed, PairedFaces, PairList, PairLists, person
-from projects.invreg.data.identities import People, read_people
+from projects.invreg.data.faces import Faces, Files, PairedFaces, PairLists, Unpacked, person
+from projects.invreg.data.identities import People
 from projects.invreg.data.records import read_records
-from projects.invreg.data.spec import FaceSpec, roster_hash
+from projects.invreg.data.spec import FaceSpec, encode
 from third_party.lfw import rfw
 
 _log = logging.getLogger(__name__)
@@ -31,8 +31,7 @@ _LAYOUT = f"""\
   FOLDER/<name>.bin or <name>.txt, for each name in data.val_pairs and data.test_pairs
 with every face aligned, unless data.detector is set.
 {layout.OTHER_LAYOUTS}"""
-_MS1MV2 = FaceSpec(identities=85_742, examples=5_822_653)
-_SCORED_SPLITS = ("val", "test")
+_SCORED = ("val", "test")
 _TRIED_IMAGES = 1000
 
 
@@ -41,7 +40,7 @@ def default_spec(config: ConfigDict) -> FaceSpec:
     people = config.data.synthetic_identities
     if people:
         return FaceSpec(identities=people, examples=people * synthetic.IMAGES_EACH)
-    return _MS1MV2.copy()
+    return FaceSpec(identities=85_742, examples=5_822_653)
 
 
 def load(config: ConfigDict, spec: FaceSpec | None = None) -> Data:
@@ -56,7 +55,7 @@ class _Loader:
 
     Attributes:
         chain: The root, and the folders below it that lead to the training faces.
-        pair_files, pair_lists: By split and then by group. Without any, pairs are made from people.
+        pair_lists: Those of the pair files. Without any, pairs are made from people.
     """
 
     def __init__(self, config: ConfigDict) -> None:
@@ -64,8 +63,8 @@ class _Loader:
         self.options = options = configs.table_options(config)
         self.screen = Screen(config)
         self.past = history.current()
-        self.cropper = Cropper.of(options, self.past.is_legacy)
-        self.divided = migrations.divided if self.past.is_legacy else held_out.divided
+        self.cropper = Cropper(options, self.past.is_legacy)
+        self.divided = migrations.divided if self.past.is_legacy else identities.divided
         self.is_synthetic = options.synthetic_identities > 0 and not options.root
         if self.is_synthetic:
             self.root = synthetic.folder(options.synthetic_identities, options.image_size, options.cache_dir)
@@ -74,38 +73,31 @@ class _Loader:
         self.chain = layout.descent(self.root)
         self.record_file = self.chain[-1] / layout.RECORD_FILE
         self.has_records = self.record_file.is_file() and not options.table
-        self.pair_files = self._find_pair_files()
         self.pair_lists = self._read_pair_files()
 
     def for_training(self) -> Data:
         options = self.options
         people: dict[str, People] = {}
         if self.has_records:
-            store, labels = read_records(self.record_file, options, self.cropper, self.screen)
-            image_counts = np.bincount(labels)
-            roster = roster_hash(image_counts.tobytes())
-            names = numbered(len(image_counts))
-            # Number 7 of another record file, or a folder of that name, is someone else.
-            faces = Faces(store, labels, self.cropper, [f"{roster}:{name}" for name in names])
+            faces, roster = read_records(self.record_file, options, self.cropper, self.screen)
+            names: Sequence[str] = numbered(len(faces.names))
         else:
             people = self._read_people()
             if "train" not in people:
                 raise UserError(f"{self.root} has no training faces. Lay it out as\n{_LAYOUT}")
-            if options.holdout and len(people) == 1 and not self.pair_files:
+            if options.holdout and len(people) == 1 and not self.pair_lists:
                 people = self.divided(people["train"], self.config)
-            faces = people["train"].source(self.cropper)
-            names, roster = people["train"].names, people["train"].roster()
+            faces, names, roster = people["train"], people["train"].names, people["train"].roster()
         if len(np.unique(faces.labels)) < 2:
             raise UserError(f"{self.root} has faces of fewer than two people. Lay it out as\n{_LAYOUT}")
         self._report_unused(people)
 
         splits = self._splits(faces, people)
         spec = self._spec(names[: faces.labels.max() + 1], roster, examples=len(splits["train"]))
-        listed = {split: found.source(self.cropper) for split, found in people.items()}
-        return dataclasses.replace(self._data(splits, spec), listed=listed)
+        return dataclasses.replace(self._data(splits, spec), listed=people)
 
     def for_scoring(self, spec: FaceSpec) -> Data:
-        people = {} if self.pair_files or self.has_records else self._read_people()
+        people = {} if self.pair_lists or self.has_records else self._read_people()
         if list(people) == ["train"]:
             people = {"test": self._people_to_score(people["train"], spec)}
         return self._data(self._splits(None, people), spec)
@@ -123,25 +115,20 @@ class _Loader:
             train, pair_lists = overlap.separated(faces, pair_lists, options, self.screen)
         splits = {} if train is None else {"train": limit(train, options.limit)}
         for split, by_group in pair_lists.items():
-            kept = {group: pairs.limited(pair_list, options.limit) for group, pair_list in by_group.items()}
-            for group, pair_list in kept.items():
-                _log_pairs(split, group, pair_list)
-            splits[split] = PairedFaces(kept, self.cropper, self._scored_groups(kept))
+            kept = {group: pair_list.limited(options.limit) for group, pair_list in by_group.items()}
+            for group, (store, _, same, *_) in kept.items():
+                origin = store.files.root if isinstance(store, Files) else store.path
+                counts = f"{same.sum()} genuine and {len(same) - same.sum()} impostor"
+                _log.info("Pairs of %s/%s: %s, from %s.", split, group, counts, origin)
+            names = list({name for x in kept.values() if x.shown is not None for name in x.shown})
+            splits[split] = PairedFaces(kept, self.cropper, groups.groups_by_name(options, self.chain, names))
         if not (self.is_synthetic or self.cropper.detector):
             for source in splits.values():
                 _try_reading(source)
         return splits
 
-    def _scored_groups(self, by_group: dict[str, PairList]) -> dict[str, str]:
-        """The group of each scored person whom `data.groups` knows."""
-        names = list({name for x in by_group.values() if x.shown is not None for name in x.shown})
-        if self.options.groups == "folders":
-            return groups.of_folders(names)
-        tables = self._group_tables()
-        return groups.of_table(tables[0], names, self.options.encoding) if tables else {}
-
     def _report_unused(self, people: dict[str, People]) -> None:
-        if self.pair_files:
+        if self.pair_lists:
             unused = [name for split in people.keys() - {"train"} for name in people[split].names]
             self.screen.pass_over("val or test identities, since pair files give the scores", sorted(unused))
         elif not self.is_synthetic:
@@ -151,48 +138,31 @@ class _Loader:
         others = [str(path) for path in records if path != self.record_file]
         self.screen.pass_over("record files", others, f"Only {layout.RECORD_FILE} is read.")
 
-    # Pairs from files.
-
-    def _find_pair_files(self) -> dict[str, dict[str, Path]]:
-        files = {}
-        for split in _SCORED_SPLITS:
-            key = f"{split}_pairs"
-            if self.options[key]:
-                files[split] = pairs.find_groups(self.options[key], self.root, f"data.{key}")
-        if not files and self.options.holdout > 0:  # RFW's own lists are better than pairs of our making.
-            rfw_lists = rfw.pair_lists(self.chain)
-            if rfw_lists:
-                files["test"] = rfw_lists
-        return files
-
     def _read_pair_files(self) -> PairLists:
-        pair_lists: PairLists = {split: {} for split in self.pair_files}
-        for split, files in self.pair_files.items():
-            for group, path in files.items():
-                opened = pairs.open_pairs(path, self.options, self.root, self.options[f"{split}_folds"])
-                if self.is_synthetic and path.parent == self.root and isinstance(opened.store, Packed):
-                    shown = synthetic.shown(
-                        self.options.synthetic_identities, group.removeprefix("synthetic_")
-                    )
+        options = self.options
+        files = {x: pairs.find_groups(options[f"{x}_pairs"], self.root, f"data.{x}_pairs") for x in _SCORED}
+        if options.holdout and not any(files.values()):  # RFW's lists are better than pairs of our making.
+            files["test"] = rfw.pair_lists(self.chain)
+        lists: PairLists = {}
+        for split, by_group in files.items():
+            for group, path in by_group.items():
+                opened = pairs.open_pairs(path, options, self.root, options[f"{split}_folds"])
+                if self.is_synthetic and path.parent == self.root and isinstance(opened.store, Unpacked):
+                    shown = synthetic.shown(options.synthetic_identities, group.removeprefix("synthetic_"))
                     opened = opened._replace(shown=shown[opened.store.numbers].astype(str))
-                pair_lists[split][group] = pairs.scorable(opened, path, self.cropper, self.screen)
-        return pair_lists
-
-    # People, and the pairs that are made from them.
+                lists.setdefault(split, {})[group] = pairs.scorable(opened, path, self.cropper, self.screen)
+        return lists
 
     def _read_people(self) -> dict[str, People]:
         options = self.options
         wanted = None
         if options.train_folds:
-            test_files = self.pair_files.get("test", {}).values()
-            wanted = pairs.people_in(test_files, options.train_folds, options.encoding)
+            test_lists = self.pair_lists.get("test", {}).values()
+            wanted = pairs.people_in(test_lists, options.train_folds, options.encoding)
         if self.past.is_legacy and not options.table:
-            scored = migrations.scored_folders(self.chain) if options.holdout and not self.pair_files else {}
-            folders = {"train": self.chain[-1]} | scored
-            return {
-                split: migrations.read_people(x, options, self.screen, wanted) for split, x in folders.items()
-            }
-        people = read_people(options, self.root, self._read_otherwise(), self.cropper, self.screen)
+            scored = options.holdout > 0 and not self.pair_lists
+            return migrations.read_people(self.chain, options, self.screen, wanted, scored)
+        people = identities.read_people(options, self.root, self._read_otherwise(), self.cropper, self.screen)
         if wanted is not None and "train" in people:
             is_outside = np.array([person(name) not in wanted for name in people["train"].names], bool)
             people["train"] = people["train"].without(
@@ -202,10 +172,10 @@ class _Loader:
 
     def _read_otherwise(self) -> list[str]:
         """Patterns for the pair files, the table of groups, and folders that only hold the pairs' images."""
-        paths = [*pairs.likely_pair_files(self.root), *self._group_tables()]
-        for split, files in self.pair_files.items():
-            paths += files.values()
-            for store, *_ in self.pair_lists[split].values():
+        paths = [*pairs.likely_pair_files(self.root), *groups.group_tables(self.options, self.chain)]
+        for by_group in self.pair_lists.values():
+            for store, _, _, _, file in by_group.values():
+                paths += [file] if file else []
                 if isinstance(store, Files) and not self.options.table:
                     paths += layout.branch_to(store.files.root, self.chain, self.options.label_level)
         root = self.root.absolute()
@@ -224,38 +194,37 @@ class _Loader:
                 f"The weights do not record whom they were trained on, and {self.root} has no test split.\n"
                 "If they were trained on none of its people, set data.overlap=any."
             )
-        hashes = functools.partial(identity.of_files, people.files, self.options.cache_dir)
-        if not may_overlap and self.past.is_training_set(people.files, hashes):
+        hashes = functools.partial(people.store.hashes, self.options.cache_dir)
+        if not may_overlap and self.past.is_training_set(people.inputs(), hashes):
             return self.divided(people, self.config).get("test", people)
         return people
 
     def _make_pairs(self, people: dict[str, People]) -> PairLists:
         pair_lists = {}
-        for split in filter(people.__contains__, _SCORED_SPLITS):
+        for split in filter(people.__contains__, _SCORED):
             distinct = people[split]
             if not self.past.is_legacy:  # A picture and its copy would make a pair that cannot fail.
-                hashes = identity.of_files(distinct.files, self.options.cache_dir)
+                hashes = distinct.store.hashes(self.options.cache_dir)
                 is_first = np.isin(np.arange(len(hashes)), np.unique(hashes, return_index=True)[1])
-                self.screen.pass_over(
-                    "second copies of scored pictures", distinct.files.where(~is_first).paths()
-                )
+                copies = distinct.inputs().where(~is_first)
+                self.screen.pass_over("second copies of scored pictures", copies.paths())
                 distinct = distinct.where(is_first)
-            pair_list = held_out.make_pairs(distinct)
+            pair_list = pairs.make_pairs(distinct)
             if pair_list is None:
                 _log.warning("There is no %s score: pairs need two people, one with two images.", split)
             else:
                 pair_lists[split] = {"held_out": pair_list}
         return pair_lists
 
-    # The spec.
-
     def _spec(self, names: Sequence[str], roster: str, examples: int) -> FaceSpec:
         spec = FaceSpec(identities=len(names), examples=examples, roster=roster)
         if not self.past.is_legacy:
             spec["refuses_photographs"] = True
-        known = self._known_groups(names)
+        known = synthetic.groups(len(names)) if self.is_synthetic else None
+        if self.options.groups:
+            known = groups.known_groups(self.options, self.chain, names)
         if known is not None:
-            spec["groups"] = groups.encode(known)
+            spec["groups"] = encode(known)
 
         given = []
         for entry in self.config.partition.initial:
@@ -265,22 +234,8 @@ class _Loader:
                 raise UserError("partition.use_groups needs data.groups.")
             given.append(known)
         if given:
-            spec["given_partitions"] = [groups.encode(partition) for partition in given]
+            spec["given_partitions"] = [encode(partition) for partition in given]
         return spec
-
-    def _known_groups(self, names: Sequence[str]) -> np.ndarray | None:
-        if not self.options.groups:
-            return synthetic.groups(len(names)) if self.is_synthetic else None
-        if self.options.groups == "folders":
-            return groups.from_folders(names)
-        tables = self._group_tables()
-        if not tables:
-            raise UserError(f"data.groups: there is no {self.options.groups} here or in {self.root}.")
-        return groups.from_table(tables[0], names, self.options.encoding)
-
-    def _group_tables(self) -> list[Path]:
-        candidates = [folder / user_path(self.options.groups) for folder in (Path(), *self.chain)]
-        return [path for path in candidates if path.is_file()]
 
 
 def _try_reading(source: Source) -> None:
@@ -288,13 +243,3 @@ def _try_reading(source: Source) -> None:
     for index in np.unique(np.linspace(0, len(source) - 1, _TRIED_IMAGES, dtype=np.int64)):
         with contextlib.suppress(CorruptFile):  # Whoever needs the file reports that.
             source.read(index[None], None)
-
-
-def _log_pairs(split: str, group: str, pair_list: PairList) -> None:
-    store = pair_list.store
-    origin = store.files.root if isinstance(store, Files) else store.encoded()
-    genuine = int(pair_list.same.sum())
-    impostors = len(pair_list.same) - genuine
-    _log.info(
-        "Pairs of %s/%s: %d genuine and %d impostor, from %s.", split, group, genuine, impostors, origin
-    )

@@ -4,7 +4,6 @@ A photograph's faces are aligned as InsightFace aligns its own sets, by five lan
 lists, or from `data.detector`.
 """
 
-import dataclasses
 import functools
 import hashlib
 import logging
@@ -30,7 +29,6 @@ _LARGEST_CROP = 224
 """Aligned crops have at most this side, as CALFW's do. LFW's photographs have 250, and RFW's 400."""
 
 
-@dataclasses.dataclass
 class Cropper:
     """Reads faces, in the same way for training, evaluation and prediction.
 
@@ -44,24 +42,14 @@ class Cropper:
         version: A hash of those, or "" without any.
     """
 
-    size: int
-    takes_any: bool = False
-    is_legacy: bool = False
-    detector: Path | None = None
-    version: str = ""
-    cache_dir: str = ""
-
-    @staticmethod
-    def of(options: ConfigDict, is_legacy: bool = False) -> "Cropper":
-        """The one that a config's `data` asks for."""
-        cropper = Cropper(
-            options.image_size, options.detector == "none", is_legacy, cache_dir=options.cache_dir
-        )
-        if options.detector in ("", "none"):
-            return cropper
-        weights = yunet.locate(options.detector)
-        version = hashlib.sha256(weights.read_bytes()).hexdigest()[:16]
-        return dataclasses.replace(cropper, detector=weights, version=version)
+    def __init__(self, options: ConfigDict, is_legacy: bool = False) -> None:
+        """`options` are the config's `data`."""
+        self.size = options.image_size
+        self.cache_dir = options.cache_dir
+        self.takes_any = options.detector == "none"
+        self.is_legacy = is_legacy
+        self.detector = None if options.detector in ("", "none") else yunet.locate(options.detector)
+        self.version = hashlib.sha256(self.detector.read_bytes()).hexdigest()[:16] if self.detector else ""
 
     def crop(self, file: Path | bytes, name: str = "") -> Tensor:
         """The most prominent face, as uint8 [3, size, size]."""
@@ -72,17 +60,19 @@ class Cropper:
 
     def faces(self, file: Path | bytes, name: str = "") -> tuple[list[Tensor], np.ndarray]:
         """All n faces, the most prominent first: uint8 [3, size, size], and their boxes [n, 4] in pixels."""
-        is_listed = isinstance(file, Path) and rfw.landmark_file(file) is not None
-        if self.detector and not is_listed:
+        landmark_file = rfw.landmark_file(file) if isinstance(file, Path) else None
+        if self.detector and not landmark_file:
             digest = hashlib.sha256(file if isinstance(file, bytes) else read_bytes(file)).hexdigest()
             entry = f"faces-{self.version}-{self.size}/{digest[:3]}/{digest[3:32]}"
             found = cached_arrays(self.cache_dir, entry, [], functools.partial(self._detected, file, name))
             return list(torch.from_numpy(np.array(found["crops"]))), np.array(found["boxes"])
         image = decode_image(file, name=name, squeeze=self.is_legacy)
         _, height, width = image.shape
-        if isinstance(file, Path) and is_listed and min(height, width) > _LARGEST_CROP:
-            image = aligned(image, rfw.landmarks_of(file))
-        elif not (self.takes_any or self._may_be_crop(height, width)):
+        # Crops are square, but for small ones such as SphereFace's 96×112.
+        largest_crop = max(self.size, _LARGEST_CROP if height == width else insightface.TEMPLATE_SIZE)
+        if isinstance(file, Path) and landmark_file and min(height, width) > _LARGEST_CROP:
+            image = aligned(image, rfw.landmarks_of(file, landmark_file))
+        elif max(height, width) > largest_crop and not self.takes_any:
             self._refuse(f"{_called(file, name)} is {width}×{height}")
         return [fitted(image, self.size)], np.array([[0, 0, width, height]])
 
@@ -100,11 +90,6 @@ class Cropper:
             raise UserError(message)
         _log.warning("This run only resizes images, as it always has. %s", message)
         self.takes_any = True  # One warning is enough.
-
-    def _may_be_crop(self, height: int, width: int) -> bool:
-        """Crops are square, but for small ones such as SphereFace's 96×112."""
-        largest = _LARGEST_CROP if height == width else insightface.TEMPLATE_SIZE
-        return max(height, width) <= max(largest, self.size)
 
     def _detected(self, file: Path | bytes, name: str) -> Iterator[dict[str, np.ndarray]]:
         """The "crops" and "boxes" for the cache. An image of exactly a crop's size is one already."""

@@ -7,7 +7,7 @@ import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -32,27 +32,6 @@ UNKNOWN = -1
 def person(name: str) -> str:
     """The form in which people's names are compared: "east/Ann Lee" and "ann_lee" are one."""
     return re.sub(r"[\s-]", "_", composed(name).rpartition("/")[2].casefold())
-
-
-class Store(Protocol):
-    """Encoded images by number."""
-
-    def __len__(self) -> int: ...
-
-    def fetch(self, index: int) -> Path | bytes:
-        """The image's file, or its bytes."""
-
-    def name(self, index: int) -> str:
-        """What to call the image in results and errors."""
-
-    def identity(self) -> bytes:
-        """Bytes that change with the list of images, but not with the folder that holds them."""
-
-    def encoded(self) -> Content:
-        """Where the images' bytes are, for the run's fingerprint."""
-
-    def hashes(self, cache_dir: str) -> np.ndarray:
-        """Each image's hash [N], as `core.data.identity` has it, which shows copies in any store."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,51 +88,34 @@ class Records:
 
 
 @dataclasses.dataclass(frozen=True)
-class Packed:
-    """A `Store` of images that lie end to end in one array.
+class Unpacked(Records):
+    """The images of a .bin file, which lie end to end in the array `content` and end at the `offsets`.
 
-    Attributes:
-        origin: The file that they came from.
-        content: Their bytes.
-        ends: [N], where each image ends in `content`.
-        numbers: [N], each image's position in `origin`.
+    `numbers` [N] has each one's position in the file.
     """
 
-    origin: Path
     content: np.ndarray
-    ends: np.ndarray
     numbers: np.ndarray
 
-    def __len__(self) -> int:
-        return len(self.ends)
-
     def fetch(self, index: int) -> bytes:
-        start = self.ends[index - 1] if index else 0
-        return self.content[start : self.ends[index]].tobytes()
+        start = self.offsets[index - 1] if index else 0
+        return self.content[start : self.offsets[index]].tobytes()
 
     def name(self, index: int) -> str:
-        return f"{self.origin}, image {self.numbers[index]}"
+        return f"{self.path}, image {self.numbers[index]}"
 
-    def identity(self) -> bytes:
-        return self.ends.tobytes()
 
-    def encoded(self) -> Content:
-        return self.origin
+Store: TypeAlias = Files | Records
+"""Encoded images by number. `fetch` gives one's file or bytes, and `name` what to call it in messages.
 
-    def hashes(self, cache_dir: str) -> np.ndarray:
-        return identity.of_contents(map(self.fetch, range(len(self))))
+For a run's fingerprint, `identity` changes with the list of images but not with their folder, and `encoded`
+is where their bytes are. `hashes` [N] are those of `core.data.identity`, which show copies in any store.
+"""
 
 
 def decode_face(store: Store, index: int) -> Tensor:
     """An image at the size in which it is stored, as uint8 [3, H, W]."""
-    encoded = store.fetch(index)
-    if isinstance(encoded, Path):
-        return decode_image(encoded)
-    return decode_image(encoded, name=store.name(index))
-
-
-def _crop(store: Store, index: int, cropper: Cropper) -> Tensor:
-    return cropper.crop(store.fetch(index), store.name(index))
+    return decode_image(store.fetch(index), name=store.name(index))
 
 
 def with_face(store: Store, cropper: Cropper, screen: Screen) -> np.ndarray:
@@ -189,13 +151,13 @@ class Faces:
     store: Store
     labels: np.ndarray
     cropper: Cropper
-    names: Sequence[str] = ()
+    names: Sequence[str]
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
-        images = torch.stack([_crop(self.store, index, self.cropper) for index in indices])
+        images = torch.stack([self.cropper.crop(self.store.fetch(x), self.name(x)) for x in indices])
         return {"image": images, "label": torch.from_numpy(self.labels[indices].astype(np.int64))}
 
     def name(self, index: int) -> str:
@@ -214,19 +176,6 @@ class Faces:
         return [self.identity(), self.store.encoded(), *self.cropper.contents()]
 
 
-@dataclasses.dataclass(frozen=True)
-class FaceFiles(Faces):
-    """Faces that are files, which a manifest can list."""
-
-    store: Files
-
-    def inputs(self) -> FileList:
-        return self.store.files
-
-    def manifest_row(self, index: int) -> dict[str, object]:
-        return {"file": self.store.fetch(index), "label": self.names[self.labels[index]]}
-
-
 class PairList(NamedTuple):
     """Verification pairs.
 
@@ -234,19 +183,24 @@ class PairList(NamedTuple):
         store: Their images.
         pairs: [n, 2], as numbers in the store.
         same: [n], 1 for a genuine pair, 0 for an impostor pair, or `UNKNOWN`.
-        people: Whom the pairs show, each as a `person`. It is empty if their file does not tell.
         shown: [N], the name of the person in each of the store's images, or None if that is not known.
+        file: The file that lists them, unless we made them.
     """
 
     store: Store
     pairs: np.ndarray
     same: np.ndarray
-    people: frozenset[str] = frozenset()
     shown: np.ndarray | None = None
+    file: Path | None = None
 
     def where(self, kept: np.ndarray) -> "PairList":
         """The pairs that a mask [n], or their indices, select."""
         return self._replace(pairs=self.pairs[kept], same=self.same[kept])
+
+    def limited(self, limit: int) -> "PairList":
+        """The first `limit` pairs, half of them genuine and half impostors. 0 keeps all."""
+        of_each_kind = [np.flatnonzero(self.same == kind)[: max(1, limit // 2)] for kind in (0, 1)]
+        return self.where(np.union1d(*of_each_kind)) if limit else self
 
 
 PairLists: TypeAlias = dict[str, dict[str, PairList]]
@@ -261,13 +215,13 @@ class PairedFaces:
     Attributes:
         pairs: For each group, its pairs [n, 2] as indices into this source, and their `PairList.same` [n].
         people: For each group that names them, its images' indices [m], and whom those show [m].
+        image_groups: [N], the group of each image whose person is named, or "".
     """
 
     def __init__(self, lists: Mapping[str, PairList], cropper: Cropper, known: Mapping[str, str]) -> None:
         """`known` has people's groups by their names. Several lists are groups themselves."""
         self.pairs: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         self.people: dict[str, tuple[np.ndarray, np.ndarray]] = {}
-        self._known = known
         self._cropper = cropper
         self._stores = [pair_list.store for pair_list in lists.values()]
         self._locations = np.empty((0, 2), np.int64)  # Each image's store, and its number in that.
@@ -278,33 +232,25 @@ class PairedFaces:
                 self.people[group] = (np.arange(len(used)) + len(self._locations), pair_list.shown[used])
             locations = np.stack([np.full_like(used, store_number), used], 1)
             self._locations = np.concatenate([self._locations, locations])
+        self.image_groups = np.full(len(self), "", object)
+        for group, (rows, names) in self.people.items():
+            self.image_groups[rows] = group if len(lists) > 1 else [known.get(name, "") for name in names]
 
     def __len__(self) -> int:
         return len(self._locations)
 
     def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
-        locations = self._locations[indices]
-        images = [_crop(self._stores[store], number, self._cropper) for store, number in locations]
+        files = [self._stores[store].fetch(number) for store, number in self._locations[indices]]
+        images = list(map(self._cropper.crop, files, map(self.name, indices)))
         return {"image": torch.stack(images)}
 
     def name(self, index: int) -> str:
         store, number = self._locations[index]
         return self._stores[store].name(number)
 
-    def image_groups(self) -> np.ndarray:
-        """The group [N] of each image whose person is named, or ""."""
-        groups = np.full(len(self), "", object)
-        for group, (rows, names) in self.people.items():
-            groups[rows] = group if len(self.pairs) > 1 else [self._known.get(name, "") for name in names]
-        return groups
-
     def identity(self) -> bytes:
-        digest = hashlib.sha256()
-        for pairs, same in self.pairs.values():
-            digest.update(pairs.tobytes() + same.tobytes())
-        for store in self._stores:
-            digest.update(store.identity())
-        return digest.digest()
+        parts = [pairs.tobytes() + same.tobytes() for pairs, same in self.pairs.values()]
+        return hashlib.sha256(b"".join(parts + [store.identity() for store in self._stores])).digest()
 
     def contents(self) -> list[Content]:
         contents: list[Content] = [self.identity(), repr(list(self.pairs)).encode()]

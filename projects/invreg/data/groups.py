@@ -4,56 +4,37 @@ Each is an int64 array [C] with every identity's group or environment, counted f
 text, so that building the task reads no file.
 """
 
-import base64
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple, cast
 
 import numpy as np
+from ml_collections import ConfigDict
 
-from core.data import Spec
 from core.data.folders import composed
 from core.datasets import tables
 from core.datasets.npy import read_npy
 from core.errors import UserError, abridge
+from core.paths import user_path
 from core.storage import Workdir, read_checkpoint
-from projects.invreg.data.spec import FaceSpec
 from third_party import insightface
 
 _MOST_ENVIRONMENTS = 256  # The spec has a byte for each identity.
 
 
-def encode(environments: np.ndarray) -> str:
-    """A partition [C] as text for the spec."""
-    return base64.b64encode(environments.astype(np.uint8).tobytes()).decode()
+def group_tables(options: ConfigDict, chain: Sequence[Path]) -> list[Path]:
+    """The files that `data.groups` may mean: in the current folder, or in one of a `layout.descent`."""
+    candidates = [folder / user_path(options.groups) for folder in (Path(), *chain)]
+    return [path for path in candidates if path.is_file()]
 
 
-def decode(text: str) -> np.ndarray:
-    """The partition [C] that `encode` was given."""
-    return np.frombuffer(base64.b64decode(text), np.uint8).astype(np.int64)
-
-
-def known_groups(spec: Spec) -> np.ndarray | None:
-    """Each identity's known group [C], if the spec has them."""
-    text = cast(FaceSpec, spec).get("groups")
-    return None if text is None else decode(text)
-
-
-def of_folders(names: Sequence[str]) -> dict[str, str]:
-    """The groups of those identities whose folders are named <group>/<identity>."""
-    return {name: name.rpartition("/")[0] for name in names if "/" in name}
-
-
-def from_folders(names: Sequence[str]) -> np.ndarray:
-    """The same as numbers [C], where every identity must have a group."""
-    if not all("/" in name for name in names):
-        raise UserError("data.groups=folders takes <group>/<identity>/, with data.label_level=2.")
-    return _numbered([name.rpartition("/")[0] for name in names])
-
-
-def of_table(path: Path, names: Sequence[str], encoding: str) -> dict[str, str]:
-    """The groups of those identities that a table with the columns identity and group lists."""
-    table = tables.read_table(path, ["identity"], encoding)
+def groups_by_name(options: ConfigDict, chain: Sequence[Path], names: Sequence[str]) -> dict[str, str]:
+    """The group of each of these identities that `data.groups` knows. `options` are the config's `data`."""
+    if options.groups == "folders":
+        return {name: name.rpartition("/")[0] for name in names if "/" in name}
+    paths = group_tables(options, chain)
+    if not paths:
+        return {}
+    table = tables.read_table(paths[0], ["identity"], options.encoding)
     listed: dict[str, str] = {}
     for row, (name, group) in enumerate(zip(table.column("identity"), table.column("group"), strict=True)):
         if name is None or group is None:
@@ -66,17 +47,18 @@ def of_table(path: Path, names: Sequence[str], encoding: str) -> dict[str, str]:
     return {name: group for name, group in found.items() if group is not None}
 
 
-def from_table(path: Path, names: Sequence[str], encoding: str) -> np.ndarray:
+def known_groups(options: ConfigDict, chain: Sequence[Path], names: Sequence[str]) -> np.ndarray:
     """The same as numbers [C], where every identity must have a group."""
-    found = of_table(path, names, encoding)
+    found = groups_by_name(options, chain, names)
     missing = [name for name in names if name not in found]
+    if missing and options.groups == "folders":
+        raise UserError("data.groups=folders takes <group>/<identity>/, with data.label_level=2.")
     if missing:
-        raise UserError(f"{path} has no group for the identities {abridge(missing)}.")
-    return _numbered([found[name] for name in names])
-
-
-def _numbered(group_names: Sequence[str]) -> np.ndarray:
-    distinct, numbers = np.unique(group_names, return_inverse=True)
+        paths = group_tables(options, chain)
+        if not paths:
+            raise UserError(f"data.groups: there is no {options.groups} here or in {chain[0]}.")
+        raise UserError(f"{paths[0]} has no group for the identities {abridge(missing)}.")
+    distinct, numbers = np.unique([found[name] for name in names], return_inverse=True)
     if not 2 <= len(distinct) <= _MOST_ENVIRONMENTS:
         raise UserError(
             f"data.groups has {len(distinct)} groups, and there must be 2 to {_MOST_ENVIRONMENTS}."
@@ -115,7 +97,7 @@ def _from_run(path: Path, roster: str) -> np.ndarray:
     active = checkpoint.tensors.get("extras/active")
     if active is None or not active.any():
         raise UserError(f"partition.initial: the run in {path} has no partitions.")
-    if cast(FaceSpec, checkpoint.header["spec"]).get("roster") != roster:
+    if checkpoint.header["spec"].get("roster") != roster:
         raise UserError(f"partition.initial: the run in {path} was trained on other identities.")
     return checkpoint.tensors["extras/partitions"][active].numpy()
 
@@ -137,26 +119,3 @@ def _environments(array: np.ndarray, path: Path, identities: int) -> np.ndarray:
     if len(np.unique(environments)) < 2:
         raise UserError(f"partition.initial: {path} puts every identity into one environment.")
     return environments
-
-
-class Agreement(NamedTuple):
-    """How well a partition matches known groups.
-
-    Attributes:
-        percent: The share of identities on which they agree, under the best one-to-one matching of
-            environments with groups.
-        adjusted_rand_index: 0 for chance, and 1 for the same partition (Hubert and Arabie, 1985).
-    """
-
-    percent: float
-    adjusted_rand_index: float
-
-
-def agreement(environments: np.ndarray, groups: np.ndarray) -> Agreement:
-    """Compares a partition [C] with groups [C]."""
-    from scipy.optimize import linear_sum_assignment
-    from sklearn.metrics.cluster import adjusted_rand_score, contingency_matrix
-
-    counts = contingency_matrix(groups, environments)
-    matched = counts[linear_sum_assignment(counts, maximize=True)].sum()
-    return Agreement(100 * float(matched) / len(groups), float(adjusted_rand_score(groups, environments)))

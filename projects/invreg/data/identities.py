@@ -1,9 +1,10 @@
-"""Faces that are files, by identity: from folders of identities, or from a table."""
+"""Faces that are files, by identity: from folders of identities, or from a table; and their hold-out."""
 
 import collections
+import dataclasses
+import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -11,34 +12,37 @@ from ml_collections import ConfigDict
 from core.data import Screen
 from core.data.folders import FileList
 from core.data.images import IMAGE_SUFFIXES, decode_image
-from core.datasets import Manifest, read_manifest
+from core.data.splitting import Holdout, held_out
+from core.datasets import read_manifest
 from core.errors import UserError, abridge
 from projects.invreg.data.crops import Cropper
-from projects.invreg.data.faces import FaceFiles, Files, person, with_face
+from projects.invreg.data.faces import Faces, Files, person, with_face
 from projects.invreg.data.layout import pointing_to_scripts
 from projects.invreg.data.spec import roster_hash
 
+_log = logging.getLogger(__name__)
+_FEWEST_PEOPLE = 4  # Two to train on, and two to verify.
+_MOST_ADDED = 8
 
-class People(NamedTuple):
-    """Image files by identity.
 
-    Attributes:
-        files: The N images.
-        labels: [N], each image's position in `names`.
-        names: The identities, such as "ann" or, at `data.label_level=2`, "east/ann".
-    """
+@dataclasses.dataclass(frozen=True)
+class People(Faces):
+    """Faces that are files. Their `names` are such as "ann" or, at `data.label_level=2`, "east/ann"."""
 
-    files: FileList
-    labels: np.ndarray
-    names: list[str]
+    store: Files
+
+    def inputs(self) -> FileList:
+        return self.store.files
+
+    def manifest_row(self, index: int) -> dict[str, object]:
+        return {"file": self.store.fetch(index), "label": self.names[self.labels[index]]}
 
     def where(self, is_kept: np.ndarray) -> "People":
         """The images for which `is_kept` [N] is true, with identities numbered in order of appearance."""
         present, first_rows, labels = np.unique(self.labels[is_kept], return_index=True, return_inverse=True)
         order = first_rows.argsort()
-        return People(
-            self.files.where(is_kept), order.argsort()[labels], [self.names[x] for x in present[order]]
-        )
+        names = [self.names[label] for label in present[order]]
+        return People(Files(self.inputs().where(is_kept)), order.argsort()[labels], self.cropper, names)
 
     def without(self, is_left_out: np.ndarray, what: str, screen: Screen) -> "People":
         """Without the identities for which `is_left_out` [len(names)] is true. The screen is told of them."""
@@ -52,10 +56,6 @@ class People(NamedTuple):
     def roster(self) -> str:
         """The spec's hash of who they are."""
         return roster_hash(repr(self.names).encode())
-
-    def source(self, cropper: Cropper) -> FaceFiles:
-        """Their faces."""
-        return FaceFiles(Files(self.files), self.labels, cropper, self.names)
 
 
 def read_people(
@@ -75,15 +75,15 @@ def read_people(
     manifest = manifest.where(with_face(Files(manifest.files), cropper, screen))
     by_split = {}
     for split, part in manifest.by_split().items():
-        people = _with_namesakes_settled(part, options)
+        people = People(Files(part.files), part.labels, cropper, part.classes)
+        people = _with_namesakes_settled(people.where(np.ones(len(people), bool)), options)
         is_rare = people.image_counts() < options.min_images
         by_split[split] = people.without(is_rare, "identities below data.min_images", screen)
     return by_split
 
 
-def _with_namesakes_settled(manifest: Manifest, options: ConfigDict) -> People:
+def _with_namesakes_settled(people: People, options: ConfigDict) -> People:
     """day1/ann and day2/ann may be one person, where east/001 and west/001 may be two."""
-    people = People(manifest.files, manifest.labels, manifest.classes).where(np.ones(len(manifest), bool))
     is_literal = options.label_spelling == "keep"
     keys = [name.rpartition("/")[2] if is_literal else person(name) for name in people.names]
     alike = collections.defaultdict(list)
@@ -98,4 +98,29 @@ def _with_namesakes_settled(manifest: Manifest, options: ConfigDict) -> People:
             "Set data.namesakes to same for one, or to different for several."
         )
     first_alike = np.array([alike[key][0] for key in keys])
-    return people._replace(labels=first_alike[people.labels]).where(np.ones(len(manifest), bool))
+    return dataclasses.replace(people, labels=first_alike[people.labels]).where(np.ones(len(people), bool))
+
+
+def divided(people: People, config: ConfigDict) -> dict[str, People]:
+    """Those to "train" on, and about a share `data.holdout` of the people to "test" on.
+
+    A person's side follows from their name, and people who share a picture are on one side. Where the share
+    allows no pairs, the next people in line are added. A set that cannot spare any has no "test".
+    """
+    counts = people.image_counts()
+    spared = max(config.data.holdout * counts.sum(), np.sort(counts)[-2:].sum())
+    if len(counts) < _FEWEST_PEOPLE or counts.max() < 2 or counts.sum() - spared < config.train.batch_size:
+        _log.warning("%d identities are too few to hold some out.", len(counts))
+        return {"train": people}
+    hashes, names = people.store.hashes(config.data.cache_dir), people.groups()
+    is_held = held_out(Holdout(config.data.holdout), len(hashes), hashes, groups=names)
+    for _ in range(_MOST_ADDED):
+        if not allow_pairs(np.bincount(people.labels[is_held])):
+            rest = np.flatnonzero(~is_held)
+            is_held[rest] = held_out(Holdout(), len(rest), hashes[rest], groups=names[rest])
+    return {"train": people.where(~is_held), "test": people.where(is_held)}
+
+
+def allow_pairs(image_counts: np.ndarray) -> bool:
+    """Whether people with so many images each give both genuine and impostor pairs."""
+    return bool(np.count_nonzero(image_counts) >= 2 and image_counts.max() >= 2)

@@ -3,6 +3,7 @@
 Their fingerprints count paths from the identities' own folder, and their hold-out is drawn by position.
 """
 
+import dataclasses
 import itertools
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -15,21 +16,30 @@ from core.data import Screen
 from core.data.folders import find_splits, folders_at, splits_among, subfolders, unwrapped
 from core.data.images import IMAGE_SUFFIXES, decode_image
 from core.datasets.scanning import scan
-from projects.invreg.data.faces import person
+from projects.invreg.data.crops import Cropper
+from projects.invreg.data.faces import Files, person
 from projects.invreg.data.identities import People
+from projects.invreg.data.spec import FaceSpec
 
 
-def scored_folders(chain: Sequence[Path]) -> dict[str, Path]:
-    """By split, any val/ and test/ in a `layout.descent` that hold folders."""
-    found: dict[str, Path] = {}
-    for split, folder in itertools.product(("val", "test"), chain):
+def resizes_photographs(spec: FaceSpec) -> bool:
+    """Whether these are the weights of such a run, which takes any image for a crop."""
+    return "roster" in spec and "refuses_photographs" not in spec
+
+
+def read_people(
+    chain: Sequence[Path], options: ConfigDict, screen: Screen, wanted: Collection[str] | None, scored: bool
+) -> dict[str, People]:
+    """The people at the end of a `layout.descent` and, if `scored`, those of any val/ and test/ along it."""
+    found = {"train": chain[-1]}
+    for split, folder in itertools.product(("val", "test") if scored else (), chain):
         path = find_splits(folder).get(split)
         if split not in found and path is not None and subfolders(path):
             found[split] = unwrapped(path)[-1]
-    return found
+    return {split: _people_in(folder, options, screen, wanted) for split, folder in found.items()}
 
 
-def read_people(folder: Path, options: ConfigDict, screen: Screen, wanted: Collection[str] | None) -> People:
+def _people_in(folder: Path, options: ConfigDict, screen: Screen, wanted: Collection[str] | None) -> People:
     """Each folder at the label's level is an identity, even an empty one, less its own val/ or test/."""
     level = max(1, options.label_level)
     found = scan(folder, IMAGE_SUFFIXES)
@@ -37,18 +47,20 @@ def read_people(folder: Path, options: ConfigDict, screen: Screen, wanted: Colle
     names = folders_at(folder, level)
     label_of = {name: label for label, name in enumerate(names)}
     labels = np.array([label_of.get("/".join(path[:level]), -1) for path in paths], np.int64)[found.folder_of]
-    everyone = People(found.files.where(labels >= 0), labels[labels >= 0], names)
+    cropper = Cropper(options, is_legacy=True)
+    everyone = People(Files(found.files.where(labels >= 0)), labels[labels >= 0], cropper, names)
 
     is_kept = np.array([wanted is None or person(name) in wanted for name in names], bool)
     if options.min_images > 1:
         is_kept &= everyone.image_counts() >= options.min_images
     people = _only(everyone, is_kept)
 
-    inner_names = {name for path in people.files.folders() for name in path.split("/")[level:]}
+    files = people.inputs()
+    inner_names = {name for path in files.folders() for name in path.split("/")[level:]}
     scored = {name for name, split in splits_among(inner_names).items() if split != "train"}
-    is_used = np.fromiter((scored.isdisjoint(x.split("/")[level:-1]) for x in people.files.names()), bool)
-    is_used &= screen.files("images", people.files, decode_image)
-    return People(people.files.where(is_used), people.labels[is_used], people.names)
+    is_used = np.fromiter((scored.isdisjoint(x.split("/")[level:-1]) for x in files.names()), bool)
+    is_used &= screen.files("images", files, decode_image)
+    return dataclasses.replace(people, store=Files(files.where(is_used)), labels=people.labels[is_used])
 
 
 def divided(people: People, config: ConfigDict) -> dict[str, People]:
@@ -68,4 +80,5 @@ def _only(people: People, is_kept: np.ndarray) -> People:
     """The identities for which `is_kept` [len(names)] is true, with or without images."""
     rows = is_kept[people.labels]
     labels = (is_kept.cumsum() - 1)[people.labels[rows]]
-    return People(people.files.where(rows), labels, list(itertools.compress(people.names, is_kept)))
+    names = list(itertools.compress(people.names, is_kept))
+    return People(Files(people.inputs().where(rows)), labels, people.cropper, names)

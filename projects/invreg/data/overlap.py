@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from core.data import Screen, Source, Subset, history
 from core.datasets import leaks
 from core.errors import UserError, abridge
-from projects.invreg.data.faces import FaceFiles, Faces, PairList, PairLists
+from projects.invreg.data.faces import Faces, Files, PairList, PairLists, person
 
 _ADVICE = "If the protocol means that, or they are other people of the same names, set data.overlap=groups."
 _ANY = "To score them all the same, set data.overlap=any."
@@ -49,10 +49,12 @@ def _check_people(
     train: Faces | None, split: str, pair_list: PairList, copies: np.ndarray, is_seen: np.ndarray
 ) -> None:
     """`copies` [N] marks the training pictures that are in the pairs, and `is_seen` [n, 2] the weights'."""
-    names = {"train": train.groups() if train else None, split: np.array(list(pair_list.people), object)}
+    is_named = pair_list.shown is not None
+    people = set() if pair_list.shown is None else set(map(person, pair_list.shown))
+    names = {"train": train.groups() if train else None, split: np.array(list(people), object)}
     leaks.check_groups(names, "people", _ADVICE)
-    shared = [] if pair_list.people else list(map(pair_list.store.name, np.unique(pair_list.pairs[is_seen])))
-    if train and not (pair_list.people and isinstance(train, FaceFiles)):
+    shared = [] if is_named else list(map(pair_list.store.name, np.unique(pair_list.pairs[is_seen])))
+    if train and not (is_named and isinstance(train.store, Files)):
         shared += map(train.name, np.flatnonzero(copies).tolist())
     if shared:
         history.refuse(

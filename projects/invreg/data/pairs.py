@@ -1,7 +1,9 @@
-"""Finds and opens files of verification pairs."""
+"""Verification pairs: those that files list, or else those made from people who are not trained on."""
 
+import collections
 import functools
 import glob
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -9,18 +11,22 @@ from pathlib import Path
 import numpy as np
 from ml_collections import ConfigDict
 
-from core.data import Screen
+from core import rng
+from core.data import Screen, identity
 from core.data.cache import cached_arrays
 from core.data.folders import FileList, files_in, find_splits, subfolders
 from core.errors import UserError, suggest
 from core.paths import user_path
 from projects.invreg.data.crops import Cropper
-from projects.invreg.data.faces import UNKNOWN, Files, Packed, PairList, decode_face, person, with_face
+from projects.invreg.data.faces import UNKNOWN, Files, PairList, Unpacked, decode_face, person, with_face
+from projects.invreg.data.identities import People, allow_pairs
 from projects.invreg.data.layout import OTHER_LAYOUTS, descent, pointing_to_scripts
 from third_party import insightface, lfw
 from third_party.lfw import rfw
 
 _SUFFIXES = (".bin", ".txt", ".csv", ".tsv")
+_MOST_GENUINE_PAIRS = 3000  # As many as LFW has.
+_MOST_OF_ONE_IDENTITY = 15
 
 
 def find_groups(names: Iterable[str], root: Path, key: str) -> dict[str, Path]:
@@ -35,30 +41,21 @@ def find_groups(names: Iterable[str], root: Path, key: str) -> dict[str, Path]:
 
 
 def _find_group(name: str, root: Path, key: str) -> tuple[str, Path]:
-    try:
-        path = find_pair_file(name, root, key)
-    except UserError:
-        # RFW's Asian/Asian_pairs.txt answers to Asian, Asian_pairs and upstream's rfw_asian.
-        wanted = name.lower().removeprefix("rfw_").removesuffix(".txt").removesuffix("_pairs")
-        for group, rfw_list in rfw.pair_lists(descent(root)).items():
-            if group.lower() == wanted:
-                return name.removesuffix(".txt"), rfw_list
-        raise
-    return path.stem, path
-
-
-def find_pair_file(name: str, root: Path, key: str) -> Path:
-    """The file that an entry of `key` names: a path, or a name under `root`, with or without its suffix."""
+    """The group and the file of an entry: a path, or a name under `root`, with or without its suffix."""
     folders = descent(root)
     for folder in (*folders, Path()):
         wanted = folder / user_path(name)
         for suffix in ("", *_SUFFIXES):
-            found = files_in(wanted.parent, glob.escape(wanted.name + suffix))
-            if found:
-                return found[0]
+            for path in files_in(wanted.parent, glob.escape(wanted.name + suffix)):
+                return path.stem, path
+    # RFW's Asian/Asian_pairs.txt answers to Asian, Asian_pairs and upstream's rfw_asian.
+    rfw_lists = rfw.pair_lists(folders)
+    for group, path in rfw_lists.items():
+        if group.lower() == name.lower().removeprefix("rfw_").removesuffix(".txt").removesuffix("_pairs"):
+            return name.removesuffix(".txt"), path
     patterns = [f"*{suffix}" for suffix in _SUFFIXES]
     present = [path.stem for folder in folders for path in files_in(folder, *patterns)]
-    present += rfw.pair_lists(folders)
+    present += rfw_lists
     raise UserError(
         f"{key}: there is no {name} (.bin or .txt) in {root}.{suggest(name, present)}\n"
         f"Pair files there: {', '.join(present) or 'none'}. "
@@ -73,18 +70,11 @@ def likely_pair_files(root: Path) -> list[Path]:
     ]
 
 
-def people_in(files: Iterable[Path], folds: Sequence[int], encoding: str) -> set[str]:
-    """The people whom some folds of these pair files name. A .bin file names none."""
-    people = set()
-    for path in files:
-        if not _is_bin(path):
-            for pair in lfw.read_pairs(path, folds, encoding):
-                people |= {person(pair.first.person), person(pair.second.person)}
-    return people
-
-
-def _is_bin(path: Path) -> bool:
-    return path.suffix.lower() == ".bin"
+def people_in(lists: Iterable[PairList], folds: Sequence[int], encoding: str) -> set[str]:
+    """The people whom some folds of these lists' files name. A .bin file names none."""
+    files = [x.file for x in lists if x.file and isinstance(x.store, Files)]
+    pairs = [pair for path in files for pair in lfw.read_pairs(path, folds, encoding)]
+    return {person(face.person) for pair in pairs for face in (pair.first, pair.second)}
 
 
 def open_pairs(
@@ -99,14 +89,14 @@ def open_pairs(
     """
     if not path.is_file():
         raise UserError(f"The pair file {path} does not exist.")
-    if not _is_bin(path):
+    if path.suffix.lower() != ".bin":
         with pointing_to_scripts():
             return _open_text(path, images, folds, options.encoding)
     if folds:
         raise UserError(f"{path} does not name its folds. Clear data.train_folds, val_folds and test_folds.")
-    arrays = cached_arrays(options.cache_dir, "pairs", [path], functools.partial(_unpack_bin, path))
-    store = Packed(path, arrays["content"], arrays["ends"], arrays["numbers"])
-    return PairList(store, np.array(arrays["pairs"]), np.array(arrays["same"]))
+    arrays = cached_arrays(options.cache_dir, "bin-pairs", [path], functools.partial(_unpack_bin, path))
+    store = Unpacked(path, arrays["ends"], arrays["hashes"], arrays["content"], arrays["numbers"])
+    return PairList(store, np.array(arrays["pairs"]), np.array(arrays["same"]), file=path)
 
 
 def _unpack_bin(path: Path) -> Iterator[dict[str, np.ndarray]]:
@@ -117,6 +107,7 @@ def _unpack_bin(path: Path) -> Iterator[dict[str, np.ndarray]]:
     yield {
         "content": np.frombuffer(b"".join(distinct), np.uint8),
         "ends": np.cumsum([len(image) for image in distinct]),
+        "hashes": identity.of_contents(distinct),
         "numbers": first_uses,
         "pairs": numbers.reshape(-1, 2),
         "same": same.astype(np.int8),
@@ -130,10 +121,9 @@ def _open_text(path: Path, images: Path | None, folds: Sequence[int], encoding: 
     relative = [str(file.relative_to(common)) for file in files]
     names, first_uses, numbers = np.unique(relative, return_index=True, return_inverse=True)
     same = np.array([UNKNOWN if pair.same is None else pair.same for pair in pairs], np.int8)
-    people = frozenset(map(person, lfw.people_of(pairs)))
     named = np.array([face.person for pair in pairs for face in (pair.first, pair.second)], object)
-    shown = named[first_uses] if people else None
-    return PairList(Files(FileList(common, names.tolist())), numbers.reshape(-1, 2), same, people, shown)
+    shown = named[first_uses] if lfw.people_of(pairs) else None
+    return PairList(Files(FileList(common, names.tolist())), numbers.reshape(-1, 2), same, shown, path)
 
 
 def _image_folders(path: Path, images: Path | None) -> list[Path]:
@@ -162,11 +152,31 @@ def scorable(pair_list: PairList, path: Path, cropper: Cropper, screen: Screen) 
     return pair_list.where(is_kept)
 
 
-def limited(pair_list: PairList, limit: int) -> PairList:
-    """The first `limit` pairs, half of them genuine and half impostors. 0 keeps all."""
-    if not limit:
-        return pair_list
-    of_each_kind = max(1, limit // 2)
-    genuine = np.flatnonzero(pair_list.same == 1)[:of_each_kind]
-    impostors = np.flatnonzero(pair_list.same == 0)[:of_each_kind]
-    return pair_list.where(np.union1d(genuine, impostors))
+def make_pairs(people: People) -> PairList | None:
+    """Up to 3,000 genuine pairs, at most 15 of one identity, each followed by an impostor pair.
+
+    None if the people do not allow both kinds. The keys are fixed, and do not follow the run's seed: runs
+    that are to be compared get the same pairs.
+    """
+    labels, counts = people.labels, people.image_counts()
+    if not allow_pairs(counts):
+        return None
+    rows_by_identity = collections.defaultdict(list)
+    for row in rng.permutation(rng.key(0, "faces"), len(labels)).tolist():
+        rows_by_identity[labels[row]].append(row)
+    candidates: list[tuple[int, int]] = []
+    for rows in rows_by_identity.values():
+        # With neighbours first, the first few pairs already use many different rows.
+        by_gap = (pair for gap in range(1, len(rows)) for pair in zip(rows, rows[gap:], strict=False))
+        candidates += itertools.islice(by_gap, _MOST_OF_ONE_IDENTITY)
+    chosen = rng.permutation(rng.key(0, "genuine"), len(candidates))[:_MOST_GENUINE_PAIRS].numpy()
+    first, second = np.array(candidates)[np.sort(chosen)].T
+
+    # A stranger is drawn uniformly. Sorted by label, the others' rows follow the identity's, and wrap around.
+    draws = rng.uniform(rng.key(0, "impostors"), (len(first),)).double().numpy()
+    steps = (draws * (len(labels) - counts[labels[first]])).astype(np.int64)
+    strangers = np.argsort(labels, kind="stable")[(counts.cumsum()[labels[first]] + steps) % len(labels)]
+
+    in_turn = np.stack([first, second, first, strangers], 1).reshape(-1, 2)
+    same = np.tile(np.array([1, 0], np.int8), len(first))
+    return PairList(people.store, in_turn, same, np.array(people.names, object)[labels])

@@ -12,7 +12,8 @@ from core.data import Screen, history, identity
 from core.data.cache import cached_arrays
 from core.errors import UserError
 from projects.invreg.data.crops import Cropper
-from projects.invreg.data.faces import Records, decode_face, with_face
+from projects.invreg.data.faces import Faces, Records, decode_face, with_face
+from projects.invreg.data.spec import roster_hash
 from third_party import recordio
 
 _log = logging.getLogger(__name__)
@@ -22,10 +23,8 @@ _INSIGHTFACE_LABELS = 2
 """A record of InsightFace's own sets may have a second label, which training never uses."""
 
 
-def read_records(
-    path: Path, options: ConfigDict, cropper: Cropper, screen: Screen
-) -> tuple[Records, np.ndarray]:
-    """The images of a .rec file that pass the screen, and their int64 labels [N].
+def read_records(path: Path, options: ConfigDict, cropper: Cropper, screen: Screen) -> tuple[Faces, str]:
+    """The faces of a .rec file that pass the screen, and the spec's "roster" of their identities.
 
     The offsets, labels and hashes are read once, into the cache. `options` are the config's `data`.
     """
@@ -33,8 +32,9 @@ def read_records(
         history.refuse(f"data.train_folds and data.min_images pick among folders, and not within {path}.")
     screen.layout = f"the records of {path}"
     files = [path, path.with_suffix(".idx")]
-    read_offsets = functools.partial(_read_offsets, path)
-    offsets = cached_arrays(options.cache_dir, "image-offsets", files, read_offsets)["all"]
+    offsets = cached_arrays(
+        options.cache_dir, "image-offsets", files, lambda: [{"all": recordio.image_offsets(path)}]
+    )["all"]
     if len(offsets) and recordio.has_image_after(path, int(offsets.max())):
         history.refuse(
             f"{path} has more images than its index or its header lists. "
@@ -43,8 +43,7 @@ def read_records(
 
     unhashed = Records(path, offsets, np.zeros(0, np.uint64))
     is_readable = screen.records("records", files, len(offsets), functools.partial(decode_face, unhashed))
-    if not is_readable.all():
-        offsets = offsets[is_readable]
+    offsets = offsets if is_readable.all() else offsets[is_readable]  # Whole, it stays a mapped file.
 
     position = max(1, options.record_label)
     read_labels = functools.partial(_read_labels, path, offsets, position)
@@ -59,11 +58,11 @@ def read_records(
     is_kept = with_face(store, cropper, screen)
     if not is_kept.all():
         store = Records(path, offsets[is_kept], store.image_hashes[is_kept])
-    return store, np.array(arrays["labels"][is_kept], np.int64)
-
-
-def _read_offsets(path: Path) -> Iterator[dict[str, np.ndarray]]:
-    yield {"all": recordio.image_offsets(path)}
+    labels = np.array(arrays["labels"][is_kept], np.int64)
+    image_counts = np.bincount(labels)
+    roster = roster_hash(image_counts.tobytes())
+    # Number 7 of another record file, or a folder of that name, is someone else.
+    return Faces(store, labels, cropper, [f"{roster}:{label}" for label in range(len(image_counts))]), roster
 
 
 def _read_labels(path: Path, offsets: np.ndarray, position: int) -> Iterator[dict[str, np.ndarray]]:

@@ -1,6 +1,9 @@
 """What the task needs to know about the data."""
 
+import base64
 import hashlib
+
+import numpy as np
 
 from core.data import Spec
 
@@ -11,7 +14,7 @@ class FaceSpec(Spec, total=False):
     Attributes:
         identities: The number of the head's classes. It is 0 for an imported backbone without a head.
         roster: A hash of who they are, which tells whether a trained head is for the same people.
-        groups: Each identity's known group, as `groups.encode` writes it.
+        groups: Each identity's known group, as `encode` writes it.
         given_partitions: The partitions that are active from the first step, in the same form.
         refuses_photographs: Absent from the runs of earlier releases, which resized any image into a crop.
     """
@@ -26,3 +29,13 @@ class FaceSpec(Spec, total=False):
 def roster_hash(description: bytes) -> str:
     """The spec's "roster", from bytes that describe the identities."""
     return hashlib.sha256(description).hexdigest()[:16]
+
+
+def encode(environments: np.ndarray) -> str:
+    """Each identity's group or environment [C], from 0 to 255, as text for the spec."""
+    return base64.b64encode(environments.astype(np.uint8).tobytes()).decode()
+
+
+def decode(text: str) -> np.ndarray:
+    """The int64 array [C] that `encode` was given."""
+    return np.frombuffer(base64.b64decode(text), np.uint8).astype(np.int64)

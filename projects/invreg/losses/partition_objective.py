@@ -9,15 +9,15 @@ With logits a_ij = cosine / temperature, anchor i has the supervised contrastive
 
     d_i = log Σ_{j ≠ i} w_ij · exp a_ij − mean_{j positive} a_ij,
 
-and environment e has the loss L_e, a mean of d_i in which p_e enters as `PartitionObjective.loss_mode` says.
+and environment e has the loss L_e, a mean of d_i in which p_e enters as `partition.loss_mode` says.
 """
 
-import dataclasses
 import itertools
 import math
 from typing import NamedTuple
 
 import torch
+from ml_collections import ConfigDict
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -67,113 +67,85 @@ class _Examples(NamedTuple):
     anchor_weights: Tensor
 
 
-class _PairSums(NamedTuple):
-    """The sums over j that each d_i is made of, under the loss mode "v2".
-
-    Attributes:
-        positive_logits: [B, 1], Σ a_ij over positives.
-        positive_exps: [B, 1], Σ exp a_ij over positives.
-        negative_exps: [B, E], Σ p_je · exp a_ij over negatives.
-    """
-
-    positive_logits: Tensor
-    positive_exps: Tensor
-    negative_exps: Tensor
-
-
-@dataclasses.dataclass(frozen=True)
-class PartitionObjective:
+def partition_objective(
+    options: ConfigDict, logits: Tensor, features: Tensor, labels: Tensor, weight: Tensor
+) -> Parts:
     """The objective of InvReg's partition learning (Ma et al., 2023).
 
-    Attributes:
-        loss_mode: Under "v2", a negative's w_ij is p_je, scaled to a mean of 1 over i's negatives, and L_e
-            weighs anchor i by p_ie. Under "v1", w is 1, a_ij is multiplied by p_je, and L_e is a plain mean.
-        penalty_mode: "v2" is the variance of L_e over environments. "v1" is the mean of ‖∂L_e/∂v‖² at
-            v = 1, where v_j multiplies column j of the logits.
-        constraint: With p̄ the batch's mean membership and H the entropy: "balance" is −H(p̄), "relaxed" is
-            max(0, 0.6365 − H(p̄)), "confident" is 0.2 · (mean H(p_i) − H(p̄)), and "none" is 0.
-        normalize: Under "v2", divides L_e by the anchors' total membership instead of their number.
-        temperature: That of L_e.
-        penalty_temperature: That of L_e within the penalty "v1".
-        penalty_weight: Multiplies the penalty.
+    Every process computes that of the global batch, which costs less than exchanging its parts.
+
+    Args:
+        options: `config.partition`, of which these keys count.
+            loss_mode: Under "v2", a negative's w_ij is p_je, scaled to a mean of 1 over i's negatives, and
+                L_e weighs anchor i by p_ie. Under "v1", w is 1, a_ij is multiplied by p_je, and L_e is a
+                plain mean.
+            penalty_mode: "v2" is the variance of L_e over environments. "v1" is the mean of ‖∂L_e/∂v‖² at
+                v = 1 and at `penalty_temperature`, where v_j multiplies column j of the logits.
+            constraint: With p̄ the batch's mean membership and H the entropy: "balance" is −H(p̄), "relaxed"
+                is max(0, 0.6365 − H(p̄)), "confident" is 0.2 · (mean H(p_i) − H(p̄)), and "none" is 0.
+            normalize: Under "v2", divides L_e by the anchors' total membership instead of their number.
+        logits: [C, E], the partition. Only these get a gradient.
+        features, labels, weight: This process's projected features [b, D], their identities [b], and 0 for
+            padding and otherwise 1 [b].
     """
+    unit = normalize(losses.full_precision(distributed.all_gather(features.detach())))
+    labels = distributed.all_gather(labels)
+    weight = distributed.all_gather(weight)
+    column = weight[:, None]
+    membership = logits.index_select(0, labels).softmax(1) * column
+    positives = _sums_by_identity(column, labels) - column
 
-    loss_mode: str = "v2"
-    penalty_mode: str = "v2"
-    constraint: str = "balance"
-    normalize: bool = True
-    temperature: float = 0.3
-    penalty_temperature: float = 0.5
-    penalty_weight: float = 0.2
+    anchors = torch.where(positives > 0, column, 0)
+    anchor_weights = anchors * membership if options.loss_mode == "v2" else anchors
+    divisor = anchor_weights.sum(0) if options.normalize else anchors.sum(0)
+    anchor_weights = anchor_weights / divisor.clamp(min=_LEAST_DIVISOR)
+    examples = _Examples(unit, labels, weight, membership, positives, anchor_weights)
 
-    def __call__(self, logits: Tensor, features: Tensor, labels: Tensor, weight: Tensor) -> Parts:
-        """Every process computes the global batch's objective, which costs less than exchanging its parts.
+    ones = torch.ones_like(weight)
+    if options.loss_mode == "v1":
+        environment_losses = _dense_losses(ones, examples, "v1", options.temperature)
+    else:
+        environment_losses = _tiled_losses(examples, options.temperature)
 
-        Args:
-            logits: [C, E], the partition. Only these get a gradient.
-            features: This process's projected features [b, D].
-            labels: [b], their identities.
-            weight: [b], 0 for padding and otherwise 1.
-        """
-        examples = self._gather(logits, features.detach(), labels, weight)
-        ones = torch.ones_like(examples.weight)
-        if self.loss_mode == "v1":
-            environment_losses = self._dense_losses(ones, examples, self.temperature)
-        else:
-            environment_losses = _reweighted_losses(_tiled_pair_sums(examples, self.temperature), examples)
-
-        if self.penalty_mode == "v2":
-            penalty = environment_losses.var()
-        else:
-            jacobian = torch.func.jacrev(self._dense_losses)(ones, examples, self.penalty_temperature)
-            penalty = jacobian.square().sum(1).mean()
-
-        constraint = self._constraint(examples.membership, examples.weight.sum())
-        objective = constraint - environment_losses.mean() - self.penalty_weight * penalty
-        return Parts(objective, environment_losses, penalty, constraint)
-
-    def _gather(self, logits: Tensor, features: Tensor, labels: Tensor, weight: Tensor) -> _Examples:
-        unit = normalize(losses.full_precision(distributed.all_gather(features)))
-        labels = distributed.all_gather(labels)
-        weight = distributed.all_gather(weight)
-        column = weight[:, None]
-        membership = logits.index_select(0, labels).softmax(1) * column
-        positives = _sums_by_identity(column, labels) - column
-
-        anchors = torch.where(positives > 0, column, 0)
-        anchor_weights = anchors * membership if self.loss_mode == "v2" else anchors
-        divisor = anchor_weights.sum(0) if self.normalize else anchors.sum(0)
-        anchor_weights = anchor_weights / divisor.clamp(min=_LEAST_DIVISOR)
-        return _Examples(unit, labels, weight, membership, positives, anchor_weights)
-
-    def _dense_losses(self, multipliers: Tensor, examples: _Examples, temperature: float) -> Tensor:
-        """L_e [E] from the whole matrix of logits [B, B], with its columns times `multipliers` [B]."""
-        cosines, is_other, is_positive = losses.compare(
-            examples.unit, examples.labels, examples.weight, gather=False
+    if options.penalty_mode == "v2":
+        penalty = environment_losses.var()
+    else:
+        jacobian = torch.func.jacrev(_dense_losses)(
+            ones, examples, options.loss_mode, options.penalty_temperature
         )
-        logits = cosines * multipliers / temperature
-        if self.loss_mode == "v1":
-            by_environment = logits * examples.membership.T[:, None]  # [E, B, B]
-            anchor_losses = losses.contrast(by_environment, is_other, is_positive).T
-            return (examples.anchor_weights * anchor_losses).sum(0)
-        exps = logits.exp()
-        is_negative = is_other & ~is_positive
-        sums = _PairSums(
-            positive_logits=(is_positive * logits).sum(1, keepdim=True),
-            positive_exps=(is_positive * exps).sum(1, keepdim=True),
-            negative_exps=(is_negative * exps) @ examples.membership,
-        )
-        return _reweighted_losses(sums, examples)
+        penalty = jacobian.square().sum(1).mean()
 
-    def _constraint(self, membership: Tensor, count: Tensor) -> Tensor:
-        balance = _entropy(membership.sum(0) / count)
-        if self.constraint == "balance":
-            return -balance
-        if self.constraint == "relaxed":
-            return (_ENTROPY_OF_ONE_TO_TWO - balance).clamp(min=0)
-        if self.constraint == "confident":
-            return _CONFIDENT_WEIGHT * (_entropy(membership).sum() / count - balance)
-        return torch.zeros_like(balance)
+    constraint = _constraint(options.constraint, membership, weight.sum())
+    objective = constraint - environment_losses.mean() - options.penalty_weight * penalty
+    return Parts(objective, environment_losses, penalty, constraint)
+
+
+def _dense_losses(multipliers: Tensor, examples: _Examples, loss_mode: str, temperature: float) -> Tensor:
+    """L_e [E] from the whole matrix of logits [B, B], with its columns times `multipliers` [B]."""
+    cosines, is_other, is_positive = losses.compare(
+        examples.unit, examples.labels, examples.weight, gather=False
+    )
+    logits = cosines * multipliers / temperature
+    if loss_mode == "v1":
+        by_environment = logits * examples.membership.T[:, None]  # [E, B, B]
+        anchor_losses = losses.contrast(by_environment, is_other, is_positive).T
+        return (examples.anchor_weights * anchor_losses).sum(0)
+    exps = logits.exp()
+    positive_logits = (is_positive * logits).sum(1, keepdim=True)
+    positive_exps = (is_positive * exps).sum(1, keepdim=True)
+    negative_exps = ((is_other & ~is_positive) * exps) @ examples.membership
+    return _reweighted_losses(examples, positive_logits, positive_exps, negative_exps)
+
+
+def _constraint(kind: str, membership: Tensor, count: Tensor) -> Tensor:
+    balance = _entropy(membership.sum(0) / count)
+    if kind == "balance":
+        return -balance
+    if kind == "relaxed":
+        return (_ENTROPY_OF_ONE_TO_TWO - balance).clamp(min=0)
+    if kind == "confident":
+        return _CONFIDENT_WEIGHT * (_entropy(membership).sum() / count - balance)
+    return torch.zeros_like(balance)
 
 
 def _entropy(p: Tensor) -> Tensor:
@@ -192,8 +164,8 @@ def _sums_by_identity(values: Tensor, labels: Tensor) -> Tensor:
     return torch.zeros_like(values).index_add(0, numbers, values).index_select(0, numbers)
 
 
-def _tiled_pair_sums(examples: _Examples, temperature: float) -> _PairSums:
-    """The sums without the whole matrix [B, B].
+def _tiled_losses(examples: _Examples, temperature: float) -> Tensor:
+    """L_e [E] under the loss mode "v2", without the whole matrix [B, B].
 
     It is symmetric, so only the tiles on and above its diagonal are made. Each fits a CPU's cache.
     """
@@ -225,11 +197,18 @@ def _tiled_pair_sums(examples: _Examples, temperature: float) -> _PairSums:
         if i != j:  # The mirrored tile, below the diagonal.
             positive_exps[j] += of_positives.sum(0)
             negative_exps[j] = negative_exps[j].addmm(membership_tiles[i], of_negatives)
-    return _PairSums(positive_logits, torch.cat(positive_exps)[:, None], torch.cat(negative_exps, 1).T)
+    return _reweighted_losses(
+        examples, positive_logits, torch.cat(positive_exps)[:, None], torch.cat(negative_exps, 1).T
+    )
 
 
-def _reweighted_losses(sums: _PairSums, examples: _Examples) -> Tensor:
-    """L_e [E] under the loss mode "v2"."""
+def _reweighted_losses(
+    examples: _Examples, positive_logits: Tensor, positive_exps: Tensor, negative_exps: Tensor
+) -> Tensor:
+    """L_e [E] under the loss mode "v2", from the sums over j that each d_i is made of.
+
+    Those are Σ a_ij [B, 1] and Σ exp a_ij [B, 1] over positives, and Σ p_je · exp a_ij [B, E] over negatives.
+    """
     membership = examples.membership
     positives = examples.positives
     negatives = (examples.weight.sum() - positives - 1).clamp(min=0)
@@ -238,6 +217,6 @@ def _reweighted_losses(sums: _PairSums, examples: _Examples) -> Tensor:
     negatives_membership = membership.double().sum(0) - (positives + 1) * membership.double()
     negatives_membership = negatives_membership.to(membership.dtype).clamp(min=_LEAST_DIVISOR)
 
-    total = sums.positive_exps + negatives * sums.negative_exps / negatives_membership
-    anchor_losses = total.clamp(min=_LEAST_LOG_ARGUMENT).log() - sums.positive_logits / positives.clamp(min=1)
+    total = positive_exps + negatives * negative_exps / negatives_membership
+    anchor_losses = total.clamp(min=_LEAST_LOG_ARGUMENT).log() - positive_logits / positives.clamp(min=1)
     return (examples.anchor_weights * anchor_losses).sum(0)

@@ -11,13 +11,14 @@ import math
 from typing import NamedTuple
 
 import torch
+from ml_collections import ConfigDict
 from torch import Tensor, nn
 from torch.nn.functional import normalize, softplus
 
 from core import distributed, losses, metrics, tree
 from core.nn import no_autocast
 from projects.invreg.model.cifp import FalsePositives, find_false_positives
-from projects.invreg.model.negatives import Negatives, cosines_and_norms, summarize_negatives
+from projects.invreg.model.negatives import Negatives, NegativeSoftmax, cosines_and_norms
 
 MARGINS = ("arcface", "cosface")
 INITIAL_STD = 0.01
@@ -39,13 +40,13 @@ class Scores(NamedTuple):
     accuracy: Tensor
 
 
-def closed_form_scores(negatives: Negatives, target_logit: Tensor, is_correct: Tensor) -> Scores:
-    """The scores from a summary of the negative classes, and the target's logit [B]."""
+def closed_form_scores(negatives: Negatives, target_logit: Tensor, plain_logit: Tensor) -> Scores:
+    """The scores from the negatives' summary, and the target's logit [B] with and without the margin."""
     loss = softplus(negatives.log_sum - target_logit, threshold=_SOFTPLUS_LINEAR_ABOVE)
     # The slope is Σ_j softmax(z)_j · (z_j − z_target), in which the target's own term is 0.
     negatives_probability = (negatives.log_sum - target_logit).sigmoid()
     slope = negatives_probability * (negatives.mean - target_logit)
-    return Scores(loss, slope, torch.where(is_correct, 100.0, 0.0))
+    return Scores(loss, slope, torch.where(plain_logit > negatives.largest, 100.0, 0.0))
 
 
 def _paired_cosines(first: Tensor, second: Tensor) -> Tensor:
@@ -57,39 +58,21 @@ class MarginHead(nn.Module):
     """A cosine classifier whose logits are s · c_ij, except s · [φ(t_i) − (1 + t_i) · r_i] for the target.
 
     φ applies the margin. With CIFP, r_i is the mean c_ij² of the example's false positives (see `cifp`).
-    Without it, r_i is 0.
-
-    Args:
-        embedding_size: D.
-        identities: C.
-        margin_type: "arcface" or "cosface".
-        scale: s.
-        margin: m, in radians for ArcFace.
-        cifp: Whether false positives widen the margin.
-        sharded: Whether the processes divide the kernel's columns among them. See `large_head`.
+    Without it, r_i is 0. The `options` are `config.head`: s is its scale, and m its margin, in radians for
+    ArcFace. With `sharded`, the processes divide the kernel's columns among them: see `partial_fc`.
     """
 
-    def __init__(
-        self,
-        embedding_size: int,
-        identities: int,
-        *,
-        margin_type: str,
-        scale: float,
-        margin: float,
-        cifp: bool,
-        sharded: bool = False,
-    ) -> None:
+    def __init__(self, embedding_size: int, identities: int, options: ConfigDict) -> None:
         super().__init__()
-        self.kernel = nn.Parameter(torch.empty(embedding_size, identities))
-        if not (sharded and distributed.world_size() > 1):  # Otherwise each process draws its own columns.
-            nn.init.normal_(self.kernel, std=INITIAL_STD)
         self.identities = identities
-        self.margin_type = margin_type
-        self.scale = scale
-        self.margin = margin
-        self.cifp = cifp
-        self.sharded = sharded
+        self.margin_type = options.margin_type
+        self.scale = options.scale
+        self.margin = options.margin
+        self.cifp = options.cifp
+        self.sharded = options.sharded
+        self.kernel = nn.Parameter(torch.empty(embedding_size, identities))
+        if not (self.sharded and distributed.world_size() > 1):  # Otherwise each draws its own columns.
+            nn.init.normal_(self.kernel, std=INITIAL_STD)
 
     def forward(self, embeddings: Tensor, labels: Tensor, weight: Tensor) -> Scores:
         """Scores a batch, in full precision.
@@ -115,18 +98,13 @@ class MarginHead(nn.Module):
         unit = normalize(embeddings)
         cosines, norms = cosines_and_norms(unit, self.kernel)
         columns, false_positives = self._columns_in_target_logit(cosines, labels, weight)
-        negatives, picked = summarize_negatives(
-            unit,
-            self.kernel,
-            cosines=cosines,
-            norms=norms,
-            columns=columns,
-            is_left_out=torch.ones_like(labels, dtype=torch.bool),
-            scale=self.scale,
+        is_left_out = torch.ones_like(labels, dtype=torch.bool)
+        *summary, picked = NegativeSoftmax.apply(
+            unit, self.kernel, cosines, norms, columns, is_left_out, self.scale
         )
         target_logit = self._target_logit(unit, picked, false_positives)
         target_cosine = cosines.gather(1, labels[:, None])[:, 0]
-        return closed_form_scores(negatives, target_logit, self.scale * target_cosine > negatives.largest)
+        return closed_form_scores(Negatives(*summary), target_logit, self.scale * target_cosine)
 
     def logits(self, embeddings: Tensor, labels: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         """The logits [B, C] and the cosines [B, C], for the arguments of `forward`."""
@@ -152,16 +130,6 @@ class MarginHead(nn.Module):
         sine = (1 - t * t).clamp(min=_LEAST_SQUARED_SINE).sqrt()
         is_below_pi = t > -math.cos(m)
         return torch.where(is_below_pi, t * math.cos(m) - sine * math.sin(m), t - m * math.sin(m))
-
-    def mean_squared_false_positive(
-        self, unit: Tensor, margined: Tensor, rivals: Tensor, found: FalsePositives
-    ) -> Tensor:
-        """CIFP's r [B]: the mean squared cosine of each example's false positives, or 0 if it has none.
-
-        The arguments are those of `false_positive_sums`.
-        """
-        total, count = self.false_positive_sums(unit, margined, rivals, found)
-        return total / count.clamp(min=1)
 
     def false_positive_sums(
         self, unit: Tensor, margined: Tensor, rivals: Tensor, found: FalsePositives
@@ -199,5 +167,5 @@ class MarginHead(nn.Module):
             return self.scale * margined
         # CIFP's factor 1 + t passes its gradient to the embedding, but not to the kernel.
         factor = 1 + _paired_cosines(unit, targets.detach())
-        rate = self.mean_squared_false_positive(unit, margined, rivals, false_positives)
-        return self.scale * (margined - factor * rate)
+        total, count = self.false_positive_sums(unit, margined, rivals, false_positives)
+        return self.scale * (margined - factor * (total / count.clamp(min=1)))

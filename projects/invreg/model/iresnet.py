@@ -1,29 +1,21 @@
 """IResNet, the backbone of ArcFace (Deng et al., 2019), under InsightFace's tensor names."""
 
 import math
-from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from core.losses import full_precision
 from core.nn import Block, channels_last, no_autocast
 
-
-class Size(NamedTuple):
-    """The first stage's `width`, which each later stage doubles, and the four stages' numbers of blocks."""
-
-    width: int
-    depths: tuple[int, ...]
-
-
 IRESNETS = {
-    "small": Size(16, (1, 1, 1, 1)),
-    "r18": Size(64, (2, 2, 2, 2)),
-    "r34": Size(64, (3, 4, 6, 3)),
-    "r50": Size(64, (3, 4, 14, 3)),
-    "r100": Size(64, (3, 13, 30, 3)),
-    "r200": Size(64, (6, 26, 60, 6)),
+    "small": (16, (1, 1, 1, 1)),
+    "r18": (64, (2, 2, 2, 2)),
+    "r34": (64, (3, 4, 6, 3)),
+    "r50": (64, (3, 4, 14, 3)),
+    "r100": (64, (3, 13, 30, 3)),
+    "r200": (64, (6, 26, 60, 6)),
 }
+"""The first stage's width, which each later stage doubles, and the four stages' numbers of blocks."""
 _TOTAL_STRIDE = 16
 
 
@@ -72,14 +64,7 @@ class IResNet(nn.Module):
         shrink: Averages blocks of this many pixels a side first: a cheap model for full-size crops.
     """
 
-    def __init__(
-        self,
-        name: str,
-        image_size: int = 112,
-        embedding_size: int = 512,
-        dropout: float = 0.0,
-        shrink: int = 1,
-    ) -> None:
+    def __init__(self, name: str, image_size: int, embedding_size: int, dropout: float, shrink: int) -> None:
         super().__init__()
         width, depths = IRESNETS[name]
         self.shrink = nn.AvgPool2d(shrink) if shrink > 1 else nn.Identity()

@@ -48,16 +48,13 @@ def _column_norms(matrix: Tensor) -> Tensor:
     return torch.stack(sums).sum(0).sqrt()
 
 
-def summarize_negatives(
-    unit: Tensor,
-    kernel: Tensor,
-    *,
-    cosines: Tensor,
-    norms: Tensor,
-    columns: Tensor,
-    is_left_out: Tensor,
-    scale: float,
-) -> tuple[Negatives, Tensor]:
+def _fill_targets(matrix: Tensor, targets: Tensor, where: Tensor, value: float) -> None:
+    """Sets matrix[i, targets[i]] to `value` in the rows for which `where` holds. Both are [B]."""
+    entries = matrix.gather(1, targets[:, None])
+    matrix.scatter_(1, targets[:, None], entries.masked_fill_(where[:, None], value))
+
+
+class NegativeSoftmax(torch.autograd.Function):
     """Reduces the logits of the negative classes, differentiably in `unit` and `kernel`.
 
     Args:
@@ -70,34 +67,22 @@ def summarize_negatives(
         scale: Multiplies cosines into logits.
 
     Returns:
-        The summary, and `kernel[:, columns]`. Taking the columns here lets their gradient be added to the
-        dense one in place, where indexing would allocate a second [D, C].
+        The fields of `Negatives`, and `kernel[:, columns]`. Taking the columns here lets their gradient be
+        added to the dense one in place, where indexing would allocate a second [D, C].
     """
-    log_sum, mean, largest, picked = _NegativeSoftmax.apply(
-        unit, kernel, norms, cosines, columns, is_left_out[:, None], scale
-    )
-    return Negatives(log_sum, mean, largest), picked
 
-
-def _fill_targets(matrix: Tensor, targets: Tensor, where: Tensor, value: float) -> None:
-    """Sets matrix[i, targets[i]] to `value` in the rows for which `where` holds. Both are [B, 1]."""
-    entries = matrix.gather(1, targets)
-    matrix.scatter_(1, targets, entries.masked_fill_(where, value))
-
-
-class _NegativeSoftmax(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
         unit: Tensor,
         kernel: Tensor,
-        norms: Tensor,
         cosines: Tensor,
+        norms: Tensor,
         columns: Tensor,
         is_left_out: Tensor,
         scale: float,
     ) -> tuple[Tensor, ...]:
-        targets = columns[: len(unit), None]
+        targets = columns[: len(unit)]
         logits = cosines * scale
         _fill_targets(logits, targets, is_left_out, -math.inf)
         largest = logits.amax(1).clamp_(min=-2 * scale)  # A shard may have no negative class.

@@ -19,9 +19,9 @@ from core import distributed, rng
 from core.data import Batch
 from core.errors import InvalidArgument
 from core.nn import no_autocast
-from projects.invreg.model.cifp import FalsePositives, top_false_positives
+from projects.invreg.model.cifp import top_false_positives
 from projects.invreg.model.head import INITIAL_STD, MarginHead, Scores, closed_form_scores
-from projects.invreg.model.negatives import Negatives, cosines_and_norms, summarize_negatives
+from projects.invreg.model.negatives import Negatives, NegativeSoftmax, cosines_and_norms
 
 KERNEL = "head.kernel"
 _DRAWN_AT_ONCE = 2**22
@@ -52,15 +52,15 @@ def initial_part(shape: torch.Size, part: range) -> Tensor:
 
 
 def sample_identities(
-    key: Tensor, batches: Sequence[Batch], *, identities: int, sample_rate: float, batch_size: int
+    identities: int, sample_rate: float, batch_size: int, key: Tensor, batches: Sequence[Batch]
 ) -> Tensor:
     """Chooses an update's identities: those of its examples, and a uniform sample of the others.
 
     Args:
-        batches: The update's micro-batches on this process.
         identities: C.
         sample_rate: S / C. S is raised to the number of examples in an update, if that is more.
         batch_size: G.
+        batches: The update's micro-batches on this process.
 
     Returns:
         [S], in rising order and the same on every process.
@@ -125,7 +125,6 @@ def _sharded_scores(head: MarginHead, unit: Tensor, labels: Tensor, weight: Tens
 
     cosines, norms = cosines_and_norms(unit, kernel)
     target_cosine = distributed.all_reduce(cosines.gather(1, columns[:, None])[:, 0] * has_target)
-    false_positives = None
     if head.cifp:
         # CIFP's eligible pairs: negative classes that do not exceed the target, and none for padding.
         is_ineligible = cosines > torch.where(weight > 0, target_cosine, -math.inf)[:, None]
@@ -137,37 +136,20 @@ def _sharded_scores(head: MarginHead, unit: Tensor, labels: Tensor, weight: Tens
         )
         columns = torch.cat([columns, false_positives.columns])
 
-    own_negatives, picked = summarize_negatives(
-        unit, kernel, cosines=cosines, norms=norms, columns=columns, is_left_out=is_left_out, scale=head.scale
-    )
-    margined = _margined_target(head, unit, picked, has_target, false_positives)
-    negatives = _over_all_processes(own_negatives)
-    is_correct = head.scale * target_cosine > negatives.largest
-    return closed_form_scores(negatives, head.scale * margined, is_correct)
+    *summary, picked = NegativeSoftmax.apply(unit, kernel, cosines, norms, columns, is_left_out, head.scale)
 
-
-def _margined_target(
-    head: MarginHead, unit: Tensor, picked: Tensor, has_target: Tensor, false_positives: FalsePositives | None
-) -> Tensor:
-    """φ(t) − (1 + t) · r [G], with t from the one process that has it, and r from all of them.
-
-    Args:
-        picked: [D, G + M], this process's columns of the targets and then of its false positives.
-        has_target: [G], whether the example's column in `picked` is really its target.
-    """
+    # The target's φ(t) − (1 + t) · r, with t from the one process that has it, and r from all of them.
     targets, rivals = normalize(picked.T).tensor_split([len(unit)])
     own_cosines = torch.stack([(unit * targets).sum(1), (unit * targets.detach()).sum(1)])
     cosine, with_fixed_kernel = distributed.all_reduce(own_cosines * has_target).clamp(-1, 1)
     margined = head.with_margin(cosine)
-    if false_positives is None:
-        return margined
-    total, count = head.false_positive_sums(unit, margined, rivals, false_positives)
-    total, count = distributed.all_reduce(torch.stack([total, count.to(total.dtype)]))
-    return margined - (1 + with_fixed_kernel) * total / count.clamp(min=1)
+    if head.cifp:
+        total, count = head.false_positive_sums(unit, margined, rivals, false_positives)
+        total, count = distributed.all_reduce(torch.stack([total, count.to(total.dtype)]))
+        margined = margined - (1 + with_fixed_kernel) * total / count.clamp(min=1)
 
-
-def _over_all_processes(own: Negatives) -> Negatives:
-    """Combines the processes' summaries of their own columns into that of all columns."""
-    log_sums, means, largest = distributed.all_gather(torch.stack(own)[None]).unbind(1)
+    # The processes' summaries of their own columns combine into that of all columns.
+    log_sums, means, largest = distributed.all_gather(torch.stack(summary)[None]).unbind(1)
     mean = (log_sums.softmax(0) * means).sum(0)
-    return Negatives(log_sums.logsumexp(0), mean, largest.amax(0))
+    negatives = Negatives(log_sums.logsumexp(0), mean, largest.amax(0))
+    return closed_form_scores(negatives, head.scale * margined, head.scale * target_cosine)

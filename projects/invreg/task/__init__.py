@@ -1,67 +1,73 @@
-"""Face recognition with the invariance penalty, as a `Task`."""
+"""Face recognition with the invariance penalty, as a `Task`. `partitions` has the phase between epochs."""
 
 import functools
-from typing import cast
 
 import torch
 from ml_collections import ConfigDict
-from torch import Tensor, nn
+from torch import Tensor
 
-from core import metrics, optim, rng
+from core import optim, rng
 from core.config import Optimization
 from core.data import Batch, augment
 from core.metrics import Terms
-from core.storage import Weights
+from core.reporting import Tile, thumbnail
 from core.task import Best, Context, Recipe, Sampled, Sharded, Task
-from core.tree import Params
-from projects.invreg import configs, figures, predict, recipe
-from projects.invreg.data import default_spec, groups
+from projects.invreg import configs, evaluate, predict, weights
+from projects.invreg.data import default_spec, migrations
 from projects.invreg.data.spec import FaceSpec
-from projects.invreg.losses import invariance
-from projects.invreg.model import partial_fc
-from projects.invreg.model.head import MarginHead, Scores
-from projects.invreg.model.iresnet import IResNet
+from projects.invreg.losses.invariance import Penalty, objective
+from projects.invreg.model import FaceModel, normalize, partial_fc
+from projects.invreg.task import partitions
 
 
-class FaceModel(nn.Module):
-    """The `backbone` that embeds a face, and the margin `head` over the training identities, if any."""
-
-    def __init__(self, backbone: IResNet, head: MarginHead | None) -> None:
-        super().__init__()
-        self.backbone = backbone
-        if head is not None:
-            self.head = head
-
-
-def build_model(config: ConfigDict, identities: int) -> FaceModel:
-    """The config's model for so many identities. With 0, as for a lone backbone's weights, it has no head."""
-    backbone = IResNet(image_size=config.data.image_size, **config.model)
-    if not identities:
-        return FaceModel(backbone, None)
-    head = MarginHead(
-        config.model.embedding_size,
-        identities,
-        margin_type=config.head.margin_type,
-        scale=config.head.scale,
-        margin=config.head.margin,
-        cifp=config.head.cifp,
-        sharded=config.head.sharded,
+def build(config: ConfigDict, spec: FaceSpec | None = None) -> Task:
+    """The task for a config, and for the data that `spec` describes. It reads no data."""
+    configs.check(config)
+    spec = default_spec(config) | (spec or {})
+    identities, size = spec["identities"], config.data.image_size
+    has_partitions = config.partition.at_epochs or config.partition.initial or config.partition.use_groups
+    penalty = Penalty(**config.penalty) if config.penalty.weight and has_partitions else None
+    is_sharded = identities > 0 and config.head.sharded
+    is_sampled = identities > 0 and config.head.sample_rate < 1
+    sample = functools.partial(
+        partial_fc.sample_identities, identities, config.head.sample_rate, config.train.batch_size
     )
-    return FaceModel(backbone, head)
 
+    def loss(model: FaceModel, batch: Batch, context: Context) -> Terms:
+        embeddings = model.backbone(batch["image"])
+        sampled = context.sampled.get(partial_fc.KERNEL)
+        scores = partial_fc.scores(model.head, embeddings, batch["label"], batch["weight"], sampled)
+        return objective(penalty, scores, batch, context)
 
-def objective(penalty: invariance.Penalty | None, scores: Scores, batch: Batch, context: Context) -> Terms:
-    """The loss, mean cross-entropy + λ · penalty, with its parts for the log. None is the baseline."""
-    weight = batch["weight"]
-    values = {"loss": scores.loss, "top1": scores.accuracy}
-    if penalty is not None:
-        value = penalty(scores, batch["label"], weight, context.extras)
-        strength = penalty.weight_in(context.clock.epoch.floor()).to(value.dtype)
-        values["loss"] = scores.loss + strength * value
-        values["cross_entropy"] = scores.loss
-        values["penalty"] = value
-        values["penalty_weight"] = strength
-    return {name: metrics.weighted(value, weight) for name, value in values.items()}
+    def example(key: Tensor, count: int) -> Batch:
+        pixels = rng.randint(rng.fold(key, "image"), 256, (count, 3, size, size))
+        labels = rng.randint(rng.fold(key, "label"), max(1, identities), (count,))
+        return {"image": pixels.to(torch.uint8), "label": labels}
+
+    return Task(
+        model=functools.partial(FaceModel, config, identities),
+        loss=loss,
+        optimizer=Optimization.from_config(config).optimizer(),
+        recipe=Recipe.from_config(
+            config, spec["examples"], drop_last=True, clipped=optim.matching("backbone.*")
+        ),
+        example=example,
+        augment=functools.partial(augment_faces, **config.augment),
+        extras=(lambda key: partitions.initial_partitions(config, spec)) if penalty else None,
+        after_epoch=functools.partial(partitions.after_epoch, config) if penalty else None,
+        figures=partitions.partition_sizes if penalty else None,
+        evaluate=functools.partial(evaluate.evaluate, config.eval.far, config.eval.fpir),
+        example_loss=lambda model, batch: model.head.margin_loss(model.embed(batch), batch["label"]),
+        show=_show,
+        show_augmented=lambda x: _show(x | {"image": augment.to_pixels(x["image"], [0.5], [0.5])}),
+        best=(Best("accuracy"),),
+        predict=functools.partial(predict.predict, config, migrations.resizes_photographs(spec)),
+        export=predict.export(size),
+        adapt=functools.partial(weights.without_foreign_head, spec.get("roster")),
+        fresh=("head.*",),
+        sharded=(Sharded(partial_fc.KERNEL, 1, partial_fc.initial_part),) if is_sharded else (),
+        sampled=(Sampled(partial_fc.KERNEL, 1, sample),) if is_sampled else (),
+    )
 
 
 def augment_faces(
@@ -73,82 +79,12 @@ def augment_faces(
         images = augment.warp(images, context.keys, warp)
     if color_jitter:
         images = augment.color_jitter(images, context.keys, color_jitter)
-    images = predict.normalize(images)
+    images = normalize(images)
     if erase:
         images = augment.erase(images, context.keys, erase)
     return batch | {"image": images}
 
 
-def _loss(penalty: invariance.Penalty | None, model: FaceModel, batch: Batch, context: Context) -> Terms:
-    embeddings = model.backbone(batch["image"])
-    sample = context.sampled.get(partial_fc.KERNEL)
-    scores = partial_fc.scores(model.head, embeddings, batch["label"], batch["weight"], sample)
-    return objective(penalty, scores, batch, context)
-
-
-def _example_loss(model: FaceModel, batch: Batch) -> Tensor:
-    return model.head.margin_loss(predict.embed(model, batch), batch["label"])
-
-
-def _random_batch(identities: int, image_size: int, key: Tensor, count: int) -> Batch:
-    pixels = rng.randint(rng.fold(key, "image"), 256, (count, 3, image_size, image_size))
-    labels = rng.randint(rng.fold(key, "label"), max(1, identities), (count,))
-    return {"image": pixels.to(torch.uint8), "label": labels}
-
-
-def _without_foreign_head(roster: str | None, weights: Weights) -> Params:
-    """The tensors to start from. A head for other people is of no use, even if there are as many."""
-    if cast(FaceSpec, weights.spec).get("roster") in (None, roster):
-        return dict(weights.tensors)
-    return {name: tensor for name, tensor in weights.tensors.items() if not name.startswith("head.")}
-
-
-def build(config: ConfigDict, spec: FaceSpec | None = None) -> Task:
-    """The task for a config, and for the data that `spec` describes. It reads no data."""
-    configs.check(config)
-    spec = default_spec(config) | (spec or {})
-    identities = spec["identities"]
-    image_size = config.data.image_size
-    penalty = recipe.penalty(config)
-    stages = recipe.stages(config)
-    given = [groups.decode(text) for text in spec.get("given_partitions", ())]
-
-    def extras(key: Tensor) -> Params:
-        return invariance.initial_partitions(identities, given, stages)
-
-    hook = invariance.make_hook(
-        stages, recipe.partition_options(config), config.train.epochs, predict.embed
-    )
-    sample_identities = functools.partial(
-        partial_fc.sample_identities,
-        identities=identities,
-        sample_rate=config.head.sample_rate,
-        batch_size=config.train.batch_size,
-    )
-    is_sharded = identities > 0 and config.head.sharded
-    is_sampled = identities > 0 and config.head.sample_rate < 1
-    is_legacy = "roster" in spec and "refuses_photographs" not in spec
-    backbone = optim.matching("backbone.*")
-
-    return Task(
-        model=functools.partial(build_model, config, identities),
-        loss=functools.partial(_loss, penalty),
-        optimizer=Optimization.from_config(config).optimizer(),
-        recipe=Recipe.from_config(config, spec["examples"], drop_last=True, clipped=backbone),
-        example=functools.partial(_random_batch, identities, image_size),
-        augment=functools.partial(augment_faces, **config.augment),
-        extras=extras if penalty else None,
-        after_epoch=hook if penalty else None,
-        figures=invariance.partition_sizes if penalty else None,
-        evaluate=functools.partial(predict.evaluate, config.eval.far, config.eval.fpir),
-        example_loss=_example_loss,
-        show=figures.show,
-        show_augmented=figures.show_augmented,
-        best=(Best("accuracy"),),
-        predict=functools.partial(predict.predict, config, is_legacy),
-        export=predict.export(image_size),
-        adapt=functools.partial(_without_foreign_head, spec.get("roster")),
-        fresh=("head.*",),
-        sharded=(Sharded(partial_fc.KERNEL, 1, partial_fc.initial_part),) if is_sharded else (),
-        sampled=(Sampled(partial_fc.KERNEL, 1, sample_identities),) if is_sampled else (),
-    )
+def _show(batch: Batch) -> list[Tile]:
+    faces = zip(batch["image"], batch["label"], strict=True)
+    return [Tile(thumbnail(image), f"identity {label}") for image, label in faces]

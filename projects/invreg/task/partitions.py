@@ -1,65 +1,179 @@
-"""Partition learning: splits the identities into environments, given the embedding of every image.
+"""Partition learning: between epochs, splits the identities into environments by their images' embeddings.
 
 It has two stages, each a small task for the core's `fit`:
 
 1. A `Projection` of the embeddings is trained with the supervised contrastive loss.
-2. With that frozen, the partition's logits are trained on `PartitionObjective`.
+2. With that frozen, the partition's logits are trained on `partition_objective`.
 
 N is the number of images, D the embedding size, C the number of identities and E that of the environments.
+`losses.invariance` describes how the training state holds the partitions.
 """
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
+from ml_collections import ConfigDict
 from torch import Tensor, nn
 
 from core import losses, metrics, optim, rng
 from core.data import ArraySource, Batch, Data, Draw
 from core.data.cache import take_rows
+from core.data.sampling import labels_of
 from core.inference import Runner
 from core.metrics import Terms
-from core.state import State
-from core.task import Context, Recipe, Task
+from core.reporting import Html, table, titled
+from core.state import State, replace
+from core.task import Context, EpochEnd, Recipe, Task
 from core.train import Observer, fit, init_state
-from projects.invreg.losses.partition_objective import PartitionObjective
+from core.tree import Params
+from projects.invreg.data.spec import FaceSpec, decode
+from projects.invreg.losses.partition_objective import partition_objective
+from projects.invreg.model import FaceModel
 
 _log = logging.getLogger(__name__)
 _FULL_BATCH = 2048
 _LEAST_BATCH = 16
 _ENOUGH_UPDATES = 10  # In an epoch. With fewer, a partition stays near chance.
 _XAVIER_GAIN = 2
+_UNUSED_ENVIRONMENT = -1e9  # Pads the logits of a partition that has fewer environments than another.
 
 
-@dataclasses.dataclass(frozen=True)
-class StageSchedule:
-    """How one stage trains with Adam. Its learning rate is multiplied by `lr_factor` at each milestone."""
-
-    epochs: int
-    lr: float
-    milestones: Sequence[int]
-    lr_factor: float
+def _environments_each(options: ConfigDict) -> Sequence[int]:
+    return options.environments_each or [options.environments] * len(options.at_epochs)
 
 
-@dataclasses.dataclass(frozen=True)
-class PartitionOptions:
-    """How a partition is learned.
+def initial_partitions(config: ConfigDict, spec: FaceSpec) -> Params:
+    """The state's extras at the first step: the spec's given partitions, and room for those to be learned."""
+    given = [torch.from_numpy(decode(text)) for text in spec.get("given_partitions", ())]
+    # A task that is built without its data does not have the given partitions, and may then have none.
+    sizes = [*(int(x.max()) + 1 for x in given), *_environments_each(config.partition)] or [2]
+    partitions = torch.zeros(len(sizes), spec["identities"], max(sizes))
+    for slot, environments in enumerate(given):
+        partitions[slot].scatter_(1, environments[:, None], 1.0)
+    return {"partitions": partitions, "active": torch.arange(len(sizes)) < len(given)}
 
-    Attributes:
-        projection, partition: The schedules of the two stages.
-        projection_size: The size of a projected feature.
-        objective: That of the second stage. The first uses its temperature.
-        batch_size: Images over all processes, in both stages. 0 derives it from the size of the data.
+
+def after_epoch(config: ConfigDict, state: State, end: EpochEnd) -> State:
+    """Learns the next partition once its epoch has come. Nothing is learned after the run's last epoch."""
+    at_epochs = config.partition.at_epochs
+    active = state["extras"]["active"].clone()
+    slot = int(active.sum())
+    number = slot - (len(active) - len(at_epochs))  # The given partitions come first.
+    epochs_done = float(end.clock.epoch) if end.clock else end.epoch + 1
+    if not (0 <= number < len(at_epochs) and at_epochs[number] <= epochs_done < config.train.epochs):
+        return state
+
+    source = end.data.splits["train"]
+    _log.info("Learning partition %d of %d from %s images.", number + 1, len(at_epochs), f"{len(source):,}")
+    partitions = state["extras"]["partitions"].clone()
+    logits = learn_partition(
+        config,
+        end.runner.store(FaceModel.embed, source, end.scratch / "embeddings"),
+        labels_of(source),
+        (partitions.shape[1], _environments_each(config.partition)[number]),
+        key=rng.key(state["seed"], "partition", number),
+        scratch=end.scratch,
+        device=partitions.device,
+    )
+    sizes, agreed = _describe(logits, end.data)
+    _log.info("Its environments have %s identities.", " and ".join(f"{size:,}" for size in sizes))
+    if agreed:
+        _log.info(
+            "It agrees with the known groups on %.1f%% of them; the adjusted Rand index is %.2f.", *agreed
+        )
+
+    partitions[slot] = _UNUSED_ENVIRONMENT
+    partitions[slot, :, : logits.shape[1]] = logits
+    active[slot] = True
+    return replace(state, extras={"partitions": partitions, "active": active})
+
+
+def learn_partition(
+    config: ConfigDict,
+    embeddings: np.ndarray,
+    labels: np.ndarray,
+    shape: tuple[int, int],
+    *,
+    key: Tensor,
+    scratch: Path,
+    device: torch.device,
+) -> Tensor:
+    """Runs both stages from fresh weights, and gives the partition's logits. All processes call it together.
+
+    Args:
+        embeddings, labels: Every training image's embedding [N, D] and identity [N].
+        shape: That of the logits, (C, E).
+        key: Seeds both stages.
+        scratch: A folder that all processes share, for the projected features.
     """
+    batch_size = config.partition.batch_size
+    if len(labels) < _ENOUGH_UPDATES * batch_size:
+        _log.warning(
+            f"With partition.batch_size={batch_size}, an epoch over {len(labels)} images has too few updates "
+            "to find a partition. 0 derives a size that has enough."
+        )
+    batch_size = batch_size or min(_FULL_BATCH, max(_LEAST_BATCH, len(labels) // _ENOUGH_UPDATES))
 
-    projection: StageSchedule
-    partition: StageSchedule
-    projection_size: int
-    objective: PartitionObjective
-    batch_size: int = 0
+    def train(name: str, task: Task, source: Partners) -> State:
+        state = init_state(task, int(rng.fold(key, name)) % 2**63, device=device)
+        return fit(task, state, Data({"train": source}), observer=_LossLog(name, task.recipe.epochs))
+
+    source = Partners(embeddings, labels)
+    projection = projection_task(config, len(source), batch_size)
+    # The projection is frozen from here on, so it runs once instead of once an epoch.
+    runner = Runner(projection.blueprint, train("Projection", projection, source), _FULL_BATCH)
+    projected = runner.store(lambda model, x: model(x["x"]), ArraySource(x=embeddings), scratch / "projected")
+
+    partition = partition_task(config, shape, len(source), batch_size)
+    return train("Partition", partition, Partners(projected, labels))["params"]["logits"]
+
+
+def projection_task(config: ConfigDict, pairs: int, batch_size: int) -> Task:
+    """The first stage, on so many `pairs` of `Partners`, in batches of `batch_size` images."""
+
+    def loss(model: Projection, batch: Batch, context: Context) -> Terms:
+        features, labels, weight = _unpaired(batch)
+        temperature = config.partition.temperature
+        return {"loss": losses.supervised_contrastive(model(features), labels, weight, temperature)}
+
+    model = functools.partial(Projection, config.model.embedding_size, config.projection.size)
+    return _stage_task(config.projection, model, loss, config.model.embedding_size, pairs, batch_size)
+
+
+def partition_task(config: ConfigDict, shape: tuple[int, int], pairs: int, batch_size: int) -> Task:
+    """The second stage, on projected `Partners`. Its only parameter is "logits", of the `shape` (C, E)."""
+
+    def model() -> nn.Module:
+        return nn.ParameterDict({"logits": nn.init.normal_(torch.empty(shape))})
+
+    def loss(model: nn.ParameterDict, batch: Batch, context: Context) -> Terms:
+        features, labels, weight = _unpaired(batch)
+        parts = partition_objective(config.partition, model["logits"], features, labels, weight)
+        return {"loss": metrics.weighted(parts.objective, weight)}
+
+    return _stage_task(config.partition, model, loss, config.projection.size, pairs, batch_size)
+
+
+def _stage_task(
+    options: ConfigDict, model: Callable, loss: Callable, width: int, pairs: int, batch_size: int
+) -> Task:
+    """Trains with Adam on features of this `width`. `options` are the stage's section of the config."""
+
+    def example(key: Tensor, size: int) -> Batch:
+        return {
+            "features": rng.normal(key, (size, 2, width)),
+            "label": rng.randint(key, max(2, pairs // 4), (size,)),
+            "paired": torch.ones(size, dtype=torch.bool),
+        }
+
+    decay = optim.schedules.step_decay(options.milestones, options.lr_factor, "whole_epoch")
+    recipe = Recipe(pairs, options.epochs, batch_size=min(pairs, batch_size // 2), drop_last=True)
+    return Task(model, loss, optim.adam(options.lr, decay), recipe, example)
 
 
 class Partners:
@@ -120,7 +234,7 @@ def _unpaired(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
 class Projection(nn.Module):
     """Embeddings [B, D] → L2 normalisation → a two-layer perceptron → [B, size]."""
 
-    def __init__(self, embedding_size: int, size: int = 128) -> None:
+    def __init__(self, embedding_size: int, size: int) -> None:
         super().__init__()
         first = nn.Linear(embedding_size, embedding_size)
         second = nn.Linear(embedding_size, size)
@@ -131,65 +245,6 @@ class Projection(nn.Module):
 
     def forward(self, embeddings: Tensor) -> Tensor:
         return self.head(nn.functional.normalize(embeddings))
-
-
-class _Partition(nn.Module):
-    def __init__(self, identities: int, environments: int) -> None:
-        super().__init__()
-        self.logits = nn.Parameter(nn.init.normal_(torch.empty(identities, environments)))
-
-
-def projection_task(options: PartitionOptions, embedding_size: int, pairs: int, batch_size: int) -> Task:
-    """The first stage, on so many `pairs` of `Partners`, in batches of `batch_size` images."""
-
-    def model() -> Projection:
-        return Projection(embedding_size, options.projection_size)
-
-    def loss(model: Projection, batch: Batch, context: Context) -> Terms:
-        features, labels, weight = _unpaired(batch)
-        temperature = options.objective.temperature
-        return {"loss": losses.supervised_contrastive(model(features), labels, weight, temperature)}
-
-    return _stage_task(model, loss, options.projection, embedding_size, pairs, batch_size)
-
-
-def partition_task(
-    options: PartitionOptions, identities: int, pairs: int, batch_size: int, environments: int = 2
-) -> Task:
-    """The second stage, whose only parameter is "logits" [identities, environments].
-
-    It trains on so many `pairs` of projected `Partners`, in batches of `batch_size` images.
-    """
-
-    def model() -> _Partition:
-        return _Partition(identities, environments)
-
-    def loss(model: _Partition, batch: Batch, context: Context) -> Terms:
-        features, labels, weight = _unpaired(batch)
-        parts = options.objective(model.logits, features, labels, weight)
-        return {"loss": metrics.weighted(parts.objective, weight)}
-
-    return _stage_task(model, loss, options.partition, options.projection_size, pairs, batch_size)
-
-
-def _stage_task(
-    model: Callable[[], nn.Module],
-    loss: Callable[..., Terms],
-    schedule: StageSchedule,
-    feature_size: int,
-    pairs: int,
-    batch_size: int,
-) -> Task:
-    def example(key: Tensor, size: int) -> Batch:
-        return {
-            "features": rng.normal(key, (size, 2, feature_size)),
-            "label": rng.randint(key, max(2, pairs // 4), (size,)),
-            "paired": torch.ones(size, dtype=torch.bool),
-        }
-
-    decay = optim.schedules.step_decay(schedule.milestones, schedule.lr_factor, "whole_epoch")
-    recipe = Recipe(pairs, schedule.epochs, batch_size=min(pairs, batch_size // 2), drop_last=True)
-    return Task(model, loss, optim.adam(schedule.lr, decay), recipe, example)
 
 
 @dataclasses.dataclass
@@ -206,61 +261,39 @@ class _LossLog(Observer):
         _log.info(line, extra={"file_only": 1 < epoch < self.epochs})
 
 
-def _batch_size(requested: int, images: int) -> int:
-    if not requested:
-        return min(_FULL_BATCH, max(_LEAST_BATCH, images // _ENOUGH_UPDATES))
-    if images < _ENOUGH_UPDATES * requested:
-        _log.warning(
-            "With partition.batch_size=%d, an epoch over %d images has too few updates to find a partition. "
-            "0 derives a size that has enough.",
-            requested,
-            images,
-        )
-    return requested
-
-
-def learn_partition(
-    options: PartitionOptions,
-    embeddings: np.ndarray,
-    labels: np.ndarray,
-    identities: int,
-    *,
-    key: Tensor,
-    scratch: Path,
-    device: torch.device,
-    environments: int = 2,
-) -> Tensor:
-    """Runs both stages from fresh weights. All processes call it together.
-
-    Args:
-        embeddings: [N, D], of every training image.
-        labels: [N], each image's identity.
-        identities: C.
-        key: Seeds both stages.
-        scratch: A folder that all processes share, for the projected features.
-        environments: E.
+def agreement(environments: np.ndarray, groups: np.ndarray) -> tuple[float, float]:
+    """How well a partition [C] matches known groups [C].
 
     Returns:
-        Logits [C, E]. An identity belongs to the environment of its largest one.
+        The percentage of identities on which they agree, under the best one-to-one matching; and the adjusted
+        Rand index, which is 0 for chance and 1 for the same partition (Hubert and Arabie, 1985).
     """
-    batch_size = _batch_size(options.batch_size, len(labels))
+    from scipy.optimize import linear_sum_assignment
+    from sklearn.metrics.cluster import adjusted_rand_score, contingency_matrix
 
-    def train(name: str, task: Task, source: Partners) -> State:
-        seed = int(rng.fold(key, name)) % 2**63
-        state = init_state(task, seed, device=device)
-        return fit(task, state, Data({"train": source}), observer=_LossLog(name, task.recipe.epochs))
+    counts = contingency_matrix(groups, environments)
+    matched = counts[linear_sum_assignment(counts, maximize=True)].sum()
+    return 100 * float(matched) / len(groups), float(adjusted_rand_score(groups, environments))
 
-    def project(model: Projection, batch: Batch) -> Tensor:
-        return model(batch["x"])
 
-    source = Partners(embeddings, labels)
-    first_task = projection_task(options, embeddings.shape[1], len(source), batch_size)
-    first_state = train("Projection", first_task, source)
+def _describe(logits: Tensor, data: Data) -> tuple[list[int], tuple[float, ...]]:
+    """The number of identities in each environment of `logits` [C, E], and the `agreement` with any groups.
 
-    # The projection is frozen from here on, so it runs once instead of once an epoch.
-    runner = Runner(first_task.blueprint, first_state, _FULL_BATCH)
-    projected = runner.store(project, ArraySource(x=embeddings), scratch / "projected")
+    Identities without a training image are left out, since their logits were never trained.
+    """
+    trained = np.unique(labels_of(data.splits["train"]))
+    environments = logits.argmax(1).cpu().numpy()[trained]
+    sizes = np.bincount(environments, minlength=logits.shape[1]).tolist()
+    groups = data.spec.get("groups")
+    return sizes, agreement(environments, decode(str(groups))[trained]) if groups else ()
 
-    second_task = partition_task(options, identities, len(source), batch_size, environments)
-    second_state = train("Partition", second_task, Partners(projected, labels))
-    return second_state["params"]["logits"]
+
+def partition_sizes(state: State, data: Data) -> list[Html]:
+    """The report's table of the active partitions, with their agreement with any known groups."""
+    partitions = state["extras"]["partitions"][state["extras"]["active"]]
+    header = ["partition"] + [f"environment {number + 1}" for number in range(partitions.shape[2])]
+    if "groups" in data.spec:
+        header += ["% that agree with the groups", "adjusted Rand index"]
+    described = (_describe(logits, data) for logits in partitions)
+    rows = [[number, *sizes, *agreed] for number, (sizes, agreed) in enumerate(described, 1)]
+    return [titled("Identities in each environment", table(header, rows))]

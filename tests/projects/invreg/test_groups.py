@@ -8,12 +8,13 @@ from core import runs
 from core.config import extended
 from core.errors import UserError
 from core.train import init_state, make_train_step
-from projects.invreg import data, recipe
+from projects.invreg import data
 from projects.invreg.configs import smoke
-from projects.invreg.data import groups
+from projects.invreg.losses.invariance import Penalty
 from projects.invreg.main import PROJECT
 from projects.invreg.model.head import Scores
 from projects.invreg.task import build
+from projects.invreg.task.partitions import agreement
 from tests.projects.invreg.synthetic_sets import config_for, write_people
 from tests.runs import final_state
 
@@ -30,11 +31,11 @@ def starting_from(path, config=None):
 
 def test_agreement_by_hand():
     known = np.array([0, 0, 0, 1, 1, 1])
-    assert groups.agreement(1 - known, known) == (100, 1)
+    assert agreement(1 - known, known) == (100, 1)
     # Of 15 pairs, 6 share a group, 7 an environment and 4 both: (4 − 2.8) / (6.5 − 2.8).
-    assert groups.agreement(np.array([1, 1, 0, 0, 0, 0]), known) == pytest.approx((500 / 6, 1.2 / 3.7))
+    assert agreement(np.array([1, 1, 0, 0, 0, 0]), known) == pytest.approx((500 / 6, 1.2 / 3.7))
     # Only two of three environments can be matched with a group.
-    assert groups.agreement(np.array([0, 0, 1, 2, 2, 2]), known).percent == pytest.approx(500 / 6)
+    assert agreement(np.array([0, 0, 1, 2, 2, 2]), known)[0] == pytest.approx(500 / 6)
 
 
 def test_groups_come_from_folders_or_a_table(tmp_path):
@@ -70,7 +71,7 @@ def test_the_penalty_of_known_groups_is_the_variance_of_their_mean_losses():
     state = init_state(task, seed=0)
     scores = Scores(loss=torch.tensor([1.0, 3.0, 8.0]), slope=None, accuracy=None)
     # The synthetic minority is identities 8 and 9, so the means are 2 and 8.
-    assert recipe.penalty(config)(scores, torch.tensor([0, 7, 9]), torch.ones(3), state["extras"]) == 18
+    assert Penalty(**config.penalty)(scores, torch.tensor([0, 7, 9]), torch.ones(3), state["extras"]) == 18
     _, metrics = make_train_step(task)(state, task.example_batch(seed=0))
     assert metrics["penalty"] > 0
 

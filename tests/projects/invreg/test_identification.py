@@ -13,15 +13,10 @@ from core.data.cache import mapped
 from core.data.folders import FileList
 from projects.invreg import data
 from projects.invreg.configs import smoke
-from projects.invreg.gallery import Gallery
-from projects.invreg.identification import Searches, score_searches, search
+from projects.invreg.evaluate import Searches, score_searches, search
 from projects.invreg.main import PROJECT
+from projects.invreg.predict import Gallery
 from tests.projects.invreg.synthetic_sets import config_for, files_of, write_face, write_people, write_rfw
-
-
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    return runs.train(PROJECT, smoke.get_config(), tmp_path_factory.mktemp("trained"))
 
 
 def test_rates_by_hand():

@@ -1,5 +1,6 @@
 """The margin head and the partition objective, against their definitions and at their edges."""
 
+import functools
 import itertools
 import math
 
@@ -9,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from core import distributed, losses, rng
-from projects.invreg.losses.partition_objective import CONSTRAINTS, PartitionObjective
+from projects.invreg.configs import defaults
+from projects.invreg.losses.partition_objective import CONSTRAINTS, partition_objective
 from projects.invreg.model.cifp import find_false_positives
 from projects.invreg.model.head import MARGINS, MarginHead
 from tests.benchmarks.baselines import written_out_objective
@@ -19,7 +21,7 @@ ROUTES = (MarginHead.by_definition, MarginHead.in_closed_form)
 
 
 def make_head(margin_type, cifp, identities=30):
-    head = MarginHead(8, identities, margin_type=margin_type, scale=64, margin=0.4, cifp=cifp)
+    head = MarginHead(8, identities, defaults(head={"margin_type": margin_type, "cifp": cifp}).head)
     head.kernel.data = rng.normal(rng.key(0), (8, identities)).double()
     return head
 
@@ -58,9 +60,13 @@ def test_everything_is_finite_at_cosines_of_one(margin_type, signs, route):
     assert all(x.isfinite().all() for x in penalised(route, head, embeddings, labels, torch.ones(3)))
 
 
+def objective_with(**options):
+    return functools.partial(partition_objective, defaults(partition=options).partition)
+
+
 OBJECTIVES = [
-    PartitionObjective(loss, penalty, constraint, normalize=constraint != "confident")
-    for loss, penalty, constraint in itertools.product(("v1", "v2"), ("v1", "v2"), CONSTRAINTS)
+    objective_with(loss_mode=loss, penalty_mode=penalty, constraint=kind, normalize=kind != "confident")
+    for loss, penalty, kind in itertools.product(("v1", "v2"), ("v1", "v2"), CONSTRAINTS)
 ]
 
 
@@ -99,7 +105,7 @@ def test_the_tiled_objective_matches_the_formula_written_out(monkeypatch):
     features = rng.normal(rng.key(0), (50, 6)).double()
     labels = rng.randint(rng.key(1), 20, (50,))
     logits = rng.normal(rng.key(2), (20, 3)).double().requires_grad_()
-    ours = PartitionObjective()(logits, features, labels, torch.ones(50)).objective
+    ours = objective_with()(logits, features, labels, torch.ones(50)).objective
     expected = written_out_objective(logits, features, labels)
     torch.testing.assert_close(ours, expected, rtol=1e-10, atol=1e-12)
     torch.testing.assert_close(
@@ -123,3 +129,12 @@ def test_false_positives_are_the_largest_eligible_cosines(seed, batch, classes):
     found = find_false_positives(cosines, torch.tensor(labels), torch.ones(batch))
     is_member = found.members.any(0)
     assert list(zip(found.rows[is_member], found.columns[is_member], strict=True)) == expected
+
+
+def test_identities_past_the_last_whole_number_of_float32_stay_apart():
+    features = rng.normal(rng.key(0), (8, 4))
+    small = torch.arange(4).repeat(2)
+    logits = torch.tensor([0.3, -0.2]).expand(2**24 + 4, 2)
+    expected = objective_with()(logits, features, small, torch.ones(8))
+    found = objective_with()(logits, features, small + 2**24, torch.ones(8))
+    assert torch.equal(found.losses, expected.losses)

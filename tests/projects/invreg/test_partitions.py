@@ -11,15 +11,14 @@ import torch
 from core import rng, testing
 from core.data import training_batches
 from core.launch.modes.train.recorder import Recorder
-from projects.invreg import configs, recipe
-from projects.invreg.losses.partition_objective import PartitionObjective
+from projects.invreg import configs
 from projects.invreg.main import PROJECT
 from projects.invreg.task import partitions
 from tests.helpers import quick_first
 from tests.processes import Ranks, command, run_command
 from tests.runs import assert_same_run, final_state, rows
 
-OPTIONS = recipe.partition_options(configs.defaults())
+CONFIG = configs.defaults(model={"embedding_size": 128})
 
 
 def test_an_epoch_shows_every_row_and_pairs_it_anew_within_its_identity():
@@ -45,7 +44,7 @@ def agreement(seed, scratch, width=128):
     group, person, noise = (rng.normal(rng.key(seed, count), (count, width)) for count in (2, 200, 2000))
     features = ((group[groups] + person)[labels] + noise).numpy()
     logits = partitions.learn_partition(
-        OPTIONS, features, labels, 200, key=rng.key(seed), scratch=scratch, device=torch.device("cpu")
+        CONFIG, features, labels, (200, 2), key=rng.key(seed), scratch=scratch, device=torch.device("cpu")
     )
     matches = float((logits.argmax(1) == groups).float().mean())
     return max(matches, 1 - matches)
@@ -60,18 +59,18 @@ def test_a_batch_too_large_to_learn_from_is_warned_of(cli):
     assert "too few updates" in cli(PROJECT, *flags).err
 
 
-def test_a_weight_of_zero_is_the_baseline(cli, tmp_path):
-    assert "partition" not in cli(PROJECT, "--config=smoke", "--config.penalty.weight=0", "--workdir=off").err
-    cli(PROJECT, "--config=smoke", "--workdir=on")
+def test_a_weight_of_zero_is_the_baseline(cli, trained, tmp_path):
+    flags = ("--config=smoke", "--config.penalty.weight=0", "--config.train.stop_at_step=7")
+    assert "partition" not in cli(PROJECT, *flags, "--workdir=off").err
     off = rows(tmp_path / "off")
-    on = rows(tmp_path / "on")
+    on = rows(trained)
     assert [row["train/loss"] for row in off[:6]] == [row["train/loss"] for row in on[:6]]
     assert [row["train/penalty"] > 0 for row in on] == [False] * 6 + [True] * 18
     last = on[-1]
     assert last["train/penalty_weight"] == pytest.approx(0.05 * 1.09**-2)
     weighted_penalty = last["train/penalty_weight"] * last["train/penalty"]
     assert last["train/loss"] == pytest.approx(last["train/cross_entropy"] + weighted_penalty)
-    assert final_state(tmp_path / "on")["extras/active"].all()
+    assert final_state(trained)["extras/active"].all()
 
 
 def signalled(number, moment, *arguments):
@@ -113,14 +112,5 @@ def test_kills_during_and_after_partition_learning(tmp_path, processes):
 
 
 def test_neither_stage_waits_for_the_device():
-    testing.check_no_host_sync(partitions.projection_task(OPTIONS, 8, 40, 16))
-    testing.check_no_host_sync(partitions.partition_task(OPTIONS, 10, 40, 16))
-
-
-def test_identities_past_the_last_whole_number_of_float32_stay_apart():
-    features = rng.normal(rng.key(0), (8, 4))
-    small = torch.arange(4).repeat(2)
-    logits = torch.tensor([0.3, -0.2]).expand(2**24 + 4, 2)
-    expected = PartitionObjective()(logits, features, small, torch.ones(8))
-    found = PartitionObjective()(logits, features, small + 2**24, torch.ones(8))
-    assert torch.equal(found.losses, expected.losses)
+    testing.check_no_host_sync(partitions.projection_task(CONFIG, 40, 16))
+    testing.check_no_host_sync(partitions.partition_task(CONFIG, (10, 2), 40, 16))

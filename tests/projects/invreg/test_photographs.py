@@ -61,11 +61,6 @@ def detector(finder, tmp_path):
     return tmp_path / "yunet.onnx"
 
 
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    return runs.train(PROJECT, smoke.get_config(), tmp_path_factory.mktemp("trained")).path
-
-
 def pattern(seed, side=112):
     pixels = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), np.uint8)
     pixels[:, :, 0] = 255
@@ -83,7 +78,7 @@ def write_photograph(path, *faces, size=(320, 240)):
 
 
 def cropper_of(detector, tmp_path):
-    return Cropper.of(config_for("", detector=str(detector), image_size=112, cache_dir=str(tmp_path)).data)
+    return Cropper(config_for("", detector=str(detector), image_size=112, cache_dir=str(tmp_path)).data)
 
 
 def test_faces_are_cut_out_the_prominent_one_first_and_detected_once(detector, finder, tmp_path):

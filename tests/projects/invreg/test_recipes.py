@@ -5,12 +5,8 @@ import torch
 
 from core.config import extended
 from core.train import init_state, make_train_step
-from projects.invreg import recipe
 from projects.invreg.configs import ms1mv2_r50, ms1mv2_r100
-from projects.invreg.losses.invariance import Penalty, Stage
-from projects.invreg.losses.partition_objective import PartitionObjective
 from projects.invreg.task import build
-from projects.invreg.task.partitions import PartitionOptions, StageSchedule
 from tests.helpers import double
 
 FROZEN = "backbone.features.weight"
@@ -40,14 +36,20 @@ def test_the_model_the_augmentation_and_the_duration():
 
 def test_the_penalty_and_the_partitions():
     config = ms1mv2_r50.get_config()
-    assert recipe.penalty(config) == Penalty("grad", weight=0.05, growth=1.09, gradient_scale=0.2)
-    assert recipe.stages(config) == [Stage(1, 2), Stage(11, 2), Stage(17, 2)]
-    assert recipe.partition_options(config) == PartitionOptions(
-        projection=StageSchedule(epochs=5, lr=0.2, milestones=(2, 4), lr_factor=0.1),
-        partition=StageSchedule(epochs=15, lr=0.5, milestones=(3, 6, 9, 12), lr_factor=0.2),
-        projection_size=128,
-        objective=PartitionObjective("v2", "v2", "balance", True, 0.3, 0.5, 0.2),
+    assert config.penalty.to_dict() == {"type": "grad", "weight": 0.05, "growth": 1.09, "gradient_scale": 0.2}
+    first, second = config.projection, config.partition
+    assert (first.size, first.epochs, first.lr, first.milestones, first.lr_factor) == (
+        128,
+        5,
+        0.2,
+        (2, 4),
+        0.1,
     )
+    assert (second.at_epochs, second.environments, second.environments_each) == ((1, 11, 17), 2, ())
+    assert (second.epochs, second.lr, second.milestones, second.lr_factor) == (15, 0.5, (3, 6, 9, 12), 0.2)
+    assert (second.loss_mode, second.penalty_mode, second.constraint) == ("v2", "v2", "balance")
+    assert (second.temperature, second.penalty_temperature, second.penalty_weight) == (0.3, 0.5, 0.2)
+    assert (second.normalize, second.batch_size) == (True, 0)
 
 
 @pytest.mark.parametrize(

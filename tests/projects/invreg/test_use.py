@@ -9,11 +9,10 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from core import runs
 from core.config import extended
 from core.testing import assert_identical
 from projects.invreg import data
-from projects.invreg.configs import lfw_small, smoke
+from projects.invreg.configs import lfw_small
 from projects.invreg.main import PROJECT
 from tests.helpers import read_json
 from tests.processes import run_command
@@ -21,13 +20,6 @@ from tests.projects.invreg.synthetic_sets import write_face, write_people
 from tests.runs import final_state
 
 PAIRS = "2 1\np0 1 2\np0 1 p1 1\np2 1 2\np2 1 p3 2\n"
-
-
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    workdir = tmp_path_factory.mktemp("trained")
-    runs.train(PROJECT, smoke.get_config(), workdir)
-    return workdir
 
 
 @pytest.fixture

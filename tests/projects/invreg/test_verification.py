@@ -21,9 +21,10 @@ from core.data.folders import FileList
 from core.errors import UserError
 from projects.invreg import data
 from projects.invreg.configs import smoke
-from projects.invreg.data import crops, held_out
+from projects.invreg.data import crops
+from projects.invreg.data.faces import Files
 from projects.invreg.data.identities import People
-from projects.invreg.data.pairs import open_pairs
+from projects.invreg.data.pairs import make_pairs, open_pairs
 from projects.invreg.evaluate import Trials, score_groups
 from projects.invreg.main import PROJECT
 from tests.helpers import read_json
@@ -64,11 +65,9 @@ def test_a_list_sorted_by_kind_scores_as_an_alternating_one_does():
 
 
 @pytest.fixture(scope="module")
-def weights(tmp_path_factory):
-    """The flags that apply briefly trained weights."""
-    workdir = tmp_path_factory.mktemp("weights")
-    runs.train(PROJECT, extended(smoke.get_config(), train={"steps": 2}, penalty={"weight": 0.0}), workdir)
-    return ("--config=smoke", f"--config.init.weights={workdir}", "--config.data.val_pairs=")
+def weights(trained):
+    """The flags that apply the smoke run's weights."""
+    return ("--config=smoke", f"--config.init.weights={trained}", "--config.data.val_pairs=")
 
 
 def evaluated(cli, weights, root, pairs):
@@ -145,7 +144,7 @@ def test_rfws_photographs_are_aligned_by_their_landmarks_wherever_they_are_read(
 
     (released / "test/txts/Asian/Asian_lmk.txt").write_text("\n".join(rows[:-1]))
     with pytest.raises(UserError, match=f"has no landmarks for {name}"):
-        crops.Cropper(16).crop(released / "test/data/Asian" / name)
+        crops.Cropper(OPTIONS).crop(released / "test/data/Asian" / name)
 
 
 def test_calfw_has_two_lines_for_a_pair_and_its_pixels_are_in_the_fingerprint(cli, weights, tmp_path):
@@ -210,8 +209,10 @@ def test_pairs_are_made_from_identities_that_are_not_trained_on(cli, tmp_path):
 @given(image_counts=st.lists(st.integers(0, 9), min_size=1, max_size=6))
 def test_made_pairs_are_rightly_labelled_balanced_and_capped(image_counts):
     labels = np.repeat(np.arange(len(image_counts)), image_counts)
-    people = People(FileList(Path(), map(str, labels)), labels, [str(count) for count in image_counts])
-    pair_list = held_out.make_pairs(people)
+    people = People(
+        Files(FileList(Path(), map(str, labels))), labels, None, [str(count) for count in image_counts]
+    )
+    pair_list = make_pairs(people)
     if max(image_counts) < 2 or len(set(labels)) < 2:
         assert pair_list is None
         return
