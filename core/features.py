@@ -91,16 +91,17 @@ class _Cached:
 
 def uncached(source: Source) -> Source:
     """The source as it was before its features were cached, which still reads its images."""
-    return _with_base(source, lambda base: base.source if isinstance(base, _Cached) else base)
+    base, _ = base_rows(source)
+    return _with_base(source, base.source) if isinstance(base, _Cached) else source
 
 
-def _with_base(source: Source, replace: Callable[[Any], Source]) -> Source:
+def _with_base(source: Source, base: Source) -> Source:
     """Replaces the innermost source, and keeps any subsets and weighted sampling around it."""
     if isinstance(source, Subset):
-        return Subset(_with_base(source.source, replace), source.indices)
+        return Subset(_with_base(source.source, base), source.indices)
     if isinstance(source, Weighted):
-        return Weighted(_with_base(source.source, replace), source.weights)
-    return replace(source)
+        return Weighted(_with_base(source.source, base), source.weights)
+    return base
 
 
 def with_cached_features(
@@ -116,38 +117,19 @@ def with_cached_features(
     """
     if features.disabled:
         _log.info("train.cache_features turns off %s.", ", ".join(features.disabled))
-    bases: dict[int, Any] = {}
-    rows_of_base: dict[int, np.ndarray] = {}
-    for name, source in data.splits.items():
-        base, rows = base_rows(source)
+    located = {name: base_rows(source) for name, source in data.splits.items()}
+    model_key = f"{_hash_of(frozen)}:{runner.device.type}:{features.settings}".encode()
+    splits = {}
+    for name, (base, _) in located.items():
         if not (hasattr(base, "inputs") and hasattr(base, "read_labels")):
             raise InvalidArgument(f"To cache features, the {name} source needs `inputs` and `read_labels`.")
-        bases[id(base)] = base
-        rows_of_base[id(base)] = np.union1d(rows_of_base.get(id(base), rows), rows)
-
-    model_key = f"{_hash_of(frozen)}:{runner.device.type}:{features.settings}".encode()
-    cached = {}
-    for base_id, base in bases.items():
-        rows = rows_of_base[base_id]
+        rows = np.unique(np.concatenate([rows for other, rows in located.values() if other is base]))
+        content = identity.of_inputs(base.inputs(), cache_dir)[rows]
+        key = hashlib.sha256(model_key + type(base).__name__.encode() + content.tobytes())
         chunks = functools.partial(_compute, base, rows, features, runner)
-        cached[base_id] = _Cached(base, rows, _cache_entry(base, rows, model_key, chunks, cache_dir))
-    splits = {}
-    for name, source in data.splits.items():
-        splits[name] = _with_base(source, lambda base: cached[id(base)])
+        arrays = cached_arrays(cache_dir, f"features-{key.hexdigest()[:16]}", (), chunks)
+        splits[name] = _with_base(data.splits[name], _Cached(base, rows, ArraySource(**arrays)))
     return dataclasses.replace(data, splits=splits)
-
-
-def _cache_entry(
-    source: Cacheable,
-    rows: np.ndarray,
-    model_key: bytes,
-    chunks: Callable[[], Iterator[dict[str, np.ndarray]]],
-    cache_dir: str,
-) -> ArraySource:
-    """The features of some rows of a source. `chunks` computes them, unless the cache has them."""
-    content = identity.of_inputs(source.inputs(), cache_dir)[rows]
-    key = hashlib.sha256(model_key + type(source).__name__.encode() + content.tobytes())
-    return ArraySource(**cached_arrays(cache_dir, f"features-{key.hexdigest()[:16]}", (), chunks))
 
 
 def _hash_of(tensors: Mapping[str, torch.Tensor]) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -53,17 +52,7 @@ def sync(path: Path) -> None:
 
 def to_json(value: Any, indent: int | None = None) -> str:
     """Strict JSON, in which NaN and infinity become null."""
-    return json.dumps(_without_non_finite(value), indent=indent)
-
-
-def _without_non_finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_non_finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_without_non_finite(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return value
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=indent)
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -136,10 +136,8 @@ class Runner:
         Rank 0 alone writes it, since network file systems do not merge several writers' pages.
         """
 
-        def as_dict(module: Any, batch: Batch) -> Params:
-            return {"rows": function(module, batch)}
-
-        for number, part in enumerate(self._gathered(as_dict, source)):
+        parts = self._gathered(lambda module, batch: {"rows": function(module, batch)}, source)
+        for number, part in enumerate(parts):
             rows = part["rows"].numpy()
             if distributed.is_main():
                 mode = "wb" if number == 0 else "ab"
@@ -160,10 +158,7 @@ def inputs_of(model: nn.Module, layer: str) -> Iterator[list[Tensor]]:
         raise UserError(f"The embedding is the input of the layer {layer!r}, which this model does not have.")
     inputs: list[Tensor] = []
 
-    def keep_input(module: nn.Module, args: tuple[Tensor, ...]) -> None:
-        inputs.append(args[0])
-
-    with model.get_submodule(layer).register_forward_pre_hook(keep_input):
+    with model.get_submodule(layer).register_forward_pre_hook(lambda _, args: inputs.append(args[0])):
         yield inputs
 
 

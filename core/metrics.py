@@ -1,6 +1,5 @@
 """Exact metrics: a sum and a count, added over batches and processes and divided once."""
 
-from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -57,17 +56,12 @@ def accuracy(logits: Tensor, labels: Tensor, k: int = 1) -> Tensor:
     return 100.0 * is_hit
 
 
-def add_terms(running: Mapping[str, Term], new: Mapping[str, Term]) -> Terms:
-    """Adds terms by name, in float64 and without gradients. `running` may be empty."""
-    added = {}
-    for name, term in new.items():
-        total = term.total.detach().double()
-        size = term.size.detach().double()
-        if name in running:
-            total = total + running[name].total
-            size = size + running[name].size
-        added[name] = Term(total, size)
-    return added
+def add_terms(running: Terms, new: Terms) -> Terms:
+    """Adds terms by name, in float64. Either may lack some of the other's."""
+    sums = {name: Term(total.double(), size.double()) for name, (total, size) in new.items()}
+    for name in running.keys() & new.keys():
+        sums[name] = Term(sums[name].total + running[name].total, sums[name].size + running[name].size)
+    return running | sums
 
 
 def sum_terms_over_ranks(terms: Terms) -> Terms:

@@ -78,14 +78,8 @@ _library.define("splitmix(Tensor bits) -> Tensor")
 _library.impl("splitmix", lambda bits: _splitmix(bits.contiguous()), "CompositeExplicitAutograd")
 _library.impl("splitmix", _splitmix_on_host, "CPU")
 _library.impl("splitmix", lambda bits: bits.new_empty(bits.shape), "Meta")
-
-
-def _splitmix_under_vmap(info: Any, batch_axes: tuple[int], bits: Tensor) -> tuple[Tensor, int]:
-    """The hash is elementwise, so the batch axis stays where it is."""
-    return _mix(bits), batch_axes[0]
-
-
-torch.library.register_vmap("purestep::splitmix", _splitmix_under_vmap, lib=_library)
+# The hash is elementwise, so the batch axis of a `vmap` stays where it is.
+torch.library.register_vmap("purestep::splitmix", lambda _, axes, bits: (_mix(bits), axes[0]), lib=_library)
 
 
 def _mix(bits: Tensor) -> Tensor:

@@ -28,11 +28,6 @@ def _on_signal(number: int, frame: Any) -> None:
     _received.append(number)
 
 
-def _first_received() -> int:
-    """The first signal that has been put off, or 0."""
-    return _received[0] if _received else 0
-
-
 def _in_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
@@ -75,7 +70,7 @@ def deferred() -> Iterator[None]:
             _deferring.pop()
         if not _deferring:
             poll.finish()
-            number = largest(_first_received())
+            number = largest(_received[0] if _received else 0)
             if number:
                 raise Interrupted(number)
 
@@ -85,6 +80,6 @@ def check() -> None:
 
     Several processes hear of one at the next call, so that none has to wait for the others.
     """
-    number = poll.exchange(_first_received())
+    number = poll.exchange(_received[0] if _received else 0)
     if number:
         raise Interrupted(number)

@@ -21,9 +21,8 @@ from core.model.building import tensors_of
 from core.state import State, replace, to_device
 from core.task import Task
 from core.train import init_state, make_gradient_fn, make_train_step
-from core.train.extras import split_result
 from core.train.initial import frozen_norm_layers, trainable_names
-from core.train.objective import prepare
+from core.train.objective import prepare, split_result
 from core.train.step import dropout_key
 from core.tree import Tree
 
@@ -226,7 +225,9 @@ def check_no_host_sync(task: Task, batch: Batch | None = None) -> None:
     try:
         make_train_step(task)(to_device(init_state(task), "meta"), on_meta)
     except RuntimeError as error:
-        culprit = _innermost_caller(error)
+        # The last frame that is neither torch's own nor a function mode's.
+        frames = [x for x in traceback.extract_tb(error.__traceback__) if x.name != "__torch_function__"]
+        culprit = [x for x in frames if _TORCH not in Path(x.filename).parents][-1]
         folders = Path(culprit.filename).parents
         is_library = _TORCH.parent in folders and _CORE not in folders
         failure = _LibraryWaits if is_library else AssertionError
@@ -234,12 +235,6 @@ def check_no_host_sync(task: Task, batch: Batch | None = None) -> None:
             f"At {culprit.filename}:{culprit.lineno}, the step needs a tensor's value, or has a tensor on "
             f"the wrong device: {error}"
         ) from error
-
-
-def _innermost_caller(error: Exception) -> traceback.FrameSummary:
-    """The last frame that is neither torch's own nor a function mode's."""
-    frames = [x for x in traceback.extract_tb(error.__traceback__) if x.name != "__torch_function__"]
-    return [x for x in frames if _TORCH not in Path(x.filename).parents][-1]
 
 
 def check_task(task: Task, batch: Batch | None = None) -> None:

@@ -114,11 +114,6 @@ def on_host(x: Tensor) -> bool:
     return x.is_cpu and not is_traced()
 
 
-def _is_number(scalar: Tensor) -> bool:
-    """Whether a scalar can be given to a kernel as a Python number, without a wait or a lost derivative."""
-    return on_host(scalar) and not scalar.requires_grad
-
-
 def select(condition: Tensor, new: Tree, old: Tree) -> Tree:
     """`new` if the scalar `condition` holds, else `old`. It waits for a device only when differentiated."""
     # On the host, choosing saves a pass over every tensor. It also keeps the NaN of a tree that was not
@@ -273,14 +268,14 @@ def sign(a: Params) -> Params:
 def add_scaled(a: Params, b: Params, scale: Tensor) -> Params:
     """a + scale · b for each key of `a`, with a scalar `scale`."""
     # The one-pass kernels take the scale as a number, which only the host can read without waiting.
-    if _is_number(scale):
+    if on_host(scale) and not scale.requires_grad:
         return _foreach("add", a, b, alpha=float(scale))
     return add(a, multiply({key: b[key] for key in a}, scale))
 
 
 def lerp(a: Params, b: Params, weight: Tensor) -> Params:
     """Linear interpolation, a + weight · (b − a), for each key of `a`, with a scalar `weight`."""
-    if _is_number(weight):
+    if on_host(weight) and not weight.requires_grad:
         return _foreach("lerp", a, b, weight=float(weight))
     differences = _foreach("sub", {key: b[key] for key in a}, a)
     return add_scaled(a, differences, weight)

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from core.errors import UserError
+from core.errors import UserError, first_line
 from core.paths import user_path
 from core.storage import read_json
+from core.storage.weights import HUB_PREFIX
 
-HUB_PREFIX = "hf:"
 TIMM_PREFIX = "timm:"
 _SMALL_FILES = ("*.json", "*.txt", "*.model")
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
@@ -114,8 +114,7 @@ def _download(repository: str, revision: str, patterns: Sequence[str]) -> Path:
             f"The hub has no model {repository!r}. Check the name or, if it is private, set HF_TOKEN."
         ) from error
     except Exception as error:  # The hub's client raises those of whichever HTTP library it uses.
-        cause = error.__cause__ or error
-        reason = str(cause).strip().partition("\n")[0] or type(cause).__name__
+        reason = first_line(error.__cause__ or error)
         raise UserError(
             f"Cannot fetch {name}, and the hub's cache does not have it: {reason}\n"
             "Check the name and the connection, or copy the model's folder here and give its path."

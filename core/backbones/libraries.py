@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -75,26 +75,19 @@ def pooling_classifier(settings: Mapping[str, Any]) -> str:
     return "" if _PLAIN_CLASSIFIER.fullmatch(name) else name
 
 
-class _Constructor(NamedTuple):
+def _transformers_constructor(architecture: Mapping[str, Any], classifier: str) -> tuple[Any, Any, dict]:
     """The transformers class of a network, its config, and its other arguments."""
-
-    model_class: Any
-    config: Any
-    options: dict[str, bool]
-
-
-def _transformers_constructor(architecture: Mapping[str, Any], classifier: str) -> _Constructor:
     transformers = library("transformers")
     config = transformers.CONFIG_MAPPING[architecture["model_type"]].from_dict(dict(architecture))
     if classifier:
-        return _Constructor(getattr(transformers, classifier), config, {})
+        return getattr(transformers, classifier), config, {}
     if type(config) not in transformers.MODEL_MAPPING:
         raise UserError(f"transformers has no plain network for the model type {config.model_type!r}.")
     model_class = transformers.MODEL_MAPPING[type(config)]
     skips_pooler = config.model_type in _WITHOUT_POOLER or model_class.main_input_name == "input_ids"
     can_skip = "add_pooling_layer" in inspect.signature(model_class.__init__).parameters
     options = {"add_pooling_layer": False} if skips_pooler and can_skip else {}
-    return _Constructor(model_class, config, options)
+    return model_class, config, options
 
 
 def build_network(description: Description) -> nn.Module:

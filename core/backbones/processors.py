@@ -1,4 +1,4 @@
-"""Finds the `View` that gives the pixels of a network's own image processor, by trying both on pictures.
+"""A network's own preprocessing, as a `View` that is found by trying it and the image processor on pictures.
 
 Little is read from the processor's settings, so one that is unknown here cannot be overlooked.
 """
@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +16,6 @@ from core import rng
 from core.backbones.description import View
 from core.backbones.hub import Snapshot, library
 from core.backbones.libraries import quiet_transformers
-from core.backbones.resizing import evaluation_view
 from core.errors import UserError
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
@@ -25,6 +25,31 @@ _SHAPES = ((61, 83), (301, 240), (250, 333), (20, 20), (97, 431), (719, 601))
 _ROUNDING = 1.5
 _Processor = Callable[[Any], Tensor]
 """Pillow's RGB picture → the network's input [3, H, W]."""
+
+
+def resized(image: Tensor, height: int, width: int, interpolation: str) -> Tensor:
+    """[C, height, width] from uint8 or float32 [C, H, W], by one of Pillow's filters, such as "bicubic"."""
+    from PIL import Image
+
+    if image.is_floating_point() and len(image) > 1:  # Pillow has floats only in one channel.
+        return torch.cat([resized(band, height, width, interpolation) for band in image.split(1)])
+    picture = Image.fromarray(image.permute(1, 2, 0).squeeze(2).numpy())
+    pixels = np.array(picture.resize((width, height), Image.Resampling[interpolation.upper()]))
+    return torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1)
+
+
+def evaluation_view(image: Tensor, view: View) -> Tensor:
+    """Resizes a uint8 image [C, H, W] as `view` says, and takes the centre crop [C, size, size]."""
+    height = width = view["resize"]
+    if view["keep_aspect"]:
+        shorter = min(image.shape[1:])
+        height = int(view["resize"] * image.shape[1] / shorter)
+        width = int(view["resize"] * image.shape[2] / shorter)
+    size = view["size"]
+    to_pixel = round if view["round_crop"] else int
+    top = to_pixel((height - size) / 2)
+    left = to_pixel((width - size) / 2)
+    return resized(image, height, width, view["interpolation"])[:, top : top + size, left : left + size]
 
 
 def view_of(snapshot: Snapshot) -> View:

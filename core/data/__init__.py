@@ -16,7 +16,7 @@ from core.data.source import (
     limit,
     name_of,
 )
-from core.data.splitting import hold_out, with_validation
+from core.data.splitting import with_validation
 from core.data.torch_dataset import DatasetSource
 from core.spec import Spec
 

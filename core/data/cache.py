@@ -1,10 +1,19 @@
-"""Converts files that cannot be read at random into memory-mapped arrays, once."""
+"""Converts files that cannot be read at random into memory-mapped arrays, once.
+
+A folder in this cache appears whole or not at all, and is checked each time that it is used.
+"""
 
 import contextlib
+import fcntl
 import hashlib
 import json
+import logging
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import shutil
+import tempfile
+import time
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -12,11 +21,17 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from core import paths
-from core.data import cache_entries
 from core.errors import RunError, UserError
+from core.files import sync
 
 _VERSION = 1
 _SMALLEST_READ_BYTES = 64  # Below this, a system call for each row costs more than it saves.
+
+_log = logging.getLogger(__name__)
+_MANIFEST = ".manifest.json"
+_LOCK = ".lock"
+_DRAFT_PREFIX = ".partial-"
+_SECONDS_UNTIL_ABANDONED = 3600
 
 
 class _Mapped(np.memmap):
@@ -96,30 +111,26 @@ def cached_arrays(
         chunks: Yields rows to append to the named arrays, so that nothing need fit in memory.
     """
     folder = cached_folder(cache_dir, f"{name}-{stamp(inputs)}", lambda draft: _write_arrays(draft, chunks()))
-    return _open_arrays(folder)
+    layout = json.loads((folder / "arrays.json").read_text())
+    return {name: mapped(folder / f"{name}.bin", dtype, shape) for name, (dtype, shape) in layout.items()}
 
 
 def cached_folder(cache_dir: str, name: str, write: Callable[[Path], None]) -> Path:
     """The cache's folder `name`, which `write(folder)` fills on first use, and again if it is damaged."""
     folder = cache_folder(cache_dir) / name
-    cache_entries.remove_abandoned(folder.parent)
-    if cache_entries.is_whole(folder):
+    _remove_abandoned(folder.parent)
+    if _is_whole(folder):
         return folder
     try:
-        cache_entries.build(folder, write)
+        _build(folder, write)
     except OSError as error:
-        if not cache_entries.is_whole(folder):  # Otherwise another node finished the same work first.
+        if not _is_whole(folder):  # Otherwise another node finished the same work first.
             kind = UserError if error.errno in paths.MISTAKES else RunError
             raise kind(
                 f"Cannot write the data cache in {folder.parent}: {error.strerror or error}. "
                 "Set data.cache_dir to a writable folder with free space."
             ) from error
     return folder
-
-
-def _open_arrays(folder: Path) -> dict[str, np.ndarray]:
-    layout = json.loads((folder / "arrays.json").read_text())
-    return {name: mapped(folder / f"{name}.bin", dtype, shape) for name, (dtype, shape) in layout.items()}
 
 
 def _write_arrays(folder: Path, chunks: Iterable[Mapping[str, np.ndarray]]) -> None:
@@ -138,3 +149,86 @@ def _write_arrays(folder: Path, chunks: Iterable[Mapping[str, np.ndarray]]) -> N
                 files[name].write(np.ascontiguousarray(rows, dtype).tobytes())
                 shape[0] += len(rows)
     (folder / "arrays.json").write_text(json.dumps(layout))
+
+
+def checksum_of(path: Path) -> int:
+    """A file's CRC-32."""
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def _visible_files(folder: Path) -> dict[str, Path]:
+    """The files at any depth, by their relative paths."""
+    paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    return {str(path.relative_to(folder)): path for path in paths if not path.name.startswith(".")}
+
+
+def _matches(path: Path, size: int, checksum: int, changed_ns: int) -> bool:
+    """Whether a file is as the manifest says. `changed_ns` is its ctime, which no program can set back."""
+    status = path.stat()
+    return status.st_size == size and (status.st_ctime_ns == changed_ns or checksum_of(path) == checksum)
+
+
+def _is_whole(folder: Path) -> bool:
+    """Whether the folder has exactly the files that it was built with."""
+    try:
+        manifest = json.loads((folder / _MANIFEST).read_bytes())
+        files = _visible_files(folder)
+        if files.keys() != manifest.keys():
+            return False
+        return all(_matches(path, *manifest[name]) for name, path in files.items())
+    except (OSError, ValueError, TypeError, LookupError, AttributeError):  # The manifest may be damaged too.
+        return False
+
+
+def _build(folder: Path, write: Callable[[Path], None]) -> None:
+    """Has `write` fill a draft folder, which then takes the place of `folder`."""
+    if (folder / _MANIFEST).exists():
+        _log.warning("Files of the cache entry %s are missing or damaged, so it is built again.", folder)
+    with _workspace(folder.parent) as workspace:
+        draft = workspace / folder.name
+        draft.mkdir()
+        write(draft)
+        manifest = {
+            name: (path.stat().st_size, checksum_of(path), path.stat().st_ctime_ns)
+            for name, path in _visible_files(draft).items()
+        }
+        (draft / _MANIFEST).write_text(json.dumps(manifest))
+        for path in draft.rglob("*"):
+            sync(path)
+        if _is_whole(folder):  # Another process has finished the same work first.
+            return
+        with contextlib.suppress(FileNotFoundError):
+            folder.rename(workspace / "damaged")
+        draft.rename(folder)
+
+
+@contextlib.contextmanager
+def _workspace(cache: Path) -> Iterator[Path]:
+    """A temporary folder, locked for as long as its process lives."""
+    cache.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=cache, prefix=_DRAFT_PREFIX) as temporary:
+        # The lock file gets its name once it is held, so that no one finds it free in between.
+        new_lock = Path(temporary, f"{_LOCK}.new")
+        with new_lock.open("w") as lock:
+            with contextlib.suppress(OSError):  # Without locks, the folder is judged by its age.
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                new_lock.rename(Path(temporary, _LOCK))
+            yield Path(temporary)
+
+
+def _remove_abandoned(cache: Path) -> None:
+    """Removes the drafts of processes that were killed."""
+    for workspace in cache.glob(f"{_DRAFT_PREFIX}*"):
+        with contextlib.suppress(OSError):  # It is in use, or someone else's.
+            if (workspace / _LOCK).exists():
+                with (workspace / _LOCK).open("a") as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(workspace)
+                continue
+            last_write = max(path.lstat().st_mtime for path in (workspace, *workspace.rglob("*")))
+            if time.time() - last_write > _SECONDS_UNTIL_ABANDONED:
+                shutil.rmtree(workspace)

@@ -178,11 +178,6 @@ def find_splits(root: Path) -> dict[str, Path]:
         matches = [name for name in split_of if split_of[name] == split]
         if len(matches) > 1:
             raise UserError(f"{root} has both {' and '.join(matches)}. Keep one as the {split} split.")
-        if matches:
-            found[split] = unwrapped(root / matches[0], _repeats_its_parent)[-1]
+        if matches:  # Unpacking train.zip into train/ gives train/train/.
+            found[split] = unwrapped(root / matches[0], lambda inner: inner.name == inner.parent.name)[-1]
     return found
-
-
-def _repeats_its_parent(folder: Path) -> bool:
-    """As train/train/ does, which comes of unpacking train.zip into train/."""
-    return folder.name == folder.parent.name

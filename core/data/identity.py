@@ -30,7 +30,8 @@ _MOST_UNCACHED_FILES = 2000
 _MOST_UNCACHED_BYTES = 2**26
 
 
-def _hashed(contents: Iterable[bytes]) -> np.ndarray:
+def of_contents(contents: Iterable[bytes]) -> np.ndarray:
+    """The identities that files with these bytes would have."""
     digests = bytearray()
     for content in contents:
         digests += hashlib.sha256(content).digest()[:8]
@@ -39,12 +40,7 @@ def _hashed(contents: Iterable[bytes]) -> np.ndarray:
 
 def of_names(names: Iterable[str]) -> np.ndarray:
     """The identities of groups or people, by their names."""
-    return _hashed(b"name:" + name.encode(errors="backslashreplace") for name in names)
-
-
-def of_contents(contents: Iterable[bytes]) -> np.ndarray:
-    """The identities that files with these bytes would have."""
-    return _hashed(contents)
+    return of_contents(b"name:" + name.encode(errors="backslashreplace") for name in names)
 
 
 def of_rows(array: np.ndarray) -> np.ndarray:
@@ -55,7 +51,7 @@ def of_rows(array: np.ndarray) -> np.ndarray:
             chunk = take_rows(array, np.array([start]), min(_ROWS_AT_ONCE, len(array) - start))
             yield from (row.tobytes() for row in chunk)
 
-    return _hashed(rows())
+    return of_contents(rows())
 
 
 def of_files(files: FileList, cache_dir: str = "") -> np.ndarray:
@@ -68,20 +64,20 @@ def of_files(files: FileList, cache_dir: str = "") -> np.ndarray:
 def _read_or_recall(files: FileList, cache_dir: str) -> np.ndarray:
     is_few = len(files) <= _MOST_UNCACHED_FILES
     if is_few and sum(map(packed.size_or_missing, files.paths())) <= _MOST_UNCACHED_BYTES:
-        return _hashed(map(_content, files.paths()))
+        return of_contents(map(_content, files.paths()))
 
-    root_name = _hashed([os.fsencode(files.root.resolve())])[0]
+    root_name = of_contents([os.fsencode(files.root.resolve())])[0]
     path = cache_folder(cache_dir) / f"identities-{root_name:016x}.npz"
     known_stamps = known = np.zeros(0, np.uint64)
     with contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
         saved = np.load(io.BytesIO(path.read_bytes()))
         known_stamps, known = saved["stamps"], saved["identities"]
-    stamps = _hashed(map(_stamp, files.paths()))
+    stamps = of_contents(map(_stamp, files.paths()))
     is_new = ~np.isin(stamps, known_stamps)
     if is_new.any():
         _log.info("Reading %s files once, to tell them apart.", f"{is_new.sum():,}")
         known_stamps, first = np.unique(np.concatenate([known_stamps, stamps[is_new]]), return_index=True)
-        known = np.concatenate([known, _hashed(map(_content, files.where(is_new).paths()))])[first]
+        known = np.concatenate([known, of_contents(map(_content, files.where(is_new).paths()))])[first]
         with contextlib.suppress(OSError, RunError):  # They are then read again next time.
             path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path) as draft, draft.open("wb") as file:

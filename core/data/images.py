@@ -1,8 +1,9 @@
-"""Decoding and encoding of single images, as uint8 tensors [C, H, W] or as their stored bands."""
+"""Decoding, encoding and resizing of images, as uint8 tensors [C, H, W] or as their stored bands."""
 
 import contextlib
 import functools
 import io
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
@@ -13,7 +14,6 @@ from torch import Tensor
 
 from core.data import history, packed
 from core.data.bands import Bands, stored_bands
-from core.data.resizing import resize
 from core.errors import CorruptFile, UserError
 from core.limits import check_expansion
 
@@ -226,15 +226,54 @@ def _through_profile(image: Any) -> Any:
 def _to_eight_bits(image: "Image.Image") -> np.ndarray:
     """Scales integer or floating-point greys to uint8. Pillow's own conversion clips all above 255."""
     values = np.nan_to_num(np.asarray(image, np.float64))
-    white = _white_level(image, values.max())
+    brightest = values.max()
+    white = _WHITE_IN_16_BITS
+    if image.mode == "F":
+        white = 1 if brightest <= 1 else 255
+    elif image.format == "TIFF" and image.mode == "I":  # 32 bits have no usual white.
+        white = 255 if brightest <= 255 else max(_WHITE_IN_16_BITS, brightest)
     if "transparency" in image.info:
         values = np.where(values == image.info["transparency"], white, values)
     return np.rint(values.clip(0, white) * (255 / white)).astype(np.uint8)
 
 
-def _white_level(image: "Image.Image", brightest: float) -> float:
-    if image.mode == "F":
-        return 1 if brightest <= 1 else 255
-    if image.format == "TIFF" and image.mode == "I":  # 32 bits have no usual white.
-        return 255 if brightest <= 255 else max(_WHITE_IN_16_BITS, brightest)
-    return _WHITE_IN_16_BITS
+def resize(images: Tensor, height: int, width: int) -> Tensor:
+    """Resizes images [..., C, H, W] to [..., C, height, width]: integers to uint8, and floats to float32.
+
+    If both sides shrink, an output pixel is the mean over its area (OpenCV's INTER_AREA). Otherwise the
+    filter is bilinear, with half-pixel centres and no antialiasing (INTER_LINEAR).
+    """
+    *leading, old_height, old_width = images.shape
+    if (old_height, old_width) == (height, width):
+        return images
+    x = images.contiguous().float()
+    if height < old_height and width < old_width:
+        x = _shrink_rows(x, height)
+        x = _shrink_rows(x.mT.contiguous(), width).mT
+    else:
+        batch = x.reshape(-1, *x.shape[-3:])
+        x = torch.nn.functional.interpolate(batch, (height, width), mode="bilinear")
+    x = x if images.is_floating_point() else x.round().to(torch.uint8)
+    return x.reshape(*leading, height, width)
+
+
+def _shrink_rows(x: Tensor, rows: int) -> Tensor:
+    """[..., H, W] → [..., rows, W], by area averaging."""
+    indices, weights = _area_filter(x.shape[-2], rows)
+    result = x.new_zeros((*x.shape[:-2], rows, x.shape[-1]))
+    for index, weight in zip(indices.to(x.device).T, weights.to(x.device).T, strict=True):
+        result.addcmul_(x.index_select(-2, index), weight[:, None])
+    return result
+
+
+@functools.lru_cache(maxsize=1024)
+def _area_filter(old_size: int, new_size: int) -> tuple[Tensor, Tensor]:
+    """For each output pixel, the indices of the input pixels under it and their weights: [new_size, taps]."""
+    scale = old_size / new_size
+    edges = torch.arange(new_size + 1, dtype=torch.float64) * scale
+    starts = edges[:-1, None]
+    ends = edges[1:, None]
+    pixels = starts.floor() + torch.arange(math.ceil(scale) + 1)
+    overlap = torch.minimum(pixels + 1, ends) - torch.maximum(pixels, starts)
+    weights = overlap.clamp(min=0) / scale
+    return pixels.long().clamp(max=old_size - 1), weights.float()

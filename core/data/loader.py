@@ -2,10 +2,8 @@
 
 import contextlib
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Generator
-from typing import NamedTuple
+from collections.abc import Generator
 
 import numpy as np
 import torch
@@ -121,16 +119,6 @@ class _Shards(Dataset):
         return self.source.read(indices, None), {"index": torch.from_numpy(indices), "weight": weight}
 
 
-class _Epoch(NamedTuple):
-    """An epoch's number, its examples in order, and the keys that each read's `Draw` is folded from."""
-
-    number: int
-    order: np.ndarray
-    batches_key: Tensor
-    examples_key: Tensor
-    read_key: Tensor
-
-
 @dataclasses.dataclass
 class _TrainingShards(_Shards):
     """Shards in each epoch's own order, read with RNG keys."""
@@ -141,38 +129,23 @@ class _TrainingShards(_Shards):
 
     def __post_init__(self) -> None:
         self._is_sampled = weights_of(self.source) is not None
-        self._epoch = self._plan_epoch(self.first_epoch)  # Before any workers fork, so that they share it.
-
-    def _plan_epoch(self, number: int) -> _Epoch:
-        return _Epoch(
-            number=number,
-            order=epoch_order(self.source, self.seed, number),
-            batches_key=rng.key(self.seed, "batch"),
-            examples_key=epoch_key(self.seed, number),
-            read_key=rng.key(self.seed, "epoch", number, "read"),
-        )
-
-    def _epoch_of(self, number: int) -> _Epoch:
-        epochs_passed = number // self.batches_per_epoch - self.numbers.start // self.batches_per_epoch
-        epoch_number = self.first_epoch + epochs_passed
-        if self._epoch.number != epoch_number:
-            self._epoch = self._plan_epoch(epoch_number)
-        return self._epoch
+        # The latest epoch's order. The first is drawn before any workers fork, so that they share it.
+        self._order = {self.first_epoch: epoch_order(self.source, self.seed, self.first_epoch)}
 
     def _read(self, number: int) -> tuple[Batch, Batch]:
-        epoch = self._epoch_of(number)
+        epochs_passed = number // self.batches_per_epoch - self.numbers.start // self.batches_per_epoch
+        epoch = self.first_epoch + epochs_passed
+        if epoch not in self._order:
+            self._order = {epoch: epoch_order(self.source, self.seed, epoch)}
         positions, weight = self._positions(number % self.batches_per_epoch)
-        indices = epoch.order[positions]
+        indices = self._order[epoch][positions]
         added = {"index": torch.from_numpy(indices), "weight": weight}
-        keyed_by = added["index"]
-        if self._is_sampled:
-            # An example that is drawn twice gets two keys, and so two augmentations.
-            keyed_by = torch.from_numpy(positions)
-            added[DRAW] = keyed_by
+        if self._is_sampled:  # An example that is drawn twice gets two keys, and so two augmentations.
+            added[DRAW] = torch.from_numpy(positions)
         draw = Draw(
-            key=rng.fold(epoch.batches_key, number, "read"),
-            keys=rng.fold(epoch.examples_key, keyed_by, "read"),
-            epoch_key=epoch.read_key,
+            key=rng.fold(batch_key(self.seed, number), "read"),
+            keys=rng.fold(epoch_key(self.seed, epoch), added.get(DRAW, added["index"]), "read"),
+            epoch_key=rng.key(self.seed, "epoch", epoch, "read"),
         )
         return self.source.read(indices, draw), added
 
@@ -184,18 +157,15 @@ def _read(shards: _Shards, workers: int, device: torch.device) -> Batches:
         batches = read_ahead(shards, workers, pinned=is_cuda)
     else:
         batches = (shards[item] for item in range(len(shards)))
-    move = _mover(device)
+    copy_stream = torch.cuda.Stream(device) if is_cuda else None
     with contextlib.closing(batches):
         for batch in batches:
             if isinstance(batch, RunError):
                 raise batch
-            yield move(batch)
-
-
-def _mover(device: torch.device) -> Callable[[Batch], Batch]:
-    if device.type == "cuda":
-        return functools.partial(_copy_to_gpu, device=device, copy_stream=torch.cuda.Stream(device))
-    return lambda batch: {name: value.to(device) for name, value in batch.items()}
+            if copy_stream is not None:
+                yield _copy_to_gpu(batch, device, copy_stream)
+            else:
+                yield {name: value.to(device) for name, value in batch.items()}
 
 
 def _copy_to_gpu(batch: Batch, device: torch.device, copy_stream: torch.cuda.Stream) -> Batch:

@@ -170,16 +170,11 @@ def is_folder(path: Path | str) -> bool:
     return entry.archive is None if entry else os.path.isdir(path)
 
 
-def size_of(path: Path | str) -> int:
-    """A file's size in bytes. Raises OSError if there is none."""
-    entry = _entry(path)
-    return entry.place.size if entry and entry.archive else os.stat(path).st_size  # noqa: PTH116
-
-
 def size_or_missing(path: Path | str) -> int:
     """A file's size in bytes, or −1 if it has none. That leaves the error message to the file's reader."""
+    entry = _entry(path)
     try:
-        return size_of(path)
+        return entry.place.size if entry and entry.archive else os.stat(path).st_size  # noqa: PTH116
     except OSError:
         return -1
 

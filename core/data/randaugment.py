@@ -69,8 +69,10 @@ def apply_operations(images: Tensor, operation: Tensor, sign: Tensor, strength: 
     amounts = {name: torch.where(mask, sign * strength, 0) for name, mask in is_drawn.items()}
     images = _affine(images, amounts)
     images = _enhanced(images, amounts)
-    images = where_rows(is_drawn["posterize"], _posterized(images, strength), images)
-    images = where_rows(is_drawn["solarize"], _solarized(images, strength), images)
+    step = 2 ** round(_MAX_DROPPED_BITS * strength)  # Posterising zeroes each value's lowest bits.
+    images = where_rows(is_drawn["posterize"], (images / step).floor() * step, images)
+    is_bright = images >= 255 * (1 - strength)  # Solarising inverts those.
+    images = where_rows(is_drawn["solarize"], torch.where(is_bright, 255 - images, images), images)
     images = where_rows(is_drawn["autocontrast"], _autocontrasted(images), images)
     return where_rows(is_drawn["equalize"], _equalized(images), images)
 
@@ -113,18 +115,6 @@ def _blurred(images: Tensor) -> Tensor:
     inner = images[:, :, 1:-1, 1:-1]
     blurred = (9 * torch.nn.functional.avg_pool2d(images, 3, stride=1) + 4 * inner) / 13
     return images + torch.nn.functional.pad(blurred - inner, (1, 1, 1, 1))
-
-
-def _posterized(images: Tensor, strength: float) -> Tensor:
-    """Zeroes each value's lowest bits."""
-    step = 2 ** round(_MAX_DROPPED_BITS * strength)
-    return (images / step).floor() * step
-
-
-def _solarized(images: Tensor, strength: float) -> Tensor:
-    """Inverts the brightest values."""
-    threshold = 255 * (1 - strength)
-    return torch.where(images >= threshold, 255 - images, images)
 
 
 def _autocontrasted(images: Tensor) -> Tensor:

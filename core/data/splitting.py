@@ -70,12 +70,6 @@ def with_validation(splits: Mapping[str, Source], fraction: float) -> dict[str, 
     return with_holdout(splits, Holdout(fraction))
 
 
-def hold_out(source: Source, fraction: float) -> tuple[Source, Source]:
-    """Splits off about `fraction` of the examples, and at least one: (rest, held out)."""
-    splits = with_validation({"train": source}, fraction)
-    return splits["train"], splits["val"]
-
-
 def held_out(
     holdout: Holdout,
     count: int,

@@ -2,7 +2,7 @@
 
 import hashlib
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -73,7 +73,8 @@ class DatasetSource:
             )
         if self._identity is not None:
             return self._identity.encode()
-        targets = _as_lists(getattr(self.dataset, "targets", ()))
+        # Plain Python values, since the repr of an array or a tensor is abridged and rounded.
+        targets = [x.tolist() if hasattr(x, "tolist") else x for x in getattr(self.dataset, "targets", ())]
         return digest + hashlib.sha256(repr(targets).encode()).digest()
 
     def _digest(self, indices: np.ndarray) -> bytes:
@@ -82,11 +83,6 @@ class DatasetSource:
             for value in self.read(np.array([index]), None).values():
                 digest.update(value.detach().reshape(-1).view(torch.uint8).numpy().data)
         return digest.digest()
-
-
-def _as_lists(targets: Iterable[Any]) -> list[object]:
-    """Plain Python values, since the repr of an array or a tensor is abridged and rounded."""
-    return [target.tolist() if hasattr(target, "tolist") else target for target in targets]
 
 
 def _stacked(name: str, items: list[Mapping[str, object]]) -> Tensor:

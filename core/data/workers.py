@@ -50,7 +50,10 @@ def read_ahead(dataset: Dataset, workers: int, pinned: bool) -> Generator[Any, N
 
 def _start(dataset: Dataset, workers: int, pinned: bool) -> Iterator[Any]:
     can_fork = workers > 0 and sys.platform == "linux"
-    with warnings.catch_warnings(), _stop_signals_blocked():
+    with warnings.catch_warnings(), contextlib.ExitStack() as stack:
+        # Workers inherit the mask, so a signal to the whole job lets the run save and stop.
+        previous = signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOPPING)
+        stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, previous)
         warnings.filterwarnings("ignore", "This DataLoader will create")  # More workers than cores.
         loader = DataLoader(
             dataset,
@@ -61,13 +64,3 @@ def _start(dataset: Dataset, workers: int, pinned: bool) -> Iterator[Any]:
             multiprocessing_context="fork" if can_fork else None,
         )
         return iter(loader)
-
-
-@contextlib.contextmanager
-def _stop_signals_blocked() -> Iterator[None]:
-    """Workers started here inherit the mask, so a signal to the whole job lets the run save and stop."""
-    previous = signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOPPING)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, previous)

@@ -168,10 +168,8 @@ class Indexer:
         query = """SELECT archive, encoding, start, length, size, crc
             FROM entries WHERE folder = ? AND name = ?"""
         row = self._index.execute(query, key).fetchone()
-        if row is None:
-            return
-        earlier_number, *earlier_place = row
-        if earlier_number is None:
+        earlier_number, *earlier_place = row or [None]
+        if earlier_number is None:  # There is nothing at that path, or a folder.
             return
         if self._read(earlier_number, Place(*earlier_place)) == self._read(number, place):
             return

@@ -1,24 +1,24 @@
 """Lets a data set be used as it was downloaded: as an archive, or as a folder of archives or shards."""
 
+import collections
 import contextlib
+import dataclasses
 import errno
 import functools
 import hashlib
 import logging
 import re
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from core.data import history, packed
-from core.data.cache import cached_folder, stamp
-from core.data.cache_entries import checksum_of
+from core.data.cache import cached_folder, checksum_of, stamp
 from core.data.folders import files_in, is_clutter, subfolders, unwrapped
 from core.data.split_names import split_in_name
 from core.datasets.archive_index import HasLinks, Indexer, name_clash
 from core.datasets.archive_members import Member, members_of
-from core.datasets.archive_splits import SplitPlacer
 from core.errors import UserError, abridge
 from core.limits import check_expansion
 
@@ -47,16 +47,9 @@ def is_archive(path: Path) -> bool:
 
 def holds_only_archives(folder: Path) -> bool:
     """Whether this is a folder of archives, with nothing beside them but notes such as an _info.json."""
-    if not folder.is_dir():
-        return False
-    has_archive = False
-    for path in folder.iterdir():
-        if is_clutter(path.name) or path.suffix in _NOTE_SUFFIXES:
-            continue
-        if not is_archive(path):
-            return False
-        has_archive = True
-    return has_archive
+    paths = folder.iterdir() if folder.is_dir() else ()
+    kept = [path for path in paths if not is_clutter(path.name) and path.suffix not in _NOTE_SUFFIXES]
+    return bool(kept) and all(map(is_archive, kept))
 
 
 def unpacked(root: Path, cache_dir: str, in_place: Collection[str] = ()) -> Path:
@@ -89,7 +82,7 @@ def _short_hash(text: str) -> str:
 def _find_contents(root: Path, example_suffixes: Collection[str]) -> _Contents:
     if root.is_file():
         return _Contents({root: ""}, {})
-    root = unwrapped(root, _has_no_files_beside_it)[-1]
+    root = unwrapped(root, lambda inner: not files_in(inner.parent, "*"))[-1]
     folders = subfolders(root)
     files = files_in(root, "*")
     others = {path.name: path for path in files} | {name: root / name for name in folders}
@@ -105,10 +98,6 @@ def _find_contents(root: Path, example_suffixes: Collection[str]) -> _Contents:
             others |= {f"{name}/{path.name}": path for path in inner_files}
             del others[name]
     return _Contents(archives, {name: path for name, path in others.items() if path not in archives})
-
-
-def _has_no_files_beside_it(folder: Path) -> bool:
-    return not files_in(folder.parent, "*")
 
 
 def _splits_by_name(archives: list[Path]) -> dict[Path, str]:
@@ -127,7 +116,7 @@ def _index(contents: _Contents, in_place: Collection[str], folder: Path) -> None
     with contextlib.closing(Indexer(folder, in_place)) as indexer:
         for archive, split_folder in contents.archives.items():
             read_members = functools.partial(_checked_members, archive, folder, in_place)
-            placer = SplitPlacer(archive, split_folder, read_members)
+            placer = _SplitPlacer(archive, split_folder, read_members)
             with _reading(archive):
                 indexer.add(archive, read_members(), placer.prefix_of)
     _link(contents.others, indexer.tree)
@@ -137,7 +126,7 @@ def _unpack(contents: _Contents, example_suffixes: Collection[str], folder: Path
     _log.info("Unpacking %s into the data cache, once.", _described(contents.archives))
     for number, (archive, split_folder) in enumerate(contents.archives.items()):
         read_members = functools.partial(_checked_members, archive, folder, ())
-        placer = SplitPlacer(archive, split_folder, read_members)
+        placer = _SplitPlacer(archive, split_folder, read_members)
         replaced = []
         with _reading(archive):
             for member in read_members():
@@ -210,3 +199,51 @@ def _checked_members(archive: Path, folder: Path, in_place: Collection[str]) -> 
                 "has free. Set data.cache_dir to a larger disk."
             )
         yield member
+
+
+@dataclasses.dataclass
+class _SplitPlacer:
+    """Says under which folder each member of one archive goes.
+
+    train.zip's cat/1.jpg goes under train/. Its train/cat/1.jpg and train.csv name the split themselves, and
+    so stay as they are.
+
+    Attributes:
+        split_folder: The folder that the archive stands for, or "" if it stands for no split.
+        read_members: Lists the archive again. It is called at most once, and only if a member's folder is
+            named like the split.
+    """
+
+    archive: Path
+    split_folder: str
+    read_members: Callable[[], Iterable[Member]]
+
+    def prefix_of(self, member: str) -> str:
+        """The folder for the member of this name, or "" for none. A folder's name ends with "/"."""
+        if not self.split_folder or self.archive.parent.name == self.split_folder:
+            return self.split_folder
+        return "" if self._names_its_split(member) else self.split_folder
+
+    def _names_its_split(self, member: str) -> bool:
+        *folders, file = member.split("/")
+        if not folders:
+            return file.partition(".")[0] == self.archive.name.partition(".")[0]
+        for depth, name in enumerate(folders, 1):
+            is_named_like_split = (split_in_name(name) or name) == self.split_folder
+            if is_named_like_split and "/".join(folders[:depth]) not in self._class_folders:
+                return True
+        return False
+
+    @functools.cached_property
+    def _class_folders(self) -> set[str]:
+        """Sibling folders with files of one suffix, as bus/ and train/ are, unless all are splits."""
+        siblings = collections.defaultdict(set)
+        for member in self.read_members():
+            path = PurePosixPath(member.name)
+            if not member.is_folder and len(path.parts) > 1 and not any(map(is_clutter, path.parts)):
+                siblings[path.parent.parent, path.suffix.lower()].add(path.parent)
+        found: set[str] = set()
+        for folders in siblings.values():
+            if not all(split_in_name(folder.name) for folder in folders):
+                found.update(folder.as_posix() for folder in folders)
+        return found

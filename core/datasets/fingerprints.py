@@ -8,7 +8,7 @@ import hashlib
 import itertools
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -116,24 +116,20 @@ def _parts_of_large_file(path: Path) -> Iterator[bytes]:
 def _parts_of_files(files: FileList) -> Iterator[bytes]:
     """Every file's size, and the content of all or of some. Threads hide a network disk's latency."""
     root = os.fsencode(files.root)
+
+    def sizes_from(start: int) -> np.ndarray:
+        paths = (root + b"/" + name for name in files.encoded(start, start + _FILES_PER_TASK))
+        return np.array([packed.size_or_missing(os.fsdecode(path)) for path in paths], "<i8")
+
     total_bytes = 0
-    files_per_round = _THREADS * _FILES_PER_TASK
     with ThreadPoolExecutor(_THREADS) as pool:
-        for round_start in range(0, len(files), files_per_round):
-            round_stop = min(len(files), round_start + files_per_round)
-            starts = range(round_start, round_stop, _FILES_PER_TASK)
-            groups = [files.encoded(start, start + _FILES_PER_TASK) for start in starts]
-            for sizes in pool.map(_sizes, itertools.repeat(root), groups):
-                total_bytes += sum(sizes)
-                yield np.array(sizes, "<i8").tobytes()
+        for sizes in pool.map(sizes_from, range(0, len(files), _FILES_PER_TASK)):
+            total_bytes += int(sizes.sum())
+            yield sizes.tobytes()
         is_small = len(files) <= WHOLE_FILES and total_bytes <= WHOLE_BYTES
         paths = (files[index] for index in _chosen(len(files), is_small))
         limit = -1 if is_small else _HEAD_BYTES
         yield from pool.map(_hash_of_head, paths, itertools.repeat(limit))
-
-
-def _sizes(root: bytes, names: Sequence[bytes]) -> list[int]:
-    return [packed.size_or_missing(os.fsdecode(os.path.join(root, name))) for name in names]  # noqa: PTH118
 
 
 def _hash_of_head(path: Path, limit: int) -> bytes:

@@ -46,7 +46,7 @@ class FileIndex:
                 return name
             found = self._matches(name)
             if split:
-                found = [path for path in found if _is_in_split(path, split)] or found
+                found = [path for path in found if split in map(split_in_name, path.split("/")[:-1])] or found
             if len(found) > 1 and len({(self.root / path).resolve() for path in found}) > 1:
                 raise UserError(f"{origin}: {name} could be {found[0]} or {found[1]}.")
             if found:
@@ -68,7 +68,3 @@ class FileIndex:
         ending = "".join(f"/{folder}" for folder in folders)
         candidates = self._by_name.get(name, ())
         return [path for path in candidates if composed(f"/{path}").rpartition("/")[0].endswith(ending)]
-
-
-def _is_in_split(path: str, split: str) -> bool:
-    return any(split_in_name(folder) == split for folder in path.split("/")[:-1])

@@ -50,7 +50,8 @@ def overview(data: Data) -> dict[str, str]:
     classes = data.spec.get("classes")
     counts = counts_by_split(data).get("train")
     if classes:
-        facts["Classes"] = _described_classes(classes, counts)
+        names = [f"{x}" if counts is None else f"{x} ({counts[label]:,})" for label, x in enumerate(classes)]
+        facts["Classes"] = f"{abridge(names, _LISTED_CLASSES)}; {len(classes):,} in all"
     elif counts is not None:
         sizes = f"{counts.min():,} to {counts.max():,}"
         facts["Identities"] = f"{len(counts):,}, with {sizes} training images each"
@@ -61,13 +62,6 @@ def overview(data: Data) -> dict[str, str]:
         left_out.append(f"{len(data.skipped):,} corrupt files")
     facts["Passed over"] = "; ".join(left_out)
     return {heading: text for heading, text in facts.items() if text}
-
-
-def _described_classes(classes: list[str], counts: np.ndarray | None) -> str:
-    names = [str(name) for name in classes]
-    if counts is not None:
-        names = [f"{name} ({counts[label]:,})" for label, name in enumerate(names)]
-    return f"{abridge(names, _LISTED_CLASSES)}; {len(classes):,} in all"
 
 
 def _described_example(source: Source) -> str:

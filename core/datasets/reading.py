@@ -149,9 +149,7 @@ def _lists_the_examples(scan: Scan, tables: Sequence[Table], options: ConfigDict
             f"For the table's, set data.table={name}. For the folders' names, set data.label_level=1."
         )
     pairs = _folders_and_labels(scan, table, plain) if plain.labels else set()
-    if (
-        len({folders for folders, _ in pairs}) == 1
-    ):  # It lists one folder, and the others hold something else.
+    if len({folders for folders, _ in pairs}) == 1:  # It lists one folder, and the others hold other things.
         return True
     if plain.labels and not (pairs and _agree(pairs)):
         raise UserError(

@@ -174,7 +174,10 @@ def read_table(path: Path, landmarks: Collection[str], encoding: str = "") -> Ta
         encoding: `data.encoding`.
     """
     if path.suffix.lower() == ".parquet":
-        return _from_objects(Table(path, "row"), enumerate(_parquet_rows(path), 1))
+        try:
+            return _from_objects(Table(path, "row"), enumerate(open_parquet(path).read().to_pylist(), 1))
+        except (OSError, ValueError) as error:
+            raise UserError(f"Cannot read {path}: {error}") from error
     text, encoding = read_text(path, encoding)
     if path.suffix.lower() not in _JSON_SUFFIXES:
         return _delimited(Table(path, "line", encoding), text, landmarks)
@@ -217,14 +220,6 @@ def open_parquet(path: Path) -> Any:
     try:
         return pyarrow.parquet.ParquetFile(open_file(path))
     except (OSError, pyarrow.ArrowException) as error:
-        raise UserError(f"Cannot read {path}: {error}") from error
-
-
-def _parquet_rows(path: Path) -> list[dict[str, Any]]:
-    file = open_parquet(path)
-    try:
-        return file.read().to_pylist()
-    except (OSError, ValueError) as error:
         raise UserError(f"Cannot read {path}: {error}") from error
 
 

@@ -24,7 +24,7 @@ def write_manifest(path: Path, data: Data, options: ConfigDict) -> bool:
 
     A source gives its `manifest_row(index)`, whose "file" is a path. Or else its `inputs()` are files, with
     any `class_labels()` and `groups()`. Its `classes` name the labels if the spec does not.
-    The file, and any other `Path`, is written relative to `data.root`.
+    The file, and any other `Path`, is written relative to `data.root`, or to the top of its archives.
     """
     splits = data.listed or data.splits
     bases = [base_rows(source)[0] for source in splits.values()]
@@ -57,8 +57,9 @@ def write_manifest(path: Path, data: Data, options: ConfigDict) -> bool:
                 {FOLD: data.spec["fold"]} if split == "val" and FOLD in header else {}
             )
             for row in _rows(source, classes):
-                paths = {name: x for name, x in row.items() if name == "file" or isinstance(x, Path)}
-                cells = marks | row | {name: _relative(str(x), root) for name, x in paths.items()} | extra
+                paths = {name: str(x) for name, x in row.items() if name == "file" or isinstance(x, Path)}
+                paths = {key: packed.path_in_cache(x) or os.path.relpath(x, root) for key, x in paths.items()}
+                cells = marks | row | paths | extra
                 file.write(csv_text([[cells.get(name, "") for name in (*header, CLASS_ORDER)]]))
                 extra = {}
     return True
@@ -77,8 +78,3 @@ def _rows(source: Source, classes: list[str]) -> Iterator[dict[str, Any]]:
         else:
             label = classes[labels[index]] if classes and labels[index] >= 0 else ""
         yield {"file": file, "label": label} | ({} if groups is None else {"group": groups[index]})
-
-
-def _relative(file: str, root: Path) -> str:
-    """A file's path from `data.root` or, if that is packed, from the top of its archives."""
-    return packed.path_in_cache(file) or os.path.relpath(file, root)

@@ -16,10 +16,7 @@ from core.distributed.group import communicating, rank, world_size
 class _AllReduce(torch.autograd.Function):
     @staticmethod
     def forward(x: Tensor) -> Tensor:
-        total = x.clone(memory_format=torch.contiguous_format)
-        with communicating():
-            dist.all_reduce(total)
-        return total
+        return all_reduce_in_place(x.clone(memory_format=torch.contiguous_format))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:

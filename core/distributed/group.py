@@ -217,14 +217,7 @@ def patiently() -> Iterator[None]:
 def node_leader_first() -> Iterator[None]:
     """Lets each node's first process run the body (and fill the node's caches) before the others do."""
     is_leader = int(os.environ.get("LOCAL_RANK", "0")) == 0
-    if not is_leader:
-        _wait_patiently()
-    with patiently():
-        yield
-    if is_leader:
-        _wait_patiently()
-
-
-def _wait_patiently() -> None:
-    with patiently():
-        pass
+    for is_own_turn in (is_leader, not is_leader):
+        with patiently():
+            if is_own_turn:
+                yield

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from core.launch.project import Project
-from core.task import Task
 
 _LIBRARIES = ("core", "third_party", "torch")
 
@@ -54,19 +53,8 @@ def _definition_of(function: Any) -> _Definition:
     return _Definition(module, namespace.get("__file__"), function.__code__.co_qualname)
 
 
-def of_task(project: Project, task: Task) -> dict[str, str]:
-    """The labels of what builds the task, its model and its loss."""
-    functions = {"build": project.build, "model": task.model, "loss": task.loss}
-    return {role: label(project, function) for role, function in functions.items()}
-
-
 def mismatch(saved: dict[str, str], now: dict[str, str]) -> str:
     """How the code differs in the roles that both have, or "" if it does not."""
-
-    def describe(name: str) -> str:
-        return name or "the project's own"
-
+    own = "the project's own"
     differing = [role for role in now if role in saved and saved[role] != now[role]]
-    return "; ".join(
-        f"its {role} was {describe(saved[role])}, and is now {describe(now[role])}" for role in differing
-    )
+    return "; ".join(f"its {x} was {saved[x] or own}, and is now {now[x] or own}" for x in differing)

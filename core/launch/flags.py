@@ -1,16 +1,18 @@
-"""The command line. absl reads the flags, and leaves those of the config, which the workdir may supply."""
+"""The command line and its --help. absl reads the flags, and leaves those of the config."""
 
 import contextlib
 import dataclasses
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from absl import app, flags
 from absl.testing import flagsaver
+from ml_collections import ConfigDict
 
 from core.config import flatten
+from core.config.keys import meanings
 from core.config.overrides import Negated, Spaced
 from core.errors import UserError, suggest
 from core.launch.modes import MODES
@@ -39,6 +41,8 @@ _SWITCHES = {
     "embed": "Adds an embedding to each prediction.",
 }
 _OVERRIDE = re.compile(r"--?(?P<no>no)?config\.(?P<key>[^=]*)(?:=(?P<value>.*))?", re.DOTALL)
+
+_LONGEST_NAME = 36
 
 
 def define(project: Project) -> flags.FlagValues:
@@ -153,3 +157,28 @@ def _check_mode(request: Request) -> None:
             raise UserError(f"--{name} belongs to --mode={needed}, but the mode is {mode}.")
     if request.vmap not in ("", "auto", "on", "off"):
         raise UserError(f"--vmap is {request.vmap!r}, but must be auto, on or off.")
+
+
+def usage(project: Project, config: ConfigDict) -> str:
+    """The flags, modes and named configs, and then each key with its value in `config` and its meaning."""
+    values = define(project)
+    described = meanings(config)
+    listed = [values[name] for name in values if name != "h"] + users_flags()
+    docs = {name: project.config_module(name)["__doc__"] for name in project.config_names()}
+    sections = {
+        "Flags (--helpfull adds absl's)": {f"--{flag.name}": flag.help or "" for flag in listed},
+        "Modes": {name: mode.meaning for name, mode in MODES.items()},
+        "Configs": {name: (doc or "").partition("\n")[0] for name, doc in docs.items()},
+        "Keys, with the chosen config's values": {
+            f"{key}={value!r}".replace(", ", ","): described.get(key, "")
+            for key, value in flatten(config).items()
+        },
+    }
+    synopsis = "[--config=NAME_OR_FILE] [--config.KEY=VALUE ...] [--workdir=DIR] [--mode=MODE]"
+    paragraphs = [_section(title, rows) for title, rows in sections.items()]
+    return "\n\n".join([f"{project.name}: {synopsis}", *paragraphs])
+
+
+def _section(title: str, rows: Mapping[str, str]) -> str:
+    width = min(max(map(len, rows), default=0), _LONGEST_NAME)
+    return "\n".join([f"{title}:", *(f"  {name:<{width}}  {text}".rstrip() for name, text in rows.items())])

@@ -84,10 +84,8 @@ class Job:
 
     def provenance(self) -> Provenance:
         """Versions, hardware and the project's commit."""
-        return provenance(
-            Path(inspect.getfile(self.project.configs or code_labels.unwrapped(self.project.defaults))),
-            self.device,
-        )
+        code = self.project.configs or code_labels.unwrapped(self.project.defaults)
+        return provenance(Path(inspect.getfile(code)), self.device)
 
     def read_weights(self, location: str) -> Weights:
         """The weights at a location, which must be this project's or importable by it."""
@@ -154,14 +152,8 @@ def resolve(project: Project, request: Request) -> Job:
     contents = survey(workdir, verify=request.mode == "train") if workdir else WorkdirContents()
     read_once = functools.cache(functools.partial(_read_weights, project, request))
     lookups = Lookups(functools.partial(load_config, project), find_checkpoint, read_once)
-    return Job(
-        project,
-        request,
-        contents,
-        decide(project, request, contents, lookups),
-        workdir,
-        _device(request.device),
-    )
+    plan = decide(project, request, contents, lookups)
+    return Job(project, request, contents, plan, workdir, _device(request.device))
 
 
 def _read_weights(project: Project, request: Request, location: str) -> Weights:

@@ -83,11 +83,12 @@ def _history_of(job: Job, weights: Weights) -> History:
     config.data.cache_dir = job.config.data.cache_dir
     is_legacy = _is_legacy(header)
     try:
-        with _quietly():
+        with quietly():
             data = _load(job, config, None, History(is_legacy=is_legacy), weights.spec)
             if not data_difference(header, data):
                 record = leaks.record_of(data, "", config.data.cache_dir)
-                is_same = _has_same_data_keys(config, job.config)
+                changed = differences(config, job.config).keys() - set(HARMLESS_KEYS)
+                is_same = not any(key.startswith("data.") for key in changed)
                 if record is not None or is_same:
                     return History(record or "", examples, is_legacy=is_legacy and is_same)
     except UserError:  # Then it is other data.
@@ -95,13 +96,9 @@ def _history_of(job: Job, weights: Weights) -> History:
     return History(recognises=functools.partial(migrations.has_sampled_file, weights.spec))
 
 
-def _has_same_data_keys(first: ConfigDict, second: ConfigDict) -> bool:
-    """Whether two configs read the same examples from one folder."""
-    return all(key in HARMLESS_KEYS or not key.startswith("data.") for key in differences(first, second))
-
-
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
+    """Within it, only errors are logged."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

@@ -1,4 +1,4 @@
-"""The entry point: runs a mode, and turns failures into messages and exit codes."""
+"""The entry points of projects and of small tools, which turn failures into messages and exit codes."""
 
 import contextlib
 import gc
@@ -7,18 +7,19 @@ import pkgutil
 import shlex
 import signal
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TextIO
 
+import absl.flags
 from absl import app
 
-from core.errors import Interrupted, RunError
+from core.errors import Interrupted, RunError, UserError
 from core.launch import flags, modes
 from core.launch.job import Job, resolve
 from core.launch.project import Project
-from core.launch.session import carrying_out, session
+from core.launch.session import carrying_out, explained, session
 from core.launch.torch_settings import keep_freed_memory
-from core.launch.usage import usage
+from core.paths import user_path
 from core.reporting import logs
 
 
@@ -52,7 +53,7 @@ def _prepare(project: Project, arguments: Sequence[str]) -> Job:
     with _reported(), session(project):
         job = resolve(project, flags.parse(project, arguments))
         if job.request.help:
-            print(usage(project, job.config), flush=True)
+            print(flags.usage(project, job.config), flush=True)
             raise _Exit(0)
     return job
 
@@ -114,3 +115,30 @@ def _complain(message: str) -> None:
 def _discard(stream: TextIO) -> None:
     """Python flushes the streams as it exits, and would change the exit code if that failed."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def run_tool(
+    action: Callable[..., None], arguments: Sequence[str], usage: str, options: Mapping[str, tuple[str, str]]
+) -> int:
+    """Calls `action(paths, **flags)`, and returns the exit code.
+
+    Args:
+        options: Each string flag's default and help text.
+    """
+    values = absl.flags.FlagValues()
+    for name, (default, text) in options.items():
+        absl.flags.DEFINE_string(name, default, text, flag_values=values)
+    absl.flags.DEFINE_bool("help", False, "Shows this text.", flag_values=values, short_name="h")
+    try:
+        paths = [user_path(path) for path in values(["tool", *arguments])[1:]]
+        if values.help or not paths:
+            print(usage)
+            for name, (default, text) in options.items():
+                print(f"  --{name}={default}  {text}")
+            return 0 if values.help else UserError.exit_code
+        with explained():
+            action(paths, **{name: values[name].value for name in options})
+    except (RunError, absl.flags.Error) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return getattr(error, "exit_code", UserError.exit_code)
+    return 0

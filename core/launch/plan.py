@@ -14,7 +14,6 @@ import dataclasses
 import enum
 import os
 from pathlib import Path
-from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -185,21 +184,17 @@ def _check_config(
     if not changed:
         return
 
-    lines = [f"{contents.path} was trained with a different config:", *_describe_changes(contents, changed)]
+    lines = [f"{contents.path} was trained with a different config:"]
+    lines += [f"  {key}: {old!r} then, {new!r} now" for key, (old, new) in changed.items()]
+    recorded = flatten(contents.config or {})
+    edited = [key for key, (old, _) in changed.items() if recorded.get(key, old) != old]
+    if edited:
+        lines.append(f"Its config.json differs from its checkpoint in {abridge(edited)}. Was it edited?")
     if is_only_longer:
         lines.append("Add --extend to train it for longer.")
     else:
         lines.append(f"Use a new --workdir, with --resume_from={contents.path} to branch from this run.")
     raise UserError("\n".join(lines))
-
-
-def _describe_changes(contents: WorkdirContents, changed: dict[str, tuple[Any, Any]]) -> list[str]:
-    lines = [f"  {key}: {old!r} then, {new!r} now" for key, (old, new) in changed.items()]
-    recorded = flatten(contents.config or {})
-    edited = [key for key, (old, _) in changed.items() if recorded.get(key, old) != old]
-    if edited:
-        lines.append(f"Its config.json differs from its checkpoint in {abridge(edited)}. Was it edited?")
-    return lines
 
 
 def _is_longer(old: Lengths, new: Lengths, step: int) -> bool:

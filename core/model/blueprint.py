@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
-from core import host_copies, rng
+from core import host_copies, rng, tree
 from core.errors import UnsupportedModule
 from core.model.attributes import Attributes, Place
 from core.model.building import FirstPass, Make, build, lazy_names, overlapping, tensors_of
@@ -54,11 +54,6 @@ def _plain_tensors(module: nn.Module) -> Params:
 def _non_persistent_buffers(module: nn.Module) -> Params:
     saved = module.state_dict(keep_vars=True)
     return {name: x for name, x in module.named_buffers() if name not in saved and not is_lazy(x)}
-
-
-def _key_slots(module: nn.Module) -> list[str]:
-    paths = [path for path, layer in module.named_modules() if isinstance(layer, DropPath) and layer.rate > 0]
-    return [f"{path}.example_keys" if path else "example_keys" for path in paths]
 
 
 class Blueprint:
@@ -109,7 +104,8 @@ class Blueprint:
         self._borrowed_ids = surviving_ids & set(map(id, tensors_of(self.module).values()))
         self.borrowed = bool(self._borrowed_ids)
         self.has_gradient_hooks = has_backward_hooks(self.module)
-        self.key_slots = _key_slots(self.module)
+        paths = [path for path, x in self.module.named_modules() if isinstance(x, DropPath) and x.rate > 0]
+        self.key_slots = [f"{path}.example_keys" if path else "example_keys" for path in paths]
         self.params: Params = dict(self.module.named_parameters())
         self.trainable = [name for name, param in self.params.items() if param.requires_grad]
         self._dtype = next((param.dtype for param in self.params.values()), None)
@@ -225,10 +221,8 @@ class Blueprint:
                 "Use init_state(task), or give the layer its input size."
             )
         buffers = self.buffers | self.drawn
-        return {
-            "params": {name: _on_meta(param) for name, param in self.params.items()},
-            "buffers": {name: _on_meta(buffers[name]) for name in self.buffer_names},
-        }
+        variables = {"params": self.params, "buffers": {name: buffers[name] for name in self.buffer_names}}
+        return tree.map_leaves(lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), variables)
 
     def slots(self, example_keys: Tensor | None) -> Params:
         """The keys [B] of each of `key_slots`, from the examples' keys [B]."""
@@ -256,7 +250,3 @@ class Blueprint:
             with outside_transforms():
                 self._converted_constants[target] = pytree.tree_map_only(Tensor, convert, self.constants)
         return self._converted_constants[target]
-
-
-def _on_meta(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")

@@ -21,7 +21,11 @@ NOT_REPEATABLE = "A recomputed layer must do the same when it runs again, and le
 
 def chosen_blocks(module: nn.Module, patterns: Sequence[str]) -> list[nn.Module]:
     """The outermost layers whose names match a pattern or, without patterns, that are `core.nn.Block`s."""
-    layers = {name: layer for name, layer in module.named_modules() if _has_forward(layer)}
+    layers = {  # A list or dict of layers is never called itself.
+        name: layer
+        for name, layer in module.named_modules()
+        if getattr(layer.forward, "__func__", None) is not nn.Module.forward
+    }
     shallow_names = [name for name in layers if name and name.count(".") < 3]
     examples = abridge(shallow_names, 8) or "nothing"
     for pattern in patterns:
@@ -35,7 +39,8 @@ def chosen_blocks(module: nn.Module, patterns: Sequence[str]) -> list[nn.Module]
             is_wanted = name != "" and any(fnmatchcase(name, pattern) for pattern in patterns)
         else:
             is_wanted = isinstance(layer, Block)
-        if is_wanted and not any(_is_inside(name, outer) for outer in chosen):
+        # The root module's name is empty.
+        if is_wanted and not any(outer == "" or name.startswith(f"{outer}.") for outer in chosen):
             chosen[name] = layer
     if not chosen:
         raise UserError(
@@ -43,16 +48,6 @@ def chosen_blocks(module: nn.Module, patterns: Sequence[str]) -> list[nn.Module]
             f"Choose layers with train.recompute_blocks. They are named {examples}."
         )
     return list(chosen.values())
-
-
-def _is_inside(name: str, outer: str) -> bool:
-    """The root module's name is empty."""
-    return outer == "" or name.startswith(f"{outer}.")
-
-
-def _has_forward(layer: nn.Module) -> bool:
-    """A list or dict of layers is never called itself."""
-    return getattr(layer.forward, "__func__", None) is not nn.Module.forward
 
 
 class _Caller(nn.Module):

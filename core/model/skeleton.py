@@ -86,12 +86,7 @@ class Skeleton:
         return self.blueprint.shapes()
 
     def apply(
-        self,
-        variables: Variables,
-        function: Callable[..., Any],
-        *args: Any,
-        keys: Tensor | None = None,
-        weight: Tensor | None = None,
+        self, variables: Variables, function: Callable[..., Any], *args: Any, keys: Tensor | None = None
     ) -> tuple[Any, Params]:
         """Runs `function(module, *args)` while the module holds `variables`.
 
@@ -99,7 +94,6 @@ class Skeleton:
 
         Args:
             keys: [B] the examples' keys, from which drop-path draws in training.
-            weight: [B] the examples' weights, which synchronised batch norm needs in training.
 
         Returns:
             The function's result, and the buffers as it left them. `variables` is unchanged.
@@ -107,7 +101,7 @@ class Skeleton:
         is_transformed = tree.is_traced() or tree.is_differentiated(variables["buffers"])
         with (
             Transformed() if is_transformed else contextlib.nullcontext(),
-            self.lend(variables, keys=keys, weight=weight, bind=torch.is_grad_enabled()) as loan,
+            self.lend(variables, keys=keys, bind=torch.is_grad_enabled()) as loan,
         ):
             result = loan.detached(function(loan.module, *args))
         return result, loan.buffers
@@ -126,6 +120,7 @@ class Skeleton:
         """The module with `variables` in it, for a forward pass and its backward pass.
 
         Args:
+            weight: [B] the examples' weights, which synchronised batch norm needs in training.
             trainable: The parameters that require gradients, in `loan.params`. A transform has its own.
             bind: Keeps the module's results in the graph of the given tensors. See `Loan`.
             carried: Attributes to set for this call: another's `changed_attributes`.

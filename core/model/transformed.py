@@ -129,12 +129,10 @@ class Transformed(TorchFunctionMode):
         return internals.at_level(outer, self._level)
 
     def _compute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if func in definitions.BATCH_NORMS:
+        per_example = func is nn.functional.instance_norm
+        if per_example or func in definitions.BATCH_NORMS:
             call = NormArguments.of(func, args, kwargs)
-            return definitions.channel_norm(call, self._constant, per_example=False)
-        if func is nn.functional.instance_norm:
-            call = NormArguments.of_instance_norm(*args, **kwargs)
-            return definitions.channel_norm(call, self._constant, per_example=True)
+            return definitions.channel_norm(call, self._constant, per_example=per_example)
         if func is nn.functional.layer_norm or func is torch.layer_norm:
             return definitions.layer_norm(*args, **kwargs)
         if func is internals.weight_norm:

@@ -31,25 +31,12 @@ class NormArguments:
 
     @staticmethod
     def of(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> "NormArguments":
-        """Those of a call of one of `BATCH_NORMS`."""
-        if function is nn.functional.batch_norm:
-            return NormArguments(*args, **kwargs)
+        """Those of a call of one of `BATCH_NORMS`, or of `torch.nn.functional.instance_norm`."""
+        if function is not torch.batch_norm:
+            named = {"training" if name == "use_input_stats" else name: x for name, x in kwargs.items()}
+            return NormArguments(*args, **named)
         given = dict(zip(_TORCH_ORDER, args, strict=False)) | kwargs
         return NormArguments(**{name: given[name] for name in _TORCH_ORDER})
-
-    @staticmethod
-    def of_instance_norm(
-        input: Tensor,
-        running_mean: Tensor | None = None,
-        running_var: Tensor | None = None,
-        weight: Tensor | None = None,
-        bias: Tensor | None = None,
-        use_input_stats: bool = True,
-        momentum: float = 0.1,
-        eps: float = 1e-5,
-    ) -> "NormArguments":
-        """Those of a call of `torch.nn.functional.instance_norm`."""
-        return NormArguments(input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
 
 
 def channel_norm(call: NormArguments, constant: Callable[[Tensor], Tensor], *, per_example: bool) -> Tensor:

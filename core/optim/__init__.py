@@ -5,7 +5,6 @@ In the equations, θ is a parameter, g its gradient or the update so far, and lr
 
 from core.optim import schedules
 from core.optim.applying import apply_gradients
-from core.optim.directions import scale_by_lion, scale_by_muon
 from core.optim.groups import partition
 from core.optim.optimizers import adam, adamw, lion, muon, sgd
 from core.optim.rules import Multipliers, Rule, everything, kernels, layer_decay, matching, other_than
@@ -16,7 +15,9 @@ from core.optim.transforms import (
     chain,
     clip_by_global_norm,
     scale_by_adam,
+    scale_by_lion,
     scale_by_momentum,
+    scale_by_muon,
     scale_by_name,
     scale_by_rate,
 )

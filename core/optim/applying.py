@@ -39,7 +39,7 @@ def apply_gradients(
     new_params = dict(params)
     new_state = state
     for names in chunks:
-        updates, chunk_state = optimizer.update(_pop(grads, names), state, params, clock)
+        updates, chunk_state = optimizer.update({x: grads.pop(x) for x in names}, state, params, clock)
         new_params |= tree.add({name: params[name] for name in updates}, updates)
         new_state = _merged(new_state, chunk_state)
     if unused:
@@ -87,10 +87,6 @@ def hyperparameter_paths(state: Tree, prefix: str = "") -> list[str]:
             if key == "hyper":
                 paths += [f"{prefix}hyper/{name}" for name, x in child.items() if not isinstance(x, dict)]
     return paths
-
-
-def _pop(tensors: Params, names: list[str]) -> Params:
-    return {name: tensors.pop(name) for name in names}
 
 
 def _merged(whole: Tree, part: Tree) -> Tree:

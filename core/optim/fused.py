@@ -5,8 +5,9 @@ their hyperparameters as numbers, so schedules are worked out on the host.
 """
 
 import collections
+import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -84,14 +85,6 @@ def apply(
     return params, state | {"groups": group_states}
 
 
-class _Settings(NamedTuple):
-    """What the parameters in one call of a kernel have in common."""
-
-    weight_decay: float
-    lr: float
-    dtype: torch.dtype
-
-
 class _FusedUpdate:
     """One update of one chain."""
 
@@ -123,6 +116,30 @@ class _FusedUpdate:
         current_lr = self._lr.to(self._device, non_blocking=True)
         return self._params, updated(state, "rate", current=current_lr)
 
+    def _adam_kernel(self, count: Tensor) -> _Kernel:
+        is_decoupled = list(self._stages)[:2] == ["adam", "weight_decay"]
+        fused_adam = internals.fused_adamw if is_decoupled else internals.fused_adam
+        beta1, beta2, eps = (self._hyperparameter("adam", name) for name in ("b1", "b2", "eps"))
+
+        def kernel(*operands: list[Tensor], **options: object) -> None:
+            counts = [count] * len(operands[0])
+            # The empty list is that of AMSGrad's maxima.
+            fused_adam(*operands, [], counts, beta1=beta1, beta2=beta2, eps=eps, amsgrad=False, **options)
+
+        return kernel
+
+    def _sgd_kernel(self) -> _Kernel:
+        stage = self._stages["momentum"]
+        base_momentum = host_copies.read(self._state["momentum"]["hyper"]["momentum"])
+        momentum = float(_without_derivative(stage.schedule(base_momentum, self._clock)))
+        return functools.partial(
+            internals.fused_sgd,
+            momentum=momentum or _NEGLIGIBLE_MOMENTUM,
+            nesterov=stage.nesterov,
+            dampening=0.0,
+            is_first_step=False,
+        )
+
     def _launch(self, kernel: _Kernel, grads: Params) -> None:
         """Updates `self._params` and `self._moments`."""
         on_cpu = self._device.type == "cpu"
@@ -136,13 +153,16 @@ class _FusedUpdate:
         in_chunks = on_cpu and not self._in_place
         chunks = tree.chunks_by_size(grads, GROUP_BYTES) if in_chunks else [list(grads)]
         for chunk in chunks:
-            for settings, names in self._by_settings(chunk, grads).items():
-                kernel(self._operands(names, grads), settings, found_inf)
+            for (decay, lr, _), names in self._by_settings(chunk, grads).items():
+                operands = self._operands(names, grads)
+                kernel(*operands, lr=lr, weight_decay=decay, maximize=False, found_inf=found_inf)
+                del operands  # The gradients are freed before the next copies are made.
 
     def _hyperparameter(self, entry: str, name: str) -> float:
         return float(host_copies.read(self._state[entry]["hyper"][name]))
 
-    def _by_settings(self, names: list[str], grads: Params) -> dict[_Settings, list[str]]:
+    def _by_settings(self, names: list[str], grads: Params) -> dict[tuple, list[str]]:
+        """The names by (weight decay, learning rate, dtype), which one call of a kernel has in common."""
         decayed = self._state["weight_decay"]["mask"] if "weight_decay" in self._stages else ()
         multiplied = self._state["multipliers"]["hyper"] if "multipliers" in self._stages else ()
         decay = self._hyperparameter("weight_decay", "decay") if decayed else 0.0
@@ -151,7 +171,7 @@ class _FusedUpdate:
         for name in names:
             own_decay = decay if name in decayed else 0.0
             multiplier = self._hyperparameter("multipliers", name) if name in multiplied else 1.0
-            grouped[_Settings(own_decay, lr * multiplier, grads[name].dtype)].append(name)
+            grouped[own_decay, lr * multiplier, grads[name].dtype].append(name)
         return grouped
 
     def _operands(self, names: list[str], grads: Params) -> list[list[Tensor]]:
@@ -181,59 +201,6 @@ class _FusedUpdate:
             holder[name] = tensor
         # A column-major matrix is passed as its transpose, which is a view.
         return [x if x.is_contiguous() else x.T for x in (param, gradient, *moments)]
-
-    def _adam_kernel(self, count: Tensor) -> _Kernel:
-        is_decoupled = list(self._stages)[:2] == ["adam", "weight_decay"]
-        fused_adam = internals.fused_adamw if is_decoupled else internals.fused_adam
-        beta1 = self._hyperparameter("adam", "b1")
-        beta2 = self._hyperparameter("adam", "b2")
-        eps = self._hyperparameter("adam", "eps")
-
-        def kernel(operands: list[list[Tensor]], settings: _Settings, found_inf: Tensor | None) -> None:
-            params, grads, means, squares = operands
-            fused_adam(
-                params,
-                grads,
-                means,
-                squares,
-                [],  # AMSGrad's maxima.
-                [count] * len(params),
-                lr=settings.lr,
-                beta1=beta1,
-                beta2=beta2,
-                weight_decay=settings.weight_decay,
-                eps=eps,
-                amsgrad=False,
-                maximize=False,
-                found_inf=found_inf,
-            )
-
-        return kernel
-
-    def _sgd_kernel(self) -> _Kernel:
-        stage = self._stages["momentum"]
-        base_momentum = host_copies.read(self._state["momentum"]["hyper"]["momentum"])
-        momentum = float(_without_derivative(stage.schedule(base_momentum, self._clock)))
-        if momentum == 0:
-            momentum = _NEGLIGIBLE_MOMENTUM
-
-        def kernel(operands: list[list[Tensor]], settings: _Settings, found_inf: Tensor | None) -> None:
-            params, grads, velocities = operands
-            internals.fused_sgd(
-                params,
-                grads,
-                velocities,
-                lr=settings.lr,
-                momentum=momentum,
-                nesterov=stage.nesterov,
-                weight_decay=settings.weight_decay,
-                dampening=0.0,
-                maximize=False,
-                is_first_step=False,
-                found_inf=found_inf,
-            )
-
-        return kernel
 
 
 def _without_derivative(scheduled: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 import torch
 
-from core.optim.directions import scale_by_lion, scale_by_muon
 from core.optim.rules import Rule, everything
 from core.optim.schedules import Schedule, constant
 from core.optim.transforms import (
@@ -10,7 +9,9 @@ from core.optim.transforms import (
     add_weight_decay,
     chain,
     scale_by_adam,
+    scale_by_lion,
     scale_by_momentum,
+    scale_by_muon,
     scale_by_rate,
 )
 

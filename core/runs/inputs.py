@@ -27,7 +27,7 @@ def as_items(value: Any, *, images: bool) -> list[Any]:
 def write(item: Any, stem: Path, *, images: bool, bands: int = 0) -> Path:
     """Saves one input without loss, and returns its file. An image of measurements has so many `bands`."""
     import tifffile
-    from PIL import Image
+    from PIL import Image, ImageOps
 
     if isinstance(item, torch.Tensor):
         item = item.detach().cpu()
@@ -49,7 +49,6 @@ def write(item: Any, stem: Path, *, images: bool, bands: int = 0) -> Path:
     if item.mode in _PNG_MODES:
         item.save(stem.with_suffix(".png"), exif=item.getexif(), compress_level=0)
         return stem.with_suffix(".png")
-    from PIL import ImageOps
 
     upright = ImageOps.exif_transpose(item) or item
     upright.save(stem.with_suffix(".tiff"), icc_profile=item.info.get("icc_profile"))

@@ -178,12 +178,9 @@ def train(
         job = resolve(project, request)
         with carrying_out(job):
             path = training.train(job).path
-    return load(path, project, device=device, overrides=_where_things_are(job))
-
-
-def _where_things_are(job: Job) -> dict[str, Any]:
-    """A finished run's config.json is not rewritten when its data has moved."""
-    return {key: job.config[key] for key in ("data.root", "data.cache_dir")}
+    # A finished run's config.json is not rewritten when its data has moved.
+    places = {key: job.config[key] for key in ("data.root", "data.cache_dir")}
+    return load(path, project, device=device, overrides=places)
 
 
 def load(

@@ -1,12 +1,16 @@
-"""Whole training states on disk: written in the background, rotated, and verified when read."""
+"""Whole training states on disk: written in the background, rotated, and verified when read.
 
+A checkpoint is one file and, for a sharded state, a folder with a part for each process.
+"""
+
+import functools
 import logging
 import re
 import shutil
+import uuid
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,30 +22,100 @@ from core.files import PARTIAL_SUFFIX, writing
 from core.optim.applying import hyperparameter_paths, with_missed
 from core.state import State, moved, replace
 from core.storage import tensor_files
-from core.storage.header import Header
-from core.storage.stored_state import PARTS_PATTERN, StoredState, parts_folder, write_sharded
-from core.storage.tensor_files import DamagedFile
+from core.storage.records import Header, Parts
+from core.storage.tensor_files import DamagedFile, TensorFile
 from core.tree import Params
 
 _log = logging.getLogger(__name__)
 _NAME = re.compile(r"step-(\d+)\.safetensors")
+
 _MISSED = re.compile(r"opt/(?:.*/)?adam/missed/(.*)")
 # Under precision "auto" a loss scale comes and goes with the device, as patience does with --extend.
 _OPTIONAL = ("loss_scale/", "patience/")
 
 
-class Checkpoint(NamedTuple):
-    """A saved training state.
+def _part_name(rank: int) -> str:
+    return f"rank-{rank:05d}.safetensors"
+
+
+def _write_sharded(path: Path, tensors: Params, cuts: Mapping[str, Cut], header: Header) -> None:
+    """Writes a sharded checkpoint. All processes call it together.
+
+    Each writes its shards of the tensors in `cuts`. Rank 0 then writes `path`, with the other tensors and the
+    parts' checksums, so the checkpoint exists only once it is whole.
+    """
+    folder = distributed.from_main(lambda: f"parts-{int(tensors['step']):09d}-{uuid.uuid4().hex[:8]}")
+    own_file = path.parent / folder / _part_name(distributed.rank())
+    checksum = tensor_files.write(own_file, {name: tensors[name] for name in cuts}, {"kind": "part"})
+    checksums = distributed.gather_objects(checksum)
+    if distributed.is_main():
+        parts = Parts(folder=folder, sha256=checksums, axes={name: cut.axis for name, cut in cuts.items()})
+        replicated = {name: tensor for name, tensor in tensors.items() if name not in cuts}
+        header = header | {"format_version": tensor_files.SHARDED_VERSION, "parts": parts}
+        tensor_files.write(path, replicated, header)
+
+
+def parts_folder(path: Path) -> Path | None:
+    """The folder of a checkpoint's parts, if it has any."""
+    parts = tensor_files.peek(path).get("parts")
+    return path.parent / Path(parts["folder"]).name if parts else None
+
+
+def _open_parts(path: Path, parts: Parts, verify: bool) -> list[TensorFile]:
+    folder = path.parent / Path(parts["folder"]).name
+    files = []
+    for rank, checksum in enumerate(parts["sha256"]):
+        file = TensorFile(folder / _part_name(rank))
+        if file.header is None or file.header.get("sha256") != checksum:
+            raise DamagedFile(f"{path} is damaged: {file.path} is not its part.")
+        if verify:
+            file.verify()
+            file = TensorFile(file.path)  # Without the pages that have been read.
+        files.append(file)
+    return files
+
+
+class Checkpoint:
+    """A saved state. Its tensors go by their paths, such as "params/head.weight", and are read on demand.
+
+    Args:
+        path: The checkpoint's file.
+        verify: Checks every checksum first, which takes reading all of it.
 
     Attributes:
-        path: Its file.
-        tensors: The state's tensors by their paths, such as "params/head.weight".
-        header: The "project", "config", "spec" and "fingerprint" of its run, among others.
+        header: The file's header.
+        shapes: Each tensor's whole shape, with any shards joined.
     """
 
-    path: Path
-    tensors: Mapping[str, Tensor]
-    header: Header
+    def __init__(self, path: Path, *, verify: bool = True) -> None:
+        self.path = path
+        self._main = TensorFile(path)
+        if verify:
+            self._main.verify()
+        if self._main.header is None or self._main.header.get("kind") != "checkpoint":
+            raise DamagedFile(f"{path} is not a checkpoint. If it holds weights, give it as init.weights.")
+        self.header = self._main.header
+        self.shapes = dict(self._main.shapes)
+        self._shard_axes: dict[str, int] = {}
+        self._parts: list[TensorFile] = []
+        if "parts" in self.header:
+            self._shard_axes = self.header["parts"]["axes"]
+            self._parts = _open_parts(path, self.header["parts"], verify)
+        for name, axis in self._shard_axes.items():
+            shape = list(self._parts[0].shapes[name])
+            shape[axis] = sum(part.shapes[name][axis] for part in self._parts)
+            self.shapes[name] = torch.Size(shape)
+
+    @functools.cached_property
+    def tensors(self) -> Params:
+        """All of the state's tensors."""
+        return {name: self.read(name) for name in self.shapes}
+
+    def read(self, name: str) -> Tensor:
+        """One tensor, with any shards joined."""
+        if name not in self._shard_axes:
+            return self._main.read(name)
+        return torch.cat([part.read(name) for part in self._parts], self._shard_axes[name])
 
     def restore(
         self,
@@ -58,14 +132,16 @@ class Checkpoint(NamedTuple):
             cuts_of: Gives a state's sharded tensors by path. Of those, `like` has only this process's shard.
         """
         cuts = cuts_of(like) if cuts_of else {}
-        like = replace(like, opt=with_missed(like["opt"], self._parameters_with_missed_updates()))
+        # An optimiser counts missed updates only for some parameters, so a new state lacks their entries.
+        missed = [match[1] for match in map(_MISSED.fullmatch, self.shapes) if match]
+        like = replace(like, opt=with_missed(like["opt"], missed))
         leaves = tree.flatten(like)
         structure = tree.map_leaves(lambda _: None, like)
         settings = {"seed", *hyperparameter_paths(like["opt"], "opt/")}
         del like  # If the caller has let go of it too, each tensor is freed before its successor is made.
         shapes = {}
         for name in leaves:
-            is_new_here = name.startswith(_OPTIONAL) and name not in self.tensors
+            is_new_here = name.startswith(_OPTIONAL) and name not in self.shapes
             starts_afresh = branch and (name in settings or name.startswith(("best/", "patience/")))
             if not (is_new_here or starts_afresh):
                 shapes[name] = cuts[name].whole_shape(leaves[name]) if name in cuts else leaves[name].shape
@@ -77,25 +153,9 @@ class Checkpoint(NamedTuple):
             leaves[name] = moved(leaf, device)
         return tree.unflatten(leaves, structure)
 
-    def _parameters_with_missed_updates(self) -> list[str]:
-        """An optimiser counts missed updates only for these, so a new state lacks their entries."""
-        return [match[1] for match in map(_MISSED.fullmatch, self.tensors) if match]
-
-    def _read_into(self, name: str, out: Tensor, cut: Cut | None) -> None:
-        if isinstance(self.tensors, StoredState):
-            self.tensors.read_into(name, out, cut)
-        elif cut:
-            out.copy_(cut.of(self.tensors[name]))
-        else:
-            out.copy_(self.tensors[name])
-
     def _check_shapes(self, wanted: Mapping[str, torch.Size], known: Collection[str]) -> None:
-        if isinstance(self.tensors, StoredState):
-            saved = self.tensors.shapes
-        else:
-            saved = {name: tensor.shape for name, tensor in self.tensors.items()}
-        mismatched = [name for name, shape in wanted.items() if saved.get(name) != shape]
-        unexpected = [name for name in saved if name not in known and not name.startswith(_OPTIONAL)]
+        mismatched = [name for name, shape in wanted.items() if self.shapes.get(name) != shape]
+        unexpected = [name for name in self.shapes if name not in known and not name.startswith(_OPTIONAL)]
         if mismatched or unexpected:
             names = abridge(mismatched + unexpected)
             raise UserError(
@@ -103,17 +163,34 @@ class Checkpoint(NamedTuple):
                 "To start from its weights alone, set init.weights instead."
             )
 
+    def _read_into(self, name: str, out: Tensor, cut: Cut | None) -> None:
+        """Fills `out` with a tensor or, given a `cut`, with this process's shard of it.
 
-def open_checkpoint(path: Path, *, verify: bool = True) -> Checkpoint:
-    """A checkpoint whose tensors stay on disk until they are needed. `verify` checks its checksums."""
-    stored = StoredState(path, verify=verify)
-    return Checkpoint(path, stored, stored.header)
+        The tensor may have been saved whole, or by another number of processes.
+        """
+        axis = cut.axis if cut else 0
+        wanted = distributed.own_range(cut.size) if cut else None
+        if name not in self._shard_axes:
+            self._main.read(name, axis, wanted, out)
+            return
+        saved_axis = self._shard_axes[name]
+        start = 0
+        for part in self._parts:
+            size = part.shapes[name][saved_axis]
+            if wanted is None or axis != saved_axis:
+                part.read(name, axis, wanted, out.narrow(saved_axis, start, size))
+            else:
+                overlap = range(max(start, wanted.start), min(start + size, wanted.stop))
+                if overlap:
+                    in_part = range(overlap.start - start, overlap.stop - start)
+                    in_out = out.narrow(axis, overlap.start - wanted.start, len(overlap))
+                    part.read(name, axis, in_part, in_out)
+            start += size
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    """Reads and verifies one checkpoint, with any parts joined."""
-    opened = open_checkpoint(path)
-    return opened._replace(tensors=dict(opened.tensors))
+    """Opens and verifies one checkpoint."""
+    return Checkpoint(path)
 
 
 class Checkpoints:
@@ -126,19 +203,15 @@ class Checkpoints:
 
     def paths(self) -> dict[int, Path]:
         """The files by step, oldest first."""
-        found = []
-        for path in self.folder.glob("step-*"):
-            match = _NAME.fullmatch(path.name)
-            if match:
-                found.append((int(match[1]), path))
-        return dict(sorted(found))
+        matches = filter(None, (_NAME.fullmatch(path.name) for path in self.folder.glob("step-*")))
+        return dict(sorted((int(match[1]), self.folder / match[0]) for match in matches))
 
     def newest(self) -> Checkpoint | None:
         """Opens the newest checkpoint that is not damaged. None if there are no files."""
         paths = self.paths()
         for path in reversed(paths.values()):
             try:
-                return open_checkpoint(path)
+                return Checkpoint(path)
             except DamagedFile as error:
                 _log.warning("%s Falling back to the checkpoint before it.", error)
         if paths:
@@ -168,7 +241,7 @@ class Checkpoints:
     def save_sharded(self, state: State, header: Header, cuts: Mapping[str, Cut]) -> None:
         """All processes call it together. It copies nothing on a CPU, and returns once all is on disk."""
         step = int(state["step"])
-        write_sharded(self._path(step), tree.flatten(state), cuts, {"kind": "checkpoint", **header})
+        _write_sharded(self._path(step), tree.flatten(state), cuts, {"kind": "checkpoint", **header})
         distributed.from_main(lambda: self._rotate(step))
 
     def _path(self, step: int) -> Path:
@@ -176,7 +249,7 @@ class Checkpoints:
 
     def _write(self, copies: Params, header: Header) -> None:
         step = int(copies["step"])
-        tensor_files.write_copies(self._path(step), copies, header)
+        tensor_files.write(self._path(step), copies, header)
         copies.clear()
         self._rotate(step)
 
@@ -186,7 +259,7 @@ class Checkpoints:
         paths = self.paths()
         kept = [number for number in paths if number <= step][-self.keep :]
         stale = [path for number, path in paths.items() if number not in kept]
-        parts_folders = set(self.folder.glob(PARTS_PATTERN))
+        parts_folders = set(self.folder.glob("parts-*"))
         if parts_folders:
             stale += parts_folders - {parts_folder(paths[number]) for number in kept}
         with writing(self.folder):

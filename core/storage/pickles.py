@@ -149,15 +149,11 @@ def load_torch(path: Path, stand_ins: tuple[str, ...] = ()) -> Any:
     restricted.load = lambda file, **options: restricted.Unpickler(file, **options).load()
     try:
         if zipfile.is_zipfile(path):
-            _check_zipped(path)
+            with zipfile.ZipFile(path) as archive:
+                if any(name.endswith("constants.pkl") for name in archive.namelist()):
+                    raise ValueError("it is a TorchScript program")
+                check_expansion(path, sum(entry.file_size for entry in archive.infolist()), "it")
         with warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location="cpu", pickle_module=restricted, weights_only=False)
     except Exception as error:
         raise UserError(f"Cannot read {path} as a PyTorch checkpoint: {_reason(error)}.") from error
-
-
-def _check_zipped(path: Path) -> None:
-    with zipfile.ZipFile(path) as archive:
-        if any(name.endswith("constants.pkl") for name in archive.namelist()):
-            raise ValueError("it is a TorchScript program")
-        check_expansion(path, sum(entry.file_size for entry in archive.infolist()), "it")

@@ -1,6 +1,5 @@
 """The file format of checkpoints and weights: safetensors, with a JSON header and a checksum."""
 
-import base64
 import collections
 import contextlib
 import hashlib
@@ -18,7 +17,7 @@ from torch import Tensor
 from core.distributed.shards import Cut, own_range
 from core.errors import UserError
 from core.files import PARTIAL_SUFFIX, replacing
-from core.storage.header import Header
+from core.storage.records import Header
 from core.torch_internals import storage_identity
 from core.tree import Params
 
@@ -65,33 +64,16 @@ def copies_on_host(tensors: Params) -> Params:
     }
 
 
-def as_text(tensors: Params) -> str:
-    """Tensors as a string, for a header."""
-    return base64.b64encode(safetensors.torch.save(copies_on_host(tensors))).decode()
-
-
-def from_text(text: str) -> Params:
-    """Undoes `as_text`."""
-    return safetensors.torch.load(base64.b64decode(text))
-
-
 def write(path: Path, tensors: Params, header: Header) -> str:
     """Atomically writes tensors from any device, with a JSON header, and returns the checksum."""
     # safetensors takes dense CPU tensors that share no memory. Only the others need copying.
     storage_of = {name: storage_identity(tensor) for name, tensor in tensors.items()}
     users = collections.Counter(storage_of.values())
-    ready = {}
-    to_copy = {}
+    tensors = {name: tensor.detach() for name, tensor in tensors.items()}
     for name, tensor in tensors.items():
-        if tensor.is_cpu and tensor.is_contiguous() and users[storage_of[name]] == 1:
-            ready[name] = tensor.detach()
-        else:
-            to_copy[name] = tensor
-    return write_copies(path, ready | copies_on_host(to_copy), header)
+        if not (tensor.is_cpu and tensor.is_contiguous() and users[storage_of[name]] == 1):
+            tensors |= copies_on_host({name: tensor})
 
-
-def write_copies(path: Path, tensors: Params, header: Header) -> str:
-    """`write`, for what `copies_on_host` gave. It makes no further copy."""
     # Through JSON and back, since the checksum is verified against what is read.
     header = json.loads(json.dumps({"format_version": FORMAT_VERSION, **header}))
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
@@ -174,17 +156,13 @@ class TensorFile:
 
     def _map(self, name: str, rows: slice | None = None) -> Tensor:
         if self._mapped_values > _VALUES_AT_ONCE:
-            self._reopen()
+            self._file = safetensors.safe_open(self.path, "pt")  # This lets go of the pages that were read.
+            self._mapped_values = 0
+            if (self._file.metadata() or {}) != self._metadata:
+                raise ValueError("it was replaced while it was being read")
         piece = self._file.get_tensor(name) if rows is None else self._file.get_slice(name)[rows]
         self._mapped_values += piece.numel()
         return piece
-
-    def _reopen(self) -> None:
-        """Lets go of the pages that have been read."""
-        self._file = safetensors.safe_open(self.path, "pt")
-        self._mapped_values = 0
-        if (self._file.metadata() or {}) != self._metadata:
-            raise ValueError("it was replaced while it was being read")
 
     def verify(self) -> None:
         """Raises `DamagedFile` unless a file of ours has its checksum."""
@@ -238,10 +216,5 @@ def read(path: Path, cuts: Mapping[str, Cut] | None = None) -> tuple[Params, Hea
     """
     file = TensorFile(path)
     file.verify()
-    tensors = {}
-    for name in file.shapes:
-        if cuts and name in cuts:
-            tensors[name] = file.read(name, cuts[name].axis, own_range(cuts[name].size))
-        else:
-            tensors[name] = file.read(name)
-    return tensors, file.header
+    parts = {name: (cut.axis, own_range(cut.size)) for name, cut in (cuts or {}).items()}
+    return {name: file.read(name, *parts.get(name, (0, None))) for name in file.shapes}, file.header

@@ -1,23 +1,27 @@
 """Weights files, which carry what prediction needs, and loading weights from anywhere."""
 
+import base64
 import contextlib
 import dataclasses
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
+
+from core import tree
 from core.distributed.shards import Cut
-from core.errors import UserError, abridge
+from core.errors import UserError, abridge, first_line
 from core.model import Variables
 from core.model.blueprint import Blueprint
 from core.model.building import Make
 from core.model.variables import as_saved
+from core.optim.rules import matches_any
 from core.spec import Spec
 from core.storage import tensor_files
-from core.storage.header import Header
-from core.storage.stored_state import StoredState
+from core.storage.checkpoints import Checkpoint
+from core.storage.records import Header
 from core.storage.workdir import Workdir
 from core.tree import Params
 
@@ -75,7 +79,8 @@ def save_weights(
     if sum(tensor.nbytes for tensor in unsaved.values()) > _LARGEST_IN_HEADER:
         tensors = tensors | unsaved
     elif unsaved:
-        header = {**header, "unsaved": tensor_files.as_text(unsaved)}
+        content = safetensors.torch.save(tensor_files.copies_on_host(unsaved))
+        header = {**header, "unsaved": base64.b64encode(content).decode()}
     tensor_files.write(path, tensors, {"kind": "weights", **header})
 
 
@@ -123,38 +128,29 @@ def _read_own_file(path: Path, cuts: Mapping[str, Cut] | None) -> Weights | None
     """None if purestep did not write it."""
     if not (path.is_file() and tensor_files.is_safetensors(path)):
         return None
+    header: Header | None
     if tensor_files.peek(path).get("kind") == "checkpoint":
-        state = StoredState(path)
-        return _described(_inference_tensors(state), state.header, int(state["step"]))
-    tensors, header = tensor_files.read(path, cuts)
-    if not header:
-        return None
-    if header["kind"] == "part":
-        raise UserError(f"{path} is one process's part of a checkpoint. Give the step-*.safetensors file.")
-    return _described(tensors, header, header["step"])
-
-
-def _inference_tensors(state: StoredState) -> Params:
-    """A checkpoint's parameters and buffers, overwritten by their EMA if inference uses that."""
-    prefixes = ["params/", "buffers/"]
-    if state.header["averaged"]:
-        prefixes += ["ema/params/", "ema/buffers/"]
-    tensors = {}
-    for prefix in prefixes:
-        for name in state:
-            if name.startswith(prefix):
-                tensors[name.removeprefix(prefix)] = state[name]
-    return tensors
-
-
-def _described(tensors: Params, header: Header, step: int) -> Weights:
+        state = Checkpoint(path)
+        header, step = state.header, int(state.read("step"))
+        prefixes = ["params/", "buffers/"]
+        if header["averaged"]:  # Inference uses the EMA, where there is one.
+            prefixes += ["ema/params/", "ema/buffers/"]
+        paths = {x.removeprefix(start): x for start in prefixes for x in state.shapes if x.startswith(start)}
+        tensors = tree.map_leaves(state.read, paths)
+    else:
+        tensors, header = tensor_files.read(path, cuts)
+        if not header:
+            return None
+        if header["kind"] == "part":
+            raise UserError(f"{path} is one process's part of a checkpoint. Give its step-*.safetensors.")
+        step = header["step"]
     return Weights(
         tensors,
         config=header["config"],
         spec=header["spec"],
         project=header["project"],
         step=step,
-        unsaved=tensor_files.from_text(header["unsaved"]) if "unsaved" in header else {},
+        unsaved=safetensors.torch.load(base64.b64decode(header["unsaved"])) if "unsaved" in header else {},
         code=header.get("code", {}),
         header=header,
     )
@@ -167,10 +163,8 @@ def _from_hub(repository: str) -> Path:
     try:
         path = Path(huggingface_hub.hf_hub_download(repository, "model.safetensors"))
     except Exception as error:  # The hub's client raises those of whichever HTTP library it uses.
-        message = str(error).strip()
-        reason = message.splitlines()[0] if message else type(error).__name__
         raise UserError(
-            f"Cannot fetch model.safetensors of {HUB_PREFIX}{repository}: {reason}\n"
+            f"Cannot fetch model.safetensors of {HUB_PREFIX}{repository}: {first_line(error)}\n"
             "Check the name and the connection, or download the file and give its path."
         ) from error
     # An importer finds the model's preprocessing in these files, which not every repository has.
@@ -205,13 +199,8 @@ def fit_weights(
         The tensors whose names and shapes are the model's.
     """
     expected = shapes["params"] | shapes["buffers"]
-    matching = {}
-    unexpected = []
-    for name, tensor in tensors.items():
-        if name not in expected:
-            unexpected.append(name)
-        elif tensor.shape == expected[name].shape:
-            matching[name] = tensor
+    unexpected = [name for name in tensors if name not in expected]
+    matching = {key: x for key, x in tensors.items() if key in expected and x.shape == expected[key].shape}
     not_loaded = []
     for name in expected:
         # Files from before torch counted batches lack that buffer, which changes no result.
@@ -219,7 +208,7 @@ def fit_weights(
         if name not in matching and not is_needless:
             not_loaded.append(name)
 
-    required = _not_matching(not_loaded, fresh)
+    required = [name for name in not_loaded if not matches_any(name, fresh)]
     problems = {
         "other shapes": [
             f"{name} is {list(tensors[name].shape)} but should be {list(expected[name].shape)}"
@@ -227,7 +216,7 @@ def fit_weights(
             if name in tensors
         ],
         "missing": [name for name in required if name not in tensors],
-        "not in the model": _not_matching(unexpected, (*fresh, *spare)),
+        "not in the model": [name for name in unexpected if not matches_any(name, (*fresh, *spare))],
     }
     if not matching or (strict and any(problems.values())):
         lines = [f"  {kind}: {abridge(names, 2)}" for kind, names in problems.items() if names]
@@ -238,7 +227,3 @@ def fit_weights(
     if unexpected:
         _log.info("Not used: %s.", abridge(unexpected))
     return matching
-
-
-def _not_matching(names: list[str], patterns: Sequence[str]) -> list[str]:
-    return [name for name in names if not any(fnmatchcase(name, pattern) for pattern in patterns)]

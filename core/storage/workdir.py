@@ -16,8 +16,8 @@ from typing import Any
 from core.errors import UserError
 from core.files import read_json, replacing, write_json, writing
 from core.storage import tensor_files
+from core.storage.checkpoints import parts_folder
 from core.storage.records import Description, Summary, checked
-from core.storage.stored_state import parts_folder
 from core.storage.tensor_files import FORMAT_VERSION, check_version
 
 _log = logging.getLogger(__name__)
@@ -145,18 +145,15 @@ class Workdir:
     def _default_weights(self) -> str:
         if (self.path / "best.safetensors").exists():
             return "best"
-        if self.last_file.exists() and self._kept_best():
+        scored = self.summary().get("weights") if self.run_file.exists() else None
+        was_scored = scored is not None and scored["file"] == "best.safetensors"
+        was_kept = "best" in tensor_files.peek(self.last_file).get("bests", ())
+        if self.last_file.exists() and (was_scored or was_kept):
             raise UserError(
                 f"{self.path} has lost its best.safetensors, which its results are of. "
                 "--weights=last takes the last weights instead."
             )
         return "last"
-
-    def _kept_best(self) -> bool:
-        scored = self.summary().get("weights") if self.run_file.exists() else None
-        if scored and scored["file"] == "best.safetensors":
-            return True
-        return "best" in tensor_files.peek(self.last_file).get("bests", ())
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from core.errors import UserError
 from core.paths import user_path
 from core.storage import Checkpoint, Header, Summary, Workdir, tensor_files
-from core.storage.checkpoints import Checkpoints, open_checkpoint
+from core.storage.checkpoints import Checkpoints
 from core.storage.records import Description
 from core.storage.tensor_files import DamagedFile
 
@@ -29,8 +29,8 @@ class Saved(NamedTuple):
     @staticmethod
     def of(checkpoint: Checkpoint) -> "Saved":
         bests = []
-        for name in checkpoint.tensors:
-            if name.startswith("best/") and checkpoint.tensors[name] > -math.inf:
+        for name in checkpoint.shapes:
+            if name.startswith("best/") and checkpoint.read(name) > -math.inf:
                 bests.append(f"{name.removeprefix('best/')}.safetensors")
         return Saved(checkpoint.path, checkpoint.header, tuple(bests))
 
@@ -50,9 +50,9 @@ class WorkdirContents:
     """
 
     path: Path = Path()
-    description: Description = dataclasses.field(default_factory=lambda: Description())
+    description: Description = dataclasses.field(default_factory=Description)
     config: dict[str, Any] | None = None
-    summary: Summary = dataclasses.field(default_factory=lambda: Summary())
+    summary: Summary = dataclasses.field(default_factory=Summary)
     checkpoints: tuple[int, ...] = ()
     weights: tuple[str, ...] = ()
     trained: Saved | None = None
@@ -95,7 +95,7 @@ def _trained(workdir: Workdir, contents: WorkdirContents) -> Saved | None:
     is_first = os.environ.get("RANK", "0") == "0"
     for path in reversed(Checkpoints(workdir.checkpoints).paths().values()):
         with contextlib.suppress(DamagedFile):
-            return Saved.of(open_checkpoint(path, verify=is_first))
+            return Saved.of(Checkpoint(path, verify=is_first))
     last_weights_first = sorted(contents.weights, key=lambda name: name != workdir.last_file.name)
     for name in last_weights_first:
         with contextlib.suppress(DamagedFile):
@@ -109,7 +109,7 @@ def find_checkpoint(location: str) -> Saved:
     """The checkpoint that --resume_from names: a file, or the newest whole one of a run or a folder."""
     path = user_path(location)
     if path.is_file():
-        checkpoint: Checkpoint | None = open_checkpoint(path)
+        checkpoint: Checkpoint | None = Checkpoint(path)
     else:
         checkpoint = Checkpoints(Workdir(path).checkpoints).newest() or Checkpoints(path).newest()
     if checkpoint is None:

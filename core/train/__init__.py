@@ -6,8 +6,7 @@ Start with `step`, which is one update, and `loop`, which repeats it.
 from core.train.evaluation import evaluate
 from core.train.gradients import Gradients, make_gradient_fn, value_and_grad
 from core.train.initial import inference_variables, init_state
-from core.train.loop import fit
-from core.train.observer import Observer
+from core.train.loop import Observer, fit
 from core.train.parts import StepParts
 from core.train.per_example import gradient_norms, make_per_example_fn
 from core.train.plateau import Plateau

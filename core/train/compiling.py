@@ -1,6 +1,5 @@
 """Records a function of tensors as a plain list of operators, and compiles a micro-batch's pass."""
 
-import functools
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -57,12 +56,6 @@ def _holds_for_the_example_only(node: Any) -> bool:
     return has_generator or torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ())
 
 
-def signature(*args: Any) -> tuple[Any, ...]:
-    """A value that is equal for nests of tensors that one trace can serve."""
-    leaves, structure = pytree.tree_flatten(args)
-    return str(structure), *((x.shape, x.stride(), x.dtype, x.device) for x in leaves)
-
-
 class CompiledPass:
     """`Pass.plain`, compiled as far as it can be.
 
@@ -72,7 +65,7 @@ class CompiledPass:
     """
 
     def __init__(self, task: Task, loss: Loss, names: Sequence[str], backend: str) -> None:
-        self._compile = functools.partial(_compiled, backend=backend)
+        self._backend = backend
         self._whole = Pass(task, loss, names)
         self._in_pieces = Pass(task, loss, names, self._compile)
         # Such passes stop to communicate, or to run a block again.
@@ -85,13 +78,17 @@ class CompiledPass:
         if not self._is_in_pieces:
             read = {"params": state["params"], "buffers": state["buffers"], "loss_scale": state["loss_scale"]}
             arguments = (read, batch, context, earlier or ())
-            key = signature(*arguments)
+            leaves, structure = pytree.tree_flatten(arguments)
+            key = (str(structure), *((x.shape, x.stride(), x.dtype, x.device) for x in leaves))
             if key not in self._graphs:
                 self._graphs[key] = self._one_graph(arguments, device_of(state))
             graph = self._graphs[key]
             if graph:
                 return graph(*arguments)
         return self._in_pieces.plain(state, batch, context, earlier, remaining)
+
+    def _compile(self, function: Callable[..., Any]) -> Any:
+        return with_graph_limit(torch.compile(function, backend=self._backend, dynamic=False), _MAX_GRAPHS)
 
     def _one_graph(
         self, arguments: tuple[Any, ...], device: torch.device
@@ -109,7 +106,3 @@ class CompiledPass:
             _log.info("The model is compiled in pieces. %s", first_line(error))
             return None
         return graph
-
-
-def _compiled(function: Callable[..., Any], *, backend: str) -> Any:
-    return with_graph_limit(torch.compile(function, backend=backend, dynamic=False), _MAX_GRAPHS)

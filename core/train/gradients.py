@@ -133,14 +133,6 @@ def make_gradient_fn(
     return gradients
 
 
-def mean_over_processes(sums: Params, terms: Terms, cuts: Mapping[str, Cut]) -> tuple[Params, Terms]:
-    """Adds up all processes' summed gradients and terms, and divides the first by the size of "loss"."""
-    terms = metrics.sum_terms_over_ranks(objective.added({}, terms))
-    totals = {name: x if name in cuts else distributed.all_reduce(x) for name, x in sums.items()}
-    size = terms["loss"].size
-    return tree.multiply(totals, Term(torch.ones_like(size), size).mean()), terms
-
-
 def value_and_grad(
     function: Callable[..., tuple[Tensor, Any]], params: Params, *args: Any
 ) -> tuple[Any, Params]:

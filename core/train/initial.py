@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 
 import torch
@@ -16,11 +16,10 @@ from core.model import Variables, initialize
 from core.model.variables import overwrite, under_own_names
 from core.optim.rules import matches_any
 from core.state import State, to_device
-from core.task import Recipe, Task
+from core.task import Task
 from core.torch_internals import outside_transforms, own_buffers
 from core.train import precision
 from core.train.layout import Layout, layout_of
-from core.train.sampled import with_contiguous_slices
 from core.tree import Params, Tree
 
 
@@ -47,10 +46,11 @@ def init_state(
     buffers = variables["buffers"]
     averaged = set(recipe.average.rule(params | buffers)) if recipe.average else set()
     _check_sampled(task, params, averaged)
-    for sampled in task.sampled:
-        params[sampled.name] = with_contiguous_slices(params[sampled.name], sampled.axis)
+    for name, axis, _ in task.sampled:  # Each slice that a step may choose is made contiguous in memory.
+        params[name] = params[name].movedim(axis, 0).contiguous().movedim(0, axis)
     trainable = {name: params[name] for name in names}
-    optimizer = optim.chain(_clipping(recipe), task.optimizer)
+    clipping = [optim.clip_by_global_norm(recipe.clip_norm, recipe.clipped)] if recipe.clip_norm else []
+    optimizer = optim.chain(*clipping, task.optimizer)
 
     state: State = {
         "params": params,
@@ -137,7 +137,14 @@ def own_parts(tensors: Params, cuts: Mapping[str, Cut]) -> Params:
 @outside_transforms()
 def _initial_variables(task: Task, layout: Layout, seed: int, weights: Params) -> Variables:
     """The constructor's parameters and buffers, overwritten by `weights`."""
-    variables = initialize(task.blueprint, rng.key(seed, "init"), _shard_initializers(task, layout))
+
+    def own_shard(name: str, whole: Tensor) -> Tensor:
+        cut = layout.params[name]
+        draws = [each.initial for each in task.sharded if each.initial and fnmatchcase(name, each.pattern)]
+        return draws[-1](whole.shape, distributed.own_range(cut.size)) if draws else cut.of(whole)
+
+    parts = {name: functools.partial(own_shard, name) for name in layout.params}
+    variables = initialize(task.blueprint, rng.key(seed, "init"), parts)
     given = own_parts(under_own_names(task.blueprint, weights), layout.params)
     overwrite(task.blueprint, variables, given)
     return variables
@@ -150,22 +157,6 @@ def _initial_extras(task: Task, seed: int) -> Tree:
         return task.extras(key) if task.extras else {}
 
 
-def _shard_initializers(task: Task, layout: Layout) -> dict[str, Callable[[Tensor], Tensor]]:
-    """For each sharded parameter: the constructor's whole tensor → this process's initial shard."""
-    initializers: dict[str, Callable[[Tensor], Tensor]] = {}
-    for name, cut in layout.params.items():
-        initializers[name] = cut.of
-        for sharded in task.sharded:
-            if sharded.initial and fnmatchcase(name, sharded.pattern):
-                own_range = distributed.own_range(cut.size)
-                initializers[name] = functools.partial(_draw_shard, sharded.initial, own_range)
-    return initializers
-
-
-def _draw_shard(initial: Callable[[torch.Size, range], Tensor], own_range: range, whole: Tensor) -> Tensor:
-    return initial(whole.shape, own_range)
-
-
 def _check_sampled(task: Task, params: Params, averaged: Collection[str]) -> None:
     for sampled in task.sampled:
         name = sampled.name
@@ -173,13 +164,6 @@ def _check_sampled(task: Task, params: Params, averaged: Collection[str]) -> Non
             raise UserError(f"Task.sampled names {name}, which is no parameter.{suggest(name, params)}")
         if name in averaged:
             raise UserError(f"{name} is sampled, so it cannot be averaged. Leave it out of Average.rule.")
-
-
-def _clipping(recipe: Recipe) -> optim.Transform:
-    """The transform whose state holds the recipe's clipping norm and mask."""
-    if not recipe.clip_norm:
-        return optim.chain()
-    return optim.clip_by_global_norm(recipe.clip_norm, recipe.clipped)
 
 
 def _initial_ema(tensors: Params, averaged: Collection[str]) -> Params:

@@ -9,7 +9,7 @@ from core.errors import InvalidArgument
 from core.optim.groups import elementwise_names
 from core.state import State
 from core.task import Task
-from core.tree import Params, Tree
+from core.tree import Tree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,16 +91,9 @@ def layout_of(task: Task, trainable: Collection[str]) -> Layout:
             )
     if not shards_optimizer:
         return Layout(sharded)
-    candidates = {name: shapes[name] for name in elementwise if name not in sliced}
-    return Layout(sharded, _cut_along_first_long_axis(candidates))
-
-
-def _cut_along_first_long_axis(params: Params) -> dict[str, Cut]:
-    """A tensor with no axis as long as the number of processes is left out."""
-    cuts = {}
-    for name, param in params.items():
-        for axis, size in enumerate(param.shape):
-            if size >= distributed.world_size():
-                cuts[name] = Cut(axis, size)
-                break
-    return cuts
+    moments = {}
+    for name in elementwise:  # Each is cut along its first axis that has a slice for every process, if any.
+        axes = [axis for axis, size in enumerate(shapes[name].shape) if size >= distributed.world_size()]
+        if axes and name not in sliced:
+            moments[name] = Cut(axes[0], shapes[name].shape[axes[0]])
+    return Layout(sharded, moments)

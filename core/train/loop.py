@@ -11,27 +11,27 @@ passed through. Logging and checkpoints are left to an `Observer`.
 
 import contextlib
 import dataclasses
+import itertools
 import shutil
 import tempfile
-from collections.abc import Callable, Generator, Iterator, Mapping
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 import torch
+from torch import Tensor
 
 from core import distributed, rng, signals, tree
-from core.data import Data
+from core.data import Batch, Data, Source, training_batches
 from core.errors import Diverged, Interrupted, InvalidArgument
 from core.inference import Runner
 from core.isolation import isolated, torch_defaults
 from core.model import Variables
 from core.state import State, check_same_structure, device_of, replace
-from core.task import EpochEnd, Task, TrainStep
-from core.train import scoring
-from core.train.batches import read_updates
-from core.train.evaluation import evaluate
+from core.task import EpochEnd, Recipe, Task, TrainStep
+from core.train.evaluation import check_patience, evaluate, is_over, record
 from core.train.initial import inference_variables, trainable_names
-from core.train.observer import Observer
 from core.train.step import make_train_step
 from core.tree import Tree
 
@@ -39,6 +39,34 @@ MAX_BAD_STEPS = 10
 T = TypeVar("T")
 Updates: TypeAlias = Generator[Any, Any, T]
 """Yields (state, micro-batches) for each step that it wants taken, and is sent its (state, metrics)."""
+
+
+class Observer:
+    """Is told what `fit` does, and cannot change it. This base class ignores everything.
+
+    Training can resume from any state that an observer is given.
+
+    Attributes:
+        keeps_states: An observer that is done with a state when its method returns may set this to False.
+            The loop then lets each step reuse the memory of the state before it.
+    """
+
+    keeps_states = True
+
+    def on_step(self, state: State, metrics: dict[str, Tensor], examples: int, waited: float) -> None:
+        """After a step over `examples` (on all processes), for which data took `waited` seconds."""
+
+    def on_evaluated(self, state: State, metrics: dict[str, float], improved: Sequence[str]) -> None:
+        """After an epoch's steps and evaluation, before its hook. `improved` names the new bests."""
+
+    def on_step_evaluated(self, state: State, metrics: dict[str, float], improved: Sequence[str]) -> None:
+        """After an evaluation in the middle of an epoch."""
+
+    def on_epoch(self, state: State) -> None:
+        """After an epoch's hook."""
+
+    def on_interrupt(self, state: State) -> None:
+        """Before `Interrupted` leaves `fit`."""
 
 
 def fit(
@@ -129,8 +157,13 @@ class Loop:
         """Trains, and leaves the steps to the caller. `donate` says that they overwrite their states."""
         if tree.is_traced() or tree.is_differentiated(self.state):
             raise InvalidArgument("fit cannot be differentiated or vmapped. Loop over make_train_step(task).")
-        _check_size(self.task, self.data)
-        scoring.check_patience(self.task, self.data, evaluates=bool(self.eval_every or self.eval_every_steps))
+        size = len(self.data.splits["train"])
+        if size != self.task.recipe.examples:
+            raise ValueError(
+                f"The task was built for {self.task.recipe.examples} examples, but the data has {size}. "
+                'Give the recipe spec["examples"], which Data.limited fills in.'
+            )
+        check_patience(self.task, self.data, evaluates=bool(self.eval_every or self.eval_every_steps))
         if self.eval_every_steps and self.task.recipe.is_full_batch:
             self.eval_every = 0
         try:
@@ -143,7 +176,7 @@ class Loop:
         return self.state
 
     def _rest_of_epoch(self, donate: bool) -> Updates[None]:
-        updates = read_updates(self.task.recipe, self.data.splits["train"], self.state, self.workers)
+        updates = _read_updates(self.task.recipe, self.data.splits["train"], self.state, self.workers)
         with contextlib.closing(updates):
             for micro_batches, seconds_waited in updates:
                 if donate and not self._owns_state:
@@ -162,9 +195,8 @@ class Loop:
         return Runner(self.task.blueprint, variables, self.eval_batch_size, self.workers)
 
     def _is_done(self) -> bool:
-        return scoring.is_over(self.task.recipe, self.state) or 0 < self.stop_at_step <= int(
-            self.state["step"]
-        )
+        has_stopped = 0 < self.stop_at_step <= int(self.state["step"])
+        return has_stopped or is_over(self.task.recipe, self.state)
 
     def _after_step(self) -> None:
         """Does what is due after the latest step: the end of an epoch, an evaluation, or nothing."""
@@ -174,7 +206,7 @@ class Loop:
             self._end_epoch()
         elif batches_into_epoch > 0 and self._is_step_evaluated():
             results = self._evaluate()
-            self.state, improved = scoring.record(self.task, self.state, results)
+            self.state, improved = record(self.task, self.state, results)
             self.observer.on_step_evaluated(self.state, results, improved)
 
     def _end_epoch(self) -> None:
@@ -184,7 +216,7 @@ class Loop:
         is_epoch_evaluated = self.eval_every and (epoch + 1) % self.eval_every == 0
         if is_epoch_evaluated or self._is_step_evaluated():
             results |= self._evaluate()
-        self.state, improved = scoring.record(self.task, self.state, results)
+        self.state, improved = record(self.task, self.state, results)
         self.observer.on_evaluated(self.state, results, improved)
 
         if self.task.after_epoch:
@@ -237,15 +269,6 @@ class Loop:
         self._owns_state = True
 
 
-def _check_size(task: Task, data: Data) -> None:
-    size = len(data.splits["train"])
-    if size != task.recipe.examples:
-        raise ValueError(
-            f"The task was built for {task.recipe.examples} examples, but the data has {size}. "
-            'Give the recipe spec["examples"], which Data.limited fills in.'
-        )
-
-
 def _clone_leaves(nested: Tree, ranks: Mapping[str, int]) -> None:
     """Clones the leaves with these names and numbers of axes. Any that nobody else holds is freed at once."""
     for name in nested:
@@ -287,3 +310,43 @@ def _scratch_folder(folder: Path | None) -> Iterator[Path]:
     finally:
         if distributed.is_main():
             shutil.rmtree(path, ignore_errors=True)
+
+
+def _read_updates(
+    recipe: Recipe, source: Source, state: State, workers: int
+) -> Generator[tuple[list[Batch], float], None, None]:
+    """Each update's micro-batches, and the seconds that reading them took, to the end of the state's epoch.
+
+    If an epoch is one update, it goes on to the end of the run, so that the workers start only once.
+    """
+    per_epoch = recipe.batches_per_epoch
+    epoch = int(state["epoch"])
+    position = int(state["batches"])
+    is_full_batch = recipe.is_full_batch
+    sizes = []
+    stop = position
+    for step, size in enumerate(recipe.update_sizes(position), start=int(state["step"])):
+        if recipe.has_ended(step, stop) or (stop >= (epoch + 1) * per_epoch and not is_full_batch):
+            break
+        sizes.append(size)
+        stop += size
+    batches = training_batches(
+        source,
+        recipe.batch_size,
+        seed=int(state["seed"]),
+        epoch=epoch,
+        numbers=range(position, stop),
+        batches_per_epoch=per_epoch,
+        workers=workers,
+        device=device_of(state),
+    )
+    del state  # Or its memory would stay in use for the whole epoch.
+
+    with contextlib.closing(batches):
+        for count in sizes:
+            began = time.perf_counter()
+            micro_batches = list(itertools.islice(batches, count))
+            position += count
+            if position >= stop:
+                batches.close()  # The workers' memory is then free for an evaluation's.
+            yield micro_batches, time.perf_counter() - began

@@ -1,4 +1,4 @@
-"""What a loss is given for one micro-batch, and what is made of its terms."""
+"""What a loss is given for one micro-batch, and what is made of its terms and its new extras."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +10,11 @@ from core import distributed, host_copies, rng, tree
 from core.data import Batch, batch_key
 from core.data.loader import epoch_key
 from core.data.sampling import DRAW, draw_numbers
+from core.errors import InvalidArgument, suggest
 from core.inference import cast_floats
-from core.metrics import Term, Terms
 from core.state import State, device_of
 from core.task import Context, Task
+from core.tree import Tree
 
 SAMPLED = "sampled"
 """The entry that a state has during a step, if the task has `Sampled` parameters."""
@@ -83,22 +84,35 @@ def check_terms(terms: Any) -> None:
         raise TypeError('A loss returns terms by name: {"loss": metrics.weighted(values, batch["weight"])}.')
 
 
-def divisor_of(loss: Term, micro_batches: int) -> Tensor:
-    """What an update's first loss is divided by: its size over all processes, times `micro_batches`."""
-    dtype = torch.promote_types(loss.total.dtype, torch.float32)
-    size = distributed.all_reduce(loss.size.detach().to(dtype))
-    divisor = size.masked_fill(size <= 0, 1)
-    return divisor * micro_batches if micro_batches > 1 else divisor
+def split_result(result: Any, extras: Tree) -> tuple[Any, Tree]:
+    """From what a loss returned: its terms, and `extras` with any new values that came beside them."""
+    if type(result) is tuple and len(result) == 2:
+        terms, new_values = result
+        return terms, _merged(extras, new_values, "extras")
+    return result, extras
 
 
-def detached(terms: Terms) -> Terms:
-    """The terms as constants of the step's own gradient."""
-    return {name: Term(total.detach(), size.detach()) for name, (total, size) in terms.items()}
+def _merged(old: Tree, new: Tree, path: str) -> Tree:
+    """`old` with the leaves of `new`, which must fit them. `path` is for error messages."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in new:
+            if name not in old:
+                raise InvalidArgument(
+                    f"The loss returns {path}/{name}, which Task.extras has not made.{suggest(name, old)}"
+                )
+        return old | {name: _merged(old[name], value, f"{path}/{name}") for name, value in new.items()}
+    if not (isinstance(old, Tensor) and isinstance(new, Tensor) and old.shape == new.shape):
+        raise InvalidArgument(
+            f"The loss returns {_describe(new)} as {path}, which is {_describe(old)}. A state's shapes are "
+            "fixed, so Task.extras makes each tensor at its full size."
+        )
+    if new is old:
+        return old
+    if new.is_floating_point() and not old.is_floating_point():
+        raise InvalidArgument(f"The loss returns fractions as {path}, which Task.extras made {old.dtype}.")
+    # A copy, since it may be a view of anything: the batch, or a parameter that is about to change.
+    return new.detach().to(old.dtype).clone(memory_format=torch.contiguous_format)
 
 
-def added(running: Terms, new: Terms) -> Terms:
-    """Adds terms by name, in float64. Unlike `metrics.add_terms`, this keeps their derivatives."""
-    sums = {name: Term(total.double(), size.double()) for name, (total, size) in new.items()}
-    for name in running.keys() & new.keys():
-        sums[name] = Term(sums[name].total + running[name].total, sums[name].size + running[name].size)
-    return running | sums
+def _describe(value: Any) -> str:
+    return f"a tensor {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"

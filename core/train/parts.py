@@ -4,20 +4,23 @@ import functools
 import operator
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
-from core import tree
+from core import distributed, tree
 from core.data import Batch
+from core.distributed import shards
 from core.errors import InvalidArgument, suggest
-from core.metrics import Terms
-from core.optim import Clock
+from core.metrics import Term, Terms, add_terms, sum_terms_over_ranks
+from core.optim import Clock, apply_gradients, chain, fused
 from core.optim.applying import with_missed
 from core.optim.groups import current_rates, members
+from core.optim.transforms import clip_factor
 from core.state import State, device_of, replace
 from core.task import Context, Loss, Task
-from core.train import objective, precision, updating
-from core.train.gradients import GradientFn, Gradients, make_gradient_fn, mean_over_processes
-from core.train.initial import trainable_names
+from core.train import objective, precision
+from core.train.gradients import GradientFn, Gradients, make_gradient_fn
+from core.train.initial import own_parts, trainable_names
 from core.train.layout import layout_of
 from core.tree import Params
 
@@ -79,8 +82,12 @@ class StepParts:
         unknown = sums.keys() - set(self._trainable)
         if unknown:
             raise InvalidArgument(f"The gradients {sorted(unknown)} are not of parameters that train.")
-        grads, terms = mean_over_processes(sums, terms, self.layout.params)
-        return Gradients(grads, terms, state["buffers"], batches=len(batches), cuts=self.layout.params)
+        cuts = self.layout.params
+        terms = sum_terms_over_ranks(add_terms({}, terms))
+        totals = {name: x if name in cuts else distributed.all_reduce(x) for name, x in sums.items()}
+        size = terms["loss"].size
+        grads = tree.multiply(totals, Term(torch.ones_like(size), size).mean())
+        return Gradients(grads, terms, state["buffers"], batches=len(batches), cuts=cuts)
 
     def clock(self, state: State, batches: int = 1) -> Clock:
         """The clock of an update from `state` over so many micro-batches, on the state's device."""
@@ -89,8 +96,7 @@ class StepParts:
     def clip(self, state: State, grads: Params) -> Params:
         """The gradients, scaled down to the recipe's `clip_norm`. `update` does this."""
         clipped = dict(grads)
-        if self.task.recipe.clip_norm:
-            updating.clip(clipped, state["opt"], self.layout)
+        self._clip(clipped, state)
         return clipped
 
     def update(self, state: State, found: Gradients, grads: Params | None = None) -> State:
@@ -99,8 +105,6 @@ class StepParts:
         Args:
             grads: In place of those of `found`, for the same parameters.
         """
-        # A donated state is overwritten before `finish` can choose, so the optimiser itself has to.
-        in_place_if = found.is_finite if self._donate else None
         if grads is None:
             grads = found.grads if self._donate else dict(found.grads)
             norm = found.norm
@@ -110,8 +114,7 @@ class StepParts:
         else:
             differing = sorted(grads.keys() ^ found.grads.keys())
             raise InvalidArgument(f"The gradients differ in their names: {differing}.")
-        if self.task.recipe.clip_norm:
-            updating.clip(grads, state["opt"], self.layout, norm)
+        self._clip(grads, state, norm)
 
         state = replace(
             state,
@@ -120,8 +123,7 @@ class StepParts:
             extras=state["extras"] if found.extras is None else found.extras,
             opt=with_missed(state["opt"], found.unused),
         )
-        clock = self._host_clock(state, found.batches)
-        return updating.optimize(self.task, state, grads, found.unused, clock, self.layout, in_place_if)
+        return self._optimize(state, found, grads)
 
     def average(self, state: State, batches: int = 1) -> State:
         """The state with its EMA advanced, if the recipe has one. `finish` does this."""
@@ -166,7 +168,8 @@ class StepParts:
         if old["loss_scale"]:
             metrics["loss_scale"] = old["loss_scale"]["scale"]
             forward_finite = functools.reduce(operator.and_, [each.is_forward_finite for each in found])
-            is_bad = is_skipped & ~precision.may_be_overflow(old["loss_scale"], forward_finite)
+            # An overflow that a smaller loss scale might cure is routine.
+            is_bad = is_skipped & ~(forward_finite & (old["loss_scale"]["scale"] > precision.MIN_SCALE))
             interval = self.task.recipe.scale_growth_interval
             state["loss_scale"] = precision.update_loss_scale(old["loss_scale"], finite, interval)
         # Each flag counts as 0 or 1, so a step that is not skipped resets the streak.
@@ -174,12 +177,70 @@ class StepParts:
         state["bad_steps"] = (old["bad_steps"] + is_bad) * is_skipped
         return state, metrics
 
+    def _clip(self, grads: Params, state: State, norm: Tensor | None = None) -> None:
+        """Replaces the dict's gradients by clipped ones. `norm` is that of them all, if it is known."""
+        mask = state["opt"]["clip"]["mask"] if self.task.recipe.clip_norm else ()
+        names = [name for name in mask if name in grads]
+        if not names:
+            return
+        if norm is None or len(names) < len(grads):
+            norm = shards.global_norm({name: grads[name] for name in names}, self.layout.params)
+        tree.rescale(grads, clip_factor(norm, state["opt"]), names)
+
+    def _optimize(self, state: State, found: Gradients, grads: Params) -> State:
+        """Applies the optimiser, by torch's fused kernels where they compute the same. It empties `grads`."""
+        # A donated state is overwritten before `finish` can choose, so the kernel itself has to.
+        in_place_if = found.is_finite if self._donate else None
+        clock = self._host_clock(state, found.batches)
+        # With `Recipe.shard_optimizer`, each process updates only its own shard of these parameters.
+        cuts = {name: cut for name, cut in self.layout.moments.items() if name in grads}
+        grads.update(own_parts(grads, cuts))
+        params = own_parts(state["params"], cuts)
+        optimizer, opt_state = self.task.optimizer, dict(state["opt"])
+        clipping = {"clip": opt_state.pop("clip")} if self.task.recipe.clip_norm else {}
+
+        is_plain = in_place_if is not None or not tree.is_differentiated(grads, params, opt_state)
+        if is_plain and not found.unused and fused.can_fuse(optimizer, opt_state, grads):
+            params, opt_state = fused.apply(optimizer, grads, opt_state, params, clock, finite=in_place_if)
+        else:
+            in_place_if = None
+            clock = clock.to(device_of(state))
+            params, opt_state = apply_gradients(
+                chain(optimizer), grads, opt_state, params, clock, found.unused
+            )
+
+        if cuts:  # Every process needs the whole parameters again.
+            gathered = {name: state["params"][name] for name in cuts}
+            if in_place_if is None:
+                gathered = tree.map_leaves(torch.empty_like, gathered)
+            shards.all_gather_into({name: params[name] for name in cuts}, gathered, cuts)
+            params |= gathered
+        return replace(state, params=params, opt=clipping | opt_state)
+
     def _average(self, state: State, batches: int, only_if: Tensor | None) -> State:
+        """e ← e + (1 − decay) · (θ − e) for parameters and buffers, unless the scalar `only_if` is false."""
         ema = self.task.recipe.average
         if ema is None:
             return state
         clock = self._host_clock(state, batches)
-        return updating.average(ema, state, clock, only_if, in_place=self._donate)
+        device = device_of(state)
+        if tree.is_traced():  # Only eager operators accept a host scalar beside a device tensor.
+            clock = clock.to(device)
+        # The decay's schedule counts only the steps that were not skipped.
+        applied_clock = clock._replace(step=clock.step - state["skipped"])
+        decay = ema.schedule(torch.zeros_like(clock.step) + ema.decay, applied_clock)
+        weight = 1 - decay.to(device, non_blocking=True)
+        if only_if is not None:
+            weight = weight * only_if
+        averages = state["ema"]
+        if self._donate:
+            tree.lerp_in_place(
+                averages["params"] | averages["buffers"], state["params"] | state["buffers"], weight
+            )
+            return state
+        params = tree.lerp(averages["params"], state["params"], weight)
+        buffers = tree.lerp(averages["buffers"], state["buffers"], weight)
+        return replace(state, ema={"params": params, "buffers": buffers})
 
     def _host_clock(self, state: State, batches: int) -> Clock:
         """An update over several micro-batches reads the clock at its last."""

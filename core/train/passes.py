@@ -14,9 +14,9 @@ from core import distributed, rng, tree
 from core.data import Batch
 from core.distributed.buckets import GradientBuckets
 from core.distributed.group import collectives_so_far
-from core.errors import UnsupportedModule, UserError, abridge
+from core.errors import InvalidArgument, UnsupportedModule, UserError, abridge
 from core.isolation import isolated
-from core.metrics import Terms
+from core.metrics import Term, Terms, add_terms
 from core.model import Skeleton, transformed
 from core.model.attributes import Place
 from core.model.loan import Loan
@@ -24,7 +24,8 @@ from core.model.recompute import NOT_REPEATABLE
 from core.model.skeleton import Wrapper, unwrapped
 from core.state import State, device_of, replace
 from core.task import Context, Loss, Task
-from core.train import extras, objective, precision
+from core.torch_internals import version
+from core.train import objective, precision
 from core.train.hidden_state import HiddenStateCheck
 from core.train.initial import frozen_norm_layers
 from core.train.layout import sharded_cuts
@@ -37,7 +38,7 @@ class PassResult(NamedTuple):
     Attributes:
         grads: Of the "loss" term's total over `divisor`, times any loss scale. Parameters that nothing has
             used are left out.
-        divisor: The same for all micro-batches of an update. See `objective.divisor_of`.
+        divisor: The same for all micro-batches of an update. See `_divisor_of`.
         terms: This process's, in float64.
         buffers: As the forward passes left them.
         written: New values of the parameters that the forward passes themselves wrote to.
@@ -129,21 +130,27 @@ class Pass:
         backward: Callable[[Loan, Tensor, Params, bool, bool], Params],
     ) -> PassResult:
         batch = objective.augmented(self._augment, state, batch, context)
-        versions = extras.versions(context.extras)
+        extras = tree.flatten({"extras": context.extras})
+        versions = tree.map_leaves(version, extras)
         with self._lend(state, batch, context) as loan:
             collectives = collectives_so_far()
             terms, new_extras = self._forward(loan, state, batch, context)
             has_communicated = collectives_so_far() > collectives
-            extras.check_unwritten(context.extras, versions)
+            changed = [name for name, x in extras.items() if version(x) != versions[name]]
+            if changed:  # They are the caller's state, which a skipped step could not put back.
+                raise InvalidArgument(
+                    f"The loss changes {abridge(changed)} in place. Return new values: (terms, extras)."
+                )
 
             # A hook that clamps a gradient must see it at the size that it has in the whole update.
             micro_batches = remaining + 1 if self._skeleton.blueprint.has_gradient_hooks else 1
-            divisor = earlier.divisor if earlier else objective.divisor_of(terms["loss"], micro_batches)
+            divisor = earlier.divisor if earlier else _divisor_of(terms["loss"], micro_batches)
             value = terms["loss"].total / divisor
             if state["loss_scale"]:
                 value = value * state["loss_scale"]["scale"]
             # The logged terms would keep their part of the graph alive.
-            terms = objective.added(earlier.terms if earlier else {}, objective.detached(terms))
+            terms = {name: Term(total.detach(), size.detach()) for name, (total, size) in terms.items()}
+            terms = add_terms(earlier.terms if earlier else {}, terms)
             grads = backward(loan, value, earlier.grads if earlier else {}, remaining == 0, has_communicated)
 
         if loan.changed_attributes:
@@ -162,7 +169,9 @@ class Pass:
     def _forward(self, loan: Loan, state: State, batch: Batch, context: Context) -> tuple[Terms, Tree]:
         """The loss's terms, and the extras with any new values."""
         with precision.autocast(self._precision, device_of(state)):
-            terms, new_extras = extras.split_result(self._loss(loan.module, batch, context), context.extras)
+            terms, new_extras = objective.split_result(
+                self._loss(loan.module, batch, context), context.extras
+            )
         objective.check_terms(terms)
         return terms, new_extras
 
@@ -214,6 +223,14 @@ class Pass:
                 f"The model's forward turns on requires_grad for {abridge(unfrozen)}, which is frozen."
             )
         return grads
+
+
+def _divisor_of(loss: Term, micro_batches: int) -> Tensor:
+    """What an update's first loss is divided by: its size over all processes, times `micro_batches`."""
+    dtype = torch.promote_types(loss.total.dtype, torch.float32)
+    size = distributed.all_reduce(loss.size.detach().to(dtype))
+    divisor = size.masked_fill(size <= 0, 1)
+    return divisor * micro_batches if micro_batches > 1 else divisor
 
 
 def collect_gradients(leaves: Params) -> Params:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from core.tree import Params
 
-_MIN_SCALE = 2.0**-8
+MIN_SCALE = 2.0**-8
 _INITIAL_SCALE = 2.0**16
 _MAX_SCALE = 2.0**24
 
@@ -35,14 +35,9 @@ def update_loss_scale(state: Params, finite: Tensor, growth_interval: int) -> Pa
     factor_if_finite = torch.where(grow, 2.0, 1.0)
     factor = torch.where(finite, factor_if_finite, 0.5)
     return {
-        "scale": (state["scale"] * factor).clamp(_MIN_SCALE, _MAX_SCALE),
+        "scale": (state["scale"] * factor).clamp(MIN_SCALE, _MAX_SCALE),
         "good_steps": torch.where(grow, 0, good_steps),
     }
-
-
-def may_be_overflow(state: Params, forward_finite: Tensor) -> Tensor:
-    """Whether a smaller loss scale might cure a gradient that is not finite, as is routine."""
-    return forward_finite & (state["scale"] > _MIN_SCALE)
 
 
 def autocast(precision: str, device: torch.device) -> contextlib.AbstractContextManager:

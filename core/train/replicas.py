@@ -1,6 +1,6 @@
 """Keeps every process's copy of the model the same, whatever the forward passes did to its tensors."""
 
-import hashlib
+import functools
 from collections.abc import Collection
 
 import torch
@@ -14,7 +14,7 @@ from core.state import State
 from core.task import Task
 from core.torch_internals import BatchNormBase, InstanceNormBase
 from core.train.passes import PassResult
-from core.tree import Params, Tree
+from core.tree import Params
 
 # The checks wait for a GPU, so they are made only now and then.
 _FIRST_CHECKS = 3
@@ -53,7 +53,13 @@ class ReplicaSync:
             self._check_statistics_agree(result.buffers)
         is_due = self._calls <= _FIRST_CHECKS or int(state["step"]) % _STEPS_BETWEEN_CHECKS == 0
         if is_due and result.extras is not state["extras"]:
-            _check_extras_agree(result.extras)
+            # A GPU may add in any order.
+            differing = _differing(tree.flatten({"extras": result.extras}), rtol=1e-4, atol=1e-6)
+            if differing:
+                raise InvalidArgument(
+                    f"The processes' losses return different values of {abridge(differing)}. Compute them "
+                    "from all processes' examples, with core.distributed.all_gather or all_reduce."
+                )
 
         written = dict(result.written)
         replicated = [name for name in written if name not in self._sharded]
@@ -74,12 +80,8 @@ class ReplicaSync:
 
     def _check_statistics_agree(self, buffers: Params) -> None:
         """Under `sync_bn` they are equal already, unless a layer bypasses torch's `batch_norm`."""
-        digests = {}
-        for name, x in running_statistics(buffers).items():
-            if name not in self._instance_norm_buffers:
-                digests[name] = hashlib.sha256(_as_bytes(x).cpu().numpy().data).digest()
-        digests_by_rank = distributed.gather_objects(digests)
-        differing = [name for name in digests if any(each[name] != digests[name] for each in digests_by_rank)]
+        running = running_statistics(buffers)
+        differing = _differing({x: running[x] for x in running if x not in self._instance_norm_buffers})
         if differing:
             raise UnsupportedModule(
                 f"train.sync_bn cannot synchronise {abridge(differing)}: the layer computes its statistics "
@@ -87,21 +89,14 @@ class ReplicaSync:
             )
 
 
-def _check_extras_agree(extras: Tree) -> None:
-    leaves = tree.flatten({"extras": extras})
-    differing_here = [name for name, x in leaves.items() if not _is_close(x, broadcast(x))]
-    differing = sorted(set().union(*distributed.gather_objects(differing_here)))
-    if differing:
-        raise InvalidArgument(
-            f"The processes' losses return different values of {abridge(differing)}. Compute them from "
-            "all processes' examples, with core.distributed.all_gather or all_reduce."
-        )
-
-
-def _is_close(a: Tensor, b: Tensor) -> bool:
-    if not a.is_floating_point():
-        return torch.equal(a, b)
-    return torch.allclose(a, b, rtol=1e-4, atol=1e-6, equal_nan=True)  # A GPU may add in any order.
+def _differing(tensors: Params, rtol: float = 0, atol: float = 0) -> list[str]:
+    """The names for which any process's values are not rank 0's. Integers must be exactly equal."""
+    close = functools.partial(torch.allclose, rtol=rtol, atol=atol, equal_nan=True)
+    here = []
+    for name, x in tensors.items():
+        if not (close(x, broadcast(x)) if x.is_floating_point() else torch.equal(x, broadcast(x))):
+            here.append(name)
+    return sorted(set().union(*distributed.gather_objects(here)))
 
 
 def _buffer_names(module: nn.Module, layer_class: type[nn.Module]) -> set[str]:
@@ -110,10 +105,6 @@ def _buffer_names(module: nn.Module, layer_class: type[nn.Module]) -> set[str]:
         if isinstance(layer, layer_class):
             names.update(name for name, _ in layer.named_buffers(path, recurse=False))
     return names
-
-
-def _as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.contiguous().reshape(-1).view(torch.uint8)
 
 
 def _average_over_ranks(buffers: Params) -> Params:
@@ -129,7 +120,7 @@ def _broadcast_from_main(buffers: Params) -> Params:
     """Rank 0's buffers, sent as bytes so that one collective carries every dtype."""
     if not buffers:
         return {}
-    received = broadcast(torch.cat([_as_bytes(x) for x in buffers.values()]))
+    received = broadcast(torch.cat([x.contiguous().reshape(-1).view(torch.uint8) for x in buffers.values()]))
     pieces = received.split([x.nbytes for x in buffers.values()])
     result = {}
     for (name, x), piece in zip(buffers.items(), pieces, strict=True):

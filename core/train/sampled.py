@@ -16,11 +16,6 @@ from core.train.objective import SAMPLED, with_defaults
 from core.tree import Tree
 
 
-def with_contiguous_slices(x: Tensor, axis: int) -> Tensor:
-    """The same values, laid out so that each slice along `axis` is contiguous in memory."""
-    return x.movedim(axis, 0).contiguous().movedim(0, axis)
-
-
 def with_sampling(task: Task, step: TrainStep, cuts: Mapping[str, Cut], *, donate: bool) -> TrainStep:
     """Wraps a step: gathers the chosen slices, steps on those alone, and scatters the results back.
 
@@ -34,11 +29,15 @@ def with_sampling(task: Task, step: TrainStep, cuts: Mapping[str, Cut], *, donat
             raise InvalidArgument(f"{name} is sharded along one axis, and sampled along another.")
 
     def sampled_step(state: State, micro_batches: Sequence[Batch]) -> tuple[State, dict[str, Tensor]]:
-        chosen = _choose_indices(task, state, micro_batches)
+        key = rng.key(state["seed"], "sample", state["step"]).to(device_of(state), non_blocking=True)
+        batches = [with_defaults(batch, state) for batch in micro_batches]
+        # The indices [S] of this step's slices, in the whole tensor and in this process's shard.
+        chosen = {each.name: each.choose(rng.fold(key, each.name), batches) for each in task.sampled}
         local = dict(chosen)
-        for name in chosen:
-            if name in cuts:
-                local[name] = _indices_in_own_shard(chosen[name], cuts[name])
+        for name in chosen.keys() & cuts.keys():
+            shard = distributed.own_range(cuts[name].size)
+            is_own = (chosen[name] >= shard.start) & (chosen[name] < shard.stop)
+            local[name] = chosen[name][is_own] - shard.start  # Their number waits for the device.
 
         def gather(name: str, whole: Tensor, _: Tensor) -> Tensor:
             axis = axes[name]
@@ -66,20 +65,6 @@ def with_sampling(task: Task, step: TrainStep, cuts: Mapping[str, Cut], *, donat
         return new_state, metrics
 
     return sampled_step
-
-
-def _choose_indices(task: Task, state: State, micro_batches: Sequence[Batch]) -> dict[str, Tensor]:
-    """For each sampled parameter, the indices [S] of this step's slices in the whole tensor."""
-    key = rng.key(state["seed"], "sample", state["step"]).to(device_of(state), non_blocking=True)
-    batches = [with_defaults(batch, state) for batch in micro_batches]
-    return {sampled.name: sampled.choose(rng.fold(key, sampled.name), batches) for sampled in task.sampled}
-
-
-def _indices_in_own_shard(indices: Tensor, cut: Cut) -> Tensor:
-    """Those that lie in this process's shard, counted from its start. Their number waits for the device."""
-    shard = distributed.own_range(cut.size)
-    is_own = (indices >= shard.start) & (indices < shard.stop)
-    return indices[is_own] - shard.start
 
 
 def _replace_leaves(nested: Tree, wholes: Tree, function: Callable[[str, Tensor, Tensor], Tensor]) -> Any:

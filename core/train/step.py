@@ -113,13 +113,10 @@ def dropout_key(state: State) -> Tensor:
 
 def _micro_batches(given: Any) -> list[Batch]:
     batches = list(given) if isinstance(given, list | tuple) else [given]
-    if not batches or not all(map(_is_batch, batches)):
+    are_dicts = batches and all(isinstance(batch, Mapping) and batch for batch in batches)
+    if not (are_dicts and all(isinstance(x, Tensor) for batch in batches for x in batch.values())):
         raise TypeError(
             "After the state, a step takes a dict of tensors with the examples on axis 0, or a list of such "
             'dicts. Name the tensors of a DataLoader: {"x": x, "y": y}.'
         )
     return [dict(batch) for batch in batches]
-
-
-def _is_batch(batch: Any) -> bool:
-    return isinstance(batch, Mapping) and bool(batch) and all(isinstance(x, Tensor) for x in batch.values())

@@ -1,11 +1,8 @@
 """--mode=export: the model as ONNX, checked in onnxruntime."""
 
-import contextlib
 import importlib
 import json
-import logging
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,6 +13,7 @@ from core import rng
 from core.errors import RunError, UserError
 from core.files import replacing
 from core.launch.job import Job
+from core.launch.loading import quietly
 from core.launch.modes.evaluate import as_variables, trained_task
 from core.model import materialize
 from core.task import Export
@@ -55,7 +53,8 @@ def export(job: Job) -> None:
 
     sample = description.inputs(rng.key(0, "export"), 2)
     batch = torch.export.Dim("batch")
-    with _quiet():
+    # The exporter warns about operators and packages that no model here uses.
+    with quietly(), warnings.catch_warnings(action="ignore"):
         program: Any = torch.onnx.export(
             graph,
             (list(sample.values()),),
@@ -95,14 +94,3 @@ def _largest_error(content: bytes, graph: _Graph, description: Export) -> float:
             magnitude = max(float(ours.abs().max()), 1e-12)
             errors.append(np.abs(theirs - ours.numpy()).max() / magnitude)
     return float(np.max(errors))
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter warns about operators and packages that no model here uses."""
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(logging.NOTSET)

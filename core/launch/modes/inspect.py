@@ -65,7 +65,8 @@ def _galleries(task: Task, data: Data) -> list[Html]:
     indices = np.unique(np.linspace(0, len(source) - 1, _PICTURED).astype(np.int64))
     tiles = []
     for tile, index in zip(task.show(source.read(indices, None)), indices, strict=True):
-        tiles.append(Tile(tile.pixels, f"{tile.caption}\n{_last_parts(name_of(source, index))}"))
+        short_name = "/".join(name_of(source, index).split("/")[-2:])
+        tiles.append(Tile(tile.pixels, f"{tile.caption}\n{short_name}"))
     figures = [gallery("Training examples, before augmentation", tiles)]
     if task.show_augmented:
         batch = training_read(source, indices)
@@ -77,7 +78,3 @@ def _galleries(task: Task, data: Data) -> list[Html]:
             augmented = task.augment(batch, context) if task.augment else batch
         figures.append(gallery("The same, as a training step sees them", task.show_augmented(augmented)))
     return figures
-
-
-def _last_parts(name: str) -> str:
-    return "/".join(name.split("/")[-2:])

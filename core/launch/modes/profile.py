@@ -64,13 +64,14 @@ def measure(task: Task, device: torch.device, seed: int = 0) -> Profile:
     reset_peak(device)
     baseline = peak_mb(device)
     seconds: list[float] = []
-    while not _is_enough(seconds[_WARM_UP_STEPS:]):
+    timed: list[float] = []
+    while len(timed) < _MIN_STEPS or (len(timed) < _MAX_STEPS and sum(timed) < _SECONDS):
         began = time.perf_counter()
         state, metrics = step(state, batch)
         float(metrics["loss"])  # Waits for a GPU.
         seconds.append(time.perf_counter() - began)
+        timed = seconds[_WARM_UP_STEPS:]
     growth = peak_mb(device) - baseline
-    timed = seconds[_WARM_UP_STEPS:]
     return {
         "params": sum(param.numel() for param in state["params"].values()),
         "trainable_params": sum(state["params"][name].numel() for name in trainable_names(task)),
@@ -82,10 +83,6 @@ def measure(task: Task, device: torch.device, seed: int = 0) -> Profile:
         "timed_steps": len(timed),
         "parts": _parts(state),
     }
-
-
-def _is_enough(seconds: list[float]) -> bool:
-    return len(seconds) >= _MAX_STEPS or (len(seconds) >= _MIN_STEPS and sum(seconds) >= _SECONDS)
 
 
 class _FlopCounter(TorchDispatchMode):

@@ -150,7 +150,7 @@ def test_a_file_beyond_four_gibibytes_is_found(tmp_path):
             else:
                 file.seek(size, os.SEEK_CUR)
     folder = opened(tmp_path / "large.tar", tmp_path)
-    assert packed.size_of(folder / "a/large.png") == 5 * 2**30
+    assert packed.size_or_missing(folder / "a/large.png") == 5 * 2**30
     assert packed.read_bytes(folder / "a/last.png") == image
 
 

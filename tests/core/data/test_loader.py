@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from core import rng
-from core.data import ArraySource, Data, hold_out, limit, training_batches
+from core.data import ArraySource, Data, limit, training_batches, with_validation
 from core.data.cache import cached_arrays
 from core.datasets.fingerprints import quick_fingerprint
 from core.errors import RunError, UserError
@@ -53,7 +53,10 @@ def test_reading_leaves_the_global_generator_alone():
 
 def test_subsets():
     source = ArraySource(x=np.arange(50))
-    rest, held = ([*part.read(np.arange(len(part)), None)["x"].tolist()] for part in hold_out(source, 0.2))
+    rest, held = (
+        [*part.read(np.arange(len(part)), None)["x"].tolist()]
+        for part in with_validation({"train": source}, 0.2).values()
+    )
     assert len(held) == 10
     assert sorted(rest + held) == list(range(50))
     assert (len(limit(source, 7)), len(limit(source, 70)), len(limit(source, 0))) == (7, 50, 50)

@@ -114,8 +114,8 @@ def test_fit_leaves_alone_what_its_caller_and_its_hook_hold():
 
 def test_a_checkpoint_is_of_the_state_as_it_was(tmp_path, monkeypatch):
     stepped = threading.Event()
-    write = tensor_files.write_copies
-    monkeypatch.setattr(tensor_files, "write_copies", lambda *args: stepped.wait(60) and write(*args))
+    write = tensor_files.write
+    monkeypatch.setattr(tensor_files, "write", lambda *args: stepped.wait(60) and write(*args))
     task = toy_task()
     checkpoints = Checkpoints(tmp_path)
     state = init_state(task)

@@ -52,26 +52,17 @@ def groups(jobs: Sequence[Job]) -> Iterator[tuple[list[Job], Task]]:
     while waiting:
         alike = [job for job in waiting if _alike(waiting[0], job)]
         waiting = [job for job in waiting if not _alike(alike[0], job)]
-        if len(alike) > 1 and alike[0].request.vmap != "off":
-            yield from _grouped_by_program(alike)
-        else:
-            yield from _each_alone(alike)
-
-
-def _each_alone(jobs: Sequence[Job]) -> list[tuple[list[Job], Task]]:
-    return [([job], job.build(None)) for job in jobs]
-
-
-def _grouped_by_program(jobs: Sequence[Job]) -> list[tuple[list[Job], Task]]:
-    by_program: dict[object, tuple[list[Job], Task]] = {}
-    for place, job in enumerate(jobs):
-        task = job.build(training_data(job)[0].spec)
-        program = _program(job, task)
-        if program is None:  # The rest are alike, and would fail in the same way.
-            return [*by_program.values(), *_each_alone(jobs[place:])]
-        members, _ = by_program.setdefault(program, ([], task))
-        members.append(job)
-    return list(by_program.values())
+        by_program: dict[object, tuple[list[Job], Task]] = {}
+        may_stack = len(alike) > 1 and alike[0].request.vmap != "off"
+        while may_stack and alike:
+            task = alike[0].build(training_data(alike[0])[0].spec)
+            program = _program(alike[0], task)
+            if program is None:  # The rest would fail in the same way.
+                break
+            members, _ = by_program.setdefault(program, ([], task))
+            members.append(alike.pop(0))
+        yield from by_program.values()
+        yield from (([job], job.build(None)) for job in alike)
 
 
 def _seconds(step: Callable[[], Any]) -> float:
@@ -133,10 +124,8 @@ def train_together(jobs: Sequence[Job], task: Task, on_diverged: Callable[[Job, 
                         if isinstance(end, Diverged):
                             on_diverged(jobs[member], end)
                     else:
-                        asking[tuple(x.shape for batch in batches for x in batch.values())][member] = (
-                            state,
-                            batches,
-                        )
+                        shapes = tuple(x.shape for batch in batches for x in batch.values())
+                        asking[shapes][member] = (state, batches)
                 signals.check()
                 for members in asking.values():
                     answers |= zip(members, step(*zip(*members.values(), strict=True)), strict=True)

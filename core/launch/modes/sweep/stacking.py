@@ -3,6 +3,7 @@
 import collections
 import hashlib
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -94,13 +95,8 @@ def _vmapped_step(task: Task) -> Callable[..., Any]:
 
 def _unstack(stacked: Tree, count: int) -> Sequence[Any]:
     """Undoes `tree.stack` of `count` trees, with views."""
-    if not isinstance(stacked, dict):
-        return stacked.unbind()
-    trees: list[Tree] = [{} for _ in range(count)]
-    for name, child in stacked.items():
-        for each, unstacked_child in zip(trees, _unstack(child, count), strict=True):
-            each[name] = unstacked_child
-    return trees
+    views = tree.map_leaves(Tensor.unbind, stacked)
+    return [tree.map_leaves(operator.itemgetter(member), views) for member in range(count)]
 
 
 class _OperatorDigest(TorchDispatchMode):

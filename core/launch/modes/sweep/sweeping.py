@@ -1,25 +1,26 @@
-"""--mode=sweep: an ordinary run for each point of a search, and a table of their results."""
+"""--mode=sweep: an ordinary run for each point of a search, sweep.json, and a table of the results."""
 
 import dataclasses
 import logging
 import urllib.parse
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NotRequired, TypedDict
 
 from core import signals
 from core.config import flatten
 from core.errors import Diverged, Interrupted, UserError, first_line
-from core.files import write_json
+from core.files import read_json, write_json
 from core.launch.config_choice import recipe_values
 from core.launch.config_files import load_config
 from core.launch.job import Job, resolve
 from core.launch.modes.sweep import lockstep, search
-from core.launch.modes.sweep.sweep_file import RunEntry, SweepFile, command_of, read_sweep
 from core.launch.modes.train.training import train
 from core.launch.plan import Action
+from core.launch.request import Request
 from core.reporting.comparison import Outcome, describe, rank
 from core.reporting.pages import write_comparison
 from core.storage import Workdir
+from core.storage.records import checked
 from core.storage.workdir_contents import survey
 from core.task import Task
 from core.writers import chosen
@@ -30,11 +31,65 @@ _VMAPPED = "vmapped"
 _IN_SEQUENCE = "in sequence"
 
 
+class Command(TypedDict):
+    """The flags of a sweep. `seed` is --sweep_seed, and `overrides` has the text of each --config.KEY."""
+
+    config: str
+    overrides: dict[str, str | None]
+    sweep: str
+    vmap: NotRequired[str]
+    trials: NotRequired[int | None]
+    seed: NotRequired[int]
+
+
+class RunEntry(TypedDict):
+    """One run of a sweep.
+
+    Attributes:
+        overrides: Its values of the swept keys.
+        workdir: Its folder's name.
+        status: "finished", "unfinished" or "diverged".
+        trained: "vmapped" or "in sequence", once it has begun.
+    """
+
+    overrides: dict[str, Any]
+    metrics: Mapping[str, float | None]
+    workdir: str
+    status: str
+    trained: NotRequired[str | None]
+
+
+class SweepFile(TypedDict, total=False):
+    """sweep.json. `recipe` has the config's values, by dotted key, from when the sweep began."""
+
+    command: Command
+    recipe: dict[str, Any]
+    runs: list[RunEntry]
+
+
+def command_of(request: Request, saved: SweepFile) -> Command:
+    """The request's flags, over those that the sweep was begun with. A new --config drops its overrides."""
+    blank = Command(config="demo", overrides={}, sweep="", vmap="", trials=None, seed=0)
+    earlier = blank | saved.get("command", blank)
+    kept_overrides = {} if request.config else earlier["overrides"]
+    is_same_search = request.sweep in ("", earlier["sweep"])
+    return Command(
+        config=request.config or earlier["config"],
+        overrides={**kept_overrides, **request.overrides},
+        sweep=request.sweep or earlier["sweep"],
+        vmap=request.vmap or earlier["vmap"],
+        trials=request.trials or (earlier["trials"] if is_same_search else None),
+        seed=earlier["seed"] if request.sweep_seed is None else request.sweep_seed,
+    )
+
+
 def sweep(job: Job) -> None:
     """Runs what is not yet finished."""
     if job.contents.is_run:
         raise UserError(f"{job.contents.path} holds a single run. Give the sweep another --workdir.")
-    saved = read_sweep(job.workdir)
+    saved: SweepFile = {}
+    if job.workdir and (file := job.workdir.sweep_file).exists():
+        saved = checked(read_json(file), SweepFile, file, "command", "runs")
     command = command_of(job.request, saved)
     recipe = _recipe_values(job, saved, command["config"])
     points = search.points(command["sweep"], command["trials"], command["seed"])

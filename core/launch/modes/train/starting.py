@@ -17,9 +17,10 @@ from core.launch.loading import data_difference, data_header
 from core.launch.plan import Action, check_code
 from core.state import State
 from core.storage import Checkpoint, Header, Workdir
-from core.storage.checkpoints import Checkpoints, open_checkpoint
+from core.storage.checkpoints import Checkpoints
 from core.task import Task
-from core.train import init_state, scoring
+from core.train import init_state
+from core.train.evaluation import check_patience, is_over
 from core.train.initial import trainable_names
 from core.train.layout import layout_of
 
@@ -29,9 +30,10 @@ _log = logging.getLogger(__name__)
 def make_header(job: Job, task: Task, data: Data, earlier_record: str) -> Header:
     """What checkpoints and weights carry besides tensors."""
     average = task.recipe.average
+    functions = {"build": job.project.build, "model": task.model, "loss": task.loss}
     return {
         "project": job.project.name,
-        "code": code_labels.of_task(job.project, task),
+        "code": {role: code_labels.label(job.project, function) for role, function in functions.items()},
         "config": job.config.to_dict(),
         **data_header(job, data, earlier_record),
         "averaged": average is not None and average.for_inference,
@@ -45,7 +47,7 @@ def check_duration(job: Job, task: Task, data: Data) -> None:
     for name in ("steps", "patience"):
         if config.train[name] and not getattr(recipe, name) and not job.contents.has_trained:
             raise UserError(f"train.{name} is set, but the task's Recipe lacks it. Use Recipe.from_config.")
-    scoring.check_patience(task, data, evaluates=bool(config.eval.every or config.eval.every_steps))
+    check_patience(task, data, evaluates=bool(config.eval.every or config.eval.every_steps))
     if recipe.is_full_batch and config.eval.every == 1 and not config.eval.every_steps and task.evaluate:
         _log.info("An epoch is one step, so every step is evaluated. eval.every_steps makes that less often.")
 
@@ -106,7 +108,7 @@ def _check_branch(job: Job, task: Task, checkpoint: Checkpoint, state: State) ->
         raise UserError(
             f"A branch keeps its run's train.batch_size, {batch_size}. Use init.weights to change it."
         )
-    if scoring.is_over(task.recipe, state):
+    if is_over(task.recipe, state):
         unit = "steps" if job.config.train.steps else "epochs"
         done = state["step"] if job.config.train.steps else state["epoch"]
         raise UserError(f"{checkpoint.path} has done {int(done)} {unit}. Set a larger train.{unit} to go on.")
@@ -134,8 +136,8 @@ def _checkpoint(job: Job) -> Checkpoint:
     """The branch's source, or the newest whole checkpoint. Rank 0 chooses, so that all take the same one."""
     chosen = None
     if distributed.is_main() and job.plan.source:
-        chosen = open_checkpoint(job.plan.source.path)
+        chosen = Checkpoint(job.plan.source.path)
     elif distributed.is_main():
         chosen = Checkpoints(Workdir(job.contents.path).checkpoints).newest()
     path = distributed.gather_objects(chosen.path if chosen else job.contents.path)[0]
-    return chosen or open_checkpoint(path, verify=False)
+    return chosen or Checkpoint(path, verify=False)

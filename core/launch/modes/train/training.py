@@ -34,7 +34,8 @@ from core.storage.checkpoints import Checkpoints
 from core.storage.records import Goal, ScoredWeights
 from core.storage.workdir_contents import survey
 from core.task import Task
-from core.train import Observer, evaluate, make_train_step, scoring
+from core.train import Observer, evaluate, make_train_step
+from core.train.evaluation import is_out_of_patience, is_over
 from core.train.initial import trainable_names
 from core.train.layout import layout_of, sharded_cuts
 from core.train.loop import Loop, Updates, drive
@@ -103,13 +104,14 @@ def opened(job: Job) -> Iterator[Training]:
         warnings = stack.enter_context(logs.warnings())
         job.announce()
         chosen.check(job.config.log.writers, job.project.writers)
-        if (
-            job.contents.is_run
-        ):  # At once, rather than tell a second process only when it has read all its data.
+        if job.contents.is_run:  # At once, so that a second process is told before it reads its data.
             stack.enter_context(_claimed(job, Workdir(job.contents.path)))
         data, earlier_record = training_data(job)
         task = job.build(data.spec)
-        _describe_data(data)
+        with patiently():
+            if distributed.is_main():
+                for heading, text in overview(data).items():
+                    _log.info("%s: %s.", heading, text)
         starting.check_duration(job, task, data)
         header = starting.make_header(job, task, data, earlier_record)
         state = starting.starting_state(job, task, data, header)
@@ -142,13 +144,6 @@ def opened(job: Job) -> Iterator[Training]:
         elif layout_of(task, trainable_names(task)):
             loop.observer = Saver(workdir, task, config.train, header, loop.state)
         yield run
-
-
-def _describe_data(data: Data) -> None:
-    with patiently():
-        if distributed.is_main():
-            for heading, text in overview(data).items():
-                _log.info("%s: %s.", heading, text)
 
 
 def _show(job: Job) -> Workdir:
@@ -246,7 +241,10 @@ def _is_another_run(job: Job) -> bool:
 
 def _first_flags(job: Job) -> dict[str, str]:
     """Hashes of the user's own flags as the run began with them. Warns if they differ from this command's."""
-    own_flags = {name: _digest(text) for name, text in job.request.own_flags.items()}
+    own_flags = {  # A flag may hold a secret, so only its hash is saved.
+        name: hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
+        for name, text in job.request.own_flags.items()
+    }
     if not job.contents.has_trained:
         return own_flags
     first_flags = job.contents.description.get("flags", {})
@@ -257,11 +255,6 @@ def _first_flags(job: Job) -> dict[str, str]:
             ", --".join(sorted(differing)),
         )
     return first_flags
-
-
-def _digest(text: str) -> str:
-    """A flag may hold a secret, so only this is saved."""
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
 
 
 def _note_interruption(run: Training) -> None:
@@ -290,11 +283,11 @@ def _evaluate(run: Training, state: State) -> None:
     # The summary says that the run is over, so it follows all that cannot be made again from the workdir.
     workdir.report_file.unlink(missing_ok=True)
     save_figures(workdir, figures + (task.figures(state, data) if task.figures else []))
-    if scoring.is_out_of_patience(task.recipe, state):
+    if is_out_of_patience(task.recipe, state):
         _log.info("Ended early: %d evaluations in a row gave no better score.", state["patience"]["waited"])
     results = Summary(
         step=int(state["step"]),
-        finished=scoring.is_over(task.recipe, state),
+        finished=is_over(task.recipe, state),
         metrics=metrics,
         weights=ScoredWeights(file=Path(weights.origin).name, step=weights.step),
         skipped_steps=skipped,
