@@ -52,6 +52,12 @@ def without_curves(request, monkeypatch):
         monkeypatch.setattr(pages, "_curves", lambda runs: [])
 
 
+@pytest.fixture(autouse=True)
+def brief_profiles(monkeypatch):
+    """No test looks at a profile's times, so it takes its fewest steps."""
+    monkeypatch.setattr("core.launch.modes.profile._SECONDS", 0)
+
+
 @dataclasses.dataclass
 class Result:
     code: int

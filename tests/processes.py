@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import runpy
 import signal
 import sys
 import tempfile
@@ -105,6 +106,18 @@ def run_command(size, name, *arguments):
     """Runs a command line in `size` processes, which must succeed."""
     with Ranks(size, command, name, *arguments) as ranks:
         ranks.succeed()
+
+
+def _as_main(script, *arguments):
+    sys.argv = [str(script), *arguments]
+    runpy.run_path(str(script), run_name="__main__")
+
+
+def run_script(script, *arguments, code=0):
+    """What a user's script prints. It starts many times sooner than in a new interpreter."""
+    with Ranks(1, _as_main, script, *arguments) as ranks:
+        assert ranks.codes() == [code], ranks.output()
+        return ranks.output()
 
 
 def wait_for(condition):

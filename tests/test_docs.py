@@ -20,7 +20,7 @@ from core.launch.config_files import load_config
 from core.model import initialize
 from tests import key_tables, tiny_models
 from tests.helpers import read_json, write_image_folder
-from tests.processes import wait_for
+from tests.processes import run_script, wait_for
 from tests.projects.registry import PROJECTS
 from tests.runs import rows
 
@@ -48,15 +48,16 @@ def test_every_link_within_the_manual_leads_somewhere():
     assert broken == []
 
 
-def test_the_worked_project_outside_the_repository(tmp_path):
+def test_the_worked_project_outside_the_repository(tmp_path, monkeypatch):
     page = (ROOT / "WORKSPACE.md").read_text()
     for name, code in re.findall(
         r"^`(spiral/\S+\.py)`.*?```python\n(.*?)```", page, re.DOTALL | re.MULTILINE
     ):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(code)
-    for command in (["spiral.main", "--workdir=run"], ["pytest", "--quiet", "spiral/test_task.py"]):
-        subprocess.run([sys.executable, "-m", *command], cwd=tmp_path, check=True)
+    subprocess.run([sys.executable, "-m", "spiral.main", "--workdir=run"], cwd=tmp_path, check=True)
+    monkeypatch.syspath_prepend(tmp_path)
+    importlib.import_module("spiral.test_task").test_task()
     assert read_json(tmp_path / "run/summary.json")["metrics"]["test/top1"] > 95
 
 
@@ -66,9 +67,7 @@ def test_the_tutorial(cli, tmp_path, monkeypatch):
     exec("".join(steps), names)
     assert names["scores"]["top1"] > 90
     (tmp_path / "circle.py").write_text(project)
-    subprocess.run(
-        [sys.executable, "circle.py", "--workdir=run", "--config.train.stop_at_step=9"], check=True
-    )
+    run_script("circle.py", "--workdir=run", "--config.train.stop_at_step=9")
     monkeypatch.syspath_prepend(tmp_path)
     circle = importlib.import_module("circle").PROJECT
     assert runs.train(circle, None, "run").metrics["test/top1"] > 90
@@ -167,7 +166,7 @@ def test_the_page_on_python(tmp_path, monkeypatch):
 
     (tmp_path / "mine.py").write_text(extension)
     flags = ["--config=smoke", "--config.loss.l1=0.001", "--workdir=tiny", "--config.train.stop_at_step=3"]
-    subprocess.run([sys.executable, "mine.py", *flags], check=True)
+    run_script("mine.py", *flags)
     run = runs.train(importlib.import_module("mine").PROJECT, None, "tiny")
     assert type(run.module).__name__ == "Tiny" and run.embed(names["image"]).shape == (1, 256)
     assert all(row["train/loss"] > 0.001 * row["train/l1"] > 0 for row in rows(run.path))

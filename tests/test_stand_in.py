@@ -10,15 +10,13 @@ from tests.conftest import ROOT
 from tests.helpers import quick_first
 from tests.stand_in import TOOLS
 
-FURTHER_SMOKES = "smoke_finetune or smoke_mcn or smoke_parts"
-
 
 @pytest.mark.skipif(not (TOOLS / "fake_cuda.py").exists(), reason="there is no stand-in GPU in $STAND_IN_DIR")
 @pytest.mark.parametrize(
     "chosen",
     quick_first(
-        f"evaluation_waits or (a_smoke_run and not ({FURTHER_SMOKES}))",
-        f"a_smoke_run and ({FURTHER_SMOKES})",
+        "evaluation_waits or (a_smoke_run and classification)",
+        "a_smoke_run and not classification",
         "donating or never_waits or agree_with",
         "is_vmapped and (simrec or classification)",
     ),

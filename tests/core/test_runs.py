@@ -21,7 +21,7 @@ from tests import toy_project
 from tests.helpers import read_json, snapshot, write_image_folder
 from tests.processes import run_command
 from tests.projects.parallelformer.sets import read_clip
-from tests.projects.registry import PROJECTS, SMOKES, smoke_task, synthetic_root
+from tests.projects.registry import PROJECTS, smoke_task, smokes, synthetic_root
 from tests.runs import assert_same_run
 
 TOY = toy_project.PROJECT
@@ -148,7 +148,7 @@ def inputs_for(name, config, folder):
     return folder, arrays
 
 
-@pytest.mark.parametrize(("name", "recipe"), [x for x in SMOKES if smoke_task(*x).predict])
+@pytest.mark.parametrize(("name", "recipe"), [x for x in smokes() if smoke_task(*x.values).predict])
 def test_every_project_gives_embeddings(cli, tmp_path, name, recipe):
     config = load_config(PROJECTS[name], recipe)
     config.train.stop_at_step = 1

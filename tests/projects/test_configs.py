@@ -1,6 +1,7 @@
 """Every packaged config of every project."""
 
 import json
+import re
 
 import pytest
 
@@ -10,7 +11,7 @@ from core.config.overrides import examples
 from core.files import to_json
 from core.launch import flags
 from core.launch.config_files import load_config, saved_config
-from core.launch.request import MODES
+from core.launch.modes import MODES
 from core.train import init_state, make_train_step
 from tests import tiny_models
 from tests.projects.registry import PROJECTS, SMOKES
@@ -68,15 +69,19 @@ SMALL_INPUTS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("name", "label"),
-    [
-        (name, x)
-        for name, project in PROJECTS.items()
-        for x in project.config_names()
-        if (name, x) not in SMOKES
-    ],
-)
+def recipes():
+    """A recipe is `thorough` if its network is very deep, or an earlier one has the same `model` section."""
+    seen = set()
+    for name, project in PROJECTS.items():
+        for label in project.config_names():
+            if (name, label) not in SMOKES:
+                model = repr((name, flatten(load_config(project, label).model)))
+                is_costly = model in seen or re.search(r"r(esnet)?(50|56|1\d\d)\b", model)
+                seen.add(model)
+                yield pytest.param(name, label, marks=pytest.mark.thorough if is_costly else ())
+
+
+@pytest.mark.parametrize(("name", "label"), list(recipes()))
 def test_every_recipe_takes_a_step(name, label, tmp_path):
     config = tiny_models.replace_hub_models(load_config(PROJECTS[name], label), tmp_path)
     # Small inputs keep this quick, and leave the networks as they are.

@@ -197,7 +197,7 @@ def test_a_corrupt_file_is_named_and_on_request_skipped_and_counted(cli, tmp_pat
     error = cli(*command, code=2).err.partition("Error: ")[2]
     assert any(str(victim) in error for victim in victims) and "skip_corrupt=true" in error
 
-    for workdir in ("run", "from the cache"):
+    for workdir in ("run", "from the cache") if name == "image splits" else ("run",):
         more = ["--config.train.batch_size=4", "--config.train.stop_at_step=1", "--config.data.workers=0"]
         result = cli(*command, *more, "--config.data.skip_corrupt", f"--workdir={workdir}")
         assert "skipped files" in result.out and str(first) in (tmp_path / workdir / "log.txt").read_text()

@@ -10,7 +10,7 @@ from core.launch.config_files import load_config
 from core.storage.checkpoints import Checkpoints
 from core.testing import assert_identical
 from core.train import evaluate, inference_variables, init_state, make_gradient_fn
-from tests.helpers import double, read_json, vector
+from tests.helpers import double, quick_first, read_json, vector
 from tests.processes import results, run_command
 from tests.projects.registry import PROJECTS, smoke_pairs
 from tests.runs import last_step, rows
@@ -52,24 +52,24 @@ def gradients_and_metrics(name, config, workdir):
     return {label: vars(result) for label, result in found.items()}, metrics
 
 
-def test_gradients_and_metrics(alone):
+@pytest.mark.parametrize("size", quick_first(3, 2))
+def test_gradients_and_metrics(alone, size):
     [(expected, expected_metrics)] = results(1, gradients_and_metrics, *alone)
-    for size in (2, 3):
-        ranks = results(size, gradients_and_metrics, *alone)
-        for label, reference in expected.items():
-            found = ranks[0][0][label]
-            assert vector(reference["grads"]).norm() > 0
-            for part in ("grads", "buffers"):
-                if reference[part]:
-                    ours = vector(found[part])
-                    theirs = vector(reference[part])
-                    assert (ours - theirs).norm() <= 1e-8 * theirs.norm(), (size, label, part)
-                for other, _ in ranks[1:]:
-                    assert_identical(other[label][part], found[part], "The ranks differ")
-            torch.testing.assert_close(found["terms"], reference["terms"], rtol=1e-8, atol=1e-12)
-        for _, metrics in ranks:
-            # Evaluation is in float32, whose rounding depends on a batch's size.
-            assert metrics == pytest.approx(expected_metrics, rel=1e-5, abs=1e-6)
+    ranks = results(size, gradients_and_metrics, *alone)
+    for label, reference in expected.items():
+        found = ranks[0][0][label]
+        assert vector(reference["grads"]).norm() > 0
+        for part in ("grads", "buffers"):
+            if reference[part]:
+                ours = vector(found[part])
+                theirs = vector(reference[part])
+                assert (ours - theirs).norm() <= 1e-8 * theirs.norm(), (size, label, part)
+            for other, _ in ranks[1:]:
+                assert_identical(other[label][part], found[part], "The ranks differ")
+        torch.testing.assert_close(found["terms"], reference["terms"], rtol=1e-8, atol=1e-12)
+    for _, metrics in ranks:
+        # Evaluation is in float32, whose rounding depends on a batch's size.
+        assert metrics == pytest.approx(expected_metrics, rel=1e-5, abs=1e-6)
 
 
 @pytest.mark.thorough

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import itertools
 
 import pytest
@@ -21,10 +22,13 @@ CHECKS = [
 ]
 
 
+shared_task = functools.cache(smoke_task)
+
+
 @pytest.mark.parametrize("check", CHECKS)
 @pytest.mark.parametrize(("name", "config"), SMOKES)
 def test_every_smoke_task_is_sound(name, config, check):
-    check(smoke_task(name, config))
+    check(shared_task(name, config))
 
 
 @pytest.mark.parametrize(("name", "config"), smokes("classification"))
@@ -59,7 +63,7 @@ def test_profiling_and_the_benchmarks_baseline(cli, tmp_path, name, config):
 
 @pytest.mark.parametrize(("name", "config"), SMOKES)
 def test_frozen_layers_can_keep_their_statistics(name, config):
-    statistics = [x for x in init_state(smoke_task(name, config))["buffers"] if x.endswith(".running_mean")]
+    statistics = [x for x in shared_task(name, config).blueprint.buffer_names if x.endswith(".running_mean")]
     for statistic, keep in itertools.product(statistics[:1], (False, True)):
         settings = load_config(PROJECTS[name], config)
         settings.train.freeze = (statistic.replace("running_mean", "*"),)

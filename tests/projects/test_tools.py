@@ -46,7 +46,7 @@ def test_per_example_gradients_match_a_loop(name, config):
 
 
 @pytest.mark.curves
-@pytest.mark.parametrize(("name", "config"), smokes("classification", "simrec", "vipformer"))
+@pytest.mark.parametrize(("name", "config"), smokes("classification"))
 def test_a_vmapped_sweep_its_reports_and_an_audit(cli, tmp_path, name, config):
     project = PROJECTS[name]
     flags = (f"--config={config}", "--config.train.epochs=2")

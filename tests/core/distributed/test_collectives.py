@@ -147,9 +147,14 @@ def score(examples):
     return evaluate(task, runner, data, ["test"]), collected["index"].tolist()
 
 
-@pytest.mark.parametrize("examples", [1, 2, 13])
-def test_evaluation_counts_each_example_once(examples):
-    for metrics, indices in results(3, score, examples):
-        assert metrics == pytest.approx(score(examples)[0], rel=1e-6)
-        assert metrics["test/count"] == examples
-        assert indices == list(range(examples))
+def scores():
+    return {examples: score(examples) for examples in (1, 2, 13)}
+
+
+def test_evaluation_counts_each_example_once():
+    expected = scores()
+    for found in results(3, scores):
+        for examples, (metrics, indices) in found.items():
+            assert metrics == pytest.approx(expected[examples][0], rel=1e-6)
+            assert metrics["test/count"] == examples
+            assert indices == list(range(examples))

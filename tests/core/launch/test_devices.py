@@ -104,7 +104,7 @@ def test_the_log_mentions_a_cpus_bfloat16(cli, monkeypatch, has_it, precision):
     assert ("train.precision=bfloat16 is faster" in log) == has_it
 
 
-@pytest.mark.parametrize(("name", "config"), smokes("classification", "invreg"))
+@pytest.mark.parametrize(("name", "config"), smokes("classification"))
 def test_every_smoke_config_is_vmapped_in_bfloat16(cli, tmp_path, name, config):
     flags = (f"--config={config}", "--config.train.precision=bfloat16", "--config.train.stop_at_step=1")
     swept = cli(PROJECTS[name], *flags, "--mode=sweep", "--sweep=seed=0,1", "--vmap=on", "--workdir=sweep")

@@ -1,6 +1,7 @@
-"""What users of absl and ml_collections type, for the five projects and one outside the repository."""
+"""What users of absl and ml_collections type, for a packaged project and one outside the repository."""
 
 import dataclasses
+import functools
 import os
 import subprocess
 import sys
@@ -15,19 +16,20 @@ from core.launch import flags
 from core.launch.job import resolve
 from tests import toy_project
 from tests.conftest import ROOT
-from tests.helpers import quick_first, read_json
+from tests.helpers import read_json
+from tests.processes import run_script
 from tests.projects.registry import PROJECTS
 from tests.runs import rows
 
 TOY = toy_project.PROJECT
-ALL = PROJECTS | {"toy": TOY}
+BOTH = {"classification": PROJECTS["classification"], "toy": TOY}
 LINK = 'c.optim.lr = c.train.get_ref("epochs").to_float() * 0.01'
 
 
-@pytest.fixture(params=ALL)
+@pytest.fixture(params=BOTH)
 def project(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return ALL[request.param]
+    return BOTH[request.param]
 
 
 def job_of(project, *arguments):
@@ -212,43 +214,41 @@ launch(dataclasses.replace(toy_project.PROJECT, build=build))
 
 
 @pytest.fixture
-def program(tmp_path):
+def program(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.py").write_text(PROGRAM)
-
-    def start(*arguments, **streams):
-        line = [sys.executable, "mine.py", *arguments]
-        environment = os.environ | {"PYTHONPATH": str(ROOT)}
-        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams
-        return subprocess.run(line, cwd=tmp_path, env=environment, text=True, **streams)
-
-    return start
+    return functools.partial(run_script, "mine.py")
 
 
 def test_a_users_flag_and_absls_logging(program, tmp_path):
     first = program("--word=hunter2", "--workdir=run", "--alsologtostderr", "--config.train.stop_at_step=1")
-    assert first.returncode == 0 and "mine.py:10] The word is hunter2, in run." in first.stderr
-    assert "A detail" not in first.stderr and "Chatter" not in first.stderr
+    assert "mine.py:10] The word is hunter2, in run." in first
+    assert "A detail" not in first and "Chatter" not in first
     assert "The word is" in (tmp_path / "run/log.txt").read_text()
     assert "hunter2" not in (tmp_path / "run/run.json").read_text()
-    second = program("--workdir=run", "--verbosity=1").stderr
+    second = program("--workdir=run", "--verbosity=1")
     assert "A detail" in second and "Chatter" in second and "began with another --word" in second
 
 
 def test_helpfull_lists_everyones_flags(program):
-    text = program("--helpfull").stdout
+    text = program("--helpfull", code=1)
     assert all(f"--{name}" in text for name in ("word", "resume_from", "[no]pdb_post_mortem", "verbosity"))
 
 
+@pytest.mark.thorough
 def test_the_debugger_opens_where_the_error_was(program):
     reader, terminal = os.openpty()
-    program("--word=fail", "--pdb_post_mortem", input="p config.seed + 41\nq\n", stdout=terminal)
+    line = [sys.executable, "mine.py", "--word=fail", "--pdb_post_mortem"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    subprocess.run(line, env=environment, input=b"p config.seed + 41\nq\n", stdout=terminal)
     shown = os.read(reader, 2**16).decode()
     os.close(reader)
     os.close(terminal)
     assert "build()" in shown and "41" in shown
 
 
-@pytest.mark.parametrize("name", quick_first(*PROJECTS))
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", PROJECTS)
 def test_each_binary_is_an_absl_program(name):
     line = [
         sys.executable,

@@ -1,12 +1,6 @@
 """The workdir and the modes, through the classification binary."""
 
-import contextlib
-import os
-import pty
-import re
-import subprocess
 import sys
-import termios
 import weakref
 
 import torch
@@ -49,27 +43,6 @@ def test_a_run_fills_its_workdir(cli, tmp_path):
     for weights in ("run --weights=last", "run/last.safetensors", max((run / "checkpoints").iterdir())):
         cli(PROJECT, "--mode=eval", "--workdir=scores", *f"--config.init.weights={weights}".split())
         assert read_json(tmp_path / "scores/eval.json")["metrics"]["val/loss"] == rows[-1]["val/loss"]
-
-
-def test_a_terminal_gets_a_progress_bar(tmp_path):
-    reader, terminal = pty.openpty()
-    termios.tcsetwinsize(terminal, (24, 120))
-    command = [
-        sys.executable,
-        "-m",
-        "projects.classification.main",
-        "--config=smoke",
-        f"--workdir={tmp_path}",
-    ]
-    with subprocess.Popen(command, stderr=terminal, stdout=subprocess.DEVNULL) as process:
-        os.close(terminal)
-        shown = b""
-        with contextlib.suppress(OSError):
-            while chunk := os.read(reader, 4096):
-                shown += chunk
-    os.close(reader)
-    assert process.returncode == 0
-    assert re.search(r"\repoch \d/3, step \d+ +\d+%\|.*left, loss [\d.]+, lr .* examples/s", shown.decode())
 
 
 def test_a_folder_of_other_files_is_not_overwritten(cli, tmp_path):

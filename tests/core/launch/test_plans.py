@@ -5,16 +5,18 @@ import json
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
 from core.config import extended
+from core.errors import UserError
 from core.launch.modes.train.recorder import Recorder
 from core.launch.plan import Action, Lookups, decide
 from core.launch.request import Request
 from core.metrics import Term
 from core.storage import read_checkpoint, tensor_files
-from core.storage.workdir_contents import WorkdirContents
+from core.storage.workdir_contents import Saved, WorkdirContents
 from projects.classification.main import PROJECT
 from tests import toy_project
 from tests.helpers import read_json, write_image_folder
@@ -44,6 +46,47 @@ def test_the_decision_needs_no_disk():
     lookups = Lookups(lambda name: toy_project.defaults(), pytest.fail, pytest.fail)
     plan = decide(TOY, Request(overrides={"optim.lr": "0.5"}), WorkdirContents(), lookups)
     assert (plan.action, plan.description["changes"]) == (Action.START, {"optim.lr": (0.3, 0.5)})
+
+
+def plan_for(**flags):
+    """The plan of a command on a toy run that has a checkpoint at step 8, and began from init.weights."""
+    config = toy_project.defaults()
+    config.init.weights = "/first"
+    header = {"kind": "checkpoint", "config": config.to_dict()}
+    contents = WorkdirContents(
+        Path("/run"),
+        description={"project": "toy", "recipe": "demo", "branch": None},
+        config=config.to_dict(),
+        checkpoints=(8,),
+        trained=Saved(Path("/run/checkpoints/step-000000008.safetensors"), header),
+    )
+    lookups = Lookups(lambda name: toy_project.defaults(), lambda location: None, pytest.fail)
+    return decide(TOY, Request(**flags), contents, lookups)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (
+            {"overrides": {"optim.lr": "0.5", "seed": "4"}},
+            r"(?s)(?=.*lr: 0.3 then, 0.5 now).*seed: 0 then, 4",
+        ),
+        ({"overrides": {"train.epochs": "5"}}, "Add --extend"),
+        ({"overrides": {"train.epochs": "2"}, "extend": True}, "train.epochs: 3 then, 2 now"),
+        ({"overrides": {"optim.lr": "0.5"}, "extend": True}, "optim.lr"),
+        ({"resume_from": "other"}, "did not branch from other"),
+    ],
+)
+def test_what_would_mix_two_runs_is_refused(flags, message):
+    assert plan_for(overrides={"train.epochs": "5"}, extend=True).action is Action.RESUME
+    with pytest.raises(UserError, match=message):
+        plan_for(**flags)
+
+
+@pytest.mark.parametrize("mode", ["eval", "predict", "export", "audit"])
+def test_a_runs_own_weights_win_over_those_that_it_began_from(mode):
+    for given, expected in (("/first", "/run"), ("/other", "/other")):
+        assert plan_for(mode=mode, overrides={"init.weights": given}).weights == expected
 
 
 def killed_at_its_first_step(*arguments):
@@ -92,17 +135,14 @@ def test_the_fine_tuning_command_with_another_mode_uses_the_runs_own_weights(cli
     assert cli(PROJECT, *tuning, *asked).lines == own != first
     cli(PROJECT, *tuning, "--mode=eval")
     assert read_json(tmp_path / "tuned/eval.json")["weights"].startswith("tuned/")
-    for mode in ("audit", "export"):
-        assert "tensors from tuned/" in cli(PROJECT, *tuning, f"--mode={mode}").err
+    assert "tensors from tuned/" in cli(PROJECT, *tuning, "--mode=audit").err
     other = "--config.init.weights=first/last.safetensors"
     assert cli(PROJECT, "--workdir=tuned", other, *asked).lines == first
 
 
 def test_resume_from_is_never_ignored(cli, refused):
-    for name in ("run", "other"):
-        cli(TOY, f"--workdir={name}", STOP)
+    cli(TOY, "--workdir=run", STOP)
     assert "neither a checkpoint nor a run" in refused(TOY, "--workdir=run", "--resume_from=NOWHERE")
-    assert "did not branch from other" in refused(TOY, "--workdir=run", "--resume_from=other")
 
 
 def test_a_finished_runs_results_are_not_printed_for_other_data(cli, refused, tmp_path):

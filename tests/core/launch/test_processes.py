@@ -37,7 +37,9 @@ def pausing(step, resume, *arguments):
     command(*arguments)
 
 
-@pytest.mark.parametrize(("number", "rank"), [(signal.SIGTERM, 1), (signal.SIGINT, 0)])
+@pytest.mark.parametrize(
+    ("number", "rank"), [(signal.SIGTERM, 1), pytest.param(signal.SIGINT, 0, marks=pytest.mark.thorough)]
+)
 def test_a_signal_to_one_rank_and_its_workers_stops_all_after_a_save(whole, tmp_path, number, rank):
     run = tmp_path / "run"
     resume = tmp_path / "resume"

@@ -31,11 +31,17 @@ def whole(tmp_path_factory):
     return workdir
 
 
+@pytest.fixture(scope="module")
+def at_step_10(tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("stopped")
+    run_command(1, "classification", SMOKE[0], f"--workdir={workdir}", "--config.train.stop_at_step=10")
+    assert not read_json(workdir / "summary.json")["finished"]
+    return workdir
+
+
 @pytest.fixture
-def stopped(cli, tmp_path):
-    cli(PROJECT, *SMOKE, "--config.train.stop_at_step=10")
-    assert not read_json(tmp_path / "run/summary.json")["finished"]
-    return tmp_path / "run"
+def stopped(at_step_10, tmp_path):
+    return shutil.copytree(at_step_10, tmp_path / "run")
 
 
 def flip(content, position):
@@ -101,15 +107,6 @@ def test_saving_does_not_wait_for_the_disk_and_syncs_before_renaming(tmp_path, m
     disk.set()
     checkpoints.wait()
     assert seen == [[], [0]]  # The file, then its folder.
-
-
-def test_a_changed_config_is_refused_with_its_keys(cli, stopped):
-    before = snapshot(stopped)
-    message = cli(PROJECT, *SMOKE, "--config.optim.lr=0.3", "--config.seed=4", code=2).err
-    assert "optim.lr: 0.05 then, 0.3 now" in message and "seed: 0 then, 4 now" in message
-    assert "--extend" in cli(PROJECT, *SMOKE, "--config.train.epochs=5", code=2).err
-    assert "optim.lr" in cli(PROJECT, *SMOKE, "--extend", "--config.optim.lr=0.3", code=2).err
-    assert snapshot(stopped) == before
 
 
 def test_the_workdir_alone_resumes_past_its_stop(cli, stopped, whole):

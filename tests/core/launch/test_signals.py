@@ -2,9 +2,11 @@
 
 import dataclasses
 import os
+import re
 import signal
 import subprocess
 import sys
+import termios
 import time
 
 import pytest
@@ -94,8 +96,11 @@ def test_a_signal_ends_a_whole_sweep(cli, tmp_path, place, vmap):
     assert "2/2" in cli(TOY, *flags).out
 
 
-def test_a_closed_terminal_saves_the_run(tmp_path):
+def test_a_terminal_gets_a_progress_bar_and_closing_it_saves_the_run(tmp_path):
     reader, terminal = os.openpty()
+    termios.tcsetwinsize(terminal, (24, 120))
+    bar = re.compile(rb"\repoch \d+/9999, step \d+ +\d+%\|.*left, loss [\d.]+, lr .* examples/s")
+    shown = bytearray()
     line = [sys.executable, "-m", "projects.classification.main", "--config=smoke", f"--workdir={tmp_path}"]
     # The program takes the terminal as its own, and so gets the system's SIGHUP when that closes,
     # even if the tests run under nohup.
@@ -106,8 +111,10 @@ def test_a_closed_terminal_saves_the_run(tmp_path):
     arguments = [sys.executable, "-c", adopt, *line, "--config.train.epochs=9999"]
     with subprocess.Popen(arguments, start_new_session=True, **streams) as process:
         os.close(terminal)
-        wait_for(lambda: os.read(reader, 2**16) and last_step(tmp_path))
-        os.close(reader)
+        try:
+            wait_for(lambda: shown.extend(os.read(reader, 2**16)) or bar.search(shown))
+        finally:
+            os.close(reader)
     assert process.returncode == 128 + signal.SIGHUP
     assert (
         read_json(tmp_path / "summary.json")["step"] == final_state(tmp_path)["step"] == last_step(tmp_path)

@@ -2,21 +2,27 @@ import dataclasses
 import math
 import os
 import signal
+import sys
 
 import pytest
 from safetensors.torch import load_file
 from scipy import stats
 
+from core.config import Key, extended
+from core.launch import run as run_line
 from core.launch.modes.sweep.search import points
 from core.launch.modes.train.recorder import Recorder
 from core.metrics import Term
 from projects.classification.main import PROJECT
-from tests.helpers import read_json, relative_error, snapshot, vector
-from tests.processes import Ranks, command
+from tests import toy_project
+from tests.helpers import quick_first, read_json, relative_error, snapshot, vector
+from tests.processes import Ranks
 from tests.runs import assert_same_run, last_step
 
 SMALL = ("--config=smoke", "--config.model.name=mlp", "--config.model.hidden_channels=16")
 SWEEP = (*SMALL, "--mode=sweep", "--workdir=sweep")
+TOY = toy_project.PROJECT
+TOY_SWEEP = ("--config.model.dropout=0", "--mode=sweep", "--workdir=sweep")
 
 
 def runs(folder):
@@ -27,7 +33,7 @@ def test_a_grid_with_tuples():
     assert points("a=1, 2; config.b=(1,2),();") == [{"a": a, "b": b} for a in "12" for b in ("(1,2)", "()")]
 
 
-@pytest.mark.parametrize("model", ["mlp", "convnet"])
+@pytest.mark.parametrize("model", quick_first("convnet", "mlp"))
 def test_a_vmapped_member_matches_the_same_run_alone(cli, tmp_path, model):
     flags = (f"--config.model.name={model}", "--config.train.batch_size=34", "--config.train.epochs=2")
     printed = cli(
@@ -62,7 +68,8 @@ def test_a_vmapped_member_matches_the_same_run_alone(cli, tmp_path, model):
     "key", ["model.hidden_channels=8,9", "optim.final_lr_ratio=0.1,0.5", "optim.weight_decay=0,0.1"]
 )
 def test_runs_that_differ_beyond_their_state_are_not_stacked(cli, key):
-    assert "0 runs were vmapped and 2 in sequence" in cli(PROJECT, *SWEEP, f"--sweep={key}", "--vmap=on").out
+    result = cli(PROJECT, *SWEEP, f"--sweep={key}", "--vmap=on", "--config.train.stop_at_step=1")
+    assert "0 runs were vmapped and 2 in sequence" in result.out
 
 
 def test_a_task_that_cannot_be_vmapped_runs_in_sequence(cli):
@@ -73,7 +80,7 @@ def test_a_task_that_cannot_be_vmapped_runs_in_sequence(cli):
 
 @pytest.mark.parametrize("vmap", ["on", "off"])
 def test_one_diverging_run_does_not_end_the_others(cli, tmp_path, vmap):
-    printed = cli(PROJECT, *SWEEP, "--sweep=optim.lr=1e38,0.1", f"--vmap={vmap}").out.splitlines()
+    printed = cli(TOY, *TOY_SWEEP, "--sweep=optim.lr=1e38,0.1", f"--vmap={vmap}").out.splitlines()
     assert [run["status"] for run in runs(tmp_path / "sweep")] == ["diverged", "finished"]
     assert printed[2].split()[1:3] == ["0/1", "n/a"]
 
@@ -87,23 +94,23 @@ def signalled(number, *arguments):
             os.kill(os.getpid(), number)
 
     Recorder.on_step = send
-    command("classification", *arguments)
+    sys.exit(run_line(TOY, arguments))
 
 
 @pytest.mark.parametrize(("vmap", "number"), [("on", signal.SIGTERM), ("off", signal.SIGKILL)])
 def test_an_interrupted_sweep_resumes_from_its_workdir_alone(cli, tmp_path, vmap, number):
-    flags = (*SMALL, "--mode=sweep", "--sweep=seed=0,1,2", f"--vmap={vmap}")
-    cli(PROJECT, *flags, "--workdir=whole")
+    flags = (*TOY_SWEEP[:2], "--sweep=seed=0,1,2", f"--vmap={vmap}")
+    cli(TOY, *flags, "--workdir=whole")
     with Ranks(1, signalled, number, *flags, f"--workdir={tmp_path / 'sweep'}") as ranks:
         assert ranks.codes()[0] in (143, -9), ranks.output()
     assert last_step(tmp_path / "sweep/seed=1") == 8
-    cli(PROJECT, "--mode=sweep", "--workdir=sweep", f"--vmap={vmap}")
+    cli(TOY, "--mode=sweep", "--workdir=sweep", f"--vmap={vmap}")
     for ours, theirs in zip(runs(tmp_path / "sweep"), runs(tmp_path / "whole"), strict=True):
         assert ours["status"] == "finished" and ours["metrics"] == pytest.approx(theirs["metrics"], rel=1e-5)
     if vmap == "off":
         assert_same_run(tmp_path / "sweep/seed=1", tmp_path / "whole/seed=1")
     before = snapshot(tmp_path / "sweep")
-    assert "optim.lr" in cli(PROJECT, "--mode=sweep", "--workdir=sweep", "--config.optim.lr=1", code=2).err
+    assert "optim.lr" in cli(TOY, "--mode=sweep", "--workdir=sweep", "--config.optim.lr=1", code=2).err
     assert snapshot(tmp_path / "sweep") == before
 
 
@@ -125,7 +132,7 @@ def test_a_bad_grid_is_refused_before_anything_runs(cli, tmp_path, grid, message
 
 def test_an_optim_key_that_the_loss_reads_is_not_stacked(cli, tmp_path):
     def build(config, spec):
-        task = PROJECT.build(config, spec)
+        task = TOY.build(config, spec)
 
         def loss(model, batch, context):
             term = task.loss(model, batch, context)["loss"]
@@ -134,17 +141,13 @@ def test_an_optim_key_that_the_loss_reads_is_not_stacked(cli, tmp_path):
 
         return dataclasses.replace(task, loss=loss)
 
-    (tmp_path / "l1.py").write_text(
-        "from core.config import Key, extended\n"
-        "from projects.classification.configs import smoke\n"
-        "def get_config():\n"
-        "    return extended(smoke.get_config(), optim={'l1': Key(0.0, 'A weight.')})\n"
-    )
-    project = dataclasses.replace(PROJECT, build=build)
-    flags = (*SMALL[1:], "--config=l1.py")
-    result = cli(project, *flags, *SWEEP[3:], "--sweep=optim.l1=0,0.1;seed=0,1", "--vmap=on")
+    def defaults():
+        return extended(toy_project.defaults(), optim={"l1": Key(0.0, "A weight.")})
+
+    project = dataclasses.replace(TOY, defaults=defaults, configs=None, build=build)
+    result = cli(project, *TOY_SWEEP, "--sweep=optim.l1=0,0.1;seed=0,1", "--vmap=on")
     assert "4 runs were vmapped" in result.out and result.err.count("Training 2 of the 4 runs") == 2
-    cli(project, *flags, "--config.optim.l1=0.1", "--workdir=alone")
+    cli(project, TOY_SWEEP[0], "--config.optim.l1=0.1", "--workdir=alone")
     weights = [load_file(tmp_path / x / "last.safetensors") for x in ("sweep/optim.l1=0.1,seed=0", "alone")]
     assert relative_error(*map(vector, weights)) < 1e-4
 
@@ -171,11 +174,11 @@ def test_a_bad_range_is_refused(cli, grid):
 
 def test_a_random_search_is_vmapped_resumes_and_takes_more_trials(cli, tmp_path):
     search = ("--sweep=optim.lr=loguniform(1e-3,1e-1);seed=0,1", "--trials=2", "--sweep_seed=5", "--vmap=on")
-    assert "4 runs were vmapped" in cli(PROJECT, *SWEEP, *search, "--config.train.stop_at_step=3").out
+    assert "4 runs were vmapped" in cli(TOY, *TOY_SWEEP, *search, "--config.train.stop_at_step=3").out
     first = [run["overrides"] for run in runs(tmp_path / "sweep")]
     assert [x["seed"] for x in first] == [0, 1, 0, 1] and len({x["optim.lr"] for x in first}) == 2
-    cli(PROJECT, "--mode=sweep", "--workdir=sweep", "--config.train.stop_at_step=4")
-    cli(PROJECT, "--mode=sweep", "--workdir=sweep", "--trials=3")
+    cli(TOY, "--mode=sweep", "--workdir=sweep", "--config.train.stop_at_step=4")
+    cli(TOY, "--mode=sweep", "--workdir=sweep", "--trials=3")
     found = runs(tmp_path / "sweep")
     assert len(found) == 6 and [run["overrides"] for run in found[:4]] == first
     assert "at step 3." in (tmp_path / "sweep" / found[0]["workdir"] / "log.txt").read_text()
