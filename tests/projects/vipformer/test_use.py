@@ -10,18 +10,20 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from core import distributed, losses, rng
+from core import distributed, losses, rng, runs
+from core.config import extended
+from projects.vipformer.configs import smoke
 from projects.vipformer.data import renderings, synthetic
 from projects.vipformer.main import PROJECT
 from tests.helpers import quick_first, read_json
-from tests.processes import results, run_command
+from tests.processes import results
 from tests.reference.golden import Golden
 
 
 @pytest.fixture(scope="module")
 def pretrained(tmp_path_factory):
     workdir = tmp_path_factory.mktemp("pretrained")
-    run_command(1, "vipformer", "--config=smoke", "--config.model.heads=4", f"--workdir={workdir}")
+    runs.train(PROJECT, extended(smoke.get_config(), model={"heads": 4}), workdir)
     return workdir
 
 
