@@ -32,6 +32,7 @@ def small_task(name, **train):
     return build(defaults(data={"dataset": "mnist"}, model=model, train={"batch_size": 4, **train}))
 
 
+@pytest.mark.thorough
 def test_the_demo_learns_digits(cli, tmp_path):
     cli(PROJECT, "--workdir=.")
     assert read_json(tmp_path / "summary.json")["metrics"]["test/top1"] >= 97
