@@ -193,10 +193,12 @@ def _threshold_of(flags: Mapping[str, str]) -> float:
     run = Workdir(weights.parent)
     summary = run.summary() if run.summary_file.is_file() else {}
     for key in ("val/score_threshold", "test/score_threshold"):
-        is_scored = key in summary.get("metrics", {}) and summary["weights"]["file"] == weights.name
-        if is_scored and summary["weights"]["step"] == tensor_files.peek(weights).get("step"):
-            _log.info("A face is named from a score of %.4f, the run's %s.", summary["metrics"][key], key)
-            return summary["metrics"][key]
+        stored = summary.get("metrics", {}).get(key)
+        if stored is None or summary["weights"]["file"] != weights.name:
+            continue
+        if summary["weights"]["step"] == tensor_files.peek(weights).get("step"):
+            _log.info("A face is named from a score of %.4f, the run's %s.", stored, key)
+            return stored
     raise UserError(
         f"--gallery needs a threshold, and no finished run has one for {weights}.\n"
         "Give --threshold=COSINE, such as the score_threshold that --mode=eval reports."

@@ -46,7 +46,7 @@ class People(Faces):
 
     def without(self, is_left_out: np.ndarray, what: str, screen: Screen) -> "People":
         """Without the identities for which `is_left_out` [len(names)] is true. The screen is told of them."""
-        screen.pass_over(what, [self.names[label] for label in np.flatnonzero(is_left_out)])
+        screen.pass_over(what, [self.names[label] for label in np.flatnonzero(is_left_out).tolist()])
         return self.where(~is_left_out[self.labels])
 
     def image_counts(self) -> np.ndarray:

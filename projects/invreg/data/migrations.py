@@ -13,8 +13,9 @@ from ml_collections import ConfigDict
 
 from core import rng
 from core.data import Screen
-from core.data.folders import find_splits, folders_at, splits_among, subfolders, unwrapped
+from core.data.folders import find_splits, folders_at, subfolders, unwrapped
 from core.data.images import IMAGE_SUFFIXES, decode_image
+from core.data.split_names import splits_among
 from core.datasets.scanning import scan
 from projects.invreg.data.crops import Cropper
 from projects.invreg.data.faces import Files, person

@@ -154,7 +154,7 @@ def test_the_person_column_of_a_table_has_the_identities(tmp_path):
 
 
 def run_script(name, folder):
-    manual = Path(data.__file__).with_name("README.md").read_text()
+    manual = (Path(data.__file__).parents[1] / "README.md").read_text()
     [script] = re.findall(rf"```python\n# {name}\n(.*?)```", manual, re.DOTALL)
     subprocess.run([sys.executable, "-c", script], cwd=folder, check=True)
 

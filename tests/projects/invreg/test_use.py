@@ -103,6 +103,7 @@ def test_lfw_has_the_documented_split(real_data):
     assert np.bincount(found.splits["test"].pairs["pairs"][1]).tolist() == [600, 600]
 
 
+@pytest.mark.thorough
 def test_recomputation_with_sync_bn_on_two_processes_changes_no_bit(tmp_path):
     for name, flags in (("plain", []), ("recomputed", ["--config.train.recompute"])):
         stop = "--config.train.stop_at_step=3"

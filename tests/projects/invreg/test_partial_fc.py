@@ -196,11 +196,17 @@ def test_kills_during_a_sharded_save(whole, tmp_path):
     assert len(list(tmp_path.glob("checkpoints/parts-*"))) == 3 and not list(tmp_path.rglob("*.partial"))
 
 
-def test_a_run_moves_between_process_counts_and_in_and_out_of_sharding(whole, tmp_path):
+OFF = ("--noconfig.head.sharded", "--noconfig.train.shard_optimizer")
+# Each leg is a number of processes, the step at which it stops, and its flags.
+FEW_LEGS = ((2, 5, ()), (1, 9, OFF))
+MANY_LEGS = ((2, 3, ()), (3, 5, ()), (2, 7, OFF), (3, 9, ()), (1, 11, ()), (2, 13, OFF[:1]))
+
+
+@pytest.mark.parametrize("legs", quick_first(FEW_LEGS, MANY_LEGS))
+def test_a_run_moves_between_process_counts_and_in_and_out_of_sharding(whole, tmp_path, legs):
     run = tmp_path / "run"
     branch = tmp_path / "branch"
-    off = ("--noconfig.head.sharded", "--noconfig.train.shard_optimizer")
-    for size, stop, flags in ((2, 3, ()), (3, 5, ()), (2, 7, off), (3, 9, ()), (1, 11, ()), (2, 13, off[:1])):
+    for size, stop, flags in legs:
         run_command(
             size, "invreg", *SHARDED, *flags, f"--config.train.stop_at_step={stop}", f"--workdir={run}"
         )
