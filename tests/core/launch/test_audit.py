@@ -2,6 +2,7 @@ import dataclasses
 import json
 
 import numpy as np
+import pytest
 
 from core.data import Data
 from projects.classification.main import PROJECT
@@ -12,6 +13,7 @@ def entries(workdir):
     return [json.loads(line) for line in (workdir / "audit.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.thorough
 def test_flipped_digit_labels_come_first(cli, tmp_path):
     draws = np.random.default_rng(0)
     flipped = draws.choice(1438, 72, replace=False)
