@@ -99,9 +99,16 @@ class Optimization:
     batches_per_epoch: float = 1
 
     @staticmethod
-    def from_config(config: ConfigDict, batches_per_epoch: float = 1, **changes: Any) -> "Optimization":
-        """`changes` replace keys of the section, where a project derives their values."""
-        check_optim(config, has_plateau=True)
+    def from_config(
+        config: ConfigDict, batches_per_epoch: float = 1, *, has_plateau: bool = False, **changes: Any
+    ) -> "Optimization":
+        """Checks and reads `config.optim`.
+
+        Args:
+            has_plateau: The task has a `Plateau` hook. Without one, that schedule is refused.
+            changes: Replace keys of the section, where a project derives their values.
+        """
+        check_optim(config, has_plateau=has_plateau)
         options = ConfigDict(config.optim.to_dict() | changes)
         require(ConfigDict({"optim": options}), "optim.weight_decay", options.weight_decay >= 0, "at least 0")
         if options.base_lr:

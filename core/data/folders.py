@@ -13,7 +13,7 @@ from pathlib import Path
 
 from core.data import packed
 from core.data.file_list import FileList
-from core.data.split_names import SPLIT_ALIASES, split_in_name, split_named, splits_among  # noqa: F401
+from core.data.split_names import SPLIT_ALIASES, split_named, splits_among
 from core.errors import UserError, abridge
 
 __all__ = ["input_list"]

@@ -170,7 +170,7 @@ def optimization(config: ConfigDict) -> Optimization:
     changes = {} if config.optim.schedule == "coswarm" else {"warmup_epochs": 0.0, "min_lr": 0.0}
     if config.optim.weight_decay < 0:
         changes["weight_decay"] = _UPSTREAM_WEIGHT_DECAY[config.optim.name]
-    return Optimization.from_config(config, **changes)
+    return Optimization.from_config(config, has_plateau=True, **changes)
 
 
 def _task(config: ConfigDict, spec: ShapeSpec, **fields: Any) -> Task:

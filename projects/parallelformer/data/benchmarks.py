@@ -11,7 +11,8 @@ from pathlib import Path
 from ml_collections import ConfigDict
 
 from core.data import history
-from core.data.folders import files_in, split_in_name, walk
+from core.data.folders import files_in, walk
+from core.data.split_names import split_in_name
 from core.errors import UserError, abridge
 from projects.parallelformer.data.source import Clips
 from third_party import ntu

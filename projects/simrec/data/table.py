@@ -8,8 +8,9 @@ from pathlib import Path
 from ml_collections import ConfigDict
 
 from core.data import Screen, history, open_root
-from core.data.folders import files_in, split_in_name, split_named, subfolders
+from core.data.folders import files_in, subfolders
 from core.data.images import IMAGE_SUFFIXES
+from core.data.split_names import split_in_name, split_named
 from core.datasets import by_folder, by_table, cells, columns, scanning
 from core.datasets.tables import Table, column_key, read_table
 from core.errors import UserError, abridge

@@ -10,8 +10,9 @@ from ml_collections import ConfigDict
 
 from core.data import Screen, history, identity
 from core.data.cache import cached_arrays
-from core.data.folders import files_in, numbered, split_named
+from core.data.folders import files_in, numbered
 from core.data.images import IMAGE_SUFFIXES
+from core.data.split_names import split_named
 from core.datasets import scanning
 from core.datasets.tables import read_table
 from core.errors import UserError, abridge

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from core.data import Screen, history
-from core.data.folders import FileList, split_named, unwrapped
+from core.data.folders import FileList, unwrapped
+from core.data.split_names import split_named
 from core.datasets.lookup import FileIndex
 from core.datasets.scanning import Scan
 from core.datasets.tables import lines

@@ -1,37 +1,46 @@
-"""Optimisers and schedules by name, against `torch.optim` and hand calculations."""
+"""The shared `optim` section, against `torch.optim` and hand calculations."""
 
 import pytest
 import torch
 
 from core import optim
-from core.errors import InvalidArgument, UserError
-from core.optim import Clock, Warmup, named_optimizer, named_schedule
+from core.config import Optimization, base_config, optim_section
+from core.errors import UserError
+from core.optim import Clock
 
 
-def rates(schedule, epochs):
+def config_with(**keys):
+    config = base_config(optim=optim_section(**keys))
+    config.train.epochs = 6
+    return config
+
+
+def rates(epochs, **keys):
     """The schedule's values from a base rate of 1, with 10 batches in an epoch."""
+    schedule = Optimization.from_config(config_with(lr=1.0, **keys)).schedule()
     base = torch.tensor(1.0, dtype=torch.float64)
     return [float(schedule(base, Clock.at(round(10 * epoch), 10))) for epoch in epochs]
 
 
 @pytest.mark.parametrize("name", ["cos", "cosine"])
 def test_a_cosine_follows_its_warm_up_down_to_the_floor(name):
-    schedule = named_schedule(name, 6, "epoch", start=2, floor=0.2, warmup=Warmup(20, "batch", 0.5))
-    assert rates(schedule, [0, 1, 2, 4, 6]) == pytest.approx([0.5, 0.75, 1, 0.6, 0.2])
+    found = rates([0, 1, 2, 4, 6], schedule=name, warmup_epochs=2.0, warmup_lr=0.5, min_lr=0.2)
+    assert found == pytest.approx([0.5, 0.75, 1, 0.6, 0.2])
 
 
 def test_steps_fall_at_milestones_or_at_an_interval():
-    at_milestones = named_schedule("step", 9, "epoch", milestones=[1, 3])
-    assert rates(at_milestones, [0.9, 1, 2.9, 3]) == pytest.approx([1, 0.1, 0.1, 0.01])
-    by_steps = named_schedule("step", 9, "epoch", milestones=[5], milestone_unit="step")
-    assert rates(by_steps, [0.4, 0.5]) == pytest.approx([1, 0.1])
-    at_intervals = named_schedule("step", 9, "epoch", every=2, factor=0.5)
-    assert rates(at_intervals, [1.9, 2, 4]) == [1, 0.5, 0.25]
+    assert rates([0.9, 1, 2.9, 3], schedule="step", milestones=(1, 3)) == pytest.approx([1, 0.1, 0.1, 0.01])
+    by_steps = rates([0.4, 0.5], schedule="step", milestones=(5,), milestone_unit="step")
+    assert by_steps == pytest.approx([1, 0.1])
+    assert rates([1.9, 2, 4], schedule="step", step_epochs=2, factor=0.5) == [1, 0.5, 0.25]
 
 
-@pytest.mark.parametrize("name", ["constant", "plateau"])
-def test_constant_schedules(name):
-    assert rates(named_schedule(name, 4, "epoch"), [0, 4]) == [1, 1]
+def test_plateau_is_refused_for_a_task_that_would_never_lower_its_rate():
+    config = config_with(schedule="plateau")
+    with pytest.raises(UserError, match="optim.schedule"):
+        Optimization.from_config(config)
+    schedule = Optimization.from_config(config, has_plateau=True).schedule()
+    assert schedule(torch.tensor(1.0), Clock.at(40, 10)) == 1
 
 
 @pytest.mark.parametrize(
@@ -48,7 +57,11 @@ def test_an_optimiser_with_layer_decay_matches_torchs_parameter_groups(name, tor
     groups = [{"params": [stem], "lr": 0.05}, {"params": [head]}]
     reference = torch_class(groups, lr=0.1, weight_decay=0.3, **options)
     multipliers = optim.layer_decay([["stem.*"]], 0.5)
-    optimizer = named_optimizer(name, 0.1, weight_decay=0.3, multipliers=multipliers, **options)
+    keys = (
+        {"momentum": 0.8, "nesterov": True} if name == "sgd" else {"momentum": 0.7, "beta2": 0.9, "eps": 1e-3}
+    )
+    config = config_with(name=name, lr=0.1, weight_decay=0.3, layer_decay=0.5, **keys)
+    optimizer = Optimization.from_config(config).optimizer(lambda decay: multipliers)
     state = optimizer.init(params)
     for step in range(3):
         grads = {key: param.sin() for key, param in params.items()}
@@ -68,8 +81,7 @@ def test_layer_decay_can_list_the_head_and_pass_over_a_frozen_layer():
         optim.layer_decay(layers, 0.5)(params)
 
 
-def test_unknown_names_are_refused():
-    with pytest.raises(InvalidArgument, match="not 'linear'"):
-        named_schedule("linear", 1, "epoch")
-    with pytest.raises(InvalidArgument, match="not 'rmsprop'"):
-        named_optimizer("rmsprop", 0.1)
+@pytest.mark.parametrize(("key", "value"), [("schedule", "linear"), ("name", "rmsprop")])
+def test_unknown_names_are_refused(key, value):
+    with pytest.raises(UserError, match=f"optim.{key}"):
+        Optimization.from_config(config_with(**{key: value}))
