@@ -37,7 +37,7 @@ def test_steps_fall_at_milestones_or_at_an_interval():
 
 def test_plateau_is_refused_for_a_task_that_would_never_lower_its_rate():
     config = config_with(schedule="plateau")
-    with pytest.raises(UserError, match="optim.schedule"):
+    with pytest.raises(UserError, match=r"optim\.schedule"):
         Optimization.from_config(config)
     schedule = Optimization.from_config(config, has_plateau=True).schedule()
     assert schedule(torch.tensor(1.0), Clock.at(40, 10)) == 1
