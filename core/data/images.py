@@ -1,4 +1,4 @@
-"""Decoding, encoding and resizing of images, as uint8 tensors [C, H, W] or as their stored bands."""
+"""Decoding and encoding of single images, as uint8 tensors [C, H, W] or as their stored bands."""
 
 import contextlib
 import functools

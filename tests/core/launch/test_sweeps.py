@@ -145,9 +145,10 @@ def test_an_optim_key_that_the_loss_reads_is_not_stacked(cli, tmp_path):
         return extended(toy_project.defaults(), optim={"l1": Key(0.0, "A weight.")})
 
     project = dataclasses.replace(TOY, defaults=defaults, configs=None, build=build)
-    result = cli(project, *TOY_SWEEP, "--sweep=optim.l1=0,0.1;seed=0,1", "--vmap=on")
+    gently = "--config.optim.lr=0.01"  # At the toy's own rate, a difference in rounding grows with each step.
+    result = cli(project, *TOY_SWEEP, gently, "--sweep=optim.l1=0,0.1;seed=0,1", "--vmap=on")
     assert "4 runs were vmapped" in result.out and result.err.count("Training 2 of the 4 runs") == 2
-    cli(project, TOY_SWEEP[0], "--config.optim.l1=0.1", "--workdir=alone")
+    cli(project, TOY_SWEEP[0], gently, "--config.optim.l1=0.1", "--workdir=alone")
     weights = [load_file(tmp_path / x / "last.safetensors") for x in ("sweep/optim.l1=0.1,seed=0", "alone")]
     assert relative_error(*map(vector, weights)) < 1e-4
 
