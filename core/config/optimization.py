@@ -21,6 +21,7 @@ _DECAYED: dict[str, optim.Rule] = {
     "kernels": optim.kernels,
     "matrices": lambda params: [name for name, param in params.items() if param.ndim > 1],
 }
+_ADAMS = {"adam": optim.adam, "adamw": optim.adamw}
 _SCHEDULES = ("constant", "cosine", "cos", "smooth_cosine", "coswarm", "step", "plateau")
 
 
@@ -37,7 +38,11 @@ def optim_section(**defaults: Any) -> dict[str, Key]:
         "weight_decay": Key(0.0, "An L2 penalty or, in adamw, decoupled decay."),
         "decayed": Key("all", "What decays: all; kernels, of convolutions and linear layers; or matrices."),
         "layer_decay": Key(1.0, "Each layer's rate is this many times that of the layer above."),
-        "schedule": Key("constant", "constant, cosine (or cos), smooth_cosine, coswarm, step or plateau."),
+        "schedule": Key(
+            "constant",
+            "constant, cosine (or cos), step, or coswarm, which restarts; smooth_cosine, which moves within "
+            "a whole_epoch too; plateau, in a project that has its hook.",
+        ),
         "cosine_unit": Key("epoch", "cosine moves with the fractional epoch, the whole_epoch or the batch."),
         "min_lr": Key(0.0, "The rate that a cosine ends at."),
         "final_lr_ratio": Key(0.0, "The same as a share of the first rate. The two are added."),
@@ -60,7 +65,7 @@ def optim_section(**defaults: Any) -> dict[str, Key]:
 
 def check_optim(config: ConfigDict, *, has_plateau: bool = False) -> None:
     """Raises a `UserError` for an invalid value. Only a task with a `Plateau` may name that schedule."""
-    one_of(config, "optim.name", ("sgd", "adam", "adamw"))
+    one_of(config, "optim.name", ("sgd", *_ADAMS))
     one_of(config, "optim.schedule", _SCHEDULES if has_plateau else _SCHEDULES[:-1])
     one_of(config, "optim.decayed", _DECAYED)
     one_of(config, "optim.cosine_unit", ("epoch", "whole_epoch", "batch"))
@@ -80,6 +85,15 @@ def check_optim(config: ConfigDict, *, has_plateau: bool = False) -> None:
             config, "optim.warmup_steps", not options.warmup_steps, "0 with optim.warmup_epochs or coswarm"
         )
     if options.schedule == "coswarm":
+        require(
+            config, "optim.warmup_lr", not options.warmup_lr, "0 with coswarm, which starts at optim.min_lr"
+        )
+        require(
+            config,
+            "optim.final_lr_ratio",
+            not options.final_lr_ratio,
+            "0 with coswarm, which ends at optim.min_lr",
+        )
         cycle = options.cycle_epochs or config.train.epochs
         is_shorter = options.warmup_epochs < cycle
         require(config, "optim.warmup_epochs", is_shorter, f"less than a cycle, of {cycle} epochs")
@@ -96,11 +110,15 @@ class Optimization:
 
     options: ConfigDict
     epochs: int
-    batches_per_epoch: float = 1
+    batches_per_epoch: float | None = None
 
     @staticmethod
     def from_config(
-        config: ConfigDict, batches_per_epoch: float = 1, *, has_plateau: bool = False, **changes: Any
+        config: ConfigDict,
+        batches_per_epoch: float | None = None,
+        *,
+        has_plateau: bool = False,
+        **changes: Any,
     ) -> "Optimization":
         """Checks and reads `config.optim`.
 
@@ -128,7 +146,11 @@ class Optimization:
         return schedules.compose(self._decay(), self._warmup(min(options.warmup_lr, options.lr)))
 
     def _in_unit(self, epochs: float) -> float:
-        return epochs * self.batches_per_epoch if self.options.cosine_unit == "batch" else epochs
+        if self.options.cosine_unit != "batch":
+            return epochs
+        if self.batches_per_epoch is None:
+            raise UserError("optim.cosine_unit must be epoch or whole_epoch in this project.")
+        return epochs * self.batches_per_epoch
 
     def _decay(self) -> Schedule:
         options = self.options
@@ -173,7 +195,7 @@ class Optimization:
                 **decay,
             )
         else:
-            build = optim.adam if options.name == "adam" else optim.adamw
+            build = _ADAMS[options.name]
             betas = (options.momentum, options.beta2)
             optimizer = build(options.lr, self.schedule(), betas=betas, eps=options.eps, **decay)
         if options.layer_decay == 1:

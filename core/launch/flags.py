@@ -150,11 +150,14 @@ def _check_mode(request: Request) -> None:
     mode = request.mode
     if mode not in MODES:
         raise UserError(f"--mode is {mode!r}, but must be one of {', '.join(MODES)}.{suggest(mode, MODES)}")
-    needed_modes = {flag: name for name in MODES for flag in MODES[name].flags if getattr(request, flag)}
-    needed_modes |= {name: "predict" for name, value in request.predict_flags.items() if value}
-    for name, needed in needed_modes.items():
-        if mode != needed:
-            raise UserError(f"--{name} belongs to --mode={needed}, but the mode is {mode}.")
+    modes_of = {flag: ["predict"] for flag, value in request.predict_flags.items() if value}
+    for name, row in MODES.items():
+        for flag in row.flags:
+            if getattr(request, flag):
+                modes_of.setdefault(flag, []).append(name)
+    for flag, modes in modes_of.items():
+        if mode not in modes:
+            raise UserError(f"--{flag} belongs to --mode={' or '.join(modes)}, but the mode is {mode}.")
     if request.vmap not in ("", "auto", "on", "off"):
         raise UserError(f"--vmap is {request.vmap!r}, but must be auto, on or off.")
 

@@ -99,7 +99,12 @@ def optimization(config: ConfigDict, batches_per_epoch: float) -> Optimization:
     if config.optim.schedule != "step" or not warmup:
         return Optimization.from_config(config, batches_per_epoch)
     return Optimization.from_config(
-        config, warmup_epochs=0.0, warmup_steps=warmup + 1, warmup_unit="batch", warmup_lr=0.0
+        config,
+        batches_per_epoch,
+        warmup_epochs=0.0,
+        warmup_steps=warmup + 1,
+        warmup_unit="batch",
+        warmup_lr=0.0,
     )
 
 

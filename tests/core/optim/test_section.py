@@ -81,6 +81,20 @@ def test_layer_decay_can_list_the_head_and_pass_over_a_frozen_layer():
         optim.layer_decay(layers, 0.5)(params)
 
 
+def test_a_cosine_in_batches_needs_the_length_of_an_epoch():
+    config = config_with(lr=1.0, schedule="cosine", cosine_unit="batch")
+    with pytest.raises(UserError, match="cosine_unit"):
+        Optimization.from_config(config).schedule()
+    schedule = Optimization.from_config(config, batches_per_epoch=10).schedule()
+    assert float(schedule(torch.tensor(1.0), Clock.at(30, 10))) == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize("key", ["warmup_lr", "final_lr_ratio"])
+def test_coswarm_refuses_keys_that_it_would_ignore(key):
+    with pytest.raises(UserError, match=key):
+        Optimization.from_config(config_with(schedule="coswarm", **{key: 0.01}))
+
+
 @pytest.mark.parametrize(("key", "value"), [("schedule", "linear"), ("name", "rmsprop")])
 def test_unknown_names_are_refused(key, value):
     with pytest.raises(UserError, match=f"optim.{key}"):
