@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from core.launch import flags, job
-from core.launch.allocator import keep_freed_memory
+from core.launch.torch_settings import keep_freed_memory
 from core.reporting.machine import peak_mb, reset_peak
 from tests.projects.registry import PROJECTS
 
