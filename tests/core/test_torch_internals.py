@@ -171,3 +171,16 @@ def test_the_compiler():
 
 def test_the_operator_that_reads_a_number():
     assert internals.read_number(torch.tensor(2.0)) == 2
+
+
+def test_a_dispatch_mode_sees_each_operator():
+    seen = []
+
+    class Noting(internals.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    with Noting():
+        torch.ones(1).neg()
+    assert seen == [torch.ops.aten.ones.default, torch.ops.aten.neg.default]
