@@ -51,12 +51,17 @@ def separated(
     scored = [name for name in identities if is_scored(name)]
     for name in scored:
         leave_out(name, past.was_trained_on(identities[name]), "examples that the weights were trained on")
-    for fitted, name in itertools.product([name for name in identities if name not in scored], scored):
+    # "val" counts as fitted too, since it chooses the best epoch.
+    fitted_splits = [name for name in identities if name == "val" or name not in scored]
+    for fitted, name in itertools.product(fitted_splits, scored):
+        if fitted == name:
+            continue
         is_copy = np.isin(identities[fitted], identities[name])
+        role = "validation" if fitted == "val" else "training"
         if not past.is_legacy:
-            leave_out(fitted, is_copy, "training copies of scored examples")
+            leave_out(fitted, is_copy, f"{role} copies of scored examples")
         elif is_copy.any():
-            history.refuse(f"{is_copy.sum():,} training examples have a copy in the {name} split.")
+            history.refuse(f"{is_copy.sum():,} {role} examples have a copy in the {name} split.")
     if overlap == "none":
         check_groups({name: identity.groups_of(source) for name, source in splits.items()})
     return splits

@@ -1,4 +1,7 @@
-"""A short run through training, two partitions and verification, on synthetic faces, for tests."""
+"""A short run through training, two partitions and verification, on synthetic faces, for tests.
+
+Its validation pairs are among its test pairs, which would be refused for real data.
+"""
 
 from ml_collections import ConfigDict
 

@@ -21,22 +21,30 @@ def separated(
 ) -> tuple[Source | None, PairLists]:
     """The faces without copies of scored pictures, and the pairs without pictures that loaded weights saw.
 
-    A person on both sides is refused, unless `data.overlap` allows it. `options` are the config's `data`.
+    A person on both sides is refused, and so is a pair in both val and test, unless `data.overlap` allows it.
+    `options` are the config's `data`.
     """
     if options.overlap == "any" or not pair_lists:
         return train, pair_lists
     training_hashes = train.store.hashes(options.cache_dir) if train else np.zeros(0, np.uint64)
     is_copy = np.zeros(len(training_hashes), bool)
     kept: PairLists = {split: {} for split in pair_lists}
+    pairs_of: dict[str, set[frozenset[int]]] = {"val": set(), "test": set()}
     for split, by_group in pair_lists.items():
         for group, pair_list in by_group.items():
             hashes = pair_list.store.hashes(options.cache_dir)[pair_list.pairs]
+            pairs_of[split].update(map(frozenset, hashes.tolist()))
             copies = np.isin(training_hashes, hashes)
             is_seen = history.current().was_trained_on(hashes.ravel()).reshape(-1, 2)
             if options.overlap == "none":
                 _check_people(train, split, pair_list, copies, is_seen)
             kept[split][group] = _unseen(pair_list, is_seen, f"{split}/{group}", screen)
             is_copy |= copies
+    if shared := pairs_of["val"] & pairs_of["test"]:
+        history.refuse(
+            f"{len(shared)} test pairs are also validation pairs, which choose the best epoch. Give each "
+            f"pair file or fold to only one of data.val_pairs and data.test_pairs. {_ANY}"
+        )
     if train is None or not is_copy.any() or history.current().is_legacy:
         return train, kept
     if is_copy.all():

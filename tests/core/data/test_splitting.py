@@ -136,6 +136,15 @@ def test_training_copies_of_scored_examples_are_left_out_and_counted():
     assert separated(splits, "any")[0]["train"] == {0, 1, 2, 3}
 
 
+def test_no_test_example_helps_to_choose_the_best_epoch():
+    splits = {"train": Numbered([0, 1]), "val": Numbered([2, 3]), "test": Numbered([3, 4])}
+    found, passed_over = separated(splits)
+    assert found == {"train": {0, 1}, "val": {2}, "test": {3, 4}}
+    assert len(passed_over["validation copies of scored examples"]) == 1
+    with pytest.raises(UserError, match="val split has nothing but"):
+        separated(splits | {"val": splits["test"]})
+
+
 def test_a_group_in_two_splits_or_in_the_weights_past_needs_a_key():
     splits = {"train": Numbered([0, 1, 4], True), "test": Numbered([5, 8], True)}
     record = leaks.record_of(Data(splits), "")

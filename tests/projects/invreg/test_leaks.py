@@ -17,7 +17,7 @@ from core.errors import UserError
 from core.testing import assert_identical
 from projects.invreg import data
 from projects.invreg.main import PROJECT
-from tests.projects.invreg.synthetic_sets import NO_PAIRS, config_for, files_of, write_people
+from tests.projects.invreg.synthetic_sets import NO_PAIRS, config_for, files_of, write_people, write_rfw
 from tests.runs import final_state
 from third_party import recordio
 
@@ -70,6 +70,19 @@ def test_people_keep_their_sides_as_others_come_and_go(removed, added, copied):
 def test_the_smallest_share_still_gives_pairs(tmp_path):
     found = data.load(config_for(write_people(tmp_path, names("p", 10)), holdout=1e-9))
     assert len(people_of(found, "test")) == 2
+
+
+def test_pairs_that_choose_the_best_epoch_are_not_test_pairs(tmp_path):
+    write_people(tmp_path / "train", names("p", 4), seed=9)
+    write_rfw(tmp_path)
+    african, asian = (f"test/txts/{group}/{group}_pairs.txt" for group in ("African", "Asian"))
+    apart = config_for(tmp_path, val_pairs=(african,), test_pairs=(asian,))
+    assert set(data.load(apart).splits) == {"train", "val", "test"}
+    shared = config_for(tmp_path, val_pairs=(african,), test_pairs=(african, asian))
+    with pytest.raises(UserError, match="8 test pairs are also validation pairs"):
+        data.load(shared)
+    shared.data.overlap = "any"
+    assert "test" in data.load(shared).splits
 
 
 def test_a_training_copy_of_a_scored_picture_is_left_out_and_counted(tmp_path):
