@@ -118,7 +118,8 @@ def _parts_of_files(files: FileList) -> Iterator[bytes]:
     root = os.fsencode(files.root)
 
     def sizes_from(start: int) -> np.ndarray:
-        paths = (root + b"/" + name for name in files.encoded(start, start + _FILES_PER_TASK))
+        names = files.encoded(start, start + _FILES_PER_TASK)
+        paths = (os.path.join(root, name) for name in names)  # noqa: PTH118
         return np.array([packed.size_or_missing(os.fsdecode(path)) for path in paths], "<i8")
 
     total_bytes = 0

@@ -122,3 +122,10 @@ def test_one_value_of_an_array_counts():
     before = fingerprint(Data({"train": ArraySource(x=images)}))
     images[777, 123] = 1
     assert fingerprint(Data({"train": ArraySource(x=images)})) != before
+
+
+def test_files_that_are_listed_by_absolute_paths_hash_as_the_same_files(tmp_path):
+    (tmp_path / "mask.png").write_bytes(b"pixels")
+    relative = FileList(tmp_path, ["mask.png"])
+    absolute = FileList(tmp_path / "elsewhere", [str(tmp_path / "mask.png")])
+    assert fingerprints.digest_of(absolute) == fingerprints.digest_of(relative)
