@@ -80,7 +80,7 @@ LAYOUTS = {
         "classification", "smoke", images(["train", "val"]), "data.dataset=folder", "train/*/*.png"
     ),
     "image classes": Layout("classification", "smoke", images([""]), "data.dataset=folder", "tea/*.png"),
-    "records": Layout("invreg", "smoke", copy_of(faces)),
+    "records": Layout("invreg", "smoke", copy_of(faces), "data.test_pairs=synthetic_minority"),
     "people": Layout(
         "invreg",
         "smoke",
@@ -208,6 +208,7 @@ def test_a_corrupt_record_and_a_label_out_of_range(cli, tmp_path):
     layout = LAYOUTS["records"]
     layout.fill(tmp_path / "data", config_of(layout))
     command = [PROJECTS["invreg"], "--config=smoke", "--config.data.root=data", "--workdir=run"]
+    command.append("--config.data.test_pairs=synthetic_minority")
     (tmp_path / "data/property").write_text("9,16,16")
     assert "has the label 9, outside 0 … 8" in cli(*command, code=2).err
     (tmp_path / "data/property").unlink()

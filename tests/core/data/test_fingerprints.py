@@ -64,6 +64,8 @@ CHANGES = [
 @pytest.mark.parametrize(("name", "recipe", "generator", "pattern", "change"), CHANGES)
 def test_data_may_be_copied_but_no_file_may_change(tmp_path, name, recipe, generator, pattern, change):
     config = load_config(PROJECTS[name], recipe)
+    if name == "invreg":  # Data with a root may not test on its validation pairs.
+        config.data.test_pairs = ("synthetic_minority",)
     source = synthetic_root(generator, config) if generator else write_image_folder(tmp_path / "source")
 
     def of(folder):
