@@ -29,7 +29,7 @@ def known(tensor: Tensor) -> Tensor | None:
 
 def read(tensor: Tensor) -> Tensor:
     """The tensor's values on the host. It waits for the device the first time, unless they are `known`."""
-    copy = known(tensor)
+    copy = tensor if tensor.is_cpu else known(tensor)
     if copy is None:
         copy = tensor.cpu()
         remember(tensor, copy)

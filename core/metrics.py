@@ -23,7 +23,14 @@ class Term(NamedTuple):
 
     def mean(self) -> Tensor:
         """total / size, or 0 for no items."""
-        return self.total / self.size.masked_fill(self.size <= 0, 1)
+        return self.total / nonzero(self.size)
+
+
+def nonzero(size: Tensor) -> Tensor:
+    """A number of items, or 1 in place of none."""
+    if tree.on_host(size) and not (size.ndim or size.requires_grad) and size.item() > 0:
+        return size
+    return size.masked_fill(size <= 0, 1)
 
 
 Terms: TypeAlias = dict[str, Term]

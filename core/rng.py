@@ -14,11 +14,11 @@ True
 import contextlib
 import functools
 import math
-import operator
 import os
 import random
 import threading
 from collections.abc import Iterator, Sequence
+from operator import index
 from typing import Any
 
 import numpy as np
@@ -40,10 +40,17 @@ def _signed(value: int) -> int:
 _INCREMENT = _signed(0x9E3779B97F4A7C15)
 _MULTIPLIER_1 = _signed(0xBF58476D1CE4E5B9)
 _MULTIPLIER_2 = _signed(0x94D049BB133111EB)
+_UNSIGNED_INCREMENT = np.array(_INCREMENT % 2**64, np.uint64)
+_UNSIGNED_ROUNDS = [
+    (np.array(places, np.uint64), np.array(factor % 2**64, np.uint64))
+    for places, factor in ((30, _MULTIPLIER_1), (27, _MULTIPLIER_2))
+]
+_LAST_SHIFT = np.array(31, np.uint64)
 # Those of the FNV-1a hash.
 _FNV_OFFSET = 0xCBF29CE484222325
 _FNV_PRIME = 0x100000001B3
 
+_ALL_BITS = 2**64 - 1
 _MAX_VALUES_ON_HOST = 2**14
 _FLOAT32_BITS = 24  # The precision of a float32, and so the random bits in a uniform value.
 _GAMMA_TRIES = 8  # Each is accepted over 95% of the time. A fixed number keeps shapes static.
@@ -61,14 +68,18 @@ def _splitmix(bits: Tensor) -> Tensor:
     return bits ^ _shift(bits, 31)
 
 
-def _splitmix_on_host(tensor: Tensor) -> Tensor:
-    """The same in numpy, whose calls are several times cheaper. Most tensors of keys are small."""
-    bits = tensor.numpy().reshape(-1).view(np.uint64) + _INCREMENT % 2**64
-    for places, factor in ((30, _MULTIPLIER_1), (27, _MULTIPLIER_2)):
+def _splitmix_array(values: np.ndarray) -> np.ndarray:
+    """The same for int64 values in numpy, whose calls are several times cheaper."""
+    bits = values.reshape(-1).view(np.uint64) + _UNSIGNED_INCREMENT
+    for places, factor in _UNSIGNED_ROUNDS:
         bits ^= bits >> places
-        bits *= factor % 2**64
-    bits ^= bits >> 31
-    return torch.from_numpy(bits.view(np.int64).reshape(tensor.shape))
+        bits *= factor
+    bits ^= bits >> _LAST_SHIFT
+    return bits.view(np.int64).reshape(values.shape)
+
+
+def _splitmix_on_host(bits: Tensor) -> Tensor:
+    return torch.from_numpy(_splitmix_array(bits.numpy()))
 
 
 # In a traced graph the hash is one opaque operator. Inlining its chains takes the compiler minutes, and it
@@ -86,11 +97,12 @@ def _mix(bits: Tensor) -> Tensor:
     return _splitmix_on_host(bits) if on_host(bits) else torch.ops.purestep.splitmix(bits)
 
 
+@functools.lru_cache(maxsize=256)  # Most keys begin with the same seed and one of a few purposes.
 def _splitmix_number(bits: int) -> int:
     """The same for one Python integer, which is cheaper again."""
-    bits = (bits + _INCREMENT) % 2**64
-    bits = (bits ^ bits >> 30) * _MULTIPLIER_1 % 2**64
-    bits = (bits ^ bits >> 27) * _MULTIPLIER_2 % 2**64
+    bits = (bits + _INCREMENT) & _ALL_BITS
+    bits = (bits ^ bits >> 30) * _MULTIPLIER_1 & _ALL_BITS
+    bits = (bits ^ bits >> 27) * _MULTIPLIER_2 & _ALL_BITS
     return _signed(bits ^ bits >> 31)
 
 
@@ -105,27 +117,32 @@ def _name_to_int(name: str) -> int:
 _remembered_name_to_int = functools.lru_cache(maxsize=1024)(_name_to_int)
 
 
-def _fold_scalars(start: int | Tensor, parts: Sequence[str | int | Tensor]) -> Tensor | None:
-    """`fold` in Python's integers, if every argument is a scalar on the host; else None."""
+def _fold_on_host(start: int | Tensor, parts: Sequence[str | int | Tensor]) -> Tensor | None:
+    """`fold` in Python's integers while the keys are scalars, and then in numpy. None if any is elsewhere."""
     if is_traced():
         return None
-    numbers = []
+    bits: Any = None
     for part in (start, *parts):
         if isinstance(part, str):
-            numbers.append(_remembered_name_to_int(part))
-        elif isinstance(part, int) or (isinstance(part, Tensor) and part.is_cpu and not part.ndim):
-            numbers.append(operator.index(part))
+            value: Any = _remembered_name_to_int(part)
+        elif isinstance(part, int):
+            value = part
+        elif isinstance(part, Tensor) and part.is_cpu:
+            value = part.numpy().astype(np.int64, casting="safe", copy=False) if part.ndim else index(part)
         else:
             return None
-    bits = functools.reduce(lambda bits, number: _splitmix_number(bits ^ number), numbers)
-    return torch.scalar_tensor(bits, dtype=torch.int64, device="cpu")
+        if bits is not None:
+            value = bits ^ value
+            value = _splitmix_number(value) if isinstance(value, int) else _splitmix_array(value)
+        bits = value
+    return torch.from_numpy(np.asarray(bits, np.int64))
 
 
 def key(seed: int | Tensor, *parts: str | int | Tensor) -> Tensor:
     """The key of a seed, folded with `parts`, as in `key(seed, "dropout", step)`."""
     parts = (0, *parts)  # Folding in a 0 is the hash alone.
-    scalar_key = _fold_scalars(seed, parts)
-    return fold(torch.as_tensor(seed, dtype=torch.int64), *parts) if scalar_key is None else scalar_key
+    host_key = _fold_on_host(seed, parts)
+    return fold(torch.as_tensor(seed, dtype=torch.int64), *parts) if host_key is None else host_key
 
 
 def fold(keys: Tensor, *parts: str | int | Tensor) -> Tensor:
@@ -135,15 +152,14 @@ def fold(keys: Tensor, *parts: str | int | Tensor) -> Tensor:
         parts: Folded in one by one. Each is a purpose, a counter, or an integer tensor that broadcasts
             against `keys`.
     """
-    scalar_key = _fold_scalars(keys, parts)
-    if scalar_key is not None:
-        return scalar_key
+    host_keys = _fold_on_host(keys, parts)
+    if host_keys is not None:
+        return host_keys
     host_arguments = _host_copies(keys, *parts)
     if host_arguments is not None:
         return host_copies.send(fold(*host_arguments), keys.device)
     for part in parts:
-        number = _name_to_int(part) if isinstance(part, str) else part
-        keys = _mix(keys ^ number)
+        keys = _mix(keys ^ (_name_to_int(part) if isinstance(part, str) else part))
     return keys
 
 

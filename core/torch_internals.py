@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from torch._functorch.autograd_function import custom_function_call
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
+from torch.autograd.graph import _engine_run_backward, get_gradient_edge
 from torch.utils import _python_dispatch, _pytree
 
 _core: Any = torch._C
 _functorch = _core._functorch
+_PROXY = _core._TorchDispatchModeKey.PROXY
 
 pytree = _pytree
 """Flattens and maps over nests of lists, tuples and dicts."""
@@ -52,6 +54,12 @@ def has_backward_hooks(module: nn.Module) -> bool:
     """Whether any of the module's parameters or layers has a hook for the backward pass."""
     on_params = any(x._backward_hooks or x._post_accumulate_grad_hooks for x in module.parameters())
     return on_params or any(x._backward_hooks or x._backward_pre_hooks for x in module.modules())
+
+
+def backward_from(value: Tensor, slope: Tensor) -> None:
+    """`value.backward(slope)`, without its checks in Python, and with any function modes left on."""
+    edges = (get_gradient_edge(value),)
+    _engine_run_backward(edges, (slope,), False, False, (), allow_unreachable=True, accumulate_grad=True)
 
 
 # Writes to tensors
@@ -159,6 +167,11 @@ def with_graph_limit(compiled: Callable[..., Any], graphs: int) -> Any:
     return torch._dynamo.config.patch(recompile_limit=graphs)(compiled)
 
 
+def compiled_graph(graph: Any, inputs: list[Tensor], backend: Any) -> Any:
+    """What a backend of `torch.compile` makes of a recorded graph. Its calls check no guards."""
+    return torch._dynamo.lookup_backend(backend)(graph, inputs)
+
+
 def is_recording() -> bool:
     """Whether `make_fx` is recording the operators that run."""
-    return _core._get_dispatch_mode(_core._TorchDispatchModeKey.PROXY) is not None
+    return bool(_core._len_torch_dispatch_stack()) and _core._get_dispatch_mode(_PROXY) is not None

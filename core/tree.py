@@ -69,8 +69,8 @@ def with_leaves(tree: Tree, leaves: Mapping[str, Tensor | float]) -> Tree:
 
 
 def is_traced() -> bool:
-    """Whether this code runs inside `torch.compile` or a `torch.func` transform."""
-    return torch.compiler.is_compiling() or internals.in_transform()
+    """Whether this code runs inside `torch.compile` or a `torch.func` transform, or is being recorded."""
+    return torch.compiler.is_compiling() or internals.in_transform() or internals.is_recording()
 
 
 def is_vmapped() -> bool:
@@ -80,9 +80,9 @@ def is_vmapped() -> bool:
 
 def has_values() -> bool:
     """Whether each tensor here has one value for Python to read, as under a derivative but not `vmap`."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or internals.is_recording():
         return False
-    return not internals.in_transform() or not (is_vmapped() or internals.is_recording())
+    return not (internals.in_transform() and is_vmapped())
 
 
 def requires_grad(tree: Tree) -> bool:

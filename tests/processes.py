@@ -23,7 +23,7 @@ PATIENCE = int(os.environ.get("PATIENCE", "300"))
 """Seconds after which a process counts as hung."""
 
 _LATE_IMPORTS = (
-    *("torch._dynamo", "torch.utils.tensorboard", "jinja2", "matplotlib.figure"),
+    *("torch._dynamo", "torch.utils.tensorboard", "jinja2"),
     *("sklearn.datasets", "sklearn.metrics", "sklearn.svm", "h5py", "trimesh"),
 )
 _CONTEXT = multiprocessing.get_context("forkserver")

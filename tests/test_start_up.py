@@ -8,7 +8,6 @@ from tests.projects.registry import PROJECTS
 
 LATE = {
     "torch._dynamo",
-    "matplotlib",
     "jinja2",
     "tensorboard",
     "sklearn",

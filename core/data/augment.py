@@ -6,6 +6,7 @@ only on its own key, and has the image's shape unless a function says otherwise.
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -129,6 +130,23 @@ def color_jitter(images: Tensor, keys: Tensor, strength: float) -> Tensor:
     return images
 
 
+class Box(NamedTuple):
+    """A part of an image, in pixels."""
+
+    top: int
+    left: int
+    height: int
+    width: int
+
+    @staticmethod
+    def central(whole_height: int, whole_width: int, height: int, width: int) -> "Box":
+        return Box((whole_height - height) // 2, (whole_width - width) // 2, height, width)
+
+    def of(self, image: Tensor) -> Tensor:
+        """That part of `image` [C, H, W]."""
+        return image[:, self.top : self.top + self.height, self.left : self.left + self.width]
+
+
 class AreaCrops:
     """Inception-style crops (Szegedy et al., 2015) for a batch of images whose sizes are not yet known.
 
@@ -142,9 +160,8 @@ class AreaCrops:
         self._tries = torch.stack([areas, ratios], -1).tolist()
         self._corners = rng.uniform(rng.fold(keys, "corner"), (2,)).tolist()
 
-    def crop(self, row: int, image: Tensor) -> Tensor:
-        """The crop of `image` [C, H, W], which is example number `row` of the batch."""
-        height, width = image.shape[1:]
+    def box(self, row: int, height: int, width: int) -> Box:
+        """The crop of an image of this size, which is example number `row` of the batch."""
         for area, ratio in self._tries[row]:
             crop_height = round(math.sqrt(area * height * width / ratio))
             crop_width = round(math.sqrt(area * height * width * ratio))
@@ -152,13 +169,10 @@ class AreaCrops:
                 y, x = self._corners[row]
                 top = int(y * (height - crop_height + 1))
                 left = int(x * (width - crop_width + 1))
-                break
-        else:
-            crop_height = min(height, round(width * 4 / 3))
-            crop_width = min(width, round(height * 4 / 3))
-            top = (height - crop_height) // 2
-            left = (width - crop_width) // 2
-        return image[:, top : top + crop_height, left : left + crop_width]
+                return Box(top, left, crop_height, crop_width)
+        return Box.central(
+            height, width, min(height, round(width * 4 / 3)), min(width, round(height * 4 / 3))
+        )
 
 
 def erase(images: Tensor, keys: Tensor, probability: float, side: float = 0.4) -> Tensor:

@@ -67,8 +67,7 @@ def take_rows(array: np.ndarray, indices: np.ndarray, run: int = 1) -> np.ndarra
     """
     row_bytes = array.strides[0]
     if not (isinstance(array, _Mapped) and array.is_whole) or row_bytes * run < _SMALLEST_READ_BYTES:
-        rows = indices[:, None] + np.arange(run)
-        return np.asarray(array[rows.ravel()])
+        return np.asarray(array[(indices[:, None] + np.arange(run)).ravel() if run > 1 else indices])
     with Path(str(array.filename)).open("rb", buffering=0) as file:
         parts = [os.pread(file.fileno(), row_bytes * run, row_bytes * index) for index in indices.tolist()]
     return np.frombuffer(bytearray().join(parts), array.dtype).reshape(-1, *array.shape[1:])

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import io
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from core.data import history, packed
+from core.data.augment import Box
 from core.data.bands import Bands, stored_bands
 from core.errors import CorruptFile, UserError
 from core.limits import check_expansion
@@ -72,13 +73,18 @@ def _stream(file: Path | bytes, name: str) -> Iterator[IO[bytes]]:
 @contextlib.contextmanager
 def _opened(file: Path | bytes, name: str) -> Iterator["Image.Image"]:
     """The image, not yet decoded."""
+    with _stream(file, name) as stream, _image_in(stream, file) as image:
+        yield image
+
+
+def _image_in(stream: IO[bytes], file: Path | bytes) -> "Image.Image":
     from PIL import Image
 
     # Given a path, Pillow maps the file, and then scrambles a TIFF that lies on its side.
-    with _stream(file, name) as stream, Image.open(stream, formats=_available_formats()) as image:
-        stored = stream.getvalue() if isinstance(stream, io.BytesIO) else file
-        check_expansion(stored, 3 * image.width * image.height, "it")
-        yield image
+    image = Image.open(stream, formats=_available_formats())
+    stored = stream.getvalue() if isinstance(stream, io.BytesIO) else file
+    check_expansion(stored, 3 * image.width * image.height, "it")
+    return image
 
 
 def _name_in_errors(file: Path | bytes, name: str) -> str:
@@ -147,35 +153,89 @@ def decode_image(
         upright: False leaves the pixels as stored, which is what COCO's annotations refer to.
         squeeze: Shows what can be shown of measurements too, as the runs of earlier releases do.
     """
+    with _picture(file, name, squeeze) as image:
+        orientation, image = _shown(image, channels, ignore_alpha)
+        return _as_tensor(image, orientation if upright else _UPRIGHT)
+
+
+def decode_crop(
+    file: Path,
+    channels: int,
+    choose: Callable[[int, int], Box],
+    size: int,
+    *,
+    interpolation: str,
+    squeeze: bool,
+) -> Tensor:
+    """A part of what `decode_image` gives, resized to uint8 [C, size, size], in a fraction of the time.
+
+    A JPEG is decoded at 1/2, 1/4 or 1/8 of its size, if the part then still has `size` pixels each way.
+
+    Args:
+        choose: The stored (height, width) → the part, before any EXIF orientation is applied.
+        interpolation: The name of one of Pillow's filters.
+    """
     from PIL import Image
 
-    if not (squeeze or history.current().is_legacy):
-        name = _name_in_errors(file, name) if isinstance(file, Path) else name or "given as bytes"
-        with _stream(file, name) as stream:
-            bands = stored_bands(stream)
-            if isinstance(stream, io.BytesIO):  # An archive's file is unpacked only once.
-                file = stream.getvalue()
-        if bands and not bands.is_picture:
-            raise UserError(
-                f"The image {name} holds measurements, which 8 bits of grey or RGB would lose: "
-                f"{len(bands.values)} bands of {bands.values.dtype.name}, where photographs are expected. "
-                "Convert it to 8 bits, with one range for all such files. The classification project reads "
-                "a whole set of them, and takes them as pictures with data.photographs=true."
-            )
-    with _opened(file, name) as image:
-        _rescale_transparent_colour(image)
-        image.load()
-        orientation = _orientation(image) if upright else _UPRIGHT
-        if image.mode.startswith(("I", "F")):
-            image = Image.fromarray(_to_eight_bits(image))
-        if image.mode == "CMYK":
-            image = _through_profile(image)
-        if image.has_transparency_data:
-            image = image.convert("RGBA")
-            if not ignore_alpha:
-                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
-        pixels = np.array(image.convert("L" if channels == 1 else "RGB"))
-    return torch.from_numpy(_turned(np.atleast_3d(pixels).transpose(2, 0, 1), orientation))
+    with _picture(file, "", squeeze) as image:
+        stored_width, stored_height = image.size
+        top, left, height, width = choose(stored_height, stored_width)
+        needed = (math.ceil(stored_width * size / width), math.ceil(stored_height * size / height))
+        draft = image.draft(None, needed)
+        scale = draft[1][2] / stored_width if draft else 1
+        orientation, image = _shown(image, channels, ignore_alpha=False)
+        left, top = int(left * scale), int(top * scale)
+        part = image.crop((left, top, left + math.ceil(width * scale), top + math.ceil(height * scale)))
+    if interpolation not in ("bilinear", "bicubic"):
+        return _as_tensor(part.resize((size, size), Image.Resampling[interpolation.upper()]), orientation)
+    # Torch has these two of Pillow's filters, and is faster, most of all with Pillow's own 4 bytes a pixel.
+    content = bytearray(part.tobytes("raw", "L" if channels == 1 else "RGBX"))
+    pixels = (
+        torch.frombuffer(content, dtype=torch.uint8).view(1, part.height, part.width, -1).permute(0, 3, 1, 2)
+    )
+    small = torch.nn.functional.interpolate(pixels, (size, size), mode=interpolation, antialias=True)
+    return torch.from_numpy(_turned(small.numpy()[0, :channels], orientation))
+
+
+@contextlib.contextmanager
+def _picture(file: Path | bytes, name: str, squeeze: bool) -> Iterator["Image.Image"]:
+    """`_opened`, unless the file holds measurements."""
+    with _stream(file, name) as stream:
+        bands = None if squeeze or history.current().is_legacy else stored_bands(stream)
+        if not bands or bands.is_picture:
+            with _image_in(stream, file) as image:
+                yield image
+            return
+    name = _name_in_errors(file, name) if isinstance(file, Path) else name or "given as bytes"
+    raise UserError(
+        f"The image {name} holds measurements, which 8 bits of grey or RGB would lose: "
+        f"{len(bands.values)} bands of {bands.values.dtype.name}, where photographs are expected. "
+        "Convert it to 8 bits, with one range for all such files. The classification project reads "
+        "a whole set of them, and takes them as pictures with data.photographs=true."
+    )
+
+
+def _shown(image: "Image.Image", channels: int, ignore_alpha: bool) -> tuple[int, "Image.Image"]:
+    """Decodes an image into 8 bits of grey or RGB, and gives the orientation that remains to be applied."""
+    from PIL import Image
+
+    _rescale_transparent_colour(image)
+    image.load()
+    orientation = _orientation(image)
+    if image.mode.startswith(("I", "F")):
+        image = Image.fromarray(_to_eight_bits(image))
+    if image.mode == "CMYK":
+        image = _through_profile(image)
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        if not ignore_alpha:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    mode = "L" if channels == 1 else "RGB"
+    return orientation, image if image.mode == mode else image.convert(mode)
+
+
+def _as_tensor(image: "Image.Image", orientation: int) -> Tensor:
+    return torch.from_numpy(_turned(np.atleast_3d(np.array(image)).transpose(2, 0, 1), orientation))
 
 
 def _turned(values: np.ndarray, orientation: int) -> np.ndarray:

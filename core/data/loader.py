@@ -18,6 +18,9 @@ from core.errors import RunError
 
 Batches = Generator[Batch, None, None]
 _CPU = torch.device("cpu")
+_BURST_BYTES = 2**19
+_BURST_BATCHES = 16
+_BATCHES_OF_KEYS = 64
 
 
 def batch_key(seed: int | Tensor, number: int | Tensor) -> Tensor:
@@ -109,8 +112,8 @@ class _Shards(Dataset):
         start = batch_in_epoch * self.batch_size
         count = min(self.batch_size, len(self.source) - start)
         shard_size = math.ceil(count / self.processes)
-        rows = np.arange(shard_size) + self.rank * shard_size
-        weight = torch.from_numpy(rows < count).float()
+        rows = np.arange(self.rank * shard_size, (self.rank + 1) * shard_size)
+        weight = torch.from_numpy((rows < count).astype(np.float32))
         return start + rows % count, weight
 
     def _read(self, number: int) -> tuple[Batch, Batch]:
@@ -131,32 +134,43 @@ class _TrainingShards(_Shards):
         self._is_sampled = weights_of(self.source) is not None
         # The latest epoch's order. The first is drawn before any workers fork, so that they share it.
         self._order = {self.first_epoch: epoch_order(self.source, self.seed, self.first_epoch)}
+        self._keys: dict[int, list[np.ndarray]] = {}
 
     def _read(self, number: int) -> tuple[Batch, Batch]:
         epochs_passed = number // self.batches_per_epoch - self.numbers.start // self.batches_per_epoch
         epoch = self.first_epoch + epochs_passed
         if epoch not in self._order:
             self._order = {epoch: epoch_order(self.source, self.seed, epoch)}
-        positions, weight = self._positions(number % self.batches_per_epoch)
+        batch_in_epoch = number % self.batches_per_epoch
+        positions, weight = self._positions(batch_in_epoch)
         indices = self._order[epoch][positions]
         added = {"index": torch.from_numpy(indices), "weight": weight}
         if self._is_sampled:  # An example that is drawn twice gets two keys, and so two augmentations.
             added[DRAW] = torch.from_numpy(positions)
-        draw = Draw(
-            key=rng.fold(batch_key(self.seed, number), "read"),
-            keys=rng.fold(epoch_key(self.seed, epoch), added.get(DRAW, added["index"]), "read"),
-            epoch_key=rng.key(self.seed, "epoch", epoch, "read"),
+        row = batch_in_epoch % _BATCHES_OF_KEYS
+        start = (batch_in_epoch - row) * self.batch_size
+        if number - row not in self._keys:
+            self._keys = {number - row: self._keys_from(number - row, start, epoch)}
+        of_batches, of_examples, of_epoch = self._keys[number - row]
+        keys = (np.array(of_batches[row]), of_examples[positions - start], of_epoch.copy())
+        return self.source.read(indices, Draw(*map(torch.from_numpy, keys))), added
+
+    def _keys_from(self, number: int, start: int, epoch: int) -> list[np.ndarray]:
+        """What `Draw` has, for many batches from one that begins at position `start`. That costs as one."""
+        positions = np.arange(start, min(start + _BATCHES_OF_KEYS * self.batch_size, len(self.source)))
+        examples = torch.from_numpy(positions if self._is_sampled else self._order[epoch][positions])
+        keys = (
+            batch_key(self.seed, torch.arange(number, number + _BATCHES_OF_KEYS)),
+            example_keys(self.seed, epoch, examples),
+            rng.key(self.seed, "epoch", epoch),
         )
-        return self.source.read(indices, draw), added
+        return [rng.fold(x, "read").numpy() for x in keys]
 
 
 def _read(shards: _Shards, workers: int, device: torch.device) -> Batches:
     workers = min(workers, len(shards))
     is_cuda = device.type == "cuda"
-    if workers or is_cuda:
-        batches = read_ahead(shards, workers, pinned=is_cuda)
-    else:
-        batches = (shards[item] for item in range(len(shards)))
+    batches = read_ahead(shards, workers, pinned=is_cuda) if workers or is_cuda else _in_bursts(shards)
     copy_stream = torch.cuda.Stream(device) if is_cuda else None
     with contextlib.closing(batches):
         for batch in batches:
@@ -166,6 +180,17 @@ def _read(shards: _Shards, workers: int, device: torch.device) -> Batches:
                 yield _copy_to_gpu(batch, device, copy_stream)
             else:
                 yield {name: value.to(device) for name, value in batch.items()}
+
+
+def _in_bursts(shards: _Shards) -> Generator[Batch | RunError, None, None]:
+    """Reads small batches several at a time, since the code then stays in the processor's caches."""
+    start = 0
+    while start < len(shards):
+        first = shards[start]
+        size = _BURST_BYTES if isinstance(first, RunError) else sum(x.nbytes for x in first.values())
+        stop = min(len(shards), start + max(1, min(_BURST_BATCHES, _BURST_BYTES // size)))
+        yield from [first, *(shards[item] for item in range(start + 1, stop))]
+        start = stop
 
 
 def _copy_to_gpu(batch: Batch, device: torch.device, copy_stream: torch.cuda.Stream) -> Batch:

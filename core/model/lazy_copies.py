@@ -8,6 +8,7 @@ from torch import Tensor
 
 from core import torch_internals as internals
 from core import tree
+from core.tree import Params
 
 Name = TypeVar("Name")
 
@@ -19,19 +20,27 @@ def is_wrapper(tensor: Tensor) -> bool:
 
 def copy_on_write(tensor: Tensor) -> Tensor:
     """A copy that takes no memory until it is written to, or the tensor itself where torch cannot do that."""
-    if (
-        torch.compiler.is_compiling()
-        or tensor.layout != torch.strided
-        or tensor.is_meta
-        or is_wrapper(tensor)
-    ):
-        return tensor
-    if internals.in_transform() or (tensor.requires_grad and torch.is_grad_enabled()):
-        return tensor.clone()
-    try:
-        return internals.lazy_clone(tensor)
-    except RuntimeError:  # Its memory is not torch's own, but numpy's for example.
-        return tensor.clone()
+    return copies_on_write({"": tensor})[""]
+
+
+def copies_on_write(tensors: Params) -> Params:
+    """`copy_on_write` of each."""
+    if torch.compiler.is_compiling():
+        return dict(tensors)
+    in_transform = internals.in_transform()
+    in_graph = torch.is_grad_enabled()
+    copies = {}
+    for name, tensor in tensors.items():
+        if tensor.layout != torch.strided or tensor.is_meta or is_wrapper(tensor):
+            copies[name] = tensor
+        elif in_transform or (in_graph and tensor.requires_grad):
+            copies[name] = tensor.clone()
+        else:
+            try:
+                copies[name] = internals.lazy_clone(tensor)
+            except RuntimeError:  # Its memory is not torch's own, but numpy's for example.
+                copies[name] = tensor.clone()
+    return copies
 
 
 def is_untouched(copy: Tensor, source: Tensor) -> bool:

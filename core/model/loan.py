@@ -14,7 +14,7 @@ from core.errors import UnsupportedModule, abridge
 from core.model import lazy_copies
 from core.model.attributes import Place
 from core.model.blueprint import Blueprint, Variables
-from core.model.lazy_copies import copy_on_write, is_wrapper
+from core.model.lazy_copies import copies_on_write, copy_on_write, is_wrapper
 from core.torch_internals import pytree
 from core.tree import Params
 
@@ -186,8 +186,8 @@ class Loan:
         if blueprint.lazy_layers:
             blueprint.take_sizes(self._variables)
         buffers = {name: x for name, x in buffers.items() if name not in blueprint.drawn}
-        if not self._training:
-            copies = tree.map_leaves(copy_on_write, buffers)
+        if not (self._training and buffers):
+            copies = copies_on_write(buffers)
         elif tree.is_vmapped():  # Members that share a buffer may each write their own values to it.
             copies = {
                 name: internals.empty_for_every_member(x).copy_(x) if x.is_floating_point() else x.clone()
@@ -195,7 +195,7 @@ class Loan:
             }
         else:  # Nearly every buffer is written to, some by kernels that a lazy copy might not notice.
             copies = tree.clone(buffers)
-        return {name: copy_on_write(x) for name, x in params.items()} | copies
+        return copies_on_write(params) | copies
 
     def _plain_tensors(self) -> dict[Place, Any]:
         """The constants, on the parameters' device, and the state's values of the randomly drawn tensors."""

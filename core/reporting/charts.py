@@ -1,21 +1,16 @@
-"""Line and scatter charts, drawn by matplotlib as inline SVG.
+"""Line and scatter charts, as inline SVG.
 
 Titles, labels and legends are HTML around the drawing, so that names in any script can be read and searched.
 """
 
-import functools
-import io
 import itertools
-import threading
+import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from core.reporting.markup import Html, render, titled
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 PALETTE = (
     *("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"),
@@ -24,8 +19,10 @@ PALETTE = (
 """The first six are Okabe and Ito's, which colour-blind readers can tell apart."""
 _MAX_LINE_POINTS = 400
 _MAX_MAGNITUDE = 1e300  # An axis's range must not overflow.
-_NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-_drawing = threading.Lock()
+_MAX_INTERVALS = 5
+# Where the lowest and the highest value of each axis lie, in the pixels of templates/chart.html.
+_X_PIXELS = (66, 340)
+_Y_PIXELS = (194, 12)
 
 
 def chart(title: str, series: Mapping[str, Any], x_label: str, *, lines: bool = True) -> Html:
@@ -36,18 +33,37 @@ def chart(title: str, series: Mapping[str, Any], x_label: str, *, lines: bool = 
         lines: Joins each series' points, and thins a long line by averaging. False draws dots.
     """
     points = {name: _finite_points(values) for name, values in series.items()}
+    if lines:
+        points = {name: _thinned(values) for name, values in points.items()}
     if not any(len(values) for values in points.values()):
         return titled(title, "No finite values.")
+    all_x, all_y = np.concatenate(list(points.values())).T
+    x, y = _Axis(all_x, _X_PIXELS), _Axis(all_y, _Y_PIXELS)
+    placed = {name: list(zip(x(xy[:, 0]), y(xy[:, 1]), strict=True)) for name, xy in points.items()}
     colours = dict(zip(points, itertools.cycle(PALETTE)))
-    with _drawing:
-        axes = _empty_axes()
-        for name, values in points.items():
-            if lines and len(values) > 1:
-                axes.plot(*_thinned(values).T, color=colours[name], linewidth=1.2)
-            else:
-                axes.plot(*values.T, color=colours[name], linestyle="", marker="o", markersize=3)
-        svg = _as_svg(axes)
-    return titled(title, render("chart", svg=svg, x_label=x_label, colours=colours))
+    drawing = render("chart", series=placed, lines=lines, x=x, y=y, x_label=x_label, colours=colours)
+    return titled(title, drawing)
+
+
+class _Axis:
+    """Maps values to pixels. `ticks` has the texts of a few round values, by their pixels."""
+
+    def __init__(self, values: np.ndarray, pixels: tuple[int, int]) -> None:
+        low, high = float(values.min()), float(values.max())
+        if math.isclose(low, high, rel_tol=1e-9, abs_tol=1 / _MAX_MAGNITUDE):
+            margin = max(abs(low) / 20, 1 / _MAX_MAGNITUDE) if low else 1
+            low, high = low - margin, high + margin
+        self._range = (low, high)
+        self._pixels = pixels
+        shortest = (high - low) / _MAX_INTERVALS
+        power = 10.0 ** math.floor(math.log10(shortest))
+        interval = next(power * factor for factor in (1, 2, 5, 10, 20) if power * factor >= shortest)
+        ticks = interval * np.arange(math.ceil(low / interval), math.floor(high / interval) + 1)
+        digits = max(6, 2 + math.ceil(math.log10(max(-low, high) / interval)))
+        self.ticks = dict(zip(self(ticks), (f"{tick:.{digits}g}" for tick in ticks), strict=True))
+
+    def __call__(self, values: np.ndarray) -> list[float]:
+        return np.interp(values, self._range, self._pixels).round(1).tolist()
 
 
 def _finite_points(values: Any) -> np.ndarray:
@@ -61,35 +77,3 @@ def _thinned(points: np.ndarray) -> np.ndarray:
     if len(points) <= _MAX_LINE_POINTS:
         return points
     return np.array([window.mean(0) for window in np.array_split(points, _MAX_LINE_POINTS)])
-
-
-@functools.cache
-def _shared_axes() -> "Axes":
-    """All charts take turns on these, since making axes costs more than drawing on them."""
-    from matplotlib.figure import Figure
-
-    axes = Figure(figsize=(3.75, 2.3)).add_axes((0.15, 0.1, 0.82, 0.83))
-    axes.grid(color="#eeeeee")
-    axes.tick_params(labelsize=8, bottom=False, left=False)
-    axes.locator_params(nbins=5)
-    axes.spines[:].set_visible(False)
-    return axes
-
-
-def _empty_axes() -> "Axes":
-    axes = _shared_axes()
-    for line in list(axes.lines):
-        line.remove()
-    axes.relim()
-    return axes
-
-
-def _as_svg(axes: "Axes") -> Html:
-    import matplotlib
-
-    document = io.StringIO()
-    # Numbers stay text, and the same chart gets the same element ids.
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "purestep"}):
-        axes.get_figure().canvas.print_figure(document, format="svg", metadata=_NO_METADATA)  # type: ignore[union-attr]
-    text = document.getvalue()
-    return Html(text[text.index("<svg") :])  # Without the XML prologue, which HTML does not allow.

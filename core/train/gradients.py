@@ -58,27 +58,37 @@ class Gradients:
         """The L2 norm of the whole gradient. With sharded parameters, all processes must ask together."""
         return shards.global_norm(self.grads, self.cuts)
 
-    @functools.cached_property
+    @property
     def is_forward_finite(self) -> Tensor:
         """Whether the loss and the norm layers' running statistics are finite, as a boolean scalar."""
-        total = self.terms["loss"].total
-        statistics = running_statistics(self.buffers)
-        if not statistics:
-            return total.abs() < math.inf
-        values = torch.cat([x.flatten() for x in (total, *statistics.values())])
-        return torch.linalg.vector_norm(values, math.inf) < math.inf  # Fewer kernels than `isfinite` takes.
+        return _are_finite(self._forward_values())
 
     @functools.cached_property
     def is_finite(self) -> Tensor:
         """Whether the gradient is finite too."""
-        return self.is_forward_finite & (self.norm < math.inf)
+        return _are_finite([*self._forward_values(), self.norm])
+
+    def _forward_values(self) -> list[Tensor]:
+        return [self.terms["loss"].total, *running_statistics(self.buffers).values()]
+
+
+def _are_finite(tensors: list[Tensor]) -> Tensor:
+    if tree.on_host(tensors[0]) and not any(x.ndim or x.requires_grad for x in tensors):
+        return torch.scalar_tensor(all(math.isfinite(x.item()) for x in tensors), dtype=torch.bool)
+    values = torch.cat([x.flatten() for x in tensors])
+    return torch.linalg.vector_norm(values, math.inf) < math.inf  # Fewer kernels than `isfinite` takes.
 
 
 GradientFn: TypeAlias = Callable[[State, Sequence[Batch]], Gradients]
 
 
 def make_gradient_fn(
-    task: Task, *, loss: Loss | None = None, names: Sequence[str] | None = None, backend: str | None = None
+    task: Task,
+    *,
+    loss: Loss | None = None,
+    names: Sequence[str] | None = None,
+    backend: str | None = None,
+    is_plain: bool = False,
 ) -> GradientFn:
     """Builds (state, micro-batches) → `Gradients`, for the whole update on all processes.
 
@@ -86,6 +96,7 @@ def make_gradient_fn(
         loss: In place of the task's.
         names: The parameters to differentiate. By default, all that train.
         backend: Compiles the passes with this backend of `torch.compile`.
+        is_plain: The caller has made sure that nothing is differentiated or vmapped.
     """
     names = trainable_names(task) if names is None else names
     one_pass = Pass(task, loss or task.loss, names)
@@ -95,7 +106,7 @@ def make_gradient_fn(
 
     def gradients(state: State, batches: Sequence[Batch]) -> Gradients:
         run_pass: Callable[..., PassResult] = plain_pass
-        differentiated = tree.is_differentiated(state, batches)
+        differentiated = not is_plain and tree.is_differentiated(state, batches)
         if differentiated or tree.is_traced():
             if sync_replicas:
                 raise InvalidArgument("A step can be differentiated or vmapped in one process only.")

@@ -12,8 +12,9 @@ from core.data import Batch
 from core.distributed import shards
 from core.errors import InvalidArgument, suggest
 from core.metrics import Term, Terms, add_terms, sum_terms_over_ranks
-from core.optim import Clock, apply_gradients, chain, fused
+from core.optim import Clock, apply_gradients, chain
 from core.optim.applying import with_missed
+from core.optim.fused import Fused
 from core.optim.groups import current_rates, members
 from core.optim.transforms import clip_factor
 from core.state import State, device_of, replace
@@ -48,6 +49,8 @@ class StepParts:
         self.layout = layout_of(task, self._trainable)
         self._backend = backend
         self._donate = donate
+        self._fused = Fused(task.optimizer)
+        self._chain = chain(task.optimizer)
 
     def gradient_fn(self, loss: Loss | None = None, group: str = "") -> GradientFn:
         """Builds (state, micro-batches) → the `Gradients` of their mean loss over all processes.
@@ -61,7 +64,7 @@ class StepParts:
         """
         names = self._group_members(group) if group else self._trainable
         backend = self._backend if self.task.recipe.compile else None
-        return make_gradient_fn(self.task, loss=loss, names=names, backend=backend)
+        return make_gradient_fn(self.task, loss=loss, names=names, backend=backend, is_plain=self._donate)
 
     def prepare(self, state: State, batches: Sequence[Batch]) -> list[tuple[Batch, Context]]:
         """Each micro-batch as a loss would be given it: augmented, in the model's dtype, with its context."""
@@ -163,6 +166,8 @@ class StepParts:
         state = replace(old, **tree.select(finite, {k: x for k, x in new.items() if k in _SKIPPABLE}, old))
         state = self._average(state, found[0].batches, finite)
 
+        if tree.on_host(finite) and finite and not (old["loss_scale"] or old["bad_steps"]):
+            return state, metrics  # Nothing below would change.
         is_skipped = ~finite
         is_bad = is_skipped  # A streak of bad steps ends the run as diverged.
         if old["loss_scale"]:
@@ -194,20 +199,20 @@ class StepParts:
         clock = self._host_clock(state, found.batches)
         # With `Recipe.shard_optimizer`, each process updates only its own shard of these parameters.
         cuts = {name: cut for name, cut in self.layout.moments.items() if name in grads}
-        grads.update(own_parts(grads, cuts))
-        params = own_parts(state["params"], cuts)
-        optimizer, opt_state = self.task.optimizer, dict(state["opt"])
+        params = state["params"]
+        if cuts:
+            grads.update(own_parts(grads, cuts))
+            params = own_parts(params, cuts)
+        opt_state = dict(state["opt"])
         clipping = {"clip": opt_state.pop("clip")} if self.task.recipe.clip_norm else {}
 
         is_plain = in_place_if is not None or not tree.is_differentiated(grads, params, opt_state)
-        if is_plain and not found.unused and fused.can_fuse(optimizer, opt_state, grads):
-            params, opt_state = fused.apply(optimizer, grads, opt_state, params, clock, finite=in_place_if)
+        if is_plain and not found.unused and self._fused.takes(opt_state, grads):
+            params, opt_state = self._fused.apply(grads, opt_state, params, clock, finite=in_place_if)
         else:
             in_place_if = None
             clock = clock.to(device_of(state))
-            params, opt_state = apply_gradients(
-                chain(optimizer), grads, opt_state, params, clock, found.unused
-            )
+            params, opt_state = apply_gradients(self._chain, grads, opt_state, params, clock, found.unused)
 
         if cuts:  # Every process needs the whole parameters again.
             gathered = {name: state["params"][name] for name in cuts}

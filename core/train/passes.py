@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 from torch.utils.checkpoint import CheckpointError
 
 from core import distributed, rng, tree
@@ -16,7 +15,7 @@ from core.distributed.buckets import GradientBuckets
 from core.distributed.group import collectives_so_far
 from core.errors import InvalidArgument, UnsupportedModule, UserError, abridge
 from core.isolation import isolated
-from core.metrics import Term, Terms, add_terms
+from core.metrics import Term, Terms, add_terms, nonzero
 from core.model import Skeleton, transformed
 from core.model.attributes import Place
 from core.model.loan import Loan
@@ -24,7 +23,7 @@ from core.model.recompute import NOT_REPEATABLE
 from core.model.skeleton import Wrapper, unwrapped
 from core.state import State, device_of, replace
 from core.task import Context, Loss, Task
-from core.torch_internals import version
+from core.torch_internals import backward_from, version
 from core.train import objective, precision
 from core.train.hidden_state import HiddenStateCheck
 from core.train.initial import frozen_norm_layers
@@ -84,7 +83,7 @@ class Pass:
         self, state: State, batch: Batch, context: Context, earlier: PassResult | None, remaining: int
     ) -> PassResult:
         """As plain torch does it, with `backward()` while the module still holds the state's tensors."""
-        with torch.enable_grad():
+        with contextlib.nullcontext() if torch.is_grad_enabled() else torch.enable_grad():
             return self._run(state, batch, context, earlier, remaining, self._backward)
 
     def transformed(
@@ -100,9 +99,9 @@ class Pass:
         """In a transform of its own, so that it can be vmapped, traced or, if so marked, differentiated."""
         self._skeleton.check_transformable()
 
-        def backward(loan: Loan, value: Tensor, earlier_grads: Params, *_: Any) -> Params:
+        def backward(loan: Loan, total: Tensor, factor: Tensor, earlier_grads: Params, *_: Any) -> Params:
             leaves = {name: loan.params[name] for name in self._names}
-            grads = transformed.gradient(value, leaves, differentiated=differentiated)
+            grads = transformed.gradient(total * factor, leaves, differentiated=differentiated)
             both = {name: x for name, x in grads.items() if name in earlier_grads}
             return earlier_grads | grads | tree.add(both, earlier_grads)
 
@@ -127,11 +126,11 @@ class Pass:
         context: Context,
         earlier: PassResult | None,
         remaining: int,
-        backward: Callable[[Loan, Tensor, Params, bool, bool], Params],
+        backward: Callable[[Loan, Tensor, Tensor, Params, bool, bool], Params],
     ) -> PassResult:
         batch = objective.augmented(self._augment, state, batch, context)
         extras = tree.flatten({"extras": context.extras})
-        versions = tree.map_leaves(version, extras)
+        versions = {name: version(x) for name, x in extras.items()}
         with self._lend(state, batch, context) as loan:
             collectives = collectives_so_far()
             terms, new_extras = self._forward(loan, state, batch, context)
@@ -145,13 +144,13 @@ class Pass:
             # A hook that clamps a gradient must see it at the size that it has in the whole update.
             micro_batches = remaining + 1 if self._skeleton.blueprint.has_gradient_hooks else 1
             divisor = earlier.divisor if earlier else _divisor_of(terms["loss"], micro_batches)
-            value = terms["loss"].total / divisor
-            if state["loss_scale"]:
-                value = value * state["loss_scale"]["scale"]
+            total = terms["loss"].total
+            factor = state["loss_scale"]["scale"] / divisor if state["loss_scale"] else divisor.reciprocal()
             # The logged terms would keep their part of the graph alive.
-            terms = {name: Term(total.detach(), size.detach()) for name, (total, size) in terms.items()}
+            terms = {name: Term(x.total.detach(), x.size.detach()) for name, x in terms.items()}
             terms = add_terms(earlier.terms if earlier else {}, terms)
-            grads = backward(loan, value, earlier.grads if earlier else {}, remaining == 0, has_communicated)
+            earlier_grads = earlier.grads if earlier else {}
+            grads = backward(loan, total, factor, earlier_grads, remaining == 0, has_communicated)
 
         if loan.changed_attributes:
             repeat = functools.partial(self._repeat_forward, state, batch, context)
@@ -199,7 +198,13 @@ class Pass:
         return [*totals, *loan.buffers.values()], loan
 
     def _backward(
-        self, loan: Loan, value: Tensor, earlier_grads: Params, is_last: bool, has_communicated: bool
+        self,
+        loan: Loan,
+        total: Tensor,
+        factor: Tensor,
+        earlier_grads: Params,
+        is_last: bool,
+        has_communicated: bool,
     ) -> Params:
         leaves = {name: loan.params[name] for name in self._names}
         for name, gradient in earlier_grads.items():
@@ -210,11 +215,11 @@ class Pass:
             summed = {name: x for name, x in leaves.items() if name not in self._sharded}
             # A forward pass that communicated has a backward pass that does.
             with GradientBuckets(summed, overlap=not has_communicated) as buckets:
-                _run_backward(value)
+                _run_backward(total, factor)
                 grads = buckets.result()
             grads |= collect_gradients({name: x for name, x in leaves.items() if name not in summed})
         else:
-            _run_backward(value)
+            _run_backward(total, factor)
             grads = collect_gradients(leaves)
 
         unfrozen = [name for name, x in loan.params.items() if name not in leaves and x.grad is not None]
@@ -229,14 +234,18 @@ def _divisor_of(loss: Term, micro_batches: int) -> Tensor:
     """What an update's first loss is divided by: its size over all processes, times `micro_batches`."""
     dtype = torch.promote_types(loss.total.dtype, torch.float32)
     size = distributed.all_reduce(loss.size.detach().to(dtype))
-    divisor = size.masked_fill(size <= 0, 1)
+    divisor = nonzero(size)
     return divisor * micro_batches if micro_batches > 1 else divisor
 
 
 def collect_gradients(leaves: Params) -> Params:
     """The gradients that a backward pass left on `leaves`, dense, and in the state's memory layout."""
     # One layout for the whole state, so that a restored one rounds as a running one does.
-    return {name: tree.laid_out_as(x, x.grad.to_dense()) for name, x in leaves.items() if x.grad is not None}
+    grads = {name: grad for name, x in leaves.items() if (grad := x.grad) is not None}
+    for name, grad in grads.items():
+        if not (grad.layout == torch.strided and grad.is_contiguous() and leaves[name].is_contiguous()):
+            grads[name] = tree.laid_out_as(leaves[name], grad.to_dense())
+    return grads
 
 
 def with_zeros_for_missing(grads: Params, params: Params, names: Sequence[str]) -> Params:
@@ -244,11 +253,10 @@ def with_zeros_for_missing(grads: Params, params: Params, names: Sequence[str]) 
     return {name: grads[name] if name in grads else torch.zeros_like(params[name]) for name in names}
 
 
-def _run_backward(value: Tensor) -> None:
+def _run_backward(total: Tensor, factor: Tensor) -> None:
     try:
-        # Given a tensor, torch would turn function modes off, and the model's own checkpoints would recompute
-        # their batch norm unsynchronised.
-        torch.autograd.backward(get_gradient_edge(value), torch.ones_like(value))
+        # With function modes off, a model's own checkpoints would recompute batch norm unsynchronised.
+        backward_from(total, factor)
     except CheckpointError as error:
         reason = str(error).splitlines()[0]
         raise UserError(f"{reason}\n{NOT_REPEATABLE}") from error

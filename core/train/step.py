@@ -11,14 +11,18 @@ from torch import Tensor
 from core import distributed, rng, tree
 from core.data import Batch
 from core.errors import InvalidArgument
-from core.isolation import isolated
+from core.isolation import isolated, torch_defaults
 from core.model.transformed import Transformed
 from core.state import State, check_same_structure, device_of, replace
 from core.task import Task, TrainStep
 from core.torch_internals import never_compiled, outside_transforms, underlying
+from core.train.compiling import can_record
 from core.train.parts import StepParts
 from core.train.per_example import inside_step
+from core.train.recording import Recorded
 from core.train.sampled import with_sampling
+
+_SMALL_MODEL_PARAMETERS = 2**20
 
 
 def usual_step(parts: StepParts) -> TrainStep:
@@ -57,12 +61,23 @@ def make_train_step(task: Task, *, backend: str = "inductor", donate: bool = Fal
             SGD, Adam and AdamW do so, unless the task has a step of its own.
     """
     counted_step = make_unseeded_step(task, backend=backend, donate=donate)
+    dtype = task.blueprint.default_dtype
+    whole = None
+    if task.recipe.compile and can_record(task) and is_small(task) and not (task.make_step or task.sampled):
+        whole = Recorded(make_unseeded_step(task), backend=backend, fallback="The update is not compiled.")
 
     def step(state: State, batch: Batch | Sequence[Batch]) -> tuple[State, dict[str, Tensor]]:
         batches = _micro_batches(batch)
-        if donate and (tree.is_traced() or tree.is_differentiated(state, batches)):
+        is_transformed = (donate or whole) and (tree.is_traced() or tree.is_differentiated(state, batches))
+        if donate and is_transformed:
             raise InvalidArgument("A step with donate=True cannot be differentiated or vmapped.")
-        with isolated(dropout_key(state), device_of(state), task.blueprint.default_dtype):
+        key, device = dropout_key(state), device_of(state)
+        # A graph for each number of micro-batches would take long to compile, and gain little.
+        if whole and len(batches) == 1 and device.type == "cpu" and not is_transformed:
+            with rng.seeded(key), torch_defaults(dtype):
+                if result := whole(state, batches):
+                    return result
+        with isolated(key, device, dtype):
             return counted_step(state, batches)
 
     @functools.wraps(step)
@@ -96,6 +111,11 @@ def make_unseeded_step(task: Task, *, backend: str = "inductor", donate: bool = 
         return replace(new_state, step=state["step"] + 1, batches=state["batches"] + len(batches)), metrics
 
     return step
+
+
+def is_small(task: Task) -> bool:
+    """Whether the model has so few parameters that Python may take more of a step than arithmetic does."""
+    return sum(x.numel() for x in task.blueprint.shapes()["params"].values()) <= _SMALL_MODEL_PARAMETERS
 
 
 def dropout_key(state: State) -> Tensor:

@@ -22,13 +22,18 @@ class TensorBoardWriter(Writer):
         with writing(self._folder):
             self._events = self._replace_file("scalars")
             for row in map(Row.of, read_rows(Workdir(run.workdir).metrics_file)):
-                for name, value in row.values.items():
-                    self._events.add_scalar(name, value, row.step, walltime=row.time)
+                self._add(row.step, row.values, row.time)
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         with writing(self._folder):
-            for name, value in values.items():
-                self._events.add_scalar(name, value, step)
+            self._add(step, values, None)
+
+    def _add(self, step: int, values: Mapping[str, float], time: float | None) -> None:
+        """One event for them all, since the file is opened again for each event."""
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        entries = [Summary.Value(tag=name, simple_value=value) for name, value in values.items()]
+        self._events.file_writer.add_summary(Summary(value=entries), step, time)  # type: ignore[union-attr]
 
     def images(self, step: int, files: Mapping[str, Path]) -> None:
         with writing(self._folder), self._replace_file("pictures") as events:

@@ -110,8 +110,11 @@ def load(config: ConfigDict, spec: ImageSpec | None = None) -> Data:
 def _reading(spec: ImageSpec | None) -> ImageSpec:
     """How files are read: as the weights that are scored read them, or else as the run began."""
     past = history.current()
-    saved = ImageSpec() if past.is_initial else reading_of(cast(ImageSpec, past.spec))
-    return reading_of(spec) or ImageSpec(squeezes=saved.get("squeezes", False))
+    saved = ImageSpec() if past.is_initial else cast(ImageSpec, past.spec)
+    squeezes = reading_of(saved).get("squeezes", False)
+    return reading_of(spec) or ImageSpec(
+        squeezes=squeezes, decodes_crops=saved.get("decodes_crops", not saved)
+    )
 
 
 def _sample(split: Source) -> list[Path]:

@@ -1,8 +1,9 @@
 """From stored images to the model's input: cropping, resizing, augmenting and normalising."""
 
 import dataclasses
+import functools
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from core import backbones, rng
 from core.backbones import View
 from core.data import augment
-from core.data.images import decode_image, resize
+from core.data.images import decode_crop, decode_image, image_size, resize
 from core.data.measurements import Scale, warn_of_squeezing
 from core.data.randaugment import rand_augment
 from core.errors import UserError
@@ -49,6 +50,7 @@ class Preprocessing:
         self.stored_size = spec["stored_size"]
         self.scale = _scale(config, spec)
         self.squeeze = data.photographs or spec.get("squeezes", False)
+        self.decodes_crops = spec.get("decodes_crops", False)
         self.any_values = data.any_values
         self.eval_flip = config.eval.flip
         # Plain attributes, which torch.compile can read inside the step.
@@ -104,20 +106,43 @@ class Preprocessing:
     def _pads(self, shape: Sequence[int]) -> bool:
         return self.options.crop_style == "pad" and min(shape) < self.padded
 
-    def crop_each(self, images: Iterable[Tensor], keys: Tensor) -> Tensor:
-        """Random crops [B, C, S, S] of B uint8 images [C, H, W] of any sizes, each with its key of [B]."""
+    def crop_each(self, images: Iterable[Tensor | Path], keys: Tensor) -> Tensor:
+        """Random crops [B, C, S, S] of B files or uint8 images [C, H, W], each with its key of [B]."""
         area_crops = augment.AreaCrops(keys, self.options.min_area)
         is_cropped = rng.bernoulli(rng.fold(keys, "crop"), self.options.crop).tolist()
         crops = []
-        for row, image in enumerate(images):  # Only one is in memory at its full size.
+        for row, given in enumerate(images):  # Only one is in memory at its full size.
+            area_box = functools.partial(area_crops.box, row)
+            if isinstance(given, Path) and self._decodes_crop(given):
+                crops.append(self._decode_crop(given, area_box if is_cropped[row] else self._centre_box))
+                continue
+            image = self.read(given) if isinstance(given, Path) else given
             if not is_cropped[row]:
                 crops.append(self.centre(image) if self.view else self._squashed(image))
             elif self._pads(image.shape[1:]):
                 [shifted] = augment.pad_and_crop(image[None], keys[row, None], self.padded, self.size)
                 crops.append(self._squashed(shifted))
             else:
-                crops.append(self._squashed(area_crops.crop(row, image)))
+                crops.append(self._squashed(area_box(*image.shape[1:]).of(image)))
         return torch.stack(crops)
+
+    def _decodes_crop(self, file: Path) -> bool:
+        """Without random crops, training sees exactly the pixels that evaluation does."""
+        if not (self.decodes_crops and self.options.crop) or self.scale:
+            return False
+        return self.options.crop_style == "area" or not self._pads(image_size(file))
+
+    def _decode_crop(self, file: Path, choose: Callable[[int, int], augment.Box]) -> Tensor:
+        interpolation = self.view["interpolation"] if self.view else "bilinear"
+        return decode_crop(
+            file, self.channels, choose, self.size, interpolation=interpolation, squeeze=self.squeeze
+        )
+
+    def _centre_box(self, height: int, width: int) -> augment.Box:
+        """What training takes of an image that it does not crop at random."""
+        sides = [min(height, width)] * 2 if self.view and self.view["keep_aspect"] else [height, width]
+        share = self.size / self.eval_size if self.view else 1
+        return augment.Box.central(height, width, *(max(1, round(share * side)) for side in sides))
 
     def _squashed(self, image: Tensor) -> Tensor:
         if self.view:

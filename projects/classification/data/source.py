@@ -35,7 +35,10 @@ class Images:
         """Random crops for training, which has a `draw`, and otherwise centre crops."""
         pipeline = self.preprocessing
         if isinstance(self.images, FileList):
-            images = (pipeline.read(self.images[index]) for index in indices)
+            files = [self.images[index] for index in indices]
+            if draw:
+                return pipeline.crop_each(files, draw.keys)
+            images = (pipeline.read(file) for file in files)
         else:
             rows = torch.from_numpy(np.asarray(take_rows(self.images, indices)))
             batch = rows.view(len(rows), -1, *rows.shape[-2:])  # Grey images are stored without the axis C.

@@ -27,13 +27,13 @@ def test_pad_and_crop_gives_every_window_of_the_padded_image():
 
 def test_area_crops_respect_area_and_ratio():
     crops = augment.AreaCrops(KEYS, 0.3)
-    sides = torch.tensor([crops.crop(row, torch.empty(1, 200, 220)).shape[1:] for row in range(600)]).float()
+    sides = torch.tensor([crops.box(row, 200, 220)[2:] for row in range(600)]).float()
     areas = sides.prod(1) / (200 * 220)
     ratios = sides[:, 1] / sides[:, 0]
     assert 0.29 < areas.min() < 0.32 and areas.max() > 0.9
     assert 0.74 < ratios.min() < 0.77 and 1.3 < ratios.max() < 1.35
     strip = torch.arange(300).expand(1, 9, 300)
-    assert crops.crop(0, strip)[0, 0].tolist() == list(range(144, 156))
+    assert crops.box(0, 9, 300).of(strip)[0, 0].tolist() == list(range(144, 156))
 
 
 def test_normalize():

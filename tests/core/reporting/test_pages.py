@@ -1,4 +1,5 @@
 import html.parser
+import re
 
 import numpy as np
 import pytest
@@ -84,7 +85,14 @@ def test_a_chart_does_not_depend_on_those_before_it():
     first = chart("title", small, "x")
     other = chart("title", {"a": [(0, -5e8), (1e6, 7e8)]}, "x")
     assert chart("title", small, "x") == first
-    assert ">1e8<" in other and ">1e8<" not in first
+    assert ">5e+08<" in other and ">5e+08<" not in first
+
+
+def test_a_point_lies_on_the_grid_lines_of_its_values():
+    drawn = chart("title", {"a": [(0, 0.13), (40, 0.5), (93, 0.92), (20, 0.4)]}, "x", lines=False)
+    [x] = re.findall(r'<text x="([\d.]+)"[^>]*>20<', drawn)
+    [y] = re.findall(r'y="([\d.]+)"[^>]*>0\.4<', drawn)
+    assert f'<circle cx="{x}" cy="{y}"' in drawn
 
 
 def test_results_are_a_table_of_splits_and_groups_by_metric():

@@ -1,5 +1,6 @@
 """A step that reuses the old state's memory, and the fused kernels that it does so with."""
 
+import functools
 import threading
 
 import pytest
@@ -50,12 +51,13 @@ def test_the_fused_kernels_compute_what_the_transforms_say(name):
     optimizer = OPTIMIZERS[name]
     start = double(init_state(toy_task()))["params"]
     sides = [(start, optimizer.init(start))] * 2
-    assert fused.can_fuse(optimizer, sides[0][1], start)
+    assert fused.Fused(optimizer).takes(sides[0][1], start)
+    ways = (fused.Fused(optimizer).apply, functools.partial(optim.apply_gradients, optimizer))
     for step in range(4):
         grads = {key: rng.normal(rng.key(step, key), x.shape).double() for key, x in start.items()}
         sides = [
-            apply(optimizer, dict(grads), state, params, Clock.at(step, 1))
-            for apply, (params, state) in zip((fused.apply, optim.apply_gradients), sides, strict=True)
+            apply(dict(grads), state, params, Clock.at(step, 1))
+            for apply, (params, state) in zip(ways, sides, strict=True)
         ]
     torch.testing.assert_close(*sides, rtol=1e-12, atol=1e-14)
 
@@ -67,7 +69,7 @@ def test_a_transform_of_ones_own_is_not_taken_for_a_fused_one():
         sgd._replace(update=lambda *args: sgd.update(*args)),
         optim.chain(sgd, optim.add_weight_decay(0.1)),
     ):
-        assert not fused.can_fuse(other, other.init(params), params)
+        assert not fused.Fused(other).takes(other.init(params), params)
 
 
 @pytest.mark.parametrize("name", [*OPTIMIZERS, "lion", *(f"{a}-{b}" for a, b in SMOKES)])

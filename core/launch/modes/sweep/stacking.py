@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,56 +15,59 @@ from core import rng, tree
 from core.data import Batch
 from core.isolation import isolated
 from core.state import State, device_of
-from core.task import Task, TrainStep
-from core.torch_internals import TorchDispatchMode, pytree
-from core.train.compiling import traced
+from core.task import Task
+from core.torch_internals import TorchDispatchMode, foreach, pytree
+from core.train.recording import Recorded
 from core.train.step import dropout_key, make_unseeded_step
 from core.tree import Tree
 
-CALLS_BEFORE_TRACING = 100
-_Shapes: TypeAlias = tuple[torch.Size, ...]
+CALLS_BEFORE_RECORDING = 10
 
 
 class StackedStep:
     """(states, each one's micro-batches) → each one's (state, metrics), as the train step would give them.
 
-    Torch's own dropout is the exception: it is seeded once for all of them.
+    States that it is handed straight back are overwritten, as donated ones are.
     """
 
     def __init__(self, task: Task) -> None:
         self._step = _vmapped_step(task)
+        # For a small model, `vmap` and `grad` cost more than the arithmetic. Recording takes a second or two.
+        self._recorded = Recorded(self._step, fallback="The stacked step is not recorded.")
+        self._calls: collections.Counter[tuple[torch.Size, ...]] = collections.Counter()
         self._dtype = task.blueprint.default_dtype
-        self._traces: dict[_Shapes, TrainStep] = {}
-        self._calls: collections.Counter[_Shapes] = collections.Counter()
-        # The states that the last call returned, which are views of one stacked state.
-        self._last_states: Sequence[State] = ()
-        self._last_stacked: Tree = None
+        # A step of the task's own may put an old tensor in another place, which copying in turn would spoil.
+        self._may_move_tensors = task.make_step is not None
+        self._stacked: Tree = None
+        self._views: Sequence[State] = ()  # Each member's part of `_stacked`.
 
     def __call__(
         self, states: Sequence[State], batches: Sequence[Sequence[Batch]]
     ) -> list[tuple[State, dict[str, Tensor]]]:
-        # Between most steps the loop hands back the very states that it got, which are stacked already.
-        is_unchanged = list(map(id, states)) == list(map(id, self._last_states))
-        stacked = self._last_stacked if is_unchanged else tree.stack(states)
+        if list(map(id, states)) != list(map(id, self._views)):
+            self._keep(tree.stack(states))
         micro_batches = [tree.stack(of_each_run) for of_each_run in zip(*batches, strict=True)]
-        with isolated(dropout_key(states[0]), device_of(states[0]), self._dtype):
-            step = self._step_for(stacked, micro_batches)
-            stacked, metrics = step(stacked, micro_batches)
-        self._last_stacked = stacked
-        self._last_states = _unstack(stacked, len(states))
-        return list(zip(self._last_states, _unstack(metrics, len(states)), strict=True))
-
-    def _step_for(self, stacked: State, micro_batches: list[Batch]) -> TrainStep:
-        """The step or, for shapes that keep coming back, a trace of it as a plain list of operators.
-
-        For a small model, `vmap` and `grad` cost more than the arithmetic. Tracing takes seconds.
-        """
         shapes = tuple(x.shape for batch in micro_batches for x in batch.values())
         self._calls[shapes] += 1
-        if self._calls[shapes] == CALLS_BEFORE_TRACING:
-            with rng.seeded(rng.TRIAL_KEY, device_of(stacked)):
-                self._traces[shapes] = traced(self._step, stacked, micro_batches)
-        return self._traces.get(shapes, self._step)
+        with isolated(dropout_key(states[0]), device_of(states[0]), self._dtype):
+            result = None
+            if self._calls[shapes] > CALLS_BEFORE_RECORDING:
+                with torch.inference_mode():  # Its operators are quicker, and its results are copied below.
+                    result = self._recorded(self._stacked, micro_batches)
+            stacked, metrics = result or self._step(self._stacked, micro_batches)
+
+        old, new = tree.flatten(self._stacked), tree.flatten(stacked)
+        metrics = tree.clone(metrics)  # One may be a tensor of the old state.
+        if old.keys() == new.keys() and not self._may_move_tensors:
+            changed = {path: x for path, x in new.items() if x is not old[path]}
+            foreach("copy_")([old[path] for path in changed], list(changed.values()))
+        else:
+            self._keep(tree.map_leaves(lambda x: x.clone(memory_format=torch.contiguous_format), stacked))
+        return list(zip(self._views, _unstack(metrics, len(states)), strict=True))
+
+    def _keep(self, stacked: Tree) -> None:
+        self._stacked = stacked
+        self._views = _unstack(stacked, len(stacked["step"]))
 
 
 def program_of(task: Task, state: State, batch: Batch) -> str:
