@@ -42,6 +42,13 @@ def foreach(operation: str) -> Any:
     return getattr(torch, f"_foreach_{operation}")
 
 
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x · weightᵀ + bias by oneDNN, on a CPU and without a gradient."""
+    # The kernel would end a `lazy_clone`'s sharing for good, so it gets a copy that is soon freed.
+    operands = (y.clone() if y is not None and _core._is_cow_tensor(y) else y for y in (x, weight, bias))
+    return torch.ops.mkldnn._linear_pointwise.default(*operands, "none", [], "")
+
+
 # Modules
 
 

@@ -5,7 +5,6 @@ import ctypes
 import os
 import platform
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -81,14 +80,6 @@ def _deterministic() -> Iterator[None]:
         ) from error
     finally:
         torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
-
-
-def cpu_has_bfloat16() -> bool:
-    """Whether Linux lists instructions that multiply in bfloat16: x86's AVX-512 or AMX ones, or Arm's."""
-    with contextlib.suppress(OSError):
-        words = Path("/proc/cpuinfo").read_text().split()
-        return any(feature in words for feature in ("avx512_bf16", "amx_bf16", "bf16"))
-    return False
 
 
 def keep_freed_memory() -> None:

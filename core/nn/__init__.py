@@ -11,7 +11,8 @@ from core.nn.layers import (
     no_autocast,
     per_row,
 )
+from core.nn.products import Linear
 from core.nn.resnet import RESNETS, ResNet
 from core.nn.transformer import Mlp, SelfAttention, TransformerBlock, attend
 
-__all__ = ["Block", "Dropout"]
+__all__ = ["Block", "Dropout", "Linear"]

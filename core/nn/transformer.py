@@ -9,7 +9,9 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from core import tree
+from core.nn import products
 from core.nn.layers import Block, Dropout, DropPath, in_slices, keep_mask
+from core.nn.products import Linear
 
 
 class _MaskedProduct(torch.autograd.Function):
@@ -18,21 +20,21 @@ class _MaskedProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, probabilities: Tensor, mask: Tensor, values: Tensor) -> Tensor:
         ctx.save_for_backward(probabilities, mask, values)
-        return (probabilities * mask) @ values
+        return products.matmul(probabilities * mask, values)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, Tensor]:
         probabilities, mask, values = ctx.saved_tensors
         mask = mask.to(probabilities.dtype)
-        grad_probabilities = (gradient @ values.mT).mul_(mask)
-        grad_values = (probabilities * mask).mT @ gradient
+        grad_probabilities = products.matmul(gradient, values.mT).mul_(mask)
+        grad_values = products.matmul((probabilities * mask).mT, gradient)
         return grad_probabilities, None, grad_values
 
 
 def _attend_with_dropout(q: Tensor, k: Tensor, v: Tensor, rate: float) -> Tensor:
     """Scaled dot-product attention on a CPU, for q [B, H, N, d] and k, v [B, H, M, d]."""
     head_width = q.shape[3]
-    probabilities = ((q * head_width**-0.5) @ k.mT).softmax(3)
+    probabilities = products.matmul(q * head_width**-0.5, k.mT).softmax(3)
     mask = keep_mask(probabilities, rate)
     if tree.is_traced():  # A derivative of the step cannot go through a hand-written backward pass.
         return (probabilities * mask) @ v.to(probabilities.dtype) / (1 - rate)
@@ -61,8 +63,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, dropout: float = 0.0, sc
     if dropout and q.is_cpu and tree.has_values():
         attend_chunk = functools.partial(_attend_with_dropout, rate=dropout)
         outputs = in_slices(attend_chunk, q, k, v, values_each=heads * q.shape[2] * k.shape[2])
-    else:
+    elif dropout:
         outputs = nn.functional.scaled_dot_product_attention(q, k, v, dropout_p=dropout)
+    else:
+        outputs = products.attention(q, k, v)
     return rearrange(outputs, "b h n d -> b n (h d)")
 
 
@@ -81,8 +85,8 @@ class SelfAttention(nn.Module):
         self.heads = heads
         self.dropout = dropout
         self.scale = scale
-        self.qkv = nn.Linear(width, 3 * width, bias=bias)
-        self.proj = nn.Linear(width, width)
+        self.qkv = Linear(width, 3 * width, bias=bias)
+        self.proj = Linear(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(x).chunk(3, dim=-1)
@@ -95,9 +99,9 @@ class Mlp(nn.Module):
 
     def __init__(self, width: int, hidden: int, dropout: float = 0.0) -> None:
         super().__init__()
-        self.fc1 = nn.Linear(width, hidden)
+        self.fc1 = Linear(width, hidden)
         self.dropout = Dropout(dropout)
-        self.fc2 = nn.Linear(hidden, width)
+        self.fc2 = Linear(hidden, width)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.fc2(self.dropout(nn.functional.gelu(self.fc1(x))))

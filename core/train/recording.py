@@ -1,21 +1,34 @@
 """Records a function of tensors as a plain list of operators, which then runs without its Python."""
 
+import contextlib
 import logging
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from core import rng
+from core import rng, tree
 from core.errors import UnsupportedModule, UserError, first_line
 from core.isolation import isolated
 from core.model.transformed import Transformed
 from core.torch_internals import compiled_graph, pytree
 
 _log = logging.getLogger(__name__)
-_kind_of = operator.attrgetter("shape", "dtype", "device")
+_kind_of = operator.attrgetter("shape", "dtype", "device", "requires_grad")
+
+
+class _Record(NamedTuple):
+    """A graph, the numbers of the arguments that it takes, and the result with numbers for its tensors."""
+
+    run: Callable[..., Any]
+    used: list[int]
+    result_places: Any
+    draws: bool
+
+    def __call__(self, tensors: list[Tensor]) -> Any:
+        return _rebuilt(self.result_places, [*tensors, *self.run(*map(tensors.__getitem__, self.used))])
 
 
 class Recorded:
@@ -33,20 +46,27 @@ class Recorded:
         self._function = function
         self._backend = backend
         self._fallback = fallback
-        self._records: dict[Any, Callable[[list[Tensor]], Any] | None] = {}
+        self._records: dict[Any, _Record | None] = {}
 
-    def __call__(self, *args: Any) -> Any:
-        """The function's result, or None if it cannot be recorded, as when its Python reads a value."""
+    def __call__(self, *args: Any, seeding: Callable[[], Any] = contextlib.nullcontext) -> Any:
+        """The function's result. It is None if a tensor requires a gradient, or if there can be no record.
+
+        Args:
+            seeding: Makes the context for a record that draws random numbers.
+        """
         leaves: list[Tensor] = []
         layout: list[Any] = []
         _flatten(args, leaves, layout)
         key = (*layout, *map(_kind_of, leaves), *map(Tensor.stride, leaves))
-        if key not in self._records:
-            self._records[key] = self._try_to_record(args, leaves)
-        record = self._records[key]
-        return record and record(leaves)
+        record = self._records.get(key)
+        if record is None and key not in self._records and not tree.requires_grad(leaves):
+            record = self._records[key] = self._try_to_record(args, leaves)
+        if record is None:
+            return None
+        with seeding() if record.draws else contextlib.nullcontext():
+            return record(leaves)
 
-    def _try_to_record(self, args: Any, leaves: list[Tensor]) -> Callable[[list[Tensor]], Any] | None:
+    def _try_to_record(self, args: Any, leaves: list[Tensor]) -> _Record | None:
         device = next((x.device for x in leaves if not x.is_cpu), None)
         try:
             with isolated(rng.TRIAL_KEY, device, torch.get_default_dtype()):
@@ -59,7 +79,7 @@ class Recorded:
             return None
         return record
 
-    def _record(self, args: Any, leaves: list[Tensor]) -> Callable[[list[Tensor]], Any]:
+    def _record(self, args: Any, leaves: list[Tensor]) -> _Record:
         from torch.fx.experimental.proxy_tensor import make_fx
 
         argument_places = pytree.tree_unflatten(range(len(leaves)), pytree.tree_structure(args))
@@ -80,12 +100,15 @@ class Recorded:
         # A tensor that stands in two places here may be two tensors later, so each place gets its own object.
         graph = make_fx(flat_function)(*(x.detach() for x in leaves))
         used = _prune(graph)
+        draws = any(may_draw(node.target) for node in graph.graph.nodes)
         run = compiled_graph(graph, [leaves[i] for i in used], self._backend) if self._backend else graph
+        return _Record(run, used, result_places[0], draws)
 
-        def record(tensors: list[Tensor]) -> Any:
-            return _rebuilt(result_places[0], [*tensors, *run(*map(tensors.__getitem__, used))])
 
-        return record
+def may_draw(called: Any) -> bool:
+    """Whether an operator may draw from torch's generators. Those of other libraries need not say so."""
+    is_known = getattr(called, "namespace", "aten") in ("aten", "prim", "prims", "profiler", "purestep")
+    return not is_known or torch.Tag.nondeterministic_seeded in getattr(called, "tags", ())
 
 
 def _prune(graph: Any) -> list[int]:

@@ -68,16 +68,15 @@ def make_train_step(task: Task, *, backend: str = "inductor", donate: bool = Fal
 
     def step(state: State, batch: Batch | Sequence[Batch]) -> tuple[State, dict[str, Tensor]]:
         batches = _micro_batches(batch)
-        is_transformed = (donate or whole) and (tree.is_traced() or tree.is_differentiated(state, batches))
-        if donate and is_transformed:
-            raise InvalidArgument("A step with donate=True cannot be differentiated or vmapped.")
-        key, device = dropout_key(state), device_of(state)
+        device = device_of(state)
         # A graph for each number of micro-batches would take long to compile, and gain little.
-        if whole and len(batches) == 1 and device.type == "cpu" and not is_transformed:
-            with rng.seeded(key), torch_defaults(dtype):
-                if result := whole(state, batches):
+        if whole and len(batches) == 1 and device.type == "cpu" and not tree.is_traced():
+            with torch_defaults(dtype):
+                if result := whole(state, batches, seeding=lambda: rng.seeded(dropout_key(state))):
                     return result
-        with isolated(key, device, dtype):
+        if donate and (tree.is_traced() or tree.is_differentiated(state, batches)):
+            raise InvalidArgument("A step with donate=True cannot be differentiated or vmapped.")
+        with isolated(dropout_key(state), device, dtype):
             return counted_step(state, batches)
 
     @functools.wraps(step)

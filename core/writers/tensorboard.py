@@ -33,7 +33,7 @@ class TensorBoardWriter(Writer):
         from tensorboard.compat.proto.summary_pb2 import Summary
 
         entries = [Summary.Value(tag=name, simple_value=value) for name, value in values.items()]
-        self._events.file_writer.add_summary(Summary(value=entries), step, time)  # type: ignore[union-attr]
+        self._events.file_writer.add_summary(Summary(value=entries), step, time)  # type: ignore[attr-defined]
 
     def images(self, step: int, files: Mapping[str, Path]) -> None:
         with writing(self._folder), self._replace_file("pictures") as events:

@@ -2,6 +2,8 @@
 
 from torch import Tensor, nn
 
+from core.nn import Linear
+
 SIDE = 14
 
 
@@ -13,11 +15,11 @@ class Perceptron(nn.Module):
         self.grey = grey
         channels = 1 if grey else 2
         self.layers = nn.Sequential(
-            nn.Linear(channels * SIDE * SIDE, width),
+            Linear(channels * SIDE * SIDE, width),
             nn.ReLU(inplace=True),
-            nn.Linear(width, width),
+            Linear(width, width),
             nn.ReLU(inplace=True),
-            nn.Linear(width, 1),
+            Linear(width, 1),
         )
         for layer in self.layers:
             if isinstance(layer, nn.Linear):

@@ -16,7 +16,7 @@ from einops import rearrange
 from ml_collections import ConfigDict
 from torch import Tensor, nn
 
-from core.nn import Dropout, SelfAttention, TransformerBlock, attend
+from core.nn import Dropout, Linear, SelfAttention, TransformerBlock, attend
 
 MODES = ("coupling", "parallel")
 _EMBEDDING_STD = 0.02
@@ -49,7 +49,7 @@ class ParallelAttention(SelfAttention):
     ) -> None:
         super().__init__(width, heads, dropout, bias=bias, scale=scale)
         self.joints = joints
-        self.gate = nn.Linear(2 * width, 2 * width)
+        self.gate = Linear(2 * width, 2 * width)
 
     def forward(self, x: Tensor) -> Tensor:
         qkv = self.qkv(x).unflatten(1, (-1, self.joints))
@@ -161,8 +161,8 @@ class Predictor(_Transformer):
 
     def __init__(self, options: ConfigDict, grid: tuple[int, int], depth: int, outputs: int) -> None:
         super().__init__(options, grid, depth)
-        self.embed = nn.Linear(options.width, options.width)
-        self.pred = nn.Linear(options.width, outputs)
+        self.embed = Linear(options.width, options.width)
+        self.pred = Linear(options.width, outputs)
         self._initialize_linear_layers()
 
     def forward(self, features: Tensor) -> Tensor:
@@ -203,9 +203,9 @@ class _FinetuneHead(nn.Module):
     def __init__(self, options: ConfigDict, joints: int, classes: int) -> None:
         super().__init__()
         self.dropout = Dropout(options.head_dropout)
-        self.fc1 = nn.Linear(joints * options.width, options.head_width)
+        self.fc1 = Linear(joints * options.width, options.head_width)
         self.bn = nn.BatchNorm1d(options.head_width)
-        self.fc2 = nn.Linear(options.head_width, classes)
+        self.fc2 = Linear(options.head_width, classes)
 
     def forward(self, features: Tensor) -> Tensor:
         pooled = self.dropout(features).mean((1, 2)).flatten(1)
@@ -219,7 +219,7 @@ class _ProbeHead(nn.Module):
     def __init__(self, width: int, classes: int) -> None:
         super().__init__()
         self.bn = nn.BatchNorm1d(width, eps=1e-6, affine=False)
-        self.fc = nn.Linear(width, classes)
+        self.fc = Linear(width, classes)
 
     def forward(self, features: Tensor) -> Tensor:
         return self.fc(self.bn(features.mean((1, 2, 3))))

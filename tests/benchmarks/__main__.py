@@ -3,9 +3,12 @@
 import argparse
 import os
 
-from tests.benchmarks import faces, gpu, loops, operators, scale, steps
+from tests.benchmarks import faces, gpu, loops, operators, peers, scale, steps
 
 BENCHMARKS = {
+    "small_steps": peers.small_steps,
+    "images": peers.images,
+    "sweeps": peers.sweeps,
     "floors": steps.floors,
     "head": faces.head,
     "modules": steps.modules,

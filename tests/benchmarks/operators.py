@@ -9,7 +9,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.benchmarks import loops, steps
 from tests.benchmarks.measuring import Row, in_new_process
 
-KINDS = {"conv": "convolutions", "attention": "fused attention", "mm": "matrix products", "norm": "norms"}
+KINDS = {
+    "conv": "convolutions",
+    "attention": "fused attention",
+    "mm": "matrix products",
+    "linear": "matrix products",
+    "norm": "norms",
+}
 
 
 class Stopwatch(TorchDispatchMode):
@@ -42,6 +48,6 @@ def operators(options):
     if loops.FASHION.exists():
         cases.append("mlp")
     for case in cases:
-        runs = in_new_process(_timed, case, {"mlp": 100, "classification": 15}.get(case, 5))
+        runs = in_new_process(_timed, case, {"mlp": 100, "classification": 15}.get(case, 3))
         for place, (kind, _) in enumerate(runs[0].most_common()):
             yield Row("" if place else case, f"ms in {kind}", [1e3 * run[kind] for run in runs])

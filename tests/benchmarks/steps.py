@@ -8,7 +8,7 @@ import sys
 import torch
 
 from core.launch.modes.profile import measure
-from core.launch.torch_settings import cpu_has_bfloat16
+from core.nn.products import cpu_has_bfloat16
 from core.train import init_state, make_train_step
 from tests.benchmarks.baselines import ModuleTrainer
 from tests.benchmarks.measuring import (

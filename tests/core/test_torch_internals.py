@@ -184,3 +184,19 @@ def test_a_dispatch_mode_sees_each_operator():
     with Noting():
         torch.ones(1).neg()
     assert seen == [torch.ops.aten.ones.default, torch.ops.aten.neg.default]
+
+
+def test_a_recorded_graph_is_compiled_by_name():
+    graph = make_fx(lambda x: [x + 1])(torch.ones(1))
+    assert internals.compiled_graph(graph, [torch.ones(1)], "aot_eager")(torch.zeros(1)) == [1]
+
+
+def test_a_backward_pass_starts_from_the_given_slope():
+    x = torch.tensor(3.0, requires_grad=True)
+    internals.backward_from(x.square(), torch.tensor(0.5, dtype=torch.float64))
+    assert x.grad == 3
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="There is no oneDNN.")
+def test_onednns_linear():
+    assert internals.onednn_linear(torch.ones(1, 3), torch.ones(1, 3), torch.ones(1)) == 4

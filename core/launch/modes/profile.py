@@ -99,6 +99,8 @@ class _FlopCounter(TorchDispatchMode):
             operator = torch.ops.aten.addmm
         if operator is torch.ops.aten.convolution_backward:
             self.total += _convolution_backward_flops(args)
+        elif func.namespace == "mkldnn":  # `core.nn.Linear`'s product.
+            self.total += 2 * args[0].numel() * len(args[1])
         elif operator in flop_registry:
             self.total += flop_registry[operator](*args, **(kwargs or {}), out_val=result)
         return result

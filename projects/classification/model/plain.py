@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from core.nn import Block, ConvUnit, global_average
+from core.nn import Block, ConvUnit, Linear, global_average
 
 VGGS = {"vgg16": (2, 2, 3, 3, 3), "vgg19": (2, 2, 4, 4, 4)}
 """The number of convolutions in each stage."""
@@ -16,9 +16,7 @@ _CONVNET_GRID = 4
 
 
 def _two_layers(inputs: int, hidden: int, classes: int, dropout: float) -> nn.Sequential:
-    return nn.Sequential(
-        nn.Linear(inputs, hidden), nn.ReLU(), nn.Dropout(dropout), nn.Linear(hidden, classes)
-    )
+    return nn.Sequential(Linear(inputs, hidden), nn.ReLU(), nn.Dropout(dropout), Linear(hidden, classes))
 
 
 class _Stage(nn.Sequential, Block):
@@ -68,12 +66,12 @@ class ConvNet(nn.Module):
         self.hidden = nn.Sequential(
             nn.MaxPool2d(cell_side, ceil_mode=True),
             nn.Flatten(),
-            nn.Linear(widths[-1] * grid_side**2, hidden, bias=False),
+            Linear(widths[-1] * grid_side**2, hidden, bias=False),
             nn.BatchNorm1d(hidden),
             nn.ReLU(),
             nn.Dropout(dropout),
         )
-        self.logits = nn.Linear(hidden, classes)
+        self.logits = Linear(hidden, classes)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.logits(self.hidden(self.layers(images)))

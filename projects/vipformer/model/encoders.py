@@ -13,7 +13,7 @@ from einops import rearrange
 from ml_collections import ConfigDict
 from torch import Tensor, nn
 
-from core.nn import Block, in_slices
+from core.nn import Block, Linear, in_slices, products
 from projects.vipformer.model import geometry
 from projects.vipformer.model.trunk import Trunk
 
@@ -25,7 +25,7 @@ def head(*widths: int, bias: bool) -> nn.Sequential:
     """An MLP with batch norm, ReLU and a linear layer from each of `widths` to the next."""
     layers: list[nn.Module] = []
     for inputs, outputs in itertools.pairwise(widths):
-        layers += [nn.BatchNorm1d(inputs), nn.ReLU(), nn.Linear(inputs, outputs, bias=bias)]
+        layers += [nn.BatchNorm1d(inputs), nn.ReLU(), Linear(inputs, outputs, bias=bias)]
     return nn.Sequential(*layers)
 
 
@@ -44,13 +44,13 @@ class _PatchEmbedding(Block):
     def __init__(self, hidden: int, width: int, channels: int = 3) -> None:
         super().__init__()
         self.first = nn.Sequential(
-            nn.Linear(channels, hidden // 2),
+            Linear(channels, hidden // 2),
             nn.BatchNorm1d(hidden // 2),
             nn.ReLU(inplace=True),
-            nn.Linear(hidden // 2, hidden),
+            Linear(hidden // 2, hidden),
         )
-        self.join = nn.Linear(2 * hidden, 2 * hidden)
-        self.second = nn.Sequential(nn.BatchNorm1d(2 * hidden), nn.ReLU(), nn.Linear(2 * hidden, width))
+        self.join = Linear(2 * hidden, 2 * hidden)
+        self.second = nn.Sequential(nn.BatchNorm1d(2 * hidden), nn.ReLU(), Linear(2 * hidden, width))
 
     def forward(self, patches: Tensor) -> Tensor:
         _, groups, size, _ = patches.shape
@@ -76,7 +76,7 @@ class _PatchEmbedding(Block):
         patch_weight, point_weight = self.join.weight.chunk(2, dim=1)
         patch_term = widen(narrow).max(1).values @ patch_weight.T
         patch_term = patch_term + (point_weight @ widen.bias + self.join.bias)
-        point_term = narrow @ (point_weight @ widen.weight).T
+        point_term = products.linear(narrow, point_weight @ widen.weight)
         return point_term.add_(patch_term[:, None])
 
 
@@ -95,14 +95,12 @@ class PointEncoder(nn.Module):
         self.group_size = options.group_size
         self.centring = options.centring
         self.patches = _PatchEmbedding(options.patch_width, width, channels)
-        self.positions = nn.Sequential(
-            nn.Linear(3, _POSITION_WIDTH), nn.GELU(), nn.Linear(_POSITION_WIDTH, width)
-        )
+        self.positions = nn.Sequential(Linear(3, _POSITION_WIDTH), nn.GELU(), Linear(_POSITION_WIDTH, width))
         self.context = nn.Sequential(
-            nn.Linear(channels, _CONTEXT_WIDTH),
+            Linear(channels, _CONTEXT_WIDTH),
             nn.LayerNorm(_CONTEXT_WIDTH),
             nn.ReLU(),
-            nn.Linear(_CONTEXT_WIDTH, width),
+            Linear(_CONTEXT_WIDTH, width),
         )
         self.trunk = Trunk(options)
         if projected:
@@ -134,7 +132,7 @@ class ImageEncoder(nn.Module):
         width = options.width
         self.side = options.image_patch
         tokens = size[0] * size[1] // self.side**2
-        self.patches = nn.Linear(3 * self.side**2, width)
+        self.patches = Linear(3 * self.side**2, width)
         self.positions = nn.Parameter(nn.init.normal_(torch.empty(1, tokens, width)))
         self.trunk = Trunk(options)
         self.projection = head(2 * width, width, width, bias=False)

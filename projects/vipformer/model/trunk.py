@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from torch import Tensor, nn
 
 from core.losses import full_precision
-from core.nn import Block, Dropout, Mlp, SelfAttention, TransformerBlock, attend, no_autocast
+from core.nn import Block, Dropout, Linear, Mlp, SelfAttention, TransformerBlock, attend, no_autocast
 
 
 class _CrossAttention(nn.Module):
@@ -20,9 +20,9 @@ class _CrossAttention(nn.Module):
         super().__init__()
         self.heads = heads
         self.dropout = dropout
-        self.q = nn.Linear(width, width, bias=False)
-        self.kv = nn.Linear(width, 2 * width, bias=False)
-        self.proj = nn.Linear(width, width)
+        self.q = Linear(width, width, bias=False)
+        self.kv = Linear(width, 2 * width, bias=False)
+        self.proj = Linear(width, width)
 
     def forward(self, x: Tensor, context: Tensor, basis: Tensor | None) -> Tensor:
         """Tokens [B, G, D] attend to `context` [B, N, D] or, with `basis` [D, K], to `context` @ basisᵀ."""

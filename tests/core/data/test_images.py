@@ -1,3 +1,4 @@
+import functools
 import tarfile
 
 import numpy as np
@@ -5,7 +6,8 @@ import pytest
 import torch
 from PIL import Image
 
-from core.data.images import decode_image, image_size, resize
+from core.data.augment import Box
+from core.data.images import decode_crop, decode_image, image_size, resize
 from core.errors import UserError
 from tests.core.data.plain_png import over_white, png
 
@@ -109,3 +111,34 @@ def test_a_truncated_image_is_named(tmp_path, kept):
 def test_a_tiff_of_plain_integers_is_not_black(tmp_path):
     Image.fromarray(UPRIGHT.astype(np.int32)).save(tmp_path / "x.tif")
     np.testing.assert_array_equal(decode_image(tmp_path / "x.tif", 1)[0], UPRIGHT)
+
+
+@pytest.mark.parametrize("suffix", [".jpg", ".png", ".tif", ".webp"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_crop_is_upright_too(tmp_path, orientation, suffix):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    stored = np.kron(STORED[orientation - 1], np.ones((4, 4), np.uint8))
+    Image.fromarray(stored).save(path := tmp_path / f"turned{suffix}", exif=exif, quality=100)
+    crop = decode_crop(path, 1, functools.partial(Box, 0, 0), 24, interpolation="bilinear", squeeze=False)
+    assert np.abs(crop[0, 6::12, 4::8].int().numpy() - UPRIGHT[::16, ::16]).max() <= 2
+
+
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "lanczos"])
+@pytest.mark.parametrize(("side", "reduction"), [(20, 1), (63, 1), (66, 2), (200, 4), (401, 8)])
+def test_a_crop_of_a_jpeg_is_pillows_from_fewer_pixels(tmp_path, monkeypatch, interpolation, side, reduction):
+    y, x = np.mgrid[:605, :803]
+    waves = [np.sin(y / side * 3), np.cos(x / side * 3), np.sin((x - y) / side * 2)]
+    Image.fromarray((128 + 100 * np.stack(waves, 2)).astype(np.uint8)).save(path := tmp_path / "a.jpg")
+    top, left = 605 - side, 803 - side  # In the corner, where a reduced image has partial pixels.
+    expected = Image.open(path).crop((left, top, 803, 605))
+    expected = np.array(expected.resize((32, 32), Image.Resampling[interpolation.upper()]), float)
+
+    widths, cut = [], Image.Image.crop
+    monkeypatch.setattr(Image.Image, "crop", lambda image, box: widths.append(image.width) or cut(image, box))
+    crop = decode_crop(
+        path, 3, lambda *_: Box(top, left, side, side), 32, interpolation=interpolation, squeeze=False
+    )
+    assert widths == [-(-803 // reduction)]
+    # A reduced image moves the crop by under one of its pixels, over which the waves change by up to 9.
+    assert np.abs(crop.permute(1, 2, 0).numpy() - expected).max() <= (1 if reduction == 1 else 12)

@@ -9,6 +9,7 @@ from core import rng
 from core.distributed.group import communicating
 from core.errors import RunError, UserError
 from core.launch import torch_settings
+from core.launch.modes.train import training
 from projects.simrec.model.upsampling import upsample
 from tests import toy_project
 from tests.core.launch.test_flags import job_of
@@ -99,7 +100,7 @@ def test_a_collectives_failure_keeps_its_cause(error, start, kept):
 
 @pytest.mark.parametrize(("has_it", "precision"), [(True, "auto"), (True, "float32"), (False, "auto")])
 def test_the_log_mentions_a_cpus_bfloat16(cli, monkeypatch, has_it, precision):
-    monkeypatch.setattr(torch_settings, "cpu_has_bfloat16", lambda: has_it)
+    monkeypatch.setattr(training, "cpu_has_bfloat16", lambda: has_it)
     log = cli(TOY, f"--config.train.precision={precision}", "--config.train.stop_at_step=1").err
     assert ("train.precision=bfloat16 is faster" in log) == has_it
 

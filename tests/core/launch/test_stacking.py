@@ -12,7 +12,7 @@ from tests.helpers import double, toy_loss, toy_task
 
 
 def test_stacked_steps_match_single_ones_before_and_after_tracing(monkeypatch):
-    monkeypatch.setattr(stacking, "CALLS_BEFORE_TRACING", 2)
+    monkeypatch.setattr(stacking, "CALLS_BEFORE_RECORDING", 2)
     schedule = optim.schedules.cosine(5, "step")
     tasks = [
         toy_task(
@@ -36,7 +36,7 @@ def test_tracing_changes_no_bit_even_with_dropout(monkeypatch):
     task = toy_task(norm=True, dropout=0.5)
     results = []
     for calls in (2, 99):
-        monkeypatch.setattr(stacking, "CALLS_BEFORE_TRACING", calls)
+        monkeypatch.setattr(stacking, "CALLS_BEFORE_RECORDING", calls)
         step = stacking.StackedStep(task)
         states = [init_state(task)] * 2
         for _ in range(3):

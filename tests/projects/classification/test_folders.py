@@ -6,9 +6,12 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from core import rng
+from core.data.history import History, following
 from core.data.images import decode_image, resize
+from core.data.sampling import base_rows
 from projects.classification.configs import defaults
 from projects.classification.data import default_spec
 from projects.classification.data.preprocessing import Preprocessing
@@ -112,3 +115,32 @@ def test_cropping_a_batch_in_the_step_equals_cropping_each_image_as_it_is_read()
     images = rng.randint(keys, 256, (1, 28, 28)).to(torch.uint8)
     assert (pipeline.size, pipeline.padded, pipeline.crops_in_step) == (32, 40, True)
     assert torch.equal(pipeline.augment(images, keys), pipeline.normalize(pipeline.crop_each(images, keys)))
+
+
+@pytest.mark.parametrize("crop", [0.0, 0.5])
+@pytest.mark.parametrize("view", [{}, {"keep_aspect": True}, {"interpolation": "bicubic"}])
+def test_decoding_only_a_crop_shows_the_same_part_of_the_picture(tmp_path, crop, view):
+    y, x = np.mgrid[:400, :600]
+    Image.fromarray(np.stack([y / 1.6, x / 2.4, 0 * x], 2).astype(np.uint8)).save(file := tmp_path / "a.jpg")
+    config = defaults(data={"dataset": "folder", "image_size": 32, **view}, augment={"crop": crop})
+    keys = rng.key(0, torch.arange(16))
+    whole, partial = (
+        Preprocessing(config, default_spec(config) | {"decodes_crops": on}).crop_each([file] * 16, keys).int()
+        for on in (False, True)
+    )
+    assert (whole - partial).abs().max() <= 8
+    assert torch.equal(whole, partial) == (crop == 0)
+
+
+def test_a_run_that_began_with_whole_images_goes_on_with_them(tmp_path):
+    config = defaults(data={"dataset": "folder", "root": str(write_image_folder(tmp_path / "data"))})
+    spec = PROJECT.load_data(config, None).spec
+    earlier = {name: value for name, value in spec.items() if name != "decodes_crops"}
+    for past, expected in (
+        (History(spec=spec), True),
+        (History(spec=earlier), False),
+        (History(spec=earlier, is_initial=True), True),
+    ):
+        with following(past):
+            source, _ = base_rows(PROJECT.load_data(config, None).splits["train"])
+        assert source.preprocessing.decodes_crops == expected

@@ -15,7 +15,6 @@ from core.datasets.overview import overview
 from core.distributed.group import patiently
 from core.errors import Interrupted, RunError, UserError, first_line
 from core.files import write_json
-from core.launch import torch_settings
 from core.launch.job import Job
 from core.launch.loading import data_difference, training_data
 from core.launch.modes.evaluate import left_out, make_runner
@@ -23,6 +22,7 @@ from core.launch.modes.train import starting, tracking
 from core.launch.modes.train.recorder import Recorder
 from core.launch.modes.train.saver import Saver
 from core.launch.plan import Action, lengths_of
+from core.nn.products import cpu_has_bfloat16
 from core.reporting import logs
 from core.reporting.markup import Html
 from core.reporting.metrics_log import MetricsLog, read_rows
@@ -228,7 +228,7 @@ def _begin(run: Training, state: State) -> None:
         "Training in %s on %s%s: %s parameters.", workdir.path, job.device.type, processes, f"{params:,}"
     )
     is_float32_on_cpu = job.device.type == "cpu" and job.config.train.precision in ("auto", "float32")
-    if is_float32_on_cpu and torch_settings.cpu_has_bfloat16():
+    if is_float32_on_cpu and cpu_has_bfloat16():
         _log.info("This CPU has bfloat16 instructions, so train.precision=bfloat16 is faster.")
 
 
