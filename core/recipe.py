@@ -110,6 +110,14 @@ class Recipe:
         return int(self._batches_before(self.steps)) if self.steps else self.epochs * self.batches_per_epoch
 
     @property
+    def total_steps(self) -> int:
+        """The updates of such a run."""
+        if self.steps:
+            return self.steps
+        ends = itertools.accumulate(self.update_sizes(0))
+        return next(step for step, batches in enumerate(ends, 1) if batches >= self.total_batches)
+
+    @property
     def is_full_batch(self) -> bool:
         """Whether an epoch is a single update."""
         return next(self.update_sizes(0)) == self.batches_per_epoch

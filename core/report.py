@@ -1,4 +1,4 @@
-"""Compares runs, or the runs of sweeps, in one page: `python -m core.report DIR... [--output=FILE]`."""
+"""Compares runs and sweeps in a page or a table: `python -m core.report DIR... [--output=FILE]`."""
 
 import os
 import sys
@@ -9,6 +9,7 @@ from core.errors import UserError
 from core.launch import run_tool
 from core.paths import user_path
 from core.reporting.pages import write_comparison
+from core.reporting.studies import Study, check_table_file
 from core.storage import Workdir
 
 
@@ -25,19 +26,34 @@ def find_runs(folders: Sequence[Path]) -> dict[str, Workdir]:
     return {str(path.relative_to(common)): Workdir(path) for path in paths}
 
 
-def _compare(folders: Sequence[Path], output: str) -> None:
+def _compare(folders: Sequence[Path], output: str, best_of: str, metrics: str) -> None:
     path = user_path(output)
     if path.is_dir():
         raise UserError(
             f"--output is the page to write, but {path} is a folder. Try {path / 'comparison.html'}."
         )
-    write_comparison(path, find_runs(folders))
+    is_page = path.suffix.lower() in (".html", ".htm")
+    if not is_page:
+        check_table_file(path)
+    study = Study.of(find_runs(folders)).showing(metrics)
+    if is_page:
+        write_comparison(path, study, best_of)
+    else:
+        study.write_table(path, best_of)
     print(f"Saved {output}")
 
 
 def main(arguments: Sequence[str]) -> int:
-    """Writes the page, and returns the exit code."""
-    return run_tool(_compare, arguments, __doc__, {"output": ("comparison.html", "The page to write.")})
+    """Writes the page or the table, and returns the exit code."""
+    options = {
+        "output": ("comparison.html", "The page to write, or a table: .md, .tex or .csv."),
+        "best_of": (
+            "",
+            "A key, such as config. Each of its values shows only its best setting on validation.",
+        ),
+        "metrics": ("", "The table's columns, such as train/top1,test/top1. By default the task's own goal."),
+    }
+    return run_tool(_compare, arguments, __doc__, options)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,8 @@ def load_data(config, spec=None):
 
 def build(config, spec=None):
     optimizer = optim.sgd(config.optim.lr, momentum=0.9)
-    task = toy_task(norm=True, dropout=config.model.dropout, optimizer=optimizer, epochs=config.train.epochs)
+    lengths = {name: config.train[name] for name in ("epochs", "steps", "patience")}
+    task = toy_task(norm=True, dropout=config.model.dropout, optimizer=optimizer, **lengths)
     return dataclasses.replace(task, best=(Best("loss", higher_is_better=False),))
 
 

@@ -48,8 +48,8 @@ def _definition_of(function: Any) -> _Definition:
         return _Definition(kind.__module__, None, kind.__qualname__)
     namespace = function.__globals__  # Unlike `__module__`, this is not changed by `functools.wraps`.
     module = namespace.get("__name__", "")
-    if module == "__main__" and namespace.get("__spec__"):
-        module = namespace["__spec__"].name
+    if module == "__main__" and namespace.get("__package__"):
+        module = f"{namespace['__package__']}.{Path(namespace['__file__']).stem}"
     return _Definition(module, namespace.get("__file__"), function.__code__.co_qualname)
 
 

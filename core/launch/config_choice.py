@@ -23,7 +23,7 @@ from core.storage.weights import HUB_PREFIX
 from core.storage.workdir_contents import Saved, WorkdirContents
 from core.task import Recipe
 
-_PATH_KEYS = ("data.root", "data.cache_dir", "init.weights")
+PATH_KEYS = ("data.root", "data.cache_dir", "init.weights")
 _FILE_KEYS = ("data.table", "data.detector")
 _READ_BY_THE_CORE = {f"train.{field.name}" for field in dataclasses.fields(Recipe)}
 
@@ -94,7 +94,7 @@ def _make_paths_absolute(config: ConfigDict) -> None:
     values = flatten(config)
     files = [key for key in _FILE_KEYS if os.path.isfile(values.get(key, ""))]
     outside_data = [key for key in files if not os.path.isfile(user_path(config.data.root) / values[key])]
-    for key in (*_PATH_KEYS, *outside_data):
+    for key in (*PATH_KEYS, *outside_data):
         if values[key] != absolute(values[key]):
             apply_override(config, key, absolute(values[key]))
 

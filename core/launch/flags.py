@@ -28,13 +28,16 @@ _TEXTS = {
     "weights": "Which of a run's weights to take: best or last. By default the best, if any.",
     "resume_from": "A checkpoint, or a run's folder, to branch a new workdir from.",
     "input": "The file or folder to predict for.",
-    "output": "A .csv file for the predictions, or a .npy file for their embeddings.",
+    "output": "A .csv file for predictions, or a .npy file for their embeddings. Or a sweep's table.",
     "sweep": 'Values or ranges to try, such as "seed=0,1,2;optim.lr=loguniform(1e-4,1e-1)".',
-    "vmap": "Whether a sweep's runs train as one program: on, off, or auto, which times both.",
+    "vmap": "Whether a sweep's runs train as one program: on or off. By default off.",
+    "metrics": "The columns of a sweep's table, such as train/top1,test/top1.",
 }
 _NUMBERS = {
     "trials": "How many points a sweep draws from its ranges.",
     "sweep_seed": "The seed of those draws. By default 0.",
+    "parallel": "How many processes train a sweep's runs, each on a GPU of its own if there are enough.",
+    "halving": "Successive halving: one in so many of a sweep's settings goes on at each rung. 0: off.",
 }
 _SWITCHES = {
     "extend": "Lets a run go on for longer than it was first set to.",
@@ -158,8 +161,6 @@ def _check_mode(request: Request) -> None:
     for flag, modes in modes_of.items():
         if mode not in modes:
             raise UserError(f"--{flag} belongs to --mode={' or '.join(modes)}, but the mode is {mode}.")
-    if request.vmap not in ("", "auto", "on", "off"):
-        raise UserError(f"--vmap is {request.vmap!r}, but must be auto, on or off.")
 
 
 def usage(project: Project, config: ConfigDict) -> str:

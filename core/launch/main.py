@@ -1,6 +1,7 @@
 """The entry points of projects and of small tools, which turn failures into messages and exit codes."""
 
 import contextlib
+import dataclasses
 import gc
 import os
 import pkgutil
@@ -17,6 +18,7 @@ from core.errors import Interrupted, RunError, UserError
 from core.launch import flags, modes
 from core.launch.job import Job, resolve
 from core.launch.project import Project
+from core.launch.request import Request
 from core.launch.session import carrying_out, explained, session
 from core.launch.torch_settings import keep_freed_memory
 from core.paths import user_path
@@ -36,7 +38,7 @@ def launch(project: Project) -> NoReturn:
         logs.quieten_libraries()
         _carry_out(job, program)
 
-    app.run(main, flags_parser=lambda argv: _prepare(project, argv[1:]))
+    app.run(main, flags_parser=lambda argv: _prepare(project, argv[1:], tuple(sys.orig_argv)))
 
 
 def run(project: Project, arguments: Sequence[str]) -> int:
@@ -49,9 +51,17 @@ def run(project: Project, arguments: Sequence[str]) -> int:
     return 0
 
 
-def _prepare(project: Project, arguments: Sequence[str]) -> Job:
+def run_request(project: Project, request: Request) -> None:
+    """Carries out a request as a command would, and exits if it fails."""
     with _reported(), session(project):
-        job = resolve(project, flags.parse(project, arguments))
+        job = resolve(project, request)
+    _carry_out(job, ())
+
+
+def _prepare(project: Project, arguments: Sequence[str], command_line: tuple[str, ...] = ()) -> Job:
+    with _reported(), session(project):
+        request = dataclasses.replace(flags.parse(project, arguments), command_line=command_line)
+        job = resolve(project, request)
         if job.request.help:
             print(flags.usage(project, job.config), flush=True)
             raise _Exit(0)

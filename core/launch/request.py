@@ -17,6 +17,7 @@ class Request:
         config: A config's name or file, or from Python the config itself.
         overrides: Each --config.KEY's text. From Python, the value itself. None switches a boolean on.
         own_flags: The values given to flags that the user's code has defined with absl, by name.
+        command_line: The interpreter and all its arguments, if the request is this process's own command.
         group: For a sweep's run, the sweep.
         recipe_values: For a sweep's run, the values that the sweep's named config had when the sweep began.
     """
@@ -37,7 +38,11 @@ class Request:
     trials: int | None = None
     sweep_seed: int | None = None
     vmap: str = ""
+    parallel: int | None = None
+    halving: int | None = None
+    metrics: str = ""
     help: bool = False
     predict_flags: Mapping[str, str] = dataclasses.field(default_factory=dict)
     recipe_values: Mapping[str, Any] | None = None
     group: Group | None = None
+    command_line: tuple[str, ...] = ()

@@ -20,17 +20,26 @@ PALETTE = (
 _MAX_LINE_POINTS = 400
 _MAX_MAGNITUDE = 1e300  # An axis's range must not overflow.
 _MAX_INTERVALS = 5
+_LONGEST_TICK = 10
 # Where the lowest and the highest value of each axis lie, in the pixels of templates/chart.html.
 _X_PIXELS = (66, 340)
 _Y_PIXELS = (194, 12)
 
 
-def chart(title: str, series: Mapping[str, Any], x_label: str, *, lines: bool = True) -> Html:
+def chart(
+    title: str,
+    series: Mapping[str, Any],
+    x_label: str,
+    *,
+    lines: bool = True,
+    x_ticks: Mapping[float, str] | None = None,
+) -> Html:
     """A chart with a legend. Points that are not finite are left out.
 
     Args:
         series: For each name, N points (x, y), as anything that numpy turns into [N, 2].
         lines: Joins each series' points, and thins a long line by averaging. False draws dots.
+        x_ticks: Texts by their places on the x axis, in place of round numbers.
     """
     points = {name: _finite_points(values) for name, values in series.items()}
     if lines:
@@ -39,6 +48,9 @@ def chart(title: str, series: Mapping[str, Any], x_label: str, *, lines: bool = 
         return titled(title, "No finite values.")
     all_x, all_y = np.concatenate(list(points.values())).T
     x, y = _Axis(all_x, _X_PIXELS), _Axis(all_y, _Y_PIXELS)
+    if x_ticks:
+        texts = (text[:_LONGEST_TICK] for text in x_ticks.values())
+        x.ticks = dict(zip(x(np.array(list(x_ticks))), texts, strict=True))
     placed = {name: list(zip(x(xy[:, 0]), y(xy[:, 1]), strict=True)) for name, xy in points.items()}
     colours = dict(zip(points, itertools.cycle(PALETTE)))
     drawing = render("chart", series=placed, lines=lines, x=x, y=y, x_label=x_label, colours=colours)

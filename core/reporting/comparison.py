@@ -2,15 +2,19 @@
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from core.reporting.logs import format_value
+from core.errors import UserError
 from core.storage.records import Goal, Summary
 
-_REPEATS = ("seed", "data.fold")
+REPEATS = ("seed", "data.fold")
 """Runs that differ in these alone are averaged."""
-_MAX_COLUMNS = 3
+_SIGNIFICANT_DIGITS = 4
+_MAX_DECIMALS = 8
+_MAX_WHOLE = 1e9
+DIGIT_SPACE = "\u2007"
+"""As wide as a digit, in any font."""
 
 
 class Outcome(NamedTuple):
@@ -20,56 +24,89 @@ class Outcome(NamedTuple):
     summary: Summary
 
 
+class Setting(NamedTuple):
+    """The runs that differ in their seed and fold alone, and the values that they share."""
+
+    values: Mapping[str, Any]
+    summaries: Sequence[Summary]
+
+    @property
+    def finished(self) -> list[Summary]:
+        return [summary for summary in self.summaries if summary.get("finished")]
+
+    def statistics(self, metric: str) -> tuple[float | None, float | None]:
+        """The mean and sample deviation over the finished runs or, if there are none, the stopped ones."""
+        found = [summary.get("metrics", {}).get(metric) for summary in self.finished or self.summaries]
+        values = [value for value in found if value is not None and math.isfinite(value)]
+        if not values or (self.finished and len(values) < len(found)):
+            return None, None
+        return statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None
+
+    def score(self, goal: Goal | None) -> float:
+        """The mean validation score, signed so that higher is better, or −∞."""
+        mean = self.statistics(f"val/{goal['metric']}")[0] if goal else None
+        if goal is None or mean is None:
+            return -math.inf
+        return mean if goal["higher_is_better"] else -mean
+
+
 def describe(settings: Mapping[str, Any]) -> str:
     """Settings on one line."""
     return " ".join(f"{key}={value}" for key, value in settings.items())
 
 
-def rank(outcomes: Sequence[Outcome]) -> tuple[list[str], list[list[str]]]:
-    """A header, and a row with mean ± sample deviation for each setting apart from the seed and fold.
+def goal_of(outcomes: Iterable[Outcome]) -> Goal | None:
+    """The metric that chooses the best weights, if all the runs that have one agree on it."""
+    goals = [goal for _, summary in outcomes if (goal := summary.get("goal"))]
+    return goals[0] if goals and all(goal == goals[0] for goal in goals) else None
 
-    The columns are the goal's metric on each split or, if there is none, the first few metrics.
-    Only validation data ranks them. A setting with unfinished runs goes after those without.
-    """
-    summaries = [outcome.summary for outcome in outcomes]
-    goal = next((summary["goal"] for summary in summaries if summary.get("goal")), None)
-    names = list(dict.fromkeys(name for summary in summaries for name in summary.get("metrics", {})))
-    of_goal = [name for name in names if goal and name.partition("/")[2] == goal["metric"]]
-    columns = of_goal or [name for name in names if not name.endswith("/count")][:_MAX_COLUMNS]
-    groups: dict[str, list[Summary]] = {}
+
+def ranked(outcomes: Sequence[Outcome]) -> list[Setting]:
+    """The settings, best first. Only validation data ranks them, and those with unfinished runs go last."""
+    groups: dict[str, tuple[dict[str, Any], list[Summary]]] = {}
+    for settings, summary in outcomes:
+        values = {key: value for key, value in settings.items() if key not in REPEATS}
+        groups.setdefault(repr(values), (values, []))[1].append(summary)
+    goal = goal_of(outcomes)
+
+    def place(setting: Setting) -> tuple[bool, int, float]:
+        is_finished = len(setting.finished) == len(setting.summaries)
+        reached = min(x["step"] if "weights" in x else 0 for x in setting.summaries)
+        return not is_finished, 0 if is_finished else -reached, -setting.score(goal)
+
+    return sorted((Setting(*group) for group in groups.values()), key=place)
+
+
+def best_of(outcomes: Sequence[Outcome], key: str) -> list[Setting]:
+    """For each value of the key, such as each "config", its best setting on validation data."""
+    methods: dict[str, list[Outcome]] = {}
     for outcome in outcomes:
-        settings = {key: value for key, value in outcome.settings.items() if key not in _REPEATS}
-        groups.setdefault(describe(settings) or "all", []).append(outcome.summary)
-    rows = []
-    for label in sorted(groups, key=lambda label: _sort_key(groups[label], goal)):
-        group = groups[label]
-        cells = [_mean_and_deviation(_finite_values(group, name)) for name in columns]
-        rows.append([label, f"{_finished_count(group)}/{len(group)}", *cells])
-    is_ranked = goal is not None and f"val/{goal['metric']}" in names
-    first_heading = "setting" if is_ranked else "setting (unranked: no validation data)"
-    return [first_heading, "finished", *columns], rows
+        methods.setdefault(repr(outcome.settings.get(key)), []).append(outcome)
+    chosen = []
+    for runs in methods.values():
+        best, *others = ranked(runs)
+        if others and best.finished and best.score(goal_of(runs)) == -math.inf:
+            raise UserError(
+                f"{key}={best.values.get(key)} has several settings, and no validation score to choose by. "
+                "Test data must not choose: see data.holdout."
+            )
+        chosen.append(best)
+    return chosen
 
 
-def _sort_key(group: Sequence[Summary], goal: Goal | None) -> tuple[bool, float]:
-    is_unfinished = _finished_count(group) < len(group)
-    scores = _finite_values(group, f"val/{goal['metric']}") if goal else []
-    if goal is None or not scores:
-        return is_unfinished, math.inf
-    mean = statistics.fmean(scores)
-    return is_unfinished, -mean if goal["higher_is_better"] else mean
-
-
-def _finished_count(group: Sequence[Summary]) -> int:
-    return sum(bool(summary.get("finished")) for summary in group)
-
-
-def _finite_values(group: Sequence[Summary], metric: str) -> list[float]:
-    values = [summary.get("metrics", {}).get(metric) for summary in group]
-    return [value for value in values if value is not None and math.isfinite(value)]
-
-
-def _mean_and_deviation(values: Sequence[float]) -> str:
-    if not values:
-        return format_value(None)
-    mean = format_value(statistics.fmean(values))
-    return f"{mean} ± {statistics.stdev(values):.2g}" if len(values) > 1 else mean
+def lined_up(column: Sequence[tuple[float | None, float | None]]) -> list[str]:
+    """Each (mean, deviation) as text of one length, in which the decimal points stand under each other."""
+    sizes = [abs(mean) for mean, _ in column if mean]
+    first_digit = math.floor(math.log10(statistics.median_low(sizes))) if sizes else 0
+    decimals = max(0, _SIGNIFICANT_DIGITS - 1 - first_digit)
+    is_fixed = decimals <= _MAX_DECIMALS and max(sizes, default=0) < _MAX_WHOLE
+    style = f".{decimals}f" if is_fixed else f".{_SIGNIFICANT_DIGITS - 1}e"
+    means = ["n/a" if mean is None else f"{mean:{style}}" for mean, _ in column]
+    deviations = ["" if deviation is None else f"{deviation:{style}}" for _, deviation in column]
+    mean_width, deviation_width = (max(map(len, texts)) for texts in (means, deviations))
+    cells = []
+    for mean, deviation in zip(means, deviations, strict=True):
+        rest = f" ± {deviation.rjust(deviation_width, DIGIT_SPACE)}" if deviation else ""
+        blank = DIGIT_SPACE * (len(" ± ") + deviation_width) if deviation_width else ""
+        cells.append(mean.rjust(mean_width, DIGIT_SPACE) + (rest or blank))
+    return cells

@@ -1,20 +1,23 @@
 """A run's report.html, and the page that compares runs. Both are made from workdirs alone."""
 
+import collections
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from core.config import flatten
 from core.files import read_json, replacing, write_json
 from core.reporting.charts import chart
-from core.reporting.comparison import Outcome, rank
 from core.reporting.markup import Html, page, table, titled
 from core.reporting.metrics_log import read_rows
 from core.reporting.results import result_tables
+from core.reporting.studies import Study, differing_keys
 from core.storage import Workdir
 from core.storage.records import Description, Summary, checked
 
 _EVALUATION_HEADING = "Pictures"
 _AUDIT_HEADING = "Audit"
+_LOGARITHMIC_RATIO = 30
 
 
 def save_figures(workdir: Workdir, figures: Sequence[Html], *, audit: bool = False) -> None:
@@ -44,24 +47,47 @@ def write_report(workdir: Workdir) -> None:
         draft.write_bytes(page(title, sections))
 
 
-def write_comparison(path: Path, runs: Mapping[str, Workdir]) -> None:
-    """Writes one page for several runs, by their labels."""
+def write_comparison(path: Path, study: Study, method: str = "") -> None:
+    """Writes one page for several runs. `method` is a key whose values each show their best setting."""
+    runs = study.runs
+    method = method or study.default_method
+    ranking = []
+    if len({workdir.description()["project"] for workdir in runs.values()}) == 1:
+        titles = {method: f"The best setting of each {method}", "": f"All settings{study.remark}"}
+        tables = {title: study.table(key) for key, title in titles.items()}
+        ranking = [titled(title, table(header, rows)) for title, (header, *rows) in tables.items()]
     configs = [flatten(workdir.config()) for workdir in runs.values()]
-    shared_keys = [key for key in configs[0] if all(key in config for config in configs)]
-    differing_keys = [key for key in shared_keys if any(config[key] != configs[0][key] for config in configs)]
-    outcomes = []
-    for config, workdir in zip(configs, runs.values(), strict=True):
-        outcomes.append(Outcome({key: config[key] for key in differing_keys}, workdir.summary()))
-    settings = [[key, *(repr(config[key]) for config in configs)] for key in differing_keys]
-    projects = {workdir.description()["project"] for workdir in runs.values()}
+    settings = [[key, *(repr(config[key]) for config in configs)] for key in differing_keys(configs)]
     sections = {
-        "Ranking": [table(*rank(outcomes))] if len(projects) == 1 else [],
+        "Ranking": ranking,
+        "Scores": [_score_chart(study, key, name) for key in study.keys for name in study.columns if ranking],
         "Results": [_results_by_run(runs)],
         "Curves": _curves(runs),
         "Config": [table(["", *runs], settings)] if settings else [],
     }
     with replacing(path) as draft:
         draft.write_bytes(page(f"{len(runs)} runs", sections))
+
+
+def _score_chart(study: Study, key: str, metric: str) -> Html:
+    """A dot for each run against its value of the key: on a linear or a logarithmic scale, or by name."""
+    scored = [(settings, x) for settings, x in study.outcomes if x.get("metrics", {}).get(metric) is not None]
+    values = [settings[key] for settings, _ in scored]
+    ticks: dict[float, str] = {}
+    if not all(type(value) in (int, float) for value in values):
+        names = list(dict.fromkeys(map(str, values)))
+        values = [names.index(str(value)) for value in values]
+        ticks = dict(enumerate(names))
+    elif values and 0 < _LOGARITHMIC_RATIO * min(values) <= max(values):
+        values = list(map(math.log10, values))
+        ticks = {
+            power: f"{10.0**power:g}" for power in range(math.ceil(min(values)), int(max(values) // 1) + 1)
+        }
+    series = collections.defaultdict(list)
+    for value, (settings, summary) in zip(values, scored, strict=True):
+        name = settings.get("config", "finished") if summary["finished"] else "stopped earlier"
+        series[name].append((value, summary["metrics"][metric]))
+    return chart(metric, series, key, lines=False, x_ticks=ticks)
 
 
 def _saved_figures(workdir: Workdir) -> dict[str, list[Html]]:
@@ -78,7 +104,7 @@ def _config_changes(description: Description) -> Html:
 
 
 def _results(summary: Summary) -> Html:
-    status = "Finished" if summary.get("finished") else "Stopped"
+    status = "Finished" if summary.get("finished") else "Diverged" if summary.get("diverged") else "Stopped"
     tables = [table(header, rows) for header, *rows in result_tables(summary.get("metrics", {}))]
     return titled(f"{status} at step {summary.get('step')}", *tables)
 

@@ -23,6 +23,7 @@ from core.launch import Project
 from core.launch.job import Job, resolve
 from core.launch.modes.evaluate import as_variables, make_runner, prepare_evaluation, trained_task
 from core.launch.modes.predict import opened_input, predictions, saving_embeddings
+from core.launch.modes.sweep import search, sweeping
 from core.launch.modes.train import training
 from core.launch.request import Request
 from core.launch.session import carrying_out, session
@@ -181,6 +182,55 @@ def train(
     # A finished run's config.json is not rewritten when its data has moved.
     places = {key: job.config[key] for key in ("data.root", "data.cache_dir")}
     return load(path, project, device=device, overrides=places)
+
+
+def sweep(
+    project: Project,
+    config: str | ConfigDict | os.PathLike[str] | None,
+    sweep: str | Mapping[str, Any] = "",
+    workdir: PathLike | None = None,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    trials: int | None = None,
+    sweep_seed: int | None = None,
+    halving: int | None = None,
+    parallel: int = 1,
+    vmap: str = "",
+    device: str = "",
+) -> list[dict[str, Any]]:
+    """Runs or resumes a sweep as --mode=sweep does, and returns a row for each run, for `pandas.DataFrame`.
+
+    A row has the values of the swept keys, the run's "workdir", "status" and "step", and its metrics.
+
+    Args:
+        project, config, workdir, overrides: As for `train`.
+        sweep: The text of --sweep, or each key's list of values or range, as in
+            `{"seed": [0, 1], "optim.lr": "loguniform(1e-4,1e-1)"}`. Empty goes on with the workdir's own.
+        trials, sweep_seed, halving, parallel, vmap, device: As the flags of those names.
+    """
+    request = Request(
+        mode="sweep",
+        config=config if isinstance(config, ConfigDict) else os.fspath(config or ""),
+        sweep=sweep if isinstance(sweep, str) else search.as_text(sweep),
+        workdir=os.fspath(workdir or ""),
+        overrides=overrides or {},
+        trials=trials,
+        sweep_seed=sweep_seed,
+        halving=halving,
+        parallel=parallel,
+        vmap=vmap,
+        device=device,
+    )
+    with _called(project):
+        job = resolve(project, request)
+        with carrying_out(job):
+            home, _ = sweeping.sweep(job)
+    study = sweeping.study_of(home)
+    rows = []
+    for run, (settings, summary) in zip(study.runs.values(), study.outcomes, strict=True):
+        about = {"workdir": str(run.path), "status": run.status(), "step": summary.get("step")}
+        rows.append({**settings, **about, **summary.get("metrics", {})})
+    return rows
 
 
 def load(

@@ -124,6 +124,7 @@ class Summary(Results, total=False):
     Attributes:
         epochs, steps, patience: The `Lengths` at which it is `finished`, or not.
         skipped_steps: Updates that were withheld because a gradient was not finite.
+        diverged: Whether so many in a row were withheld that the run ended.
     """
 
     step: int
@@ -132,6 +133,7 @@ class Summary(Results, total=False):
     patience: int
     weights: ScoredWeights
     skipped_steps: int
+    diverged: bool
     goal: Goal | None
 
 

@@ -44,6 +44,7 @@ class Workdir:
         self.figures_file = self.outputs / "figures.json"
         self.report_file = path / "report.html"
         self.sweep_file = path / "sweep.json"
+        self.rungs_file = path / "rungs.json"
         self.eval_outputs = path / "eval_outputs"
         self.source_file = path / ".branched-from"
 
@@ -89,6 +90,13 @@ class Workdir:
         return checked(
             read_json(self.summary_file), Summary, self.summary_file, "step", "finished", "metrics"
         )
+
+    def status(self) -> str:
+        """One of "finished", "diverged", "paused" at a rung of successive halving, and "unfinished"."""
+        summary = self.summary()
+        if summary.get("finished") or summary.get("diverged"):
+            return "finished" if summary["finished"] else "diverged"
+        return "paused" if self.rungs_file.exists() and "weights" in summary else "unfinished"
 
     def describe(
         self, project: str, recipe: str, config: dict[str, Any], changes: dict[str, Any], **more: Any

@@ -206,3 +206,11 @@ def sweeps(options):
     seeds = f"--sweep=seed={','.join(map(str, range(16)))}"
     times = [_sweep_seconds(seeds, "--vmap=on") for _ in range(options.runs)]
     yield Row("Sixteen vmapped seeds of `digits_mlp`", "seconds", times)
+    one, two = (_sweep_seconds(seeds, f"--parallel={count}") for count in (1, 2))
+    yield Row(
+        "The same with `--parallel=2`",
+        "speed-up",
+        [one / two],
+        at_least=1.7,
+        note=f"{two:.0f} s against {one:.0f}",
+    )

@@ -44,9 +44,9 @@ MODES = {
     "inspect": Mode("inspect:inspect", "Says what was read of the data, in inspect.html and manifest.csv."),
     "profile": Mode("profile:profile", "Times the train step on random batches, and writes profile.json."),
     "sweep": Mode(
-        "sweep.sweeping:sweep",
+        "sweep.sweeping:sweep_and_print",
         "Trains a run for each point of --sweep, and ranks them.",
-        flags=("sweep", "vmap", "trials", "sweep_seed"),
+        flags=("sweep", "vmap", "trials", "sweep_seed", "parallel", "halving", "metrics", "output"),
     ),
     "audit": Mode(
         "audit:audit",

@@ -224,7 +224,7 @@ def test_a_sweep_outlives_a_change_of_its_recipe(cli, tmp_path, monkeypatch, fir
     cli(TOY, *flags, "--workdir=sweep", STOP)
     shutil.rmtree(tmp_path / "sweep/seed=1")  # It has yet to start.
     if first_format:
-        edit(tmp_path / "sweep/sweep.json", lambda saved: saved.pop("recipe"))
+        edit(tmp_path / "sweep/sweep.json", lambda saved: saved.pop("recipes"))
     change_the_recipe(monkeypatch)
     assert "demo has changed" in cli(TOY, *flags, "--workdir=sweep").err
     for name in ("seed=0", "seed=1"):

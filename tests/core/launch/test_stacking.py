@@ -32,13 +32,13 @@ def test_stacked_steps_match_single_ones_before_and_after_tracing(monkeypatch):
     assert [int(state["skipped"]) for state in states] == [0, 1]
 
 
-def test_tracing_changes_no_bit_even_with_dropout(monkeypatch):
-    task = toy_task(norm=True, dropout=0.5)
+def test_recording_changes_no_bit(monkeypatch):
+    task = toy_task(norm=True, drop_path=0.5)
     results = []
     for calls in (2, 99):
         monkeypatch.setattr(stacking, "CALLS_BEFORE_RECORDING", calls)
         step = stacking.StackedStep(task)
-        states = [init_state(task)] * 2
+        states = [init_state(task, seed) for seed in range(2)]
         for _ in range(3):
             states = [state for state, _ in step(states, [[task.example_batch()]] * 2)]
         results.append(dict(zip("ab", states, strict=True)))
@@ -51,7 +51,7 @@ def penalised(strength, **changes):
         term = toy_loss(model, batch, context)["loss"]
         return {"loss": Term(term.total + strength * model.head.weight.abs().sum(), term.size)}
 
-    task = toy_task(loss=loss, norm=True, dropout=0.1, **changes)
+    task = toy_task(loss=loss, norm=True, **changes)
     return stacking.program_of(task, init_state(task), task.example_batch())
 
 

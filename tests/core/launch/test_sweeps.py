@@ -54,13 +54,10 @@ def test_a_vmapped_member_matches_the_same_run_alone(cli, tmp_path, model):
         {"seed": s, "optim.lr": x} for s in (0, 1) for x in (0.001, 0.1)
     ]
     first, second = (run["metrics"]["val/top1"] for run in found[1::2])
-    assert printed[1].split()[:5] == [
-        "optim.lr=0.1",
-        "2/2",
-        f"{(first + second) / 2:.4g}",
-        "±",
-        f"{abs(first - second) / 2**0.5:.2g}",
-    ]
+    setting, finished, mean, _, deviation, *_ = printed[1].split()
+    assert (setting, finished) == ("optim.lr=0.1", "2/2")
+    expected = [(first + second) / 2, abs(first - second) / 2**0.5]
+    assert [float(mean), float(deviation)] == pytest.approx(expected, abs=0.005)
     assert "4 runs were vmapped" in printed[-1]
 
 

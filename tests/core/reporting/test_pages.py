@@ -6,7 +6,7 @@ import pytest
 
 from core import report
 from core.reporting import chart
-from core.reporting.comparison import Outcome, rank
+from core.reporting.comparison import Outcome, ranked
 from core.reporting.results import format_results
 from projects.classification.main import PROJECT
 from tests.helpers import write_image_folder
@@ -64,12 +64,11 @@ def test_only_validation_ranks_and_in_the_goals_direction():
             {"finished": True, "metrics": named, "goal": {"metric": "error", "higher_is_better": False}},
         )
 
-    assert [row[0] for row in rank([outcome(1, val=5, test=1), outcome(2, val=3, test=9)])[1]] == [
-        "lr=2",
-        "lr=1",
-    ]
-    header, rows = rank([outcome(1, test=9), outcome(2, test=1)])
-    assert "unranked" in header[0] and [row[0] for row in rows] == ["lr=1", "lr=2"]
+    def order(*outcomes):
+        return [setting.values["lr"] for setting in ranked(outcomes)]
+
+    assert order(outcome(1, val=5, test=1), outcome(2, val=3, test=9)) == [2, 1]
+    assert order(outcome(1, test=9), outcome(2, test=1)) == [1, 2]
 
 
 @pytest.mark.parametrize(

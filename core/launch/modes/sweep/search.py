@@ -5,6 +5,8 @@ import itertools
 import math
 import random
 import re
+from collections.abc import Mapping
+from typing import Any
 
 from core.errors import UserError
 
@@ -33,6 +35,17 @@ def points(text: str, trials: int | None = None, seed: int = 0) -> list[dict[str
             grid[key] = [_draw(key, kind, arguments, quantile)]
         combinations += itertools.product(*grid.values())
     return [dict(zip(axes, values, strict=True)) for values in dict.fromkeys(combinations)]
+
+
+def as_text(axes: Mapping[str, Any]) -> str:
+    """The text for `points` of each key's values. A text is taken as it is, so it may be a range."""
+    parts = []
+    for key, given in axes.items():
+        values = _split(given) if isinstance(given, str) else [str(value) for value in given]
+        parts.append(f"{key}={','.join(values)}")
+        if ";" in parts[-1] or _split(",".join(values)) != values:
+            raise UserError(f"A sweep's values cannot have a semicolon, or a comma outside brackets: {key}.")
+    return ";".join(parts)
 
 
 def _split(listed: str) -> list[str]:

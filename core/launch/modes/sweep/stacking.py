@@ -13,12 +13,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from core import rng, tree
 from core.data import Batch
-from core.isolation import isolated
+from core.isolation import isolated, torch_defaults
 from core.state import State, device_of
 from core.task import Task
 from core.torch_internals import TorchDispatchMode, foreach, pytree
 from core.train.recording import Recorded
-from core.train.step import dropout_key, make_unseeded_step
+from core.train.step import make_unseeded_step
 from core.tree import Tree
 
 CALLS_BEFORE_RECORDING = 10
@@ -49,7 +49,7 @@ class StackedStep:
         micro_batches = [tree.stack(of_each_run) for of_each_run in zip(*batches, strict=True)]
         shapes = tuple(x.shape for batch in micro_batches for x in batch.values())
         self._calls[shapes] += 1
-        with isolated(dropout_key(states[0]), device_of(states[0]), self._dtype):
+        with torch_defaults(self._dtype):
             result = None
             if self._calls[shapes] > CALLS_BEFORE_RECORDING:
                 with torch.inference_mode():  # Its operators are quicker, and its results are copied below.
@@ -86,14 +86,22 @@ def program_of(task: Task, state: State, batch: Batch) -> str:
     micro_batches = [tree.stack([batch])]
     recorder = _OperatorDigest(pytree.tree_leaves((stacked, micro_batches)))
     with isolated(rng.TRIAL_KEY, device_of(state), task.blueprint.default_dtype), recorder:
-        new_state, metrics = step(stacked, micro_batches)
+        generators = rng.library_states()
+        try:
+            new_state, metrics = step(stacked, micro_batches)
+        except RuntimeError as error:
+            if "random" not in str(error):
+                raise
+            generators = {}
+        if rng.library_states() != generators:  # The members would share the draws that each has alone.
+            raise ValueError("it draws from a global generator, as dropout does")
     recorder.add([(path, x.shape, x.dtype) for path, x in tree.flatten(state).items()])
     recorder.add([list(metrics), new_state, metrics])
     return recorder.digest.hexdigest()
 
 
 def _vmapped_step(task: Task) -> Callable[..., Any]:
-    return torch.func.vmap(make_unseeded_step(task), randomness="different")
+    return torch.func.vmap(make_unseeded_step(task))
 
 
 def _unstack(stacked: Tree, count: int) -> Sequence[Any]:

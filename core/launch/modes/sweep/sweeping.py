@@ -1,27 +1,28 @@
-"""--mode=sweep: an ordinary run for each point of a search, sweep.json, and a table of the results."""
+"""--mode=sweep: an ordinary run for each point of a search, sweep.json, and a table of the results.
 
-import dataclasses
+Any number of processes may work on one sweep. Each trains whichever runs it can claim.
+"""
+
+import contextlib
 import logging
-import urllib.parse
-from collections.abc import Mapping, Sequence
-from typing import Any, NotRequired, TypedDict
+import time
+from collections.abc import Sequence
 
 from core import signals
-from core.config import flatten
 from core.errors import Diverged, Interrupted, UserError, first_line
-from core.files import read_json, write_json
-from core.launch.config_choice import recipe_values
-from core.launch.config_files import load_config
-from core.launch.job import Job, resolve
-from core.launch.modes.sweep import lockstep, search
+from core.files import write_json
+from core.launch.job import Job
+from core.launch.modes.sweep import halving, lockstep, workers
+from core.launch.modes.sweep.members import Member, members_of
+from core.launch.modes.sweep.records import RunEntry, command_of, read_sweep
 from core.launch.modes.train.training import train
 from core.launch.plan import Action
-from core.launch.request import Request
-from core.reporting.comparison import Outcome, describe, rank
+from core.paths import user_path
+from core.reporting import logs
+from core.reporting.comparison import describe
 from core.reporting.pages import write_comparison
+from core.reporting.studies import Study, check_table_file
 from core.storage import Workdir
-from core.storage.records import checked
-from core.storage.workdir_contents import survey
 from core.task import Task
 from core.writers import chosen
 from core.writers.writer import Group
@@ -31,200 +32,192 @@ _VMAPPED = "vmapped"
 _IN_SEQUENCE = "in sequence"
 
 
-class Command(TypedDict):
-    """The flags of a sweep. `seed` is --sweep_seed, and `overrides` has the text of each --config.KEY."""
-
-    config: str
-    overrides: dict[str, str | None]
-    sweep: str
-    vmap: NotRequired[str]
-    trials: NotRequired[int | None]
-    seed: NotRequired[int]
-
-
-class RunEntry(TypedDict):
-    """One run of a sweep.
-
-    Attributes:
-        overrides: Its values of the swept keys.
-        workdir: Its folder's name.
-        status: "finished", "unfinished" or "diverged".
-        trained: "vmapped" or "in sequence", once it has begun.
-    """
-
-    overrides: dict[str, Any]
-    metrics: Mapping[str, float | None]
-    workdir: str
-    status: str
-    trained: NotRequired[str | None]
-
-
-class SweepFile(TypedDict, total=False):
-    """sweep.json. `recipe` has the config's values, by dotted key, from when the sweep began."""
-
-    command: Command
-    recipe: dict[str, Any]
-    runs: list[RunEntry]
-
-
-def command_of(request: Request, saved: SweepFile) -> Command:
-    """The request's flags, over those that the sweep was begun with. A new --config drops its overrides."""
-    blank = Command(config="demo", overrides={}, sweep="", vmap="", trials=None, seed=0)
-    earlier = blank | saved.get("command", blank)
-    kept_overrides = {} if request.config else earlier["overrides"]
-    is_same_search = request.sweep in ("", earlier["sweep"])
-    return Command(
-        config=request.config or earlier["config"],
-        overrides={**kept_overrides, **request.overrides},
-        sweep=request.sweep or earlier["sweep"],
-        vmap=request.vmap or earlier["vmap"],
-        trials=request.trials or (earlier["trials"] if is_same_search else None),
-        seed=earlier["seed"] if request.sweep_seed is None else request.sweep_seed,
+def sweep_and_print(job: Job) -> None:
+    """Runs what is not yet finished, and prints the table if that was the last of it."""
+    request = job.request
+    if request.output:
+        check_table_file(user_path(request.output))
+    home, is_over = sweep(job)
+    if workers.is_worker():
+        return
+    if not is_over:
+        print(f"Other commands are training the rest of {home.path}. The last to end writes its table.")
+        return
+    study = study_of(home).showing(request.metrics)
+    print(study.as_text())
+    ways = [entry.get("trained") for entry in read_sweep(home)["runs"]]
+    print(
+        f"{ways.count(_VMAPPED)} runs were vmapped and {ways.count(_IN_SEQUENCE)} in sequence."
+        f" Saved in {home.path}"
     )
+    if request.output:
+        study.write_table(user_path(request.output), study.default_method)
 
 
-def sweep(job: Job) -> None:
-    """Runs what is not yet finished."""
+def sweep(job: Job) -> tuple[Workdir, bool]:
+    """Trains what no other process has claimed. Gives the sweep's folder, and whether nothing is left."""
     if job.contents.is_run:
         raise UserError(f"{job.contents.path} holds a single run. Give the sweep another --workdir.")
-    saved: SweepFile = {}
-    if job.workdir and (file := job.workdir.sweep_file).exists():
-        saved = checked(read_json(file), SweepFile, file, "command", "runs")
-    command = command_of(job.request, saved)
-    recipe = _recipe_values(job, saved, command["config"])
-    points = search.points(command["sweep"], command["trials"], command["seed"])
-    failed_writers: set[str] = set()
-
-    def job_for(point: dict[str, str], home: Workdir | None) -> Job:
-        request = dataclasses.replace(
-            job.request,
-            mode="train",
-            config=command["config"],
-            overrides={**command["overrides"], **point},
-            workdir=str(home.path / _folder_name(point)) if home else "",
-            vmap=command["vmap"],
-            recipe_values=recipe,
-            group=Group(home.path, failed_writers) if home else None,
-        )
-        return resolve(job.project, request)
-
-    members = [job_for(point, job.workdir) for point in points]
-    for member in members:  # A bad value should not wait for its turn.
-        member.build(None)
-        if member.plan.action is not Action.SHOW:
-            chosen.check(member.config.log.writers, job.project.writers)
-    home = job.make_workdir()
-    if job.workdir is None:
-        members = [job_for(point, home) for point in points]
-    record = SweepFile(command=command, recipe=recipe, runs=saved.get("runs", []))
+    work = _Sweep(job)
     try:
-        with home.locked(), signals.handled():
-            _Sweep(home, record, members, swept_keys=list(points[0])).run()
+        with signals.handled():
+            return work.home, work.run()
     except Interrupted as error:
-        error.flags = ("--mode=sweep", f"--workdir={home.path}")
+        error.flags = ("--mode=sweep", f"--workdir={work.home.path}")
         raise
 
 
-def _folder_name(point: dict[str, str]) -> str:
-    return ",".join(f"{key}={urllib.parse.quote(value, safe='(),')}" for key, value in point.items())
-
-
-def _recipe_values(job: Job, saved: SweepFile, name: str) -> dict[str, Any]:
-    """The config's values when the sweep began, which the runs that have yet to start must have too."""
-    if saved and saved["command"]["config"] == name:
-        if "recipe" in saved:
-            return saved["recipe"]
-        for run in saved["runs"]:  # The file may lack them, but any of its runs has them.
-            contents = survey(Workdir(job.contents.path / run["workdir"]), verify=False)
-            if contents.has_trained and contents.config:
-                return recipe_values(job.project, contents)
-    return flatten(load_config(job.project, name))
-
-
-def _name(job: Job) -> str:
-    return job.contents.path.name
+def study_of(home: Workdir) -> Study:
+    """All the runs that have begun in a sweep, those of its earlier commands too."""
+    entries = read_sweep(home)["runs"]
+    runs = {entry["workdir"]: Workdir(home.path / entry["workdir"]) for entry in entries}
+    swept = [key for entry in entries for key in entry["overrides"]]
+    return Study.of({name: run for name, run in runs.items() if run.holds_run}, swept)
 
 
 class _Sweep:
-    """A sweep's runs, and what has become of each."""
+    """One process's work on a sweep. Making it checks every run, and then creates the sweep's folder."""
 
-    def __init__(self, home: Workdir, record: SweepFile, jobs: list[Job], swept_keys: list[str]) -> None:
-        self._home = home
-        self._record = record
-        self._jobs = jobs
-        self._swept_keys = swept_keys
-        self._trained_as = {run["workdir"]: run.get("trained") for run in record["runs"]}
-        self._diverged: set[str] = set()
+    def __init__(self, job: Job) -> None:
+        saved = read_sweep(job.workdir)
+        self._job = job
+        self._command = command_of(job.request, saved)
+        self._members, self._recipes = members_of(job, self._command, saved)
+        self._ways = {entry["workdir"]: entry.get("trained") for entry in saved.get("runs", [])}
+        self._factor = self._command["halving"]
+        if self._command["vmap"] not in ("", "auto", "on", "off"):
+            raise UserError(f"--vmap is {self._command['vmap']!r}, but must be on or off.")
+        if self._factor < 0 or self._factor == 1 or (self._factor and self._command["vmap"] == "on"):
+            raise UserError("--halving takes a factor of 2 or more, or 0 for none, and no --vmap=on.")
+        self._rungs = halving.rungs(self._members, self._factor) if self._factor else []
+        self._group = Group(job.contents.path)
+        for member in [] if workers.is_worker() else self._members:  # A mistake should not wait for its turn.
+            self._check(member)
+        self.home = job.make_workdir()
+        self._group = Group(self.home.path, self._group.failed)
 
-    def run(self) -> None:
-        """Trains what is unfinished, then writes and prints the comparison."""
-        unfinished = []
-        for job in self._jobs:
-            if job.plan.action is Action.SHOW:
-                train(job)  # This only checks its data, and sends it to any tracker that lacks it.
-            else:
-                unfinished.append(job)
+    def _check(self, member: Member) -> None:
+        member.draft.build(None)
+        workdir = Workdir(self._group.folder / member.name)
+        if self._job.workdir and workdir.path.exists():
+            with workers.claimed(workdir.path) as is_ours:
+                if is_ours and (job := member.job(self._group)).plan.action is Action.SHOW:
+                    train(job)  # This only checks its data, and sends it to any tracker that lacks it.
+                    return
+        chosen.check(member.draft.config.log.writers, self._job.project.writers)
+
+    def run(self) -> bool:
+        """Trains, and gives whether every run is over."""
         self._save()
         try:
-            for jobs, task in lockstep.groups(unfinished):
-                self._train(jobs, task)
+            count = min(self._job.request.parallel or 1, len(self._members))
+            if count > 1 and not workers.is_worker():
+                # This process then finds nothing left, unless a worker was killed or failed.
+                workers.run_workers(self._job, self.home, count)
+            members = self._members
+            for rung in self._rungs:
+                while not self._train_all(members, rung):
+                    time.sleep(workers.POLL_SECONDS)
+                members = halving.promoted(self.home, members, rung, self._factor)
+            is_over = self._train_all(members, 0)
         finally:
             self._save()
-        write_comparison(
-            self._home.report_file, {_name(job): Workdir(job.contents.path) for job in self._jobs}
-        )
-        self._print_ranking()
+        if is_over:
+            with workers.claimed(self.home.path, wait=True):
+                write_comparison(self.home.report_file, study_of(self.home))
+            if not workers.is_worker() and all(x.has_diverged(self._workdir(x)) for x in members):
+                raise Diverged(f"Every run of {self.home.path} diverged. Try lower values of optim.lr.")
+        return is_over
 
-    def _train(self, jobs: Sequence[Job], task: Task) -> None:
-        together = lockstep.worth_stacking(jobs[0], task, len(jobs))
-        way = _VMAPPED if together else _IN_SEQUENCE
-        self._trained_as |= {_name(job): way for job in jobs}
-        self._save()
-        _log.info("Training %d of the %d runs, %s.", len(jobs), len(self._jobs), way)
-        if together:
-            lockstep.train_together(jobs, task, self._note_divergence)
-            return
-        for job in jobs:
-            try:
-                train(job)
-            except Diverged as error:
-                self._note_divergence(job, error)
-            self._save()
+    def _workdir(self, member: Member) -> Workdir:
+        return Workdir(self.home.path / member.name)
 
-    def _note_divergence(self, job: Job, error: Diverged) -> None:
-        self._diverged.add(_name(job))
-        _log.warning("%s: %s", describe(self._settings(job)), first_line(error))
+    def _is_pending(self, member: Member, rung: int) -> bool:
+        """Whether it has yet to reach the rung, or with 0 its end."""
+        workdir = self._workdir(member)
+        if rung:
+            return not (str(rung) in halving.scores(workdir) or member.has_diverged(workdir))
+        return not member.is_settled(workdir)
 
-    def _settings(self, job: Job) -> dict[str, Any]:
-        values = flatten(job.config)
-        return {key: values[key] for key in self._swept_keys}
-
-    def _entry(self, job: Job) -> RunEntry:
-        summary = Workdir(job.contents.path).summary()
-        if summary.get("finished"):
-            status = "finished"
+    def _train_all(self, members: Sequence[Member], rung: int) -> bool:
+        """Trains those that are not claimed, and gives whether none is pending."""
+        pending = [member for member in members if self._is_pending(member, rung)]
+        if not pending:
+            return True
+        vmap = self._command["vmap"]
+        began_stacked = vmap != "off" and not self._factor and _VMAPPED in self._ways.values()
+        if vmap == "on" or began_stacked:
+            groups = lockstep.groups(
+                [x for x in members if vmap == "on" or self._ways.get(x.name) == _VMAPPED]
+            )
         else:
-            status = "diverged" if _name(job) in self._diverged else "unfinished"
+            groups = []
+        stacked = {member.name for group, _ in groups for member in group}
+        turns = [*groups, *(([member], None) for member in pending if member.name not in stacked)]
+        # Another process may have died in the meantime, and left its run.
+        while [group for group, task in turns if self._try_to_train(group, task, rung)]:
+            pass
+        return not any(self._is_pending(member, rung) for member in pending)
+
+    def _try_to_train(self, group: Sequence[Member], stacked_task: Task | None, rung: int) -> bool:
+        """Trains the group's pending runs, if there are any and no other process has claimed the group."""
+        if not any(self._is_pending(member, rung) for member in group):
+            return False
+        with workers.claimed(self._workdir(group[0]).path) as is_ours:
+            pending = [member for member in group if is_ours and self._is_pending(member, rung)]
+            if not pending:
+                return False
+            way = _VMAPPED if stacked_task else _IN_SEQUENCE
+            self._save({member.name: way for member in pending})
+            if stacked_task:
+                _log.info("Training %d of the %d runs, vmapped.", len(pending), len(self._members))
+                jobs = [member.job(self._group) if member in pending else None for member in group]
+                errors = lockstep.train_together(jobs, stacked_task)
+            else:
+                errors = self._train_alone(group[0], rung)
+            for place, error in errors.items():
+                _log.warning("%s: %s", describe(group[place].settings), first_line(error))
+            return True
+
+    def _train_alone(self, member: Member, rung: int) -> dict[int, Diverged]:
+        job = member.job(self._group)
+        if rung:
+            job = member.job(self._group, **{"train.stop_at_step": halving.step_of(job, rung)})
+        until = f", to step {job.config.train.stop_at_step}" if rung else ""
+        _log.info("Training %s%s.", describe(member.settings), until)
+        # Several workers' lines would be hard to tell apart. Each run's log.txt has them.
+        with logs.speaking(0, aloud=False) if workers.is_worker() else contextlib.nullcontext():
+            try:
+                workdir = train(job)
+            except Diverged as error:
+                return {0: error}
+        if rung:
+            halving.save_score(workdir, rung)
+        return {}
+
+    def _save(self, ways: dict[str, str] | None = None) -> None:
+        """Writes sweep.json. It keeps the runs that other commands have begun. `ways` has new "trained"s."""
+        with workers.claimed(self.home.path, wait=True):
+            saved = read_sweep(self.home)
+            earlier = {entry["workdir"]: entry for entry in saved.get("runs", [])}
+            settings = {name: x["overrides"] for name, x in earlier.items() if x.get("trained")}
+            settings |= {member.name: member.settings for member in self._members}
+            entries = []
+            for name, values in settings.items():
+                way = (ways or {}).get(name, earlier[name].get("trained") if name in earlier else None)
+                # While runs are being claimed, reading every summary each time would take quadratic time.
+                entry = earlier[name] if ways and name in earlier else self._entry(name, values)
+                entries.append(entry | {"trained": way})
+            recipes = self._recipes | saved.get("recipes", {})
+            write_json(self.home.sweep_file, {"command": self._command, "recipes": recipes, "runs": entries})
+            if any(set(x.draft.config.log.writers) - {"tensorboard"} for x in self._members[:1]):
+                chosen.identity(self.home.path)  # Made once, for all processes.
+
+    def _entry(self, name: str, settings: dict[str, object]) -> RunEntry:
+        workdir = Workdir(self.home.path / name)
         return RunEntry(
-            overrides=self._settings(job),
-            metrics=summary.get("metrics", {}),
-            workdir=_name(job),
-            status=status,
-            trained=self._trained_as.get(_name(job)),
-        )
-
-    def _save(self) -> None:
-        self._record["runs"] = [self._entry(job) for job in self._jobs]
-        write_json(self._home.sweep_file, self._record)
-
-    def _print_ranking(self) -> None:
-        outcomes = [Outcome(self._settings(job), Workdir(job.contents.path).summary()) for job in self._jobs]
-        header, rows = rank(outcomes)
-        widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-        for row in (header, *rows):
-            print("  ".join(map(str.ljust, row, widths)).rstrip())
-        ways = [self._trained_as.get(_name(job)) for job in self._jobs]
-        print(
-            f"{ways.count(_VMAPPED)} runs were vmapped and {ways.count(_IN_SEQUENCE)} in sequence."
-            f" Saved in {self._home.path}"
+            overrides=settings,
+            metrics=workdir.summary().get("metrics", {}),
+            workdir=name,
+            status=workdir.status(),
         )

@@ -20,7 +20,7 @@ from core.storage import Checkpoint, Header, Workdir
 from core.storage.checkpoints import Checkpoints
 from core.task import Task
 from core.train import init_state
-from core.train.evaluation import check_patience, is_over
+from core.train.evaluation import check_patience, is_out_of_patience, is_over
 from core.train.initial import trainable_names
 from core.train.layout import layout_of
 
@@ -78,6 +78,12 @@ def starting_state(job: Job, task: Task, data: Data, header: Header) -> State:
         branch=action is Action.BRANCH,
         cuts_of=layout_of(task, trainable_names(task)).cuts,
     )
+    is_newly_extended = job.plan.description["extended_to"] != job.contents.description.get("extended_to")
+    if is_newly_extended and is_out_of_patience(task.recipe, state):
+        raise UserError(
+            f"{job.contents.path} ended early, at step {int(state['step'])}, so a greater length changes "
+            f"nothing.\nTo train on, also raise train.patience above {task.recipe.patience}, or set it to 0."
+        )
     branch = job.plan.description["branch"]
     if action is Action.BRANCH and branch:
         _check_branch(job, task, checkpoint, state)

@@ -13,7 +13,7 @@ from core.config.base import HARMLESS_KEYS
 from core.data import Data
 from core.datasets.overview import overview
 from core.distributed.group import patiently
-from core.errors import Interrupted, RunError, UserError, first_line
+from core.errors import Diverged, Interrupted, RunError, UserError, first_line
 from core.files import write_json
 from core.launch.job import Job
 from core.launch.loading import data_difference, training_data
@@ -67,6 +67,11 @@ class Training:
             _evaluate(self, state)
         except Interrupted:
             _note_interruption(self)
+            raise
+        except Diverged:
+            if distributed.is_main():
+                _summarize(self, Summary(step=int(self.loop.state["step"]), finished=False, diverged=True))
+                write_report(self.workdir)
             raise
         if isinstance(observer, Recorder):
             tracking.send_results(observer.writer, self.workdir)
@@ -218,7 +223,8 @@ def _begin(run: Training, state: State) -> None:
     first_flags = _first_flags(job)
     if job.plan.source:
         workdir.keep_source(job.plan.source.path)
-    if job.contents.summary.get("finished"):  # Its results are about to be out of date.
+    summary = job.contents.summary
+    if summary.get("finished") or summary.get("diverged"):  # That is about to be out of date.
         _summarize(run, Summary(step=int(state["step"]), finished=False))
     workdir.describe(config=run.header["config"], **(job.plan.description | {"flags": first_flags}))
 

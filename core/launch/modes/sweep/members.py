@@ -1,0 +1,132 @@
+"""A sweep's runs: one for each distinct config among its points, each in a folder of its own."""
+
+import contextlib
+import dataclasses
+import urllib.parse
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from core.config import flatten
+from core.config.base import HARMLESS_KEYS
+from core.errors import UserError
+from core.files import to_json
+from core.launch.config_choice import recipe_values
+from core.launch.config_files import load_config, saved_config
+from core.launch.job import Job, resolve
+from core.launch.modes.sweep import search
+from core.launch.modes.sweep.records import FROM_PYTHON, Command, SweepFile
+from core.launch.plan import lengths_of
+from core.storage import Workdir
+from core.storage.workdir_contents import survey
+from core.writers.writer import Group
+
+_LONGEST_NAME = 250
+
+
+@dataclasses.dataclass(frozen=True)
+class Member:
+    """One run of a sweep.
+
+    Attributes:
+        name: That of its folder.
+        settings: Its values of the swept keys. "config" is the name of its config.
+        draft: Its job as if it had no workdir, from which its config and data can be had at any time.
+        origin: The folder from which its relative paths start.
+    """
+
+    name: str
+    settings: dict[str, Any]
+    draft: Job
+    origin: str
+
+    def job(self, group: Group, **overrides: Any) -> Job:
+        """Its job, given what its workdir holds now."""
+        request = dataclasses.replace(
+            self.draft.request,
+            workdir=str(group.folder.absolute() / self.name),
+            overrides={**self.draft.request.overrides, **overrides},
+            group=group,
+        )
+        with contextlib.chdir(self.origin):
+            return resolve(self.draft.project, request)
+
+    def has_diverged(self, workdir: Workdir) -> bool:
+        """Whether it did with this config. If that was before any checkpoint, it may start with another."""
+        if not workdir.summary().get("diverged"):
+            return False
+        then = saved_config(self.draft.project, workdir.config(), str(workdir.config_file))
+        return _identity(self.draft, flatten(then), {}) == _identity(
+            self.draft, flatten(self.draft.config), {}
+        )
+
+    def is_settled(self, workdir: Workdir) -> bool:
+        """Whether it has finished, diverged, or stopped where its config says."""
+        summary = workdir.summary()
+        lengths = lengths_of(self.draft.config)
+        if summary.get("finished") and all(summary.get(name, 0) == x for name, x in lengths.items()):
+            return True
+        has_stopped = "weights" in summary and 0 < self.draft.config.train.stop_at_step <= summary["step"]
+        return has_stopped or self.has_diverged(workdir)
+
+
+def members_of(
+    job: Job, command: Command, saved: SweepFile
+) -> tuple[list[Member], dict[str, dict[str, Any]]]:
+    """The runs of a command, and the values of each config that they or the earlier ones are made from.
+
+    A point whose config an earlier run has, under whichever name, is that run. Or it would count twice.
+    """
+    points = search.points(command["sweep"], command["trials"], command["seed"])
+    swept = points[0].keys()
+    recipes = dict(saved.get("recipes", {}))
+    names = {}
+    for entry in saved.get("runs", []):
+        contents = survey(Workdir(job.contents.path / entry["workdir"]), verify=False)
+        if contents.has_trained and contents.config:
+            recipe = contents.description["recipe"]
+            if recipe not in recipes:
+                recipes[recipe] = recipe_values(job.project, contents)
+            values = flatten(saved_config(job.project, contents.config, entry["workdir"]))
+            names[_identity(job, values | {"config": _label(recipe)}, swept)] = entry["workdir"]
+
+    members: dict[str, Member] = {}
+    with contextlib.chdir(command["folder"]):
+        for point in points:
+            recipe = point.get("config", command["config"])
+            config = job.request.config if recipe == FROM_PYTHON else recipe
+            if recipe not in recipes:
+                recipes[recipe] = flatten(load_config(job.project, config))
+            request = dataclasses.replace(
+                job.request,
+                mode="train",
+                workdir="",
+                config=config,
+                overrides=command["overrides"] | {key: x for key, x in point.items() if key != "config"},
+                recipe_values=recipes[recipe],
+            )
+            draft = resolve(job.project, request)
+            values = flatten(draft.config) | {"config": _label(recipe)}
+            name = names.setdefault(_identity(job, values, swept), _folder_name(point))
+            member = Member(
+                name, {key: (values | {"config": recipe})[key] for key in swept}, draft, command["folder"]
+            )
+            members.setdefault(name, member)
+    return list(members.values()), recipes
+
+
+def _label(recipe: str) -> str:
+    return Path(recipe).name
+
+
+def _identity(job: Job, values: Mapping[str, Any], swept: Any) -> str:
+    """Text that is equal for configs that train the same run."""
+    ignored = {*HARMLESS_KEYS, *job.project.harmless_keys} - set(swept)
+    return to_json(sorted((key, value) for key, value in values.items() if key not in ignored))
+
+
+def _folder_name(point: dict[str, str]) -> str:
+    name = ",".join(f"{key}={urllib.parse.quote(value, safe='(),')}" for key, value in point.items())
+    if len(name) > _LONGEST_NAME:
+        raise UserError(f"--sweep: a run's folder cannot be named {name}, which is too long.")
+    return name

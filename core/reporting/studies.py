@@ -1,0 +1,199 @@
+"""Several runs as one study: what sets them apart, and their table as text, Markdown, LaTeX or CSV."""
+
+import collections
+import dataclasses
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from core.config import flatten
+from core.config.base import HARMLESS_KEYS
+from core.errors import UserError, suggest
+from core.files import replacing
+from core.reporting.comparison import (
+    DIGIT_SPACE,
+    REPEATS,
+    Outcome,
+    best_of,
+    describe,
+    goal_of,
+    lined_up,
+    ranked,
+)
+from core.reporting.metrics_log import read_rows
+from core.spreadsheets import csv_text
+from core.storage import Workdir
+
+TABLE_SUFFIXES = (".md", ".tex", ".csv")
+_MAX_COLUMNS = 3
+_LATEX = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}"}
+)
+
+
+def check_table_file(path: Path) -> None:
+    """Refuses a name that says no format of table."""
+    if path.suffix.lower() not in TABLE_SUFFIXES:
+        raise UserError(f"--output is {path}, but a table ends in {', '.join(TABLE_SUFFIXES)}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Study:
+    """Runs by their labels, and an outcome for each.
+
+    Attributes:
+        keys: What sets the runs apart, other than the seed and the fold. "config" is the named config.
+        columns: The metrics that the tables show.
+    """
+
+    runs: Mapping[str, Workdir]
+    outcomes: Sequence[Outcome]
+    keys: Sequence[str]
+    columns: Sequence[str]
+
+    @staticmethod
+    def of(runs: Mapping[str, Workdir], swept: Iterable[str] = ()) -> "Study":
+        """`swept` keys count as settings even if they are harmless, or have only one value."""
+        descriptions = [run.description() for run in runs.values()]
+        configs = [
+            {"config": Path(description["recipe"]).name} | flatten(run.config())
+            for run, description in zip(runs.values(), descriptions, strict=True)
+        ]
+        # What differs between two named configs is said by their names.
+        own_changes = {key for description in descriptions for key in description.get("changes", {})}
+        by_recipe = collections.defaultdict(list)
+        for config in configs:
+            by_recipe[config["config"]].append(config)
+        telling = {"config", *own_changes}.union(*map(differing_keys, by_recipe.values()))
+        telling -= set(HARMLESS_KEYS) - {"data.root"}
+        keys = dict.fromkeys([*swept, *(key for key in differing_keys(configs) if key in telling)])
+        outcomes = [
+            Outcome({key: config.get(key) for key in keys}, run.summary())
+            for config, run in zip(configs, runs.values(), strict=True)
+        ]
+        names = _metric_names(outcomes)
+        goals = {goal["metric"] for _, summary in outcomes if (goal := summary.get("goal"))}
+        of_goal = [name for name in names if name.partition("/")[2] in goals]
+        columns = of_goal or [name for name in names if not name.endswith("/count")][:_MAX_COLUMNS]
+        return Study(runs, outcomes, [key for key in keys if key not in REPEATS], columns)
+
+    def showing(self, metrics: str) -> "Study":
+        """With these columns, named with commas between. A "train/" metric has its last logged value."""
+        columns = [name.strip() for name in metrics.split(",") if name.strip()]
+        if not columns:
+            return self
+        outcomes = []
+        for run, (settings, summary) in zip(self.runs.values(), self.outcomes, strict=True):
+            rows = read_rows(run.metrics_file) if summary.get("metrics") else ()
+            logged = {name: x for row in rows for name, x in row.items() if name.startswith("train/")}
+            outcomes.append(
+                Outcome(settings, summary | {"metrics": logged | dict(summary.get("metrics", {}))})
+            )
+        known = _metric_names(outcomes)
+        for name in columns:
+            if name not in known:
+                raise UserError(f"--metrics: no run has {name}.{suggest(name, known)}")
+        return dataclasses.replace(self, outcomes=outcomes, columns=columns)
+
+    @property
+    def is_ranked(self) -> bool:
+        goal = goal_of(self.outcomes)
+        return goal is not None and f"val/{goal['metric']}" in _metric_names(self.outcomes)
+
+    @property
+    def remark(self) -> str:
+        """Why the rows are in no order, if they have results and are not."""
+        return "" if self.is_ranked or not self.columns else " (unranked: no validation data)"
+
+    @property
+    def default_method(self) -> str:
+        """The key for `best_of`, if there are several named configs and each has settings to choose from."""
+        return "config" if "config" in self.keys and len(self.keys) > 1 and self.is_ranked else ""
+
+    def table(self, method: str = "", *, as_numbers: bool = False) -> list[list[Any]]:
+        """A header, and a row for each setting or, given a `method` key, for the best of each of its values.
+
+        A row has the values of `keys`, the finished runs, and each metric's mean ± sample deviation.
+        """
+        if method and method not in self.keys:
+            raise UserError(f"--best_of is {method}, but the runs differ in: {', '.join(self.keys)}.")
+        settings = best_of(self.outcomes, method) if method else ranked(self.outcomes)
+        columns: dict[str, Sequence[Any]] = {key: [x.values[key] for x in settings] for key in self.keys}
+        if as_numbers:  # A spreadsheet would take "3/3" for a date.
+            columns["finished"] = [len(x.finished) for x in settings]
+            columns["runs"] = [len(x.summaries) for x in settings]
+        else:
+            columns["finished"] = [f"{len(x.finished)}/{len(x.summaries)}" for x in settings]
+        for name in self.columns:
+            found = [setting.statistics(name) for setting in settings]
+            if as_numbers:
+                columns[name], columns[f"{name} deviation"] = zip(*found, strict=True)
+            else:
+                columns[name] = lined_up(found)
+        return [list(columns), *map(list, zip(*columns.values(), strict=True))]
+
+    def as_text(self) -> str:
+        """The table for a console, and that of each named config's best setting."""
+        blocks = []
+        count = len(self.keys)
+        for method in dict.fromkeys(["", self.default_method]):
+            header, *rows = self.table(method)
+            lines = [
+                [f"best setting of each {method}" if method else f"setting{self.remark}", *header[count:]]
+            ]
+            for row in rows:
+                lines.append([describe(dict(zip(self.keys, row, strict=False))) or "all", *row[count:]])
+            widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+            blocks.append("\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines))
+        return "\n\n".join(blocks).replace(DIGIT_SPACE, " ")
+
+    def write_table(self, path: Path, method: str = "") -> None:
+        """Writes the `table` in the format that the file's name says."""
+        suffix = path.suffix.lower()
+        rows = self.table(method, as_numbers=suffix == ".csv")
+        if suffix == ".csv":
+            text = csv_text(rows)
+        else:
+            one_line = [[re.sub(r"[\r\n]+", " ", str(cell)) for cell in row] for row in rows]
+            text = (_latex if suffix == ".tex" else _markdown)(one_line, len(self.keys))
+        with replacing(path) as draft:
+            draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+
+
+def differing_keys(configs: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The keys that all have, with different values."""
+    shared = [key for key in configs[0] if all(key in config for config in configs)]
+    return [key for key in shared if any(config[key] != configs[0][key] for config in configs)]
+
+
+def _metric_names(outcomes: Sequence[Outcome]) -> list[str]:
+    return list(dict.fromkeys(name for _, summary in outcomes for name in summary.get("metrics", {})))
+
+
+def _markdown(rows: list[list[str]], left_columns: int) -> str:
+    header, *body = [[re.sub(r"[\\`*_\[\]<>|~&$]", r"\\\g<0>", cell) for cell in row] for row in rows]
+    rule = ["---"] * left_columns + ["--:"] * (len(header) - left_columns)
+    return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *body))
+
+
+def _latex(rows: list[list[str]], left_columns: int) -> str:
+    def line(row: list[str]) -> str:
+        text = " & ".join(cell.translate(_LATEX) for cell in row)
+        text = re.sub(f"{DIGIT_SPACE}+", lambda blank: rf"\phantom{{{'0' * len(blank[0])}}}", text)
+        return text.replace("±", r"$\pm$") + r" \\"
+
+    header, *body = map(line, rows)
+    alignment = "l" * left_columns + "r" * (len(rows[0]) - left_columns)
+    lines = [
+        rf"\begin{{tabular}}{{{alignment}}}",
+        r"\hline",
+        header,
+        r"\hline",
+        *body,
+        r"\hline",
+        r"\end{tabular}",
+    ]
+    return "\n".join(lines) + "\n"
