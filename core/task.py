@@ -95,7 +95,8 @@ class Evaluation:
     Attributes:
         metrics: Numbers, which are logged as `<split>/<name>`.
         arrays: Saved together, as `<split>.npz`.
-        files: Text, or bytes such as a PNG's, each saved as `<split>_<name>`.
+        files: Text, or bytes such as a PNG's, each saved as `<split>_<name>`. Those named *.png, *.txt and
+            *.md also go to the run's writers, from every evaluation.
         figures: Functions that draw for the report. Rank 0 calls those of the last split that has each name.
     """
 
@@ -200,6 +201,8 @@ class Task:
             says where the runner's weights came from.
         export: The graph for --mode=export.
         example_loss: (module, batch as read for evaluation) → each example's own loss [B], for an audit.
+        read_input: (runner, a file or folder) → such a batch of its inputs, and a few words on where their
+            labels are from. With it, --mode=attribute takes inputs from outside the data.
         show: A batch as read for evaluation → a picture and caption for each example.
         show_augmented: The same for a batch that `augment` has made, for --mode=inspect.
         figures: (final state, data) → more figures for the report.
@@ -235,6 +238,7 @@ class Task:
     sampled: tuple[Sampled, ...] = ()
     features: Features | None = None
     show_augmented: Callable[[Batch], list["Tile"]] | None = None
+    read_input: Callable[[Runner, Path], tuple[Batch, str]] | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.model, nn.Module):

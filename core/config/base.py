@@ -17,6 +17,7 @@ HARMLESS_KEYS = (
     "eval.every",
     "eval.every_steps",
     "eval.keep_outputs",
+    "log.layers",
     "log.wait_seconds",
     "log.writers",
     "train.checkpoint_every",
@@ -90,6 +91,7 @@ def base_config(**sections: Any) -> ConfigDict:
         },
         "log": {
             "writers": Key(("tensorboard",), "Where metrics go besides metrics.jsonl; also wandb, mlflow."),
+            "layers": Key(False, "Also logs each layer's gradient norm, weight norm and update ratio."),
             "wait_seconds": Key(30.0, "How long a run that has ended waits for a tracker to catch up."),
         },
     }

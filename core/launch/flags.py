@@ -27,7 +27,7 @@ _TEXTS = {
     "device": "cpu, cuda or cuda:N. By default a GPU if there is one.",
     "weights": "Which of a run's weights to take: best or last. By default the best, if any.",
     "resume_from": "A checkpoint, or a run's folder, to branch a new workdir from.",
-    "input": "The file or folder to predict for.",
+    "input": "The file or folder to predict for, or whose loss to attribute.",
     "output": "A .csv file for predictions, or a .npy file for their embeddings. Or a sweep's table.",
     "sweep": 'Values or ranges to try, such as "seed=0,1,2;optim.lr=loguniform(1e-4,1e-1)".',
     "vmap": "Whether a sweep's runs train as one program: on or off. By default off.",
@@ -38,6 +38,9 @@ _NUMBERS = {
     "sweep_seed": "The seed of those draws. By default 0.",
     "parallel": "How many processes train a sweep's runs, each on a GPU of its own if there are enough.",
     "halving": "Successive halving: one in so many of a sweep's settings goes on at each rung. 0: off.",
+    "step": "The step to replay. By default the first that was withheld, or was a spike.",
+    "retrain": "Tests an attribution by so many retrainings, each without some examples.",
+    "leave_out": "How many examples each of those leaves out. By default 1.",
 }
 _SWITCHES = {
     "extend": "Lets a run go on for longer than it was first set to.",
@@ -156,7 +159,7 @@ def _check_mode(request: Request) -> None:
     modes_of = {flag: ["predict"] for flag, value in request.predict_flags.items() if value}
     for name, row in MODES.items():
         for flag in row.flags:
-            if getattr(request, flag):
+            if getattr(request, flag) not in (None, "") and getattr(request, flag) is not False:
                 modes_of.setdefault(flag, []).append(name)
     for flag, modes in modes_of.items():
         if mode not in modes:

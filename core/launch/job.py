@@ -20,6 +20,7 @@ from core.errors import UserError
 from core.launch import code_labels
 from core.launch.config_choice import Lookups
 from core.launch.config_files import load_config
+from core.launch.modes import MODES
 from core.launch.plan import Plan, decide
 from core.launch.project import Project
 from core.launch.request import Request
@@ -149,7 +150,8 @@ class Job:
 def resolve(project: Project, request: Request) -> Job:
     """Reads the workdir, and decides what to do."""
     workdir = Workdir(user_path(request.workdir)) if request.workdir else None
-    contents = survey(workdir, verify=request.mode == "train") if workdir else WorkdirContents()
+    goes_on = request.mode == "train" or MODES[request.mode].replays
+    contents = survey(workdir, verify=goes_on) if workdir else WorkdirContents()
     read_once = functools.cache(functools.partial(_read_weights, project, request))
     lookups = Lookups(functools.partial(load_config, project), find_checkpoint, read_once)
     plan = decide(project, request, contents, lookups)

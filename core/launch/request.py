@@ -41,6 +41,9 @@ class Request:
     parallel: int | None = None
     halving: int | None = None
     metrics: str = ""
+    step: int | None = None
+    retrain: int | None = None
+    leave_out: int | None = None
     help: bool = False
     predict_flags: Mapping[str, str] = dataclasses.field(default_factory=dict)
     recipe_values: Mapping[str, Any] | None = None

@@ -5,7 +5,7 @@ Titles, labels and legends are HTML around the drawing, so that names in any scr
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,7 @@ def chart(
     *,
     lines: bool = True,
     x_ticks: Mapping[float, str] | None = None,
+    marks: Sequence[float] = (),
 ) -> Html:
     """A chart with a legend. Points that are not finite are left out.
 
@@ -40,6 +41,7 @@ def chart(
         series: For each name, N points (x, y), as anything that numpy turns into [N, 2].
         lines: Joins each series' points, and thins a long line by averaging. False draws dots.
         x_ticks: Texts by their places on the x axis, in place of round numbers.
+        marks: Places on the x axis that get a red line.
     """
     points = {name: _finite_points(values) for name, values in series.items()}
     if lines:
@@ -47,13 +49,22 @@ def chart(
     if not any(len(values) for values in points.values()):
         return titled(title, "No finite values.")
     all_x, all_y = np.concatenate(list(points.values())).T
-    x, y = _Axis(all_x, _X_PIXELS), _Axis(all_y, _Y_PIXELS)
+    x, y = _Axis(np.append(all_x, marks), _X_PIXELS), _Axis(all_y, _Y_PIXELS)
     if x_ticks:
         texts = (text[:_LONGEST_TICK] for text in x_ticks.values())
         x.ticks = dict(zip(x(np.array(list(x_ticks))), texts, strict=True))
     placed = {name: list(zip(x(xy[:, 0]), y(xy[:, 1]), strict=True)) for name, xy in points.items()}
     colours = dict(zip(points, itertools.cycle(PALETTE)))
-    drawing = render("chart", series=placed, lines=lines, x=x, y=y, x_label=x_label, colours=colours)
+    drawing = render(
+        "chart",
+        series=placed,
+        lines=lines,
+        x=x,
+        y=y,
+        x_label=x_label,
+        marks=x(np.array(marks)),
+        colours=colours,
+    )
     return titled(title, drawing)
 
 

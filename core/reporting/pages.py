@@ -2,6 +2,7 @@
 
 import collections
 import math
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -37,6 +38,7 @@ def write_report(workdir: Workdir) -> None:
     sections = {
         "Warnings": [table([], warnings)] if warnings else [],
         "Results": [_results(summary)] if summary else [],
+        "Withheld updates and spikes": [_events(workdir, summary)] if summary.get("events") else [],
         **_saved_figures(workdir),
         "Curves": _curves({"run": workdir}),
         "Config": [_config_changes(description)] if description else [],
@@ -109,6 +111,18 @@ def _results(summary: Summary) -> Html:
     return titled(f"{status} at step {summary.get('step')}", *tables)
 
 
+def _events(workdir: Workdir, summary: Summary) -> Html:
+    folder = shlex.quote(f"--workdir={workdir.path.resolve()}")
+    rows = [
+        [x["step"], x["kind"], x["steps"], x["loss"], f"{folder} {x['explain_with']}"]
+        for x in summary["events"]
+    ]
+    return titled(
+        "The red lines in the curves",
+        table(["step", "what", "in a row", "loss", "to see why, run with"], rows),
+    )
+
+
 def _results_by_run(runs: Mapping[str, Workdir]) -> Html:
     """A column for each run, and a row for each metric."""
     columns = []
@@ -130,7 +144,9 @@ def _curves(runs: Mapping[str, Workdir]) -> list[Html]:
                 if _is_charted(name) and value is not None:
                     series.setdefault(name, {}).setdefault(label, []).append((row["step"], value))
     names = sorted(series, key=lambda name: name.startswith("perf/"))
-    return [chart(name, series[name], "step") for name in names if series[name]]
+    marks = [event["step"] for run in runs.values() for event in run.summary().get("events", [])]
+    marked = dict.fromkeys(("train/loss", "train/grad_norm"), marks)
+    return [chart(name, series[name], "step", marks=marked.get(name, ())) for name in names if series[name]]
 
 
 def _is_charted(metric: str) -> bool:

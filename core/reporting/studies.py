@@ -127,6 +127,8 @@ class Study:
             columns["runs"] = [len(x.summaries) for x in settings]
         else:
             columns["finished"] = [f"{len(x.finished)}/{len(x.summaries)}" for x in settings]
+        if any(summary.get("metrics") and not summary["finished"] for _, summary in self.outcomes):
+            columns["step"] = [min(summary.get("step", 0) for summary in x.summaries) for x in settings]
         for name in self.columns:
             found = [setting.statistics(name) for setting in settings]
             if as_numbers:
@@ -146,6 +148,7 @@ class Study:
             ]
             for row in rows:
                 lines.append([describe(dict(zip(self.keys, row, strict=False))) or "all", *row[count:]])
+            lines = [list(map(str, line)) for line in lines]
             widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
             blocks.append("\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines))
         return "\n\n".join(blocks).replace(DIGIT_SPACE, " ")

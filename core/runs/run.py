@@ -1,5 +1,6 @@
 """A run as a Python object."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -9,14 +10,14 @@ import pkgutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from ml_collections import ConfigDict
 from torch import nn
 
 from core import rng
-from core.data import Spec
+from core.data import Batch, Spec
 from core.errors import CorruptFile, UserError, suggest
 from core.inference import PredictionRow
 from core.launch import Project
@@ -25,12 +26,15 @@ from core.launch.modes.evaluate import as_variables, make_runner, prepare_evalua
 from core.launch.modes.predict import opened_input, predictions, saving_embeddings
 from core.launch.modes.sweep import search, sweeping
 from core.launch.modes.train import training
+from core.launch.replaying import Replay
 from core.launch.request import Request
 from core.launch.session import carrying_out, session
 from core.model import materialize
 from core.paths import user_path
 from core.runs import inputs
+from core.state import State
 from core.storage import Workdir, read_weights
+from core.task import Task
 from core.train import evaluate
 
 PathLike = str | os.PathLike[str]
@@ -267,6 +271,50 @@ def load(
     )
     with _called(project):
         return Run(resolve(project, request), location)
+
+
+class Moment(NamedTuple):
+    """What a run had just before one of its steps. `make_train_step(task)(state, batch)` takes that step.
+
+    Attributes:
+        batch: The micro-batch or, under gradient accumulation, a list of them.
+    """
+
+    task: Task
+    state: State
+    batch: Batch | list[Batch]
+
+
+def replay(
+    path: PathLike,
+    step: int,
+    project: Project | None = None,
+    device: str = "",
+    *,
+    overrides: Mapping[str, Any] | None = None,
+) -> Moment:
+    """Rebuilds what a run's step was given, from the nearest checkpoint or from the seed. It writes nothing.
+
+    It warns if the steps on the way do not give the losses that the run logged.
+
+    Args:
+        step: Counted from 1, as in metrics.jsonl.
+        project, device, overrides: As for `load`.
+    """
+    location = user_path(path).absolute()
+    project = project or _packaged(Workdir(location).description()["project"], location)
+    request = Request(mode="replay", workdir=str(location), device=device, overrides=overrides or {})
+    with _called(project):
+        job = resolve(project, request)
+        with carrying_out(job):
+            run = Replay(job)
+            run.check_step(step)
+            taken = collections.deque(run.steps(run.latest_state(step - 1), step, keeps_best=True), maxlen=1)
+            if not taken or taken[0].number != step:
+                raise UserError(f"Step {step} of {location} cannot be reached from what it has saved.")
+            run.fidelity()
+    state, batches, *_ = taken[0]
+    return Moment(run.task, state, batches[0] if len(batches) == 1 else batches)
 
 
 def _packaged(name: str, location: Path) -> Project:

@@ -76,6 +76,16 @@ class Goal(TypedDict):
     higher_is_better: bool
 
 
+class Event(TypedDict):
+    """A step that was "withheld", or a kind of spike, which began so many such `steps` in a row."""
+
+    step: int
+    kind: str
+    steps: int
+    loss: float | None
+    explain_with: str
+
+
 class PassedOver(TypedDict):
     """How many things of one kind a reader did not use, and the names of the first of them."""
 
@@ -124,6 +134,7 @@ class Summary(Results, total=False):
     Attributes:
         epochs, steps, patience: The `Lengths` at which it is `finished`, or not.
         skipped_steps: Updates that were withheld because a gradient was not finite.
+        events: The first hundred withheld updates and spikes.
         diverged: Whether so many in a row were withheld that the run ended.
     """
 
@@ -133,6 +144,7 @@ class Summary(Results, total=False):
     patience: int
     weights: ScoredWeights
     skipped_steps: int
+    events: list[Event]
     diverged: bool
     goal: Goal | None
 

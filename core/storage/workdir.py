@@ -34,6 +34,7 @@ class Workdir:
         self.config_file = path / "config.json"
         self.log_file = path / "log.txt"
         self.metrics_file = path / "metrics.jsonl"
+        self.steps_file = path / "steps.bin"
         self.summary_file = path / "summary.json"
         self.last_file = path / "last.safetensors"
         self.tensorboard = path / "tensorboard"

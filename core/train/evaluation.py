@@ -29,6 +29,7 @@ def evaluate(
     splits: Sequence[str],
     outputs: Path | None = None,
     figures: "list[Html] | None" = None,
+    files: dict[str, str | bytes] | None = None,
 ) -> dict[str, float]:
     """The task's metrics on some splits, with keys like "test/top1". All processes get rank 0's.
 
@@ -38,6 +39,7 @@ def evaluate(
         outputs: A folder for the evaluator's arrays, as `<split>.npz`, and its files, as `<split>_<name>`.
         figures: A list that the evaluator's figures are appended to, on rank 0. Of figures with one name,
             the last split's is drawn.
+        files: A dict that the evaluator's files are added to, as "<split>/<name>".
     """
     metrics: dict[str, Any] = {}
     drawings: dict[str, Callable[[], list[Html]]] = {}
@@ -49,6 +51,8 @@ def evaluate(
         for name, value in results.metrics.items():
             metrics[f"{split}/{name}"] = _as_number(name, value)
         drawings |= results.figures
+        if files is not None:
+            files |= {f"{split}/{name}": content for name, content in results.files.items()}
         if outputs and distributed.is_main():
             _save(results, outputs, split)
     if figures is not None and distributed.is_main():

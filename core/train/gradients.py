@@ -27,6 +27,9 @@ from core.train.passes import Pass, PassResult, with_zeros_for_missing
 from core.train.replicas import ReplicaSync, running_statistics
 from core.tree import Params, Tree
 
+FIXED_SIZE = "loss_size"
+"""An entry that a state may have during a step: what the loss is divided by, whatever the weights sum to."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Gradients:
@@ -126,12 +129,12 @@ def make_gradient_fn(
         if result is None:
             raise InvalidArgument("An update takes at least one batch.")
 
-        terms = metrics.sum_terms_over_ranks(result.terms)
+        terms = with_fixed_size(state, metrics.sum_terms_over_ranks(result.terms))
         unused = tuple(name for name in names if name not in result.grads and name not in cuts)
         grads = with_zeros_for_missing(result.grads, state["params"], names)
         # Each micro-batch's loss was divided by the first one's size, because the whole size is known only
         # here, and multiplied by any loss scale. One factor corrects both.
-        if len(batches) > 1 or state["loss_scale"]:
+        if len(batches) > 1 or state["loss_scale"] or FIXED_SIZE in state:
             size_ratio = Term(result.divisor.double(), terms["loss"].size).mean()
             result.grads.clear()  # So that `rescale` frees each gradient as it replaces it.
             tree.rescale(grads, size_ratio / state["loss_scale"].get("scale", 1))
@@ -142,6 +145,11 @@ def make_gradient_fn(
         )
 
     return gradients
+
+
+def with_fixed_size(state: Mapping[str, Any], terms: Terms) -> Terms:
+    """An update's terms, with any `FIXED_SIZE` as that of the loss."""
+    return terms | {"loss": Term(terms["loss"].total, state[FIXED_SIZE])} if FIXED_SIZE in state else terms
 
 
 def value_and_grad(

@@ -62,6 +62,9 @@ class Observer:
     def on_step_evaluated(self, state: State, metrics: dict[str, float], improved: Sequence[str]) -> None:
         """After an evaluation in the middle of an epoch."""
 
+    def on_files(self, state: State, files: Mapping[str, str | bytes]) -> None:
+        """Before either of those, with the evaluator's files as "<split>/<name>", if it gave any."""
+
     def on_epoch(self, state: State) -> None:
         """After an epoch's hook."""
 
@@ -151,6 +154,7 @@ class Loop:
     stop_at_step: int
     scratch: Path | None
     outputs: Path | None
+    probe: Callable[[State, Sequence[Batch]], dict[str, Tensor]] | None = None  # More metrics of a step.
     _owns_state: bool = False  # Whether nobody else holds its tensors, so that they may be overwritten.
 
     def updates(self, *, donate: bool) -> Updates[State]:
@@ -182,10 +186,11 @@ class Loop:
                 if donate and not self._owns_state:
                     self._copy_state()
                 examples = self._count_examples(len(micro_batches))
+                probed = self.probe(self.state, micro_batches) if self.probe else {}
                 self.state, metrics = yield self.state, micro_batches
                 del micro_batches
                 _check_divergence(self.state)
-                self.observer.on_step(self.state, metrics, examples, seconds_waited)
+                self.observer.on_step(self.state, metrics | probed, examples, seconds_waited)
                 signals.check()
                 self._after_step()
                 if self._is_done():
@@ -249,7 +254,11 @@ class Loop:
         folder = None
         if self.outputs:
             folder = self.outputs / f"step-{int(self.state['step']):09d}"
-        return evaluate(self.task, runner, self.data, self.data.monitored, folder)
+        files: dict[str, str | bytes] = {}
+        results = evaluate(self.task, runner, self.data, self.data.monitored, folder, files=files)
+        if files and hasattr(self.observer, "on_files"):
+            self.observer.on_files(self.state, files)
+        return results
 
     def _count_examples(self, micro_batches: int) -> int:
         """The examples in the next update, over all processes. An epoch's last batch may be short."""
@@ -288,7 +297,7 @@ def _check_divergence(state: State) -> None:
         raise Diverged(
             f"Training diverged at step {step}: the loss or gradient was non-finite {streak} steps in a row. "
             "None of them changed the weights.\n"
-            "Try a lower optim.lr, a train.clip_norm, or train.precision=float32."
+            "Try a lower optim.lr, a train.clip_norm, or train.precision=float32. --mode=replay says why."
         )
 
 

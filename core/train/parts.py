@@ -20,8 +20,9 @@ from core.optim.transforms import clip_factor
 from core.state import State, device_of, replace
 from core.task import Context, Loss, Task
 from core.train import objective, precision
-from core.train.gradients import GradientFn, Gradients, make_gradient_fn
+from core.train.gradients import GradientFn, Gradients, make_gradient_fn, with_fixed_size
 from core.train.initial import own_parts, trainable_names
+from core.train.layer_norms import layer_norms
 from core.train.layout import layout_of
 from core.tree import Params
 
@@ -38,12 +39,16 @@ class StepParts:
     Args:
         backend: The `torch.compile` backend, if the recipe compiles.
         donate: For the usual step alone: lets `update` and `finish` reuse the memory of their arguments.
+        by_layer: Adds `layer_norms` to the metrics. It cannot go with `donate`.
 
     Attributes:
         layout: Which tensors are sharded across processes.
     """
 
-    def __init__(self, task: Task, *, backend: str = "inductor", donate: bool = False) -> None:
+    def __init__(
+        self, task: Task, *, backend: str = "inductor", donate: bool = False, by_layer: bool = False
+    ) -> None:
+        self._by_layer = by_layer
         self.task = task
         self._trainable = trainable_names(task)
         self.layout = layout_of(task, self._trainable)
@@ -86,7 +91,7 @@ class StepParts:
         if unknown:
             raise InvalidArgument(f"The gradients {sorted(unknown)} are not of parameters that train.")
         cuts = self.layout.params
-        terms = sum_terms_over_ranks(add_terms({}, terms))
+        terms = with_fixed_size(state, sum_terms_over_ranks(add_terms({}, terms)))
         totals = {name: x if name in cuts else distributed.all_reduce(x) for name, x in sums.items()}
         size = terms["loss"].size
         grads = tree.multiply(totals, Term(torch.ones_like(size), size).mean())
@@ -156,6 +161,8 @@ class StepParts:
             terms |= each.terms
         metrics = {name: term.mean().float() for name, term in terms.items()}
         metrics |= {"grad_norm": found[0].norm} | current_rates(new["opt"])
+        if self._by_layer:
+            metrics |= layer_norms(old["params"], new["params"], found)
 
         # The two states need the same entries for counting missed updates.
         unused = [name for each in found for name in each.unused]

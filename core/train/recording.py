@@ -40,9 +40,18 @@ class Recorded:
     Args:
         backend: Compiles each record with this backend of `torch.compile`.
         fallback: What to log, before the reason, about a layout that cannot be recorded.
+        may_draw: False makes no record of a function that draws random numbers.
     """
 
-    def __init__(self, function: Callable[..., Any], *, backend: str | None = None, fallback: str) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *,
+        backend: str | None = None,
+        fallback: str,
+        may_draw: bool = True,
+    ) -> None:
+        self._may_draw = may_draw
         self._function = function
         self._backend = backend
         self._fallback = fallback
@@ -100,12 +109,14 @@ class Recorded:
         # A tensor that stands in two places here may be two tensors later, so each place gets its own object.
         graph = make_fx(flat_function)(*(x.detach() for x in leaves))
         used = _prune(graph)
-        draws = any(may_draw(node.target) for node in graph.graph.nodes)
+        draws = any(_draws(node.target) for node in graph.graph.nodes)
+        if draws and not self._may_draw:
+            raise UnsupportedModule("It draws random numbers.")
         run = compiled_graph(graph, [leaves[i] for i in used], self._backend) if self._backend else graph
         return _Record(run, used, result_places[0], draws)
 
 
-def may_draw(called: Any) -> bool:
+def _draws(called: Any) -> bool:
     """Whether an operator may draw from torch's generators. Those of other libraries need not say so."""
     is_known = getattr(called, "namespace", "aten") in ("aten", "prim", "prims", "profiler", "purestep")
     return not is_known or torch.Tag.nondeterministic_seeded in getattr(called, "tags", ())

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from core.state import State, check_same_structure, device_of, replace
 from core.task import Task, TrainStep
 from core.torch_internals import never_compiled, outside_transforms, underlying
 from core.train.compiling import can_record
+from core.train.layer_norms import MEASURES
 from core.train.parts import StepParts
 from core.train.per_example import inside_step
 from core.train.recording import Recorded
@@ -88,9 +89,27 @@ def make_train_step(task: Task, *, backend: str = "inductor", donate: bool = Fal
     return entry
 
 
-def make_unseeded_step(task: Task, *, backend: str = "inductor", donate: bool = False) -> TrainStep:
+def make_layer_probe(task: Task, every: int) -> Callable[[State, Sequence[Batch]], dict[str, Tensor]]:
+    """Builds (state, micro-batches) → the `layer_norms` of the first step and of every `every`-th, or none.
+
+    It takes such a step on the side, so that the run's own is the same with it and without.
+    """
+    step = make_unseeded_step(task, by_layer=True)
+
+    def probe(state: State, batches: Sequence[Batch]) -> dict[str, Tensor]:
+        if state["step"] and (state["step"] + 1) % every:
+            return {}
+        with isolated(dropout_key(state), device_of(state), task.blueprint.default_dtype):
+            return {name: x for name, x in step(state, batches)[1].items() if name.startswith(MEASURES)}
+
+    return probe
+
+
+def make_unseeded_step(
+    task: Task, *, backend: str = "inductor", donate: bool = False, by_layer: bool = False
+) -> TrainStep:
     """The step on a list of micro-batches, with the counts of steps and batches advanced after it."""
-    parts = StepParts(task, backend=backend, donate=donate and task.make_step is None)
+    parts = StepParts(task, backend=backend, donate=donate and task.make_step is None, by_layer=by_layer)
     update = (task.make_step or usual_step)(parts)
     if task.sampled:
         update = with_sampling(task, update, parts.layout.params, donate=donate)

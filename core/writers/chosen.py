@@ -79,7 +79,8 @@ class _OwnWriter:
             method = ""
             while method != "close":
                 method, *arguments = self._calls.get()
-                getattr(writer, method)(*arguments)
+                if method != "media" or hasattr(writer, method):  # A writer need not inherit from `Writer`.
+                    getattr(writer, method)(*arguments)
         except Exception as error:
             self.problem = describe_failure(error)
 
@@ -110,6 +111,9 @@ class ChosenWriters(Writer):
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         if values:
             self._call("scalars", step, with_nans(values))
+
+    def media(self, step: int, files: Mapping[str, Path]) -> None:
+        self._call("media", step, dict(files))
 
     def images(self, step: int, files: Mapping[str, Path]) -> None:
         if files:

@@ -58,7 +58,7 @@ class Follower:
         """Passes on a call of a `Writer`'s method, without waiting for it."""
         if self._process and self._process.poll() is not None:
             self._stop(self._process)
-        if method != "scalars":
+        if method not in ("scalars", "media"):  # The process reads those from the workdir.
             self._calls.append((method, *arguments))
             with replacing(self._calls_file) as draft:
                 draft.write_text(json.dumps(self._calls, default=str))

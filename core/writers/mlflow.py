@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from core.writers import media
 from core.writers.writer import Row, RunInfo
 
 # The limits of mlflow.utils.validation.
@@ -52,6 +53,10 @@ class MlflowWriter:
             name: max(metric.step for metric in self._client.get_metric_history(self._id, name))
             for name in found.data.metrics
         }
+        self._workdir = run.workdir
+        # Files are sent before their row's metrics, so those of any earlier step are there already.
+        self._first_unsent_step = max(self._latest.values(), default=0)
+        self._sent: set[Path] = set()
 
     def _find_experiment(self, name: str) -> str:
         given = os.environ.get("MLFLOW_EXPERIMENT_ID")
@@ -81,6 +86,13 @@ class MlflowWriter:
 
         metrics = []
         for step, seconds, values in rows:
+            files = media.files_of(self._workdir, step) if step >= self._first_unsent_step else {}
+            for name, file in files.items():
+                if file not in self._sent:
+                    self._client.log_artifact(
+                        self._id, str(file), f"media/step-{step:09d}/{posixpath.dirname(name)}"
+                    )
+                    self._sent.add(file)
             for name, value in values.items():
                 key = allowed_name(name)
                 if step > self._latest.get(key, -1):

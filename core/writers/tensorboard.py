@@ -1,5 +1,6 @@
 """TensorBoard's event files, with each step once."""
 
+import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,6 +9,7 @@ from core.data.images import decode_image
 from core.files import writing
 from core.reporting.metrics_log import read_rows
 from core.storage import Workdir
+from core.writers import media
 from core.writers.writer import Row, RunInfo, Writer
 
 if TYPE_CHECKING:
@@ -23,6 +25,7 @@ class TensorBoardWriter(Writer):
             self._events = self._replace_file("scalars")
             for row in map(Row.of, read_rows(Workdir(run.workdir).metrics_file)):
                 self._add(row.step, row.values, row.time)
+                self.media(row.step, media.files_of(run.workdir, row.step))
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         with writing(self._folder):
@@ -34,6 +37,17 @@ class TensorBoardWriter(Writer):
 
         entries = [Summary.Value(tag=name, simple_value=value) for name, value in values.items()]
         self._events.file_writer.add_summary(Summary(value=entries), step, time)  # type: ignore[attr-defined]
+
+    def media(self, step: int, files: Mapping[str, Path]) -> None:
+        with writing(self._folder):
+            for name, file in files.items():
+                text = media.text_of(file)
+                if text is None:
+                    self._events.add_image(name, decode_image(file), step)
+                else:  # TensorBoard takes text as Markdown, in which an indented block stays as it is.
+                    self._events.add_text(
+                        name, text if file.suffix == ".md" else textwrap.indent(text, "    "), step
+                    )
 
     def images(self, step: int, files: Mapping[str, Path]) -> None:
         with writing(self._folder), self._replace_file("pictures") as events:

@@ -1,10 +1,12 @@
 """Weights & Biases. A step there is written once, whole, and in order."""
 
+import html
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from core.writers import media
 from core.writers.writer import Row, RunInfo
 
 _GROUP_LENGTH = 128
@@ -30,6 +32,7 @@ class WandbWriter:
         self._note = run.notes / "wandb.step"
         noted = self._run.offline and self._note.exists()
         self._next_step = int(self._note.read_text() or 0) if noted else self._run.step
+        self._workdir = run.workdir
         self._step = -1
         self._row: dict[str, Any] = {}
         self._has_results = False
@@ -68,6 +71,14 @@ class WandbWriter:
             self._note.write_text(str(self._next_step))
 
     def _send(self) -> None:
+        import wandb
+
         if self._step >= self._next_step:
+            for name, file in media.files_of(self._workdir, self._step).items():
+                text = media.text_of(file)
+                shown = (
+                    wandb.Image(str(file)) if text is None else wandb.Html(f"<pre>{html.escape(text)}</pre>")
+                )
+                self._row[f"media/{name}"] = shown
             self._run.log(self._row, step=self._step, commit=True)
             self._next_step = self._step + 1

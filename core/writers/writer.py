@@ -22,6 +22,10 @@ class Writer(Protocol):
         """Steps never fall, but one may come again with other names, as when an evaluation follows it."""
         return
 
+    def media(self, step: int, files: Mapping[str, Path]) -> None:
+        """After each evaluation during training: its .png, .txt and .md files, by "<split>/<name>"."""
+        return
+
     def images(self, step: int, files: Mapping[str, Path]) -> None:
         """The final evaluation's PNG files by name, with the step of the weights that it scored."""
         return

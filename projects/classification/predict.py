@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+import torch
 from ml_collections import ConfigDict
 from torch import Tensor, nn
 
@@ -49,6 +50,19 @@ def predict(
 
     files = input_list(path, IMAGE_SUFFIXES)
     return predict_files(config, runner, files, read, describe_and_embed if flags.get("embed") else describe)
+
+
+def read_input(
+    spec: ImageSpec, pipeline: Preprocessing, head: str, runner: Runner, path: Path
+) -> tuple[Batch, str]:
+    """With its first three arguments bound, `Task.read_input`. The labels are the model's own predictions."""
+    files = input_list(path, IMAGE_SUFFIXES)
+    images = torch.stack([pipeline.centre(pipeline.read(file, review=True)) for file in files])
+    predict = functools.partial(logits, pipeline, head)
+    chunks = images.split(runner.batch_size)
+    scores = torch.cat([runner(predict, {"image": chunk.to(runner.device)}).cpu() for chunk in chunks])
+    labels = (scores > 0).long() if spec.get("multi_label") else scores.argmax(1)
+    return {"image": images, "label": labels}, "labelled as the model predicts"
 
 
 def export(spec: ImageSpec, pipeline: Preprocessing) -> Export:

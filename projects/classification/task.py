@@ -84,6 +84,7 @@ def build(config: ConfigDict, spec: ImageSpec | None = None) -> Task:
         augment=augment,
         show_augmented=show_augmented,
         predict=functools.partial(predict.predict, config, spec, pipeline, head),
+        read_input=functools.partial(predict.read_input, spec, pipeline, head),
         export=predict.export(spec, pipeline),
         initial=functools.partial(pretrained_tensors, backbone, "backbone") if backbone else None,
         fresh=(f"{head}.*",),

@@ -3,12 +3,14 @@
 import argparse
 import os
 
-from tests.benchmarks import faces, gpu, loops, operators, peers, scale, steps
+from tests.benchmarks import attribution, faces, gpu, loops, operators, peers, scale, steps
 
 BENCHMARKS = {
     "small_steps": peers.small_steps,
     "images": peers.images,
     "sweeps": peers.sweeps,
+    "attribution": attribution.attribution,
+    "probe_attribution": attribution.probe_attribution,
     "floors": steps.floors,
     "head": faces.head,
     "modules": steps.modules,

@@ -95,7 +95,7 @@ def logged(workdir):
 
 
 def comparable(triples):
-    kept = [x for x in triples if not x[1].startswith(("_", "perf/", "final", "images/"))]
+    kept = [x for x in triples if not x[1].startswith(("_", "perf/", "final", "images/", "media/"))]
     return sorted((step, name, "nan" if x is None or x != x else float(x)) for step, name, x in kept)
 
 
@@ -287,3 +287,30 @@ def test_ones_own_writer_cannot_stop_or_stall_training(cli, hangs):
     result = cli(project, "--config.log.writers=mine", "--config.log.wait_seconds=0.5")
     released.set()
     assert "Finished" in result.out and result.err.count("The writer mine failed") == 1
+
+
+def test_each_evaluations_pictures_and_texts_reach_every_tracker(cli, tmp_path, store):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    def with_text(config, spec):
+        task = build(config, spec)
+        return dataclasses.replace(task, evaluate=lambda *args: task.evaluate(*args) | {"said.txt": "<b>*a*"})
+
+    project = dataclasses.replace(PROJECT, build=with_text)
+    cli(project, "--workdir=run", "--config.train.stop_at_step=8")
+    cli(project, "--workdir=run", BOTH, PATIENT)
+    steps = [6, 12, 18]
+    events = EventAccumulator(str(tmp_path / "run/tensorboard"), {"images": 0, "tensors": 0}).Reload()
+    assert [event.step for event in events.Images("val/dot")] == steps
+    texts = events.Tensors("val/said/text_summary")
+    assert [(x.step, x.tensor_proto.string_val[0]) for x in texts] == [
+        (step, b"    <b>*a*") for step in steps
+    ]
+
+    history = [items(x.history.item) for x in wandb_records(tmp_path / "run") if x.HasField("history")]
+    for name in ("media/val/dot", "media/val/said"):
+        assert [row["_step"] for row in history if any(key.startswith(name) for key in row)] == steps
+    client, [found] = store()
+    for step in steps:
+        listed = client.list_artifacts(found.info.run_id, f"media/step-{step:09d}/val")
+        assert [each.path.rpartition("/")[2] for each in listed] == ["dot.png", "said.txt"]

@@ -11,6 +11,7 @@ class Mode(NamedTuple):
         flags: The flags that only this mode takes.
         applies_weights: Whether it uses trained weights.
         is_distributed: Whether torchrun may start it on several processes.
+        replays: Whether it takes a run's steps again.
     """
 
     function: str
@@ -18,6 +19,7 @@ class Mode(NamedTuple):
     flags: tuple[str, ...] = ()
     applies_weights: bool = False
     is_distributed: bool = False
+    replays: bool = False
 
 
 MODES = {
@@ -42,7 +44,9 @@ MODES = {
     ),
     "export": Mode("export:export", "Writes model.onnx, and checks it against torch.", applies_weights=True),
     "inspect": Mode("inspect:inspect", "Says what was read of the data, in inspect.html and manifest.csv."),
-    "profile": Mode("profile:profile", "Times the train step on random batches, and writes profile.json."),
+    "profile": Mode(
+        "profile:profile", "Times the train step on random batches, and writes profile.json and trace.json."
+    ),
     "sweep": Mode(
         "sweep.sweeping:sweep_and_print",
         "Trains a run for each point of --sweep, and ranks them.",
@@ -52,5 +56,19 @@ MODES = {
         "audit:audit",
         "Ranks the training examples by loss and gradient norm, in audit.jsonl.",
         applies_weights=True,
+    ),
+    "replay": Mode(
+        "replay.explaining:replay",
+        "Takes a step again, and names the examples and the layer at fault, in replay.json.",
+        flags=("step",),
+        applies_weights=True,
+        replays=True,
+    ),
+    "attribute": Mode(
+        "attribute.attributing:attribute",
+        "Gives each training example's effect on the validation loss or on --input, in attribution.jsonl.",
+        flags=("input", "retrain", "leave_out"),
+        applies_weights=True,
+        replays=True,
     ),
 }

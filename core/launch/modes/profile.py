@@ -5,6 +5,7 @@ import dataclasses
 import statistics
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, TypedDict
 
 import torch
@@ -12,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from core import rng
 from core.data import Batch
-from core.files import write_json
+from core.files import replacing, write_json
 from core.inference import Runner
 from core.launch.job import Job
 from core.reporting.logs import format_table
@@ -132,10 +133,25 @@ def _parts(state: State) -> dict[str, int]:
     return dict(counts)
 
 
+def _write_trace(task: Task, device: torch.device, path: Path) -> None:
+    """One step's operators and kernels, after a step of warming up, in Chrome's trace format."""
+    state = init_state(task, device=device)
+    batch = training_example(task, state)
+    step = make_train_step(task, donate=True)
+    state, _ = step(state, batch)
+    with torch.profiler.profile(record_shapes=True) as profiler, torch.profiler.record_function("train step"):
+        float(step(state, batch)[1]["loss"])
+    with replacing(path) as draft:
+        profiler.export_chrome_trace(str(draft))
+
+
 def profile(job: Job) -> None:
-    """Prints a summary and writes profile.json. It reads no data."""
-    result = measure(job.build(None), job.device, job.config.seed)
+    """Prints a summary and writes profile.json and trace.json. It reads no data."""
+    task = job.build(None)
+    result = measure(task, job.device, job.config.seed)
     path = job.make_workdir().path / "profile.json"
     write_json(path, {**result, "provenance": job.provenance()})
+    _write_trace(task, job.device, path.with_name("trace.json"))
     totals = {name: value for name, value in result.items() if isinstance(value, int | float)}
-    print(f"Parameters\n{format_table(result['parts'])}\n\n{format_table(totals)}\nSaved in {path}")
+    print(f"Parameters\n{format_table(result['parts'])}\n\n{format_table(totals)}")
+    print(f"Saved in {path}, with a trace.json that Perfetto opens")

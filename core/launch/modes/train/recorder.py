@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 from torch import Tensor
 
 from core.launch.modes.train.saver import Saver
+from core.launch.modes.train.watching import Watcher
 from core.reporting.logs import format_value
 from core.reporting.machine import peak_mb
 from core.reporting.metrics_log import MetricsLog
@@ -16,7 +17,7 @@ from core.reporting.results import CONSOLE_WIDTH, format_results
 from core.state import State, device_of
 from core.storage import Header, Workdir
 from core.task import Task
-from core.writers import Writer
+from core.writers import Writer, media
 
 _log = logging.getLogger(__name__)
 
@@ -33,11 +34,14 @@ class Recorder(Saver):
         state: State,
         metrics: MetricsLog,
         writer: Writer,
+        has_writers: bool,
     ) -> None:
         super().__init__(workdir, task, settings, header, state)
         self._metrics = metrics
         self.writer = writer
+        self._has_writers = has_writers
         self._progress = Progress(int(state["batches"]), task.recipe.total_batches)
+        self._watcher = Watcher(workdir, int(state["step"]))
         self._restart_window()
 
     def _restart_window(self) -> None:
@@ -53,6 +57,7 @@ class Recorder(Saver):
         recipe = self._task.recipe
         step = int(state["step"])
         batches = int(state["batches"])
+        self._watcher.note(state, metrics)
         self._examples += examples
         self._waited += waited
         self._progress.advance(batches)
@@ -66,6 +71,7 @@ class Recorder(Saver):
         step = int(state["step"])
         batches = int(state["batches"])
         row = {f"train/{name}": float(value) for name, value in metrics.items()}
+        self._watcher.flush()
         seconds = time.perf_counter() - self._window_began
         speed = {
             "perf/examples_per_second": round(self._examples / seconds, 1),
@@ -81,6 +87,16 @@ class Recorder(Saver):
             place = f"epoch {int(state['epoch']) + 1}/{recipe.epochs}, step {step}"
         self._progress.show(batches, place, ", ".join(shown))
         self._restart_window()
+
+    def on_files(self, state: State, files: Mapping[str, str | bytes]) -> None:
+        step = int(state["step"])
+        if self._has_writers and media.save(self._workdir.path, step, files):
+            self._write(step, {})  # Trackers look for the files of each row.
+            self.writer.media(step, media.files_of(self._workdir.path, step))
+
+    def _write_checkpoint(self, state: State) -> None:
+        self._watcher.flush()  # A resumed run finds every step up to its checkpoint.
+        super()._write_checkpoint(state)
 
     def on_evaluated(self, state: State, metrics: dict[str, float], improved: Sequence[str]) -> None:
         recipe = self._task.recipe
@@ -115,4 +131,5 @@ class Recorder(Saver):
 
     def close(self) -> None:
         self._progress.close()
+        self._watcher.flush()
         super().close()

@@ -52,16 +52,22 @@ def check_duration(job: Job, task: Task, data: Data) -> None:
         _log.info("An epoch is one step, so every step is evaluated. eval.every_steps makes that less often.")
 
 
+def initial_state(job: Job, task: Task) -> State:
+    """A new state, with any initial weights."""
+    config = job.config
+    with isolated(rng.key(config.seed, "initial"), None, task.blueprint.default_dtype):
+        weights = task.initial() if task.initial else {}
+    if config.init.weights:
+        weights |= job.fit_weights(task, job.read_weights(config.init.weights), to_train=True)
+    return init_state(task, config.seed, device=job.device, weights=weights)
+
+
 def starting_state(job: Job, task: Task, data: Data, header: Header) -> State:
-    """A new state, with any initial weights, or the one that the plan goes on from."""
+    """The initial state, or the one that the plan goes on from."""
     config = job.config
     action = job.plan.action
     if action is Action.START:
-        with isolated(rng.key(config.seed, "initial"), None, task.blueprint.default_dtype):
-            weights = task.initial() if task.initial else {}
-        if config.init.weights:
-            weights |= job.fit_weights(task, job.read_weights(config.init.weights), to_train=True)
-        return init_state(task, config.seed, device=job.device, weights=weights)
+        return initial_state(job, task)
 
     checkpoint = _checkpoint(job)
     difference = data_difference(checkpoint.header, data, header)

@@ -24,6 +24,7 @@ from core.launch.modes.train.saver import Saver
 from core.launch.plan import Action, lengths_of
 from core.nn.products import cpu_has_bfloat16
 from core.reporting import logs
+from core.reporting.events import events_in, read_steps
 from core.reporting.markup import Html
 from core.reporting.metrics_log import MetricsLog, read_rows
 from core.reporting.pages import save_figures, write_report
@@ -39,7 +40,8 @@ from core.train.evaluation import is_out_of_patience, is_over
 from core.train.initial import trainable_names
 from core.train.layout import layout_of, sharded_cuts
 from core.train.loop import Loop, Updates, drive
-from core.writers import chosen
+from core.train.step import make_layer_probe
+from core.writers import chosen, media
 
 _log = logging.getLogger(__name__)
 
@@ -138,6 +140,7 @@ def opened(job: Job) -> Iterator[Training]:
             stop_at_step=config.train.stop_at_step,
             scratch=workdir.scratch,
             outputs=workdir.outputs if config.eval.keep_outputs else None,
+            probe=make_layer_probe(task, config.train.log_every) if config.log.layers else None,
         )
         del state  # Or its memory would stay in use to the end.
         run = Training(job, task, data, workdir, header, warnings, loop)
@@ -210,8 +213,11 @@ def _open_recorder(run: Training, state: State, stack: contextlib.ExitStack) -> 
     config = run.job.config
     step = int(state["step"])
     metrics = MetricsLog(run.workdir.metrics_file, step)
+    media.drop_after(run.workdir.path, step)
     writer = stack.enter_context(tracking.opened(run.job, run.workdir, step, config.log.writers))
-    return Recorder(run.workdir, run.task, config.train, run.header, state, metrics, writer)
+    return Recorder(
+        run.workdir, run.task, config.train, run.header, state, metrics, writer, bool(config.log.writers)
+    )
 
 
 def _begin(run: Training, state: State) -> None:
@@ -309,6 +315,7 @@ def _summarize(run: Training, results: Summary) -> None:
     summary.update(lengths_of(run.job.config))
     summary.setdefault("metrics", {})
     summary["warnings"] = run.warnings
+    summary["events"] = events_in(read_steps(run.workdir.steps_file))
     goals = [Goal(metric=best.metric, higher_is_better=best.higher_is_better) for best in run.task.best]
     summary["goal"] = goals[0] if goals else None
     summary["provenance"] = run.job.provenance() | {"data_fingerprint": run.header["fingerprint"]}

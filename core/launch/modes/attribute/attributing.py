@@ -1,0 +1,193 @@
+"""Scores every training example, checks the scores by retraining if asked, and writes them with a page."""
+
+import collections
+import datetime
+import hashlib
+import json
+import logging
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from core import rng, tree
+from core.data import Batch, Source, name_of
+from core.errors import UserError
+from core.features import uncached
+from core.files import read_json, replacing, to_json, write_json
+from core.launch.job import Job
+from core.launch.modes.attribute.reversing import SPLITS, Reversal, loss_size, varying, weighted
+from core.launch.modes.attribute.targets import Target, target_of
+from core.launch.replaying import Replay
+from core.reporting import Html, chart, gallery, table, titled
+from core.reporting.markup import page
+from core.state import State
+from core.storage import tensor_files
+from core.task import Task
+from core.train import make_train_step
+
+_log = logging.getLogger(__name__)
+_PICTURED = 16
+_PRINTED = 5
+_TIMED_STEPS = 6
+_LARGEST_DIFFERENCE = 0.05  # Beyond this, a replay is another run, and not this one with other rounding.
+_FEWEST_RETRAININGS = 3
+
+
+def attribute(job: Job) -> None:
+    """Writes attribution.jsonl, attribution.json and attribution.html."""
+    request = job.request
+    if request.retrain and request.retrain < _FEWEST_RETRAININGS:
+        raise UserError(f"--retrain is {request.retrain}, but a rank correlation takes at least 3.")
+    run = Replay(job)
+    home = run.workdir
+    if not home.last_file.exists():
+        raise UserError(f"{home.path} has no {home.last_file.name}. Attribution is for a run that has ended.")
+    with home.locked():
+        header = tensor_files.peek(home.last_file)
+        first, last = run.first_state(), header["step"]
+        target = target_of(run, request.input)
+        source = run.data.splits["train"]
+        if (request.leave_out or 1) >= len(source):
+            raise UserError(f"--leave_out must be below the {len(source)} training examples.")
+        key = hashlib.sha256(header["sha256"].encode() + target.source.identity()).hexdigest()[:16]
+        summary_file, scores_file = (home.path / f"attribution.{suffix}" for suffix in ("json", "jsonl"))
+        summary = read_json(summary_file) if summary_file.exists() and scores_file.exists() else {}
+        if summary.get("key") == key:
+            rows = sorted(map(json.loads, scores_file.read_text().splitlines()), key=lambda row: row["index"])
+            scores = np.array([row["score"] for row in rows])
+        else:
+            reversal = Reversal(run, first, last, home.path / f"attribution-{key}")
+            scores = _scores(run, reversal, first, last, target)
+            summary = {"key": key, "target": target.description, "step": last, **run.fidelity()}
+            summary_file.unlink(missing_ok=True)
+            with replacing(scores_file) as draft, draft.open("w") as file:
+                for index in np.argsort(-scores, kind="stable").tolist():
+                    row = {"index": index, "input": name_of(source, index), "score": float(scores[index])}
+                    file.write(to_json(row) + "\n")
+            write_json(summary_file, summary)
+            reversal.clean_up()
+        if request.retrain:
+            summary["check"] = check(
+                run, first, last, target, scores, request.retrain, request.leave_out or 1
+            )
+            write_json(summary_file, summary)
+        _show(run, target, scores, summary)
+
+
+def _scores(run: Replay, reversal: Reversal, first: State, last: int, target: Target) -> np.ndarray:
+    """Times a few steps, says how long the rest will take, and takes it."""
+    forward, backward = [], []
+    adjoint = tree.map_leaves(torch.zeros_like, varying(run.task, first))
+    began = time.perf_counter()
+    for taken in run.steps(first, min(last, int(first["step"]) + _TIMED_STEPS)):
+        forward.append(time.perf_counter() - began)
+        reversal.pull_back(taken, adjoint)  # A task that cannot be differentiated is refused here.
+        backward.append(time.perf_counter() - began - forward[-1])
+        segment = reversal.segment_steps(taken)
+        began = time.perf_counter()
+    if not forward:
+        raise UserError("The run has taken no step.")
+    steps = reversal.remaining_steps()
+    passes = 1 + math.ceil(math.log(max(1, steps / segment), SPLITS))
+    seconds = steps * (passes * float(np.median(forward)) + float(np.median(backward)))
+    _log.info(
+        "Attributing the loss on %s to %s steps will take about %s.",
+        target.description,
+        f"{steps:,}",
+        datetime.timedelta(seconds=math.ceil(seconds)),
+    )
+
+    def last_adjoint(state: State) -> dict[str, Tensor]:
+        if run.largest_difference > _LARGEST_DIFFERENCE:
+            causes = "; ".join(run.fidelity()["causes"]) or "its code or its initial weights may have changed"
+            reversal.clean_up()
+            raise UserError(f"The run cannot be repeated here, so the scores would be another's ({causes}).")
+        return target.gradient(state)
+
+    scores = reversal.scores(segment, last_adjoint)
+    if not scores.any():
+        reversal.clean_up()
+        raise UserError('No example has any effect. The loss must weigh them by the batch\'s "weight".')
+    return scores.numpy()
+
+
+def retrained(run: Replay, first: State, last: int, left_out: Sequence[int]) -> State:
+    """The run's last state if these examples had had the weight 0, over the same divisors."""
+    plain = make_train_step(run.task)
+    absent = torch.tensor(left_out, dtype=torch.int64)
+
+    def step(state: State, batches: Sequence[Batch]) -> tuple[State, dict[str, Tensor]]:
+        after, metrics = plain(state, batches)
+        weights = [~torch.isin(batch["index"], absent.to(batch["index"].device)) for batch in batches]
+        if all(x.all() for x in weights):
+            return after, metrics
+        return weighted(plain, state, batches, weights, loss_size(state, after))
+
+    return collections.deque(run.steps(first, last, step), maxlen=1)[0].after
+
+
+def check(
+    run: Replay, first: State, last: int, target: Target, scores: np.ndarray, count: int, size: int
+) -> dict[str, Any]:
+    """Retrains `count` times, each without `size` examples drawn at random, and compares the falls of φ."""
+    from scipy.stats import spearmanr
+
+    whole = target.value(retrained(run, first, last, []))
+    # Single examples are drawn without replacement.
+    orders = [
+        rng.permutation(rng.key(0, "leave out", number * (size > 1)), len(scores)) for number in range(count)
+    ]
+    starts = [0 if size > 1 else number % len(scores) for number in range(count)]
+    sets = [order[start : start + size].tolist() for order, start in zip(orders, starts, strict=True)]
+    bar = tqdm(sets, unit=" retrainings", disable=None, leave=False)
+    actual = [whole - target.value(retrained(run, first, last, left_out)) for left_out in bar]
+    predicted = [float(scores[left_out].sum()) for left_out in sets]
+    correlation = float(spearmanr(predicted, actual).statistic)
+    return {"rank_correlation": correlation, "left_out": sets, "predicted": predicted, "actual": actual}
+
+
+def _show(run: Replay, target: Target, scores: np.ndarray, summary: dict[str, Any]) -> None:
+    source = uncached(run.data.splits["train"])
+    order = np.argsort(-scores, kind="stable")
+    extremes = {"hurt": order[scores[order] > 0], "helped": order[scores[order] < 0][::-1]}
+    sections: dict[str, list[Html]] = {}
+    if run.task.show and len(target.source) <= _PICTURED:
+        batch = uncached(target.source).read(np.arange(len(target.source)), None)
+        sections["The target"] = [gallery(target.description, run.task.show(batch))]
+    print(f"A score is the predicted fall of the loss on {target.description} if an example were left out.")
+    for effect, indices in extremes.items():
+        print(f"These {effect} most:")
+        for index in indices[:_PRINTED].tolist():
+            print(f"  {scores[index]:+.3g}  {name_of(source, index)}")
+        sections[f"The examples that {effect} most"] = _figure(run.task, source, indices[:_PICTURED], scores)
+    if found := summary.get("check"):
+        finding = (
+            f"Rank correlation with {len(found['actual'])} retrainings, each without "
+            f"{len(found['left_out'][0])} of the examples: {found['rank_correlation'] or 0:.3f}"
+        )
+        points = {"": list(zip(found["predicted"], found["actual"], strict=True))}
+        sections[finding] = [chart("The actual fall of the loss", points, "the predicted fall", lines=False)]
+        print(finding)
+    path = run.workdir.path / "attribution.html"
+    with replacing(path) as draft:
+        draft.write_bytes(page(f"The loss on {target.description}, by training example", sections))
+    print(f"Saved all {len(scores):,} in {path.with_suffix('.jsonl')}, and a page in {path}")
+
+
+def _figure(task: Task, source: Source, indices: np.ndarray, scores: np.ndarray) -> list[Html]:
+    title = "With the predicted fall of the loss if each were left out"
+    rows = [[float(scores[index]), name_of(source, index)] for index in indices.tolist()]
+    if task.show is None or not rows:
+        return [titled(title, table(["score", "input"], rows))] if rows else []
+    tiles = zip(task.show(source.read(indices.copy(), None)), rows, strict=True)
+    return [
+        gallery(
+            title, (x._replace(caption=f"{x.caption}\n{score:+.3g}\n{name}") for x, (score, name) in tiles)
+        )
+    ]

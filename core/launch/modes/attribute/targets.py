@@ -1,0 +1,116 @@
+"""The loss φ that is attributed: the validation split's, or that of some inputs."""
+
+import contextlib
+import dataclasses
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from core import metrics, rng, tree
+from core.data import ArraySource, Batch, Source, Subset, evaluation_batches, name_of, training_batches
+from core.errors import UserError
+from core.inference import Runner, cast_floats
+from core.isolation import isolated
+from core.launch.config_choice import absolute
+from core.launch.modes.attribute.reversing import varying
+from core.launch.modes.evaluate import as_variables
+from core.launch.replaying import Replay
+from core.metrics import Term
+from core.model import Skeleton
+from core.state import State, device_of
+from core.train import inference_variables, objective
+from core.tree import Params
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """The mean loss of a run's inference weights on some examples.
+
+    That is the task's `example_loss` or, without one, its training loss in evaluation mode.
+    """
+
+    run: Replay
+    source: Source
+    description: str
+
+    def value(self, state: State) -> float:
+        with torch.no_grad():
+            terms = list(self._terms(state))
+        return float(sum(term.total.double() for term in terms) / sum(term.size.double() for term in terms))
+
+    def gradient(self, state: State) -> Params:
+        """∂φ/∂state, by the paths of `varying`."""
+        leaves = {path: x.detach().requires_grad_() for path, x in varying(self.run.task, state).items()}
+        size = 0.0
+        for term in self._terms(tree.with_leaves(state, leaves)):
+            term.total.backward()
+            size += float(term.size)
+        return {path: torch.zeros_like(x) if x.grad is None else x.grad / size for path, x in leaves.items()}
+
+    def _terms(self, state: State) -> Iterator[Term]:
+        task = self.run.task
+        skeleton = Skeleton(task.blueprint, training=False)
+        size = min(self.run.job.config.eval.batch_size, task.recipe.batch_size)  # Its graph must fit too.
+        device = device_of(state)
+        count = -(-len(self.source) // size)
+
+        def term(model: Any, batch: Batch) -> Term:
+            if task.example_loss:
+                each = task.example_loss(model, cast_floats(batch, state["params"]))
+                return metrics.weighted(each.double(), batch["weight"])
+            batch, context = objective.prepare(task, state, batch)
+            return objective.split_result(task.loss(model, batch, context), context.extras)[0]["loss"]
+
+        if task.example_loss:
+            batches = evaluation_batches(self.source, size, device=device)
+        else:
+            places: Any = {"seed": 0, "epoch": 0, "numbers": range(count), "batches_per_epoch": count}
+            batches = training_batches(self.source, size, device=device, **places)
+        with contextlib.closing(batches):
+            for number, batch in enumerate(batches):
+                with isolated(rng.key(0, "target", number), device, task.blueprint.default_dtype):
+                    found, _ = skeleton.apply(inference_variables(task, state), term, batch)
+                yield found
+
+
+def target_of(run: Replay, given: str) -> Target:
+    """From --input: nothing, SPLIT or SPLIT:INDEX, or a file or folder in the data or outside it."""
+    splits = run.data.splits
+    split, number = re.fullmatch(r"(.*?)(?::(\d+))?", given or "val", re.DOTALL).groups()  # type: ignore[union-attr]
+    if not given and "val" not in splits:
+        raise UserError(
+            "The run has no validation split. Name a target with --input, such as --input=test:0."
+        )
+    if split in splits and not (given and os.path.exists(given)):
+        source = splits[split]
+        if number is None:
+            return Target(run, source, f"the {split} split")
+        if int(number) >= len(source):
+            raise UserError(f"--input is {given}, but that split has {len(source)} examples.")
+        return Target(
+            run, Subset(source, np.array([int(number)])), f"{split}'s {name_of(source, int(number))}"
+        )
+
+    path = Path(absolute(given))
+    for name in sorted(splits, key=lambda name: name == "train"):  # That one is the longest to search.
+        names = (name_of(splits[name], index) for index in range(len(splits[name])))
+        rows = np.flatnonzero([f"{each}/".startswith(f"{path}/") for each in names])
+        if len(rows):
+            return Target(run, Subset(splits[name], rows), f"{path} ({len(rows)} of the {name} split)")
+    if run.task.read_input is None or not path.exists():
+        reason = "the task has no `read_input`" if path.exists() else "does not exist"
+        raise UserError(
+            f"--input={given} is not in the run's data, and {reason}. Name a file of its data, or an example "
+            "such as test:0."
+        )
+    weights = run.job.read_weights(str(run.workdir.last_file))
+    variables = as_variables(run.task, run.job.fit_weights(run.task, weights, to_train=False), run.job.device)
+    batch, labelled = run.task.read_input(Runner(run.task.blueprint, variables), path)
+    columns: dict[str, Tensor] = {name: x.cpu() for name, x in batch.items()}
+    return Target(run, ArraySource(**{name: x.numpy() for name, x in columns.items()}), f"{path}, {labelled}")

@@ -1,0 +1,1 @@
+"""--mode=replay: takes a step again, and says which examples and which layer made it go wrong."""

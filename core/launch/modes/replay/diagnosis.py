@@ -1,0 +1,171 @@
+"""Why a step went wrong: its batch or its state, which examples, and which layer."""
+
+import bisect
+import dataclasses
+import math
+import statistics
+from collections.abc import Sequence
+from typing import TypedDict
+
+import torch
+from torch import Tensor
+
+from core.data import Batch
+from core.launch.modes.replay.probing import Measurement, Place, Probe
+from core.state import State, replace
+
+_OUT_OF_RANGE = 4.0  # Times the largest magnitude in the healthy steps.
+_SHARE_OF_EXCESS = 0.25
+_MAX_LAYERS = 10
+_MAX_SUSPECTS = 8
+
+
+class Layer(TypedDict):
+    """Where a magnitude left its range. `kind` is "output" or "gradient", and a NaN counts as infinite."""
+
+    name: str
+    kind: str
+    largest: float
+    usual: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Diagnosis:
+    """What `diagnose` finds.
+
+    Attributes:
+        blame: "batch", "state", "both" if either is enough, "neither" if it takes the two, or "nothing".
+        trials: The signals of the step as it was, and of each variation of it.
+        rows: Places in the micro-batches taken together, worst first.
+        are_at_fault: Whether the step is healthy without `rows`. If not, they only have the highest losses.
+        inputs: The entries of the batch that are out of their range.
+        layers: Those whose outputs are, from the first; then those whose gradients are, from the last.
+    """
+
+    blame: str
+    trials: dict[str, dict[str, float]]
+    rows: list[int]
+    are_at_fault: bool
+    inputs: list[str]
+    layers: list[Layer]
+    measured: Measurement
+
+
+def diagnose(
+    probe: Probe,
+    state: State,
+    batches: Sequence[Batch],
+    healthy_state: State,
+    healthy_batches: Sequence[Sequence[Batch]],
+    signal: str,
+) -> Diagnosis:
+    """Compares a step with its neighbours, and varies it.
+
+    Args:
+        healthy_state, healthy_batches: The state before a nearby healthy step, and such steps' batches.
+        signal: The one that is to be explained, if the update was not withheld.
+    """
+    # With this step's counters, every variation has its augmentation, its dropout and its schedules.
+    healthy_state = replace(healthy_state, step=state["step"], batches=state["batches"])
+    actual = probe(state, batches)
+    references = [probe(healthy_state, each) for each in healthy_batches]
+    references = [found for found in references if not found.is_withheld] or references
+    usual = statistics.median(found.signals[signal] for found in references)
+    excess = actual.signals[signal] - usual
+
+    def is_bad(found: Measurement) -> bool:
+        if actual.is_withheld or found.is_withheld:
+            return found.is_withheld
+        return found.signals[signal] - usual > _SHARE_OF_EXCESS * excess
+
+    def typical(measurements: list[Measurement]) -> Measurement:
+        rising = sorted(measurements, key=lambda found: (found.is_withheld, found.signals[signal]))
+        return rising[(len(rising) - 1) // 2]
+
+    with_batch = probe(healthy_state, batches)
+    with_state = typical([probe(state, each) for each in healthy_batches])
+    trials = {
+        "this state, this batch": actual,
+        "the earlier state, this batch": with_batch,
+        "this state, other batches": with_state,
+        "the earlier state, other batches": typical(references),
+    }
+    culprits = {
+        (True, False): "batch",
+        (False, True): "state",
+        (True, True): "both",
+        (False, False): "neither",
+    }
+    is_unusual = actual.is_withheld or excess > max(0, *(x.signals[signal] - usual for x in references))
+    blame = culprits[is_bad(with_batch), is_bad(with_state)] if is_unusual else "nothing"
+
+    ranges = {place: max(x.largest.get(place, 0) for x in references) for place in actual.largest}
+    strays = [x for x, largest in actual.largest.items() if largest > _OUT_OF_RANGE * ranges[x] > 0]
+    strays += [x for x, largest in actual.largest.items() if largest == math.inf and not ranges[x]]
+    forward = [place for place in actual.largest if place in strays and place.kind != "gradient"]
+    backward = [place for place in reversed(actual.largest) if place in strays and place.kind == "gradient"]
+
+    def fewest(order: list[int], most: int) -> list[int]:
+        """The fewest of the first rows without which the step is healthy, or none if it takes over `most`."""
+        counts = range(1, most + 1)
+        cut = bisect.bisect_left(
+            counts, True, key=lambda n: not is_bad(probe(state, _without(batches, order, n)))
+        )
+        return order[: counts[cut]] if cut < len(counts) else []
+
+    rows: list[int] = []
+    if blame not in ("state", "nothing"):
+        firsts = [
+            [actual.by_row[x] for x in places if x in actual.by_row][:1] for places in (forward, backward)
+        ]
+        for sizes in (*firsts[0], actual.losses, *firsts[1]):
+            order = sizes.argsort(descending=True, stable=True).tolist()
+            rows = fewest(order, len(rows) - 1 if rows else len(order) // 2) or rows
+    are_at_fault = bool(rows)
+    if are_at_fault:
+        order = [*rows, *(row for row in actual.losses.argsort(descending=True).tolist() if row not in rows)]
+        trials["this state, this batch without those examples"] = probe(
+            state, _without(batches, order, len(rows))
+        )
+    elif blame != "state" and actual.losses.any():
+        rows = actual.losses.argsort(descending=True, stable=True)[:_MAX_SUSPECTS].tolist()
+
+    return Diagnosis(
+        blame=blame,
+        trials={name: found.signals for name, found in trials.items()},
+        rows=rows,
+        are_at_fault=are_at_fault,
+        inputs=[f"{place.layer}, {place.detail}" for place in forward if place.kind == "batch"],
+        layers=[*_layers(forward, actual, ranges), *_layers(backward, actual, ranges)],
+        measured=actual,
+    )
+
+
+def _layers(strays: Sequence[Place], actual: Measurement, ranges: dict[Place, float]) -> list[Layer]:
+    """What a layer passes to one inside it points to its own code only if nothing before that has strayed."""
+    layers: dict[str, Layer] = {}
+    for number, place in enumerate(strays):
+        if place.kind in ("output", "gradient") or (place.kind == "value" and number == 0):
+            kind = "gradient" if place.kind == "gradient" else "output"
+            found = Layer(name=place.layer, kind=kind, largest=actual.largest[place], usual=ranges[place])
+            layers.setdefault(place.layer, found)
+    return list(layers.values())[:_MAX_LAYERS]
+
+
+def _without(batches: Sequence[Batch], order: Sequence[int], count: int) -> list[Batch]:
+    """The batches, with the first `count` rows of `order` as padding.
+
+    A weight of 0 would leave them in batch norm's statistics. So they also become copies of a better row of
+    their micro-batch, and one that has no such row is left out.
+    """
+    ranks = torch.tensor(order).argsort().split([len(batch["index"]) for batch in batches])
+    return [
+        _padded(batch, own, count) for batch, own in zip(batches, ranks, strict=True) if own.max() >= count
+    ]
+
+
+def _padded(batch: Batch, ranks: Tensor, count: int) -> Batch:
+    is_kept = ranks >= count
+    rows = torch.where(is_kept, torch.arange(len(ranks)), ranks.argmax()).to(batch["index"].device)
+    padded = {name: x[rows] if x.shape[:1] == rows.shape else x for name, x in batch.items()}
+    return padded | {"weight": batch["weight"] * is_kept.to(rows.device)}

@@ -1,0 +1,64 @@
+"""Notes each step's loss, and warns of withheld updates and spikes, without making the host wait for them."""
+
+import logging
+import math
+import shlex
+
+import torch
+from torch import Tensor
+
+from core import tree
+from core.reporting.events import SIGNALS, StepLog, events_in
+from core.state import State
+from core.storage import Workdir
+from core.train.replicas import running_statistics
+
+_log = logging.getLogger(__name__)
+_MAX_WARNINGS = 5
+_MAX_PENDING = 1000
+_ABSENT = torch.tensor(math.nan)
+
+
+def signals_of(state: State, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The `SIGNALS` of the step that led to a state. They are NaN where a task has none."""
+    statistics = running_statistics(state["buffers"])
+    found = metrics | ({"statistics": tree.global_norm(statistics)} if statistics else {})
+    return {name: found.get(name, _ABSENT) for name in SIGNALS}
+
+
+class Watcher:
+    """The values stay on the device until `flush`, which is for when the host has to wait anyway."""
+
+    def __init__(self, workdir: Workdir, step: int) -> None:
+        self._workdir = workdir
+        self._log = StepLog(workdir.steps_file, step)
+        self._pending: list[tuple[int, list[Tensor]]] = []
+        self._warnings = 0
+
+    def note(self, state: State, metrics: dict[str, Tensor]) -> None:
+        """After a step."""
+        streak = state["bad_steps"].clone()  # A stacked step overwrites it.
+        self._pending.append((int(state["step"]), [*signals_of(state, metrics).values(), streak]))
+        if len(self._pending) >= _MAX_PENDING:
+            self.flush()
+
+    def flush(self) -> None:
+        if not self._pending:
+            return
+        steps, tensors = zip(*self._pending, strict=True)
+        self._pending = []
+        columns = [torch.stack(column).flatten().float().tolist() for column in zip(*tensors, strict=True)]
+        rows = ((step, values, streak > 0) for step, *values, streak in zip(steps, *columns, strict=True))
+        for event in events_in(self._log.write(rows))[: _MAX_WARNINGS - self._warnings]:
+            self._warnings += 1
+            what = (
+                "The update was withheld" if event["kind"] == "withheld" else f"There was a {event['kind']}"
+            )
+            _log.warning(
+                "%s at step %d, where the loss was %.4g. To see why, run with %s %s",
+                what,
+                event["step"],
+                event["loss"],
+                shlex.quote(f"--workdir={self._workdir.path}"),
+                event["explain_with"],
+            )

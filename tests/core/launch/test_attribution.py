@@ -1,0 +1,203 @@
+"""Attribution against finite differences of a training loop in plain torch, and against retraining."""
+
+import json
+import os
+import signal
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from core import optim, runs
+from core.config import base_config
+from core.data import training_batches
+from core.launch import Project
+from core.launch import run as run_line
+from core.launch.modes.attribute import reversing
+from core.metrics import Term
+from core.model import materialize
+from core.state import replace
+from core.task import Average
+from core.train import Plateau, init_state
+from projects.classification.main import PROJECT as CLASSIFICATION
+from tests.helpers import read_json, toy_data, toy_loss, toy_task, write_image_folder
+from tests.processes import Ranks
+
+DATA = toy_data(val=9, test=7)
+ATTRIBUTE = ("--workdir=run", "--mode=attribute")
+
+
+def project_of(**changes):
+    def build(config, spec):
+        fields = {"optimizer": optim.sgd(0.1, momentum=0.9), "epochs": config.train.epochs}
+        return toy_task(**fields | changes)
+
+    return Project("toy", None, lambda: base_config(train={"epochs": 3}), lambda *_: DATA, build)
+
+
+def scores(folder):
+    lines = [json.loads(line) for line in (folder / "attribution.jsonl").read_text().splitlines()]
+    assert [line["score"] for line in lines] == sorted((line["score"] for line in lines), reverse=True)
+    return np.array([line["score"] for line in sorted(lines, key=lambda line: line["index"])])
+
+
+def plain_target(task, weights, accumulate):
+    """The validation loss of the weights' average, after clipped Adam in float64."""
+    model = materialize(task.blueprint, init_state(task)).double().train()
+    average = {name: x.clone() for name, x in model.state_dict().items() if x.is_floating_point()}
+    optimizer = torch.optim.Adam(model.parameters(), 0.02, eps=1e-2)
+    batches = list(
+        training_batches(DATA.splits["train"], 4, seed=0, epoch=0, numbers=range(18), batches_per_epoch=6)
+    )
+    for start in range(0, 18, accumulate):
+        update = batches[start : start + accumulate]
+        optimizer.zero_grad()
+        for batch in update:
+            each = nn.functional.cross_entropy(model(batch["x"].double()), batch["y"], reduction="none")
+            (each @ weights[batch["index"]] / sum(len(x["y"]) for x in update)).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.8)
+        optimizer.step()
+        average = {name: x.lerp(model.state_dict()[name], 0.4) for name, x in average.items()}
+    model.load_state_dict(average, strict=False)
+    val = DATA.splits["val"].read(np.arange(9), None)
+    return float(nn.functional.cross_entropy(model.eval()(val["x"].double()), val["y"]).detach())
+
+
+@pytest.mark.parametrize(
+    ("norm", "accumulate"), [pytest.param(False, 1, marks=pytest.mark.thorough), (True, 2)]
+)
+def test_scores_are_the_slopes_of_a_plain_torch_run(cli, tmp_path, monkeypatch, norm, accumulate):
+    monkeypatch.setattr(reversing, "MAX_SEGMENT_STEPS", 2)
+    monkeypatch.setattr(reversing, "SPLITS", 2)
+    optimizer = optim.adam(0.02, eps=1e-2)
+    project = project_of(
+        norm=norm, accumulate=accumulate, optimizer=optimizer, clip_norm=0.8, average=Average(0.6)
+    )
+    cli(project, "--workdir=run")
+    log = cli(project, *ATTRIBUTE).err
+    assert "will take about" in log and "not recorded" not in log
+    task = project.build(project.defaults(), None)
+    nudges = 1e-5 * torch.eye(22, dtype=torch.float64)[::3]
+    slopes = [
+        (plain_target(task, 1 + x, accumulate) - plain_target(task, 1 - x, accumulate)) / 2e-5 for x in nudges
+    ]
+    np.testing.assert_allclose(
+        scores(tmp_path / "run")[::3], slopes, rtol=0, atol=1e-3 * np.abs(slopes).max()
+    )
+    assert not list(tmp_path.glob("run/attribution-*"))
+
+
+def test_retraining_confirms_the_scores_with_dropout_and_a_plateau_hook(cli, tmp_path):
+    plateau = Plateau(patience=1, metric="val/loss")
+    project = project_of(
+        dropout=0.2, optimizer=optim.sgd(0.02), extras=plateau.extras, after_epoch=plateau.after_epoch
+    )
+    cli(project, "--workdir=run")
+    assert "Rank correlation with 8 retrainings" in cli(project, *ATTRIBUTE, "--retrain=8").out
+    check = read_json(tmp_path / "run/attribution.json")["check"]
+    assert check["rank_correlation"] > 0.9 and len({x for [x] in check["left_out"]}) == 8
+    np.testing.assert_allclose(check["predicted"], check["actual"], atol=0.15 * np.abs(check["actual"]).max())
+    assert "will take" not in cli(project, *ATTRIBUTE, "--retrain=3", "--leave_out=4").err
+
+
+def killed_at_step_7():
+    reversing.MAX_SEGMENT_STEPS = 2
+    pull = reversing.PullBack.__call__
+
+    def fatal(self, taken, adjoint):
+        if taken.number == 7:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return pull(self, taken, adjoint)
+
+    reversing.PullBack.__call__ = fatal
+    run_line(project_of(dropout=0.1), ["--mode=attribute", f"--workdir={os.environ['RUN']}"])
+
+
+def test_it_resumes_to_the_same_bits_and_holds_only_a_segment(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(reversing, "MAX_SEGMENT_STEPS", 2)
+    monkeypatch.setenv("RUN", str(tmp_path / "run"))
+    project = project_of(dropout=0.1)
+    alive, counts, pull = weakref.WeakValueDictionary(), [], reversing.PullBack.__call__
+
+    def counting(self, taken, adjoint):
+        alive[len(counts)] = taken.after["params"]["head.bias"]
+        counts.append(len(alive))
+        return pull(self, taken, adjoint)
+
+    for name in ("whole", "run"):
+        cli(project, f"--workdir={name}")
+    with Ranks(1, killed_at_step_7) as killed:
+        assert killed.codes() == [-9], killed.output()
+    assert "to 8 steps" in cli(project, *ATTRIBUTE).err
+    monkeypatch.setattr(reversing.PullBack, "__call__", counting)
+    cli(project, "--workdir=whole", "--mode=attribute")
+    assert np.array_equal(scores(tmp_path / "run"), scores(tmp_path / "whole")) and max(counts) <= 4
+
+
+class Clamp(torch.autograd.Function):
+    forward = staticmethod(lambda x: x.clamp(-1, 1))
+    setup_context = staticmethod(lambda *_: None)
+    backward = staticmethod(lambda _, gradient: gradient)
+
+
+def unweighted(model, batch, context):
+    return {"loss": Term(model(batch["x"]).square().mean(), torch.ones(()))}
+
+
+def shrink(state, end):
+    return replace(state, params={name: 0.9 * x for name, x in state["params"].items()})
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"loss": lambda model, *args: toy_loss(lambda x: Clamp.apply(model(x)), *args)}, "hand-written"),
+        ({"loss": unweighted, "dropout": 0.1}, '"weight"'),
+        ({"after_epoch": shrink, "dropout": 0.1}, "hook between epochs changes params/"),
+    ],
+)
+def test_what_cannot_be_differentiated_is_refused_with_its_cause(cli, tmp_path, changes, message):
+    cli(project_of(**changes), "--workdir=run")
+    assert message in cli(project_of(**changes), *ATTRIBUTE, code=2).err
+    assert not (tmp_path / "run/attribution.jsonl").exists()
+
+
+def test_a_run_that_its_code_no_longer_repeats_is_refused(cli):
+    cli(project_of(dropout=0.1), "--workdir=run")
+    changed = project_of(dropout=0.1, optimizer=optim.sgd(0.5, momentum=0.9))
+    assert "cannot be repeated" in cli(changed, *ATTRIBUTE, code=2).err
+
+
+def test_an_input_is_a_file_of_the_data_or_any_other(cli, tmp_path):
+    root = write_image_folder(tmp_path / "data")
+    settings = [
+        "data.root=data",
+        "data.workers=0",
+        "model.name=mlp",
+        "model.hidden_channels=8",
+        "train.epochs=3",
+    ]
+    settings += [
+        "optim.name=sgd",
+        "optim.lr=0.01",
+        "optim.warmup_steps=0",
+        "optim.layer_decay=1",
+        "train.batch_size=6",
+    ]
+    cli(CLASSIFICATION, "--config=folder", "--workdir=run", *(f"--config.{x}" for x in settings))
+    assert "--input=test:0" in cli(CLASSIFICATION, *ATTRIBUTE, code=2).err
+    assert "does not exist" in cli(CLASSIFICATION, *ATTRIBUTE, "--input=none.png", code=2).err
+    file = min((root / "test/red").iterdir())
+    cli(CLASSIFICATION, *ATTRIBUTE, f"--input={file}")
+    of_file = scores(tmp_path / "run")
+    most_helpful = json.loads((tmp_path / "run/attribution.jsonl").read_text().splitlines()[-1])
+    assert (
+        "/train/red/" in most_helpful["input"] and "<img" in (tmp_path / "run/attribution.html").read_text()
+    )
+
+    assert runs.load("run").predict(file)[0]["label"] == "red"
+    (tmp_path / "copy.png").write_bytes(file.read_bytes())
+    assert "as the model predicts" in cli(CLASSIFICATION, *ATTRIBUTE, "--input=copy.png").out
+    np.testing.assert_allclose(scores(tmp_path / "run"), of_file, rtol=1e-4, atol=1e-8)
