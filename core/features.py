@@ -1,5 +1,6 @@
 """`train.cache_features`: a frozen backbone's outputs are computed once, and kept on disk."""
 
+import copy
 import dataclasses
 import functools
 import hashlib
@@ -12,11 +13,11 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from core.data import ArraySource, Batch, Content, Data, Draw, Source, Subset, Weighted, identity, name_of
+from core.data import ArraySource, Batch, Content, Data, Draw, Source, identity, name_of
 from core.data.cache import cached_arrays
 from core.data.folders import FileList
 from core.data.sampling import base_rows
-from core.data.source import contents_of
+from core.data.source import Wrapper, contents_of
 from core.errors import InvalidArgument
 from core.inference import Runner
 from core.optim import Rule
@@ -96,12 +97,12 @@ def uncached(source: Source) -> Source:
 
 
 def _with_base(source: Source, base: Source) -> Source:
-    """Replaces the innermost source, and keeps any subsets and weighted sampling around it."""
-    if isinstance(source, Subset):
-        return Subset(_with_base(source.source, base), source.indices)
-    if isinstance(source, Weighted):
-        return Weighted(_with_base(source.source, base), source.weights)
-    return base
+    """Replaces the innermost source, and keeps the wrappers around it."""
+    if not isinstance(source, Wrapper):
+        return base
+    wrapper = copy.copy(source)
+    wrapper.source = _with_base(source.source, base)
+    return wrapper
 
 
 def with_cached_features(

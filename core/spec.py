@@ -15,6 +15,8 @@ class Spec(TypedDict, total=False):
         multi_label: Whether an example may have several classes.
         class_counts: The number of training examples of each class.
         labelled: The number of examples that `class_counts` was counted over.
+        environments: The names of the examples' environments, if they have any.
+        inferred_environments: Those that a run found for its training examples, as bits in base64.
         fold: In cross-validation, which fold the "val" split is.
         backbones: The description of each pretrained network, by its name. See `core.backbones`.
         measurements: The fields of the images' `core.data.measurements.Scale`, or None for photographs.
@@ -25,6 +27,8 @@ class Spec(TypedDict, total=False):
     multi_label: bool
     class_counts: list[int]
     labelled: int
+    environments: list[str]
+    inferred_environments: str
     fold: int
     backbones: dict[str, Any]
     measurements: dict[str, Any] | None

@@ -34,6 +34,7 @@ __all__ = [
     "EpochEnd",
     "Evaluation",
     "Export",
+    "Inference",
     "Recipe",
     "Sampled",
     "Sharded",
@@ -157,6 +158,23 @@ class Sampled(NamedTuple):
     choose: Callable[[Tensor, Sequence[Batch]], Tensor]
 
 
+class Inference(NamedTuple):
+    """How the launcher finds two training environments, from a first model that it trains briefly.
+
+    Attributes:
+        method: "mistakes" sets apart what that model gets wrong (Liu et al., 2021). "eiil" sets apart what
+            maximises its IRM penalty (Creager et al., 2021).
+        judge: (module, evaluation batch) → "is_wrong" [B], and the `losses.loss_slopes` as "slope".
+        reference: The values, by dotted key, that turn the run's config into that model's.
+        share: Its length, as a share of the run's.
+    """
+
+    method: str
+    judge: Callable[[Any, Batch], Batch]
+    reference: Mapping[str, Any]
+    share: float
+
+
 class Export(NamedTuple):
     """The graph that `--mode=export` writes: `function(module, *inputs)`, giving a tensor or a tuple.
 
@@ -193,6 +211,10 @@ class Task:
         make_step: `core.train.StepParts` → a step of the task's own: (state, batches) → (state, metrics).
         sharded, sampled: Parameters that are too large to hold, or to update, whole.
         features: A frozen part of the model, whose outputs the launcher caches before it trains.
+        whole_batches: Whether the loss is no sum over examples, so that gradient accumulation is refused.
+        environments: "needed" if every training example must have one; "balanced" if the launcher is also to
+            draw all groups equally often. `core.robust.Robust.task_fields` sets these three.
+        inference: Finds them, in place of any that the training split has.
 
         evaluate: (runner, data, split name) → an `Evaluation`, or a mapping for `Evaluation.of`.
         best: Which validation metrics to keep the best weights for.
@@ -239,6 +261,9 @@ class Task:
     features: Features | None = None
     show_augmented: Callable[[Batch], list["Tile"]] | None = None
     read_input: Callable[[Runner, Path], tuple[Batch, str]] | None = None
+    whole_batches: bool = False
+    environments: str = ""
+    inference: Inference | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.model, nn.Module):
@@ -265,7 +290,10 @@ class Task:
         with rng.seeded(key), rng.seeded_libraries(key):
             batch = self.example(key, size)
         rows = torch.arange(size)
-        return {"index": rows, "weight": torch.ones(size), DRAW: draw_numbers(seed, rows)} | batch
+        environments = {"environment": rows % 2} if self.environments else {}
+        return (
+            {"index": rows, "weight": torch.ones(size), DRAW: draw_numbers(seed, rows)} | environments | batch
+        )
 
 
 def _first_pass(task: Task, module: nn.Module) -> None:

@@ -3,6 +3,7 @@
 import pkgutil
 from typing import TYPE_CHECKING
 
+from core.data.environments import WithEnvironments
 from core.data.loader import batch_key, evaluation_batches, example_keys, training_batches
 from core.data.sampling import Weighted, class_balanced
 from core.data.source import (
@@ -32,6 +33,7 @@ __all__ = [
     "Screen",
     "Source",
     "Weighted",
+    "WithEnvironments",
     "open_root",
     "with_validation",
 ]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from core import rng
-from core.data.source import Batch, Content, Draw, Source, Subset, contents_of, name_of
+from core.data.source import Batch, Content, Draw, Source, Subset, Wrapper, contents_of, name_of
 from core.errors import InvalidArgument
 
 DRAW = "draw_number"
@@ -21,7 +21,7 @@ def draw_numbers(batch_number: int | Tensor, rows: Tensor) -> Tensor:
     return rows + batch_number % 2**31 * 2**32
 
 
-class Weighted:
+class Weighted(Wrapper):
     """A source whose training epoch is `len(source)` independent draws, in proportion to `weights` [N].
 
     The draws follow from the seed and the epoch alone. Evaluation still reads each example once.
@@ -58,16 +58,16 @@ def class_balanced(source: Source, labels: np.ndarray | Tensor) -> Weighted:
 
 
 def weights_of(source: Source) -> np.ndarray | None:
-    """The weights [N] of a `Weighted` source, or of a subset of one."""
-    if isinstance(source, Subset):
-        whole = weights_of(source.source)
-        return None if whole is None else whole[source.indices]
-    return source.weights if isinstance(source, Weighted) else None
+    """The weights [N] of a `Weighted` source, or of a wrapper of one."""
+    if isinstance(source, Weighted):
+        return source.weights
+    whole = weights_of(source.source) if isinstance(source, Wrapper) else None
+    return whole[source.indices] if whole is not None and isinstance(source, Subset) else whole
 
 
 def base_rows(source: Source) -> tuple[Any, np.ndarray]:
-    """The source under any `Subset` and `Weighted` wrappers, and each example's index [N] in it."""
-    if not isinstance(source, Subset | Weighted):
+    """The source under any `Wrapper`s, and each example's index [N] in it."""
+    if not isinstance(source, Wrapper):
         return source, np.arange(len(source))
     base, rows = base_rows(source.source)
     if isinstance(source, Subset):

@@ -87,7 +87,13 @@ class ArraySource:
         return [self.identity(), *self.columns.values()]
 
 
-class Subset:
+class Wrapper:
+    """The base class of the sources that only choose among, weigh or annotate the examples of another."""
+
+    source: Source
+
+
+class Subset(Wrapper):
     """The examples of another source at `indices`, in that order."""
 
     def __init__(self, source: Source, indices: np.ndarray) -> None:

@@ -38,11 +38,14 @@ def read_folders(scan: Scan, options: ConfigDict, known: Sequence[str], kind: st
     )
     # The paths that name the classes: those of the training split, if there is one.
     leading = next((split for split in SPLITS if split in splits), "")
-    level = max(1, options.label_level)
+    environment_level = options.get("environment_level", 0)
+    level = options.label_level or (2 if environment_level == 1 else 1)
+    if level == environment_level:
+        raise UserError(f"data.label_level and data.environment_level are both {level}.")
     own = [path for path, split in zip(paths, splits, strict=True) if split == leading]
     wrappers = _wrapper_depth(own, known)
-    if options.label_level:  # The user may have counted them.
-        wrappers = min(wrappers, max(0, max(map(len, own), default=0) - level))
+    if options.label_level or environment_level:  # The user may have counted them.
+        wrappers = min(wrappers, max(0, max(map(len, own), default=0) - max(level, environment_level)))
     own = [path[wrappers + level - 1 :] for path in own if len(path) >= wrappers + level]
     classes = {path[0] for path in own}
     _check_classes(root, own, options, kind, is_split=bool(leading), is_known=classes <= set(known))
@@ -60,7 +63,8 @@ def read_folders(scan: Scan, options: ConfigDict, known: Sequence[str], kind: st
             _check_inner_splits(root, folder, split, below[1:])
         group = group_in([name for name in path if name not in below[:1]], options)
         outer = path[skipped[split] :][: level - 1] if kind == "identities" else []
-        rows.append(Row(("/".join([*outer, below[0]]),) if below else None, split, group))
+        environment = "".join(path[skipped[split] :][environment_level - 1 : environment_level])
+        rows.append(Row(("/".join([*outer, below[0]]),) if below else None, split, group, "", environment))
     if kind == "classes":
         _check_no_empty_class(scan, rows, leading)
     return rows
@@ -145,7 +149,8 @@ def _check_classes(
         below = [name for name in below if not GROUP_FOLDER.fullmatch(name)]
     recurring = len(set(below)) < len(below)
     is_nested = all(len(path) > 1 for path in paths) or recurring
-    if not options.label_level and is_nested and len(below) > sum(map(bool, children.values())):
+    is_settled = options.label_level or options.get("environment_level")
+    if not is_settled and is_nested and len(below) > sum(map(bool, children.values())):
         history.refuse(
             f"The folders of {root}, {abridge(sorted(children))}, hold more folders: "
             f"{abridge(sorted(set(below)))}.\n"

@@ -143,7 +143,9 @@ def _add(
         if is_manifest and options.get("folds") and FOLD in table.names and table.column(FOLD)[row]:
             own_split = "train"
         listing.files.append(cells.text_of(file))
-        listing.rows.append(Row(names, own_split, group, table.where(row, next(iter(found.labels), ""))))
+        environment = cells.plain(table.column(found.environment)[row]) if found.environment else ""
+        origin = table.where(row, next(iter(found.labels), ""))
+        listing.rows.append(Row(names, own_split, group, origin, environment))
     return found
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ml_collections import ConfigDict
 
 from core.data import history
+from core.data.environments import ENVIRONMENT
 from core.data.images import IMAGE_SUFFIXES
 from core.data.split_names import group_fields, split_named, words_of
 from core.datasets.cells import FLAGS, UNCERTAIN, plain
@@ -57,6 +58,7 @@ class Columns(NamedTuple):
     split: str
     split_flags: list[str]
     group: str
+    environment: str = ""
 
 
 def file_keys(options: ConfigDict) -> list[str]:
@@ -79,7 +81,9 @@ def find_columns(table: Table, options: ConfigDict, labels: list[str] | None = N
     if CLASS_ORDER in table.names:  # The keys that name columns were for the table that it was made from.
         named = column_key(options.group_column)
         group = named if named in table.names else _group_column(table, list(table.names))
-        return Columns("file", ["label"], "split", [], group)
+        return Columns(
+            "file", ["label"], "split", [], group, ENVIRONMENT if ENVIRONMENT in table.names else ""
+        )
     file = next((key for key in file_keys(options) if key in table.names), "")
     if not file:
         raise UserError(f"{table.path} has no column of files with a usual name. Set data.file_column.")
@@ -91,7 +95,8 @@ def find_columns(table: Table, options: ConfigDict, labels: list[str] | None = N
             )
     if labels is None and options.label_columns:
         labels = [_given(table, str(name)) for name in options.label_columns]
-    free = [key for key in table.names if key != file and key not in (labels or ())]
+    environment = _given(table, options.get("environment_column") or "none")
+    free = [key for key in table.names if key not in (file, environment, *(labels or ()))]
     split = _given(table, options.split_column) if options.split_column else _split_column(table, free)
     split_flags = [] if split or options.split_column else [key for key in SPLIT_FLAGS if key in free]
     # pandas calls its row number "Unnamed: 0".
@@ -100,18 +105,19 @@ def find_columns(table: Table, options: ConfigDict, labels: list[str] | None = N
     if labels is None:
         labels = _label_columns(table, [key for key in free if key != group], options)
     uses = {"files": [file], "labels": labels, "splits": [split, *split_flags], "groups": [group]}
+    uses["environments"] = [environment]
     found = [
         f"{use} from {abridge([table.names[key] for key in keys if key], 8)}"
         for use, keys in uses.items()
         if any(keys)
     ]
     _log.info("%s, in %s: %s.", table.path, table.encoding, "; ".join(found))
-    return Columns(file, labels, split, split_flags, group)
+    return Columns(file, labels, split, split_flags, group, environment)
 
 
 def has_other_columns(table: Table, found: Columns) -> bool:
     """Whether any column is left that may have labels."""
-    taken = {found.split, found.group, *found.split_flags, *_FILE_COLUMNS}
+    taken = {found.split, found.group, found.environment, *found.split_flags, *_FILE_COLUMNS}
     return any(key not in taken and not key.startswith("unnamed") for key in table.names)
 
 

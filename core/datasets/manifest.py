@@ -63,12 +63,14 @@ class Row(NamedTuple):
         split: One of `SPLITS`, or "" if the layout does not say.
         group: The name of the patient or video, if any.
         origin: Where a table says so, for errors.
+        environment: The name of the hospital or style, if any.
     """
 
     labels: tuple[str, ...] | None
     split: str
     group: str = ""
     origin: str = ""
+    environment: str = ""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -128,6 +128,7 @@ def _lists_the_examples(scan: Scan, tables: Sequence[Table], options: ConfigDict
     if table is None:  # They label a flat val/ or test/ beside the class folders.
         return False
     names_columns = options.file_column or options.label_columns or options.group_column not in ("", "none")
+    names_columns = names_columns or options.get("environment_column")
     if names_columns or columns.CLASS_ORDER in table.names:
         return True
     if history.current().is_legacy:
@@ -138,7 +139,7 @@ def _lists_the_examples(scan: Scan, tables: Sequence[Table], options: ConfigDict
     has_table_for_each_split = len(tables) > 1 and not any(splits)
     has_table_for_each_split &= all(by_table.split_of(root, each) for each in tables)
     adds_to_folders = bool(plain.split or plain.split_flags or plain.group or has_table_for_each_split)
-    if options.label_level:
+    if options.label_level or options.get("environment_level"):
         return adds_to_folders
     if by_folder.are_no_classes(paths):
         return True
@@ -262,14 +263,16 @@ def _from_tables(
     for path in paths:
         split = next((split_folders[name] for name in path if name in split_folders), "")
         of_folder.append(Row(None, split, "" if listing.is_manifest else by_folder.group_in(path, options)))
-    if not listing.is_manifest and all(row.labels is None for row in listing.rows):
+    has_no_labels = all(row.labels is None for row in listing.rows)
+    if not listing.is_manifest and (has_no_labels or options.get("environment_level")):
         of_folder = by_folder.read_folders(scan, options, known, kind)
     files = sorted(by_file, key=None if is_legacy else index.rows.__getitem__)
     rows = []
     for file in files:
         own, folder = by_file[file], of_folder[scan.folder_of[index.rows[file]]]
-        names = folder.labels if own.labels is None else own.labels
-        rows.append(Row(names, own.split or folder.split, own.group or folder.group, own.origin))
+        names = folder.labels if has_no_labels else own.labels
+        environment = own.environment or folder.environment
+        rows.append(Row(names, own.split or folder.split, own.group or folder.group, own.origin, environment))
     return _Layout(FileList(root, files), np.arange(len(rows)), rows, listing)
 
 
@@ -306,8 +309,10 @@ def _located(
         earlier = by_file.setdefault(file, row)
         if earlier is row:
             continue
-        if (earlier.split, earlier.group) != (row.split, row.group):
-            raise UserError(f"{row.origin}: {file} is in another split or group on {earlier.origin}.")
+        if (earlier.split, earlier.group, earlier.environment) != (row.split, row.group, row.environment):
+            raise UserError(
+                f"{row.origin}: {file} is in another split, group or environment on {earlier.origin}."
+            )
         if earlier.labels == row.labels:
             repeated.append(row.origin)
         elif multi_label:
@@ -363,6 +368,11 @@ def _numbered(
         if any(row.group for row in rows)
         else None
     )
+    if any(row.environment for row in rows):
+        environments = (rows[number].environment for number in layout.row_of.tolist())
+        screen.environments |= {
+            path: x for path, x in zip(layout.files.paths(), environments, strict=True) if x
+        }
     manifest = Manifest(layout.files, numbers[layout.row_of], classes, splits[layout.row_of], groups)
     return manifest.where(is_kept[layout.row_of])
 

@@ -33,6 +33,7 @@ class Screen:
         passed_over: The names that `pass_over` was given, by what they are.
         layout: For the reader to say, in a few words, how the data is laid out.
         benchmark: For the reader to say that these are a named benchmark's published splits.
+        environments: The names of the files' environments, by path, which `read_manifest` notes.
     """
 
     def __init__(self, config: ConfigDict) -> None:
@@ -41,6 +42,7 @@ class Screen:
         self.passed_over: dict[str, list[str]] = {}
         self.layout = ""
         self.benchmark = False
+        self.environments: dict[str, str] = {}
         self._has_separated = False
 
     def pass_over(self, what: str, names: Iterable[str], advice: str = "") -> None:

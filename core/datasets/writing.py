@@ -10,6 +10,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from core.data import Data, Source, packed
+from core.data.environments import ENVIRONMENT, environments_of
 from core.data.file_list import FileList
 from core.data.sampling import base_rows
 from core.datasets.columns import CLASS_ORDER, FOLD
@@ -37,8 +38,9 @@ def write_manifest(path: Path, data: Data, options: ConfigDict) -> bool:
     classes = data.spec.get("classes") or list(getattr(bases[0], "classes", []))
     header = dict.fromkeys(["file", "label", "split"])
     used: set[str] = set()
+    environments = data.spec.get("environments", [])
     for source in splits.values():
-        for row in _rows(source, classes):
+        for row in _rows(source, classes, environments):
             header |= dict.fromkeys(row)
             used.add(row.get("label", ""))
     if "fold" in data.spec:
@@ -56,7 +58,7 @@ def write_manifest(path: Path, data: Data, options: ConfigDict) -> bool:
             marks = {"split": split} | (
                 {FOLD: data.spec["fold"]} if split == "val" and FOLD in header else {}
             )
-            for row in _rows(source, classes):
+            for row in _rows(source, classes, environments):
                 paths = {name: str(x) for name, x in row.items() if name == "file" or isinstance(x, Path)}
                 paths = {key: packed.path_in_cache(x) or os.path.relpath(x, root) for key, x in paths.items()}
                 cells = marks | row | paths | extra
@@ -65,7 +67,13 @@ def write_manifest(path: Path, data: Data, options: ConfigDict) -> bool:
     return True
 
 
-def _rows(source: Source, classes: list[str]) -> Iterator[dict[str, Any]]:
+def _rows(source: Source, classes: list[str], environments: list[str]) -> Iterator[dict[str, Any]]:
+    numbers = environments_of(source) if environments else None
+    for place, row in enumerate(_own_rows(source, classes)):
+        yield row if numbers is None else row | {ENVIRONMENT: [*environments, ""][numbers[place]]}
+
+
+def _own_rows(source: Source, classes: list[str]) -> Iterator[dict[str, Any]]:
     base, indices = base_rows(source)
     if hasattr(base, "manifest_row"):
         yield from map(base.manifest_row, indices.tolist())

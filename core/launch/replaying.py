@@ -19,7 +19,7 @@ from core.launch.config_choice import saved_values
 from core.launch.config_files import saved_config
 from core.launch.job import Job
 from core.launch.loading import data_difference, training_data
-from core.launch.modes.train import starting
+from core.launch.modes.train import inferring, starting
 from core.launch.plan import check_code
 from core.reporting.events import read_steps
 from core.reporting.metrics_log import read_rows
@@ -131,7 +131,8 @@ class Replay:
     def _with_data(self, state: State) -> State:
         """Cached features follow from the frozen weights, which any state has."""
         if self.data is self._data:
-            self.data = starting.with_features(self.job, self.task, self._data, state)
+            data = starting.with_features(self.job, self.task, self._data, state)
+            self.data = inferring.for_training(self.task, data, self.job.saved_spec or {})
         return state
 
     def steps(

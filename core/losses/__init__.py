@@ -4,6 +4,8 @@ from core.losses.classification import cross_entropy, full_precision, smoothed_t
 from core.losses.contrastive import Comparison, compare, contrast, nt_xent, supervised_contrastive
 from core.losses.invariance import (
     environment_means,
+    fishr_penalty,
+    group_dro,
     irm_penalty,
     loss_slopes,
     slope_penalty,
@@ -13,6 +15,8 @@ from core.losses.invariance import (
 __all__ = [
     "cross_entropy",
     "environment_means",
+    "fishr_penalty",
+    "group_dro",
     "irm_penalty",
     "nt_xent",
     "smoothed_targets",

@@ -14,6 +14,7 @@ from torch import Tensor
 from core import distributed
 from core.errors import InvalidArgument
 from core.losses.classification import full_precision
+from core.nn.layers import no_autocast
 
 
 def environment_means(values: Tensor, environments: Tensor) -> tuple[Tensor, Tensor]:
@@ -101,3 +102,51 @@ def variance_penalty(losses: Tensor, environments: Tensor) -> Tensor:
     overall_mean = means.sum(-1, keepdim=True) / count.clamp(min=1)
     deviations = (means - overall_mean) * present
     return (deviations.square() / (count - 1).clamp(min=1)).sum(-1)
+
+
+def fishr_penalty(
+    loss: Callable[..., Tensor], outputs: Tensor, features: Tensor, *args: Any, environments: Tensor
+) -> Tensor:
+    """The Fishr penalty (Rame et al., 2022): Σ_e ‖v_e − mean v‖².
+
+    v_e is the variance, over environment e's examples, of each entry of the last layer's gradient, for its
+    weight and its bias. An example's gradient is δ ⊗ [h, 1], with δ = ∂ℓ/∂outputs, so none has to be formed.
+
+    Args:
+        loss: (outputs, *args) → each example's loss [B].
+        outputs: [B] or [B, C], which a linear layer has made of the `features` h [B, D].
+        environments: [B, E] weights.
+    """
+    deltas = torch.func.grad(lambda x: loss(x, *args).sum())(full_precision(outputs)).reshape(
+        len(outputs), -1
+    )
+    inputs = torch.nn.functional.pad(features.flatten(1).to(deltas.dtype), (0, 1), value=1)
+    weights = environments.to(deltas.dtype)[:, :, None]
+    sizes = distributed.all_reduce(weights.sum(0))[:, :, None]  # [E, 1, 1]
+    with no_autocast(inputs):
+        sums = [(weights * deltas[:, None] ** power).flatten(1).T @ inputs**power for power in (1, 2)]
+    moments = distributed.all_reduce(torch.stack(sums)).unflatten(1, (len(sizes), -1))
+    mean, mean_square = moments / torch.where(sizes > 0, sizes, 1)
+    variances = mean_square - mean.square()  # [E, C, D + 1], and 0 for an empty environment.
+    is_present = sizes > 0
+    overall = variances.sum(0) / is_present.sum().clamp(min=1)
+    return ((variances - overall) * is_present).square().sum()
+
+
+def group_dro(losses: Tensor, groups: Tensor, logits: Tensor, step_size: float) -> tuple[Tensor, Tensor]:
+    """Online GroupDRO (Sagawa et al., 2020): q_g ← q_g · exp(η · R_g), normalised; and then Σ_g q_g · R_g.
+
+    R_g is group g's mean loss, or 0 if the batch lacks it. No gradient goes through q.
+
+    Args:
+        losses: [B].
+        groups: [B, G] weights.
+        logits: log q [G], up to a constant. They start as zeros.
+        step_size: η.
+
+    Returns:
+        The objective, and the new logits.
+    """
+    risks, _ = environment_means(losses, groups)
+    updated = (logits + step_size * risks.detach()).log_softmax(0)
+    return (updated.exp() * risks).sum(), updated

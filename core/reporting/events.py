@@ -20,7 +20,7 @@ KINDS = ("", "withheld", "loss spike", "gradient spike", "spike in the running s
 _RECORD = np.dtype([("step", "<i8"), *((signal, "<f4") for signal in SIGNALS), ("kind", "u1")])
 _LEVEL_STEPS = 10
 _NOISE_STEPS = 100
-_CHANGES = 6
+_RISES = 6
 # A spike must also be this large beside the signal's first value. A loss that is nearly 0 leaps all the time.
 _LEAST_LEAP = {"loss": 0.1, "grad_norm": 20.0, "statistics": 10.0}
 _MAX_EVENTS = 100
@@ -50,15 +50,15 @@ def events_in(steps: np.ndarray) -> list[Event]:
 class Range:
     """A signal's recent values, and the level above which another is a spike.
 
-    That is the median of the last ten, plus the larger of two margins: six times the 90th percentile of the
-    last hundred changes from step to step, and a multiple of the first value, which is higher at the start.
+    That is the median of the last ten, plus the larger of two margins: six times the 95th percentile of the
+    last hundred rises from step to step, and a multiple of the first value, which is higher at the start.
     """
 
     def __init__(self, signal: str, steps: np.ndarray) -> None:
         self._least_leap = _LEAST_LEAP[signal]
         self._first = math.nan
         self._recent: collections.deque[float] = collections.deque(maxlen=_LEVEL_STEPS)
-        self._changes: collections.deque[float] = collections.deque(maxlen=_NOISE_STEPS)
+        self._rises: collections.deque[float] = collections.deque(maxlen=_NOISE_STEPS)
         values = steps[signal][np.isfinite(steps[signal]) & (steps["kind"] != KINDS.index("withheld"))]
         for value in [*values[:1], *values[1:][-_NOISE_STEPS - 1 :]]:
             self.add(float(value))
@@ -67,16 +67,16 @@ class Range:
         if not self._recent:
             return False
         leap = value - statistics.median_low(self._recent)
-        least = abs(self._first) * max(self._least_leap, 2 / (1 + len(self._changes)))
+        least = abs(self._first) * max(self._least_leap, 2 / (1 + len(self._rises)))
         if not leap > least > 0:
             return False
-        return not self._changes or leap > _CHANGES * sorted(self._changes)[len(self._changes) * 9 // 10]
+        return not self._rises or leap > _RISES * sorted(self._rises)[len(self._rises) * 95 // 100]
 
     def add(self, value: float) -> None:
         if not math.isfinite(value):
             return
         if self._recent:
-            self._changes.append(abs(value - self._recent[-1]))
+            self._rises.append(value - self._recent[-1])
         else:
             self._first = value
         self._recent.append(value)

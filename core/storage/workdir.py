@@ -45,6 +45,7 @@ class Workdir:
         self.figures_file = self.outputs / "figures.json"
         self.report_file = path / "report.html"
         self.sweep_file = path / "sweep.json"
+        self.reference = path / "reference"
         self.rungs_file = path / "rungs.json"
         self.eval_outputs = path / "eval_outputs"
         self.source_file = path / ".branched-from"

@@ -108,6 +108,10 @@ def make_gradient_fn(
     sync_replicas = ReplicaSync(task, cuts) if distributed.world_size() > 1 else None
 
     def gradients(state: State, batches: Sequence[Batch]) -> Gradients:
+        if task.whole_batches and len(batches) > 1:
+            raise InvalidArgument(
+                "This loss is not a sum over micro-batches. Give the step one larger batch."
+            )
         run_pass: Callable[..., PassResult] = plain_pass
         differentiated = not is_plain and tree.is_differentiated(state, batches)
         if differentiated or tree.is_traced():

@@ -1,4 +1,4 @@
-"""An MLP under the IRM or V-REx penalty, as a `Task`."""
+"""An MLP under an invariance penalty, as a `Task`."""
 
 import functools
 
@@ -7,13 +7,13 @@ from ml_collections import ConfigDict
 from torch import Tensor, nn
 
 from core import optim, rng
-from core.data import Batch, Data, Spec
-from core.inference import Runner
+from core.data import Batch, Spec
 from core.metrics import Terms
 from core.reporting import Tile, thumbnail
-from core.task import Evaluation, Recipe, Task
+from core.robust import Robust
+from core.task import Recipe, Task
 from projects.colored_mnist import configs
-from projects.colored_mnist.losses import Objective, cross_entropy, scores
+from projects.colored_mnist.losses import cross_entropy, judge, objective, scores
 from projects.colored_mnist.model import SIDE, Perceptron
 
 _MNIST_TRAIN_SIZE = 50_000
@@ -23,30 +23,33 @@ def build(config: ConfigDict, spec: Spec | None = None) -> Task:
     """The task for a config. The spec has the number of training "examples"."""
     configs.check(config)
     examples = (spec or {}).get("examples", _MNIST_TRAIN_SIZE)
+    loss, inference = config.loss, config.robust
+    robust = Robust(
+        loss.penalty,
+        weight=loss.weight,
+        delay=loss.delay,
+        delay_unit="step",
+        inference=inference.infer,
+        inference_share=inference.infer_share,
+    )
+    fields = robust.task_fields(judge, {"loss.weight": 0.0, "loss.delay": 0, "robust.infer": ""})
+    fields["whole_batches"] = loss.weight > 0 or loss.delay > 0
     return Task(
         model=functools.partial(Perceptron, config.model.width, config.model.grey),
-        loss=Objective(config.loss.penalty, config.loss.weight, config.loss.delay, config.loss.l2),
+        loss=functools.partial(objective, robust, loss.l2),
         optimizer=optim.adam(config.optim.lr),
         recipe=Recipe.from_config(config, examples),
         example=example,
-        evaluate=evaluate,
-        example_loss=example_loss,
+        evaluate=lambda runner, data, split: runner.means(score, data.splits[split]),
+        example_loss=lambda model, batch: cross_entropy(model(batch["image"]), batch["label"]),
         show=show,
+        **fields,
     )
 
 
-def evaluate(runner: Runner, data: Data, split: str) -> Evaluation:
-    """The means of `scores` over a split."""
-
-    def score(model: nn.Module, batch: Batch) -> Terms:
-        return scores(model(batch["image"]), batch)
-
-    return Evaluation(runner.means(score, data.splits[split]))
-
-
-def example_loss(model: nn.Module, batch: Batch) -> Tensor:
-    """Each example's cross-entropy [B]."""
-    return cross_entropy(model(batch["image"]), batch["label"].float())
+def score(model: nn.Module, batch: Batch) -> Terms:
+    """The `scores` of a batch."""
+    return scores(model(batch["image"]), batch)
 
 
 def show(batch: Batch) -> list[Tile]:

@@ -177,10 +177,13 @@ def _task(config: ConfigDict, spec: ShapeSpec, **fields: Any) -> Task:
     """A task with a stage's own `fields`, and those that all three stages make in the same way."""
     is_plateau = config.optim.schedule == "plateau"
     plateau = Plateau(config.optim.factor, config.optim.patience) if is_plateau else None
+    makers = [make for make in (fields.pop("extras", None), plateau and plateau.extras) if make]
     return Task(
         optimizer=optimization(config).optimizer(),
         recipe=Recipe.from_config(config, spec["examples"]),
-        extras=plateau.extras if plateau else None,
+        extras=(lambda key: {name: x for make in makers for name, x in make(key).items()})
+        if makers
+        else None,
         after_epoch=plateau.after_epoch if plateau else None,
         example=functools.partial(_random_batch, config, spec),
         predict=functools.partial(predict.predict, config, spec),

@@ -1,4 +1,4 @@
-"""Attribution against true retraining, beside gradient similarity; its cost; and the flipped labels it finds."""
+"""Attribution against true retraining and gradient similarity; its cost; the flipped labels that it finds."""
 
 import contextlib
 import functools

@@ -88,7 +88,7 @@ def load(config: ConfigDict, spec: ImageSpec | None = None) -> Data:
     splits = screen.separate(sources)
     labels = labels_of(splits["train"]) if "train" in splits else None
     splits, counts = classify.prepared_splits(
-        config, splits, labels, new_spec["classes"], by_position=screen.benchmark
+        config, splits, labels, new_spec["classes"], by_position=screen.benchmark, screen=screen
     )
     if spec is None and not is_standard:
         # Of the images that train, so that a manifest of this split gives the same size.

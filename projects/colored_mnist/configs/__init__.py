@@ -4,7 +4,8 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from core.config import Key, at_least, base_config, extended, one_of
+from core import robust
+from core.config import Key, at_least, base_config, between, extended, one_of
 
 
 def defaults(**changes: Any) -> ConfigDict:
@@ -20,10 +21,11 @@ def defaults(**changes: Any) -> ConfigDict:
         },
         loss={
             "l2": Key(0.00110794568, "The weight of the sum of the squared parameters."),
-            "penalty": Key("irm", "irm, the squared slope of each environment's risk; vrex, their variance."),
+            "penalty": Key("irm", "irm, vrex or fishr: see core.robust."),
             "weight": Key(91257.186, "The penalty's weight λ. 0 is plain risk minimisation."),
             "delay": Key(190, "Steps at the start during which λ is 1."),
         },
+        robust={name: robust.options()["robust"][name] for name in ("infer", "infer_share")},
         train={"steps": 501, "batch_size": 50_000, "log_every": 10, "precision": "float32"},
         eval={"batch_size": 10_000, "every": 0, "every_steps": 10},
         optim={"lr": 0.000489853657},
@@ -33,6 +35,8 @@ def defaults(**changes: Any) -> ConfigDict:
 
 def check(config: ConfigDict) -> None:
     """Raises a `UserError` that names the first key with an invalid value."""
-    one_of(config, "loss.penalty", ("irm", "vrex"))
+    one_of(config, "loss.penalty", tuple(robust.PENALTIES))
+    one_of(config, "robust.infer", robust.INFERENCES)
+    between(config, 0.001, 1, "robust.infer_share")
     at_least(config, 0, "loss.l2", "loss.weight", "loss.delay", "data.synthetic_digits")
     at_least(config, 1, "model.width")

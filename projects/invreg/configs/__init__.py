@@ -103,6 +103,9 @@ def defaults(**changes: Any) -> ConfigDict:
             "lr_factor": Key(0.1, "The factor of each drop."),
         },
         partition={
+            "method": Key(
+                "upstream", "upstream learns it as the paper does; spread is by scattered embeddings."
+            ),
             "at_epochs": Key(
                 (1, 11, 17), "A partition is learned before each of these epochs, counted from 0."
             ),
@@ -165,6 +168,10 @@ def check(config: ConfigDict) -> None:
     one_of(config, "model.name", IRESNETS)
     one_of(config, "head.margin_type", MARGINS)
     one_of(config, "penalty.type", ("grad", "var"))
+    one_of(config, "partition.method", ("upstream", "spread"))
+    if config.partition.method == "spread":
+        has_two = set(config.partition.environments_each or [config.partition.environments]) == {2}
+        require(config, "partition.method", has_two, "upstream for more than two environments")
     one_of(config, "partition.loss_mode", ("v1", "v2"))
     one_of(config, "partition.penalty_mode", ("v1", "v2"))
     one_of(config, "partition.constraint", CONSTRAINTS)

@@ -1,6 +1,6 @@
 """Partition learning: between epochs, splits the identities into environments by their images' embeddings.
 
-It has two stages, each a small task for the core's `fit`:
+`spread` has our own method. That of upstream has two stages, each a small task for the core's `fit`:
 
 1. A `Projection` of the embeddings is trained with the supervised contrastive loss.
 2. With that frozen, the partition's logits are trained on `partition_objective`.
@@ -34,6 +34,7 @@ from core.tree import Params
 from projects.invreg.data.spec import FaceSpec, decode
 from projects.invreg.losses.partition_objective import partition_objective
 from projects.invreg.model import FaceModel
+from projects.invreg.task.spread import spread_partition
 
 _log = logging.getLogger(__name__)
 _FULL_BATCH = 2048
@@ -71,15 +72,21 @@ def after_epoch(config: ConfigDict, state: State, end: EpochEnd) -> State:
     source = end.data.splits["train"]
     _log.info("Learning partition %d of %d from %s images.", number + 1, len(at_epochs), f"{len(source):,}")
     partitions = state["extras"]["partitions"].clone()
-    logits = learn_partition(
-        config,
-        end.runner.store(FaceModel.embed, source, end.scratch / "embeddings"),
-        labels_of(source),
-        (partitions.shape[1], _environments_each(config.partition)[number]),
-        key=rng.key(state["seed"], "partition", number),
-        scratch=end.scratch,
-        device=partitions.device,
-    )
+    embeddings = end.runner.store(FaceModel.embed, source, end.scratch / "embeddings")
+    identities = partitions.shape[1]
+    if config.partition.method == "spread":
+        environments = torch.from_numpy(spread_partition(embeddings, labels_of(source), identities))
+        logits = nn.functional.one_hot(environments, 2).to(partitions)
+    else:
+        logits = learn_partition(
+            config,
+            embeddings,
+            labels_of(source),
+            (identities, _environments_each(config.partition)[number]),
+            key=rng.key(state["seed"], "partition", number),
+            scratch=end.scratch,
+            device=partitions.device,
+        )
     sizes, agreed = _describe(logits, end.data)
     _log.info("Its environments have %s identities.", " and ".join(f"{size:,}" for size in sizes))
     if agreed:

@@ -65,7 +65,9 @@ def load(config: ConfigDict, spec: SkeletonSpec | None = None) -> Data:
         data = screen.data(splits.for_pretraining(given), scanned, generator)
         return dataclasses.replace(data, self_supervised=True, listed=given).limited(config.data.limit)
     labels = given["train"].class_labels() if "train" in given else None
-    prepared, counts = classify.prepared_splits(config, given, labels, classes, by_position=is_published)
+    prepared, counts = classify.prepared_splits(
+        config, given, labels, classes, by_position=is_published, screen=screen
+    )
     return screen.data(prepared, scanned | counts, generator).limited(config.data.limit)
 
 

@@ -59,7 +59,7 @@ def _load_finetuning(config: ConfigDict, root: Path, spec: ShapeSpec | None, scr
     collection = _separated(config, _labelled(config, collection), screen)
     if spec and not collection.has_splits and not _is_training_set(collection.splits["train"]):
         collection = collection._replace(splits={"test": collection.splits["train"]})
-    splits, class_counts = _prepared_splits(config, collection)
+    splits, class_counts = _prepared_splits(config, collection, screen)
     return screen.data(
         splits, ShapeSpec(classes=collection.classes, stored_clouds=collection.stored) | class_counts
     )
@@ -181,11 +181,13 @@ def _labelled(config: ConfigDict, collection: Collection) -> Collection:
     return collection._replace(splits={name: shapes for name, shapes in splits.items() if len(shapes)})
 
 
-def _prepared_splits(config: ConfigDict, collection: Collection) -> tuple[dict[str, Source], Spec]:
+def _prepared_splits(
+    config: ConfigDict, collection: Collection, screen: Screen | None = None
+) -> tuple[dict[str, Source], Spec]:
     splits = collection.splits
     labels = splits["train"].class_labels() if "train" in splits else None
     return classify.prepared_splits(
-        config, splits, labels, collection.classes, by_position=collection.is_fixed
+        config, splits, labels, collection.classes, by_position=collection.is_fixed, screen=screen
     )
 
 

@@ -100,8 +100,9 @@ def diagnose(
     blame = culprits[is_bad(with_batch), is_bad(with_state)] if is_unusual else "nothing"
 
     ranges = {place: max(x.largest.get(place, 0) for x in references) for place in actual.largest}
-    strays = [x for x, largest in actual.largest.items() if largest > _OUT_OF_RANGE * ranges[x] > 0]
-    strays += [x for x, largest in actual.largest.items() if largest == math.inf and not ranges[x]]
+    # Where something is not finite, mere large values are beside the point.
+    strays = [x for x, largest in actual.largest.items() if ranges[x] < largest == math.inf]
+    strays = strays or [x for x, largest in actual.largest.items() if largest > _OUT_OF_RANGE * ranges[x] > 0]
     forward = [place for place in actual.largest if place in strays and place.kind != "gradient"]
     backward = [place for place in reversed(actual.largest) if place in strays and place.kind == "gradient"]
 

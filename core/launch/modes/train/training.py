@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import logging
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from core.files import write_json
 from core.launch.job import Job
 from core.launch.loading import data_difference, training_data
 from core.launch.modes.evaluate import left_out, make_runner
-from core.launch.modes.train import starting, tracking
+from core.launch.modes.train import inferring, starting, tracking
 from core.launch.modes.train.recorder import Recorder
 from core.launch.modes.train.saver import Saver
 from core.launch.plan import Action, lengths_of
@@ -120,6 +121,8 @@ def opened(job: Job) -> Iterator[Training]:
                 for heading, text in overview(data).items():
                     _log.info("%s: %s.", heading, text)
         starting.check_duration(job, task, data)
+        starting.check_robust_keys(job, task)
+        inferring.check_environments(task, data.splits["train"])
         header = starting.make_header(job, task, data, earlier_record)
         state = starting.starting_state(job, task, data, header)
         data = starting.with_features(job, task, data, state)
@@ -148,6 +151,9 @@ def opened(job: Job) -> Iterator[Training]:
         stack.enter_context(signals.deferred())
         if distributed.is_main():
             _begin(run, loop.state)
+        header["spec"] = header["spec"] | inferring.inferred_spec(job, task, data, workdir, train)
+        loop.data = inferring.for_training(task, data, header["spec"])
+        if distributed.is_main():
             loop.observer = _open_recorder(run, loop.state, stack)
         elif layout_of(task, trainable_names(task)):
             loop.observer = Saver(workdir, task, config.train, header, loop.state)
@@ -226,6 +232,7 @@ def _begin(run: Training, state: State) -> None:
     workdir = run.workdir
     if not job.contents.has_trained and job.contents.config and _is_another_run(job):
         chosen.forget(workdir.path)
+        shutil.rmtree(workdir.reference, ignore_errors=True)
     first_flags = _first_flags(job)
     if job.plan.source:
         workdir.keep_source(job.plan.source.path)

@@ -1,0 +1,124 @@
+"""A classifier's environments: attaching them to its splits, holding one out, and scoring each group."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from ml_collections import ConfigDict
+from torch import Tensor
+
+from core.data import Screen, Source, Subset, name_of
+from core.data.environments import UNKNOWN, WithEnvironments, environments_of
+from core.data.file_list import FileList
+from core.data.sampling import base_rows
+from core.errors import UserError, abridge, suggest
+from core.reporting import Html, table, titled
+
+_FEWEST_TO_JUDGE = 30  # With fewer examples, an accuracy is uncertain by 10 points or more.
+_MAX_GROUPS_LOGGED = 100
+_MAX_CLASSES_SHOWN = 100
+
+
+def with_environments(
+    options: ConfigDict, splits: Mapping[str, Source], screen: Screen
+) -> tuple[dict[str, Source], list[str]]:
+    """The splits with the environments that the screen was told of, and those environments' names."""
+    if not screen.environments:
+        if options.environment_column or options.environment_level or options.test_environment:
+            raise UserError(
+                "No example has an environment. Those come from files: set data.environment_column for a "
+                "table's column, or data.environment_level for a level of folders."
+            )
+        return dict(splits), []
+    names = sorted(set(screen.environments.values()))
+    number_of = {name: number for number, name in enumerate(names)}
+    attached: dict[str, Source] = {}
+    for split, source in splits.items():
+        base, rows = base_rows(source)
+        files: FileList = base.inputs().take(rows)
+        numbers = np.array(
+            [number_of.get(screen.environments.get(path, ""), UNKNOWN) for path in files.paths()]
+        )
+        if numbers.min() == UNKNOWN and (split != "train" or options.test_environment):
+            raise UserError(
+                f"{name_of(source, int(numbers.argmin()))} is in {split}, and has no environment."
+            )
+        attached[split] = WithEnvironments(source, numbers)
+    held_out = options.test_environment
+    if held_out and held_out not in names:
+        raise UserError(
+            f"data.test_environment must be one of {abridge(names, 10)}.{suggest(held_out, names)}"
+        )
+    return _held_out(attached, number_of[held_out], screen) if held_out else attached, names
+
+
+def _held_out(splits: Mapping[str, Source], number: int, screen: Screen) -> dict[str, Source]:
+    """Tests on the environment's part of "test" or, without one, of "train". The others lose theirs."""
+    tested = "test" if "test" in splits else "train"
+    parts: dict[str, Source] = {}
+    for split, source in splits.items():
+        is_held = environments_of(source) == number
+        if split != "test":
+            parts[split] = Subset(source, np.flatnonzero(~is_held))
+        if split == tested:
+            parts["test"] = Subset(source, np.flatnonzero(is_held))
+        if split != tested or split == "test":
+            unused = np.flatnonzero(is_held != (split == "test")).tolist()
+            screen.pass_over(
+                "examples that data.test_environment leaves unused", (name_of(source, x) for x in unused)
+            )
+    empty = [split for split, part in parts.items() if not len(part)]
+    if empty:
+        raise UserError(f"data.test_environment leaves no example in the {empty[0]} split.")
+    return screen.separate(parts)
+
+
+def _tally(scored: Mapping[str, Tensor], classes: int, environments: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each group's count and accuracy, [classes, environments]. An empty group's accuracy is NaN."""
+    groups = (scored["label"] * environments + scored["environment"]).numpy()
+    counts = np.bincount(groups, minlength=classes * environments).reshape(classes, -1)
+    hits = np.bincount(groups, scored["top1"].double().numpy(), classes * environments).reshape(classes, -1)
+    return counts, hits / np.where(counts, counts, np.nan)
+
+
+def group_metrics(
+    scored: Mapping[str, Tensor], classes: Sequence[str], environments: Sequence[str]
+) -> dict[str, float]:
+    """The "worst_group_top1" and, for up to 100 groups, "<class>, <environment>/top1" and its "count".
+
+    Args:
+        scored: Each example's "label", "environment" and "top1", which is 0 or 100.
+    """
+    counts, accuracies = _tally(scored, len(classes), len(environments))
+    found = {"worst_group_top1": float(np.nanmin(accuracies))}
+    for row, column in np.argwhere(counts) if np.count_nonzero(counts) <= _MAX_GROUPS_LOGGED else ():
+        name = f"{classes[row]}, {environments[column]}".replace("/", "∕")
+        found |= {f"{name}/top1": float(accuracies[row, column]), f"{name}/count": int(counts[row, column])}
+    return found
+
+
+def group_table(
+    split: str, scored: Mapping[str, Tensor], classes: Sequence[str], environments: Sequence[str]
+) -> list[Html]:
+    """Each group's accuracy and count, by class and environment. Of many classes, the weakest are shown."""
+    counts, accuracies = _tally(scored, len(classes), len(environments))
+    weakest = np.argsort(np.nan_to_num(accuracies, nan=np.inf).min(1), kind="stable")[:_MAX_CLASSES_SHOWN]
+    columns = np.flatnonzero(counts.sum(0))
+
+    def cell(accuracy: float, count: int) -> str:
+        return f"{accuracy:.1f} of {count:,}{' *' if count < _FEWEST_TO_JUDGE else ''}" if count else ""
+
+    rows = [
+        [classes[row], *map(cell, accuracies[row, columns], counts[row, columns])] for row in sorted(weakest)
+    ]
+    note = (
+        f"* Under {_FEWEST_TO_JUDGE} examples: too few to judge."
+        if (counts[counts > 0] < _FEWEST_TO_JUDGE).any()
+        else ""
+    )
+    return [
+        titled(
+            f"Accuracy by group on {split}",
+            table(["", *(environments[x] for x in columns.tolist())], rows),
+            note,
+        )
+    ]

@@ -1,0 +1,186 @@
+"""Training that does not lean on a shortcut: the `robust` keys, and the objectives that they choose among."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from ml_collections import ConfigDict
+from torch import Tensor, nn
+
+from core import losses, metrics
+from core.config import Key, at_least, one_of, require
+from core.data import Batch, Spec
+from core.data.environments import ENVIRONMENT
+from core.errors import InvalidArgument, UserError
+from core.inference import inputs_of
+from core.metrics import Terms
+from core.task import Context, Inference
+from core.tree import Tree
+
+__all__ = ["Robust", "options"]
+
+PENALTIES = {"irm": 100.0, "vrex": 10.0, "fishr": 1000.0}
+"""Each with DomainBed's default weight (Gulrajani and Lopez-Paz, 2021)."""
+METHODS = ("none", "balance", "dro", *PENALTIES)
+INFERENCES = ("", "mistakes", "eiil")
+_REFERENCE = {"robust.method": "none", "robust.infer": ""}
+
+
+def options() -> dict[str, dict[str, Key]]:
+    """The `robust` section, for `core.config.extended`."""
+    keys = {
+        "method": Key("none", "none; balance or dro, over groups; or irm, vrex or fishr, over environments."),
+        "step_size": Key(0.01, "How fast dro moves weight to the groups with a high loss."),
+        "weight": Key(0.0, "The penalty's weight λ. 0: 100 for irm, 10 for vrex, 1000 for fishr."),
+        "delay": Key(0.1, "The share of the run, at its start, during which λ is 1."),
+        "infer": Key("", "Finds the training environments: from a first model's mistakes, or by eiil."),
+        "infer_share": Key(0.05, "That first model's length, as a share of the run's."),
+    }
+    return {"robust": keys}
+
+
+@dataclasses.dataclass(frozen=True)
+class Robust:
+    """An objective over the batch's "environment" [B] and "label" [B]. R is a mean of the examples' losses.
+
+        none, balance     R, and for balance the groups are drawn equally often
+        dro               Σ_g q_g · R_g over groups, drawn equally often: see `losses.group_dro`
+        irm, vrex, fishr  (mean_e R_e + λ · penalty) / max(1, λ) over environments
+
+    Attributes:
+        classes, environments: How many there are.
+        weight: λ.
+        delay: The epochs at the start during which λ is 1, or with `delay_unit` "step" the steps.
+        step_size: dro's η.
+        inference: How the training environments are found, if they are.
+    """
+
+    method: str = "none"
+    classes: int = 2
+    environments: int = 2
+    weight: float = 1.0
+    delay: float = 0
+    delay_unit: str = "epoch"
+    step_size: float = 0.01
+    inference: str = ""
+    inference_share: float = 0.05
+
+    @staticmethod
+    def from_config(config: ConfigDict, spec: Spec) -> "Robust":
+        """From the keys of `options`, and the spec's "classes" and "environments"."""
+        keys = config.robust
+        one_of(config, "robust.method", METHODS)
+        one_of(config, "robust.infer", INFERENCES)
+        at_least(config, 0, "robust.step_size", "robust.weight", "robust.delay")
+        require(config, "robust.infer_share", 0 < keys.infer_share <= 1, "above 0, and at most 1")
+        if keys.infer and keys.method == "none":
+            raise UserError("robust.infer finds environments for a method to use. Set robust.method=dro too.")
+        robust = Robust(
+            method=keys.method,
+            classes=len(spec["classes"]),
+            environments=2 if keys.infer else len(spec.get("environments", ())) or 2,
+            weight=keys.weight or PENALTIES.get(keys.method, 1.0),
+            delay=keys.delay * config.train.epochs,
+            step_size=keys.step_size,
+            inference=keys.infer,
+            inference_share=keys.infer_share,
+        )
+        if robust.couples_examples:
+            for key in ("augment.mixup", "augment.cutmix", "train.nominal_batch_size"):
+                section, name = key.split(".")
+                if config.get(section, {}).get(name):
+                    raise UserError(
+                        f"robust.method={keys.method} needs whole examples and batches. Set {key}=0."
+                    )
+        return robust
+
+    @property
+    def couples_examples(self) -> bool:
+        """Whether the objective is not a sum over examples."""
+        return self.method not in ("none", "balance")
+
+    def task_fields(
+        self, judge: Callable[[Any, Batch], Batch] | None = None, reference: Mapping[str, Any] = _REFERENCE
+    ) -> dict[str, Any]:
+        """The arguments of `Task` that the objective needs.
+
+        Args:
+            judge, reference: For inferring environments: see `core.task.Inference`.
+        """
+        fields: dict[str, Any] = {}
+        if self.method != "none":
+            fields["environments"] = "balanced" if self.method in ("balance", "dro") else "needed"
+            fields["whole_batches"] = self.couples_examples
+        if self.method == "dro":
+            fields["extras"] = lambda key: {"group_logits": torch.zeros(self.classes * self.environments)}
+        if self.inference:
+            if judge is None:
+                raise InvalidArgument("To infer environments, give task_fields a `judge`.")
+            fields["inference"] = Inference(self.inference, judge, reference, self.inference_share)
+        return fields
+
+    def watching(self, model: nn.Module, head: str = "") -> contextlib.AbstractContextManager[list[Tensor]]:
+        """A block for the forward pass. For fishr, it collects the inputs of `head`'s last linear layer."""
+        if self.method != "fishr":
+            return contextlib.nullcontext([])
+        layers = model.get_submodule(head).named_modules(prefix=head)
+        return inputs_of(model, [name for name, x in layers if isinstance(x, nn.Linear | nn.Conv2d)][-1])
+
+    def loss(
+        self,
+        each: Callable[[Tensor], Tensor],
+        logits: Tensor,
+        batch: Batch,
+        context: Context,
+        *,
+        inputs: Sequence[Tensor] = (),
+        decay: Tensor | float = 0,
+    ) -> tuple[Terms, Tree]:
+        """The terms "loss" and any "penalty", and new values of the extras. A task's loss may return both.
+
+        Args:
+            each: logits → each example's loss [B].
+            logits: [B, ...].
+            inputs: For fishr, what `watching` collected.
+            decay: Is added to the risk, before any division by λ.
+        """
+        logits = losses.full_precision(logits)
+        weight = batch["weight"]
+        values = each(logits)
+        if not self.couples_examples:
+            return {"loss": metrics.weighted(values + decay, weight)}, {}
+        if ENVIRONMENT not in batch:
+            raise InvalidArgument(
+                f"robust.method={self.method} needs each example's {ENVIRONMENT!r} in the batch."
+            )
+        if self.method == "dro":
+            groups = batch["label"].long() * self.environments + batch[ENVIRONMENT]
+            membership = _membership(groups, self.classes * self.environments, weight)
+            risk, updated = losses.group_dro(
+                values, membership, context.extras["group_logits"], self.step_size
+            )
+            return {"loss": metrics.weighted(risk + decay, weight)}, {"group_logits": updated}
+
+        environments = _membership(batch[ENVIRONMENT], self.environments, weight)
+        risks, is_present = losses.environment_means(values, environments)
+        if self.method == "irm":
+            penalty = losses.irm_penalty(each, logits, environments=environments)
+        elif self.method == "vrex":
+            penalty = losses.variance_penalty(values, environments)
+        elif not inputs:
+            raise InvalidArgument(
+                "fishr needs the `inputs` that `watching` collects around the forward pass."
+            )
+        else:
+            penalty = losses.fishr_penalty(each, logits, inputs[-1], environments=environments)
+        is_early = getattr(context.clock, self.delay_unit) < self.delay
+        strength = torch.full_like(penalty, self.weight).masked_fill(is_early, 1)
+        total = (risks.sum() / is_present.sum() + decay + strength * penalty) / strength.clamp(min=1)
+        return {"loss": metrics.weighted(total, weight), "penalty": metrics.weighted(penalty, weight)}, {}
+
+
+def _membership(numbers: Tensor, count: int, weight: Tensor) -> Tensor:
+    """Weights [B, count] from each example's number [B]. Padding is in none."""
+    return (numbers[:, None] == torch.arange(count, device=numbers.device)) * weight[:, None]
