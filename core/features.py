@@ -16,7 +16,7 @@ from tqdm import tqdm
 from core.data import ArraySource, Batch, Content, Data, Draw, Source, identity, name_of
 from core.data.cache import cached_arrays
 from core.data.folders import FileList
-from core.data.sampling import base_rows
+from core.data.sampling import base_rows, labels_of
 from core.data.source import Wrapper, contents_of
 from core.errors import InvalidArgument
 from core.inference import Runner
@@ -79,6 +79,9 @@ class _Cached:
     def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
         features = self.features.read(self.rows.searchsorted(indices), None)
         return self.source.read_labels(indices, draw) | features
+
+    def class_labels(self) -> np.ndarray:
+        return labels_of(self.source)
 
     def name(self, index: int) -> str:
         return name_of(self.source, index)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from core import losses, metrics
 from core.config import Key, at_least, one_of, require
 from core.data import Batch, Spec
-from core.data.environments import ENVIRONMENT
+from core.data.environments import ENVIRONMENT, GROUP_SIZE
 from core.errors import InvalidArgument, UserError
 from core.inference import inputs_of
 from core.metrics import Terms
@@ -32,11 +32,14 @@ def options() -> dict[str, dict[str, Key]]:
     """The `robust` section, for `core.config.extended`."""
     keys = {
         "method": Key("none", "none; balance or dro, over groups; or irm, vrex or fishr, over environments."),
-        "step_size": Key(0.01, "How fast dro moves weight to the groups with a high loss."),
+        "step_size": Key(0.03, "How fast dro moves weight to the groups with a high loss."),
+        "adjustment": Key(
+            3.0, "dro adds this over √n to the loss of a group of n, which is sooner overfitted."
+        ),
         "weight": Key(0.0, "The penalty's weight λ. 0: 100 for irm, 10 for vrex, 1000 for fishr."),
         "delay": Key(0.1, "The share of the run, at its start, during which λ is 1."),
         "infer": Key("", "Finds the training environments: from a first model's mistakes, or by eiil."),
-        "infer_share": Key(0.05, "That first model's length, as a share of the run's."),
+        "infer_share": Key(0.1, "That first model's length, as a share of the run's."),
     }
     return {"robust": keys}
 
@@ -46,14 +49,14 @@ class Robust:
     """An objective over the batch's "environment" [B] and "label" [B]. R is a mean of the examples' losses.
 
         none, balance     R, and for balance the groups are drawn equally often
-        dro               Σ_g q_g · R_g over groups, drawn equally often: see `losses.group_dro`
+        dro               Σ_g q_g · (R_g + C / √n_g) over groups, drawn equally often: see `losses.group_dro`
         irm, vrex, fishr  (mean_e R_e + λ · penalty) / max(1, λ) over environments
 
     Attributes:
         classes, environments: How many there are.
         weight: λ.
         delay: The epochs at the start during which λ is 1, or with `delay_unit` "step" the steps.
-        step_size: dro's η.
+        step_size, adjustment: dro's η and C. The batch's "group_size" [B] is n.
         inference: How the training environments are found, if they are.
     """
 
@@ -63,9 +66,10 @@ class Robust:
     weight: float = 1.0
     delay: float = 0
     delay_unit: str = "epoch"
-    step_size: float = 0.01
+    step_size: float = 0.03
+    adjustment: float = 3.0
     inference: str = ""
-    inference_share: float = 0.05
+    inference_share: float = 0.1
 
     @staticmethod
     def from_config(config: ConfigDict, spec: Spec) -> "Robust":
@@ -73,7 +77,7 @@ class Robust:
         keys = config.robust
         one_of(config, "robust.method", METHODS)
         one_of(config, "robust.infer", INFERENCES)
-        at_least(config, 0, "robust.step_size", "robust.weight", "robust.delay")
+        at_least(config, 0, "robust.step_size", "robust.adjustment", "robust.weight", "robust.delay")
         require(config, "robust.infer_share", 0 < keys.infer_share <= 1, "above 0, and at most 1")
         if keys.infer and keys.method == "none":
             raise UserError("robust.infer finds environments for a method to use. Set robust.method=dro too.")
@@ -84,6 +88,7 @@ class Robust:
             weight=keys.weight or PENALTIES.get(keys.method, 1.0),
             delay=keys.delay * config.train.epochs,
             step_size=keys.step_size,
+            adjustment=keys.adjustment,
             inference=keys.infer,
             inference_share=keys.infer_share,
         )
@@ -151,16 +156,16 @@ class Robust:
         values = each(logits)
         if not self.couples_examples:
             return {"loss": metrics.weighted(values + decay, weight)}, {}
-        if ENVIRONMENT not in batch:
-            raise InvalidArgument(
-                f"robust.method={self.method} needs each example's {ENVIRONMENT!r} in the batch."
-            )
+        for name in (ENVIRONMENT, GROUP_SIZE) if self.method == "dro" and self.adjustment else (ENVIRONMENT,):
+            if name not in batch:
+                raise InvalidArgument(f"robust.method={self.method} needs the batch's {name!r}.")
         if self.method == "dro":
             groups = batch["label"].long() * self.environments + batch[ENVIRONMENT]
             membership = _membership(groups, self.classes * self.environments, weight)
-            risk, updated = losses.group_dro(
-                values, membership, context.extras["group_logits"], self.step_size
-            )
+            if self.adjustment:
+                values = values + self.adjustment * batch[GROUP_SIZE].to(values.dtype).rsqrt()
+            before = context.extras["group_logits"]
+            risk, updated = losses.group_dro(values, membership, before, self.step_size)
             return {"loss": metrics.weighted(risk + decay, weight)}, {"group_logits": updated}
 
         environments = _membership(batch[ENVIRONMENT], self.environments, weight)

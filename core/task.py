@@ -291,6 +291,8 @@ class Task:
             batch = self.example(key, size)
         rows = torch.arange(size)
         environments = {"environment": rows % 2} if self.environments else {}
+        if self.environments == "balanced":
+            environments["group_size"] = torch.full_like(rows, size)
         return (
             {"index": rows, "weight": torch.ones(size), DRAW: draw_numbers(seed, rows)} | environments | batch
         )

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from core import optim, rng, runs
+from core import optim, rng, runs, testing
 from core.config import apply_override, base_config, flatten
 from core.inference import Runner
 from core.launch import flags as command_line
@@ -136,6 +136,17 @@ def test_the_writer_of_the_page_on_trackers(cli, tmp_path):
     exec(blocks("trackers.md")[0], names)
     cli(names["PROJECT"], "--config=smoke", "--config.log.writers=tensorboard,results", "--workdir=run")
     assert read_json(tmp_path / "run/results.json")["test/top1"] == runs.load("run").metrics["test/top1"]
+
+
+def test_the_pages_on_replay_and_robustness(cli):
+    cli(PROJECTS["classification"], "--config=smoke", "--workdir=runs/mine", "--config.train.stop_at_step=3")
+    names = {}
+    exec(blocks("replay.md")[0], names)
+    logged = [row["train/loss"] for row in rows(Path("runs/mine")) if "train/loss" in row]
+    assert float(names["metrics"]["loss"]) == logged[-1]
+    exec(blocks("robustness.md")[0], names)
+    testing.check_purity(names["task"])
+    testing.check_gradients(names["task"])
 
 
 def test_the_example_of_data_on_disk(tmp_path):

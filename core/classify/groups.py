@@ -10,6 +10,7 @@ from core.data import Screen, Source, Subset, name_of
 from core.data.environments import UNKNOWN, WithEnvironments, environments_of
 from core.data.file_list import FileList
 from core.data.sampling import base_rows
+from core.datasets.cells import plain
 from core.errors import UserError, abridge, suggest
 from core.reporting import Html, table, titled
 
@@ -29,8 +30,11 @@ def with_environments(
                 "table's column, or data.environment_level for a level of folders."
             )
         return dict(splits), []
-    names = sorted(set(screen.environments.values()))
-    number_of = {name: number for number, name in enumerate(names)}
+    # Names that differ only in case or spacing are one.
+    spellings = {plain(name): name for name in sorted(set(screen.environments.values()), reverse=True)}
+    names = [name for _, name in sorted(spellings.items())]
+    numbered = {plain(name): number for number, name in enumerate(names)}
+    number_of = {name: numbered[plain(name)] for name in set(screen.environments.values())}
     attached: dict[str, Source] = {}
     for split, source in splits.items():
         base, rows = base_rows(source)
@@ -44,11 +48,11 @@ def with_environments(
             )
         attached[split] = WithEnvironments(source, numbers)
     held_out = options.test_environment
-    if held_out and held_out not in names:
+    if held_out and plain(held_out) not in numbered:
         raise UserError(
             f"data.test_environment must be one of {abridge(names, 10)}.{suggest(held_out, names)}"
         )
-    return _held_out(attached, number_of[held_out], screen) if held_out else attached, names
+    return _held_out(attached, numbered[plain(held_out)], screen) if held_out else attached, names
 
 
 def _held_out(splits: Mapping[str, Source], number: int, screen: Screen) -> dict[str, Source]:

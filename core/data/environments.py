@@ -14,21 +14,34 @@ from core.data.source import ArraySource, Batch, Content, Draw, Source, Subset, 
 from core.errors import InvalidArgument
 
 ENVIRONMENT = "environment"
+GROUP_SIZE = "group_size"
 UNKNOWN = -1
 
 
 @dataclasses.dataclass
 class WithEnvironments(Wrapper):
-    """A source whose batches also have each example's "environment", of `environments` [N]."""
+    """A source whose batches also have each example's "environment", from the integers `environments` [N].
+
+    With `group_sizes` [N], they have those as "group_size" too.
+    """
 
     source: Source
     environments: np.ndarray
+    group_sizes: np.ndarray | None = None
+
+    def __post_init__(self) -> None:
+        self.environments = np.asarray(self.environments)
+        if self.environments.shape != (len(self.source),) or self.environments.dtype.kind not in "iub":
+            raise InvalidArgument(f"There must be an integer environment for each of {len(self):,} examples.")
+        self.environments = self.environments.astype(np.int64)
 
     def __len__(self) -> int:
         return len(self.source)
 
     def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
-        return self.source.read(indices, draw) | {ENVIRONMENT: torch.from_numpy(self.environments[indices])}
+        columns = {ENVIRONMENT: self.environments, GROUP_SIZE: self.group_sizes}
+        own = {name: torch.from_numpy(x[indices]) for name, x in columns.items() if x is not None}
+        return self.source.read(indices, draw) | own
 
     def identity(self) -> bytes:
         return hashlib.sha256(self.source.identity() + self.environments.tobytes()).digest()
@@ -51,15 +64,17 @@ def environments_of(source: Source) -> np.ndarray | None:
 
 
 def group_balanced(source: Source) -> Weighted:
-    """A source that draws each of its groups equally often, on average.
+    """A source that draws each of its groups equally often, on average. Its batches have "group_size".
 
     The source needs environments, and labels: its `class_labels()`, or an `ArraySource`'s column "label".
     """
     base, rows = base_rows(source)
-    labels = base.columns["label"][rows] if isinstance(base, ArraySource) else labels_of(source)
+    if not hasattr(base, "class_labels") and "label" not in getattr(base, "columns", ()):
+        raise InvalidArgument('To balance groups, a source needs `class_labels()`, or a column "label".')
+    labels = labels_of(source) if hasattr(base, "class_labels") else base.columns["label"][rows]
     environments = environments_of(source)
     if environments is None or environments.min() < 0:
         raise InvalidArgument("To balance groups, every training example needs an environment.")
     pairs = labels.astype(np.int64) * (1 + int(environments.max())) + environments
     _, groups, counts = np.unique(pairs, return_inverse=True, return_counts=True)
-    return Weighted(source, 1 / counts[groups])
+    return Weighted(WithEnvironments(source, environments, counts[groups]), 1 / counts[groups])

@@ -143,7 +143,7 @@ def _add(
         if is_manifest and options.get("folds") and FOLD in table.names and table.column(FOLD)[row]:
             own_split = "train"
         listing.files.append(cells.text_of(file))
-        environment = cells.plain(table.column(found.environment)[row]) if found.environment else ""
+        environment = cells.text_of(table.column(found.environment)[row]).strip() if found.environment else ""
         origin = table.where(row, next(iter(found.labels), ""))
         listing.rows.append(Row(names, own_split, group, origin, environment))
     return found

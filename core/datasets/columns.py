@@ -81,9 +81,9 @@ def find_columns(table: Table, options: ConfigDict, labels: list[str] | None = N
     if CLASS_ORDER in table.names:  # The keys that name columns were for the table that it was made from.
         named = column_key(options.group_column)
         group = named if named in table.names else _group_column(table, list(table.names))
-        return Columns(
-            "file", ["label"], "split", [], group, ENVIRONMENT if ENVIRONMENT in table.names else ""
-        )
+        environments = (column_key(options.get("environment_column", "")), ENVIRONMENT)
+        environment = next((key for key in environments if key in table.names), "")
+        return Columns("file", ["label"], "split", [], group, environment)
     file = next((key for key in file_keys(options) if key in table.names), "")
     if not file:
         raise UserError(f"{table.path} has no column of files with a usual name. Set data.file_column.")

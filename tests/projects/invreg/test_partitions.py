@@ -6,6 +6,7 @@ import statistics
 
 import numpy as np
 import pytest
+import scipy.spatial
 import torch
 
 from core import rng, testing
@@ -13,7 +14,7 @@ from core.data import training_batches
 from core.launch.modes.train.recorder import Recorder
 from projects.invreg import configs
 from projects.invreg.main import PROJECT
-from projects.invreg.task import partitions
+from projects.invreg.task import partitions, spread
 from tests.helpers import quick_first
 from tests.processes import Ranks, command, run_command
 from tests.runs import assert_same_run, final_state, rows
@@ -52,6 +53,36 @@ def agreement(seed, scratch, width=128):
 
 def test_two_planted_groups_are_recovered(tmp_path):
     assert statistics.median(agreement(seed, tmp_path) for seed in range(3)) >= 0.9
+
+
+def test_a_spread_is_the_mean_over_pairs_whatever_their_number(monkeypatch):
+    monkeypatch.setattr(spread, "_ROWS_AT_ONCE", 4)
+    generator = np.random.default_rng(0)
+    labels = generator.permutation(np.repeat([0, 1, 3, 4], [11, 1, 2, 5]))
+    embeddings = generator.normal(size=(len(labels), 3)).astype(np.float32)
+    expected = [np.nan] * 5
+    for identity in (0, 3, 4):
+        expected[identity] = scipy.spatial.distance.pdist(embeddings[labels == identity], "cosine").mean()
+    np.testing.assert_allclose(spread.spreads(embeddings, labels, 5), expected, rtol=1e-6)
+
+
+def test_the_partition_by_spread_follows_the_noise_and_not_the_number_of_images():
+    generator = np.random.default_rng(0)
+    is_noisy = np.arange(200) % 5 == 0
+    labels = np.repeat(np.arange(200), np.tile([2, 3, 40, 1], 50))
+    noise = np.where(is_noisy, 1.0, 0.3)[labels, None] * generator.normal(size=(len(labels), 128))
+    embeddings = generator.normal(size=(200, 128))[labels] + noise
+    # One image has no spread, and joins the majority.
+    assert (spread.spread_partition(embeddings, labels, 200) == is_noisy & (np.arange(200) % 4 != 3)).all()
+
+
+def test_a_run_finds_one_partition_by_spread_on_any_number_of_processes(tmp_path):
+    found = []
+    for size in (1, 2):
+        flags = ["--config=smoke", "--config.partition.method=spread", "--config.train.stop_at_step=8"]
+        run_command(size, "invreg", *flags, f"--workdir={tmp_path / str(size)}")
+        found.append(final_state(tmp_path / str(size))["extras/partitions"][0])
+    assert found[0].equal(found[1]) and found[0].argmax(1).unique().tolist() == [0, 1]
 
 
 def test_a_batch_too_large_to_learn_from_is_warned_of(cli):

@@ -19,6 +19,7 @@ from core.reporting import Html, Tile, gallery, table, titled
 from core.reporting.events import KINDS, SIGNALS, events_in
 from core.reporting.markup import page
 from core.state import State
+from core.train.replicas import running_statistics
 
 _log = logging.getLogger(__name__)
 _NEIGHBOURS = 5
@@ -68,14 +69,14 @@ def replay(job: Job) -> None:
     path = run.workdir.path / "replay.json"
     write_json(path, result)
 
-    trials = [[name, *signals.values()] for name, signals in found.trials.items()]
+    headings = ["", "loss", "gradient's norm", "running statistics' norm"]
+    headings = headings if running_statistics(taken.before["buffers"]) else headings[:-1]
+    trials = [[name, *signals.values()][: len(headings)] for name, signals in found.trials.items()]
     layers = [list(layer.values()) for layer in found.layers]
     sections = {
         "Findings": [table([], [[line] for line in lines])],
         "Examples": _pictures(run, found, indices[:_PICTURED]),
-        "The batch or the state": [
-            table(["", "loss", "gradient's norm", "running statistics' norm"], trials)
-        ],
+        "The batch or the state": [table(headings, trials)],
         "Layers": [table(["layer", "its", "largest magnitude", "usually up to"], layers)] if layers else [],
     }
     with replacing(path.with_suffix(".html")) as draft:
@@ -138,7 +139,7 @@ def _findings(number: int, kind: str, found: Diagnosis, names: Sequence[str]) ->
         for layer in [layer for layer in found.layers if layer["kind"] == kind][:1]:
             size = f"{layer['largest']:.3g}" if np.isfinite(layer["largest"]) else "not finite"
             lines.append(
-                f"The {which} layer whose {kind} leaves its range is {layer['name']}: it is {size}, and "
+                f"The {which} layer whose {kind} leaves its range is {layer['name']!r}: it is {size}, and "
                 f"usually up to {layer['usual']:.3g}."
             )
     return lines

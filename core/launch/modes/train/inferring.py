@@ -88,7 +88,7 @@ def for_training(task: Task, data: Data, spec: Spec) -> Data:
         if "inferred_environments" not in spec:
             raise UserError("The run has no checkpoint, which is where its inferred environments are kept.")
         bits = np.unpackbits(np.frombuffer(base64.b64decode(spec["inferred_environments"]), np.uint8))
-        source = WithEnvironments(source, bits[: len(source)].astype(np.int64))
+        source = WithEnvironments(source, bits[: len(source)])
     if task.environments == "balanced":
         source = group_balanced(source)
     return dataclasses.replace(data, splits={**data.splits, "train": source})

@@ -1,0 +1,101 @@
+"""Environments from folders and tables, in the three classifiers."""
+
+import csv
+
+import numpy as np
+import pytest
+
+from core import runs
+from core.data import name_of
+from core.data.environments import environments_of
+from core.errors import UserError
+from tests.helpers import quick_first, read_json
+from tests.projects.registry import PROJECTS
+from tests.projects.test_folders import CLASSES, LAYOUTS, config_of, labelled, picture
+
+IMAGES = LAYOUTS["image classes"]
+SITES = ("East", "North", "West")
+
+
+def by_site(root, name="image classes"):
+    """<site>/<class>/, with 8 examples in each group."""
+
+    def array(*shape):
+        return lambda path, seed: np.save(f"{path}.npy", np.random.default_rng(seed).normal(size=shape))
+
+    writers = {"clouds": array(64, 3), "clips": array(9, 25, 3)}
+    labelled(writers.get(name, lambda path, seed: picture(path.with_suffix(".png"), seed)), SITES)(root, None)
+    return root
+
+
+def load(root, **keys):
+    config = config_of(IMAGES, **{"data.root": str(root)}, **{f"data.{k}": str(x) for k, x in keys.items()})
+    return PROJECTS["classification"].load_data(config, None)
+
+
+def described(data):
+    """Each example's split and environment, by its file."""
+    return {
+        name_of(source, index): (split, data.spec["environments"][number].lower())
+        for split, source in data.splits.items()
+        for index, number in enumerate(environments_of(source))
+    }
+
+
+@pytest.mark.parametrize("method", quick_first("fishr", "dro"))
+@pytest.mark.parametrize("name", ["image classes", "clouds", "clips"])
+def test_each_classifier_trains_without_an_environment_and_scores_its_groups(tmp_path, name, method):
+    layout = LAYOUTS[name]
+    keys = {"data.root": str(by_site(tmp_path / "data", name)), "data.environment_level": "1"}
+    keys |= {"data.test_environment": "West", "data.holdout": "0.3", "robust.method": method}
+    config = config_of(
+        layout, **keys, **{"train.batch_size": "8", "train.steps": "6", "train.accumulate": "1"}
+    )
+    if name == "image classes":
+        config.augment.mixup = config.augment.cutmix = config.train.nominal_batch_size = 0
+    run = runs.train(PROJECTS[layout.project], config, tmp_path / "run")
+    summary = read_json(tmp_path / "run/summary.json")
+    found = summary["metrics"]
+    assert summary["goal"]["metric"] == "worst_group_top1"
+    assert not any("West" in key for key in found if key.startswith("val/"))
+    groups = [found[f"test/{label}, West/top1"] for label in CLASSES]
+    assert [found[f"test/{label}, West/count"] for label in CLASSES] == [8, 8]
+    assert (found["test/worst_group_top1"], found["test/top1"]) == pytest.approx(
+        (min(groups), np.mean(groups))
+    )
+    assert "too few to judge" in (tmp_path / "run/report.html").read_text()
+    if name == "image classes":
+        predicted = run.predict(tmp_path / "data/West/tea")
+        assert groups[1] == pytest.approx(100 * np.mean([row["label"] == "tea" for row in predicted]))
+
+
+def test_a_manifest_keeps_the_environments_and_a_column_may_have_any_name(cli, tmp_path):
+    root = by_site(tmp_path / "data")
+    expected = described(load(root, environment_level=1, holdout=0.3))
+    assert all(f"/{site}/" in file.lower() for file, (_, site) in expected.items()) and len(expected) == 48
+    flags = ["--config=smoke", "--config.data.dataset=folder", f"--config.data.root={root}"]
+    flags += ["--config.data.environment_level=1", "--config.data.holdout=0.3"]
+    cli(PROJECTS["classification"], *flags, "--mode=inspect", "--workdir=seen")
+    manifest = tmp_path / "seen/manifest.csv"
+    assert described(load(root, table=manifest)) == expected
+    manifest.write_text(manifest.read_text().replace("environment", "Hospital"))
+    assert described(load(root, table=manifest, environment_column="hospital")) == expected
+    for name in ("West", "west"):
+        held = described(load(root, table=manifest, environment_column="Hospital", test_environment=name))
+        assert all((split == "test") == (site == "west") for split, site in held.values())
+
+
+def test_what_is_missing_is_named(cli, tmp_path):
+    root = by_site(tmp_path / "data")
+    with pytest.raises(UserError, match="one of East, North, West"):
+        load(root, environment_level=1, test_environment="South")
+    rows = [[x.relative_to(root), x.parent.name, "", "val"] for x in sorted(root.glob("East/*/*"))]
+    rows += [[x.relative_to(root), x.parent.name, "west", "train"] for x in root.glob("West/*/*")]
+    with (tmp_path / "t.csv").open("w") as table:
+        csv.writer(table).writerows([["file", "label", "site", "split"], *rows])
+    with pytest.raises(UserError, match="is in val, and has no environment"):
+        load(root, table=tmp_path / "t.csv", environment_column="site")
+    message = cli(PROJECTS["classification"], "--config=digits_mlp", "--config.robust.method=dro", code=2).err
+    assert "data.environment_column" in message and "robust.infer" in message
+    flags = ["--config=smoke", "--config.robust.method=dro"]
+    assert "does not use it" in cli(PROJECTS["parallelformer"], *flags, code=2).err
