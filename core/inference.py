@@ -66,7 +66,10 @@ class Runner:
         self.device = next(iter(variables["params"].values())).device
 
     def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
-        """`function(module, *args)`, on this process alone and without gradients."""
+        """`function(module, *args)` without gradients. It needs no batch, so it can call `generate`.
+
+        It runs on this process alone. Under `train.shard_parameters`, all must make the same call.
+        """
         if tree.is_traced() and tree.is_differentiated():
             raise InvalidArgument("A Runner has no derivative. Use core.model.call under torch.func.")
         with torch_defaults(self._skeleton.blueprint.default_dtype), torch.no_grad():

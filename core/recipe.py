@@ -59,6 +59,8 @@ class Recipe:
         patience: Early stopping: ends the run after so many evaluations in a row without a better score on
             the first of the task's `best`; 0 is off.
         shard_optimizer: Divides the optimiser's state and its update among the processes.
+        shard_parameters: Divides every matrix and kernel among them, with its gradient, optimiser state and
+            EMA. Each is gathered only while an operator uses it.
     """
 
     examples: int
@@ -79,6 +81,7 @@ class Recipe:
     steps: int = 0
     patience: int = 0
     shard_optimizer: bool = False
+    shard_parameters: bool = False
 
     def __post_init__(self) -> None:
         if self.batches_per_epoch == 0:

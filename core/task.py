@@ -211,6 +211,7 @@ class Task:
         make_step: `core.train.StepParts` → a step of the task's own: (state, batches) → (state, metrics).
         sharded, sampled: Parameters that are too large to hold, or to update, whole.
         features: A frozen part of the model, whose outputs the launcher caches before it trains.
+        unit: What the size of the "loss" term counts, such as "tokens". Throughput is then given in that too.
         whole_batches: Whether the loss is no sum over examples, so that gradient accumulation is refused.
         environments: "needed" if every training example must have one; "balanced" if the launcher is also to
             draw all groups equally often. `core.robust.Robust.task_fields` sets these three.
@@ -264,6 +265,7 @@ class Task:
     whole_batches: bool = False
     environments: str = ""
     inference: Inference | None = None
+    unit: str = ""
 
     def __post_init__(self) -> None:
         if isinstance(self.model, nn.Module):

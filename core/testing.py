@@ -18,6 +18,7 @@ from core.data import Batch
 from core.errors import abridge
 from core.model import materialize
 from core.model.building import tensors_of
+from core.optim import torch_optimizers
 from core.state import State, replace, to_device
 from core.task import Task
 from core.train import init_state, make_gradient_fn, make_train_step
@@ -229,7 +230,8 @@ def check_no_host_sync(task: Task, batch: Batch | None = None) -> None:
         frames = [x for x in traceback.extract_tb(error.__traceback__) if x.name != "__torch_function__"]
         culprit = [x for x in frames if _TORCH not in Path(x.filename).parents][-1]
         folders = Path(culprit.filename).parents
-        is_library = _TORCH.parent in folders and _CORE not in folders
+        is_of_torch = Path(culprit.filename) == Path(torch_optimizers.__file__)
+        is_library = is_of_torch or (_TORCH.parent in folders and _CORE not in folders)
         failure = _LibraryWaits if is_library else AssertionError
         raise failure(
             f"At {culprit.filename}:{culprit.lineno}, the step needs a tensor's value, or has a tensor on "

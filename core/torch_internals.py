@@ -30,6 +30,12 @@ apply_custom_function = custom_function_call
 """What a function mode is given when a `torch.autograd.Function` is applied under `torch.func`."""
 read_number = torch.ops.aten._local_scalar_dense.default
 """The operator that turns a tensor into a Python number."""
+convert = torch.ops.aten._to_copy.default
+"""The operator behind `Tensor.to` and autocast."""
+without_torch_function: Any = _core._disabled_torch_function_impl
+"""The `__torch_function__` of a subclass that only has a `__torch_dispatch__`."""
+wrapper_subclass: Any = Tensor._make_wrapper_subclass
+"""Makes a tensor of a subclass, with a shape and no memory."""
 fused_sgd: Any = torch._fused_sgd_
 fused_adam: Any = torch._fused_adam_
 fused_adamw: Any = torch._fused_adamw_
@@ -75,6 +81,12 @@ def backward_from(value: Tensor, slope: Tensor) -> None:
 def version(tensor: Tensor) -> int:
     """A number that rises when the tensor is written to, other than through `.data`."""
     return tensor._version
+
+
+def writes_to(operator: Any) -> list[tuple[int, str]]:
+    """The places and names of the arguments that an operator of `torch.ops` writes to."""
+    arguments = enumerate(operator._schema.arguments)
+    return [(place, x.name) for place, x in arguments if x.alias_info and x.alias_info.is_write]
 
 
 def storage_identity(tensor: Tensor) -> int:

@@ -29,6 +29,7 @@ HARMLESS_KEYS = (
     "train.recompute",
     "train.recompute_blocks",
     "train.shard_optimizer",
+    "train.shard_parameters",
     "train.stop_at_step",
     "train.timeout_minutes",
 )
@@ -66,6 +67,9 @@ def base_config(**sections: Any) -> ConfigDict:
             ),
             "sync_bn": Key(False, "Batch norm takes its statistics over all processes."),
             "shard_optimizer": Key(False, "Divides the optimiser's state and update among the processes."),
+            "shard_parameters": Key(
+                False, "Divides the weights too, and gathers each only while it is used."
+            ),
             "recompute": Key(False, "Each core.nn.Block recomputes its activations, to save memory."),
             "recompute_blocks": Key((), "Patterns of the layers to recompute instead, such as layers.*."),
             "compile": Key(False, "Compiles the step with torch.compile."),

@@ -18,6 +18,7 @@ from core.data.source import (
     name_of,
 )
 from core.data.splitting import with_validation
+from core.data.tokens import TokenWindows
 from core.data.torch_dataset import DatasetSource
 from core.spec import Spec
 
@@ -32,6 +33,7 @@ __all__ = [
     "Draw",
     "Screen",
     "Source",
+    "TokenWindows",
     "Weighted",
     "WithEnvironments",
     "open_root",

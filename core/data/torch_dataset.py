@@ -2,7 +2,7 @@
 
 import hashlib
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,16 +27,26 @@ class DatasetSource:
         dataset: Its items are dicts, tuples or single values, of tensors, arrays and numbers.
         names: The batch's names for a tuple's values, or for a single one. None leaves a value out.
         identity: Stands for the data in a run's fingerprint, in place of some examples and any `targets`.
+        collate: A list of items → the batch, as a DataLoader's `collate_fn`. It can pad ragged items and
+            tokenise text, and its own random draws are seeded too.
     """
 
     def __init__(
-        self, dataset: Any, names: Sequence[str | None] = ("x", "label"), identity: str | None = None
+        self,
+        dataset: Any,
+        names: Sequence[str | None] = ("x", "label"),
+        identity: str | None = None,
+        collate: Callable[[list[Any]], Any] | None = None,
     ) -> None:
         if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
-            raise InvalidArgument("A source is read at random, so its Dataset needs __getitem__ and __len__.")
+            raise InvalidArgument(
+                "A source is read at random, so its Dataset needs __getitem__ and __len__.\n"
+                "For a stream of text, write its tokens to a file, and read that with core.data.TokenWindows."
+            )
         self.dataset = dataset
         self._names = names
         self._identity = identity
+        self._collate = collate
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -49,8 +59,11 @@ class DatasetSource:
                 torch.default_generator.manual_seed(key % 2**63)
                 np.random.seed(key % 2**32)
                 random.seed(key)
-                items.append(self._named(self.dataset[index]))
-        return {name: _stacked(name, items) for name in items[0]}
+                items.append(self.dataset[index])
+            if self._collate:
+                return _checked(self._named(self._collate(items)), len(items))
+        named = list(map(self._named, items))
+        return {name: _stacked(name, named) for name in named[0]}
 
     def _named(self, item: object) -> Mapping[str, object]:
         if isinstance(item, Mapping):
@@ -85,6 +98,15 @@ class DatasetSource:
         return digest.digest()
 
 
+def _checked(batch: Mapping[str, Any], size: int) -> Batch:
+    for name, x in batch.items():
+        if not isinstance(x, Tensor | np.ndarray) or x.shape[:1] != (size,):
+            raise InvalidArgument(
+                f"`collate` must give {name!r} as a tensor with a row for each of {size} items."
+            )
+    return {name: torch.as_tensor(x) for name, x in batch.items()}
+
+
 def _stacked(name: str, items: list[Mapping[str, object]]) -> Tensor:
     values = [item[name] for item in items]
     try:
@@ -92,10 +114,12 @@ def _stacked(name: str, items: list[Mapping[str, object]]) -> Tensor:
     except TypeError:
         stacked = None
     except RuntimeError as error:
-        raise InvalidArgument(f"The Dataset's {name!r} must have one shape in all items: {error}") from error
+        raise InvalidArgument(
+            f"The Dataset's {name!r} must have one shape in all items, or `collate` must pad it: {error}"
+        ) from error
     if not isinstance(stacked, Tensor):
         raise InvalidArgument(
             f"The Dataset's {name!r} is a {type(values[0]).__name__}, but a batch holds tensors. Convert it "
-            "in the Dataset's transform, or leave it out."
+            "in the Dataset's transform or with `collate`, or leave it out."
         )
     return stacked

@@ -73,7 +73,8 @@ class Loan:
         training: In evaluation mode, whatever the call changes is discarded without a check.
 
     Attributes:
-        params: The objects that the module computes with, which collect gradients when filled.
+        params: The objects that the module computes with.
+        leaves: Those that collect gradients: the same when filled, and the given ones when bound.
         buffers: Afterwards, the buffers as the call left them.
         written: Afterwards, the parameters that the call wrote to, with their new values.
         changed_attributes: Afterwards, the Python attributes that the call set, with the values it gave them.
@@ -82,6 +83,7 @@ class Loan:
     def __init__(self, blueprint: Blueprint, variables: Variables, *, training: bool) -> None:
         self.module = blueprint.module
         self.params: Params = {}
+        self.leaves = variables["params"]
         self.buffers: Params = variables["buffers"]
         self.written: Params = {}
         self.changed_attributes: dict[Place, Any] = {}
@@ -103,7 +105,7 @@ class Loan:
             with torch.no_grad():
                 copies = self._copies()
             self._lent = {name: own[name] for name in copies}
-            self.params = self._blueprint.params
+            self.params = self.leaves = self._blueprint.params
             before = [(x, x.data, x.requires_grad, x.grad) for x in self._lent.values()]
             try:
                 for name, tensor in self._lent.items():
@@ -133,7 +135,7 @@ class Loan:
             if written and (self._training or is_wrapper(self.params[written[0]])):
                 raise UnsupportedModule(
                     f"The model's forward changes {abridge(written)}, which cannot be differentiated, "
-                    "vmapped or traced."
+                    "vmapped, traced or sharded."
                 )
 
     @contextlib.contextmanager

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from core import tree
+from core.distributed.gathered import Gathered, check_order
 from core.errors import UnsupportedModule
 from core.model.attributes import Place
 from core.model.batch_norm import TrainingBatchNorm, norm_layers
@@ -130,8 +131,10 @@ class Skeleton:
         for name, layer_keys in self.blueprint.slots(keys).items():
             settings = settings | dict.fromkeys(self.blueprint.places[name], layer_keys)
         any_param = next(iter(variables["params"].values()), None)
+        gathers = Gathered in set(map(type, variables["params"].values()))
         # The module's parameters cannot be pointed at those.
-        if any_param is not None and not is_transformed and (any_param.is_meta or is_wrapper(any_param)):
+        has_no_memory = gathers or (any_param is not None and (any_param.is_meta or is_wrapper(any_param)))
+        if has_no_memory and not is_transformed:
             leaves = {name: variables["params"][name].detach().requires_grad_() for name in trainable}
             variables = {"params": variables["params"] | leaves, "buffers": variables["buffers"]}
             bind = True
@@ -142,6 +145,8 @@ class Skeleton:
                 self._example_weight = torch.empty(0) if weight is None else weight
             with self._batch_norm():
                 yield loan
+        if gathers:
+            check_order()
 
     def check_transformable(self) -> None:
         """Refuses a module with parts that a transform of its gradient would silently pass over."""

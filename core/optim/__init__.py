@@ -9,6 +9,7 @@ from core.optim.groups import partition
 from core.optim.optimizers import adam, adamw, lion, muon, sgd
 from core.optim.rules import Multipliers, Rule, everything, kernels, layer_decay, matching, other_than
 from core.optim.schedules import Clock, Schedule
+from core.optim.torch_optimizers import from_torch
 from core.optim.transforms import (
     Transform,
     add_weight_decay,
@@ -31,6 +32,7 @@ __all__ = [
     "chain",
     "clip_by_global_norm",
     "everything",
+    "from_torch",
     "kernels",
     "layer_decay",
     "lion",

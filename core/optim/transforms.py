@@ -100,7 +100,7 @@ def check_transform(optimizer: object) -> None:
         name = getattr(optimizer, "__name__", type(optimizer).__name__)
         raise TypeError(
             f"An optimiser is a core.optim.Transform, such as optim.adamw(1e-3), and not {name}. "
-            "Those of torch.optim change their parameters in place, which a pure step does not."
+            "optim.from_torch(torch.optim.RMSprop, lr=0.01) makes one of any of torch's."
         )
 
 

@@ -1,13 +1,12 @@
 """Whole training states on disk: written in the background, rotated, and verified when read.
 
-A checkpoint is one file and, for a sharded state, a folder with a part for each process.
+A checkpoint is one file, and the folders of any `parts`. It is written last, and so exists only when whole.
 """
 
 import functools
 import logging
 import re
 import shutil
-import uuid
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -22,7 +21,8 @@ from core.files import PARTIAL_SUFFIX, writing
 from core.optim.applying import hyperparameter_paths, with_missed
 from core.state import State, moved, replace
 from core.storage import tensor_files
-from core.storage.records import Header, Parts
+from core.storage.parts import Frozen, Held, folders_of, open_parts, write_parts
+from core.storage.records import Header
 from core.storage.tensor_files import DamagedFile, TensorFile
 from core.tree import Params
 
@@ -32,47 +32,6 @@ _NAME = re.compile(r"step-(\d+)\.safetensors")
 _MISSED = re.compile(r"opt/(?:.*/)?adam/missed/(.*)")
 # Under precision "auto" a loss scale comes and goes with the device, as patience does with --extend.
 _OPTIONAL = ("loss_scale/", "patience/")
-
-
-def _part_name(rank: int) -> str:
-    return f"rank-{rank:05d}.safetensors"
-
-
-def _write_sharded(path: Path, tensors: Params, cuts: Mapping[str, Cut], header: Header) -> None:
-    """Writes a sharded checkpoint. All processes call it together.
-
-    Each writes its shards of the tensors in `cuts`. Rank 0 then writes `path`, with the other tensors and the
-    parts' checksums, so the checkpoint exists only once it is whole.
-    """
-    folder = distributed.from_main(lambda: f"parts-{int(tensors['step']):09d}-{uuid.uuid4().hex[:8]}")
-    own_file = path.parent / folder / _part_name(distributed.rank())
-    checksum = tensor_files.write(own_file, {name: tensors[name] for name in cuts}, {"kind": "part"})
-    checksums = distributed.gather_objects(checksum)
-    if distributed.is_main():
-        parts = Parts(folder=folder, sha256=checksums, axes={name: cut.axis for name, cut in cuts.items()})
-        replicated = {name: tensor for name, tensor in tensors.items() if name not in cuts}
-        header = header | {"format_version": tensor_files.SHARDED_VERSION, "parts": parts}
-        tensor_files.write(path, replicated, header)
-
-
-def parts_folder(path: Path) -> Path | None:
-    """The folder of a checkpoint's parts, if it has any."""
-    parts = tensor_files.peek(path).get("parts")
-    return path.parent / Path(parts["folder"]).name if parts else None
-
-
-def _open_parts(path: Path, parts: Parts, verify: bool) -> list[TensorFile]:
-    folder = path.parent / Path(parts["folder"]).name
-    files = []
-    for rank, checksum in enumerate(parts["sha256"]):
-        file = TensorFile(folder / _part_name(rank))
-        if file.header is None or file.header.get("sha256") != checksum:
-            raise DamagedFile(f"{path} is damaged: {file.path} is not its part.")
-        if verify:
-            file.verify()
-            file = TensorFile(file.path)  # Without the pages that have been read.
-        files.append(file)
-    return files
 
 
 class Checkpoint:
@@ -89,21 +48,18 @@ class Checkpoint:
 
     def __init__(self, path: Path, *, verify: bool = True) -> None:
         self.path = path
-        self._main = TensorFile(path)
+        main = TensorFile(path)
         if verify:
-            self._main.verify()
-        if self._main.header is None or self._main.header.get("kind") != "checkpoint":
+            main.verify()
+        if main.header is None or main.header.get("kind") != "checkpoint":
             raise DamagedFile(f"{path} is not a checkpoint. If it holds weights, give it as init.weights.")
-        self.header = self._main.header
-        self.shapes = dict(self._main.shapes)
-        self._shard_axes: dict[str, int] = {}
-        self._parts: list[TensorFile] = []
-        if "parts" in self.header:
-            self._shard_axes = self.header["parts"]["axes"]
-            self._parts = _open_parts(path, self.header["parts"], verify)
-        for name, axis in self._shard_axes.items():
-            shape = list(self._parts[0].shapes[name])
-            shape[axis] = sum(part.shapes[name][axis] for part in self._parts)
+        self.header = main.header
+        self._held = open_parts(path, self.header, verify) | dict.fromkeys(main.shapes, Held([main]))
+        self.shapes: dict[str, torch.Size] = {}
+        for name, (files, axis) in self._held.items():
+            shape = list(files[0].shapes[name])
+            if len(files) > 1:
+                shape[axis] = sum(file.shapes[name][axis] for file in files)
             self.shapes[name] = torch.Size(shape)
 
     @functools.cached_property
@@ -113,9 +69,9 @@ class Checkpoint:
 
     def read(self, name: str) -> Tensor:
         """One tensor, with any shards joined."""
-        if name not in self._shard_axes:
-            return self._main.read(name)
-        return torch.cat([part.read(name) for part in self._parts], self._shard_axes[name])
+        files, axis = self._held[name]
+        pieces = [file.read(name) for file in files]
+        return torch.cat(pieces, axis) if len(pieces) > 1 else pieces[0]
 
     def restore(
         self,
@@ -170,12 +126,12 @@ class Checkpoint:
         """
         axis = cut.axis if cut else 0
         wanted = distributed.own_range(cut.size) if cut else None
-        if name not in self._shard_axes:
-            self._main.read(name, axis, wanted, out)
+        files, saved_axis = self._held[name]
+        if len(files) == 1:
+            files[0].read(name, axis, wanted, out)
             return
-        saved_axis = self._shard_axes[name]
         start = 0
-        for part in self._parts:
+        for part in files:
             size = part.shapes[name][saved_axis]
             if wanted is None or axis != saved_axis:
                 part.read(name, axis, wanted, out.narrow(saved_axis, start, size))
@@ -194,10 +150,15 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 class Checkpoints:
-    """A folder of `step-<N>.safetensors` files, of which the newest `keep` stay."""
+    """A folder of `step-<N>.safetensors` files, of which the newest `keep` stay.
 
-    def __init__(self, folder: Path, keep: int = 3) -> None:
+    Args:
+        frozen: The parameters that do not train. They are written once, for all checkpoints.
+    """
+
+    def __init__(self, folder: Path, keep: int = 3, frozen: Collection[str] = ()) -> None:
         self.folder = folder
+        self.frozen = Frozen(folder, [f"params/{name}" for name in frozen])
         self.keep = keep
         self._pending: Future[None] | None = None
 
@@ -221,9 +182,10 @@ class Checkpoints:
     def save(self, state: State, header: Header) -> None:
         """Starts writing a copy of `state`, after any earlier write. The next step may reuse its memory."""
         self.wait()
-        copies = tensor_files.copies_on_host(tree.flatten(state))
+        tensors, listed = self.frozen.split(tree.flatten(state), {})
+        copies = tensor_files.copies_on_host(tensors)
         writer = ThreadPoolExecutor(max_workers=1, thread_name_prefix="checkpoint")
-        self._pending = writer.submit(self._write, copies, {"kind": "checkpoint", **header})
+        self._pending = writer.submit(self._write, copies, {"kind": "checkpoint", **header, **listed})
         writer.shutdown(wait=False)
 
     def check(self) -> None:
@@ -241,8 +203,10 @@ class Checkpoints:
     def save_sharded(self, state: State, header: Header, cuts: Mapping[str, Cut]) -> None:
         """All processes call it together. It copies nothing on a CPU, and returns once all is on disk."""
         step = int(state["step"])
-        _write_sharded(self._path(step), tree.flatten(state), cuts, {"kind": "checkpoint", **header})
-        distributed.from_main(lambda: self._rotate(step))
+        tensors, listed = self.frozen.split(tree.flatten(state), cuts)
+        shards = {name: tensors.pop(name) for name in cuts if name in tensors}
+        listed["parts"] = write_parts(self.folder, f"parts-{step:09d}", shards, cuts)
+        distributed.from_main(lambda: self._write(tensors, {"kind": "checkpoint", **header, **listed}))
 
     def _path(self, step: int) -> Path:
         return self.folder / f"step-{step:09d}.safetensors"
@@ -259,9 +223,9 @@ class Checkpoints:
         paths = self.paths()
         kept = [number for number in paths if number <= step][-self.keep :]
         stale = [path for number, path in paths.items() if number not in kept]
-        parts_folders = set(self.folder.glob("parts-*"))
-        if parts_folders:
-            stale += parts_folders - {parts_folder(paths[number]) for number in kept}
+        folders = {*self.folder.glob("parts-*"), *self.folder.glob("frozen-*")}
+        if folders:
+            stale += folders.difference(*(folders_of(paths[number]) for number in kept))
         with writing(self.folder):
             drafts = list(self.folder.glob(f".*{PARTIAL_SUFFIX}"))
             for path in stale + drafts:

@@ -157,12 +157,12 @@ class Scores(Results, total=False):
 
 
 class Parts(TypedDict):
-    """Where a sharded checkpoint keeps its sharded tensors.
+    """Where a checkpoint keeps its sharded tensors, or its frozen ones.
 
     Attributes:
         folder: The folder beside the checkpoint that has one `rank-<K>.safetensors` for each process.
         sha256: Each of those files' checksums, by rank.
-        axes: For each sharded tensor, the axis along which its parts are concatenated.
+        axes: For each sharded tensor, the axis along which its parts are joined. Rank 0 has any others.
     """
 
     folder: str
@@ -174,8 +174,8 @@ class Header(TypedDict, total=False):
     """What a file carries besides tensors. Which keys it has depends on its `kind`.
 
     Attributes:
-        format_version: 1, or 2 for a sharded checkpoint. Filled in when the file is written.
-        kind: A "part" is one process's share of a sharded checkpoint. Filled in when the file is written.
+        format_version: Filled in when the file is written.
+        kind: A "part" is one process's file in a checkpoint's `Parts`. Filled in when the file is written.
         sha256: The checksum of the other keys and of all tensors. Filled in when the file is written.
         project: The name of the project that trained the model.
         config: The run's config, as nested dicts.
@@ -189,7 +189,8 @@ class Header(TypedDict, total=False):
         step: In weights only: the training step at which they were saved.
         bests: In weights only: the names of the best weights that the run had kept by then.
         unsaved: In weights only: variables that `state_dict()` leaves out, as safetensors in base64.
-        parts: In a sharded checkpoint only.
+        tied: In weights only: for each further name of a tied tensor, the one that it is stored under.
+        parts, frozen: In a checkpoint only: its sharded tensors, and the parameters that do not train.
     """
 
     format_version: int
@@ -206,4 +207,6 @@ class Header(TypedDict, total=False):
     step: int
     bests: list[str]
     unsaved: str
+    tied: dict[str, str]
     parts: Parts
+    frozen: Parts

@@ -21,9 +21,7 @@ from core.storage.records import Header
 from core.torch_internals import storage_identity
 from core.tree import Params
 
-FORMAT_VERSION = 1
-SHARDED_VERSION = 2
-"""The format version of a sharded checkpoint. All other files are written as `FORMAT_VERSION`."""
+FORMAT_VERSION = 3
 _VALUES_AT_ONCE = 2**24
 _METADATA_KEY = "purestep"
 _LENGTH_BYTES = 8
@@ -35,9 +33,9 @@ class DamagedFile(UserError):
 
 def check_version(version: int, path: Path) -> None:
     """Refuses what a newer release wrote."""
-    if version > SHARDED_VERSION:
+    if version > FORMAT_VERSION:
         raise UserError(
-            f"{path} has format version {version}, and this release reads up to {SHARDED_VERSION}. "
+            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
             "Upgrade purestep."
         )
 

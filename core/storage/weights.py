@@ -69,8 +69,8 @@ def save_weights(
         path: The file.
         variables: The parameters and buffers.
         header: Has at least "project", "config", "spec" and "step".
-        model: With it, the file's tensors are those of the module's `state_dict()`, which has each name of a
-            tied weight and no non-persistent buffer. Without it, they are the variables.
+        model: With it, the file's tensors are those of the module's `state_dict()`, which has no
+            non-persistent buffer. Without it, they are the variables. A tied one is stored once.
     """
     tensors = variables["params"] | variables["buffers"]
     unsaved: Params = {}
@@ -81,7 +81,10 @@ def save_weights(
     elif unsaved:
         content = safetensors.torch.save(tensor_files.copies_on_host(unsaved))
         header = {**header, "unsaved": base64.b64encode(content).decode()}
-    tensor_files.write(path, tensors, {"kind": "weights", **header})
+    first_names = {id(tensor): name for name, tensor in reversed(tensors.items())}
+    tied = {name: first_names[id(x)] for name, x in tensors.items() if first_names[id(x)] != name}
+    once = {name: tensor for name, tensor in tensors.items() if name not in tied}
+    tensor_files.write(path, once, {"kind": "weights", **header, "tied": tied})
 
 
 def read_weights(
@@ -144,6 +147,7 @@ def _read_own_file(path: Path, cuts: Mapping[str, Cut] | None) -> Weights | None
         if header["kind"] == "part":
             raise UserError(f"{path} is one process's part of a checkpoint. Give its step-*.safetensors.")
         step = header["step"]
+        tensors |= {alias: tensors[name] for alias, name in header.get("tied", {}).items()}
     return Weights(
         tensors,
         config=header["config"],

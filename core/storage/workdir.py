@@ -16,7 +16,7 @@ from typing import Any
 from core.errors import UserError
 from core.files import read_json, replacing, write_json, writing
 from core.storage import tensor_files
-from core.storage.checkpoints import parts_folder
+from core.storage.parts import folders_of
 from core.storage.records import Description, Summary, checked
 from core.storage.tensor_files import FORMAT_VERSION, check_version
 
@@ -112,8 +112,7 @@ class Workdir:
         """Copies a branch's source, which its own run may delete before the branch has a checkpoint."""
         if checkpoint != self.source_file:
             with replacing(self.source_file) as draft:
-                parts = parts_folder(checkpoint)
-                if parts:
+                for parts in folders_of(checkpoint):
                     shutil.copytree(
                         parts, self.path / parts.name, copy_function=shutil.copyfile, dirs_exist_ok=True
                     )
@@ -121,9 +120,9 @@ class Workdir:
 
     def drop_source(self) -> None:
         """Removes that copy, once the branch has its own."""
-        parts = parts_folder(self.source_file)
+        folders = folders_of(self.source_file)
         self.source_file.unlink(missing_ok=True)
-        if parts:
+        for parts in folders:
             shutil.rmtree(parts, ignore_errors=True)
 
     def check_readable(self) -> None:

@@ -22,7 +22,7 @@ from core.torch_internals import pytree
 from core.train import objective
 from core.train.compiling import CompiledPass
 from core.train.initial import trainable_names
-from core.train.layout import sharded_cuts
+from core.train.layout import gathered_cuts, sharded_cuts
 from core.train.passes import Pass, PassResult, with_zeros_for_missing
 from core.train.replicas import ReplicaSync, running_statistics
 from core.tree import Params, Tree
@@ -105,6 +105,8 @@ def make_gradient_fn(
     one_pass = Pass(task, loss or task.loss, names)
     plain_pass = CompiledPass(task, loss or task.loss, names, backend) if backend else one_pass.plain
     cuts = sharded_cuts(task)
+    # Another process may have used its own shard of these.
+    always_used = cuts.keys() - gathered_cuts(task).keys()
     sync_replicas = ReplicaSync(task, cuts) if distributed.world_size() > 1 else None
 
     def gradients(state: State, batches: Sequence[Batch]) -> Gradients:
@@ -134,7 +136,7 @@ def make_gradient_fn(
             raise InvalidArgument("An update takes at least one batch.")
 
         terms = with_fixed_size(state, metrics.sum_terms_over_ranks(result.terms))
-        unused = tuple(name for name in names if name not in result.grads and name not in cuts)
+        unused = tuple(name for name in names if name not in result.grads and name not in always_used)
         grads = with_zeros_for_missing(result.grads, state["params"], names)
         # Each micro-batch's loss was divided by the first one's size, because the whole size is known only
         # here, and multiplied by any loss scale. One factor corrects both.

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from core import distributed, optim, rng, tree
+from core.distributed.gathered import as_wholes
 from core.distributed.shards import Cut
 from core.errors import InvalidArgument, UserError, suggest
 from core.isolation import isolated
@@ -19,7 +20,7 @@ from core.state import State, to_device
 from core.task import Task
 from core.torch_internals import outside_transforms, own_buffers
 from core.train import precision
-from core.train.layout import Layout, layout_of
+from core.train.layout import Layout, gathered_cuts, layout_of
 from core.tree import Params, Tree
 
 
@@ -75,11 +76,10 @@ def init_state(
 def inference_variables(task: Task, state: State) -> Variables:
     """The variables to evaluate and save: the EMA's if the recipe keeps one for that, else the live ones."""
     ema = task.recipe.average
-    if ema is None or not ema.for_inference:
-        return {"params": state["params"], "buffers": state["buffers"]}
+    averaged = state["ema"] if ema and ema.for_inference else {"params": {}, "buffers": {}}
     return {
-        "params": state["params"] | state["ema"]["params"],
-        "buffers": state["buffers"] | state["ema"]["buffers"],
+        "params": as_wholes(state["params"] | averaged["params"], gathered_cuts(task)),
+        "buffers": state["buffers"] | averaged["buffers"],
     }
 
 

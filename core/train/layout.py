@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Collection
 
+import torch
+
 from core import distributed, optim, tree
 from core.distributed.shards import Cut
 from core.errors import InvalidArgument
@@ -52,8 +54,39 @@ def per_parameter(opt_state: Tree, names: Collection[str]) -> Tree:
     return selected
 
 
+def _first_cut(shape: torch.Size) -> Cut | None:
+    """Along the first axis that has a slice for every process, if any has."""
+    return next(
+        (Cut(axis, size) for axis, size in enumerate(shape) if size >= distributed.world_size()), None
+    )
+
+
+def gathered_cuts(task: Task) -> dict[str, Cut]:
+    """How `Recipe.shard_parameters` splits parameters. Vectors are too small to be worth a collective."""
+    if not task.recipe.shard_parameters or distributed.world_size() == 1:
+        return {}
+    obstacles = {
+        "train.compile": task.recipe.compile,
+        "train.cache_features": task.features,
+        "a step of the task's own, which would see only shards": task.make_step,
+        "gradient hooks in the model": task.blueprint.has_gradient_hooks,
+    }
+    for obstacle, is_there in obstacles.items():
+        if is_there:
+            raise InvalidArgument(f"train.shard_parameters cannot go with {obstacle}.")
+    handled = {*_declared_cuts(task), *(sampled.name for sampled in task.sampled)}
+    shapes = task.blueprint.shapes()["params"]
+    cuts = {name: _first_cut(x.shape) for name, x in shapes.items() if x.ndim > 1 and name not in handled}
+    return {name: cut for name, cut in cuts.items() if cut}
+
+
 def sharded_cuts(task: Task) -> dict[str, Cut]:
-    """How each of `Task.sharded`'s parameters is split. On one process none is, but they are checked."""
+    """How each sharded parameter is split. On one process none is."""
+    return _declared_cuts(task) | gathered_cuts(task)
+
+
+def _declared_cuts(task: Task) -> dict[str, Cut]:
+    """Those of `Task.sharded`, which the model sees as shards. They are checked even on one process."""
     if not task.sharded:
         return {}
     shapes = task.blueprint.shapes()["params"]
@@ -91,9 +124,5 @@ def layout_of(task: Task, trainable: Collection[str]) -> Layout:
             )
     if not shards_optimizer:
         return Layout(sharded)
-    moments = {}
-    for name in elementwise:  # Each is cut along its first axis that has a slice for every process, if any.
-        axes = [axis for axis, size in enumerate(shapes[name].shape) if size >= distributed.world_size()]
-        if axes and name not in sliced:
-            moments[name] = Cut(axes[0], shapes[name].shape[axes[0]])
-    return Layout(sharded, moments)
+    moments = {name: _first_cut(shapes[name].shape) for name in elementwise if name not in sliced}
+    return Layout(sharded, {name: cut for name, cut in moments.items() if cut})

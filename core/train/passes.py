@@ -12,6 +12,7 @@ from torch.utils.checkpoint import CheckpointError
 from core import distributed, rng, tree
 from core.data import Batch
 from core.distributed.buckets import GradientBuckets
+from core.distributed.gathered import as_wholes, scatter_gradients
 from core.distributed.group import collectives_so_far
 from core.errors import InvalidArgument, UnsupportedModule, UserError, abridge
 from core.isolation import isolated
@@ -27,7 +28,7 @@ from core.torch_internals import backward_from, version
 from core.train import objective, precision
 from core.train.hidden_state import HiddenStateCheck
 from core.train.initial import frozen_norm_layers
-from core.train.layout import sharded_cuts
+from core.train.layout import gathered_cuts, sharded_cuts
 from core.tree import Params, Tree
 
 
@@ -74,6 +75,7 @@ class Pass:
         )
         self._names = dict.fromkeys(names)
         self._sharded = sharded_cuts(task)
+        self._gathered = gathered_cuts(task)
         self._precision = task.recipe.precision
         self._augment = wrap(task.augment) if task.augment else None
         self._loss = wrap(loss)
@@ -128,6 +130,9 @@ class Pass:
         remaining: int,
         backward: Callable[[Loan, Tensor, Tensor, Params, bool, bool], Params],
     ) -> PassResult:
+        if self._gathered:  # A teacher's weights are sharded too.
+            averages = as_wholes(context.ema["params"], self._gathered)
+            context = context._replace(ema={"params": averages, "buffers": context.ema["buffers"]})
         batch = objective.augmented(self._augment, state, batch, context)
         extras = tree.flatten({"extras": context.extras})
         versions = {name: version(x) for name, x in extras.items()}
@@ -161,6 +166,8 @@ class Pass:
     def _lend(
         self, state: State, batch: Batch, context: Context, carried: Mapping[Place, Any] | None = None
     ) -> contextlib.AbstractContextManager[Loan]:
+        if self._gathered:
+            state = replace(state, params=as_wholes(state["params"], self._gathered))
         return self._skeleton.lend(
             state, keys=context.keys, weight=batch["weight"], trainable=self._names, carried=carried
         )
@@ -206,7 +213,9 @@ class Pass:
         is_last: bool,
         has_communicated: bool,
     ) -> Params:
-        leaves = {name: loan.params[name] for name in self._names}
+        leaves = {name: loan.leaves[name] for name in self._names}
+        scattered = {name: earlier_grads.pop(name) for name in self._gathered if name in earlier_grads}
+        scatter_gradients({name: leaves.pop(name) for name in self._gathered if name in leaves}, scattered)
         for name, gradient in earlier_grads.items():
             leaves[name].grad = gradient
 
@@ -222,12 +231,12 @@ class Pass:
             _run_backward(total, factor)
             grads = collect_gradients(leaves)
 
-        unfrozen = [name for name, x in loan.params.items() if name not in leaves and x.grad is not None]
+        unfrozen = [name for name, x in loan.params.items() if name not in self._names and x.grad is not None]
         if unfrozen:
             raise UnsupportedModule(
                 f"The model's forward turns on requires_grad for {abridge(unfrozen)}, which is frozen."
             )
-        return grads
+        return grads | scattered
 
 
 def _divisor_of(loss: Term, micro_batches: int) -> Tensor:

@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from tests.benchmarks import attribution, faces, gpu, loops, operators, peers, scale, steps
+from tests.benchmarks import attribution, faces, gpu, large_models, loops, operators, peers, scale, steps
 
 BENCHMARKS = {
     "small_steps": peers.small_steps,
@@ -23,6 +23,8 @@ BENCHMARKS = {
     "partition_memory": scale.partition_memory,
     "sampled_accuracy": scale.sampled_accuracy,
     "divided_optimizer": scale.divided_optimizer,
+    "sharded_parameters": large_models.sharded_parameters,
+    "lora_storage": large_models.lora_storage,
     "shards": scale.shards,
     "shares": loops.shares,
     "scaling": loops.scaling,

@@ -200,3 +200,20 @@ def test_a_backward_pass_starts_from_the_given_slope():
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="There is no oneDNN.")
 def test_onednns_linear():
     assert internals.onednn_linear(torch.ones(1, 3), torch.ones(1, 3), torch.ones(1)) == 4
+
+
+def test_what_an_operator_writes_to():
+    aten = torch.ops.aten
+    assert [internals.writes_to(x) for x in (aten.add.Tensor, aten.add_.Tensor)] == [[], [(0, "self")]]
+    assert internals.writes_to(aten.add.out)[0][1] == "out"
+
+
+def test_a_subclass_without_memory_sees_its_conversion():
+    class Seeing(torch.Tensor):
+        __torch_function__ = internals.without_torch_function
+
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            return torch.tensor(float(func is internals.convert)).double()
+
+    assert internals.wrapper_subclass(Seeing, (), dtype=torch.float32).double().item() == 1

@@ -4,6 +4,7 @@ import torch
 
 from core import distributed, tree
 from core.data import Data, Spec
+from core.distributed.gathered import as_wholes
 from core.errors import UserError
 from core.files import write_json
 from core.inference import Runner
@@ -18,7 +19,7 @@ from core.storage.records import PassedOver, Results, Scores
 from core.task import Task
 from core.train import evaluate
 from core.train.initial import own_parts
-from core.train.layout import sharded_cuts
+from core.train.layout import gathered_cuts, sharded_cuts
 from core.tree import Params
 
 _MAX_NAMES = 100
@@ -49,9 +50,13 @@ def make_runner(job: Job, task: Task, tensors: Params) -> Runner:
 
     Processes that predict work apart, and so have whole parameters even if the task shards them.
     """
-    if job.request.mode != "predict":
-        tensors = tree.map_leaves(torch.Tensor.contiguous, own_parts(tensors, sharded_cuts(task)))
+    is_sharded = job.request.mode != "predict"
+    cuts = sharded_cuts(task) if is_sharded else {}
+    by_alias = {alias: cuts[name] for alias, name in task.blueprint.names.items() if name in cuts}
+    tensors = tree.map_leaves(torch.Tensor.contiguous, own_parts(tensors, by_alias))
     variables = as_variables(task, tensors, job.device)
+    if is_sharded:
+        variables["params"] = as_wholes(variables["params"], gathered_cuts(task))
     return Runner(task.blueprint, variables, job.config.eval.batch_size, job.config.data.workers)
 
 

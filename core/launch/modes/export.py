@@ -2,7 +2,9 @@
 
 import importlib
 import json
+import tempfile
 import warnings
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ from torch import Tensor, nn
 
 from core import rng
 from core.errors import RunError, UserError
-from core.files import replacing
+from core.files import PARTIAL_SUFFIX, replacing, writing
 from core.launch.job import Job
 from core.launch.loading import quietly
 from core.launch.modes.evaluate import as_variables, trained_task
@@ -66,24 +68,33 @@ def export(job: Job) -> None:
     program.model.metadata_props.update(
         {key: json.dumps(value) for key, value in description.metadata.items()}
     )
-    content = program.model_proto.SerializeToString()
-    difference = _largest_error(content, graph, description)
-    if not difference <= _TOLERANCE:
-        raise RunError(
-            f"The exported model differs from torch's by {difference:.2g} (relative), so it was not saved."
-        )
-    path = job.make_workdir().path / "model.onnx"
-    with replacing(path) as draft:
-        draft.write_bytes(content)
-    print(f"Saved {path}: {', '.join(sample)} → {', '.join(description.outputs)}.")
+    home = job.make_workdir().path
+    path = home / "model.onnx"
+    with writing(path), tempfile.TemporaryDirectory(PARTIAL_SUFFIX, ".", home) as folder:
+        draft = Path(folder, path.name)
+        program.save(draft)  # It puts large weights into model.onnx.data, since protobuf ends at 2 GiB.
+        difference = _largest_error(draft, graph, description)
+        if not difference <= _TOLERANCE:
+            raise RunError(
+                f"The export differs from torch's by {difference:.2g} (relative), so it was not saved."
+            )
+        # The graph goes first and comes last, so that it never stands beside another's weights.
+        for old in (path, path.with_suffix(".onnx.data")):
+            old.unlink(missing_ok=True)
+        files = sorted(draft.parent.iterdir(), reverse=True)
+        for file in files:
+            with replacing(home / file.name) as moved:
+                file.replace(moved)
+    beside = f", with its weights in {files[0].name}" if len(files) > 1 else ""
+    print(f"Saved {path}{beside}: {', '.join(sample)} → {', '.join(description.outputs)}.")
     print(f"onnxruntime agrees with torch to {difference:.1e}, relative to the largest output.")
 
 
-def _largest_error(content: bytes, graph: _Graph, description: Export) -> float:
+def _largest_error(path: Path, graph: _Graph, description: Export) -> float:
     """Compares at batch sizes other than the traced one."""
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     errors = []
     for size in (1, 3):
         inputs = description.inputs(rng.key(0, "check"), size)

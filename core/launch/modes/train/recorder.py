@@ -42,12 +42,14 @@ class Recorder(Saver):
         self._has_writers = has_writers
         self._progress = Progress(int(state["batches"]), task.recipe.total_batches)
         self._watcher = Watcher(workdir, int(state["step"]))
+        self._units_in_epoch = state["epoch_loss"]["size"].clone()
         self._restart_window()
 
     def _restart_window(self) -> None:
         """Speeds are measured over the steps since the last logged one, without evaluations and saves."""
         self._window_began = time.perf_counter()
         self._examples = 0
+        self._units: Tensor | float = 0.0
         self._waited = 0.0
 
     def _write(self, step: int, values: Mapping[str, float]) -> None:
@@ -60,6 +62,9 @@ class Recorder(Saver):
         self._watcher.note(state, metrics)
         self._examples += examples
         self._waited += waited
+        if self._task.unit:
+            self._units = self._units + (state["epoch_loss"]["size"] - self._units_in_epoch)
+            self._units_in_epoch = state["epoch_loss"]["size"].clone()
         self._progress.advance(batches)
         ends_epoch = batches % recipe.batches_per_epoch == 0 and self._marks_epochs
         if step == 1 or step % self._settings.log_every == 0 or ends_epoch or batches == recipe.total_batches:
@@ -73,14 +78,16 @@ class Recorder(Saver):
         row = {f"train/{name}": float(value) for name, value in metrics.items()}
         self._watcher.flush()
         seconds = time.perf_counter() - self._window_began
-        speed = {
-            "perf/examples_per_second": round(self._examples / seconds, 1),
+        unit = self._task.unit or "examples"
+        counts = {unit: float(self._units), "examples": self._examples}
+        speed = {f"perf/{name}_per_second": round(count / seconds, 1) for name, count in counts.items()}
+        speed |= {
             "perf/data_wait": round(self._waited / seconds, 4),
             "perf/peak_mb": round(peak_mb(device_of(state)), 1),
         }
         self._write(step, {"epoch": batches / recipe.batches_per_epoch, **row, **speed})
         shown = [f"{name} {row[f'train/{name}']:.3g}" for name in ("loss", "lr") if name in metrics]
-        shown.append(f"{self._examples / seconds:,.0f} examples/s")
+        shown.append(f"{counts[unit] / seconds:,.0f} {unit}/s")
         if recipe.steps:
             place = f"step {step}/{recipe.steps}"
         else:
@@ -126,6 +133,7 @@ class Recorder(Saver):
 
     def on_epoch(self, state: State) -> None:
         super().on_epoch(state)
+        self._units_in_epoch = state["epoch_loss"]["size"].clone()
         if self._marks_epochs:
             self._restart_window()
 

@@ -7,7 +7,8 @@ from pathlib import Path
 from ml_collections import ConfigDict
 from torch import Tensor
 
-from core import distributed
+from core import distributed, tree
+from core.distributed.gathered import as_shards
 from core.distributed.shards import gather_on_main
 from core.state import State, replace
 from core.storage import Header, Workdir, save_weights
@@ -15,7 +16,7 @@ from core.storage.checkpoints import Checkpoints
 from core.task import Task
 from core.train import Observer, inference_variables
 from core.train.initial import trainable_names
-from core.train.layout import layout_of
+from core.train.layout import gathered_cuts, layout_of
 
 _STEPS_BETWEEN_CHECKPOINTS = 1000
 
@@ -38,8 +39,10 @@ class Saver(Observer):
         self._task = task
         self._settings = settings
         self._header = header
-        self._checkpoints = Checkpoints(workdir.checkpoints, settings.keep_checkpoints)
-        self._layout = layout_of(task, trainable_names(task))
+        trainable = set(trainable_names(task))
+        frozen = [name for name in state["params"] if name not in trainable]
+        self._checkpoints = Checkpoints(workdir.checkpoints, settings.keep_checkpoints, frozen)
+        self._layout = layout_of(task, trainable)
         # The step, the epoch and the last evaluated step, as of the last checkpoint.
         self._saved_at: tuple[int, int, int] | None = None
         self._evaluated_step = 0
@@ -116,12 +119,14 @@ class Saver(Observer):
         if self._first_best is not None:
             self._write_checkpoint(replace(state, best=self._first_best))
         self._checkpoints.wait()  # Its copy of the state is then freed, too.
+        tensors = tree.flatten(state)
+        self._checkpoints.frozen.release(tensors, self._layout.cuts(state))
         variables = inference_variables(self._task, state)
-        wholes = {
-            name: gather_on_main(variables["params"][name], cut) for name, cut in self._layout.params.items()
-        }
+        shards = as_shards(variables["params"], gathered_cuts(self._task))
+        wholes = {name: gather_on_main(shards[name], cut) for name, cut in self._layout.params.items()}
         if distributed.is_main():
             bests = [name for name, score in state["best"].items() if score > -math.inf]
             header: Header = {**self._header, "step": int(state["step"]), "bests": bests}
             variables["params"] = variables["params"] | wholes
             save_weights(path, variables, header, self._task.blueprint)
+        self._checkpoints.frozen.watch(tensors)

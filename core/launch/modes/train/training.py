@@ -241,11 +241,13 @@ def _begin(run: Training, state: State) -> None:
         _summarize(run, Summary(step=int(state["step"]), finished=False))
     workdir.describe(config=run.header["config"], **(job.plan.description | {"flags": first_flags}))
 
-    params = sum(param.numel() for param in run.task.blueprint.shapes()["params"].values())
-    processes = f" × {distributed.world_size()} processes" if distributed.world_size() > 1 else ""
-    _log.info(
-        "Training in %s on %s%s: %s parameters.", workdir.path, job.device.type, processes, f"{params:,}"
+    sizes = {name: param.numel() for name, param in run.task.blueprint.shapes()["params"].items()}
+    total, training = sum(sizes.values()), sum(sizes[name] for name in trainable_names(run.task))
+    params = f"{total:,} parameters, " + (
+        f"of which {training:,} train" if training < total else "which all train"
     )
+    processes = f" × {distributed.world_size()} processes" if distributed.world_size() > 1 else ""
+    _log.info("Training in %s on %s%s: %s.", workdir.path, job.device.type, processes, params)
     is_float32_on_cpu = job.device.type == "cpu" and job.config.train.precision in ("auto", "float32")
     if is_float32_on_cpu and cpu_has_bfloat16():
         _log.info("This CPU has bfloat16 instructions, so train.precision=bfloat16 is faster.")
