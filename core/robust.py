@@ -21,8 +21,8 @@ from core.tree import Tree
 
 __all__ = ["Robust", "options"]
 
-PENALTIES = {"irm": 100.0, "vrex": 10.0, "fishr": 1000.0}
-"""Each with DomainBed's default weight (Gulrajani and Lopez-Paz, 2021)."""
+PENALTIES = {"irm": 1.0, "vrex": 1.0, "fishr": 0.02}
+"""Each with its default weight. A small batch's noise is penalised too, so a large one stops learning."""
 METHODS = ("none", "balance", "dro", *PENALTIES)
 INFERENCES = ("", "mistakes", "eiil")
 _REFERENCE = {"robust.method": "none", "robust.infer": ""}
@@ -36,8 +36,8 @@ def options() -> dict[str, dict[str, Key]]:
         "adjustment": Key(
             3.0, "dro adds this over √n to the loss of a group of n, which is sooner overfitted."
         ),
-        "weight": Key(0.0, "The penalty's weight λ. 0: 100 for irm, 10 for vrex, 1000 for fishr."),
-        "delay": Key(0.1, "The share of the run, at its start, during which λ is 1."),
+        "weight": Key(0.0, "The penalty's weight λ. 0: 1 for irm and vrex, and 0.02 for fishr."),
+        "delay": Key(0.1, "The share of the run, at its start, during which λ is 0."),
         "infer": Key("", "Finds the training environments: from a first model's mistakes, or by eiil."),
         "infer_share": Key(0.1, "That first model's length, as a share of the run's."),
     }
@@ -55,7 +55,7 @@ class Robust:
     Attributes:
         classes, environments: How many there are.
         weight: λ.
-        delay: The epochs at the start during which λ is 1, or with `delay_unit` "step" the steps.
+        delay: How many of `delay_unit`, "epoch" or "step", pass first, with `early_weight` as λ.
         step_size, adjustment: dro's η and C. The batch's "group_size" [B] is n.
         inference: How the training environments are found, if they are.
     """
@@ -66,6 +66,7 @@ class Robust:
     weight: float = 1.0
     delay: float = 0
     delay_unit: str = "epoch"
+    early_weight: float = 0.0
     step_size: float = 0.03
     adjustment: float = 3.0
     inference: str = ""
@@ -181,7 +182,7 @@ class Robust:
         else:
             penalty = losses.fishr_penalty(each, logits, inputs[-1], environments=environments)
         is_early = getattr(context.clock, self.delay_unit) < self.delay
-        strength = torch.full_like(penalty, self.weight).masked_fill(is_early, 1)
+        strength = torch.full_like(penalty, self.weight).masked_fill(is_early, self.early_weight)
         total = (risks.sum() / is_present.sum() + decay + strength * penalty) / strength.clamp(min=1)
         return {"loss": metrics.weighted(total, weight), "penalty": metrics.weighted(penalty, weight)}, {}
 

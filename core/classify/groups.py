@@ -1,5 +1,6 @@
 """A classifier's environments: attaching them to its splits, holding one out, and scoring each group."""
 
+import logging
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -9,12 +10,14 @@ from torch import Tensor
 from core.data import Screen, Source, Subset, name_of
 from core.data.environments import UNKNOWN, WithEnvironments, environments_of
 from core.data.file_list import FileList
-from core.data.sampling import base_rows
+from core.data.sampling import base_rows, labels_of
 from core.datasets.cells import plain
 from core.errors import UserError, abridge, suggest
 from core.reporting import Html, table, titled
 
+_log = logging.getLogger(__name__)
 _FEWEST_TO_JUDGE = 30  # With fewer examples, an accuracy is uncertain by 10 points or more.
+_FEWEST_TO_CHOOSE = 10
 _MAX_GROUPS_LOGGED = 100
 _MAX_CLASSES_SHOWN = 100
 
@@ -24,7 +27,11 @@ def with_environments(
 ) -> tuple[dict[str, Source], list[str]]:
     """The splits with the environments that the screen was told of, and those environments' names."""
     if not screen.environments:
-        if options.environment_column or options.environment_level or options.test_environment:
+        if (
+            options.environment_column not in ("", "none")
+            or options.environment_level
+            or options.test_environment
+        ):
             raise UserError(
                 "No example has an environment. Those come from files: set data.environment_column for a "
                 "table's column, or data.environment_level for a level of folders."
@@ -42,17 +49,38 @@ def with_environments(
         numbers = np.array(
             [number_of.get(screen.environments.get(path, ""), UNKNOWN) for path in files.paths()]
         )
-        if numbers.min() == UNKNOWN and (split != "train" or options.test_environment):
-            raise UserError(
-                f"{name_of(source, int(numbers.argmin()))} is in {split}, and has no environment."
-            )
         attached[split] = WithEnvironments(source, numbers)
     held_out = options.test_environment
+    check_known(attached, apart_from="" if held_out else "train")
     if held_out and plain(held_out) not in numbered:
         raise UserError(
             f"data.test_environment must be one of {abridge(names, 10)}.{suggest(held_out, names)}"
         )
     return _held_out(attached, numbered[plain(held_out)], screen) if held_out else attached, names
+
+
+def check_known(splits: Mapping[str, Source], apart_from: str) -> None:
+    """Refuses an example without an environment, in all splits but one."""
+    for split, source in splits.items():
+        numbers = environments_of(source)
+        if split != apart_from and numbers is not None and (numbers == UNKNOWN).any():
+            raise UserError(
+                f"{name_of(source, int(numbers.argmin()))} is in {split}, and has no environment. Only "
+                "examples that stay in the training split may lack one."
+            )
+
+
+def warn_of_small_groups(source: Source, classes: Sequence[str], environments: Sequence[str]) -> None:
+    """For validation data whose worst group chooses the best weights."""
+    groups = labels_of(source) * len(environments) + environments_of(source)
+    present, counts = np.unique(groups, return_counts=True)
+    if counts.min() < _FEWEST_TO_CHOOSE:
+        label, environment = divmod(int(present[counts.argmin()]), len(environments))
+        _log.warning(
+            "The worst validation group chooses the best weights, but (%s, %s) has only %d examples there. "
+            "Validate on more, or set eval.best=balanced_top1.",
+            *(classes[label], environments[environment], counts.min()),
+        )
 
 
 def _held_out(splits: Mapping[str, Source], number: int, screen: Screen) -> dict[str, Source]:

@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 from torch import Tensor
 
 from core import datasets, robust
-from core.classify.groups import with_environments
+from core.classify.groups import check_known, warn_of_small_groups, with_environments
 from core.config import Key, at_least, one_of, require
 from core.data import Screen, Source, Spec, Subset, class_balanced, history
 from core.data.sampling import labels_of
@@ -97,6 +97,9 @@ def prepared_splits(
     data = config.data
     holdout = Holdout(data.holdout, data.stratify, data.folds, data.fold, by_position)
     prepared = with_holdout(splits, holdout, labels, groups)
+    check_known(prepared, apart_from="train")
+    if "environments" in spec and "val" in prepared and best_metric(config, spec).metric == _WORST_GROUP:
+        warn_of_small_groups(prepared["val"], classes, spec["environments"])
     train = prepared["train"]
     all_counts = class_counts(labels, len(classes))
     if isinstance(train, Subset) and train is not splits["train"]:

@@ -42,6 +42,8 @@ def read_folders(scan: Scan, options: ConfigDict, known: Sequence[str], kind: st
     level = options.label_level or (2 if environment_level == 1 else 1)
     if level == environment_level:
         raise UserError(f"data.label_level and data.environment_level are both {level}.")
+    if environment_level:
+        paths = _with_blank_environments(splits, paths, environment_level, max(level, environment_level))
     own = [path for path, split in zip(paths, splits, strict=True) if split == leading]
     wrappers = _wrapper_depth(own, known)
     if options.label_level or environment_level:  # The user may have counted them.
@@ -64,10 +66,31 @@ def read_folders(scan: Scan, options: ConfigDict, known: Sequence[str], kind: st
         group = group_in([name for name in path if name not in below[:1]], options)
         outer = path[skipped[split] :][: level - 1] if kind == "identities" else []
         environment = "".join(path[skipped[split] :][environment_level - 1 : environment_level])
-        rows.append(Row(("/".join([*outer, below[0]]),) if below else None, split, group, "", environment))
+        rows.append(
+            Row(
+                ("/".join([*outer, below[0]]),) if below else None,
+                split,
+                group,
+                "",
+                environment if below else "",
+            )
+        )
     if kind == "classes":
         _check_no_empty_class(scan, rows, leading)
     return rows
+
+
+def _with_blank_environments(
+    splits: Sequence[str], paths: Sequence[list[str]], level: int, depth: int
+) -> list[list[str]]:
+    """The paths, with an empty name at `level` in each split whose folders are one short of `depth`."""
+    deepest: dict[str, int] = collections.defaultdict(int)
+    for split, path in zip(splits, paths, strict=True):
+        deepest[split] = max(deepest[split], len(path))
+    return [
+        [*path[: level - 1], "", *path[level - 1 :]] if path and deepest[split] == depth - 1 else path
+        for split, path in zip(splits, paths, strict=True)
+    ]
 
 
 def take_out_splits(paths: list[list[str]]) -> tuple[list[str], list[list[str]]]:

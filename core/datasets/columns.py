@@ -81,8 +81,9 @@ def find_columns(table: Table, options: ConfigDict, labels: list[str] | None = N
     if CLASS_ORDER in table.names:  # The keys that name columns were for the table that it was made from.
         named = column_key(options.group_column)
         group = named if named in table.names else _group_column(table, list(table.names))
-        environments = (column_key(options.get("environment_column", "")), ENVIRONMENT)
-        environment = next((key for key in environments if key in table.names), "")
+        wanted = column_key(options.get("environment_column", ""))
+        candidates = () if wanted == "none" else (wanted, ENVIRONMENT)
+        environment = next((key for key in candidates if key in table.names), "")
         return Columns("file", ["label"], "split", [], group, environment)
     file = next((key for key in file_keys(options) if key in table.names), "")
     if not file:
@@ -101,7 +102,8 @@ def find_columns(table: Table, options: ConfigDict, labels: list[str] | None = N
     split_flags = [] if split or options.split_column else [key for key in SPLIT_FLAGS if key in free]
     # pandas calls its row number "Unnamed: 0".
     free = [key for key in free if key not in (split, *split_flags) and not key.startswith("unnamed")]
-    group = _given(table, options.group_column) if options.group_column else _group_column(table, free)
+    groupers = [*free, environment] if environment else free  # A patient may be an environment too.
+    group = _given(table, options.group_column) if options.group_column else _group_column(table, groupers)
     if labels is None:
         labels = _label_columns(table, [key for key in free if key != group], options)
     uses = {"files": [file], "labels": labels, "splits": [split, *split_flags], "groups": [group]}

@@ -44,10 +44,11 @@ def is_root(options: ConfigDict, suffixes: Collection[str], top: Path, folder: P
     # A table marks the root only in a lone folder, since each class folder may have one of its own.
     if folder != top and subfolders(folder.parent) != [folder.name]:
         return False
+    has_two_levels = options.label_level > 1 or options.get("environment_level")
     classes_with_splits = 0
     for name in subfolders(folder):
         splits = [folder / name / split for split in splits_among(subfolders(folder / name))]
-        is_a_set = (options.label_level < 2 and any(map(subfolders, splits))) or _has_table(folder / name)
+        is_a_set = (not has_two_levels and any(map(subfolders, splits))) or _has_table(folder / name)
         classes_with_splits += bool(splits) and not is_a_set
     return _has_table(folder) or classes_with_splits > 1
 

@@ -29,6 +29,7 @@ def build(config: ConfigDict, spec: Spec | None = None) -> Task:
         weight=loss.weight,
         delay=loss.delay,
         delay_unit="step",
+        early_weight=1.0,
         inference=inference.infer,
         inference_share=inference.infer_share,
     )

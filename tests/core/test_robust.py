@@ -1,6 +1,7 @@
 """The robust objectives in a user's own task: over processes, in whole runs, and on inferred environments."""
 
 import base64
+import dataclasses
 import os
 import shutil
 import signal
@@ -8,20 +9,22 @@ import signal
 import numpy as np
 import pytest
 import torch
+from sklearn.datasets import load_digits
 from torch import nn
 
 from core import losses, metrics, optim, rng, robust, runs, testing
 from core.config import base_config, extended
-from core.data import ArraySource, Data, WithEnvironments, training_batches
+from core.data import ArraySource, Data, Subset, WithEnvironments, training_batches
 from core.data.environments import group_balanced
 from core.data.sampling import epoch_order
 from core.errors import InvalidArgument
+from core.inference import Runner
 from core.launch import Project, run
 from core.launch.modes.train.recorder import Recorder
 from core.robust import Robust
 from core.storage import read_weights
 from core.task import Recipe, Task
-from core.train import init_state, make_gradient_fn, make_train_step
+from core.train import fit, init_state, make_gradient_fn, make_train_step
 from tests.helpers import double, read_json, vector
 from tests.processes import Ranks, results
 from tests.runs import final_state
@@ -57,8 +60,8 @@ def accuracy(model, batch):
     return {"top1": metrics.weighted(metrics.accuracy(model(batch["x"]), batch["label"]), batch["weight"])}
 
 
-def build(config, spec=None):
-    objective = Robust.from_config(config, {"classes": ["a", "b"]})
+def build(config, spec=None, objective=None):
+    objective = objective or Robust.from_config(config, {"classes": ["a", "b"]})
 
     def loss(model, batch, context):
         with objective.watching(model) as inputs:
@@ -151,6 +154,22 @@ def test_a_shortcut_is_unlearned_with_known_and_with_inferred_environments(tmp_p
     assert runs.replay(tmp_path / "inferred", 3, PROJECT).batch["group_size"].unique().numel() == 4
 
 
+@pytest.mark.parametrize("method", METHODS)
+def test_at_its_defaults_a_method_still_learns_where_there_is_no_shortcut(method):
+    digits = load_digits()
+    objective = Robust.from_config(extended(defaults(), robust={"method": method}), {"classes": range(10)})
+    task = dataclasses.replace(
+        build(defaults(), objective=objective),
+        model=lambda: nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10)),
+        optimizer=optim.sgd(0.05, momentum=0.9),
+    )
+    columns = {"x": digits.data / 16, "label": digits.target, "environment": np.arange(1797) // 7 % 2}
+    whole = ArraySource(**columns)
+    train = group_balanced(Subset(whole, np.arange(SIZE)))
+    state = fit(task, init_state(task), Data({"train": train}))
+    assert Runner(task.blueprint, state).means(accuracy, Subset(whole, np.arange(SIZE, 1797)))["top1"] > 75
+
+
 def test_eiils_partition_is_the_optimum_that_gradient_ascent_finds(tmp_path):
     keys = {"robust.method": "irm", "robust.infer": "eiil", "train.stop_at_step": 1}
     runs.train(PROJECT, defaults(), tmp_path, overrides=keys)
@@ -195,6 +214,13 @@ def test_kills_in_the_first_model_and_after_it(cli, tmp_path):
     shutil.rmtree(tmp_path / "killed/reference")  # The checkpoints have what it found.
     cli(PROJECT, *flags)
     testing.assert_identical(final_state(tmp_path / "killed"), final_state(tmp_path / "whole"))
+    flags = [
+        "--resume_from=whole",
+        "--workdir=branch",
+        "--config.train.epochs=3",
+        "--config.robust.infer=eiil",
+    ]
+    assert "robust.infer=mistakes" in cli(PROJECT, *flags, code=2).err
 
 
 @pytest.mark.parametrize(

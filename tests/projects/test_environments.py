@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from core import runs
+from core.config import flatten
 from core.data import name_of
 from core.data.environments import environments_of
 from core.errors import UserError
@@ -51,8 +52,8 @@ def test_each_classifier_trains_without_an_environment_and_scores_its_groups(tmp
     config = config_of(
         layout, **keys, **{"train.batch_size": "8", "train.steps": "6", "train.accumulate": "1"}
     )
-    if name == "image classes":
-        config.augment.mixup = config.augment.cutmix = config.train.nominal_batch_size = 0
+    for key in {"augment.mixup", "augment.cutmix", "train.nominal_batch_size"} & flatten(config).keys():
+        config[key] = 0
     run = runs.train(PROJECTS[layout.project], config, tmp_path / "run")
     summary = read_json(tmp_path / "run/summary.json")
     found = summary["metrics"]
@@ -99,3 +100,36 @@ def test_what_is_missing_is_named(cli, tmp_path):
     assert "data.environment_column" in message and "robust.infer" in message
     flags = ["--config=smoke", "--config.robust.method=dro"]
     assert "does not use it" in cli(PROJECTS["parallelformer"], *flags, code=2).err
+    flags = ["--config=smoke", "--config.data.test_environment=West"]
+    assert "does not use it" in cli(PROJECTS["parallelformer"], *flags, code=2).err
+
+
+def test_only_examples_that_stay_in_training_may_lack_an_environment(tmp_path):
+    labelled(lambda path, seed: picture(path.with_suffix(".png"), seed), ["train", "val/East", "val/West"])(
+        tmp_path, None
+    )
+    data = load(tmp_path, environment_level=1)
+    assert data.spec["environments"] == ["East", "West"] and data.spec["classes"] == list(CLASSES)
+    assert [set(environments_of(data.splits[x])) for x in ("train", "val")] == [{-1}, {0, 1}]
+    (tmp_path / "val").rename(tmp_path / "test")
+    with pytest.raises(UserError, match="is in val, and has no environment"):
+        load(tmp_path, environment_level=1, holdout=0.3)
+
+
+def test_environments_above_the_splits(tmp_path):
+    places = [f"{site}/{split}" for site in SITES for split in ("train", "test")]
+    labelled(lambda path, seed: picture(path.with_suffix(".png"), seed), places)(tmp_path / "data", None)
+    found = described(load(tmp_path / "data", environment_level=1, holdout=0))
+    assert len(found) == 96 and all(
+        f"/{site}/{split}/" in file.lower() for file, (split, site) in found.items()
+    )
+
+
+def test_patients_as_environments_stay_on_one_side(tmp_path):
+    rows = [[x, x.parent.name, x.stem[-1]] for x in by_site(tmp_path).glob("*/*/*")]
+    with (tmp_path / "t.csv").open("w") as table:
+        csv.writer(table).writerows([["file", "label", "patient_id"], *rows])
+    sides = set(
+        described(load(tmp_path, table="t.csv", environment_column="patient_id", holdout=0.3)).values()
+    )
+    assert len(sides) == 8 and {split for split, _ in sides} == {"train", "val"}

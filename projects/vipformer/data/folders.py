@@ -48,9 +48,8 @@ def read_collection(config: ConfigDict, root: Path, screen: Screen, known: Seque
         scan = scan.where(np.isin(np.arange(len(names)), np.concatenate(list(listed.values()))))
         scan = scan._replace(is_ignored=lambda path: True)
     if not has_labels:  # Then no folder's name has two readings.
-        data = ConfigDict(
-            data.to_dict() | {"label_level": 1, "any_class_name": True, "label_spelling": "keep"}
-        )
+        settled = {"label_level": 1, "environment_level": 0, "any_class_name": True, "label_spelling": "keep"}
+        data = ConfigDict(data.to_dict() | settled)
     manifest = read_manifest(
         data,
         scan.files.root,

@@ -40,6 +40,8 @@ def check_environments(task: Task, source: Source) -> None:
             "robust.method needs every training example's environment. Set data.environment_column or "
             "data.environment_level, or find them with robust.infer=mistakes."
         )
+    if task.environments == "needed" and not task.inference and len(np.unique(known)) < 2:  # type: ignore[arg-type]
+        raise UserError("The penalty compares environments, but the training split has only one.")
 
 
 def inferred_spec(
@@ -60,7 +62,9 @@ def inferred_spec(
     _log.info("Training a first model for %s steps, to infer the environments from.", f"{steps:,}")
     # No validation score, which would use the known environments, has a part in choosing its weights.
     quiet = {"eval.every": 0, "eval.every_steps": 0, "log.writers": (), "train.patience": 0}
-    overrides = {**task.inference.reference, **quiet, "train.steps": steps, "train.stop_at_step": 0}
+    # Or the first model would take these from init.weights again.
+    own = {key: job.config[key] for key in (*job.project.inherited_keys, job.project.backbone_key) if key}
+    overrides = {**own, **task.inference.reference, **quiet, "train.steps": steps, "train.stop_at_step": 0}
     request = Request(
         config=job.config, overrides=overrides, workdir=str(workdir.reference), device=job.request.device
     )

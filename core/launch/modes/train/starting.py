@@ -53,12 +53,13 @@ def check_duration(job: Job, task: Task, data: Data) -> None:
         _log.info("An epoch is one step, so every step is evaluated. eval.every_steps makes that less often.")
 
 
-def check_robust_keys(job: Job, task: Task) -> None:
+def check_robust_keys(job: Job, task: Task, data: Data) -> None:
     """Refuses keys that the task would pass over, as a stage without labels does."""
     values = flatten(job.config)
     for key, unset, is_used in (
         ("robust.method", "none", task.environments),
         ("robust.infer", "", task.inference),
+        ("data.test_environment", "", "environments" in data.spec),
     ):
         if values.get(key, unset) != unset and not is_used:
             raise UserError(f"{key} is set, but this task does not use it. It is for classifiers.")
@@ -132,6 +133,13 @@ def _check_branch(job: Job, task: Task, checkpoint: Checkpoint, state: State) ->
         raise UserError(
             f"A branch keeps its run's train.batch_size, {batch_size}. Use init.weights to change it."
         )
+    has_inferred = task.inference and "inferred_environments" in checkpoint.header["spec"]
+    for name in ("infer", "infer_share") if has_inferred else ():
+        then = checkpoint.header["config"].get("robust", {}).get(name)
+        if then != job.config.get("robust", {}).get(name):
+            raise UserError(
+                f"A branch keeps the environments that its run inferred, so robust.{name}={then}."
+            )
     if is_over(task.recipe, state):
         unit = "steps" if job.config.train.steps else "epochs"
         done = state["step"] if job.config.train.steps else state["epoch"]

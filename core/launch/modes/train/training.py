@@ -121,7 +121,7 @@ def opened(job: Job) -> Iterator[Training]:
                 for heading, text in overview(data).items():
                     _log.info("%s: %s.", heading, text)
         starting.check_duration(job, task, data)
-        starting.check_robust_keys(job, task)
+        starting.check_robust_keys(job, task, data)
         inferring.check_environments(task, data.splits["train"])
         header = starting.make_header(job, task, data, earlier_record)
         state = starting.starting_state(job, task, data, header)
