@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 
 from core.data.source import Batch, Content, Draw
 from core.errors import UserError, first_line
@@ -25,10 +26,12 @@ class TokenWindows:
         dtype: That of raw files, such as "uint16".
     """
 
-    def __init__(self, paths: PathLike | Sequence[PathLike], length: int, dtype: str | None = None) -> None:
+    def __init__(
+        self, paths: PathLike | Sequence[PathLike], length: int, dtype: DTypeLike | None = None
+    ) -> None:
         self._paths = [Path(x) for x in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
         self._length = length
-        self._dtype = dtype
+        self._dtype = None if dtype is None else np.dtype(dtype)
         sizes = [len(self._mapped(path)) for path in self._paths]
         if length < 1 or max(sizes, default=0) <= length:
             raise UserError(f"No file has the {length + 1:,} tokens of a window of length {length}.")
@@ -37,7 +40,7 @@ class TokenWindows:
     def _mapped(self, path: Path) -> np.ndarray:
         """A new map for each read, so that the pages that were read do not stay in the process's memory."""
         is_raw = path.suffix.lower() != ".npy"
-        if is_raw and not self._dtype:
+        if is_raw and self._dtype is None:
             raise UserError(f'{path} does not say the type of its tokens. Give it, as in dtype="uint16".')
         try:
             tokens = np.memmap(path, str(self._dtype), "r") if is_raw else np.load(path, mmap_mode="r")

@@ -28,7 +28,7 @@ class DatasetSource:
         names: The batch's names for a tuple's values, or for a single one. None leaves a value out.
         identity: Stands for the data in a run's fingerprint, in place of some examples and any `targets`.
         collate: A list of items → the batch, as a DataLoader's `collate_fn`. It can pad ragged items and
-            tokenise text, and its own random draws are seeded too.
+            tokenise text, and its own random draws are seeded too, though they depend on the batch's size.
     """
 
     def __init__(
@@ -94,7 +94,8 @@ class DatasetSource:
         digest = hashlib.sha256()
         for index in indices:
             for value in self.read(np.array([index]), None).values():
-                digest.update(value.detach().reshape(-1).view(torch.uint8).numpy().data)
+                dense = value.detach().clone(memory_format=torch.contiguous_format)
+                digest.update(dense.reshape(-1).view(torch.uint8).numpy().data)
         return digest.digest()
 
 

@@ -44,8 +44,33 @@ class Gathered(Tensor):
         vars(new).update(shard=shard, cut=cut, label=label, _like=like, _derive=derive)
         return new
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Gathered({self.label}, {list(self.shape)})"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise UnsupportedModule(
+            f"{self.label} is sharded, so one process cannot save it. Clone it on all first."
+        )
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.whole()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.whole().numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self.whole().tolist()
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        raise self._written()
+
+    def _written(self) -> UnsupportedModule:
+        return UnsupportedModule(f"{self.label} is changed in place, which a sharded weight cannot be.")
 
     def whole(self) -> Tensor:
         """The values. All processes call it together."""
@@ -86,7 +111,7 @@ class Gathered(Tensor):
         for place, name in internals.writes_to(func):
             for x in pytree.tree_leaves(args[place] if place < len(args) else kwargs.get(name)):
                 if isinstance(x, cls):
-                    raise UnsupportedModule(f"{x.label} is changed in place, which a sharded one cannot be.")
+                    raise x._written()
         args, kwargs = pytree.tree_map_only(cls, cls.whole, (args, kwargs))
         return func(*args, **kwargs)
 

@@ -82,6 +82,13 @@ def gather_on_main(part: Tensor, cut: Cut) -> Tensor:
     return whole
 
 
+def wholes_on_main(tensors: Params, cuts: Mapping[str, Cut]) -> Params:
+    """The tensors, with `gather_on_main` of those that are in `cuts`."""
+    return tensors | {
+        name: gather_on_main(tensors[name], cut) for name, cut in cuts.items() if name in tensors
+    }
+
+
 def all_gather_into(parts: Params, wholes: Params, cuts: Mapping[str, Cut]) -> None:
     """Writes every process's shards, `parts`, into the tensors of `wholes`, with one collective for many."""
     for dtype in sorted({x.dtype for x in parts.values()}, key=str):

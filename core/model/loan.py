@@ -73,8 +73,7 @@ class Loan:
         training: In evaluation mode, whatever the call changes is discarded without a check.
 
     Attributes:
-        params: The objects that the module computes with.
-        leaves: Those that collect gradients: the same when filled, and the given ones when bound.
+        params: The objects that the module computes with, which collect the gradients of a `trainable` one.
         buffers: Afterwards, the buffers as the call left them.
         written: Afterwards, the parameters that the call wrote to, with their new values.
         changed_attributes: Afterwards, the Python attributes that the call set, with the values it gave them.
@@ -83,7 +82,6 @@ class Loan:
     def __init__(self, blueprint: Blueprint, variables: Variables, *, training: bool) -> None:
         self.module = blueprint.module
         self.params: Params = {}
-        self.leaves = variables["params"]
         self.buffers: Params = variables["buffers"]
         self.written: Params = {}
         self.changed_attributes: dict[Place, Any] = {}
@@ -105,7 +103,7 @@ class Loan:
             with torch.no_grad():
                 copies = self._copies()
             self._lent = {name: own[name] for name in copies}
-            self.params = self.leaves = self._blueprint.params
+            self.params = self._blueprint.params
             before = [(x, x.data, x.requires_grad, x.grad) for x in self._lent.values()]
             try:
                 for name, tensor in self._lent.items():
@@ -113,25 +111,42 @@ class Loan:
                 with self._arranged(settings):
                     yield self
                 if self._training:
-                    self._collect_written()
+                    self._collect_written(self.params)
             finally:
                 for tensor, data, requires_grad, grad in before:
                     _point_at(tensor, data, requires_grad, grad)
 
     @contextlib.contextmanager
-    def bound(self, settings: Mapping[Place, Any]) -> Iterator["Loan"]:
-        """Lends by binding. `settings` are attributes that the module has during the call only."""
+    def bound(
+        self, settings: Mapping[Place, Any], trainable: Collection[str] | None = None
+    ) -> Iterator["Loan"]:
+        """Lends by binding. `settings` are attributes that the module has during the call only.
+
+        With `trainable`, it is in place of filling: the copies are new parameters, outside any graph.
+        """
         own = self._blueprint.params | self._blueprint.buffers
         with rng.lock:
-            self._lent = self._copies()
+            with contextlib.nullcontext() if trainable is None else torch.no_grad():
+                self._lent = self._copies()
             self.params = {name: self._lent[name] for name in self._blueprint.params}
-            versions = {name: lazy_copies.versions(x) for name, x in self.params.items()}
+            writable: Params = {}
+            if trainable is not None:
+                self.params = {
+                    name: torch.nn.Parameter(x, name in trainable) for name, x in self.params.items()
+                }
+                self._lent |= self.params
+                writable = {name: x for name, x in self.params.items() if not (x.is_meta or is_wrapper(x))}
+            versions = {
+                name: lazy_copies.versions(x) for name, x in self.params.items() if name not in writable
+            }
             bindings = dict(settings)
             for name, tensor in self._lent.items():
                 bindings |= dict.fromkeys(self._blueprint.places[name], tensor)
             with self._arranged(bindings), _Redirected({id(own[name]): x for name, x in self._lent.items()}):
                 yield self
-            written = [name for name, x in self.params.items() if lazy_copies.versions(x) != versions[name]]
+            if self._training and writable:
+                self._collect_written(writable)
+            written = [name for name, x in versions.items() if lazy_copies.versions(self.params[name]) != x]
             if written and (self._training or is_wrapper(self.params[written[0]])):
                 raise UnsupportedModule(
                     f"The model's forward changes {abridge(written)}, which cannot be differentiated, "
@@ -251,9 +266,9 @@ class Loan:
         detached = new.data if new is self._blueprint.buffers[name] else new.detach()
         return detached.to(old.dtype).contiguous()
 
-    def _collect_written(self) -> None:
+    def _collect_written(self, params: Params) -> None:
         old = self._variables["params"]
-        for name in lazy_copies.written(self.params, old):
+        for name in lazy_copies.written(params, old):
             if self.params[name].shape != old[name].shape:
                 raise UnsupportedModule(f"The model's forward changes the shape of the parameter {name}.")
             self.written[name] = self.params[name].data.to(old[name].dtype).contiguous()

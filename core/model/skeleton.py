@@ -134,12 +134,9 @@ class Skeleton:
         gathers = Gathered in set(map(type, variables["params"].values()))
         # The module's parameters cannot be pointed at those.
         has_no_memory = gathers or (any_param is not None and (any_param.is_meta or is_wrapper(any_param)))
-        if has_no_memory and not is_transformed:
-            leaves = {name: variables["params"][name].detach().requires_grad_() for name in trainable}
-            variables = {"params": variables["params"] | leaves, "buffers": variables["buffers"]}
-            bind = True
         loan = Loan(self.blueprint, variables, training=self.training)
-        with loan.bound(settings) if bind or is_transformed else loan.filled(settings, trainable):
+        lend = loan.bound if has_no_memory else loan.filled
+        with loan.bound(settings) if bind or is_transformed else lend(settings, trainable):
             self.blueprint.attributes.assign(carried or {})
             if self._sync_bn:
                 self._example_weight = torch.empty(0) if weight is None else weight

@@ -18,6 +18,7 @@ Make: TypeAlias = Callable[[list[Tensor]], torch.optim.Optimizer]
 Slots: TypeAlias = dict[str, Params]
 """Each parameter's entries in `Optimizer.state`, by its name."""
 _TRIAL_STEPS = 12
+_TRIAL_SIDE = 130  # Some optimisers factor their state only from 128 on.
 _TRIAL_KEY = rng.key(0, "optimiser")
 
 
@@ -31,7 +32,9 @@ def from_torch(cls: Callable[..., Any], schedule: Schedule = constant, **argumen
     >>> rmsprop = from_torch(torch.optim.RMSprop, lr=0.01, momentum=0.9)
     """
     label = getattr(cls, "__name__", "The optimiser")
-    make = functools.partial(cls, **arguments)
+    make = functools.partial(
+        cls, **arguments | ({"lr": float(arguments["lr"])} if arguments.get("lr") else {})
+    )
     lr, is_elementwise, draws = _examine(make, label)
     rate = scale_by_rate(lr, schedule)
 
@@ -42,7 +45,9 @@ def from_torch(cls: Callable[..., Any], schedule: Schedule = constant, **argumen
         real = {name: x for name, x in params.items() if not x.is_meta}
         with rng.seeded(_TRIAL_KEY):
             slots = (
-                _step(make, label, real, tree.map_leaves(torch.ones_like, real), {}, lr)[1] if real else {}
+                _step(make, label, real, tree.map_leaves(torch.ones_like, real), {}, lr, lr)[1]
+                if real
+                else {}
             )
         slots = tree.map_leaves(torch.zeros_like, slots)
         started = {name: torch.tensor(False) for name in params}
@@ -63,7 +68,7 @@ def from_torch(cls: Callable[..., Any], schedule: Schedule = constant, **argumen
             if is_started
         }
         old = {name: params[name] for name in grads}
-        new, slots = _step(make, label, old, grads, given, float(state["rate"]["current"]))
+        new, slots = _step(make, label, old, grads, given, lr, float(state["rate"]["current"]))
         for name, own in slots.items():
             like = before.get(name, {})
             if {key: x.shape for key, x in own.items()} != {key: x.shape for key, x in like.items()}:
@@ -86,11 +91,16 @@ def _transposed(nested: dict[str, Params]) -> dict[str, Params]:
 
 
 def _step(
-    make: Make, label: str, params: Params, grads: Params, slots: Slots, lr: float
+    make: Make, label: str, params: Params, grads: Params, slots: Slots, base: float, lr: float
 ) -> tuple[Params, Slots]:
     """The parameters and the state after one step of a new optimiser. The arguments stay as they are."""
     leaves = {name: torch.nn.Parameter(x.detach().clone()) for name, x in params.items()}
-    optimizer = make(list(leaves.values()))
+    try:
+        optimizer = make(list(leaves.values()))
+    except ValueError as error:
+        raise InvalidArgument(
+            f"{label}: {first_line(error)}\nGive it only some, with optim.partition."
+        ) from error
     counts_on_host = not (optimizer.defaults.get("fused") or optimizer.defaults.get("capturable"))
     for name, leaf in leaves.items():
         leaf.grad = grads[name].clone()  # Some optimisers write to it.
@@ -100,7 +110,8 @@ def _step(
                 for key, x in slots[name].items()
             }
     for group in optimizer.param_groups:
-        group["lr"] = lr
+        # A group that has a rate of its own keeps its ratio to the first.
+        group["lr"] = lr if group["lr"] == base else group["lr"] * lr / base
     settings = _settings(optimizer)
     optimizer.step()
 
@@ -125,13 +136,15 @@ def _settings(optimizer: torch.optim.Optimizer) -> dict[str, str]:
     }
     for group in optimizer.param_groups:
         values |= {f"param_groups[{name!r}]": x for name, x in group.items() if name != "params"}
+    # torch's own optimisers note with a private flag that they have checked their arguments.
+    values = {name: x for name, x in values.items() if not (name.startswith("self._") and type(x) is bool)}
     return {name: repr(pytree.tree_map_only(Tensor, id, x)) for name, x in values.items()}
 
 
 @outside_transforms()
 def _examine(make: Make, label: str) -> tuple[float, bool, bool]:
     """Its base rate; whether it treats each value of a parameter alone; and whether it draws at random."""
-    start, *draws_of_steps = rng.normal(_TRIAL_KEY, (1 + _TRIAL_STEPS, 4, 4)).double()
+    start, *draws_of_steps = rng.normal(_TRIAL_KEY, (1 + _TRIAL_STEPS, _TRIAL_SIDE, _TRIAL_SIDE)).double()
     # Some are large enough to set off any clipping.
     gradients = [x * 100 ** (number % 3) for number, x in enumerate(draws_of_steps)]
 
@@ -140,7 +153,7 @@ def _examine(make: Make, label: str) -> tuple[float, bool, bool]:
         slots: Slots = {}
         with rng.seeded(_TRIAL_KEY):
             for gradient in gradients:
-                params, slots = _step(make, label, params, {"": gradient[rows, columns]}, slots, lr)
+                params, slots = _step(make, label, params, {"": gradient[rows, columns]}, slots, lr, lr)
         return params[""], slots[""]
 
     leaf = torch.nn.Parameter(start.clone())
@@ -159,9 +172,9 @@ def _examine(make: Make, label: str) -> tuple[float, bool, bool]:
             ) from error
         draws = not torch.get_rng_state().equal(generator)
     whole, slots = rebuilt(slice(None), slice(None))
-    if not torch.allclose(whole, leaf, rtol=1e-13, atol=0, equal_nan=True):
+    if not torch.allclose(whole, leaf, rtol=1e-13, atol=1e-13, equal_nan=True):
         raise InvalidArgument(f"{label} keeps state outside `self.state`, which a checkpoint would miss.")
     corner, _ = rebuilt(slice(2, None), slice(2, None))
     are_shaped_alike = all(x.shape in (whole.shape, ()) for x in slots.values())
-    is_elementwise = are_shaped_alike and torch.allclose(corner, whole[2:, 2:], rtol=1e-13, atol=0)
+    is_elementwise = are_shaped_alike and torch.allclose(corner, whole[2:, 2:], rtol=1e-13, atol=1e-13)
     return lr, is_elementwise, draws

@@ -182,7 +182,7 @@ class Checkpoints:
     def save(self, state: State, header: Header) -> None:
         """Starts writing a copy of `state`, after any earlier write. The next step may reuse its memory."""
         self.wait()
-        tensors, listed = self.frozen.split(tree.flatten(state), {})
+        tensors, listed = self.frozen.split(tree.flatten(state), None)
         copies = tensor_files.copies_on_host(tensors)
         writer = ThreadPoolExecutor(max_workers=1, thread_name_prefix="checkpoint")
         self._pending = writer.submit(self._write, copies, {"kind": "checkpoint", **header, **listed})

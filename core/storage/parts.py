@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from core import distributed
 from core.distributed.shards import Cut
@@ -16,6 +16,8 @@ from core.tree import Params
 
 FEWEST_FROZEN_BYTES = 2**20
 """With fewer, a checkpoint stays a file that opens alone."""
+Cuts: TypeAlias = Mapping[str, Cut] | None
+"""A state's sharded tensors, if all processes save it together. None if rank 0 saves it alone."""
 
 
 class Held(NamedTuple):
@@ -29,27 +31,24 @@ def _part_name(rank: int) -> str:
     return f"rank-{rank:05d}.safetensors"
 
 
-def _gather(cuts: Mapping[str, Cut]) -> Callable[[Any], list[Any]]:
-    """Rank 0 saves a state alone, unless it is sharded."""
-    return distributed.gather_objects if cuts else lambda value: [value]
+def _gather(cuts: Cuts) -> Callable[[Any], list[Any]]:
+    return (lambda value: [value]) if cuts is None else distributed.gather_objects
 
 
-def write_parts(home: Path, stem: str, tensors: Params, cuts: Mapping[str, Cut]) -> Parts:
+def write_parts(home: Path, stem: str, tensors: Params, cuts: Cuts) -> Parts:
     """Writes a folder in `home` that is named for its content, so that writing it again changes nothing.
 
-    Args:
-        cuts: Those of the whole state. With any, all processes call this together. Each then writes its own
-            shards, and rank 0 the whole tensors too.
+    Each process writes its own shards, and rank 0 the whole tensors too.
     """
     name = _part_name(distributed.rank())
-    own = {path: x for path, x in tensors.items() if path in cuts or distributed.is_main()}
+    axes = {path: cut.axis for path, cut in (cuts or {}).items() if path in tensors}
+    own = {path: x for path, x in tensors.items() if path in axes or distributed.is_main()}
     draft = home / f".{stem}-{name}{PARTIAL_SUFFIX}"
     checksums = _gather(cuts)(tensor_files.write(draft, own, {"kind": "part"}))
     folder = f"{stem}-{hashlib.sha256(''.join(checksums).encode()).hexdigest()[:12]}"
     with replacing(home / folder / name) as moved:
         draft.replace(moved)
     _gather(cuts)(None)  # No checkpoint may name the folder before it is whole.
-    axes = {path: cuts[path].axis for path in tensors if path in cuts}
     return Parts(folder=folder, sha256=checksums, axes=axes)
 
 
@@ -98,7 +97,7 @@ class Frozen:
         self._parts: Parts | None = None
         self._copies: Params = {}
 
-    def split(self, tensors: Params, cuts: Mapping[str, Cut]) -> tuple[Params, Header]:
+    def split(self, tensors: Params, cuts: Cuts) -> tuple[Params, Header]:
         """What a checkpoint must hold of a flat state, and the entry of its header for the rest."""
         if self._paths and not self._parts:
             frozen = {path: tensors[path] for path in self._paths}
@@ -110,7 +109,7 @@ class Frozen:
         self.watch(tensors)
         return {path: x for path, x in tensors.items() if path not in self._copies}, {"frozen": self._parts}
 
-    def release(self, tensors: Params, cuts: Mapping[str, Cut]) -> None:
+    def release(self, tensors: Params, cuts: Cuts) -> None:
         """Stops watching. Writing a watched tensor to a file would copy it."""
         if self._copies:
             changed = set().union(*_gather(cuts)(lazy_copies.written(self._copies, tensors)))

@@ -1,7 +1,7 @@
 """Which tensors of a task's state are sharded across processes, and along which axis."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import torch
 
@@ -9,9 +9,9 @@ from core import distributed, optim, tree
 from core.distributed.shards import Cut
 from core.errors import InvalidArgument
 from core.optim.groups import elementwise_names
-from core.state import State
+from core.state import State, replace
 from core.task import Task
-from core.tree import Tree
+from core.tree import Params, Tree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +43,12 @@ class Layout:
         return by_path
 
 
+def with_weights(state: State, change: Callable[[Params], Params]) -> State:
+    """The state with a change to its parameters, and to their EMA."""
+    ema = {"params": change(state["ema"]["params"]), "buffers": state["ema"]["buffers"]}
+    return replace(state, params=change(state["params"]), ema=ema)
+
+
 def per_parameter(opt_state: Tree, names: Collection[str]) -> Tree:
     """The part of an optimiser's state that is shaped like these parameters, such as Adam's moments."""
     selected = {}
@@ -70,6 +76,9 @@ def gathered_cuts(task: Task) -> dict[str, Cut]:
         "train.cache_features": task.features,
         "a step of the task's own, which would see only shards": task.make_step,
         "gradient hooks in the model": task.blueprint.has_gradient_hooks,
+        "scripted layers": any(
+            isinstance(x, torch.jit.ScriptModule) for x in task.blueprint.module.modules()
+        ),
     }
     for obstacle, is_there in obstacles.items():
         if is_there:

@@ -213,7 +213,7 @@ class Pass:
         is_last: bool,
         has_communicated: bool,
     ) -> Params:
-        leaves = {name: loan.leaves[name] for name in self._names}
+        leaves = {name: loan.params[name] for name in self._names}
         scattered = {name: earlier_grads.pop(name) for name in self._gathered if name in earlier_grads}
         scatter_gradients({name: leaves.pop(name) for name in self._gathered if name in leaves}, scattered)
         for name, gradient in earlier_grads.items():

@@ -25,7 +25,7 @@ def test_a_file_larger_than_memory_is_not_read_whole(tmp_path):
     with (tmp_path / "sparse.bin").open("wb") as file:
         file.seek(2**39)
         file.write(np.uint16(7).tobytes())
-    source = TokenWindows(tmp_path / "sparse.bin", 2**10, "uint16")
+    source = TokenWindows(tmp_path / "sparse.bin", 2**10, np.uint16)
     assert len(source) == 2**28 and source.read(np.array([2**28 - 1]), None)["tokens"][0, -1] == 7
 
 
@@ -49,7 +49,7 @@ def test_collate_pads_text_and_its_draws_are_seeded():
 
     def collate(items):
         ids = pad_sequence([torch.tensor(list(item["text"].encode())) for item in items], batch_first=True)
-        return {"ids": ids, "noise": torch.rand(len(items))}
+        return {"ids": ids, "last": ids[:, -1], "noise": torch.rand(len(items))}
 
     source = DatasetSource(rows, collate=collate)
     first, second = (source.read(np.array([1, 0]), None) for _ in range(2))

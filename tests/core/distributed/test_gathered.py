@@ -52,10 +52,14 @@ class Awkward(nn.Module):
         self.frozen = nn.Parameter(torch.randn(4, 4), requires_grad=False)
         self.custom = nn.Parameter(torch.randn(4, 4))
         self.unused = nn.Linear(4, 4)
+        self.scale = nn.Parameter(torch.tensor(2.0))
         self.head = nn.Linear(4, 7)
         self.head.weight = self.embed.weight
 
     def forward(self, x):
+        assert isinstance(self.custom, nn.Parameter) or not self.training
+        self.scale.data.clamp_(max=1)
+        x = x * self.scale
         tokens = self.embed(x[:, :2].gt(0).long() + 3) + self.position + x[:, None]
         features = Product.apply(self.block(tokens).mean(1) @ self.frozen.T, self.custom).tanh()
         return self.head(features)[:, :3] + features @ self.embed.weight[4:].T
@@ -161,6 +165,12 @@ class Experts(nn.ModuleList):
         return self[distributed.rank()](x)
 
 
+def reading_alone(state, end):
+    if distributed.is_main():
+        state["params"]["head.weight"].tolist()
+    return state
+
+
 def refusals():
     def step(**changes):
         task = toy_task(shard_parameters=True, **changes)
@@ -174,6 +184,13 @@ def refusals():
         step(model=Experts)
     with pytest.raises(UnsupportedModule, match=r"head\.weight is changed in place"):
         step(loss=writing)
+    with pytest.raises(UnsupportedModule, match=r"head\.weight is changed in place"):
+        step(loss=lambda model, batch, context: setattr(model.head.weight, "data", torch.ones(3, 8)))
+    with pytest.raises(InvalidArgument, match="scripted layers"):
+        step(model=lambda: torch.jit.script(nn.Linear(4, 3)))
+    lonely = toy_task(shard_parameters=True, after_epoch=reading_alone)
+    with pytest.raises(UnsupportedModule, match="The processes use different parameters"):
+        fit(lonely, init_state(lonely), toy_data())
     with pytest.raises(InvalidArgument, match="needs whole tensors"):
         step(optimizer=optim.from_torch(torch.optim.Adafactor))
     with pytest.raises(InvalidArgument, match="a step of the task's own"):
@@ -189,7 +206,14 @@ def build(config, spec=None):
     recipe = dataclasses.replace(
         task.recipe, shard_parameters=config.train.shard_parameters, average=Average(0.5)
     )
-    return dataclasses.replace(task, model=Awkward, recipe=recipe, optimizer=optim.adamw(0.01, eps=1e-3))
+
+    def figures(state, data):
+        assert state["params"]["embed.weight"].shape == state["ema"]["params"]["embed.weight"].shape == (7, 4)
+        return []
+
+    return dataclasses.replace(
+        task, model=Awkward, figures=figures, recipe=recipe, optimizer=optim.adamw(0.01, eps=1e-3)
+    )
 
 
 def command(*flags):

@@ -77,6 +77,21 @@ def test_export_without_its_extra_names_the_command(cli, monkeypatch):
     assert "pip install onnx onnxscript onnxruntime" in cli(PROJECT, "--mode=export", code=2).err
 
 
+@pytest.mark.thorough
+def test_large_weights_are_exported_beside_the_graph(cli, tmp_path, monkeypatch):
+    import onnxruntime
+
+    cli(PROJECT, "--config=digits_mlp", "--config.train.stop_at_step=1", "--workdir=run")
+    with monkeypatch.context() as patch:
+        patch.setattr("torch.onnx._internal.exporter._onnx_program._LARGE_MODEL_THRESHOLD", 0)
+        assert "model.onnx.data" in cli(PROJECT, "--workdir=run", "--mode=export").out
+    moved = (tmp_path / "run").rename(tmp_path / "moved")
+    assert (moved / "model.onnx").stat().st_size < (moved / "model.onnx.data").stat().st_size
+    assert onnxruntime.InferenceSession(moved / "model.onnx").get_outputs()[0].shape[1] == 10
+    cli(PROJECT, "--workdir=moved", "--mode=export")
+    assert not (moved / "model.onnx.data").exists()
+
+
 def test_a_run_holds_on_to_no_earlier_state(cli, monkeypatch):
     seen = []
     alive = []

@@ -28,6 +28,12 @@ class Trusting(torch.optim.Optimizer):
                 p.sub_(group["lr"] * mean * p.norm() / mean.norm())
 
 
+def grouped(params, lr):
+    params = list(params)
+    vectors = {"params": [x for x in params if x.ndim == 1], "lr": lr / 100}
+    return torch.optim.Adagrad([{"params": [x for x in params if x.ndim > 1]}, vectors], lr, fused=True)
+
+
 OPTIMIZERS = {
     **{name: {} for name in ("Adadelta", "Adafactor", "Adamax", "ASGD", "NAdam", "RAdam", "Rprop")},
     "Adagrad": {"initial_accumulator_value": 0.1},
@@ -35,6 +41,7 @@ OPTIMIZERS = {
     "RMSprop": {"momentum": 0.9, "centered": True},
     "SGD": {"momentum": 0.9, "dampening": 0.5, "weight_decay": 0.1},
     "Trusting": {},
+    "grouped": {},
 }
 
 
@@ -45,7 +52,7 @@ class Sometimes(ToyNet):
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_it_matches_torch_under_a_schedule_and_resumes_exactly(tmp_path, name):
-    cls, arguments = getattr(torch.optim, name, Trusting), OPTIMIZERS[name] | {"lr": 0.02}
+    cls, arguments = getattr(torch.optim, name, globals().get(name)), OPTIMIZERS[name] | {"lr": 0.02}
     transform = optim.from_torch(cls, schedule=lambda lr, clock: lr / (1 + clock.step), **arguments)
     task = toy_task(optimizer=transform, model=Sometimes)
     state, step = double(init_state(task)), make_train_step(task)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from core import distributed, tree
 from core.distributed.gathered import as_shards
-from core.distributed.shards import gather_on_main
+from core.distributed.shards import wholes_on_main
 from core.state import State, replace
 from core.storage import Header, Workdir, save_weights
 from core.storage.checkpoints import Checkpoints
@@ -120,13 +120,12 @@ class Saver(Observer):
             self._write_checkpoint(replace(state, best=self._first_best))
         self._checkpoints.wait()  # Its copy of the state is then freed, too.
         tensors = tree.flatten(state)
-        self._checkpoints.frozen.release(tensors, self._layout.cuts(state))
+        self._checkpoints.frozen.release(tensors, self._layout.cuts(state) if self._layout else None)
         variables = inference_variables(self._task, state)
         shards = as_shards(variables["params"], gathered_cuts(self._task))
-        wholes = {name: gather_on_main(shards[name], cut) for name, cut in self._layout.params.items()}
+        variables["params"] = wholes_on_main(shards, self._layout.params)
         if distributed.is_main():
             bests = [name for name, score in state["best"].items() if score > -math.inf]
             header: Header = {**self._header, "step": int(state["step"]), "bests": bests}
-            variables["params"] = variables["params"] | wholes
             save_weights(path, variables, header, self._task.blueprint)
         self._checkpoints.frozen.watch(tensors)

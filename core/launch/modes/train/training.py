@@ -14,6 +14,7 @@ from core.config.base import HARMLESS_KEYS
 from core.data import Data
 from core.datasets.overview import overview
 from core.distributed.group import patiently
+from core.distributed.shards import wholes_on_main
 from core.errors import Diverged, Interrupted, RunError, UserError, first_line
 from core.files import write_json
 from core.launch.job import Job
@@ -39,7 +40,7 @@ from core.task import Task
 from core.train import Observer, evaluate, make_train_step
 from core.train.evaluation import is_out_of_patience, is_over
 from core.train.initial import trainable_names
-from core.train.layout import layout_of, sharded_cuts
+from core.train.layout import gathered_cuts, layout_of, sharded_cuts, with_weights
 from core.train.loop import Loop, Updates, drive
 from core.train.step import make_layer_probe
 from core.writers import chosen, media
@@ -296,6 +297,8 @@ def _evaluate(run: Training, state: State) -> None:
     runner = make_runner(run.job, task, weights.unsaved | weights.tensors)
     figures: list[Html] = []
     metrics = evaluate(task, runner, data, data.reported, workdir.outputs, figures)
+    if task.figures:
+        state = with_weights(state, lambda params: wholes_on_main(params, gathered_cuts(task)))
     if not distributed.is_main():
         return
     skipped = int(state["skipped"])
