@@ -94,6 +94,12 @@ def storage_identity(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def is_shared(tensor: Tensor) -> bool:
+    """Whether another tensor is a view of this one's memory."""
+    storage = tensor.untyped_storage()
+    return _core._storage_Use_Count(storage._cdata) > 2  # The tensor and `storage` count too.
+
+
 def lazy_clone(tensor: Tensor) -> Tensor:
     """A copy that shares the tensor's memory until a kernel asks to write to either."""
     return torch._lazy_clone(tensor)

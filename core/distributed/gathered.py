@@ -5,8 +5,9 @@ in the forward pass and again in the backward pass, whichever code calls that op
 """
 
 import functools
+import math
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from core.errors import UnsupportedModule
 from core.torch_internals import pytree
 from core.tree import Params
 
+_block = torch.empty(0, dtype=torch.uint8)
 _order = 0  # A checksum of this process's collectives on parameters, since `check_order`.
 
 
@@ -77,7 +79,7 @@ class Gathered(Tensor):
         _note(self.label, self.shard)
         shape = self.cut.whole_shape(self.shard)
         with internals.outside_transforms():
-            whole = self.shard.new_empty(shape)
+            whole = _scratch(self.shard, shape)
             self.cut.of(whole).copy_(self.shard)
             # Unlike all_gather, this takes shards of unequal lengths, and writes rows where they belong.
             pieces = [self.cut.of(whole, process) for process in range(world_size())]
@@ -116,6 +118,17 @@ class Gathered(Tensor):
         return func(*args, **kwargs)
 
 
+def _scratch(like: Tensor, shape: Sequence[int]) -> Tensor:
+    """An empty tensor for a moment. On a CPU it reuses one block, or such tensors would fragment the heap."""
+    global _block
+    size = math.prod(shape) * like.element_size()
+    if not like.is_cpu or internals.is_shared(_block):
+        return like.new_empty(shape)
+    if len(_block) < size:
+        _block = torch.empty(size, dtype=torch.uint8)
+    return _block.new_empty(0, dtype=like.dtype).set_(_block.untyped_storage(), 0, shape)
+
+
 def as_wholes(params: Params, cuts: Mapping[str, Cut]) -> Params:
     """The parameters, with a `Gathered` in place of each shard that is named in `cuts`."""
     wholes: Params = {}
@@ -152,7 +165,7 @@ def scatter_gradients(leaves: Params, sums: Params) -> None:
         rows = leaf.grad.to_dense().movedim(leaf.cut.axis, 0).contiguous()
         leaf.grad = None
         lengths = [len(own_range(leaf.cut.size, process)) for process in range(world_size())]
-        received = rows.new_empty((world_size(), lengths[rank()], *rows.shape[1:]))
+        received = _scratch(rows, (world_size(), lengths[rank()], *rows.shape[1:]))
         with (
             communicating()
         ):  # A reduce-scatter, which gloo would make from an all-reduce of twice the bytes.

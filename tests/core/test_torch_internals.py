@@ -217,3 +217,11 @@ def test_a_subclass_without_memory_sees_its_conversion():
             return torch.tensor(float(func is internals.convert)).double()
 
     assert internals.wrapper_subclass(Seeing, (), dtype=torch.float32).double().item() == 1
+
+
+def test_a_view_shares_memory_for_as_long_as_it_lives():
+    x = torch.ones(2)
+    views = [x[1:]]
+    assert internals.is_shared(x)
+    views.clear()
+    assert not internals.is_shared(x)

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from core import distributed, losses, metrics, optim, tree
+from core.distributed import gathered
 from core.distributed.gathered import Gathered
 from core.distributed.shards import gather_on_main
 from core.errors import InvalidArgument, UnsupportedModule
@@ -19,6 +20,7 @@ from core.state import replace
 from core.storage import parts
 from core.task import Average
 from core.testing import assert_identical, check_purity
+from core.torch_internals import is_shared, storage_identity
 from core.train import Observer, fit, init_state, make_train_step
 from core.train.initial import trainable_names
 from core.train.layout import layout_of
@@ -141,9 +143,10 @@ def most_held(precision):
         gradients = [
             x for x in gc.get_objects() if isinstance(x, Gathered) and x.is_leaf and x.grad is not None
         ]
-        counts.append(len(gradients) + sum(x() is not None for x in wholes))
+        counts.append(len(gradients) + sum(x() is not None for x in wholes) + is_shared(gathered._block))
         whole = gather(self)
-        wholes.append(weakref.ref(whole.untyped_storage()))
+        if storage_identity(whole) != storage_identity(gathered._block):
+            wholes.append(weakref.ref(whole.untyped_storage()))
         return whole
 
     gc.freeze()

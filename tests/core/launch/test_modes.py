@@ -3,6 +3,7 @@
 import sys
 import weakref
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
