@@ -285,7 +285,8 @@ def count_refusals(folder, name):
         try:
             read(path)
         except UserError as error:
-            assert str(folder) in str(error) or "split" in str(error), f"{error} does not name the file."
+            is_of_the_data = "split" in str(error) or "data.overlap" in str(error)  # The file is still sound.
+            assert str(folder) in str(error) or is_of_the_data, f"{error} does not name the file."
             refusals += 1
         except Exception as error:
             raise AssertionError(f"{content!r} is not handled.") from error

@@ -81,7 +81,10 @@ class Job:
     def build(self, spec: Spec | None) -> Task:
         """The project's task. A run that has begun keeps the pretrained architectures that it began with."""
         with remembering(self.saved_spec):
-            return self.project.build(self.config, spec)
+            task = self.project.build(self.config, spec)
+        # A stored run that began to accumulate such a loss, before that was refused, goes on so.
+        has_accumulated = self.contents.trained and task.whole_batches and task.recipe.accumulate != 1
+        return dataclasses.replace(task, whole_batches=False) if has_accumulated else task
 
     def provenance(self) -> Provenance:
         """Versions, hardware and the project's commit."""

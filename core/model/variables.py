@@ -144,6 +144,7 @@ def as_saved(blueprint: Blueprint, variables: Variables) -> tuple[Params, Params
         state_dict = loan.module.state_dict()
 
     saved = {}
+    first_keys: dict[str, str] = {}
     for key, value in state_dict.items():
         if not isinstance(value, Tensor) or value.layout != torch.strided:
             continue
@@ -151,6 +152,10 @@ def as_saved(blueprint: Blueprint, variables: Variables) -> tuple[Params, Params
         # The variable itself where possible: writing a lazy copy to a file would make it a real one.
         is_variable = name in given and is_untouched(value, given[name])
         saved[key] = given[name] if is_variable else value
+        # The names of a tied tensor get one object, which a file then stores once.
+        first = first_keys.setdefault(name, key) if name else key
+        if first != key and saved[first] is not saved[key] and same_values(saved[first], value):
+            saved[key] = saved[first]
     others = {
         name: tensor
         for name, tensor in given.items()

@@ -83,6 +83,8 @@ def save_weights(
         header = {**header, "unsaved": base64.b64encode(content).decode()}
     first_names = {id(tensor): name for name, tensor in reversed(tensors.items())}
     tied = {name: first_names[id(x)] for name, x in tensors.items() if first_names[id(x)] != name}
+    if any(name.endswith("num_batches_tracked") for name in tied):
+        tied = {}  # safetensors cannot load a batch norm under two names strictly, and load_state_dict can.
     once = {name: tensor for name, tensor in tensors.items() if name not in tied}
     tensor_files.write(path, once, {"kind": "weights", **header, "tied": tied})
 

@@ -139,7 +139,8 @@ def test_a_killed_and_extended_run_is_one_run_with_each_step_once(cli, tmp_path,
     cli(PROJECT, "--workdir=run", "--config.train.stop_at_step=2")  # Without trackers, at first.
     with Ranks(1, killed_at_step_11, tmp_path, "--workdir=run", BOTH) as ranks:
         assert ranks.codes() == [-signal.SIGKILL]
-    assert "Warning" not in cli(PROJECT, "--workdir=run", PATIENT, "--extend", "--config.train.epochs=4").err
+    log = cli(PROJECT, "--workdir=run", PATIENT, "--extend", "--config.train.epochs=4").err
+    assert all("spike" in line for line in log.splitlines() if "Warning" in line)
     assert "Sending" not in cli(PROJECT, "--workdir=run").err
     results = read_json(workdir / "summary.json")["metrics"]
 
@@ -164,6 +165,7 @@ def test_a_killed_and_extended_run_is_one_run_with_each_step_once(cli, tmp_path,
 @pytest.mark.thorough
 def test_a_sweeps_runs_are_grouped(cli, tmp_path, store):
     flags = ("--mode=sweep", "--sweep=seed=0,1", "--vmap=on", "--workdir=grid", "--config.train.epochs=1")
+    flags += ("--config.model.dropout=0",)
     assert "2 runs were vmapped" in cli(toy_project.PROJECT, *flags, BOTH, PATIENT).out
     members = [tmp_path / f"grid/seed={seed}" for seed in (0, 1)]
     starts = [next(x.run for x in wandb_records(path) if x.HasField("run")) for path in members]

@@ -11,6 +11,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits as cross_entrop
 from core.errors import UserError
 from core.launch.config_files import load_config
 from core.model import materialize
+from core.task import Task
 from core.train import init_state, make_train_step
 from projects.colored_mnist.main import PROJECT
 from tests.helpers import double
@@ -77,3 +78,12 @@ def test_the_steps_are_those_of_the_papers_loop(name):
 
 def test_a_folder_without_mnist(cli):
     assert "train-images-idx3-ubyte" in cli(PROJECT, "--config=irm", "--config.data.root=.", code=2).err
+
+
+def test_a_penalty_refuses_accumulation_unless_a_stored_run_began_with_it(cli, monkeypatch):
+    flags = ["--config=smoke", "--config.train.accumulate=2", "--workdir=run"]
+    assert "train.accumulate=1" in cli(PROJECT, *flags, code=2).err
+    with monkeypatch.context() as patch:
+        patch.setattr("projects.colored_mnist.task.Task", lambda **x: Task(**x | {"whole_batches": False}))
+        cli(PROJECT, *flags, "--config.train.stop_at_step=2")
+    assert "Finished" in cli(PROJECT, *flags).out

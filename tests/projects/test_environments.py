@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from core import runs
-from core.config import flatten
+from core.config import apply_override, flatten
 from core.data import name_of
 from core.data.environments import environments_of
 from core.errors import UserError
@@ -53,7 +53,7 @@ def test_each_classifier_trains_without_an_environment_and_scores_its_groups(tmp
         layout, **keys, **{"train.batch_size": "8", "train.steps": "6", "train.accumulate": "1"}
     )
     for key in {"augment.mixup", "augment.cutmix", "train.nominal_batch_size"} & flatten(config).keys():
-        config[key] = 0
+        apply_override(config, key, "0")
     run = runs.train(PROJECTS[layout.project], config, tmp_path / "run")
     summary = read_json(tmp_path / "run/summary.json")
     found = summary["metrics"]

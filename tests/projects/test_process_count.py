@@ -48,7 +48,8 @@ def gradients_and_metrics(name, config, workdir):
         return next(training_batches(data.splits["train"], size, **order))
 
     gradient = make_gradient_fn(task)
-    found = {label: gradient(double(state), [*map(shard, sizes)]) for label, sizes in UPDATES.items()}
+    updates = {label: sizes for label, sizes in UPDATES.items() if len(sizes) == 1 or not task.whole_batches}
+    found = {label: gradient(double(state), [*map(shard, sizes)]) for label, sizes in updates.items()}
     return {label: vars(result) for label, result in found.items()}, metrics
 
 

@@ -28,7 +28,7 @@ def whole(request, tmp_path_factory):
         f"--config={config}",
         *(f"--config.{k}=0.1" for k in keys if k.endswith(("dropout", "drop_path"))),
     ]
-    if not keys.get("train.nominal_batch_size"):
+    if not (keys.get("train.nominal_batch_size") or name == "colored_mnist"):  # Its penalty refuses it.
         flags.append("--config.train.accumulate=2")
     workdir = tmp_path_factory.mktemp("whole")
     run_command(1, name, *flags, f"--workdir={workdir}")

@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, load_model, save_file
 from torch import nn
 
 from core.config import base_config
@@ -134,7 +134,7 @@ def test_a_runs_weights_are_a_state_dict_and_score_as_its_state_did(cli, tmp_pat
     project = unusual_project()
     (tmp_path / "base.json").write_text('{"seed": 5, "train": {"epochs": 2}}')
     cli(project, "--config=base.json", "--workdir=run")
-    Unusual().load_state_dict(load_file("run/last.safetensors"), strict=True)
+    load_model(Unusual(), "run/last.safetensors", strict=True)
     in_training = (tmp_path / "run/metrics.jsonl").read_text().splitlines()[-1]
     assert f'"val/loss": {score("run")}' in in_training
 

@@ -8,7 +8,7 @@ import logging
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, load_model
 from torch import nn
 
 from core import distributed, optim, rng, testing, tree
@@ -17,7 +17,7 @@ from core.inference import Runner
 from core.launch.modes.evaluate import as_variables
 from core.launch.modes.sweep.stacking import program_of
 from core.model import materialize
-from core.storage import read_weights, save_weights
+from core.storage import read_weights, save_weights, tensor_files
 from core.storage.checkpoints import Checkpoints
 from core.testing import assert_identical
 from core.train import init_state, make_per_example_fn, make_train_step
@@ -111,8 +111,12 @@ def test_evaluation_and_saved_weights(name, tmp_path):
     before = tree.map_leaves(torch.clone, state)
     path = tmp_path / "w.safetensors"
     save_weights(path, state, HEADER, task.model)
-    torch.testing.assert_close(load_file(path), dict(module.state_dict()), rtol=1e-4, atol=1e-5)
-    TRAINS[name]().load_state_dict(load_file(path), strict=True)
+    loaded = TRAINS[name]()
+    if tensor_files.peek(path)["tied"]:
+        load_model(loaded, path, strict=True)
+    else:
+        loaded.load_state_dict(load_file(path), strict=True)
+    torch.testing.assert_close(loaded.state_dict(), module.state_dict(), rtol=1e-4, atol=1e-5)
 
     weights = read_weights(str(path))
     fresh_task = our_task(TRAINS[name])

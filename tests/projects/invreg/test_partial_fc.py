@@ -178,7 +178,7 @@ def killed_in_a_save(rank, file, *arguments):
 
     def write_half(tensors, path, metadata):
         save_file(tensors, path, metadata)
-        if distributed.rank() == rank and path.name.startswith(file) and "-000000008" in str(path):
+        if distributed.rank() == rank and file in path.name and "-000000008" in str(path):
             os.truncate(path, path.stat().st_size // 2)
             os.kill(os.getpid(), signal.SIGKILL)
 

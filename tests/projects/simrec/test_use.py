@@ -53,6 +53,7 @@ def scored(cli, tmp_path, trained, *flags):
 def test_a_run_keeps_both_bests_and_shows_samples(trained):
     assert {path.stem for path in trained.glob("*.safetensors")} == {"best", "best_mask", "last"}
     assert set(EventAccumulator(str(trained / "tensorboard")).Reload().Tags()["images"]) == {
+        "val/samples",
         "val_samples",
         "test_samples",
     }

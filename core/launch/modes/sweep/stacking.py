@@ -60,7 +60,9 @@ class StackedStep:
         metrics = tree.clone(metrics)  # One may be a tensor of the old state.
         if old.keys() == new.keys() and not self._may_move_tensors:
             changed = {path: x for path, x in new.items() if x is not old[path]}
-            foreach("copy_")([old[path] for path in changed], list(changed.values()))
+            for device in {x.device for x in changed.values()}:  # The counters stay on the host.
+                paths = [path for path, x in changed.items() if x.device == device]
+                foreach("copy_")([old[path] for path in paths], [changed[path] for path in paths])
         else:
             self._keep(tree.map_leaves(lambda x: x.clone(memory_format=torch.contiguous_format), stacked))
         return list(zip(self._views, _unstack(metrics, len(states)), strict=True))
