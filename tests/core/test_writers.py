@@ -132,6 +132,7 @@ def killed_at_step_11(folder, *arguments):
     run(PROJECT, arguments)
 
 
+@pytest.mark.thorough
 def test_a_killed_and_extended_run_is_one_run_with_each_step_once(cli, tmp_path, store, monkeypatch):
     monkeypatch.setenv("WANDB_PROJECT", "from-the-environment")
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "from-the-environment")

@@ -61,6 +61,7 @@ def build_for_ever(cache):
     cached_folder(cache, "endless", lambda draft: (draft / "begun").touch() or time.sleep(600))
 
 
+@pytest.mark.thorough
 def test_a_draft_is_removed_once_its_process_is_dead(tmp_path):
     with Ranks(1, build_for_ever, str(tmp_path)):
         wait_for(lambda: list(tmp_path.glob(".partial-*/endless/begun")))

@@ -248,6 +248,7 @@ def test_a_run_moves_between_process_counts_and_in_and_out_of_sharding(tmp_path)
 
 
 @pytest.mark.parametrize("name", quick_first(*PROJECTS))
+@pytest.mark.thorough
 def test_each_project_trains_and_reports_with_sharded_parameters(tmp_path, name):
     for workdir, is_sharded in (("sharded", True), ("whole", False)):
         flags = [f"--config.train.shard_parameters={is_sharded}", "--config.train.stop_at_step=2"]

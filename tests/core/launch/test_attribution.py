@@ -115,6 +115,7 @@ def killed_at_step_7():
     run_line(project_of(dropout=0.1), ["--mode=attribute", f"--workdir={os.environ['RUN']}"])
 
 
+@pytest.mark.thorough
 def test_it_resumes_to_the_same_bits_and_holds_only_a_segment(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(reversing, "MAX_SEGMENT_STEPS", 2)
     monkeypatch.setenv("RUN", str(tmp_path / "run"))

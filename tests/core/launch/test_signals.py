@@ -30,6 +30,7 @@ def slow_to_load(*arguments):
     sys.exit(run(dataclasses.replace(TOY, load_data=load_data), arguments))
 
 
+@pytest.mark.thorough
 def test_the_others_wait_for_as_long_as_rank_0_builds_its_cache(tmp_path):
     flags = (f"--workdir={tmp_path}", "--config.train.timeout_minutes=0.05", "--config.train.stop_at_step=1")
     with Ranks(2, slow_to_load, *flags) as ranks:

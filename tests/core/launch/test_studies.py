@@ -40,6 +40,7 @@ def test_a_member_with_dropout_is_its_lone_run(cli, tmp_path, vmap):
     assert_same_run(tmp_path / "sweep/seed=1", tmp_path / "alone")
 
 
+@pytest.mark.thorough
 def test_groups_are_capped_start_no_more_readers_and_ignore_who_is_left(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(lockstep, "MAX_GROUP", 3)
     monkeypatch.setattr("core.data.loader.read_ahead", None)

@@ -73,6 +73,7 @@ def test_radar_with_glints_and_gaps_is_learned_and_its_gaps_are_counted(cli, tmp
         runs.load(tmp_path / "run").predict(np.random.default_rng(0).uniform(0.01, 0.2, (16, 16)))
 
 
+@pytest.mark.thorough
 def test_bands_reach_predict_arrays_and_onnx_on_the_saved_scale(cli, tmp_path):
     import onnxruntime
 

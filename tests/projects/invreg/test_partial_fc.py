@@ -90,6 +90,7 @@ def all_stepped():
 
 
 @pytest.mark.parametrize("size", quick_first(3, 2))
+@pytest.mark.thorough
 def test_a_sharded_head_takes_the_steps_of_the_whole_one(size):
     for case, (ours, our_metrics) in zip(CASES, results(size, all_stepped)[0], strict=True):
         expected, metrics = stepped(*case)

@@ -127,6 +127,7 @@ def signalled(number, moment, *arguments):
 
 
 @pytest.mark.parametrize("processes", quick_first(1, 2))
+@pytest.mark.thorough
 def test_kills_during_and_after_partition_learning(tmp_path, processes):
     run_command(processes, "invreg", "--config=smoke", f"--workdir={tmp_path / 'whole'}")
     arguments = ("--config=smoke", f"--workdir={tmp_path / 'run'}")

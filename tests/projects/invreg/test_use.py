@@ -95,6 +95,7 @@ def test_upstreams_files(cli, trained, tmp_path):
     assert "--config.model.name=small" in cli(PROJECT, *flags, "--config.model.name=r18", code=2).err
 
 
+@pytest.mark.thorough
 def test_lfw_has_the_documented_split(real_data):
     folder = real_data("lfw_aligned")
     for least, sizes in ((1, (4554, 2505)), (2, (2939, 890))):

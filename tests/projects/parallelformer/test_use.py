@@ -100,6 +100,7 @@ def test_predictions_and_the_export_derive_the_stream_as_the_evaluation_does(cli
     np.testing.assert_allclose(logits, scores["logits"], atol=1e-4)
 
 
+@pytest.mark.thorough
 def test_a_parallel_encoder_exports(cli, pretrained):
     assert "clips → embedding" in cli(PROJECT, f"--config.init.weights={pretrained}", "--mode=export").out
 

@@ -116,6 +116,7 @@ def test_every_layout_gives_the_same_scores_with_one_backbone_pass_an_image(
     assert "line 3: the box" in cli(PROJECT, *flags, "--config.data.dataset=table", code=2).err
 
 
+@pytest.mark.thorough
 def test_predictions_are_in_the_images_own_pixels_and_agree_with_the_export(cli, trained, scenes, tmp_path):
     Image.open(scenes.root / scenes.referents[0].image).resize((300, 150)).save(tmp_path / "wide.png")
     flags = (f"--config.init.weights={trained}", "--mode=predict", "--input=wide.png")

@@ -84,6 +84,7 @@ def test_finetuning_takes_its_architecture_from_the_weights_and_predicts(cli, ow
 
 
 @pytest.mark.parametrize("centring", quick_first("all", "first3"))
+@pytest.mark.thorough
 def test_the_export_agrees_with_predict_even_on_repeated_points(cli, pretrained, tmp_path, centring):
     flags = (
         f"--config.init.weights={pretrained}",
