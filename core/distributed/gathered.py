@@ -126,7 +126,8 @@ def _scratch(like: Tensor, shape: Sequence[int]) -> Tensor:
         return like.new_empty(shape)
     if len(_block) < size:
         _block = torch.empty(size, dtype=torch.uint8)
-    return _block.new_empty(0, dtype=like.dtype).set_(_block.untyped_storage(), 0, shape)
+    strides = torch.empty(shape, device="meta").stride()
+    return like.new_empty(0).set_(_block.untyped_storage(), 0, shape, strides)
 
 
 def as_wholes(params: Params, cuts: Mapping[str, Cut]) -> Params:
