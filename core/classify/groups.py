@@ -7,11 +7,13 @@ import numpy as np
 from ml_collections import ConfigDict
 from torch import Tensor
 
-from core.data import Screen, Source, Subset, name_of
+from core.data import Screen, Source, Subset, history, name_of
 from core.data.environments import UNKNOWN, WithEnvironments, environments_of
 from core.data.file_list import FileList
+from core.data.identity import of_names
 from core.data.sampling import base_rows, labels_of
 from core.datasets.cells import plain
+from core.datasets.leaks import as_recorded
 from core.errors import UserError, abridge, suggest
 from core.reporting import Html, table, titled
 
@@ -27,11 +29,8 @@ def with_environments(
 ) -> tuple[dict[str, Source], list[str]]:
     """The splits with the environments that the screen was told of, and those environments' names."""
     if not screen.environments:
-        if (
-            options.environment_column not in ("", "none")
-            or options.environment_level
-            or options.test_environment
-        ):
+        has_column = options.environment_column not in ("", "none")
+        if has_column or options.environment_level or options.test_environment:
             raise UserError(
                 "No example has an environment. Those come from files: set data.environment_column for a "
                 "table's column, or data.environment_level for a level of folders."
@@ -55,6 +54,11 @@ def with_environments(
     if held_out and plain(held_out) not in numbered:
         raise UserError(
             f"data.test_environment must be one of {abridge(names, 10)}.{suggest(held_out, names)}"
+        )
+    if held_out and history.current().was_trained_on_groups(of_names([as_recorded(held_out)])).any():
+        raise UserError(
+            f"The weights were trained on {held_out}, so data.test_environment cannot hold it out. "
+            "To score its other examples all the same, set data.overlap=groups."
         )
     return _held_out(attached, numbered[plain(held_out)], screen) if held_out else attached, names
 

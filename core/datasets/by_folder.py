@@ -45,7 +45,9 @@ def read_folders(scan: Scan, options: ConfigDict, known: Sequence[str], kind: st
     if environment_level:
         paths = _with_blank_environments(splits, paths, environment_level, max(level, environment_level))
     own = [path for path, split in zip(paths, splits, strict=True) if split == leading]
-    wrappers = _wrapper_depth(own, known)
+    # Training may have a single environment, whose folder is no wrapper.
+    in_splits = [path for path, split in zip(paths, splits, strict=True) if split or not leading]
+    wrappers = _wrapper_depth(in_splits if 0 < environment_level < level else own, known)
     if options.label_level or environment_level:  # The user may have counted them.
         wrappers = min(wrappers, max(0, max(map(len, own), default=0) - max(level, environment_level)))
     own = [path[wrappers + level - 1 :] for path in own if len(path) >= wrappers + level]
@@ -66,15 +68,8 @@ def read_folders(scan: Scan, options: ConfigDict, known: Sequence[str], kind: st
         group = group_in([name for name in path if name not in below[:1]], options)
         outer = path[skipped[split] :][: level - 1] if kind == "identities" else []
         environment = "".join(path[skipped[split] :][environment_level - 1 : environment_level])
-        rows.append(
-            Row(
-                ("/".join([*outer, below[0]]),) if below else None,
-                split,
-                group,
-                "",
-                environment if below else "",
-            )
-        )
+        labels = ("/".join([*outer, below[0]]),) if below else None
+        rows.append(Row(labels, split, group, environment=environment if below else ""))
     if kind == "classes":
         _check_no_empty_class(scan, rows, leading)
     return rows

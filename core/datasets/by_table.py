@@ -144,6 +144,7 @@ def _add(
             own_split = "train"
         listing.files.append(cells.text_of(file))
         environment = cells.text_of(table.column(found.environment)[row]).strip() if found.environment else ""
+        environment = "" if cells.plain(environment) in cells.MISSING else environment
         origin = table.where(row, next(iter(found.labels), ""))
         listing.rows.append(Row(names, own_split, group, origin, environment))
     return found

@@ -12,6 +12,7 @@ from core.errors import UserError, abridge
 
 FLAGS = {"1": True, "true": True, "0": False, "false": False}
 UNCERTAIN = ("", "-1")
+MISSING = ("n/a", "#n/a", "nan", "null")  # "NA" may be North America.
 _NAMED_SEPARATORS = {"space": " ", "comma": ",", "none": None}
 _PLURAL_COLUMNS = ("labels", "classes", "tags")
 _PYTHON_LIST_ENTRY = re.compile(r"""'([^']*)'|"([^"]*)"|([^,\s]+)""")

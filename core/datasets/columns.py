@@ -16,7 +16,7 @@ from core.data.images import IMAGE_SUFFIXES
 from core.data.split_names import group_fields, split_named, words_of
 from core.datasets.cells import FLAGS, UNCERTAIN, plain
 from core.datasets.tables import Table, column_key
-from core.errors import UserError, abridge
+from core.errors import UserError, abridge, suggest
 
 _log = logging.getLogger(__name__)
 
@@ -78,12 +78,10 @@ def find_columns(table: Table, options: ConfigDict, labels: list[str] | None = N
     Args:
         labels: The keys of the label columns, if those are settled.
     """
-    if CLASS_ORDER in table.names:  # The keys that name columns were for the table that it was made from.
-        named = column_key(options.group_column)
-        group = named if named in table.names else _group_column(table, list(table.names))
-        wanted = column_key(options.get("environment_column", ""))
-        candidates = () if wanted == "none" else (wanted, ENVIRONMENT)
-        environment = next((key for key in candidates if key in table.names), "")
+    if CLASS_ORDER in table.names:
+        group = _in_manifest(table, options.group_column, _group_column(table, list(table.names)))
+        environment = ENVIRONMENT if ENVIRONMENT in table.names else ""
+        environment = _in_manifest(table, options.get("environment_column", ""), environment)
         return Columns("file", ["label"], "split", [], group, environment)
     file = next((key for key in file_keys(options) if key in table.names), "")
     if not file:
@@ -134,6 +132,13 @@ def _given(table: Table, name: str) -> str:
         return ""
     table.column(name)
     return column_key(name)
+
+
+def _in_manifest(table: Table, name: str, usual: str) -> str:
+    """A key may still name a column of the table that the manifest was made from, which is now `usual`."""
+    is_misspelt = suggest(column_key(name), table.names.keys() - {usual, "file", "label", "split"})
+    is_renamed = usual and name != "none" and column_key(name) not in table.names and not is_misspelt
+    return usual if not name or is_renamed else _given(table, name)
 
 
 def _split_column(table: Table, keys: Sequence[str]) -> str:

@@ -9,9 +9,11 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from core.data import history, identity
+from core.data.environments import UNKNOWN, environments_of
 from core.data.file_list import FileList
 from core.data.sampling import base_rows
 from core.data.source import Data, Source, Subset, is_scored, name_of
+from core.datasets.cells import plain
 from core.errors import UserError, abridge
 
 _MOST_RECORDED = 10_000_000  # A safetensors header takes 100 MB.
@@ -91,8 +93,13 @@ def check_groups(
             )
 
 
+def as_recorded(environment: str) -> str:
+    """An environment's name in a record, where it must not be taken for a group's."""
+    return f"environment {plain(environment)}"
+
+
 def record_of(data: Data, earlier: str, cache_dir: str = "") -> str | None:
-    """What weights will have been trained on: an `earlier` record, and this training split with its groups.
+    """An `earlier` record with the training split added: its examples, groups and environments.
 
     None says that this is not known, since the examples have no identities.
     """
@@ -106,5 +113,9 @@ def record_of(data: Data, earlier: str, cache_dir: str = "") -> str | None:
     groups = identity.groups_of(train)
     if groups is not None:
         found.append(identity.of_names(set(map(str, groups)) - {""}))
+    numbers = environments_of(train) if "environments" in data.spec else None
+    if numbers is not None:
+        names = [data.spec["environments"][number] for number in np.unique(numbers) if number != UNKNOWN]
+        found.append(identity.of_names(map(as_recorded, names)))
     known = [each for each in found if each is not None]
     return history.encode_record(np.concatenate(known), earlier) if known else None

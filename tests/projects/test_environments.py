@@ -133,3 +133,53 @@ def test_patients_as_environments_stay_on_one_side(tmp_path):
         described(load(tmp_path, table="t.csv", environment_column="patient_id", holdout=0.3)).values()
     )
     assert len(sides) == 8 and {split for split, _ in sides} == {"train", "val"}
+
+
+def table_of(root, header, cells):
+    with (root / "t.csv").open("w") as table:
+        rows = [[x, x.parent.name, *cells(x)] for x in sorted(root.glob("*/*/*"))]
+        csv.writer(table).writerows([["file", "label", *header], *rows])
+    return "t.csv"
+
+
+@pytest.mark.parametrize("key", ["environment_column", "group_column"])
+def test_a_misspelt_column_of_a_manifest_is_refused(tmp_path, key):
+    header = ["split", "environment", "group", "donor", "class_order"]
+    table = table_of(by_site(tmp_path), header, lambda x: ["train", "a", x.stem, x.stem, ""])
+    assert load(tmp_path, table=table, **{key: "column of the first table"}).spec["environments"] == ["a"]
+    with pytest.raises(UserError, match="Did you mean donor"):
+        load(tmp_path, table=table, **{key: "donnor"})
+
+
+def test_a_mark_for_a_missing_value_is_no_environment(tmp_path):
+    def cells(file):
+        return {"East": ["#N/A", "train"], "North": ["NaN", "train"], "West": ["NA", "val"]}[file.parts[-3]]
+
+    table = table_of(by_site(tmp_path), ["site", "split"], cells)
+    data = load(tmp_path, table=table, environment_column="site")
+    assert data.spec["environments"] == ["NA"] and set(environments_of(data.splits["train"])) == {-1}
+
+
+def test_a_single_training_environment_is_no_wrapper(tmp_path):
+    for place in ("train/East", "val/East", "val/West"):
+        for label in CLASSES:
+            (tmp_path / place / label / "day").mkdir(parents=True)
+            picture(tmp_path / place / label / "day/0.png", len(list(tmp_path.rglob("*.png"))))
+    spec = load(tmp_path, environment_level=1).spec
+    assert (spec["classes"], spec["environments"]) == (list(CLASSES), ["East", "West"])
+
+
+def test_an_environment_that_the_weights_were_trained_on_cannot_be_held_out(cli, tmp_path):
+    flags = [
+        "--config=smoke",
+        "--config.data.dataset=folder",
+        f"--config.data.root={by_site(tmp_path / 'data')}",
+    ]
+    flags += ["--config.data.environment_level=1", "--config.data.holdout=0.3", "--config.train.steps=1"]
+    flags += ["--config.train.batch_size=8", "--config.train.accumulate=1"]
+    project = PROJECTS["classification"]
+    cli(project, *flags, "--config.data.test_environment=West", "--workdir=first")
+    cli(project, "--workdir=first", "--mode=eval")
+    flags += ["--config.init.weights=first", "--config.data.test_environment=east", "--workdir=second"]
+    assert "trained on east" in cli(project, *flags, code=2).err
+    cli(project, *flags, "--config.data.overlap=groups")
