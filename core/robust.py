@@ -9,7 +9,7 @@ import torch
 from ml_collections import ConfigDict
 from torch import Tensor, nn
 
-from core import losses, metrics
+from core import host_copies, losses, metrics
 from core.config import Key, at_least, one_of, require
 from core.data import Batch, Spec
 from core.data.environments import ENVIRONMENT, GROUP_SIZE
@@ -33,9 +33,7 @@ def options() -> dict[str, dict[str, Key]]:
     keys = {
         "method": Key("none", "none; balance or dro, over groups; or irm, vrex or fishr, over environments."),
         "step_size": Key(0.03, "How fast dro moves weight to the groups with a high loss."),
-        "adjustment": Key(
-            3.0, "dro adds this over √n to the loss of a group of n, which is sooner overfitted."
-        ),
+        "adjustment": Key(3.0, "dro adds this over √n to the loss of a group of n: small ones overfit."),
         "weight": Key(0.0, "The penalty's weight λ. 0: 1 for irm and vrex, and 0.02 for fishr."),
         "delay": Key(0.1, "The share of the run, at its start, during which λ is 0."),
         "infer": Key("", "Finds the training environments: from a first model's mistakes, or by eiil."),
@@ -160,7 +158,9 @@ class Robust:
         for name in (ENVIRONMENT, GROUP_SIZE) if self.method == "dro" and self.adjustment else (ENVIRONMENT,):
             if name not in batch:
                 raise InvalidArgument(f"robust.method={self.method} needs the batch's {name!r}.")
+        _check_range(batch[ENVIRONMENT], self.environments, "environments")
         if self.method == "dro":
+            _check_range(batch["label"], self.classes, "classes")
             groups = batch["label"].long() * self.environments + batch[ENVIRONMENT]
             membership = _membership(groups, self.classes * self.environments, weight)
             if self.adjustment:
@@ -185,6 +185,13 @@ class Robust:
         strength = torch.full_like(penalty, self.weight).masked_fill(is_early, self.early_weight)
         total = (risks.sum() / is_present.sum() + decay + strength * penalty) / strength.clamp(min=1)
         return {"loss": metrics.weighted(total, weight), "penalty": metrics.weighted(penalty, weight)}, {}
+
+
+def _check_range(numbers: Tensor, count: int, field: str) -> None:
+    """An example out of range would be in no group, or in another's. No GPU is waited for to see that."""
+    known = host_copies.known(numbers)
+    if known is not None and not 0 <= known.numpy().min() <= known.numpy().max() < count:
+        raise InvalidArgument(f"Robust has {field}={count}, but a batch has {sorted(set(known.tolist()))}.")
 
 
 def _membership(numbers: Tensor, count: int, weight: Tensor) -> Tensor:

@@ -292,12 +292,12 @@ class Task:
         with rng.seeded(key), rng.seeded_libraries(key):
             batch = self.example(key, size)
         rows = torch.arange(size)
-        environments = {"environment": rows % 2} if self.environments else {}
+        defaults = {"index": rows, "weight": torch.ones(size), DRAW: draw_numbers(seed, rows)}
+        if self.environments:
+            defaults["environment"] = rows % 2
         if self.environments == "balanced":
-            environments["group_size"] = torch.full_like(rows, size)
-        return (
-            {"index": rows, "weight": torch.ones(size), DRAW: draw_numbers(seed, rows)} | environments | batch
-        )
+            defaults["group_size"] = torch.full_like(rows, size)
+        return defaults | batch
 
 
 def _first_pass(task: Task, module: nn.Module) -> None:

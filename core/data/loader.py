@@ -201,7 +201,7 @@ def _copy_to_gpu(batch: Batch, device: torch.device, copy_stream: torch.cuda.Str
     compute_stream.wait_stream(copy_stream)
     for value in moved.values():
         value.record_stream(compute_stream)  # Or the next copy might reuse its memory too early.
-    # The step derives RNG keys and padding from these on the host, without waiting for the device.
-    for name in moved.keys() & {"index", "weight", DRAW}:
+    # The step derives RNG keys, padding and groups from these on the host, without waiting for the device.
+    for name in moved.keys() & {"index", "weight", DRAW, "label", "environment"}:
         host_copies.remember(moved[name], batch[name])
     return moved

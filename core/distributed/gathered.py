@@ -167,9 +167,8 @@ def scatter_gradients(leaves: Params, sums: Params) -> None:
         leaf.grad = None
         lengths = [len(own_range(leaf.cut.size, process)) for process in range(world_size())]
         received = _scratch(rows, (world_size(), lengths[rank()], *rows.shape[1:]))
-        with (
-            communicating()
-        ):  # A reduce-scatter, which gloo would make from an all-reduce of twice the bytes.
+        # A reduce-scatter, which gloo would make from an all-reduce of twice the bytes.
+        with communicating():
             dist.all_to_all_single(received.flatten(0, 1), rows, [lengths[rank()]] * world_size(), lengths)
         own = received.sum(0).movedim(0, leaf.cut.axis).contiguous()
         sums[name] = sums[name].add_(own) if name in sums else own

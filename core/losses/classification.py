@@ -3,10 +3,7 @@
 import torch
 from torch import Tensor
 
-
-def full_precision(x: Tensor) -> Tensor:
-    """Half-precision values as float32. float64 stays as it is."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+from core.nn.layers import full_precision
 
 
 def smoothed_targets(labels: Tensor, classes: int, smoothing: float = 0.0) -> Tensor:

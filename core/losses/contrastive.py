@@ -6,9 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from core import distributed, metrics
-from core.losses.classification import full_precision
 from core.metrics import Term
-from core.nn import no_autocast
+from core.nn.layers import full_precision, no_autocast
 
 # Not −∞, which would give a NaN gradient to a row whose columns are all masked.
 _MASKED_LOGIT = -1e9

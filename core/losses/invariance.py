@@ -13,8 +13,7 @@ from torch import Tensor
 
 from core import distributed
 from core.errors import InvalidArgument
-from core.losses.classification import full_precision
-from core.nn.layers import no_autocast
+from core.nn.layers import full_precision, no_autocast
 
 
 def environment_means(values: Tensor, environments: Tensor) -> tuple[Tensor, Tensor]:
@@ -117,9 +116,8 @@ def fishr_penalty(
         outputs: [B] or [B, C], which a linear layer has made of the `features` h [B, D].
         environments: [B, E] weights.
     """
-    deltas = torch.func.grad(lambda x: loss(x, *args).sum())(full_precision(outputs)).reshape(
-        len(outputs), -1
-    )
+    slopes = torch.func.grad(lambda x: loss(x, *args).sum())
+    deltas = slopes(full_precision(outputs)).reshape(len(outputs), -1)
     inputs = torch.nn.functional.pad(features.flatten(1).to(deltas.dtype), (0, 1), value=1)
     weights = environments.to(deltas.dtype)[:, :, None]
     sizes = distributed.all_reduce(weights.sum(0))[:, :, None]  # [E, 1, 1]

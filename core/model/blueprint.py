@@ -104,6 +104,7 @@ class Blueprint:
         self._borrowed_ids = surviving_ids & set(map(id, tensors_of(self.module).values()))
         self.borrowed = bool(self._borrowed_ids)
         self.has_gradient_hooks = has_backward_hooks(self.module)
+        self.has_scripted_layers = any(isinstance(x, torch.jit.ScriptModule) for x in self.module.modules())
         paths = [path for path, x in self.module.named_modules() if isinstance(x, DropPath) and x.rate > 0]
         self.key_slots = [f"{path}.example_keys" if path else "example_keys" for path in paths]
         self.params: Params = dict(self.module.named_parameters())
@@ -191,11 +192,8 @@ class Blueprint:
 
     def _free_weights(self) -> None:
         for tensor in tensors_of(self.module).values():
-            if (
-                id(tensor) not in self._borrowed_ids
-                and not is_lazy(tensor)
-                and tensor.layout == torch.strided
-            ):
+            is_dense = not is_lazy(tensor) and tensor.layout == torch.strided
+            if is_dense and id(tensor) not in self._borrowed_ids:
                 # Any use of a tensor that was not lent shows as NaN, rather than as an old value.
                 filler = math.nan if tensor.is_floating_point() else 0
                 tensor.data = torch.full((), filler, dtype=tensor.dtype).expand(tensor.shape)

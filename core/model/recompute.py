@@ -88,12 +88,8 @@ def _snapshot(value: Any, copies: dict[int, Any]) -> Any:
         return type(value)(_snapshot(item, copies) for item in value)
     if type(value) is dict:
         return {key: _snapshot(item, copies) for key, item in value.items()}
-    if (
-        isinstance(value, torch.Tensor)
-        or callable(value)
-        or not hasattr(value, "__dict__")
-        or inspect.ismodule(value)
-    ):
+    is_code = callable(value) or inspect.ismodule(value)
+    if is_code or isinstance(value, torch.Tensor) or not hasattr(value, "__dict__"):
         return value
     twin = copy.copy(value)
     copies[id(value)] = twin

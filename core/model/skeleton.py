@@ -149,7 +149,7 @@ class Skeleton:
         """Refuses a module with parts that a transform of its gradient would silently pass over."""
         if self.blueprint.has_gradient_hooks:
             raise UnsupportedModule("The model has gradient hooks, which torch.func would drop.")
-        if any(isinstance(layer, torch.jit.ScriptModule) for layer in self.blueprint.module.modules()):
+        if self.blueprint.has_scripted_layers:
             raise UnsupportedModule("The model has scripted layers, which torch.func cannot see into.")
 
     def _batch_norm(self) -> contextlib.AbstractContextManager:

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from core.nn.layers import full_precision
+
 # The positional arguments of `torch.batch_norm`, whose order is not that of `nn.functional.batch_norm`.
 _TORCH_ORDER = ("input", "weight", "bias", "running_mean", "running_var", "training", "momentum", "eps")
 BATCH_NORMS = (nn.functional.batch_norm, torch.batch_norm)
@@ -45,7 +47,7 @@ def channel_norm(call: NormArguments, constant: Callable[[Tensor], Tensor], *, p
     Args:
         constant: Applied to the statistics before they join the running ones, to keep a gradient from them.
     """
-    x = _widened(call.input)
+    x = full_precision(call.input)
     channels = [-1] + [1] * (x.ndim - 2)  # The shape in which [C] broadcasts against x.
     if call.training:
         axes = [*([] if per_example else [0]), *range(2, x.ndim)]
@@ -71,7 +73,7 @@ def layer_norm(
     cudnn_enable: bool = True,
 ) -> Tensor:
     """The same formula over the last axes, with the arguments of `torch.layer_norm`."""
-    x = _widened(input)
+    x = full_precision(input)
     mean, variance = _moments(x, range(-len(normalized_shape), 0))
     # Laid out as torch's result is, since a dropout mask that follows is drawn in the order of memory.
     return _normalized(x, mean, variance, weight, bias, eps).to(input.dtype).contiguous()
@@ -80,10 +82,6 @@ def layer_norm(
 def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     """g · v / ‖v‖, with the norm over every axis but `dim` (Salimans and Kingma, 2016)."""
     return v * (g / torch.norm_except_dim(v, 2, dim))
-
-
-def _widened(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:

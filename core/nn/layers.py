@@ -47,6 +47,11 @@ def no_autocast(like: Tensor) -> contextlib.AbstractContextManager:
     return contextlib.nullcontext() if like.is_meta else torch.autocast(like.device.type, enabled=False)
 
 
+def full_precision(x: Tensor) -> Tensor:
+    """Half-precision values as float32. float64 stays as it is."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 def channels_last(images: Tensor) -> Tensor:
     """Images [B, C, H, W] in the memory layout that convolutions are fastest in, on CPUs and GPUs.
 

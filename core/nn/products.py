@@ -125,12 +125,9 @@ def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """softmax(q kᵀ / √d) v, for q [B, H, N, d] and k, v [B, H, M, d]."""
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else torch.float32
     scores = q.shape[2] * k.shape[2]
-    if (
-        _suits(scores * q.shape[3], q)
-        and scores <= _MOST_SCORES
-        and q.dtype == k.dtype == v.dtype == dtype
-        and (dtype == torch.float32 or (dtype == torch.bfloat16 and cpu_has_bfloat16()))
-        and torch.backends.cuda.flash_sdp_enabled()  # On a CPU too. It is off for second derivatives.
-    ):
-        return _Attention.apply(q, k, v)
+    if _suits(scores * q.shape[3], q) and scores <= _MOST_SCORES and q.dtype == k.dtype == v.dtype == dtype:
+        has_kernel = dtype == torch.float32 or (dtype == torch.bfloat16 and cpu_has_bfloat16())
+        # That switch holds on a CPU too, and is off for second derivatives.
+        if has_kernel and torch.backends.cuda.flash_sdp_enabled():
+            return _Attention.apply(q, k, v)
     return nn.functional.scaled_dot_product_attention(q, k, v)

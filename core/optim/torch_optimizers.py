@@ -1,6 +1,7 @@
 """Any optimiser of torch's kind as a pure transform."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -32,9 +33,9 @@ def from_torch(cls: Callable[..., Any], schedule: Schedule = constant, **argumen
     >>> rmsprop = from_torch(torch.optim.RMSprop, lr=0.01, momentum=0.9)
     """
     label = getattr(cls, "__name__", "The optimiser")
-    make = functools.partial(
-        cls, **arguments | ({"lr": float(arguments["lr"])} if arguments.get("lr") else {})
-    )
+    if arguments.get("lr"):
+        arguments["lr"] = float(arguments["lr"])
+    make = functools.partial(cls, **arguments)
     lr, is_elementwise, draws = _examine(make, label)
     rate = scale_by_rate(lr, schedule)
 
@@ -43,12 +44,9 @@ def from_torch(cls: Callable[..., Any], schedule: Schedule = constant, **argumen
             raise InvalidArgument(f"{label} draws random numbers, so the processes' weights would differ.")
         # torch makes its state in the first step, and `update` lets it. This step only shows the shapes.
         real = {name: x for name, x in params.items() if not x.is_meta}
+        ones = tree.map_leaves(torch.ones_like, real)
         with rng.seeded(_TRIAL_KEY):
-            slots = (
-                _step(make, label, real, tree.map_leaves(torch.ones_like, real), {}, lr, lr)[1]
-                if real
-                else {}
-            )
+            slots = _step(make, label, real, ones, {}, lr, lr)[1] if real else {}
         slots = tree.map_leaves(torch.zeros_like, slots)
         started = {name: torch.tensor(False) for name in params}
         return {"torch": {"started": started, "slots": _transposed(slots)}} | rate.init(params)
@@ -62,11 +60,7 @@ def from_torch(cls: Callable[..., Any], schedule: Schedule = constant, **argumen
         entry = state["torch"]
         before = _transposed(entry["slots"])
         are_started = torch.stack([entry["started"][name] for name in grads]).tolist()
-        given = {
-            name: before.get(name, {})
-            for name, is_started in zip(grads, are_started, strict=True)
-            if is_started
-        }
+        given = {name: before.get(name, {}) for name in itertools.compress(grads, are_started)}
         old = {name: params[name] for name in grads}
         new, slots = _step(make, label, old, grads, given, lr, float(state["rate"]["current"]))
         for name, own in slots.items():

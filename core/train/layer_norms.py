@@ -25,7 +25,6 @@ def layer_norms(old: Params, new: Params, found: Sequence[Gradients]) -> Params:
         weights = {name: old[name] for name in grads}
         changes = tree.map_leaves(lambda a, b: b - a, weights, new)
         gradient, weight, change = (global_norm(x, found[0].cuts) for x in (grads, weights, changes))
-        norms |= dict(
-            zip((measure + layer for measure in MEASURES), (gradient, weight, change / weight), strict=True)
-        )
+        for measure, value in zip(MEASURES, (gradient, weight, change / weight), strict=True):
+            norms[measure + layer] = value
     return norms

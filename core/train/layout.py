@@ -62,9 +62,8 @@ def per_parameter(opt_state: Tree, names: Collection[str]) -> Tree:
 
 def _first_cut(shape: torch.Size) -> Cut | None:
     """Along the first axis that has a slice for every process, if any has."""
-    return next(
-        (Cut(axis, size) for axis, size in enumerate(shape) if size >= distributed.world_size()), None
-    )
+    processes = distributed.world_size()
+    return next((Cut(axis, size) for axis, size in enumerate(shape) if size >= processes), None)
 
 
 def gathered_cuts(task: Task) -> dict[str, Cut]:
@@ -76,9 +75,7 @@ def gathered_cuts(task: Task) -> dict[str, Cut]:
         "train.cache_features": task.features,
         "a step of the task's own, which would see only shards": task.make_step,
         "gradient hooks in the model": task.blueprint.has_gradient_hooks,
-        "scripted layers": any(
-            isinstance(x, torch.jit.ScriptModule) for x in task.blueprint.module.modules()
-        ),
+        "scripted layers": task.blueprint.has_scripted_layers,
     }
     for obstacle, is_there in obstacles.items():
         if is_there:

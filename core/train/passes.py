@@ -175,9 +175,8 @@ class Pass:
     def _forward(self, loan: Loan, state: State, batch: Batch, context: Context) -> tuple[Terms, Tree]:
         """The loss's terms, and the extras with any new values."""
         with precision.autocast(self._precision, device_of(state)):
-            terms, new_extras = objective.split_result(
-                self._loss(loan.module, batch, context), context.extras
-            )
+            result = self._loss(loan.module, batch, context)
+        terms, new_extras = objective.split_result(result, context.extras)
         objective.check_terms(terms)
         return terms, new_extras
 

@@ -43,6 +43,6 @@ def update_loss_scale(state: Params, finite: Tensor, growth_interval: int) -> Pa
 def autocast(precision: str, device: torch.device) -> contextlib.AbstractContextManager:
     """Mixed precision on a device, unless a recipe's `precision` means float32 there."""
     name = resolve(precision, device)
-    return (
-        contextlib.nullcontext() if name == "float32" else torch.autocast(device.type, getattr(torch, name))
-    )
+    if name == "float32":
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, getattr(torch, name))

@@ -121,6 +121,18 @@ def test_the_step_is_pure_and_refuses_micro_batches(method):
         make_train_step(task)(init_state(task), [task.example_batch(), task.example_batch()])
 
 
+@pytest.mark.parametrize(
+    ("method", "column", "value"),
+    [("irm", "environment", 2), ("vrex", "environment", -1), ("dro", "environment", 2), ("dro", "label", 1)],
+)
+def test_an_example_outside_the_declared_groups_is_refused(method, column, value):
+    task = build(defaults(), objective=Robust(method, classes=2 - (column == "label")))
+    batch = task.example_batch()
+    batch[column][0] = value
+    with pytest.raises(InvalidArgument, match="but a batch has"):
+        make_train_step(task)(init_state(task), batch)
+
+
 def test_dro_adjusts_each_groups_loss_by_its_size():
     task = task_of("dro")
     state = init_state(task)
