@@ -1,5 +1,6 @@
 """Attribution against finite differences of a training loop in plain torch, and against retraining."""
 
+import dataclasses
 import json
 import os
 import signal
@@ -12,7 +13,7 @@ from torch import nn
 
 from core import optim, runs
 from core.config import base_config
-from core.data import training_batches
+from core.data import ArraySource, Data, training_batches
 from core.launch import Project
 from core.launch import run as run_line
 from core.launch.modes.attribute import reversing
@@ -169,6 +170,19 @@ def test_a_run_that_its_code_no_longer_repeats_is_refused(cli):
     cli(project_of(dropout=0.1), "--workdir=run")
     changed = project_of(dropout=0.1, optimizer=optim.sgd(0.5, momentum=0.9))
     assert "cannot be repeated" in cli(changed, *ATTRIBUTE, code=2).err
+
+
+def test_a_target_does_not_get_the_saved_scores_of_a_similar_one(cli, tmp_path):
+    val = toy_data(val=128, test=7).splits["val"]
+    changed = val.columns["x"].copy()
+    changed[1::2] *= -1  # The rows that a source's quick identity passes over.
+    data = Data({**DATA.splits, "val": val, "test": ArraySource(x=changed, y=val.columns["y"])})
+    project = dataclasses.replace(project_of(dropout=0.1, epochs=1), load_data=lambda *_: data)
+    cli(project, "--workdir=run")
+    cli(project, *ATTRIBUTE)
+    of_val = scores(tmp_path / "run")
+    cli(project, *ATTRIBUTE, "--input=test")
+    assert not np.allclose(scores(tmp_path / "run"), of_val)
 
 
 def test_an_input_is_a_file_of_the_data_or_any_other(cli, tmp_path):

@@ -17,6 +17,8 @@ from tqdm import tqdm
 
 from core import rng, tree
 from core.data import Batch, Source, name_of
+from core.data.source import contents_of
+from core.datasets.fingerprints import digest_of
 from core.errors import UserError
 from core.features import uncached
 from core.files import read_json, replacing, to_json, write_json
@@ -55,7 +57,9 @@ def attribute(job: Job) -> None:
         source = run.data.splits["train"]
         if (request.leave_out or 1) >= len(source):
             raise UserError(f"--leave_out must be below the {len(source)} training examples.")
-        key = hashlib.sha256(header["sha256"].encode() + target.source.identity()).hexdigest()[:16]
+        # A source's identity may cover only its names and labels, or a few of its rows.
+        examples = target.source.identity() + b"".join(map(digest_of, contents_of(target.source)))
+        key = hashlib.sha256(header["sha256"].encode() + examples).hexdigest()[:16]
         summary_file, scores_file = (home.path / f"attribution.{suffix}" for suffix in ("json", "jsonl"))
         summary = read_json(summary_file) if summary_file.exists() and scores_file.exists() else {}
         if summary.get("key") == key:
