@@ -124,6 +124,5 @@ def check_shared(config: ConfigDict) -> None:
     one_of(config, "train.precision", ("auto", "float32", "bfloat16", "float16"))
     require(config, "train.timeout_minutes", config.train.timeout_minutes > 0, "above 0")
     for key in ("train.freeze", "train.recompute_blocks"):
-        require(
-            config, key, all(isinstance(pattern, str) for pattern in config.get(key, ())), "name patterns"
-        )
+        are_texts = all(isinstance(pattern, str) for pattern in config.get(key, ()))
+        require(config, key, are_texts, "name patterns")

@@ -73,27 +73,22 @@ def check_optim(config: ConfigDict, *, has_plateau: bool = False) -> None:
     one_of(config, "optim.milestone_unit", ("whole_epoch", "epoch", "step"))
     between(config, 0, _NEARLY_ONE, "optim.momentum", "optim.beta2")
     between(config, 0, 1, "optim.layer_decay", "optim.final_lr_ratio")
-    names = "base_lr eps min_lr warmup_steps warmup_epochs warmup_lr milestones step_epochs factor patience"
-    at_least(
-        config, 0, *(f"optim.{name}" for name in names.split()), "optim.cycle_epochs", "optim.cycle_factor"
-    )
+    at_least(config, 0, "optim.base_lr", "optim.eps", "optim.min_lr")
+    at_least(config, 0, "optim.warmup_steps", "optim.warmup_epochs", "optim.warmup_lr", "optim.milestones")
+    at_least(config, 0, "optim.step_epochs", "optim.factor", "optim.patience")
+    at_least(config, 0, "optim.cycle_epochs", "optim.cycle_factor")
+
+    def unset_with(other: str, key: str) -> None:
+        require(config, key, not config[key], f"0 with {other}")
+
     options = config.optim
     if options.warmup_momentum is not None:
         between(config, 0, _NEARLY_ONE, "optim.warmup_momentum")
     if options.warmup_epochs or options.schedule == "coswarm":
-        require(
-            config, "optim.warmup_steps", not options.warmup_steps, "0 with optim.warmup_epochs or coswarm"
-        )
+        unset_with("optim.warmup_epochs or coswarm", "optim.warmup_steps")
     if options.schedule == "coswarm":
-        require(
-            config, "optim.warmup_lr", not options.warmup_lr, "0 with coswarm, which starts at optim.min_lr"
-        )
-        require(
-            config,
-            "optim.final_lr_ratio",
-            not options.final_lr_ratio,
-            "0 with coswarm, which ends at optim.min_lr",
-        )
+        unset_with("coswarm, which starts at optim.min_lr", "optim.warmup_lr")
+        unset_with("coswarm, which ends at optim.min_lr", "optim.final_lr_ratio")
         cycle = options.cycle_epochs or config.train.epochs
         is_shorter = options.warmup_epochs < cycle
         require(config, "optim.warmup_epochs", is_shorter, f"less than a cycle, of {cycle} epochs")
@@ -129,11 +124,10 @@ class Optimization:
         check_optim(config, has_plateau=has_plateau)
         options = ConfigDict(config.optim.to_dict() | changes)
         require(ConfigDict({"optim": options}), "optim.weight_decay", options.weight_decay >= 0, "at least 0")
+        train = config.train
         if options.base_lr:
-            options.lr = (
-                options.base_lr * config.train.batch_size * config.train.accumulate / _BASE_BATCH_SIZE
-            )
-        return Optimization(options, config.train.epochs, batches_per_epoch)
+            options.lr = options.base_lr * train.batch_size * train.accumulate / _BASE_BATCH_SIZE
+        return Optimization(options, train.epochs, batches_per_epoch)
 
     def schedule(self) -> Schedule:
         """The learning rate's schedule. "plateau" is constant here, since a hook lowers the rate."""

@@ -93,16 +93,12 @@ def unknown_key(key: str, leaves: Mapping[str, Any]) -> str:
     inside = [leaf for leaf in leaves if leaf.startswith(f"{key}.")]
     if inside:
         return f"{key} is a section of the config. Set one of its keys: {', '.join(inside)}."
-    return f"The config has no key {key}.{nearest_key(key, leaves)} --help lists the keys."
-
-
-def nearest_key(key: str, leaves: Mapping[str, Any]) -> str:
-    """A sentence that offers the key that was probably meant, or ""."""
     name = key.rpartition(".")[2]
     initials = "".join(word[:1] for word in name.split("_"))  # learning_rate for lr.
     # The right name in the wrong section is as common as a misspelling.
     namesakes = [leaf for leaf in leaves if leaf.rpartition(".")[2] in (name, initials)]
-    return f" Did you mean {' or '.join(namesakes)}?" if namesakes else suggest(key, leaves)
+    hint = f" Did you mean {' or '.join(namesakes)}?" if namesakes else suggest(key, leaves)
+    return f"The config has no key {key}.{hint} --help lists the keys."
 
 
 def from_text(text: Any, like: Any) -> Any:
@@ -165,6 +161,5 @@ def apply_saved(config: ConfigDict, saved: Mapping[str, Any], origin: str, *, ne
             with config.unlocked():
                 config.update(nested)
         except TypeError as error:
-            raise UserError(
-                f"{origin}: {key} is {value!r}, but should be like {known.get(key)!r}."
-            ) from error
+            like = known.get(key)
+            raise UserError(f"{origin}: {key} is {value!r}, but should be like {like!r}.") from error

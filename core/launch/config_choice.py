@@ -18,7 +18,7 @@ from core.launch.modes import MODES
 from core.launch.project import Project
 from core.launch.request import Request
 from core.paths import user_path
-from core.storage import Weights, Workdir
+from core.storage import Summary, Weights, Workdir
 from core.storage.weights import HUB_PREFIX
 from core.storage.workdir_contents import Saved, WorkdirContents
 from core.task import Recipe
@@ -37,16 +37,11 @@ class Lookups(NamedTuple):
 
 
 class Base(NamedTuple):
-    """The config that overrides apply to, its recipe's name, and the recipe's own values.
-
-    Attributes:
-        is_given: Whether --config gave it, and not something that was saved.
-    """
+    """The config that overrides apply to, its recipe's name, and the recipe's own values."""
 
     config: ConfigDict
     recipe: str
     values: Mapping[str, Any]
-    is_given: bool = False
     warnings: tuple[str, ...] = ()
 
 
@@ -67,13 +62,12 @@ def choose_config(
     base = _base(project, request, contents, lookups, source)
     # The base is this call's own copy. Its keys are still linked, so those that follow an override move too.
     linked = base.config
-    if base.is_given and not contents.has_trained:
-        _check_known_keys(project, linked)
     for key, value in request.overrides.items():
         apply_override(linked, key, value)
     check_shared(linked)
     _make_paths_absolute(linked)
-    inherited = _inherited(project, request, linked, contents, lookups, source)
+    earlier = flatten(saved_values(contents) or (source.header["config"] if source else {}))
+    inherited = _inherited(project, request, linked, earlier, lookups)
     for key, value in inherited.items():
         apply_override(linked, key, value)
 
@@ -112,30 +106,22 @@ def _check_known_keys(project: Project, config: ConfigDict) -> None:
 
 
 def _inherited(
-    project: Project,
-    request: Request,
-    config: ConfigDict,
-    contents: WorkdirContents,
-    lookups: Lookups,
-    source: Saved | None,
+    project: Project, request: Request, config: ConfigDict, earlier: dict[str, Any], lookups: Lookups
 ) -> dict[str, Any]:
-    """The project's inherited keys, from init.weights or from a run that has taken them already."""
+    """The project's inherited keys, from init.weights or from the `earlier` config of a run that has them."""
     if not (config.init.weights and project.inherited_keys):
         return {}
     # A config's own weights may need a download, which help and profiling should not.
     if (request.help or request.mode == "profile") and not request.overrides.get("init.weights"):
         return {}
-    earlier = flatten(saved_values(contents) or (source.header["config"] if source else {}))
     if earlier.get("init.weights") != config.init.weights:
         weights = lookups.weights(config.init.weights)
         earlier = flatten(weights.config)
         if weights.header:  # A run's own network may be named anew, where it has moved.
             earlier.pop(project.backbone_key, None)
     keys = [project.backbone_key] if is_pretrained(earlier.get(project.backbone_key, "")) else []
-    wanted = [
-        key for key in (*keys, *project.inherited_keys) if key in earlier and key not in request.overrides
-    ]
-    return {key: earlier[key] for key in wanted if config[key] != earlier[key]}
+    wanted = [key for key in (*keys, *project.inherited_keys) if key not in request.overrides]
+    return {key: earlier[key] for key in wanted if key in earlier and config[key] != earlier[key]}
 
 
 def absolute(location: str) -> str:
@@ -145,16 +131,16 @@ def absolute(location: str) -> str:
     return os.path.normpath(user_path(location).absolute())
 
 
-def saved_values(contents: WorkdirContents) -> Mapping[str, Any] | None:
-    """The workdir's config: config.json or, if that has been lost, the copy in its checkpoint."""
-    return contents.config or (contents.trained.header["config"] if contents.trained else None)
+def saved_values(contents: WorkdirContents) -> Mapping[str, Any]:
+    """The workdir's config, if any: config.json or, if that has been lost, the copy in its checkpoint."""
+    return contents.config or (contents.trained.header["config"] if contents.trained else {})
 
 
 def uses_own_weights(request: Request, contents: WorkdirContents) -> bool:
     """A run's weights win over init.weights, unless the command names others than the run started from."""
     if not MODES[request.mode].applies_weights or not contents.is_run:
         return False
-    started_from = flatten(saved_values(contents) or {}).get("init.weights")
+    started_from = flatten(saved_values(contents)).get("init.weights")
     return _given_weights(request) in ("", started_from)
 
 
@@ -167,14 +153,18 @@ def _base(
 ) -> Base:
     """The first that there is of: --config, the workdir's config, the branch's, the weights', and demo."""
     if _gives_another_config(request, contents):
-        return _from_request(project, request, contents, lookups.config(request.config))
+        base = _from_request(project, request, contents, lookups.config(request.config))
+        if not contents.has_trained:
+            _check_known_keys(project, base.config)
+        return base
 
     # A workdir that has not trained yet may be started again as a branch.
-    becomes_branch = (
-        source is not None and request.resume_from and contents.description.get("recipe") != "branch"
-    )
+    becomes_branch = source and request.resume_from and contents.description.get("recipe") != "branch"
     if saved_values(contents) and not becomes_branch:
-        return _from_workdir(project, contents)
+        config = workdir_config(project, contents)
+        if has_stopped(contents.summary, config):
+            config.train.stop_at_step = 0
+        return Base(config, contents.description.get("recipe", ""), recipe_values(project, contents))
 
     if source:
         config = saved_config(project, source.header["config"], str(source.path))
@@ -204,22 +194,21 @@ def _gives_another_config(request: Request, contents: WorkdirContents) -> bool:
     return bool(request.config)
 
 
-def _workdir_config(project: Project, contents: WorkdirContents) -> ConfigDict:
-    return saved_config(project, saved_values(contents) or {}, str(Workdir(contents.path).config_file))
+def workdir_config(project: Project, contents: WorkdirContents) -> ConfigDict:
+    """The `saved_values`, as a config."""
+    return saved_config(project, saved_values(contents), str(Workdir(contents.path).config_file))
 
 
-def _from_workdir(project: Project, contents: WorkdirContents) -> Base:
-    config = _workdir_config(project, contents)
-    if "weights" in contents.summary and 0 < config.train.stop_at_step <= contents.summary["step"]:
-        config.train.stop_at_step = 0  # That stop has been made.
-    return Base(config, contents.description.get("recipe", ""), recipe_values(project, contents))
+def has_stopped(summary: Summary, config: ConfigDict) -> bool:
+    """Whether a run has made the stop that the config asks for."""
+    return "weights" in summary and 0 < config.train.stop_at_step <= summary["step"]
 
 
 def recipe_values(project: Project, contents: WorkdirContents) -> dict[str, Any]:
     """What the run's recipe was when the run began: its config, with the recorded changes taken back."""
     changes = contents.description.get("changes", {})
     originals = {key: old for key, (old, _) in changes.items() if old is not None}
-    return flatten(_workdir_config(project, contents)) | flatten(originals)
+    return flatten(workdir_config(project, contents)) | flatten(originals)
 
 
 def _from_request(project: Project, request: Request, contents: WorkdirContents, config: ConfigDict) -> Base:
@@ -230,7 +219,7 @@ def _from_request(project: Project, request: Request, contents: WorkdirContents,
         first_values = recipe_values(project, contents)
     is_packaged = name.partition(":")[0] in project.config_names()
     if first_values is None or not is_packaged:
-        return Base(config, name, flatten(config), is_given=True)
+        return Base(config, name, flatten(config))
 
     origin = f"The saved values of {name}"
     then = flatten(saved_config(project, first_values, origin))
@@ -242,4 +231,4 @@ def _from_request(project: Project, request: Request, contents: WorkdirContents,
     kept = [key for key in then if now.get(key) != then[key] and key not in request.overrides]
     listed = abridge([f"{key}={then[key]} (now {now.get(key)})" for key in kept], 12)
     warning = f"The config {name} has changed since this run began. It keeps its saved {listed}."
-    return Base(config, name, flatten(config), is_given=True, warnings=(warning,) if kept else ())
+    return Base(config, name, flatten(config), warnings=(warning,) if kept else ())

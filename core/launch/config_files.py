@@ -4,20 +4,23 @@ import runpy
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
+import yaml
 from ml_collections import ConfigDict
 
 from core import migrations
-from core.config import files, flatten, links
+from core.config import flatten, links
 from core.config.keys import add_meanings, meanings
-from core.config.overrides import apply_saved, examples
+from core.config.overrides import apply_saved, examples, from_text
 from core.errors import UserError, suggest
+from core.files import read_json
 from core.launch.project import Project
 from core.paths import user_path
 
 _BASE = "base"
 """The entry of a JSON or YAML file that names the config that it changes."""
+_KEPT_TAGS = ("tag:yaml.org,2002:merge", "tag:yaml.org,2002:null")
 
 
 def load_config(project: Project, name: str | ConfigDict) -> ConfigDict:
@@ -40,7 +43,7 @@ def load_config(project: Project, name: str | ConfigDict) -> ConfigDict:
             f"--config={name} is neither a file nor a config's name.{suggest(path.stem, names)}\n"
             f"The configs are {', '.join(names)}."
         )
-    if path.suffix.lower() not in files.SUFFIXES:
+    if path.suffix.lower() not in (".json", ".yaml", ".yml"):
         own = _call_get_config(lambda: runpy.run_path(str(path)), arguments, name, str(path))
         return _completed(project, own, name)
     if arguments:
@@ -77,17 +80,45 @@ def _call_get_config(
     return own
 
 
+class _TextLoader(yaml.SafeLoader):
+    """Leaves values as text, for each key's own type to read. YAML takes 1e-3 for text, and off for False."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        first: [(tag, pattern) for tag, pattern in resolvers if tag in _KEPT_TAGS]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+
+def _yaml_texts(path: Path) -> dict[str, Any]:
+    """The file's values by dotted key."""
+    try:
+        changes = yaml.load(path.read_bytes(), _TextLoader) or {}
+        if not isinstance(changes, dict):
+            raise UserError(f"{path} should hold sections of keys, such as `optim: {{lr: 0.03}}`.")
+        return flatten(changes)
+    except (yaml.YAMLError, RecursionError, TypeError) as error:
+        raise UserError(f"Cannot read {path} as YAML: {error}") from error
+
+
 def _changed(project: Project, path: Path) -> ConfigDict:
     """The defaults, or the named config that the file has as its base, with the file's changes."""
     config = project.defaults()
-    changes = files.read_changes(path)
+    is_json = path.suffix.lower() == ".json"
+    changes = flatten(read_json(path)) if is_json else _yaml_texts(path)
     if _BASE in changes and _BASE not in config:
         base = str(changes.pop(_BASE))
         names = project.config_names()
         if base.partition(":")[0] not in names:
             raise UserError(f"{path}: {_BASE} must be one of {', '.join(names)}.{suggest(base, names)}")
         config = load_config(project, base)
-    apply_saved(config, files.typed(changes, examples(config), path), str(path), new_keys=False)
+    if not is_json:
+        known = examples(config)
+        for key, text in changes.items():
+            try:
+                changes[key] = from_text(text, known.get(key))
+            except ValueError as error:
+                raise UserError(f"{path}: {key}: {error}.") from error
+    apply_saved(config, changes, str(path), new_keys=False)
     return config
 
 

@@ -27,7 +27,7 @@ from core.launch.request import Request
 from core.model.variables import under_own_names
 from core.paths import user_path
 from core.reporting.machine import provenance
-from core.storage import Weights, Workdir, read_weights
+from core.storage import Header, Weights, Workdir, read_weights
 from core.storage.records import Provenance
 from core.storage.weights import fit_weights
 from core.storage.workdir_contents import WorkdirContents, find_checkpoint, survey
@@ -73,14 +73,14 @@ class Job:
         return self.workdir
 
     @property
-    def saved_spec(self) -> Spec | None:
-        """That of the checkpoint that training goes on from, or of the run that has finished."""
+    def saved_header(self) -> Header:
+        """That of the checkpoint that training goes on from, or of the run that has finished; or empty."""
         saved = self.contents.trained or self.plan.source
-        return saved.header["spec"] if saved else None
+        return saved.header if saved else {}
 
     def build(self, spec: Spec | None) -> Task:
         """The project's task. A run that has begun keeps the pretrained architectures that it began with."""
-        with remembering(self.saved_spec):
+        with remembering(self.saved_header.get("spec")):
             task = self.project.build(self.config, spec)
         # A stored run that began to accumulate such a loss, before that was refused, goes on so.
         has_accumulated = self.contents.trained and task.whole_batches and task.recipe.accumulate != 1

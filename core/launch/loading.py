@@ -26,23 +26,23 @@ FINGERPRINT_VERSION = 3
 
 def training_data(job: Job) -> tuple[Data, str]:
     """The data of a new, resumed or branched run, and the record of what it has been trained on before."""
-    saved = job.contents.trained or job.plan.source
+    saved = job.saved_header
     if saved:
-        past = History(record=saved.header.get("trained_on", ""), is_legacy=_is_legacy(saved.header))
-        return _load(job, job.config, None, past, job.saved_spec), past.record
+        past = History(saved.get("trained_on", ""), is_legacy=_is_legacy(saved), spec=saved["spec"])
+        return _load(job, job.config, past), past.record
     if not job.config.init.weights:
-        return _load(job, job.config, None, History(), None), ""
+        return _load(job, job.config, History()), ""
     weights = job.read_weights(job.config.init.weights)
     past = dataclasses.replace(_history_of(job, weights), is_legacy=False, is_initial=True, spec=weights.spec)
-    data = _load(job, job.config, None, past, None)
+    data = _load(job, job.config, past)
     _check_hold_out(job, weights, data, past)
     return data, past.record
 
 
 def data_for(job: Job, weights: Weights, *, to_score: bool) -> Data:
     """The data as trained weights need it: to be scored on or, for an audit, as in training."""
-    past = _history_of(job, weights)
-    data = _load(job, job.config, weights.spec if to_score else None, past, weights.spec)
+    past = dataclasses.replace(_history_of(job, weights), spec=weights.spec)
+    data = _load(job, job.config, past, weights.spec if to_score else None)
     if to_score:
         _check_hold_out(job, weights, data, past)
         if past.has_held_out and weights.project and not weights.header:
@@ -52,10 +52,9 @@ def data_for(job: Job, weights: Weights, *, to_score: bool) -> Data:
     return data
 
 
-def _load(job: Job, config: ConfigDict, spec: Spec | None, past: History, saved_spec: Spec | None) -> Data:
-    """Each node's first process builds its caches. `saved_spec` describes the pretrained backbones."""
+def _load(job: Job, config: ConfigDict, past: History, spec: Spec | None = None) -> Data:
+    """Each node's first process builds its caches. The spec of `past` describes the pretrained backbones."""
     past.overlap = config.data.overlap
-    past.spec = saved_spec or past.spec
     with node_leader_first(), remembering(past.spec), following(past):
         data = job.project.load_data(config, spec)
         if data.generated or data.benchmark or data.is_separated:
@@ -84,7 +83,7 @@ def _history_of(job: Job, weights: Weights) -> History:
     is_legacy = _is_legacy(header)
     try:
         with quietly():
-            data = _load(job, config, None, History(is_legacy=is_legacy), weights.spec)
+            data = _load(job, config, History(is_legacy=is_legacy, spec=weights.spec))
             if not data_difference(header, data):
                 record = leaks.record_of(data, "", config.data.cache_dir)
                 changed = differences(config, job.config).keys() - set(HARMLESS_KEYS)
@@ -146,9 +145,8 @@ def shared_fingerprint(data: Data, version: int = FINGERPRINT_VERSION) -> str:
 
 def data_header(job: Job, data: Data, earlier_record: str) -> Header:
     """The entries of a header that say what the run trains on. A legacy run stays one."""
-    saved = job.contents.trained or job.plan.source
-    if saved and _is_legacy(saved.header):
-        return {"spec": saved.header["spec"] | data.spec, **_fingerprint_entries(data, 2)}
+    if job.saved_header and _is_legacy(job.saved_header):
+        return {"spec": job.saved_header["spec"] | data.spec, **_fingerprint_entries(data, 2)}
     header: Header = {"spec": data.spec, **_fingerprint_entries(data, FINGERPRINT_VERSION)}
     record = leaks.record_of(data, earlier_record, job.config.data.cache_dir)
     return header if record is None else header | {"trained_on": record}

@@ -26,7 +26,7 @@ from core.launch.config_files import saved_config
 from core.launch.project import Project
 from core.launch.request import Request
 from core.storage import Header, Workdir
-from core.storage.records import Branch, Description, Lengths
+from core.storage.records import Branch, Description, Lengths, Summary
 from core.storage.workdir_contents import Saved, WorkdirContents
 
 _LENGTH_KEYS = ("train.epochs", "train.steps", "train.patience")
@@ -107,11 +107,9 @@ def _action(
         return Action.BRANCH if source else Action.START
     if contents.trained:
         _check_config(project, contents, contents.trained, config, extend=request.extend)
-        check_code(
-            contents.path, contents.trained.header, {"build": code_labels.label(project, project.build)}
-        )
-        ended_with = {name: contents.summary.get(name, 0) for name in lengths_of(config)}
-        if contents.summary.get("finished") and ended_with == lengths_of(config):
+        code = {"build": code_labels.label(project, project.build)}
+        check_code(contents.path, contents.trained.header, code)
+        if has_finished(contents.summary, config):
             return Action.SHOW
     _check_resumable(contents)
     return Action.RESUME
@@ -138,9 +136,8 @@ def _branch(
     if given:
         source = lookups.checkpoint(resume_from)
         project.check_owns(source.header["project"], source.path)
-        return source, Branch(
-            given=given, checkpoint=absolute(str(source.path)), sha256=source.header["sha256"]
-        )
+        checkpoint = absolute(str(source.path))
+        return source, Branch(given=given, checkpoint=checkpoint, sha256=source.header["sha256"])
     if contents.description.get("recipe") == "branch":
         raise UserError(f"{contents.path} is a branch without a checkpoint. Give its --resume_from again.")
     return None, None
@@ -164,6 +161,12 @@ def _recorded_source(contents: WorkdirContents, record: Branch, lookups: Lookups
 def lengths_of(config: ConfigDict) -> Lengths:
     """The values that decide when a run of this config is over."""
     return Lengths(epochs=config.train.epochs, steps=config.train.steps, patience=config.train.patience)
+
+
+def has_finished(summary: Summary, config: ConfigDict) -> bool:
+    """Whether a run has finished, and at the config's lengths."""
+    is_as_long = all(summary.get(name, 0) == length for name, length in lengths_of(config).items())
+    return summary.get("finished", False) and is_as_long
 
 
 def _check_config(

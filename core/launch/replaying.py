@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Generator
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
@@ -15,8 +15,7 @@ from core.config import differences
 from core.config.base import HARMLESS_KEYS
 from core.data import Batch
 from core.errors import Diverged, UserError, abridge
-from core.launch.config_choice import saved_values
-from core.launch.config_files import saved_config
+from core.launch.config_choice import saved_values, workdir_config
 from core.launch.job import Job
 from core.launch.loading import data_difference, training_data
 from core.launch.modes.train import inferring, starting
@@ -78,7 +77,7 @@ class Replay:
             raise UserError(f"--mode={job.request.mode} needs the --workdir of a run.")
         self.job = job
         self.workdir: Workdir = job.workdir
-        stored = saved_config(job.project, saved_values(contents) or {}, str(self.workdir.config_file))
+        stored = workdir_config(job.project, contents)
         changed = differences(stored, job.config).keys() - {*HARMLESS_KEYS, *job.project.harmless_keys}
         if changed:
             raise UserError(f"A run is replayed as it was, so {abridge(sorted(changed))} cannot be changed.")
@@ -95,12 +94,9 @@ class Replay:
         self._step = make_train_step(self.task)
         self.logged = read_steps(self.workdir.steps_file)
         rows = [row for row in read_rows(self.workdir.metrics_file) if "train/loss" in row]
-        self._losses = {
-            row["step"]: math.nan if row["train/loss"] is None else row["train/loss"] for row in rows
-        }
-        self.last_step = int(
-            max([*self._losses, *self.logged["step"][-1:], *contents.checkpoints], default=0)
-        )
+        self._losses = {x["step"]: math.nan if x["train/loss"] is None else x["train/loss"] for x in rows}
+        known_steps = [*self._losses, *self.logged["step"][-1:], *contents.checkpoints]
+        self.last_step = int(max(known_steps, default=0))
         finite = [abs(loss) for loss in self._losses.values() if math.isfinite(loss)]
         self._usual_loss = float(np.median(finite)) if finite else 0.0
         self._checked: set[int] = set()
@@ -132,12 +128,12 @@ class Replay:
         """Cached features follow from the frozen weights, which any state has."""
         if self.data is self._data:
             data = starting.with_features(self.job, self.task, self._data, state)
-            self.data = inferring.for_training(self.task, data, self.job.saved_spec or {})
+            self.data = inferring.for_training(self.task, data, self.job.saved_header.get("spec", {}))
         return state
 
     def steps(
         self, state: State, last: int, step: TrainStep | None = None, *, keeps_best: bool = False
-    ) -> Iterator[Taken]:
+    ) -> Generator[Taken, None, None]:
         """The steps from a state up to number `last`, with any hooks between them.
 
         Args:
@@ -193,9 +189,7 @@ class Replay:
         now = self.job.provenance()
         pairs = {name: (then.get(name), now.get(name)) for name in ("processes", "threads", "device")}
         pairs["torch"] = (then.get("versions", {}).get("torch"), now["versions"].get("torch"))
-        causes = [
-            f"{name}: {old} then, {new} now" for name, (old, new) in pairs.items() if old and old != new
-        ]
+        causes = [f"{key}: {old} then, {new} now" for key, (old, new) in pairs.items() if old and old != new]
         if self.job.contents.description.get("extended_to"):
             causes.append("the run was extended, which changes its earlier schedules")
         exact = bool(self._checked) and self.largest_difference == 0

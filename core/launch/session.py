@@ -45,12 +45,9 @@ def explained() -> Iterator[None]:
 @contextlib.contextmanager
 def session(project: Project) -> Iterator[None]:
     """Shows the log, handles signals and resets torch's settings. Afterwards all are as they were."""
-    modules = (
-        code_labels.package_of(project) or project.name,
-        code_labels.unwrapped(project.build).__module__,
-        "__main__",
-    )
-    packages = [module.partition(".")[0] for module in modules]
+    own = code_labels.package_of(project) or project.name
+    builder = code_labels.unwrapped(project.build).__module__
+    packages = [module.partition(".")[0] for module in (own, builder, "__main__")]
     with (
         logs.following(packages),
         logs.to_console(),

@@ -22,9 +22,7 @@ _M_MMAP_MAX = -4
 @contextlib.contextmanager
 def defaults() -> Iterator[None]:
     """Sets aside whatever the calling program has set that would change a run's numbers."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch_defaults())
-        stack.enter_context(torch.enable_grad())
+    with torch_defaults(), torch.enable_grad(), contextlib.ExitStack() as stack:
         precision = torch.get_float32_matmul_precision()
         if precision != "highest":
             stack.callback(torch.set_float32_matmul_precision, precision)
@@ -38,8 +36,7 @@ def chosen(settings: ConfigDict, device: torch.device) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.cuda.device(device))
+    with torch.cuda.device(device), contextlib.ExitStack() as stack:
         stack.enter_context(_set(torch.backends.cudnn, "benchmark", not settings.deterministic))
         if settings.tf32 is not None:
             for kernels in (torch.backends.cudnn, torch.backends.cuda.matmul):

@@ -48,6 +48,15 @@ def _called(project: Project) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _job(project: Project, request: Request) -> Iterator[Job]:
+    """The request's job, with torch set up for it."""
+    with _called(project):
+        job = resolve(project, request)
+        with carrying_out(job):
+            yield job
+
+
 class Run:
     """Trained weights, with all that is needed to use them. Get one from `train` or `load`.
 
@@ -61,8 +70,8 @@ class Run:
 
     def __init__(self, job: Job, path: Path) -> None:
         self._job = job
-        self._weights = job.trained_weights()
-        self._task, tensors = trained_task(job, self._weights, self._weights.spec)
+        self._predicting = dataclasses.replace(job, request=dataclasses.replace(job.request, mode="predict"))
+        self._weights, self._task, tensors = trained_task(job)
         self._variables = as_variables(self._task, tensors, job.device)
         self.path = path
         self.config: ConfigDict = job.config
@@ -112,10 +121,6 @@ class Run:
             data, task, runner = prepare_evaluation(self._job, self._weights)
             return evaluate(task, runner, data, data.reported)
 
-    @property
-    def _predicting(self) -> Job:
-        return dataclasses.replace(self._job, request=dataclasses.replace(self._job.request, mode="predict"))
-
     def _rows(self, input: Any, flags: Mapping[str, Any], embed: bool) -> Iterator[PredictionRow]:
         project = self._job.project
         for name in flags:
@@ -135,13 +140,10 @@ class Run:
             raise UserError("predict takes either paths or inputs in memory, not both in one list.")
         bands = (self.spec.get("measurements") or {}).get("count", 0)
         with tempfile.TemporaryDirectory() as folder:
-            files = [
-                inputs.write(
-                    item, Path(folder, f"input-{place:09d}"), images=project.takes_images, bands=bands
-                )
-                for place, item in enumerate(items)
-            ]
-            places = {str(file): place for place, file in enumerate(files)}
+            places = {}
+            for place, item in enumerate(items):
+                stem = Path(folder, f"input-{place:09d}")
+                places[str(inputs.write(item, stem, images=project.takes_images, bands=bands))] = place
             try:
                 for row in predict(Path(folder)):
                     yield row | {"input": places.get(row.get("input", ""), row.get("input"))}
@@ -179,10 +181,8 @@ def train(
         resume_from=os.fspath(resume_from or ""),
         device=device,
     )
-    with _called(project):
-        job = resolve(project, request)
-        with carrying_out(job):
-            path = training.train(job).path
+    with _job(project, request) as job:
+        path = training.train(job).path
     # A finished run's config.json is not rewritten when its data has moved.
     places = {key: job.config[key] for key in ("data.root", "data.cache_dir")}
     return load(path, project, device=device, overrides=places)
@@ -225,10 +225,8 @@ def sweep(
         vmap=vmap,
         device=device,
     )
-    with _called(project):
-        job = resolve(project, request)
-        with carrying_out(job):
-            home, _ = sweeping.sweep(job)
+    with _job(project, request) as job:
+        home, _ = sweeping.sweep(job)
     study = sweeping.study_of(home)
     rows = []
     for run, (settings, summary) in zip(study.runs.values(), study.outcomes, strict=True):
@@ -262,13 +260,8 @@ def load(
         name = workdir.description().get("project", "") if is_run else read_weights(str(location)).project
         project = _packaged(name, location)
     changes = dict(overrides or {}) if is_run else {**(overrides or {}), "init.weights": str(location)}
-    request = Request(
-        mode="eval",
-        workdir=str(location) if is_run else "",
-        overrides=changes,
-        weights=weights,
-        device=device,
-    )
+    folder = str(location) if is_run else ""
+    request = Request(mode="eval", workdir=folder, overrides=changes, weights=weights, device=device)
     with _called(project):
         return Run(resolve(project, request), location)
 
@@ -304,15 +297,13 @@ def replay(
     location = user_path(path).absolute()
     project = project or _packaged(Workdir(location).description()["project"], location)
     request = Request(mode="replay", workdir=str(location), device=device, overrides=overrides or {})
-    with _called(project):
-        job = resolve(project, request)
-        with carrying_out(job):
-            run = Replay(job)
-            run.check_step(step)
-            taken = collections.deque(run.steps(run.latest_state(step - 1), step, keeps_best=True), maxlen=1)
-            if not taken or taken[0].number != step:
-                raise UserError(f"Step {step} of {location} cannot be reached from what it has saved.")
-            run.fidelity()
+    with _job(project, request) as job:
+        run = Replay(job)
+        run.check_step(step)
+        taken = collections.deque(run.steps(run.latest_state(step - 1), step, keeps_best=True), maxlen=1)
+        if not taken or taken[0].number != step:
+            raise UserError(f"Step {step} of {location} cannot be reached from what it has saved.")
+        run.fidelity()
     state, batches, *_ = taken[0]
     return Moment(run.task, state, batches[0] if len(batches) == 1 else batches)
 

@@ -3,7 +3,7 @@
 import torch
 
 from core import distributed, tree
-from core.data import Data, Spec
+from core.data import Data
 from core.distributed.gathered import as_wholes
 from core.errors import UserError
 from core.files import write_json
@@ -60,16 +60,18 @@ def make_runner(job: Job, task: Task, tensors: Params) -> Runner:
     return Runner(task.blueprint, variables, job.config.eval.batch_size, job.config.data.workers)
 
 
-def trained_task(job: Job, weights: Weights, spec: Spec) -> tuple[Task, Params]:
-    """The task, and all of its tensors from `weights`."""
-    task = job.build(spec)
-    return task, job.fit_weights(task, weights, to_train=False)
+def trained_task(job: Job) -> tuple[Weights, Task, Params]:
+    """The job's weights, the task that they were trained for, and all of its tensors from them."""
+    weights = job.trained_weights()
+    task = job.build(weights.spec)
+    return weights, task, job.fit_weights(task, weights, to_train=False)
 
 
 def prepare_evaluation(job: Job, weights: Weights) -> tuple[Data, Task, Runner]:
     """The data as the weights need it, the task, and a runner of the weights."""
     data = data_for(job, weights, to_score=True)
-    task, tensors = trained_task(job, weights, data.spec)
+    task = job.build(data.spec)
+    tensors = job.fit_weights(task, weights, to_train=False)
     if task.evaluate is None or not data.reported:
         raise UserError("There is nothing to score: that takes an evaluator, and a val or test split.")
     return data, task, make_runner(job, task, tensors)

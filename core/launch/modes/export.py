@@ -45,8 +45,7 @@ def export(job: Job) -> None:
             f"--mode=export needs {error.name}, of the extra purestep[onnx]. "
             "Run: pip install onnx onnxscript onnxruntime"
         ) from error
-    weights = job.trained_weights()
-    task, tensors = trained_task(job, weights, weights.spec)
+    _, task, tensors = trained_task(job)
     description = task.export
     if description is None:
         raise UserError(f"This {job.project.name} task has nothing to export.")
@@ -65,9 +64,8 @@ def export(job: Job) -> None:
             dynamic_shapes=([{0: batch} for _ in sample],),
             verbose=False,
         )
-    program.model.metadata_props.update(
-        {key: json.dumps(value) for key, value in description.metadata.items()}
-    )
+    for key, value in description.metadata.items():
+        program.model.metadata_props[key] = json.dumps(value)
     home = job.make_workdir().path
     path = home / "model.onnx"
     with writing(path), tempfile.TemporaryDirectory(PARTIAL_SUFFIX, ".", home) as folder:

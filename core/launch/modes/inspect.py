@@ -8,11 +8,10 @@ from core.data import Data, name_of
 from core.datasets.overview import counts_by_split, overview, training_read
 from core.datasets.writing import write_manifest
 from core.errors import abridge
-from core.files import replacing
 from core.launch.job import Job
 from core.launch.loading import training_data
-from core.reporting import Html, Tile, gallery, logs, table, titled
-from core.reporting.markup import page
+from core.launch.modes.showing import examples_figure, write_page
+from core.reporting import Html, gallery, logs, table, titled
 from core.task import Context, Task
 
 _PICTURED = 16
@@ -38,8 +37,7 @@ def inspect(job: Job) -> None:
         "Passed over": [table(["what", "count", "which"], passed)] if passed else [],
     }
     path = job.make_workdir().path / "inspect.html"
-    with replacing(path) as draft:
-        draft.write_bytes(page(f"{job.project.name}: {job.config.data.root or 'its own data'}", sections))
+    write_page(path, f"{job.project.name}: {job.config.data.root or 'its own data'}", sections)
     print("\n".join(f"{heading}: {text}." for heading, text in facts.items()))
     print(f"Saved {path}")
     manifest = path.with_name("manifest.csv")
@@ -63,11 +61,9 @@ def _galleries(task: Task, data: Data) -> list[Html]:
         return []
     source = data.splits["train"]
     indices = np.unique(np.linspace(0, len(source) - 1, _PICTURED).astype(np.int64))
-    tiles = []
-    for tile, index in zip(task.show(source.read(indices, None)), indices, strict=True):
-        short_name = "/".join(name_of(source, index).split("/")[-2:])
-        tiles.append(Tile(tile.pixels, f"{tile.caption}\n{short_name}"))
-    figures = [gallery("Training examples, before augmentation", tiles)]
+    rows = [{"index": x, "name": "/".join(name_of(source, x).split("/")[-2:])} for x in indices]
+    title = "Training examples, before augmentation"
+    figures = examples_figure(task, source, title, rows, "{caption}\n{name}")
     if task.show_augmented:
         batch = training_read(source, indices)
         key = rng.key(0, "inspect")

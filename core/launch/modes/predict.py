@@ -66,8 +66,7 @@ def saving_embeddings(rows: Iterable[PredictionRow], path: Path) -> Iterator[Pre
 def predict_and_print(job: Job) -> None:
     """Prints the task's predictions for --input, a JSON object a line."""
     request = job.request
-    weights = job.trained_weights()
-    task, tensors = trained_task(job, weights, weights.spec)
+    weights, task, tensors = trained_task(job)
     path = opened_input(job, user_path(request.input)) if request.input else None
     as_table = request.output.lower().endswith(".csv")
     embed = request.embed or bool(request.output and not as_table)

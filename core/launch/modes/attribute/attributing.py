@@ -7,7 +7,7 @@ import json
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,16 +21,15 @@ from core.data.source import contents_of
 from core.datasets.fingerprints import digest_of
 from core.errors import UserError
 from core.features import uncached
-from core.files import read_json, replacing, to_json, write_json
+from core.files import read_json, write_json
 from core.launch.job import Job
 from core.launch.modes.attribute.reversing import SPLITS, Reversal, loss_size, varying, weighted
 from core.launch.modes.attribute.targets import Target, target_of
+from core.launch.modes.showing import Row, examples_figure, write_page, write_rows
 from core.launch.replaying import Replay
-from core.reporting import Html, chart, gallery, table, titled
-from core.reporting.markup import page
+from core.reporting import Html, chart, gallery
 from core.state import State
 from core.storage import tensor_files
-from core.task import Task
 from core.train import make_train_step
 
 _log = logging.getLogger(__name__)
@@ -55,7 +54,8 @@ def attribute(job: Job) -> None:
         first, last = run.first_state(), header["step"]
         target = target_of(run, request.input)
         source = run.data.splits["train"]
-        if (request.leave_out or 1) >= len(source):
+        leave_out = request.leave_out or 1
+        if leave_out >= len(source):
             raise UserError(f"--leave_out must be below the {len(source)} training examples.")
         # A source's identity may cover only its names and labels, or a few of its rows.
         examples = target.source.identity() + b"".join(map(digest_of, contents_of(target.source)))
@@ -70,16 +70,11 @@ def attribute(job: Job) -> None:
             scores = _scores(run, reversal, first, last, target)
             summary = {"key": key, "target": target.description, "step": last, **run.fidelity()}
             summary_file.unlink(missing_ok=True)
-            with replacing(scores_file) as draft, draft.open("w") as file:
-                for index in np.argsort(-scores, kind="stable").tolist():
-                    row = {"index": index, "input": name_of(source, index), "score": float(scores[index])}
-                    file.write(to_json(row) + "\n")
+            write_rows(scores_file, _rows(source, scores, np.argsort(-scores, kind="stable")))
             write_json(summary_file, summary)
             reversal.clean_up()
         if request.retrain:
-            summary["check"] = check(
-                run, first, last, target, scores, request.retrain, request.leave_out or 1
-            )
+            summary["check"] = check(run, first, last, target, scores, request.retrain, leave_out)
             write_json(summary_file, summary)
         _show(run, target, scores, summary)
 
@@ -143,12 +138,12 @@ def check(
     from scipy.stats import spearmanr
 
     whole = target.value(retrained(run, first, last, []))
-    # Single examples are drawn without replacement.
-    orders = [
-        rng.permutation(rng.key(0, "leave out", number * (size > 1)), len(scores)) for number in range(count)
-    ]
-    starts = [0 if size > 1 else number % len(scores) for number in range(count)]
-    sets = [order[start : start + size].tolist() for order, start in zip(orders, starts, strict=True)]
+    if size == 1:  # Single examples are drawn without replacement.
+        order = rng.permutation(rng.key(0, "leave out", 0), len(scores)).tolist()
+        sets = [[order[number % len(scores)]] for number in range(count)]
+    else:
+        keys = [rng.key(0, "leave out", number) for number in range(count)]
+        sets = [rng.permutation(key, len(scores))[:size].tolist() for key in keys]
     bar = tqdm(sets, unit=" retrainings", disable=None, leave=False)
     actual = [whole - target.value(retrained(run, first, last, left_out)) for left_out in bar]
     predicted = [float(scores[left_out].sum()) for left_out in sets]
@@ -167,9 +162,12 @@ def _show(run: Replay, target: Target, scores: np.ndarray, summary: dict[str, An
     print(f"A score is the predicted fall of the loss on {target.description} if an example were left out.")
     for effect, indices in extremes.items():
         print(f"These {effect} most:")
-        for index in indices[:_PRINTED].tolist():
-            print(f"  {scores[index]:+.3g}  {name_of(source, index)}")
-        sections[f"The examples that {effect} most"] = _figure(run.task, source, indices[:_PICTURED], scores)
+        rows = list(_rows(source, scores, indices[:_PICTURED]))
+        for row in rows[:_PRINTED]:
+            print(f"  {row['score']:+.3g}  {row['input']}")
+        title = "With the predicted fall of the loss if each were left out"
+        figure = examples_figure(run.task, source, title, rows, "{caption}\n{score:+.3g}\n{input}")
+        sections[f"The examples that {effect} most"] = figure
     if found := summary.get("check"):
         finding = (
             f"Rank correlation with {len(found['actual'])} retrainings, each without "
@@ -179,19 +177,10 @@ def _show(run: Replay, target: Target, scores: np.ndarray, summary: dict[str, An
         sections[finding] = [chart("The actual fall of the loss", points, "the predicted fall", lines=False)]
         print(finding)
     path = run.workdir.path / "attribution.html"
-    with replacing(path) as draft:
-        draft.write_bytes(page(f"The loss on {target.description}, by training example", sections))
+    write_page(path, f"The loss on {target.description}, by training example", sections)
     print(f"Saved all {len(scores):,} in {path.with_suffix('.jsonl')}, and a page in {path}")
 
 
-def _figure(task: Task, source: Source, indices: np.ndarray, scores: np.ndarray) -> list[Html]:
-    title = "With the predicted fall of the loss if each were left out"
-    rows = [[float(scores[index]), name_of(source, index)] for index in indices.tolist()]
-    if task.show is None or not rows:
-        return [titled(title, table(["score", "input"], rows))] if rows else []
-    tiles = zip(task.show(source.read(indices.copy(), None)), rows, strict=True)
-    return [
-        gallery(
-            title, (x._replace(caption=f"{x.caption}\n{score:+.3g}\n{name}") for x, (score, name) in tiles)
-        )
-    ]
+def _rows(source: Source, scores: np.ndarray, indices: np.ndarray) -> Iterator[Row]:
+    for index in indices.tolist():
+        yield {"index": index, "input": name_of(source, index), "score": float(scores[index])}

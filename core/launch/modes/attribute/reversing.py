@@ -43,13 +43,8 @@ _TOLERANCE = {"float32": 1e-3, "auto": 5e-2, "bfloat16": 5e-2, "float16": 5e-2}
 def varying(task: Task, state: State) -> Params:
     """The floating tensors of a state through which an example can reach its later ones, by path."""
     trainable = {name: state["params"][name] for name in trainable_names(task)}
-    others = {
-        "buffers": state["buffers"],
-        "opt": state["opt"],
-        "ema": state["ema"],
-        "extras": state["extras"],
-    }
-    leaves = tree.flatten({"params": trainable, **others})
+    weights = {"params": trainable, "buffers": state["buffers"]}
+    leaves = tree.flatten({**weights, "opt": state["opt"], "ema": state["ema"], "extras": state["extras"]})
     settings = set(hyperparameter_paths(state["opt"], "opt/"))
     return {path: x for path, x in leaves.items() if x.is_floating_point() and path not in settings}
 
@@ -127,17 +122,14 @@ class Reversal:
         self._last = last
         self._folder = folder
         self._progress_file = folder / "progress.safetensors"
-        trainable = set(trainable_names(run.task))
-        self._frozen = {name: x for name, x in first["params"].items() if name not in trainable}
+        self._trainable = set(trainable_names(run.task))
         self.pull_back = PullBack(run.task)
 
     def segment_steps(self, taken: Taken) -> int:
         """How many steps like this one are held in memory at once."""
-        tensors = [
-            *varying(self._run.task, taken.after).values(),
-            *(x for b in taken.batches for x in b.values()),
-        ]
-        return max(1, min(MAX_SEGMENT_STEPS, SEGMENT_BYTES // sum(x.nbytes for x in tensors)))
+        state_bytes = sum(x.nbytes for x in varying(self._run.task, taken.after).values())
+        batch_bytes = sum(x.nbytes for batch in taken.batches for x in batch.values())
+        return max(1, min(MAX_SEGMENT_STEPS, SEGMENT_BYTES // (state_bytes + batch_bytes)))
 
     def remaining_steps(self) -> int:
         """Those that are yet to be reversed."""
@@ -166,7 +158,8 @@ class Reversal:
                     )
                 adjoint = adjoint or target(steps[-1].after)
                 for taken in reversed(steps):
-                    self._check_hook(taken, following, adjoint)
+                    if following is not None:
+                        self._check_hook(taken, following, adjoint)
                     adjoint, slopes = self.pull_back(taken, adjoint)
                     indices = torch.cat([batch["index"] for batch in taken.batches]).cpu()
                     scores.index_add_(0, indices, slopes.double())
@@ -180,7 +173,7 @@ class Reversal:
                     )
                 end = int(state["step"])
                 tensor_files.write(self._progress_file, adjoint | {"scores": scores}, {"step": end})
-                Checkpoints(self._folder).paths().get(end, self._folder / "none").unlink(missing_ok=True)
+                self._checkpoint_file(end).unlink(missing_ok=True)
         return scores
 
     def clean_up(self) -> None:
@@ -198,32 +191,28 @@ class Reversal:
             stride = segment * math.ceil((end - start) / (segment * SPLITS))
             last_cut = start + (end - start - 1) // stride * stride
             reached = start
-            with contextlib.closing(self._run.steps(state, last_cut + 1)) as steps:  # type: ignore[type-var]
+            with contextlib.closing(self._run.steps(state, last_cut + 1)) as steps:
                 for taken in steps:
                     reached = int(taken.before["step"])
                     if reached > start and (reached - start) % stride == 0:
-                        path = self._folder / f"step-{reached:09d}.safetensors"
-                        tensor_files.write(
-                            path, tree.flatten(self._changing(taken.before)), {"kind": "checkpoint"}
-                        )
+                        tensors = tree.flatten(self._changing(taken.before))
+                        tensor_files.write(self._checkpoint_file(reached), tensors, {"kind": "checkpoint"})
             if reached < last_cut:
                 raise UserError(f"The replay ended at step {reached}, so the run cannot be repeated here.")
 
+    def _checkpoint_file(self, step: int) -> Path:
+        return self._folder / f"step-{step:09d}.safetensors"
+
     def _changing(self, state: State) -> State:
-        return replace(
-            state, params={name: x for name, x in state["params"].items() if name not in self._frozen}
-        )
+        trained = {name: x for name, x in state["params"].items() if name in self._trainable}
+        return replace(state, params=trained)
 
     def _read(self, path: Path) -> State:
         state = Checkpoint(path).restore(self._changing(self._first))
         return replace(state, params=self._first["params"] | state["params"])
 
-    def _check_hook(self, taken: Taken, following: State | None, adjoint: Params) -> None:
-        if (
-            following is None
-            or self._run.task.after_epoch is None
-            or following["epoch"] == taken.after["epoch"]
-        ):
+    def _check_hook(self, taken: Taken, following: State, adjoint: Params) -> None:
+        if self._run.task.after_epoch is None or following["epoch"] == taken.after["epoch"]:
             return
         left, found = tree.flatten(taken.after), tree.flatten(following)
         for path, x in adjoint.items():

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from core import metrics, rng, tree
 from core.data import ArraySource, Batch, Source, Subset, evaluation_batches, name_of, training_batches
@@ -93,9 +92,8 @@ def target_of(run: Replay, given: str) -> Target:
             return Target(run, source, f"the {split} split")
         if int(number) >= len(source):
             raise UserError(f"--input is {given}, but that split has {len(source)} examples.")
-        return Target(
-            run, Subset(source, np.array([int(number)])), f"{split}'s {name_of(source, int(number))}"
-        )
+        example = Subset(source, np.array([int(number)]))
+        return Target(run, example, f"{split}'s {name_of(example, 0)}")
 
     path = Path(absolute(given))
     for name in sorted(splits, key=lambda name: name == "train"):  # That one is the longest to search.
@@ -112,5 +110,5 @@ def target_of(run: Replay, given: str) -> Target:
     weights = run.job.read_weights(str(run.workdir.last_file))
     variables = as_variables(run.task, run.job.fit_weights(run.task, weights, to_train=False), run.job.device)
     batch, labelled = run.task.read_input(Runner(run.task.blueprint, variables), path)
-    columns: dict[str, Tensor] = {name: x.cpu() for name, x in batch.items()}
-    return Target(run, ArraySource(**{name: x.numpy() for name, x in columns.items()}), f"{path}, {labelled}")
+    columns = {name: x.cpu().numpy() for name, x in batch.items()}
+    return Target(run, ArraySource(**columns), f"{path}, {labelled}")

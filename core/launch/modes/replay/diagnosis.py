@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import TypedDict
 
 import torch
-from torch import Tensor
 
 from core.data import Batch
 from core.launch.modes.replay.probing import Measurement, Place, Probe
@@ -18,6 +17,8 @@ _OUT_OF_RANGE = 4.0  # Times the largest magnitude in the healthy steps.
 _SHARE_OF_EXCESS = 0.25
 _MAX_LAYERS = 10
 _MAX_SUSPECTS = 8
+# By whether the batch fails with the earlier state, and whether the state fails on other batches.
+_BLAMES = {(True, False): "batch", (False, True): "state", (True, True): "both", (False, False): "neither"}
 
 
 class Layer(TypedDict):
@@ -90,14 +91,8 @@ def diagnose(
         "this state, other batches": with_state,
         "the earlier state, other batches": typical(references),
     }
-    culprits = {
-        (True, False): "batch",
-        (False, True): "state",
-        (True, True): "both",
-        (False, False): "neither",
-    }
     is_unusual = actual.is_withheld or excess > max(0, *(x.signals[signal] - usual for x in references))
-    blame = culprits[is_bad(with_batch), is_bad(with_state)] if is_unusual else "nothing"
+    blame = _BLAMES[is_bad(with_batch), is_bad(with_state)] if is_unusual else "nothing"
 
     ranges = {place: max(x.largest.get(place, 0) for x in references) for place in actual.largest}
     # Where something is not finite, mere large values are beside the point.
@@ -106,28 +101,26 @@ def diagnose(
     forward = [place for place in actual.largest if place in strays and place.kind != "gradient"]
     backward = [place for place in reversed(actual.largest) if place in strays and place.kind == "gradient"]
 
+    def without(order: list[int], count: int) -> Measurement:
+        return probe(state, _without(batches, order, count))
+
     def fewest(order: list[int], most: int) -> list[int]:
         """The fewest of the first rows without which the step is healthy, or none if it takes over `most`."""
         counts = range(1, most + 1)
-        cut = bisect.bisect_left(
-            counts, True, key=lambda n: not is_bad(probe(state, _without(batches, order, n)))
-        )
+        cut = bisect.bisect_left(counts, True, key=lambda count: not is_bad(without(order, count)))
         return order[: counts[cut]] if cut < len(counts) else []
 
     rows: list[int] = []
     if blame not in ("state", "nothing"):
-        firsts = [
-            [actual.by_row[x] for x in places if x in actual.by_row][:1] for places in (forward, backward)
-        ]
-        for sizes in (*firsts[0], actual.losses, *firsts[1]):
+        first_forward = [actual.by_row[place] for place in forward if place in actual.by_row][:1]
+        first_backward = [actual.by_row[place] for place in backward if place in actual.by_row][:1]
+        for sizes in (*first_forward, actual.losses, *first_backward):
             order = sizes.argsort(descending=True, stable=True).tolist()
             rows = fewest(order, len(rows) - 1 if rows else len(order) // 2) or rows
     are_at_fault = bool(rows)
     if are_at_fault:
         order = [*rows, *(row for row in actual.losses.argsort(descending=True).tolist() if row not in rows)]
-        trials["this state, this batch without those examples"] = probe(
-            state, _without(batches, order, len(rows))
-        )
+        trials["this state, this batch without those examples"] = without(order, len(rows))
     elif blame != "state" and actual.losses.any():
         rows = actual.losses.argsort(descending=True, stable=True)[:_MAX_SUSPECTS].tolist()
 
@@ -160,13 +153,11 @@ def _without(batches: Sequence[Batch], order: Sequence[int], count: int) -> list
     their micro-batch, and one that has no such row is left out.
     """
     ranks = torch.tensor(order).argsort().split([len(batch["index"]) for batch in batches])
-    return [
-        _padded(batch, own, count) for batch, own in zip(batches, ranks, strict=True) if own.max() >= count
-    ]
-
-
-def _padded(batch: Batch, ranks: Tensor, count: int) -> Batch:
-    is_kept = ranks >= count
-    rows = torch.where(is_kept, torch.arange(len(ranks)), ranks.argmax()).to(batch["index"].device)
-    padded = {name: x[rows] if x.shape[:1] == rows.shape else x for name, x in batch.items()}
-    return padded | {"weight": batch["weight"] * is_kept.to(rows.device)}
+    kept = []
+    for batch, own in zip(batches, ranks, strict=True):
+        is_kept = own >= count
+        if is_kept.any():
+            rows = torch.where(is_kept, torch.arange(len(own)), own.argmax()).to(batch["index"].device)
+            padded = {name: x[rows] if x.shape[:1] == rows.shape else x for name, x in batch.items()}
+            kept.append(padded | {"weight": batch["weight"] * is_kept.to(rows.device)})
+    return kept

@@ -10,20 +10,21 @@ import torch
 from core.data import Batch, name_of
 from core.errors import UserError, abridge
 from core.features import uncached
-from core.files import replacing, write_json
+from core.files import write_json
 from core.launch.job import Job
 from core.launch.modes.replay.diagnosis import Diagnosis, diagnose
 from core.launch.modes.replay.probing import Probe
-from core.launch.replaying import Replay, Taken
-from core.reporting import Html, Tile, gallery, table, titled
+from core.launch.modes.showing import Row, captioned, examples_figure, write_page
+from core.launch.replaying import Fidelity, Replay, Taken
+from core.reporting import Html, gallery, table
 from core.reporting.events import KINDS, SIGNALS, events_in
-from core.reporting.markup import page
 from core.state import State
 from core.train.replicas import running_statistics
 
 _log = logging.getLogger(__name__)
 _NEIGHBOURS = 5
 _PICTURED = 24
+_CAPTION = "{caption}\n{input}"
 _BLAMES = {
     "batch": "The batch is to blame: it fails with the earlier state too, and this state takes others.",
     "state": "The state is to blame: it also fails on other batches, and the earlier state takes this one. "
@@ -49,25 +50,13 @@ def replay(job: Job) -> None:
 
     indices = torch.cat([batch["index"] for batch in taken.batches])[found.rows].tolist()
     source = run.data.splits["train"]
-    examples = [{"index": x, "input": name_of(source, x), "at_fault": found.are_at_fault} for x in indices]
-    lines = _findings(number, kind, found, [name_of(source, index) for index in indices])
-    if fidelity["exact"]:
-        lines.append(
-            f"The replay is exact: all {fidelity['checked_steps']:,} losses are as they were logged."
-        )
-    else:
-        lines.append(
-            f"The replay is not exact, so this may not be what happened. {'; '.join(fidelity['causes'])}"
-        )
-    result: dict[str, object] = {
-        "step": number,
-        "event": kind or None,
-        "blame": found.blame,
-        "examples": examples,
-    }
-    result |= {"layers": found.layers, "inputs": found.inputs, "trials": found.trials, **fidelity}
+    rows = [{"index": index, "input": name_of(source, index)} for index in indices]
+    lines = _findings(number, kind, found, rows, fidelity)
+    examples = [row | {"at_fault": found.are_at_fault} for row in rows]
+    verdict = {"step": number, "event": kind or None, "blame": found.blame, "examples": examples}
+    evidence = {"layers": found.layers, "inputs": found.inputs, "trials": found.trials}
     path = run.workdir.path / "replay.json"
-    write_json(path, result)
+    write_json(path, {**verdict, **evidence, **fidelity})
 
     headings = ["", "loss", "gradient's norm", "running statistics' norm"]
     headings = headings if running_statistics(taken.before["buffers"]) else headings[:-1]
@@ -75,12 +64,11 @@ def replay(job: Job) -> None:
     layers = [list(layer.values()) for layer in found.layers]
     sections = {
         "Findings": [table([], [[line] for line in lines])],
-        "Examples": _pictures(run, found, indices[:_PICTURED]),
+        "Examples": _pictures(run, found, rows[:_PICTURED]),
         "The batch or the state": [table(headings, trials)],
         "Layers": [table(["layer", "its", "largest magnitude", "usually up to"], layers)] if layers else [],
     }
-    with replacing(path.with_suffix(".html")) as draft:
-        draft.write_bytes(page(f"{run.workdir.path.resolve().name}: step {number}", sections))
+    write_page(path.with_suffix(".html"), f"{run.workdir.path.resolve().name}: step {number}", sections)
     print("\n".join([*lines, f"Saved {path} and {path.with_suffix('.html')}"]))
 
 
@@ -121,7 +109,8 @@ def _with_neighbours(run: Replay, number: int) -> tuple[Taken, State, list[list[
     return target, healthy_state, list(batches) or [target.batches]
 
 
-def _findings(number: int, kind: str, found: Diagnosis, names: Sequence[str]) -> list[str]:
+def _findings(number: int, kind: str, found: Diagnosis, rows: Sequence[Row], fidelity: Fidelity) -> list[str]:
+    names = [row["input"] for row in rows]
     loss = found.measured.signals["loss"]
     usual = found.trials["the earlier state, other batches"]["loss"]
     what = " Its update was withheld." if found.measured.is_withheld else f" It was a {kind}." if kind else ""
@@ -142,35 +131,24 @@ def _findings(number: int, kind: str, found: Diagnosis, names: Sequence[str]) ->
                 f"The {which} layer whose {kind} leaves its range is {layer['name']!r}: it is {size}, and "
                 f"usually up to {layer['usual']:.3g}."
             )
-    return lines
+    if fidelity["exact"]:
+        count = fidelity["checked_steps"]
+        return [*lines, f"The replay is exact: all {count:,} losses are as they were logged."]
+    causes = "; ".join(fidelity["causes"])
+    return [*lines, f"The replay is not exact, so this may not be what happened. {causes}"]
 
 
-def _pictures(run: Replay, found: Diagnosis, indices: list[int]) -> list[Html]:
+def _pictures(run: Replay, found: Diagnosis, rows: Sequence[Row]) -> list[Html]:
     task = run.task
-    source = uncached(run.data.splits["train"])
-    names = [name_of(source, index) for index in indices]
     title = "The examples at fault" if found.are_at_fault else "The examples with the highest losses"
-    if not indices or task.show is None:
-        return [titled(title, table(["index", "input"], zip(indices, names, strict=True)))] if indices else []
-
-    def named(tiles: list[Tile]) -> list[Tile]:
-        return [
-            tile._replace(caption=f"{tile.caption}\n{name}") for tile, name in zip(tiles, names, strict=True)
-        ]
-
-    figures = [
-        gallery(f"{title}, before augmentation", named(task.show(source.read(np.array(indices), None))))
-    ]
-    if task.show_augmented and task.features is None:
-        batches = [batch for _, batch in sorted(found.measured.augmented.items())]
+    title += ", before augmentation" if task.show else ""
+    figures = examples_figure(task, uncached(run.data.splits["train"]), title, rows, _CAPTION)
+    if rows and task.show and task.show_augmented and task.features is None:
+        tiles = []
         with torch.no_grad():
-            tiles = [tile for batch in batches for tile in task.show_augmented(_on_host(batch))]
+            for _, batch in sorted(found.measured.augmented.items()):
+                tiles += task.show_augmented({name: x.detach().cpu() for name, x in batch.items()})
         if len(tiles) == len(found.measured.losses):
-            figures.append(
-                gallery("As the step saw them", named([tiles[x] for x in found.rows[: len(names)]]))
-            )
+            seen = [tiles[place] for place in found.rows[: len(rows)]]
+            figures.append(gallery("As the step saw them", captioned(seen, rows, _CAPTION)))
     return figures
-
-
-def _on_host(batch: Batch) -> Batch:
-    return {name: x.detach().cpu() for name, x in batch.items()}

@@ -1,10 +1,9 @@
 """Takes a step while it measures what enters and leaves each layer, forward and backward, by example."""
 
-import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -77,20 +76,14 @@ class Probe:
         self._found = found = Measurement(losses=torch.zeros(sum(len(batch["index"]) for batch in batches)))
         self._batches = batches
         self._first_batch = int(state["batches"])
-        with self._hooks():
-            after, metrics = self._step(
-                replace(state, bad_steps=torch.zeros_like(state["bad_steps"])), batches
-            )
+        state = replace(state, bad_steps=torch.zeros_like(state["bad_steps"]))
+        # These are torch's global hooks, since a hook on a layer would count as a change to the model.
+        with register_module_forward_pre_hook(self._enter), register_module_forward_hook(self._leave):
+            after, metrics = self._step(state, batches)
         found.signals = {name: float(x) for name, x in signals_of(after, metrics).items()}
         found.is_withheld = bool(after["bad_steps"])
         self._found = None
         return found
-
-    @contextlib.contextmanager
-    def _hooks(self) -> Iterator[None]:
-        """They are torch's global ones, since a hook on a layer would count as a change to the model."""
-        with register_module_forward_pre_hook(self._enter), register_module_forward_hook(self._leave):
-            yield
 
     def _begin_pass(self, batch: Batch, context: Context) -> Batch:
         augmented = self._augment(batch, context) if self._augment else batch
@@ -135,16 +128,12 @@ class Probe:
                 self._note(forward, self._rows, x)
                 if x.requires_grad:
                     self._found.largest.setdefault(backward, 0)
-                    note: Callable[[Tensor], None] = functools.partial(self._note, backward, self._rows)
-                    x.register_hook(note)
+                    x.register_hook(functools.partial(self._note, backward, self._rows))
 
     def _note(self, place: Place, rows: slice, x: Tensor | None) -> None:
         found = self._found
-        if (
-            found is None
-            or x is None
-            or not (x.is_floating_point() and x.numel() and x.layout == torch.strided)
-        ):
+        is_measurable = x is not None and x.is_floating_point() and x.numel() and x.layout == torch.strided
+        if found is None or x is None or not is_measurable:
             return
         sizes = x.detach().abs().float().nan_to_num(math.inf, math.inf)
         found.largest[place] = max(found.largest.get(place, 0), float(sizes.max()))

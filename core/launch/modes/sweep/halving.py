@@ -45,7 +45,7 @@ def rungs(members: Sequence[Member], factor: int) -> list[int]:
 
 def step_of(job: Job, rung: int) -> int:
     """The step at which the job's run pauses."""
-    spec = job.saved_spec
+    spec = job.saved_header.get("spec")
     if spec is None:
         with quietly():
             data, _ = training_data(job)
@@ -81,11 +81,11 @@ def save_score(workdir: Workdir, rung: int) -> None:
     write_json(workdir.rungs_file, scores(workdir) | {str(rung): score})
 
 
-def promoted(home: Workdir, members: Sequence[Member], rung: int, factor: int) -> list[Member]:
+def promoted(members: Sequence[Member], rung: int, factor: int) -> list[Member]:
     """The runs of the best 1 / `factor` of each config's settings. Of equal ones, the earlier goes on."""
 
     def mean_score(runs: list[Member]) -> float:
-        found = [scores(Workdir(home.path / member.name)).get(str(rung)) for member in runs]
+        found = [scores(member.workdir).get(str(rung)) for member in runs]
         return statistics.fmean(-math.inf if score is None else score for score in found)
 
     chosen = set()

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import urllib.parse
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,12 @@ from core.config import flatten
 from core.config.base import HARMLESS_KEYS
 from core.errors import UserError
 from core.files import to_json
-from core.launch.config_choice import recipe_values
+from core.launch.config_choice import has_stopped, recipe_values, workdir_config
 from core.launch.config_files import load_config, saved_config
 from core.launch.job import Job, resolve
 from core.launch.modes.sweep import search
 from core.launch.modes.sweep.records import FROM_PYTHON, Command, SweepFile
-from core.launch.plan import lengths_of
+from core.launch.plan import has_finished
 from core.storage import Workdir
 from core.storage.workdir_contents import survey
 from core.writers.writer import Group
@@ -29,7 +29,7 @@ class Member:
     """One run of a sweep.
 
     Attributes:
-        name: That of its folder.
+        name: That of its folder, which is in that of its `group`.
         settings: Its values of the swept keys. "config" is the name of its config.
         draft: Its job as if it had no workdir, from which its config and data can be had at any time.
         origin: The folder from which its relative paths start.
@@ -39,35 +39,33 @@ class Member:
     settings: dict[str, Any]
     draft: Job
     origin: str
+    group: Group
 
-    def job(self, group: Group, **overrides: Any) -> Job:
+    @property
+    def workdir(self) -> Workdir:
+        return Workdir(self.group.folder / self.name)
+
+    def job(self, **changes: Any) -> Job:
         """Its job, given what its workdir holds now."""
-        request = dataclasses.replace(
-            self.draft.request,
-            workdir=str(group.folder.absolute() / self.name),
-            overrides={**self.draft.request.overrides, **overrides},
-            group=group,
-        )
+        draft = self.draft.request
+        workdir = str(self.workdir.path.absolute())
+        overrides = {**draft.overrides, **changes}
+        request = dataclasses.replace(draft, workdir=workdir, overrides=overrides, group=self.group)
         with contextlib.chdir(self.origin):
             return resolve(self.draft.project, request)
 
-    def has_diverged(self, workdir: Workdir) -> bool:
+    def has_diverged(self) -> bool:
         """Whether it did with this config. If that was before any checkpoint, it may start with another."""
-        if not workdir.summary().get("diverged"):
+        if not self.workdir.summary().get("diverged"):
             return False
-        then = saved_config(self.draft.project, workdir.config(), str(workdir.config_file))
-        return _identity(self.draft, flatten(then), {}) == _identity(
-            self.draft, flatten(self.draft.config), {}
-        )
+        then = saved_config(self.draft.project, self.workdir.config(), str(self.workdir.config_file))
+        return _identity(self.draft, flatten(then)) == _identity(self.draft, flatten(self.draft.config))
 
-    def is_settled(self, workdir: Workdir) -> bool:
+    def is_settled(self) -> bool:
         """Whether it has finished, diverged, or stopped where its config says."""
-        summary = workdir.summary()
-        lengths = lengths_of(self.draft.config)
-        if summary.get("finished") and all(summary.get(name, 0) == x for name, x in lengths.items()):
-            return True
-        has_stopped = "weights" in summary and 0 < self.draft.config.train.stop_at_step <= summary["step"]
-        return has_stopped or self.has_diverged(workdir)
+        summary = self.workdir.summary()
+        config = self.draft.config
+        return has_finished(summary, config) or has_stopped(summary, config) or self.has_diverged()
 
 
 def members_of(
@@ -87,10 +85,11 @@ def members_of(
             recipe = contents.description["recipe"]
             if recipe not in recipes:
                 recipes[recipe] = recipe_values(job.project, contents)
-            values = flatten(saved_config(job.project, contents.config, entry["workdir"]))
-            names[_identity(job, values | {"config": _label(recipe)}, swept)] = entry["workdir"]
+            values = flatten(workdir_config(job.project, contents))
+            names[_identity(job, values | {"config": Path(recipe).name}, swept)] = entry["workdir"]
 
     members: dict[str, Member] = {}
+    group = Group(job.contents.path)
     with contextlib.chdir(command["folder"]):
         for point in points:
             recipe = point.get("config", command["config"])
@@ -106,20 +105,14 @@ def members_of(
                 recipe_values=recipes[recipe],
             )
             draft = resolve(job.project, request)
-            values = flatten(draft.config) | {"config": _label(recipe)}
+            values = flatten(draft.config) | {"config": Path(recipe).name}
             name = names.setdefault(_identity(job, values, swept), _folder_name(point))
-            member = Member(
-                name, {key: (values | {"config": recipe})[key] for key in swept}, draft, command["folder"]
-            )
-            members.setdefault(name, member)
+            settings = {key: recipe if key == "config" else values[key] for key in swept}
+            members.setdefault(name, Member(name, settings, draft, command["folder"], group))
     return list(members.values()), recipes
 
 
-def _label(recipe: str) -> str:
-    return Path(recipe).name
-
-
-def _identity(job: Job, values: Mapping[str, Any], swept: Any) -> str:
+def _identity(job: Job, values: Mapping[str, Any], swept: Iterable[str] = ()) -> str:
     """Text that is equal for configs that train the same run."""
     ignored = {*HARMLESS_KEYS, *job.project.harmless_keys} - set(swept)
     return to_json(sorted((key, value) for key, value in values.items() if key not in ignored))

@@ -4,7 +4,7 @@ import collections
 import hashlib
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ class StackedStep:
     """
 
     def __init__(self, task: Task) -> None:
-        self._step = _vmapped_step(task)
+        self._step = torch.func.vmap(make_unseeded_step(task))
         # For a small model, `vmap` and `grad` cost more than the arithmetic. Recording takes a second or two.
         self._recorded = Recorded(self._step, fallback="The stacked step is not recorded.")
         self._calls: collections.Counter[tuple[torch.Size, ...]] = collections.Counter()
@@ -83,7 +83,7 @@ def program_of(task: Task, state: State, batch: Batch) -> str:
     """
     if task.recipe.recompute:  # Under `vmap` it would not, and could run out of memory.
         raise ValueError("it recomputes activations")
-    step = _vmapped_step(task)
+    step = torch.func.vmap(make_unseeded_step(task))
     stacked = tree.stack([state])
     micro_batches = [tree.stack([batch])]
     recorder = _OperatorDigest(pytree.tree_leaves((stacked, micro_batches)))
@@ -100,10 +100,6 @@ def program_of(task: Task, state: State, batch: Batch) -> str:
     recorder.add([(path, x.shape, x.dtype) for path, x in tree.flatten(state).items()])
     recorder.add([list(metrics), new_state, metrics])
     return recorder.digest.hexdigest()
-
-
-def _vmapped_step(task: Task) -> Callable[..., Any]:
-    return torch.func.vmap(make_unseeded_step(task))
 
 
 def _unstack(stacked: Tree, count: int) -> Sequence[Any]:

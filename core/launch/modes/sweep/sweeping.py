@@ -4,6 +4,7 @@ Any number of processes may work on one sweep. Each trains whichever runs it can
 """
 
 import contextlib
+import dataclasses
 import logging
 import time
 from collections.abc import Sequence
@@ -46,10 +47,8 @@ def sweep_and_print(job: Job) -> None:
     study = study_of(home).showing(request.metrics)
     print(study.as_text())
     ways = [entry.get("trained") for entry in read_sweep(home)["runs"]]
-    print(
-        f"{ways.count(_VMAPPED)} runs were vmapped and {ways.count(_IN_SEQUENCE)} in sequence."
-        f" Saved in {home.path}"
-    )
+    vmapped, in_sequence = ways.count(_VMAPPED), ways.count(_IN_SEQUENCE)
+    print(f"{vmapped} runs were vmapped and {in_sequence} in sequence. Saved in {home.path}")
     if request.output:
         study.write_table(user_path(request.output), study.default_method)
 
@@ -75,6 +74,13 @@ def study_of(home: Workdir) -> Study:
     return Study.of({name: run for name, run in runs.items() if run.holds_run}, swept)
 
 
+def _is_pending(member: Member, rung: int) -> bool:
+    """Whether it has yet to reach the rung, or with 0 its end."""
+    if rung:
+        return not (str(rung) in halving.scores(member.workdir) or member.has_diverged())
+    return not member.is_settled()
+
+
 class _Sweep:
     """One process's work on a sweep. Making it checks every run, and then creates the sweep's folder."""
 
@@ -83,25 +89,24 @@ class _Sweep:
         self._job = job
         self._command = command_of(job.request, saved)
         self._members, self._recipes = members_of(job, self._command, saved)
-        self._ways = {entry["workdir"]: entry.get("trained") for entry in saved.get("runs", [])}
+        self._began_stacked = {x["workdir"] for x in saved.get("runs", []) if x.get("trained") == _VMAPPED}
         self._factor = self._command["halving"]
         if self._command["vmap"] not in ("", "auto", "on", "off"):
             raise UserError(f"--vmap is {self._command['vmap']!r}, but must be on or off.")
         if self._factor < 0 or self._factor == 1 or (self._factor and self._command["vmap"] == "on"):
             raise UserError("--halving takes a factor of 2 or more, or 0 for none, and no --vmap=on.")
         self._rungs = halving.rungs(self._members, self._factor) if self._factor else []
-        self._group = Group(job.contents.path)
         for member in [] if workers.is_worker() else self._members:  # A mistake should not wait for its turn.
             self._check(member)
         self.home = job.make_workdir()
-        self._group = Group(self.home.path, self._group.failed)
+        group = Group(self.home.path, self._members[0].group.failed)  # A new folder's name is known only now.
+        self._members = [dataclasses.replace(member, group=group) for member in self._members]
 
     def _check(self, member: Member) -> None:
         member.draft.build(None)
-        workdir = Workdir(self._group.folder / member.name)
-        if self._job.workdir and workdir.path.exists():
-            with workers.claimed(workdir.path) as is_ours:
-                if is_ours and (job := member.job(self._group)).plan.action is Action.SHOW:
+        if self._job.workdir and member.workdir.path.exists():
+            with workers.claimed(member.workdir.path) as is_ours:
+                if is_ours and (job := member.job()).plan.action is Action.SHOW:
                     train(job)  # This only checks its data, and sends it to any tracker that lacks it.
                     return
         chosen.check(member.draft.config.log.writers, self._job.project.writers)
@@ -118,60 +123,45 @@ class _Sweep:
             for rung in self._rungs:
                 while not self._train_all(members, rung):
                     time.sleep(workers.POLL_SECONDS)
-                members = halving.promoted(self.home, members, rung, self._factor)
+                members = halving.promoted(members, rung, self._factor)
             is_over = self._train_all(members, 0)
         finally:
             self._save()
         if is_over:
             with workers.claimed(self.home.path, wait=True):
                 write_comparison(self.home.report_file, study_of(self.home))
-            if not workers.is_worker() and all(x.has_diverged(self._workdir(x)) for x in members):
+            if not workers.is_worker() and all(member.has_diverged() for member in members):
                 raise Diverged(f"Every run of {self.home.path} diverged. Try lower values of optim.lr.")
         return is_over
 
-    def _workdir(self, member: Member) -> Workdir:
-        return Workdir(self.home.path / member.name)
-
-    def _is_pending(self, member: Member, rung: int) -> bool:
-        """Whether it has yet to reach the rung, or with 0 its end."""
-        workdir = self._workdir(member)
-        if rung:
-            return not (str(rung) in halving.scores(workdir) or member.has_diverged(workdir))
-        return not member.is_settled(workdir)
-
     def _train_all(self, members: Sequence[Member], rung: int) -> bool:
         """Trains those that are not claimed, and gives whether none is pending."""
-        pending = [member for member in members if self._is_pending(member, rung)]
+        pending = [member for member in members if _is_pending(member, rung)]
         if not pending:
             return True
         vmap = self._command["vmap"]
-        began_stacked = vmap != "off" and not self._factor and _VMAPPED in self._ways.values()
-        if vmap == "on" or began_stacked:
-            groups = lockstep.groups(
-                [x for x in members if vmap == "on" or self._ways.get(x.name) == _VMAPPED]
-            )
-        else:
-            groups = []
+        may_stay_stacked = self._began_stacked if vmap != "off" and not self._factor else ()
+        groups = lockstep.groups([x for x in members if vmap == "on" or x.name in may_stay_stacked])
         stacked = {member.name for group, _ in groups for member in group}
         turns = [*groups, *(([member], None) for member in pending if member.name not in stacked)]
         # Another process may have died in the meantime, and left its run.
         while [group for group, task in turns if self._try_to_train(group, task, rung)]:
             pass
-        return not any(self._is_pending(member, rung) for member in pending)
+        return not any(_is_pending(member, rung) for member in pending)
 
     def _try_to_train(self, group: Sequence[Member], stacked_task: Task | None, rung: int) -> bool:
         """Trains the group's pending runs, if there are any and no other process has claimed the group."""
-        if not any(self._is_pending(member, rung) for member in group):
+        if not any(_is_pending(member, rung) for member in group):
             return False
-        with workers.claimed(self._workdir(group[0]).path) as is_ours:
-            pending = [member for member in group if is_ours and self._is_pending(member, rung)]
+        with workers.claimed(group[0].workdir.path) as is_ours:
+            pending = [member for member in group if is_ours and _is_pending(member, rung)]
             if not pending:
                 return False
             way = _VMAPPED if stacked_task else _IN_SEQUENCE
             self._save({member.name: way for member in pending})
             if stacked_task:
                 _log.info("Training %d of the %d runs, vmapped.", len(pending), len(self._members))
-                jobs = [member.job(self._group) if member in pending else None for member in group]
+                jobs = [member.job() if member in pending else None for member in group]
                 errors = lockstep.train_together(jobs, stacked_task)
             else:
                 errors = self._train_alone(group[0], rung)
@@ -180,9 +170,9 @@ class _Sweep:
             return True
 
     def _train_alone(self, member: Member, rung: int) -> dict[int, Diverged]:
-        job = member.job(self._group)
+        job = member.job()
         if rung:
-            job = member.job(self._group, **{"train.stop_at_step": halving.step_of(job, rung)})
+            job = member.job(**{"train.stop_at_step": halving.step_of(job, rung)})
         until = f", to step {job.config.train.stop_at_step}" if rung else ""
         _log.info("Training %s%s.", describe(member.settings), until)
         # Several workers' lines would be hard to tell apart. Each run's log.txt has them.
@@ -210,14 +200,10 @@ class _Sweep:
                 entries.append(entry | {"trained": way})
             recipes = self._recipes | saved.get("recipes", {})
             write_json(self.home.sweep_file, {"command": self._command, "recipes": recipes, "runs": entries})
-            if any(set(x.draft.config.log.writers) - {"tensorboard"} for x in self._members[:1]):
+            if set(self._members[0].draft.config.log.writers) - {"tensorboard"}:
                 chosen.identity(self.home.path)  # Made once, for all processes.
 
     def _entry(self, name: str, settings: dict[str, object]) -> RunEntry:
         workdir = Workdir(self.home.path / name)
-        return RunEntry(
-            overrides=settings,
-            metrics=workdir.summary().get("metrics", {}),
-            workdir=name,
-            status=workdir.status(),
-        )
+        metrics = workdir.summary().get("metrics", {})
+        return RunEntry(overrides=settings, metrics=metrics, workdir=name, status=workdir.status())

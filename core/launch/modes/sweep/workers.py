@@ -78,12 +78,8 @@ def run_workers(job: Job, home: Workdir, count: int) -> None:
 
 def _start(job: Job, home: Workdir, device: str, environment: dict[str, str]) -> subprocess.Popen[bytes]:
     if job.request.command_line:
-        command = [
-            sys.executable,
-            *job.request.command_line[1:],
-            f"--workdir={home.path}",
-            f"--device={device}",
-        ]
+        own_flags = [f"--workdir={home.path}", f"--device={device}"]
+        command = [sys.executable, *job.request.command_line[1:], *own_flags]
         return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL)
 
     import cloudpickle

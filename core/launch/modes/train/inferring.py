@@ -13,7 +13,8 @@ from collections.abc import Callable
 import numpy as np
 
 from core import distributed
-from core.data import Data, Source, Spec
+from core.config import flatten
+from core.data import Data, Spec
 from core.data.environments import WithEnvironments, environments_of, group_balanced
 from core.data.sampling import weights_of
 from core.errors import UserError
@@ -26,8 +27,17 @@ from core.task import Task
 _log = logging.getLogger(__name__)
 
 
-def check_environments(task: Task, source: Source) -> None:
-    """Refuses a training split that cannot give the task what it asks for."""
+def check_environments(job: Job, task: Task, data: Data) -> None:
+    """Refuses keys that the task would pass over, and a training split that lacks what the task asks for."""
+    values = flatten(job.config)
+    for key, unset, is_used in (
+        ("robust.method", "none", task.environments),
+        ("robust.infer", "", task.inference),
+        ("data.test_environment", "", "environments" in data.spec),
+    ):
+        if values.get(key, unset) != unset and not is_used:  # As in a stage without labels.
+            raise UserError(f"{key} is set, but this task does not use it. It is for classifiers.")
+    source = data.splits["train"]
     if task.environments == "balanced" and weights_of(source) is not None:
         raise UserError("robust.method balances the groups, and so the classes too. Set train.balance=none.")
     if task.whole_batches and next(task.recipe.update_sizes(0)) > 1:
@@ -54,7 +64,7 @@ def inferred_spec(
     """
     if task.inference is None:
         return {}
-    saved = (job.saved_spec or {}).get("inferred_environments")
+    saved = job.saved_header.get("spec", {}).get("inferred_environments")
     if saved:
         return {"inferred_environments": saved}
     distributed.barrier()  # Rank 0 may have just removed an earlier attempt's folder.
@@ -65,13 +75,10 @@ def inferred_spec(
     # Or the first model would take these from init.weights again.
     own = {key: job.config[key] for key in (*job.project.inherited_keys, job.project.backbone_key) if key}
     overrides = {**own, **task.inference.reference, **quiet, "train.steps": steps, "train.stop_at_step": 0}
-    request = Request(
-        config=job.config, overrides=overrides, workdir=str(workdir.reference), device=job.request.device
-    )
+    request = Request(job.config, overrides, workdir=str(workdir.reference), device=job.request.device)
     weights = read_weights(str(train(resolve(job.project, request)).last_file))
-    judged = make_runner(job, task, weights.unsaved | weights.tensors).collect(
-        task.inference.judge, data.splits["train"]
-    )
+    runner = make_runner(job, task, weights.unsaved | weights.tensors)
+    judged = runner.collect(task.inference.judge, data.splits["train"])
     # EIIL maximises a² + b² for the environments' summed slopes, and a + b is fixed. This is that optimum.
     is_apart = (judged["slope"] > 0 if task.inference.method == "eiil" else judged["is_wrong"]).numpy()
     if is_apart.all() or not is_apart.any():
@@ -79,9 +86,8 @@ def inferred_spec(
             f"The first model gets {'all' if is_apart.any() else 'none'} of the training examples wrong, "
             "so it divides nothing. Choose another robust.infer_share, in a new --workdir."
         )
-    _log.info(
-        "The inferred environments have %s and %s examples.", f"{(~is_apart).sum():,}", f"{is_apart.sum():,}"
-    )
+    sizes = f"{(~is_apart).sum():,} and {is_apart.sum():,}"
+    _log.info("The inferred environments have %s examples.", sizes)
     return {"inferred_environments": base64.b64encode(np.packbits(is_apart).tobytes()).decode()}
 
 

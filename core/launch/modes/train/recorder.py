@@ -3,10 +3,12 @@
 import logging
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 
-from ml_collections import ConfigDict
 from torch import Tensor
 
+from core.launch.job import Job
+from core.launch.modes.train import tracking
 from core.launch.modes.train.saver import Saver
 from core.launch.modes.train.watching import Watcher
 from core.reporting.logs import format_value
@@ -17,31 +19,28 @@ from core.reporting.results import CONSOLE_WIDTH, format_results
 from core.state import State, device_of
 from core.storage import Header, Workdir
 from core.task import Task
-from core.writers import Writer, media
+from core.writers import media
 
 _log = logging.getLogger(__name__)
 
 
 class Recorder(Saver):
-    """Rank 0's saver, which also writes the metrics and shows the progress."""
+    """Rank 0's saver, which also writes the metrics and shows the progress.
+
+    Making it starts the workdir's records at the state's step. `stack` closes its writers.
+    """
 
     def __init__(
-        self,
-        workdir: Workdir,
-        task: Task,
-        settings: ConfigDict,
-        header: Header,
-        state: State,
-        metrics: MetricsLog,
-        writer: Writer,
-        has_writers: bool,
+        self, job: Job, workdir: Workdir, task: Task, header: Header, state: State, stack: ExitStack
     ) -> None:
-        super().__init__(workdir, task, settings, header, state)
-        self._metrics = metrics
-        self.writer = writer
-        self._has_writers = has_writers
+        step = int(state["step"])
+        self._metrics = MetricsLog(workdir.metrics_file, step)
+        media.drop_after(workdir.path, step)
+        self.writer = stack.enter_context(tracking.opened(job, workdir, step, job.config.log.writers))
+        self._has_writers = bool(job.config.log.writers)
+        super().__init__(workdir, task, job.config.train, header, state)
         self._progress = Progress(int(state["batches"]), task.recipe.total_batches)
-        self._watcher = Watcher(workdir, int(state["step"]))
+        self._watcher = Watcher(workdir, step)
         self._units_in_epoch = state["epoch_loss"]["size"].clone()
         self._restart_window()
 
@@ -81,10 +80,8 @@ class Recorder(Saver):
         unit = self._task.unit or "examples"
         counts = {unit: float(self._units), "examples": self._examples}
         speed = {f"perf/{name}_per_second": round(count / seconds, 1) for name, count in counts.items()}
-        speed |= {
-            "perf/data_wait": round(self._waited / seconds, 4),
-            "perf/peak_mb": round(peak_mb(device_of(state)), 1),
-        }
+        speed["perf/data_wait"] = round(self._waited / seconds, 4)
+        speed["perf/peak_mb"] = round(peak_mb(device_of(state)), 1)
         self._write(step, {"epoch": batches / recipe.batches_per_epoch, **row, **speed})
         shown = [f"{name} {row[f'train/{name}']:.3g}" for name in ("loss", "lr") if name in metrics]
         shown.append(f"{counts[unit] / seconds:,.0f} {unit}/s")

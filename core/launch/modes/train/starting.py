@@ -4,7 +4,6 @@ import logging
 import re
 
 from core import distributed, rng
-from core.config import flatten
 from core.data import Data
 from core.distributed.group import node_leader_first
 from core.errors import UserError, abridge
@@ -51,18 +50,6 @@ def check_duration(job: Job, task: Task, data: Data) -> None:
     check_patience(task, data, evaluates=bool(config.eval.every or config.eval.every_steps))
     if recipe.is_full_batch and config.eval.every == 1 and not config.eval.every_steps and task.evaluate:
         _log.info("An epoch is one step, so every step is evaluated. eval.every_steps makes that less often.")
-
-
-def check_robust_keys(job: Job, task: Task, data: Data) -> None:
-    """Refuses keys that the task would pass over, as a stage without labels does."""
-    values = flatten(job.config)
-    for key, unset, is_used in (
-        ("robust.method", "none", task.environments),
-        ("robust.infer", "", task.inference),
-        ("data.test_environment", "", "environments" in data.spec),
-    ):
-        if values.get(key, unset) != unset and not is_used:
-            raise UserError(f"{key} is set, but this task does not use it. It is for classifiers.")
 
 
 def initial_state(job: Job, task: Task) -> State:

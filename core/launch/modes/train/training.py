@@ -28,7 +28,7 @@ from core.nn.products import cpu_has_bfloat16
 from core.reporting import logs
 from core.reporting.events import events_in, read_steps
 from core.reporting.markup import Html
-from core.reporting.metrics_log import MetricsLog, read_rows
+from core.reporting.metrics_log import read_rows
 from core.reporting.pages import save_figures, write_report
 from core.reporting.results import format_results
 from core.state import State
@@ -43,7 +43,7 @@ from core.train.initial import trainable_names
 from core.train.layout import gathered_cuts, layout_of, sharded_cuts, with_weights
 from core.train.loop import Loop, Updates, drive
 from core.train.step import make_layer_probe
-from core.writers import chosen, media
+from core.writers import chosen
 
 _log = logging.getLogger(__name__)
 
@@ -70,7 +70,11 @@ class Training:
                     observer.save(state)
             _evaluate(self, state)
         except Interrupted:
-            _note_interruption(self)
+            if distributed.is_main():
+                step = max(Checkpoints(self.workdir.checkpoints).paths())
+                _summarize(self, Summary(step=step, finished=False))
+                _log.info("Saved step %d in %s.", step, self.workdir.path)
+            distributed.barrier()  # torchrun ends every process once one has exited.
             raise
         except Diverged:
             if distributed.is_main():
@@ -122,8 +126,7 @@ def opened(job: Job) -> Iterator[Training]:
                 for heading, text in overview(data).items():
                     _log.info("%s: %s.", heading, text)
         starting.check_duration(job, task, data)
-        starting.check_robust_keys(job, task, data)
-        inferring.check_environments(task, data.splits["train"])
+        inferring.check_environments(job, task, data)
         header = starting.make_header(job, task, data, earlier_record)
         state = starting.starting_state(job, task, data, header)
         data = starting.with_features(job, task, data, state)
@@ -155,7 +158,7 @@ def opened(job: Job) -> Iterator[Training]:
         header["spec"] = header["spec"] | inferring.inferred_spec(job, task, data, workdir, train)
         loop.data = inferring.for_training(task, data, header["spec"])
         if distributed.is_main():
-            loop.observer = _open_recorder(run, loop.state, stack)
+            loop.observer = Recorder(job, workdir, task, header, loop.state, stack)
         elif layout_of(task, trainable_names(task)):
             loop.observer = Saver(workdir, task, config.train, header, loop.state)
         yield run
@@ -173,10 +176,8 @@ def _show(job: Job) -> Workdir:
                 f"{workdir.path} has finished, and its results are of other data ({difference}).\n"
                 "To score its weights on this data, add --mode=eval. To train on it, choose a new --workdir."
             )
-    _log.info(
-        "This run has finished. To train it longer, raise %s and add --extend.",
-        "train.steps" if job.config.train.steps else "train.epochs",
-    )
+    length = "train.steps" if job.config.train.steps else "train.epochs"
+    _log.info("This run has finished. To train it longer, raise %s and add --extend.", length)
     if not distributed.is_main():
         return workdir
     tracking.catch_up(job, workdir)
@@ -215,18 +216,6 @@ def _logged(run: Training, early_log: list[logging.LogRecord]) -> Iterator[None]
             raise
 
 
-def _open_recorder(run: Training, state: State, stack: contextlib.ExitStack) -> Recorder:
-    """Starts the workdir's records at the state's step. `stack` closes the writers."""
-    config = run.job.config
-    step = int(state["step"])
-    metrics = MetricsLog(run.workdir.metrics_file, step)
-    media.drop_after(run.workdir.path, step)
-    writer = stack.enter_context(tracking.opened(run.job, run.workdir, step, config.log.writers))
-    return Recorder(
-        run.workdir, run.task, config.train, run.header, state, metrics, writer, bool(config.log.writers)
-    )
-
-
 def _begin(run: Training, state: State) -> None:
     """Marks the workdir as this run's, and says what is about to be trained."""
     job = run.job
@@ -244,9 +233,8 @@ def _begin(run: Training, state: State) -> None:
 
     sizes = {name: param.numel() for name, param in run.task.blueprint.shapes()["params"].items()}
     total, training = sum(sizes.values()), sum(sizes[name] for name in trainable_names(run.task))
-    params = f"{total:,} parameters, " + (
-        f"of which {training:,} train" if training < total else "which all train"
-    )
+    which = f"of which {training:,} train" if training < total else "which all train"
+    params = f"{total:,} parameters, {which}"
     processes = f" × {distributed.world_size()} processes" if distributed.world_size() > 1 else ""
     _log.info("Training in %s on %s%s: %s.", workdir.path, job.device.type, processes, params)
     is_float32_on_cpu = job.device.type == "cpu" and job.config.train.precision in ("auto", "float32")
@@ -277,14 +265,6 @@ def _first_flags(job: Job) -> dict[str, str]:
             ", --".join(sorted(differing)),
         )
     return first_flags
-
-
-def _note_interruption(run: Training) -> None:
-    if distributed.is_main():
-        step = max(Checkpoints(run.workdir.checkpoints).paths())
-        _summarize(run, Summary(step=step, finished=False))
-        _log.info("Saved step %d in %s.", step, run.workdir.path)
-    distributed.barrier()  # torchrun ends every process once one has exited.
 
 
 def _evaluate(run: Training, state: State) -> None:

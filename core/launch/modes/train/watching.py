@@ -51,14 +51,8 @@ class Watcher:
         rows = ((step, values, streak > 0) for step, *values, streak in zip(steps, *columns, strict=True))
         for event in events_in(self._log.write(rows))[: _MAX_WARNINGS - self._warnings]:
             self._warnings += 1
-            what = (
-                "The update was withheld" if event["kind"] == "withheld" else f"There was a {event['kind']}"
-            )
-            _log.warning(
-                "%s at step %d, where the loss was %.4g. To see why, run with %s %s",
-                what,
-                event["step"],
-                event["loss"],
-                shlex.quote(f"--workdir={self._workdir.path}"),
-                event["explain_with"],
-            )
+            kind = event["kind"]
+            what = "The update was withheld" if kind == "withheld" else f"There was a {kind}"
+            where = f"at step {event['step']}, where the loss was {event['loss']:.4g}"
+            workdir = shlex.quote(f"--workdir={self._workdir.path}")
+            _log.warning("%s %s. To see why, run with %s %s", what, where, workdir, event["explain_with"])
