@@ -69,6 +69,9 @@ class Study:
             by_recipe[config["config"]].append(config)
         telling = {"config", *own_changes}.union(*map(differing_keys, by_recipe.values()))
         telling -= set(HARMLESS_KEYS) - {"data.root"}
+        # A key that only some runs have, such as a user's own, still sets those apart.
+        unset = dict.fromkeys(key for config in configs for key in config)
+        configs = [unset | config for config in configs]
         keys = dict.fromkeys([*swept, *(key for key in differing_keys(configs) if key in telling)])
         outcomes = [
             Outcome({key: config.get(key) for key in keys}, run.summary())

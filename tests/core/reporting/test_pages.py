@@ -5,9 +5,12 @@ import numpy as np
 import pytest
 
 from core import report
+from core.files import write_json
 from core.reporting import chart
 from core.reporting.comparison import Outcome, ranked
 from core.reporting.results import format_results
+from core.reporting.studies import Study
+from core.storage import Workdir
 from projects.classification.main import PROJECT
 from tests.helpers import write_image_folder
 
@@ -54,6 +57,18 @@ def test_names_stay_text_and_pages_load_nothing(cli, tmp_path):
 
 def test_a_folder_without_runs_is_refused(tmp_path, capsys):
     assert report.main([str(tmp_path)]) == 2 and str(tmp_path) in capsys.readouterr().err
+
+
+def test_runs_that_differ_in_a_key_which_the_baseline_lacks_are_not_averaged(tmp_path):
+    runs = {}
+    for recipe, own, score in (("demo", {}, 50), ("mine.py", {"l1": 0.1}, 90), ("mine.py", {"l1": 9}, 10)):
+        run = runs[str(score)] = Workdir(tmp_path / str(score))
+        run.describe("toy", recipe, {"seed": 0, "train": {"epochs": 1} | own}, {})
+        write_json(run.summary_file, {"step": 1, "finished": True, "metrics": {"test/top1": score}})
+    header, *rows = Study.of(runs).table(as_numbers=True)
+    assert header[:2] == ["config", "train.l1"]
+    assert [(row[1], row[-2]) for row in rows] == [(None, 50), (0.1, 90), (9, 10)]
+    assert report.main([str(tmp_path), f"--output={tmp_path / 'page.html'}"]) == 0
 
 
 def test_only_validation_ranks_and_in_the_goals_direction():
