@@ -71,6 +71,9 @@ def read_dataset(config: ConfigDict, known: list[str]) -> tuple[Splits, list[str
 def _order_of_weights(known: list[str], classes: list[str], config: ConfigDict) -> list[str]:
     """A standard set's classes, in the order of any weights' outputs. Mere numbers are the set's own."""
     given = [str(name) for name in config.data.class_order]
+    is_sorted = given == ["sorted"]
+    if given and not is_sorted and sorted(given) != sorted(classes):
+        raise UserError(f"data.class_order must be sorted, or name each of these once: {', '.join(classes)}.")
     for order in (given, known):
         if sorted(order) == sorted(classes):
             return order
@@ -79,7 +82,7 @@ def _order_of_weights(known: list[str], classes: list[str], config: ConfigDict) 
             f"The weights' classes are {abridge(known)}, and the data's {abridge(classes)}.\n"
             "Name the data's in the order of the weights' in data.class_order."
         )
-    return classes
+    return sorted(classes) if is_sorted else classes
 
 
 def _locate(config: ConfigDict, names: Sequence[str], folders: Sequence[str] = ()) -> Path:

@@ -80,6 +80,20 @@ def test_labels_follow_the_class_order_of_the_weights(tmp_path):
     assert (data.load(config, {"classes": list("abcdefghij")}).splits["test"].labels == labels).all()
 
 
+def test_a_class_order_is_used_or_refused_for_weights_that_name_no_classes(tmp_path):
+    write_idx(tmp_path, False)
+    config = defaults(data={"dataset": "fashion_mnist", "root": str(tmp_path)})
+    official = data.load(config).spec["classes"]
+    numbers = {"classes": list("0123456789")}
+    config.data.class_order = ("sorted",)
+    labels = data.load(config, numbers).splits["test"].labels
+    assert [sorted(official)[label] for label in labels[:10]] == official
+    assert data.load(config, {"classes": official}).spec["classes"] == official
+    config.data.class_order = tuple(name.replace("Bag", "bag") for name in sorted(official))
+    with pytest.raises(UserError, match=r"data\.class_order.*Bag"):
+        data.load(config, numbers)
+
+
 def test_another_set_under_the_same_file_names_is_noticed(tmp_path, caplog):
     write_idx(tmp_path / "fashion", False, [9, 0, 0, 3, 0, 2, 7, 2, 5, 5, 0, 9, 5, 5, 7, 9])
     with pytest.raises(UserError, match=r"holds fashion_mnist.*not mnist"):
