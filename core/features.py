@@ -116,7 +116,6 @@ def with_cached_features(
     Splits of one source share an entry, so another hold-out or fold of it computes nothing.
 
     Args:
-        runner: Applies the model.
         frozen: The tensors that `features.frozen` picks, whose values are part of the cache's key.
     """
     if features.disabled:

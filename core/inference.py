@@ -138,7 +138,6 @@ class Runner:
 
         Rank 0 alone writes it, since network file systems do not merge several writers' pages.
         """
-
         parts = self._gathered(lambda module, batch: {"rows": function(module, batch)}, source)
         for number, part in enumerate(parts):
             rows = part["rows"].numpy()
@@ -160,7 +159,6 @@ def inputs_of(model: nn.Module, layer: str) -> Iterator[list[Tensor]]:
     if layer not in dict(model.named_modules()):
         raise UserError(f"The embedding is the input of the layer {layer!r}, which this model does not have.")
     inputs: list[Tensor] = []
-
     with model.get_submodule(layer).register_forward_pre_hook(lambda _, args: inputs.append(args[0])):
         yield inputs
 

@@ -74,9 +74,8 @@ def check_purity(task: Task, batch: Batch | None = None) -> None:
     make_train_step(task)(state, batch)
     assert_identical(arguments, copies, "The step changed its arguments")
     for name, now in _generator_states().items():
-        _require(
-            now == generators[name], f"The step drew from {name}'s global generator. Use the context's keys."
-        )
+        if now != generators[name]:
+            raise AssertionError(f"The step drew from {name}'s global generator. Use the context's keys.")
 
 
 def check_determinism(task: Task, batch: Batch | None = None, steps: int = 2) -> None:
@@ -209,9 +208,8 @@ def check_overfits(
         losses.append(float(metrics["loss"]))
         if losses[-1] < ratio * losses[0]:
             return
-    raise AssertionError(
-        f"{steps} steps on one batch took the loss from {losses[0]:.4g} to {losses[-1]:.4g}."
-    )
+    first, last = losses[0], losses[-1]
+    raise AssertionError(f"{steps} steps on one batch took the loss from {first:.4g} to {last:.4g}.")
 
 
 def check_no_host_sync(task: Task, batch: Batch | None = None) -> None:

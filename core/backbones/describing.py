@@ -17,7 +17,7 @@ from core.backbones import hub, libraries, processors
 from core.backbones.description import Description
 from core.backbones.networks import ImageBackbone, TextBackbone
 from core.data.folders import numbered
-from core.errors import UserError
+from core.errors import UserError, first_line
 from core.spec import Spec
 from core.tree import Params
 
@@ -26,9 +26,7 @@ SPEC_KEY = "backbones"
 Tower = Literal["vision", "text"]
 # The path of a numbered layer or stage, such as encoder.layer.3 or layer2, in a parameter's name.
 _BLOCK = re.compile(r"(?!stem|.*embed)(.*?(?:\.\d+|\blayer\d+))\.")
-_saved: contextvars.ContextVar[Mapping[str, Description] | None] = contextvars.ContextVar(
-    "saved", default=None
-)
+_saved = contextvars.ContextVar[Mapping[str, Description] | None]("saved", default=None)
 
 
 @contextlib.contextmanager
@@ -41,14 +39,6 @@ def remembering(spec: Mapping[str, Any] | None) -> Iterator[None]:
         _saved.reset(token)
 
 
-def _known(name: str, spec: Mapping[str, Any] | None) -> Description | None:
-    """The name's description in the given spec, or else in the one of `remembering`."""
-    for descriptions in ((spec or {}).get(SPEC_KEY), _saved.get()):
-        if descriptions and name in descriptions:
-            return descriptions[name]
-    return None
-
-
 def describe_images(name: str, spec: Mapping[str, Any] | None = None) -> Description:
     """Describes an image network: its architecture, preprocessing and feature widths.
 
@@ -56,27 +46,25 @@ def describe_images(name: str, spec: Mapping[str, Any] | None = None) -> Descrip
         name: `hf:<repo>[@revision]`, `timm:<name>`, or a folder that either library has saved.
         spec: A data spec. If it has `spec["backbones"][name]`, that is returned and nothing is read.
     """
-    return _known(name, spec) or _described(name, "vision")
+    return _described(name, spec, "vision")
 
 
 def describe_text(name: str, spec: Mapping[str, Any] | None = None) -> Description:
     """Describes a text encoder and its tokenizer. The arguments are those of `describe_images`."""
-    return _known(name, spec) or _described(name, "text")
+    return _described(name, spec, "text")
 
 
-def _described(name: str, tower: Tower) -> Description:
-    """A hub's model is looked up once, so that all the runs of a sweep get the same revision."""
-    if name.startswith((hub.HUB_PREFIX, hub.TIMM_PREFIX)):
-        return _from_hub(name, tower)
-    return _describe(hub.fetch_configs(name), tower)
+def _described(name: str, spec: Mapping[str, Any] | None, tower: Tower) -> Description:
+    """The name's description in the given spec, or else in the one of `remembering`, or else a new one."""
+    for descriptions in ((spec or {}).get(SPEC_KEY), _saved.get()):
+        if descriptions and name in descriptions:
+            return descriptions[name]
+    is_on_hub = name.startswith((hub.HUB_PREFIX, hub.TIMM_PREFIX))
+    return _from_hub(name, tower) if is_on_hub else _describe(name, tower)
 
 
-@functools.cache
-def _from_hub(name: str, tower: Tower) -> Description:
-    return _describe(hub.fetch_configs(name), tower)
-
-
-def _describe(snapshot: hub.Snapshot, tower: Tower) -> Description:
+def _describe(name: str, tower: Tower) -> Description:
+    snapshot = hub.fetch_configs(name)
     settings = snapshot.settings
     description: Description = {
         "location": snapshot.location,
@@ -86,21 +74,21 @@ def _describe(snapshot: hub.Snapshot, tower: Tower) -> Description:
         "width": 0,
         "blocks": [],
     }
-    with as_user_error(snapshot.location), rng.seeded(rng.key(0)), torch.no_grad():
+    with _trying(snapshot.location), torch.no_grad():
         if description["library"] == "transformers":
             classifier = libraries.pooling_classifier(settings) if tower == "vision" else ""
             if classifier:
                 description["classifier"] = classifier
-            description["architecture"] = libraries.transformers_architecture(
-                snapshot.folder, settings, "" if classifier else tower
-            )
-        if tower == "vision":
-            network = _measure_images(description, snapshot)
-        else:
-            network = _measure_text(description, snapshot)
-    matches = (_BLOCK.match(name) for name, _ in network.named_parameters())
+            description["architecture"] = libraries.transformers_config(snapshot, "" if classifier else tower)
+        measure = _measure_images if tower == "vision" else _measure_text
+        network = measure(description, snapshot)
+    matches = (_BLOCK.match(path) for path, _ in network.named_parameters())
     description["blocks"] = list(dict.fromkeys(match[1] for match in matches if match))
     return description
+
+
+# A hub's model is looked up once, so that all the runs of a sweep get the same revision.
+_from_hub = functools.cache(_describe)
 
 
 def _measure_images(description: Description, snapshot: hub.Snapshot) -> nn.Module:
@@ -135,7 +123,7 @@ def pretrained_tensors(description: Description, prefix: str) -> Params:
     Args:
         prefix: The name under which the model holds its `ImageBackbone` or `TextBackbone`.
     """
-    with as_user_error(description["location"]), rng.seeded(rng.key(0)):
+    with _trying(description["location"]):
         tensors = libraries.load_network(description).state_dict()
     revision = f", at the revision {description['revision']}" if description["revision"] else ""
     _log.info("Loaded %d tensors of %s%s.", len(tensors), description["location"], revision)
@@ -143,15 +131,16 @@ def pretrained_tensors(description: Description, prefix: str) -> Params:
 
 
 @contextlib.contextmanager
-def as_user_error(location: str) -> Iterator[None]:
-    """Within it, any failure is a refusal of the network at `location`."""
+def _trying(location: str) -> Iterator[None]:
+    """Within it, torch's generator has a fixed seed, and any failure refuses the network at `location`."""
     try:
-        yield
+        with rng.seeded(rng.key(0)):
+            yield
     except UserError:
         raise
     except Exception as error:  # The libraries raise whatever a damaged or unusual model leads to.
-        reason = str(error).strip().partition("\n")[0][:300]
-        raise UserError(f"Cannot use {location} as a backbone ({type(error).__name__}: {reason})") from error
+        reason = f"{type(error).__name__}: {first_line(error)}"
+        raise UserError(f"Cannot use {location} as a backbone ({reason})") from error
 
 
 def pretrained_classifier(name: str, prefix: str, head: str) -> tuple[Params, Spec]:
@@ -166,7 +155,7 @@ def pretrained_classifier(name: str, prefix: str, head: str) -> tuple[Params, Sp
     """
     description = describe_images(name)
     snapshot = hub.fetch_configs(name)
-    with as_user_error(name), rng.seeded(rng.key(0)), torch.no_grad():
+    with _trying(name), torch.no_grad():
         whole, layers = libraries.load_classifier(description)
         is_regression = snapshot.settings.get("problem_type") == "regression"
         if not layers or len(layers[0].weight) < 2 or is_regression:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tqdm import tqdm
+
 from core.errors import UserError, first_line
 from core.paths import user_path
 from core.storage import read_json
@@ -94,6 +96,14 @@ def _timm_repository(name: str) -> tuple[str, dict[str, Any] | None]:
     return found.hf_hub_id, {"architecture": tagged, "pretrained_cfg": found.to_dict()}
 
 
+class _QuietBar(tqdm):
+    """A progress bar that shows only on a terminal, and only for a real download."""
+
+    def __init__(self, *args: Any, name: str = "", **settings: Any) -> None:
+        settings.update(disable=None, delay=2, leave=False)
+        super().__init__(*args, **settings)
+
+
 def _download(repository: str, revision: str, patterns: Sequence[str]) -> Path:
     import huggingface_hub
     from huggingface_hub import errors
@@ -101,7 +111,7 @@ def _download(repository: str, revision: str, patterns: Sequence[str]) -> Path:
     name = HUB_PREFIX + repository
     try:
         folder = huggingface_hub.snapshot_download(
-            repository, revision=revision or None, allow_patterns=list(patterns), tqdm_class=_quiet_bar()
+            repository, revision=revision or None, allow_patterns=list(patterns), tqdm_class=_QuietBar
         )
     except errors.GatedRepoError as error:
         raise UserError(
@@ -120,15 +130,3 @@ def _download(repository: str, revision: str, patterns: Sequence[str]) -> Path:
             "Check the name and the connection, or copy the model's folder here and give its path."
         ) from error
     return Path(folder)
-
-
-def _quiet_bar() -> Any:
-    """A progress bar that shows only on a terminal, and only for a real download."""
-    from tqdm import tqdm
-
-    class Bar(tqdm):
-        def __init__(self, *args: Any, name: str = "", **settings: Any) -> None:
-            settings.update(disable=None, delay=2, leave=False)
-            super().__init__(*args, **settings)
-
-    return Bar

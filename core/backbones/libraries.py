@@ -6,14 +6,13 @@ import inspect
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from core.backbones.description import Description
-from core.backbones.hub import HUB_PREFIX, fetch_weights, library
+from core.backbones.hub import HUB_PREFIX, Snapshot, fetch_weights, library
 from core.errors import UserError, abridge
 
 # These take the class token as it is. Their classifiers' files have no weights for the pooling layer.
@@ -44,8 +43,9 @@ def quiet_transformers() -> Iterator[Any]:
             logging.enable_progress_bar()
 
 
-def transformers_architecture(folder: Path, settings: Mapping[str, Any], tower: str) -> dict[str, Any]:
+def transformers_config(snapshot: Snapshot, tower: str) -> dict[str, Any]:
     """The whole config or, of a model with two towers such as CLIP, its "vision" or "text" one."""
+    folder, settings = snapshot.folder, snapshot.settings
     with quiet_transformers() as transformers:
         if settings.get("model_type") not in transformers.CONFIG_MAPPING:
             reason = "a newer release may have it"

@@ -10,18 +10,11 @@ from ml_collections import ConfigDict
 from torch import Tensor
 
 from core import losses, metrics
+from core.classify import scores
 from core.classify.figures import ShowFn, mistakes, weakest_labels
 from core.classify.groups import group_metrics, group_table
 from core.classify.options import best_metric, class_weights
-from core.classify.scores import (
-    Results,
-    binary_cross_entropy,
-    example_scores,
-    is_multi_hot,
-    multi_label_metrics,
-    score_logits,
-    single_label_metrics,
-)
+from core.classify.scores import Results, binary_cross_entropy, example_scores, is_multi_hot
 from core.data import Batch, Data, Source, Spec
 from core.errors import UserError
 from core.inference import Runner
@@ -184,11 +177,11 @@ class Classification:
         labels = scored["label"]
         if is_multi_hot(labels):
             figure = {"labels": lambda: weakest_labels(split, scored["logits"], labels, self.classes)}
-            return multi_label_metrics(scored["logits"], labels) | figure
+            return scores.multi_label_metrics(scored["logits"], labels) | figure
         if self.example_ids is None:
-            results: Results = single_label_metrics(scored)
+            results: Results = scores.single_label_metrics(scored)
         else:
-            results = score_logits(scored["logits"], labels, self.classes) | {
+            results = scores.score_logits(scored["logits"], labels, self.classes) | {
                 "id": np.array(self.example_ids(source)),
                 "label": labels.numpy(),
                 "logits": scored["logits"].numpy(),

@@ -23,10 +23,7 @@ _MAX_MISTAKES_SHOWN = 16
 def mistakes(split: str, source: Source, scored: Batch, classes: Sequence[str], show: ShowFn) -> list[Html]:
     """The confusion matrix, and pictures of the misclassified examples with the highest loss.
 
-    Args:
-        split: The split's name, for the titles.
-        source: Its examples.
-        scored: Their `example_scores`, in the source's order.
+    `scored` has the `example_scores` of the split's `source`, in its order.
     """
     figures = [_confusions(split, scored["label"], scored["predicted"], classes)]
     wrong = (scored["label"] != scored["predicted"]).nonzero()[:, 0]
@@ -48,9 +45,8 @@ def _confusions(split: str, labels: Tensor, predicted: Tensor, classes: Sequence
         return matrix(f"Confusions on {split}: a row for each true class", counts, classes)
     is_wrong = labels != predicted
     pairs = collections.Counter(zip(labels[is_wrong].tolist(), predicted[is_wrong].tolist(), strict=True))
-    rows = []
-    for (true, guess), count in pairs.most_common(_MAX_CONFUSIONS_LISTED):
-        rows.append([classes[true], classes[guess], count])
+    commonest = pairs.most_common(_MAX_CONFUSIONS_LISTED)
+    rows = [[classes[true], classes[guess], count] for (true, guess), count in commonest]
     return titled(f"The commonest confusions on {split}", table(["true", "predicted", "count"], rows))
 
 

@@ -45,22 +45,21 @@ def with_environments(
     for split, source in splits.items():
         base, rows = base_rows(source)
         files: FileList = base.inputs().take(rows)
-        numbers = np.array(
-            [number_of.get(screen.environments.get(path, ""), UNKNOWN) for path in files.paths()]
-        )
-        attached[split] = WithEnvironments(source, numbers)
+        numbers = [number_of.get(screen.environments.get(path, ""), UNKNOWN) for path in files.paths()]
+        attached[split] = WithEnvironments(source, np.array(numbers))
     held_out = options.test_environment
     check_known(attached, apart_from="" if held_out else "train")
-    if held_out and plain(held_out) not in numbered:
-        raise UserError(
-            f"data.test_environment must be one of {abridge(names, 10)}.{suggest(held_out, names)}"
-        )
-    if held_out and history.current().was_trained_on_groups(of_names([as_recorded(held_out)])).any():
+    if not held_out:
+        return attached, names
+    if plain(held_out) not in numbered:
+        hint = suggest(held_out, names)
+        raise UserError(f"data.test_environment must be one of {abridge(names, 10)}.{hint}")
+    if history.current().was_trained_on_groups(of_names([as_recorded(held_out)])).any():
         raise UserError(
             f"The weights were trained on {held_out}, so data.test_environment cannot hold it out. "
             "To score its other examples all the same, set data.overlap=groups."
         )
-    return _held_out(attached, numbered[plain(held_out)], screen) if held_out else attached, names
+    return _held_out(attached, numbered[plain(held_out)], screen), names
 
 
 def check_known(splits: Mapping[str, Source], apart_from: str) -> None:
@@ -99,9 +98,8 @@ def _held_out(splits: Mapping[str, Source], number: int, screen: Screen) -> dict
             parts["test"] = Subset(source, np.flatnonzero(is_held))
         if split != tested or split == "test":
             unused = np.flatnonzero(is_held != (split == "test")).tolist()
-            screen.pass_over(
-                "examples that data.test_environment leaves unused", (name_of(source, x) for x in unused)
-            )
+            names = (name_of(source, row) for row in unused)
+            screen.pass_over("examples that data.test_environment leaves unused", names)
     empty = [split for split, part in parts.items() if not len(part)]
     if empty:
         raise UserError(f"data.test_environment leaves no example in the {empty[0]} split.")
@@ -143,18 +141,8 @@ def group_table(
     def cell(accuracy: float, count: int) -> str:
         return f"{accuracy:.1f} of {count:,}{' *' if count < _FEWEST_TO_JUDGE else ''}" if count else ""
 
-    rows = [
-        [classes[row], *map(cell, accuracies[row, columns], counts[row, columns])] for row in sorted(weakest)
-    ]
-    note = (
-        f"* Under {_FEWEST_TO_JUDGE} examples: too few to judge."
-        if (counts[counts > 0] < _FEWEST_TO_JUDGE).any()
-        else ""
-    )
-    return [
-        titled(
-            f"Accuracy by group on {split}",
-            table(["", *(environments[x] for x in columns.tolist())], rows),
-            note,
-        )
-    ]
+    header = ["", *(environments[column] for column in columns.tolist())]
+    rows = [[classes[x], *map(cell, accuracies[x, columns], counts[x, columns])] for x in sorted(weakest)]
+    has_small_group = (counts[counts > 0] < _FEWEST_TO_JUDGE).any()
+    note = f"* Under {_FEWEST_TO_JUDGE} examples: too few to judge." if has_small_group else ""
+    return [titled(f"Accuracy by group on {split}", table(header, rows), note)]

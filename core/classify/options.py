@@ -36,15 +36,12 @@ def options() -> dict[str, dict[str, Key]]:
         "environment_level": Key(0, "Or their level of folders: 1 for <environment>/<class>/. 0: none."),
         "test_environment": Key("", "An environment that is held out as the test split."),
     }
+    best = Key("", "What picks the best weights. Empty: top1, map, or under robust.method the worst group's.")
     return {
         "data": datasets.options()["data"] | data,
         **robust.options(),
         "train": {"balance": Key("none", "Against class imbalance: none, weights in the loss, or sampling.")},
-        "eval": {
-            "best": Key(
-                "", "What picks the best weights. Empty: top1, map, or under robust.method the worst group's."
-            )
-        },
+        "eval": {"best": best},
     }
 
 
@@ -101,11 +98,10 @@ def prepared_splits(
     if "environments" in spec and "val" in prepared and best_metric(config, spec).metric == _WORST_GROUP:
         warn_of_small_groups(prepared["val"], classes, spec["environments"])
     train = prepared["train"]
-    all_counts = class_counts(labels, len(classes))
-    if isinstance(train, Subset) and train is not splits["train"]:
+    counts = all_counts = class_counts(labels, len(classes))
+    if isinstance(train, Subset) and train is not splits["train"]:  # A part has been held out.
         labels = labels[train.indices]
-    counts = class_counts(labels, len(classes))
-    if train is not splits["train"]:
+        counts = class_counts(labels, len(classes))
         _warn_of_absent_classes("training", classes, (counts == 0) & (all_counts > 0))
         _warn_of_absent_classes("validation", classes, (counts == all_counts) & (counts > 0))
     if config.train.balance == "none":
@@ -161,13 +157,12 @@ def class_weights(config: ConfigDict, spec: Spec) -> Tensor | None:
 def best_metric(config: ConfigDict, spec: Spec) -> Best:
     """The metric of `eval.best`, for `Task.best`. It is checked against the labels once they are read."""
     available = _MULTI_LABEL_METRICS if spec.get("multi_label") else _SINGLE_LABEL_METRICS
-    if not config.eval.best:
+    metric = config.eval.best
+    if not metric:
         is_robust = "environments" in spec and config.get("robust", {}).get("method", "none") != "none"
         return Best(_WORST_GROUP if is_robust else available[0])
     if "class_counts" in spec:
-        if config.eval.best == _WORST_GROUP and "environments" not in spec:
-            raise UserError(
-                f"eval.best={_WORST_GROUP} needs data.environment_column or data.environment_level."
-            )
+        if metric == _WORST_GROUP and "environments" not in spec:
+            raise UserError(f"eval.best={metric} needs data.environment_column or data.environment_level.")
         one_of(config, "eval.best", available)
-    return Best(config.eval.best, higher_is_better=config.eval.best != "loss")
+    return Best(metric, higher_is_better=metric != "loss")

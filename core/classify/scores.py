@@ -77,10 +77,9 @@ def score_logits(logits: Tensor, labels: Tensor, classes: Sequence[str]) -> Resu
     """
     scored = example_scores(logits.double(), labels)
     counts = confusion_matrix(labels, scored["predicted"], len(classes))
-    rows = [["true \\ predicted", *classes]]
-    for name, row in zip(classes, counts.tolist(), strict=True):
-        rows.append([name, *row])
-    return single_label_metrics(scored) | {"confusion.csv": csv_text(rows)}
+    header = ["true \\ predicted", *classes]
+    rows = [[name, *row] for name, row in zip(classes, counts.tolist(), strict=True)]
+    return single_label_metrics(scored) | {"confusion.csv": csv_text([header, *rows])}
 
 
 def multi_label_metrics(logits: Tensor, labels: Tensor) -> dict[str, float]:

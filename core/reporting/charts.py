@@ -55,17 +55,8 @@ def chart(
         x.ticks = dict(zip(x(np.array(list(x_ticks))), texts, strict=True))
     placed = {name: list(zip(x(xy[:, 0]), y(xy[:, 1]), strict=True)) for name, xy in points.items()}
     colours = dict(zip(points, itertools.cycle(PALETTE)))
-    drawing = render(
-        "chart",
-        series=placed,
-        lines=lines,
-        x=x,
-        y=y,
-        x_label=x_label,
-        marks=x(np.array(marks)),
-        colours=colours,
-    )
-    return titled(title, drawing)
+    axes = {"x": x, "y": y, "x_label": x_label, "marks": x(np.array(marks))}
+    return titled(title, render("chart", series=placed, lines=lines, colours=colours, **axes))
 
 
 class _Axis:

@@ -10,11 +10,6 @@ from core.storage.records import Goal, Summary
 
 REPEATS = ("seed", "data.fold")
 """Runs that differ in these alone are averaged."""
-_SIGNIFICANT_DIGITS = 4
-_MAX_DECIMALS = 8
-_MAX_WHOLE = 1e9
-DIGIT_SPACE = "\u2007"
-"""As wide as a digit, in any font."""
 
 
 class Outcome(NamedTuple):
@@ -92,21 +87,3 @@ def best_of(outcomes: Sequence[Outcome], key: str) -> list[Setting]:
             )
         chosen.append(best)
     return chosen
-
-
-def lined_up(column: Sequence[tuple[float | None, float | None]]) -> list[str]:
-    """Each (mean, deviation) as text of one length, in which the decimal points stand under each other."""
-    sizes = [abs(mean) for mean, _ in column if mean]
-    first_digit = math.floor(math.log10(statistics.median_low(sizes))) if sizes else 0
-    decimals = max(0, _SIGNIFICANT_DIGITS - 1 - first_digit)
-    is_fixed = decimals <= _MAX_DECIMALS and max(sizes, default=0) < _MAX_WHOLE
-    style = f".{decimals}f" if is_fixed else f".{_SIGNIFICANT_DIGITS - 1}e"
-    means = ["n/a" if mean is None else f"{mean:{style}}" for mean, _ in column]
-    deviations = ["" if deviation is None else f"{deviation:{style}}" for _, deviation in column]
-    mean_width, deviation_width = (max(map(len, texts)) for texts in (means, deviations))
-    cells = []
-    for mean, deviation in zip(means, deviations, strict=True):
-        rest = f" ± {deviation.rjust(deviation_width, DIGIT_SPACE)}" if deviation else ""
-        blank = DIGIT_SPACE * (len(" ± ") + deviation_width) if deviation_width else ""
-        cells.append(mean.rjust(mean_width, DIGIT_SPACE) + (rest or blank))
-    return cells

@@ -28,13 +28,9 @@ class Tile(NamedTuple):
 def matrix(title: str, counts: np.ndarray, names: Sequence[str]) -> Html:
     """Counts [C, C] as a table with C names. The larger a cell's fraction of its row, the darker it is."""
     fractions = counts / np.maximum(1, counts.sum(1, keepdims=True))
-    cells = render(
-        "matrix",
-        names=names,
-        counts=counts.tolist(),
-        shading=(_MAX_OPACITY * np.sqrt(fractions)).tolist(),
-        has_long_names=max(map(len, names)) > 3,
-    )
+    shading = (_MAX_OPACITY * np.sqrt(fractions)).tolist()
+    are_long = max(map(len, names)) > 3
+    cells = render("matrix", names=names, counts=counts.tolist(), shading=shading, has_long_names=are_long)
     return titled(title, cells)
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from absl import flags
 from absl.logging import converter, get_absl_logger
+from tqdm import tqdm
 
 from core import distributed
 
@@ -68,8 +69,6 @@ def is_aloud() -> bool:
 
 class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        from tqdm import tqdm
-
         if distributed.is_main() and is_aloud() and not getattr(record, "file_only", False):
             prefix = "Warning: " if record.levelno >= logging.WARNING else ""
             # Through tqdm, so that a line does not tear the progress bar. A closed pipe must not end a run.

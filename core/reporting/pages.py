@@ -16,17 +16,13 @@ from core.reporting.studies import Study, differing_keys
 from core.storage import Workdir
 from core.storage.records import Description, Summary, checked
 
-_EVALUATION_HEADING = "Pictures"
-_AUDIT_HEADING = "Audit"
 _LOGARITHMIC_RATIO = 30
 
 
 def save_figures(workdir: Workdir, figures: Sequence[Html], *, audit: bool = False) -> None:
     """Keeps the final evaluation's figures, which outdate any audit's, or adds an audit's to them."""
-    if audit:
-        write_json(workdir.figures_file, {**_saved_figures(workdir), _AUDIT_HEADING: list(figures)})
-    else:
-        write_json(workdir.figures_file, {_EVALUATION_HEADING: list(figures)})
+    kept = _saved_figures(workdir) if audit else {}
+    write_json(workdir.figures_file, kept | {"Audit" if audit else "Pictures": list(figures)})
 
 
 def write_report(workdir: Workdir) -> None:
@@ -82,9 +78,8 @@ def _score_chart(study: Study, key: str, metric: str) -> Html:
         ticks = dict(enumerate(names))
     elif values and 0 < _LOGARITHMIC_RATIO * min(values) <= max(values):
         values = list(map(math.log10, values))
-        ticks = {
-            power: f"{10.0**power:g}" for power in range(math.ceil(min(values)), int(max(values) // 1) + 1)
-        }
+        powers = range(math.ceil(min(values)), math.floor(max(values)) + 1)
+        ticks = {power: f"{10.0**power:g}" for power in powers}
     series = collections.defaultdict(list)
     for value, (settings, summary) in zip(values, scored, strict=True):
         name = settings.get("config", "finished") if summary["finished"] else "stopped earlier"
@@ -117,10 +112,8 @@ def _events(workdir: Workdir, summary: Summary) -> Html:
         [x["step"], x["kind"], x["steps"], x["loss"], f"{folder} {x['explain_with']}"]
         for x in summary["events"]
     ]
-    return titled(
-        "The red lines in the curves",
-        table(["step", "what", "in a row", "loss", "to see why, run with"], rows),
-    )
+    header = ["step", "what", "in a row", "loss", "to see why, run with"]
+    return titled("The red lines in the curves", table(header, rows))
 
 
 def _results_by_run(runs: Mapping[str, Workdir]) -> Html:

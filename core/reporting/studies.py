@@ -2,7 +2,9 @@
 
 import collections
 import dataclasses
+import math
 import re
+import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,22 +13,18 @@ from core.config import flatten
 from core.config.base import HARMLESS_KEYS
 from core.errors import UserError, suggest
 from core.files import replacing
-from core.reporting.comparison import (
-    DIGIT_SPACE,
-    REPEATS,
-    Outcome,
-    best_of,
-    describe,
-    goal_of,
-    lined_up,
-    ranked,
-)
+from core.reporting.comparison import REPEATS, Outcome, best_of, describe, goal_of, ranked
 from core.reporting.metrics_log import read_rows
 from core.spreadsheets import csv_text
 from core.storage import Workdir
 
 TABLE_SUFFIXES = (".md", ".tex", ".csv")
 _MAX_COLUMNS = 3
+_SIGNIFICANT_DIGITS = 4
+_MAX_DECIMALS = 8
+_MAX_WHOLE = 1e9
+DIGIT_SPACE = "\u2007"
+"""As wide as a digit, in any font."""
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
@@ -92,9 +90,8 @@ class Study:
         for run, (settings, summary) in zip(self.runs.values(), self.outcomes, strict=True):
             rows = read_rows(run.metrics_file) if summary.get("metrics") else ()
             logged = {name: x for row in rows for name, x in row.items() if name.startswith("train/")}
-            outcomes.append(
-                Outcome(settings, summary | {"metrics": logged | dict(summary.get("metrics", {}))})
-            )
+            with_logged = logged | dict(summary.get("metrics", {}))
+            outcomes.append(Outcome(settings, summary | {"metrics": with_logged}))
         known = _metric_names(outcomes)
         for name in columns:
             if name not in known:
@@ -146,9 +143,8 @@ class Study:
         count = len(self.keys)
         for method in dict.fromkeys(["", self.default_method]):
             header, *rows = self.table(method)
-            lines = [
-                [f"best setting of each {method}" if method else f"setting{self.remark}", *header[count:]]
-            ]
+            title = f"best setting of each {method}" if method else f"setting{self.remark}"
+            lines = [[title, *header[count:]]]
             for row in rows:
                 lines.append([describe(dict(zip(self.keys, row, strict=False))) or "all", *row[count:]])
             lines = [list(map(str, line)) for line in lines]
@@ -179,6 +175,24 @@ def _metric_names(outcomes: Sequence[Outcome]) -> list[str]:
     return list(dict.fromkeys(name for _, summary in outcomes for name in summary.get("metrics", {})))
 
 
+def lined_up(column: Sequence[tuple[float | None, float | None]]) -> list[str]:
+    """Each (mean, deviation) as text of one length, in which the decimal points stand under each other."""
+    sizes = [abs(mean) for mean, _ in column if mean]
+    first_digit = math.floor(math.log10(statistics.median_low(sizes))) if sizes else 0
+    decimals = max(0, _SIGNIFICANT_DIGITS - 1 - first_digit)
+    is_fixed = decimals <= _MAX_DECIMALS and max(sizes, default=0) < _MAX_WHOLE
+    style = f".{decimals}f" if is_fixed else f".{_SIGNIFICANT_DIGITS - 1}e"
+    means = ["n/a" if mean is None else f"{mean:{style}}" for mean, _ in column]
+    deviations = ["" if deviation is None else f"{deviation:{style}}" for _, deviation in column]
+    mean_width, deviation_width = (max(map(len, texts)) for texts in (means, deviations))
+    cells = []
+    for mean, deviation in zip(means, deviations, strict=True):
+        rest = f" ± {deviation.rjust(deviation_width, DIGIT_SPACE)}" if deviation else ""
+        blank = DIGIT_SPACE * (len(" ± ") + deviation_width) if deviation_width else ""
+        cells.append(mean.rjust(mean_width, DIGIT_SPACE) + (rest or blank))
+    return cells
+
+
 def _markdown(rows: list[list[str]], left_columns: int) -> str:
     header, *body = [[re.sub(r"[\\`*_\[\]<>|~&$]", r"\\\g<0>", cell) for cell in row] for row in rows]
     rule = ["---"] * left_columns + ["--:"] * (len(header) - left_columns)
@@ -193,13 +207,5 @@ def _latex(rows: list[list[str]], left_columns: int) -> str:
 
     header, *body = map(line, rows)
     alignment = "l" * left_columns + "r" * (len(rows[0]) - left_columns)
-    lines = [
-        rf"\begin{{tabular}}{{{alignment}}}",
-        r"\hline",
-        header,
-        r"\hline",
-        *body,
-        r"\hline",
-        r"\end{tabular}",
-    ]
-    return "\n".join(lines) + "\n"
+    lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\hline", header, r"\hline", *body, r"\hline"]
+    return "\n".join([*lines, r"\end{tabular}", ""])

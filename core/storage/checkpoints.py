@@ -37,12 +37,9 @@ _OPTIONAL = ("loss_scale/", "patience/")
 class Checkpoint:
     """A saved state. Its tensors go by their paths, such as "params/head.weight", and are read on demand.
 
-    Args:
-        path: The checkpoint's file.
-        verify: Checks every checksum first, which takes reading all of it.
+    `verify` checks every checksum first, which takes reading all of it.
 
     Attributes:
-        header: The file's header.
         shapes: Each tensor's whole shape, with any shards joined.
     """
 
@@ -185,7 +182,7 @@ class Checkpoints:
         tensors, listed = self.frozen.split(tree.flatten(state), None)
         copies = tensor_files.copies_on_host(tensors)
         writer = ThreadPoolExecutor(max_workers=1, thread_name_prefix="checkpoint")
-        self._pending = writer.submit(self._write, copies, {"kind": "checkpoint", **header, **listed})
+        self._pending = writer.submit(self._write, copies, header | listed)
         writer.shutdown(wait=False)
 
     def check(self) -> None:
@@ -206,14 +203,12 @@ class Checkpoints:
         tensors, listed = self.frozen.split(tree.flatten(state), cuts)
         shards = {name: tensors.pop(name) for name in cuts if name in tensors}
         listed["parts"] = write_parts(self.folder, f"parts-{step:09d}", shards, cuts)
-        distributed.from_main(lambda: self._write(tensors, {"kind": "checkpoint", **header, **listed}))
-
-    def _path(self, step: int) -> Path:
-        return self.folder / f"step-{step:09d}.safetensors"
+        distributed.from_main(lambda: self._write(tensors, header | listed))
 
     def _write(self, copies: Params, header: Header) -> None:
         step = int(copies["step"])
-        tensor_files.write(self._path(step), copies, header)
+        path = self.folder / f"step-{step:09d}.safetensors"
+        tensor_files.write(path, copies, {"kind": "checkpoint", **header})
         copies.clear()
         self._rotate(step)
 
@@ -227,8 +222,7 @@ class Checkpoints:
         if folders:
             stale += folders.difference(*(folders_of(paths[number]) for number in kept))
         with writing(self.folder):
-            drafts = list(self.folder.glob(f".*{PARTIAL_SUFFIX}"))
-            for path in stale + drafts:
+            for path in [*stale, *self.folder.glob(f".*{PARTIAL_SUFFIX}")]:
                 if path.is_dir():
                     shutil.rmtree(path)
                 path.unlink(missing_ok=True)

@@ -75,10 +75,8 @@ def open_parts(path: Path, header: Header, verify: bool) -> dict[str, Held]:
                 file.verify()
                 file = TensorFile(file.path)  # Without the pages that have been read.
             files.append(file)
-        axes = parts["axes"]
-        held |= {
-            name: Held(files, axes[name]) if name in axes else Held(files[:1]) for name in files[0].shapes
-        }
+        held |= dict.fromkeys(files[0].shapes, Held(files[:1]))
+        held |= {name: Held(files, axis) for name, axis in parts["axes"].items()}
     return held
 
 

@@ -125,8 +125,7 @@ def load_pickle(file: IO[bytes], name: str, encoding: str = "latin1") -> Any:
     """Unpickles plain containers and numpy arrays, and raises `UserError` for anything else.
 
     Args:
-        file: Open for reading bytes.
-        name: What errors call it.
+        name: What errors call the file.
         encoding: That of Python 2's strings, as in `pickle.load`.
     """
     try:

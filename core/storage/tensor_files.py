@@ -7,7 +7,6 @@ import json
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import cast
 
 import safetensors
 import safetensors.torch
@@ -65,12 +64,10 @@ def copies_on_host(tensors: Params) -> Params:
 def write(path: Path, tensors: Params, header: Header) -> str:
     """Atomically writes tensors from any device, with a JSON header, and returns the checksum."""
     # safetensors takes dense CPU tensors that share no memory. Only the others need copying.
-    storage_of = {name: storage_identity(tensor) for name, tensor in tensors.items()}
-    users = collections.Counter(storage_of.values())
-    tensors = {name: tensor.detach() for name, tensor in tensors.items()}
-    for name, tensor in tensors.items():
-        if not (tensor.is_cpu and tensor.is_contiguous() and users[storage_of[name]] == 1):
-            tensors |= copies_on_host({name: tensor})
+    users = collections.Counter(map(storage_identity, tensors.values()))
+    shared = {name for name, tensor in tensors.items() if users[storage_identity(tensor)] > 1}
+    unfit = {name: x for name, x in tensors.items() if name in shared or not (x.is_cpu and x.is_contiguous())}
+    tensors = {name: tensor.detach() for name, tensor in tensors.items()} | copies_on_host(unfit)
 
     # Through JSON and back, since the checksum is verified against what is read.
     header = json.loads(json.dumps({"format_version": FORMAT_VERSION, **header}))
@@ -105,12 +102,8 @@ def is_safetensors(path: Path) -> bool:
 
 def peek(path: Path) -> Header:
     """The header alone, unverified. It is empty for a file that is damaged or not ours."""
-    with (
-        contextlib.suppress(OSError, ValueError, safetensors.SafetensorError),
-        safetensors.safe_open(path, "pt") as file,
-    ):
-        header = json.loads((file.metadata() or {}).get(_METADATA_KEY, "{}"))
-        return cast(Header, header) if isinstance(header, dict) else {}
+    with contextlib.suppress(DamagedFile):
+        return TensorFile(path).header or {}
     return {}
 
 
@@ -171,12 +164,9 @@ class TensorFile:
             check_version(self.header["format_version"], self.path)
 
     def read(self, name: str, axis: int = 0, part: range | None = None, out: Tensor | None = None) -> Tensor:
-        """A copy of a tensor, or of a part of it.
+        """A copy of a tensor or, given a `part`, of those of its indices along `axis`.
 
         Args:
-            name: The tensor's name in the file.
-            axis: The axis along which `part` selects.
-            part: The indices to read along that axis; by default all.
             out: Where to write the result, in any dtype and layout.
         """
         shape = list(self.shapes[name])

@@ -33,10 +33,9 @@ _LARGEST_IN_HEADER = 2**26  # safetensors allows a header 100 MB, and text takes
 
 @dataclasses.dataclass(frozen=True)
 class Weights:
-    """Parameters and buffers by name, with what is known about them.
+    """Parameters and buffers, as `tensors` by their names in the module, with what is known about them.
 
     Attributes:
-        tensors: The parameters and buffers, by their names in the module.
         config: The config that trained them. An importer gives the parts that it can tell.
         spec: The spec of their training data, or parts of it.
         project: The project that saved them; empty for imported weights.
@@ -66,8 +65,6 @@ def save_weights(
     """Atomically writes a weights file.
 
     Args:
-        path: The file.
-        variables: The parameters and buffers.
         header: Has at least "project", "config", "spec" and "step".
         model: With it, the file's tensors are those of the module's `state_dict()`, which has no
             non-persistent buffer. Without it, they are the variables. A tied one is stored once.
@@ -190,10 +187,9 @@ def fit_weights(
     strict: bool = True,
     optional: Collection[str] = (),
 ) -> Params:
-    """Matches tensors to a model, as `load_state_dict` does, and logs the missing and unexpected keys.
+    """Matches a file's tensors to a model, as `load_state_dict` does, and logs missing and unexpected keys.
 
     Args:
-        tensors: Those of a file, by name.
         shapes: The model's variables, of which only the names and shapes are used.
         origin: Where the tensors came from, for messages.
         fresh: Shell patterns of names that may be missing, unexpected or of another shape, as a new head's.
@@ -207,13 +203,10 @@ def fit_weights(
     expected = shapes["params"] | shapes["buffers"]
     unexpected = [name for name in tensors if name not in expected]
     matching = {key: x for key, x in tensors.items() if key in expected and x.shape == expected[key].shape}
-    not_loaded = []
-    for name in expected:
-        # Files from before torch counted batches lack that buffer, which changes no result.
-        is_needless = name.endswith("num_batches_tracked") or (name in optional and name not in tensors)
-        if name not in matching and not is_needless:
-            not_loaded.append(name)
-
+    needless = {name for name in optional if name not in tensors}
+    # Files from before torch counted batches lack that buffer, which changes no result.
+    needless |= {name for name in expected if name.endswith("num_batches_tracked")}
+    not_loaded = [name for name in expected if name not in matching and name not in needless]
     required = [name for name in not_loaded if not matches_any(name, fresh)]
     problems = {
         "other shapes": [

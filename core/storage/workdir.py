@@ -89,9 +89,8 @@ class Workdir:
         """What the run last ended or stopped with; empty before then."""
         if not self.summary_file.exists():
             return {}
-        return checked(
-            read_json(self.summary_file), Summary, self.summary_file, "step", "finished", "metrics"
-        )
+        saved = read_json(self.summary_file)
+        return checked(saved, Summary, self.summary_file, "step", "finished", "metrics")
 
     def status(self) -> str:
         """One of "finished", "diverged", "paused" at a rung of successive halving, and "unfinished"."""
@@ -113,9 +112,8 @@ class Workdir:
         if checkpoint != self.source_file:
             with replacing(self.source_file) as draft:
                 for parts in folders_of(checkpoint):
-                    shutil.copytree(
-                        parts, self.path / parts.name, copy_function=shutil.copyfile, dirs_exist_ok=True
-                    )
+                    copy = self.path / parts.name
+                    shutil.copytree(parts, copy, copy_function=shutil.copyfile, dirs_exist_ok=True)
                 shutil.copyfile(checkpoint, draft)
 
     def drop_source(self) -> None:
@@ -145,10 +143,8 @@ class Workdir:
         """The file `<which>.safetensors`: by default the best weights if the run kept any, else the last."""
         path = self.path / f"{which or self._default_weights()}.safetensors"
         if not path.exists():
-            hint = (
-                " Only a run with validation data keeps them; try --weights=last." if which == "best" else ""
-            )
-            raise UserError(f"{self.path} has no {path.name}.{hint}")
+            hint = " Only a run with validation data keeps them; try --weights=last."
+            raise UserError(f"{self.path} has no {path.name}.{hint if which == 'best' else ''}")
         return path
 
     def _default_weights(self) -> str:

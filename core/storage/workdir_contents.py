@@ -69,34 +69,30 @@ class WorkdirContents:
 
 
 def survey(workdir: Workdir, *, verify: bool = True) -> WorkdirContents:
-    """Reads a workdir, and writes nothing.
-
-    Args:
-        verify: False leaves out `trained`, which takes reading a whole checkpoint.
-    """
+    """Reads a workdir, and writes nothing. Only `verify` finds `trained`, by reading a whole checkpoint."""
     workdir.check_readable()
     if not workdir.run_file.exists():
         return WorkdirContents(workdir.path, clashes=tuple(workdir.clashes()))
     files = [*workdir.path.glob("*.safetensors"), *workdir.kept.glob("*.safetensors")]
-    weights = [str(file.relative_to(workdir.path)) for file in files if not file.name.startswith(".")]
-    contents = WorkdirContents(
+    weights = sorted(str(file.relative_to(workdir.path)) for file in files if not file.name.startswith("."))
+    return WorkdirContents(
         workdir.path,
         description=workdir.description(),
         config=workdir.config() if workdir.config_file.exists() else None,
         summary=workdir.summary(),
         checkpoints=tuple(Checkpoints(workdir.checkpoints).paths()),
-        weights=tuple(sorted(weights)),
+        weights=tuple(weights),
+        trained=_trained(workdir, weights) if verify else None,
     )
-    return dataclasses.replace(contents, trained=_trained(workdir, contents)) if verify else contents
 
 
-def _trained(workdir: Workdir, contents: WorkdirContents) -> Saved | None:
+def _trained(workdir: Workdir, weights: list[str]) -> Saved | None:
     # Damage is reported by whoever goes on to use the file. Rank 0 chooses that, so only it reads them whole.
     is_first = os.environ.get("RANK", "0") == "0"
     for path in reversed(Checkpoints(workdir.checkpoints).paths().values()):
         with contextlib.suppress(DamagedFile):
             return Saved.of(Checkpoint(path, verify=is_first))
-    last_weights_first = sorted(contents.weights, key=lambda name: name != workdir.last_file.name)
+    last_weights_first = sorted(weights, key=lambda name: name != workdir.last_file.name)
     for name in last_weights_first:
         with contextlib.suppress(DamagedFile):
             _, header = tensor_files.read(workdir.path / name)
@@ -109,9 +105,8 @@ def find_checkpoint(location: str) -> Saved:
     """The checkpoint that --resume_from names: a file, or the newest whole one of a run or a folder."""
     path = user_path(location)
     if path.is_file():
-        checkpoint: Checkpoint | None = Checkpoint(path)
-    else:
-        checkpoint = Checkpoints(Workdir(path).checkpoints).newest() or Checkpoints(path).newest()
+        return Saved.of(Checkpoint(path))
+    checkpoint = Checkpoints(Workdir(path).checkpoints).newest() or Checkpoints(path).newest()
     if checkpoint is None:
         raise UserError(f"--resume_from: {path} is neither a checkpoint nor a run that has one.")
     return Saved.of(checkpoint)

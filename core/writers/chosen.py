@@ -26,9 +26,8 @@ def check(names: Sequence[str], own: OwnWriters) -> None:
     known = ["tensorboard", *TRACKERS, *own]
     for name in names:
         if name not in known:
-            raise UserError(
-                f"log.writers has {name!r}, but takes {', '.join(known)}.{suggest(str(name), known)}"
-            )
+            hint = suggest(str(name), known)
+            raise UserError(f"log.writers has {name!r}, but takes {', '.join(known)}.{hint}")
         if name in TRACKERS and name not in own and not _is_installed(name):
             raise UserError(
                 f"log.writers has {name}, which is not installed. Install it with `pip install {name}`, "

@@ -17,10 +17,9 @@ def save(workdir: Path, step: int, files: Mapping[str, str | bytes]) -> bool:
     """Saves those of an evaluator's files that are pictures or texts, and gives whether there were any."""
     chosen = {name: content for name, content in files.items() if name.lower().endswith(SUFFIXES)}
     for name, content in chosen.items():
+        encoded = content.encode(errors="backslashreplace") if isinstance(content, str) else content
         with replacing(_folder(workdir, step) / name) as draft:
-            draft.write_bytes(
-                content.encode(errors="backslashreplace") if isinstance(content, str) else content
-            )
+            draft.write_bytes(encoded)
     return bool(chosen)
 
 

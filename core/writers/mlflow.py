@@ -39,7 +39,7 @@ class MlflowWriter:
         with ((run.sweep or run.workdir) / "trackers" / ".mlflow.opening").open("w") as lock:
             fcntl.lockf(lock, fcntl.LOCK_EX)
             self._client = mlflow.MlflowClient()
-            self._experiment = self._find_experiment(os.environ.get("MLFLOW_EXPERIMENT_NAME", run.project))
+            self._experiment = os.environ.get("MLFLOW_EXPERIMENT_ID") or self._find_experiment(run.project)
             tags = {}
             if run.sweep:
                 tags["mlflow.parentRunId"] = self._find_run(run.sweep_id, run.sweep.name, {}).info.run_id
@@ -58,10 +58,8 @@ class MlflowWriter:
         self._first_unsent_step = max(self._latest.values(), default=0)
         self._sent: set[Path] = set()
 
-    def _find_experiment(self, name: str) -> str:
-        given = os.environ.get("MLFLOW_EXPERIMENT_ID")
-        if given:
-            return given
+    def _find_experiment(self, project: str) -> str:
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME", project)
         experiment = self._client.get_experiment_by_name(name)
         return experiment.experiment_id if experiment else self._client.create_experiment(name)
 
@@ -89,9 +87,8 @@ class MlflowWriter:
             files = media.files_of(self._workdir, step) if step >= self._first_unsent_step else {}
             for name, file in files.items():
                 if file not in self._sent:
-                    self._client.log_artifact(
-                        self._id, str(file), f"media/step-{step:09d}/{posixpath.dirname(name)}"
-                    )
+                    folder = f"media/step-{step:09d}/{posixpath.dirname(name)}"
+                    self._client.log_artifact(self._id, str(file), folder)
                     self._sent.add(file)
             for name, value in values.items():
                 key = allowed_name(name)

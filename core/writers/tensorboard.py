@@ -45,9 +45,8 @@ class TensorBoardWriter(Writer):
                 if text is None:
                     self._events.add_image(name, decode_image(file), step)
                 else:  # TensorBoard takes text as Markdown, in which an indented block stays as it is.
-                    self._events.add_text(
-                        name, text if file.suffix == ".md" else textwrap.indent(text, "    "), step
-                    )
+                    markdown = text if file.suffix == ".md" else textwrap.indent(text, "    ")
+                    self._events.add_text(name, markdown, step)
 
     def images(self, step: int, files: Mapping[str, Path]) -> None:
         with writing(self._folder), self._replace_file("pictures") as events:

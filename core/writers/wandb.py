@@ -76,9 +76,9 @@ class WandbWriter:
         if self._step >= self._next_step:
             for name, file in media.files_of(self._workdir, self._step).items():
                 text = media.text_of(file)
-                shown = (
-                    wandb.Image(str(file)) if text is None else wandb.Html(f"<pre>{html.escape(text)}</pre>")
-                )
-                self._row[f"media/{name}"] = shown
+                if text is None:
+                    self._row[f"media/{name}"] = wandb.Image(str(file))
+                else:
+                    self._row[f"media/{name}"] = wandb.Html(f"<pre>{html.escape(text)}</pre>")
             self._run.log(self._row, step=self._step, commit=True)
             self._next_step = self._step + 1

@@ -5,12 +5,9 @@ Upstream gives no recipe for it, so this is that of its ResNet-50.
 
 from ml_collections import ConfigDict
 
-from projects.classification.configs import defaults
+from core.config import extended
+from projects.classification.configs import imagenet_resnet50
 
 
 def get_config() -> ConfigDict:
-    return defaults(
-        data={"dataset": "imagenet", "image_size": 224, "workers": 8},
-        model={"name": "vit-small"},
-        train={"epochs": 90, "batch_size": 256},
-    )
+    return extended(imagenet_resnet50.get_config(), model={"name": "vit-small"})

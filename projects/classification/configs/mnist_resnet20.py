@@ -5,13 +5,9 @@ Upstream gives no recipe for it, so this is that of its MLP.
 
 from ml_collections import ConfigDict
 
-from projects.classification.configs import defaults
+from core.config import extended
+from projects.classification.configs import mnist_mlp
 
 
 def get_config() -> ConfigDict:
-    return defaults(
-        data={"dataset": "mnist"},
-        augment={"flip": 0.0},
-        model={"name": "resnet20"},
-        train={"epochs": 30, "batch_size": 256},
-    )
+    return extended(mnist_mlp.get_config(), model={"name": "resnet20"})

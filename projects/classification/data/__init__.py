@@ -37,8 +37,6 @@ with val/, test/ or both; or as FOLDER/<class>/*.jpg, of which a tenth is then h
   FOLDER/images/*.jpg
 docs/manifests.md has short scripts that write such a table from other layouts."""
 _IMAGENET_SIZE = 224
-_IMAGENET_CLASSES = 1000
-_IMAGENET_EXAMPLES = 1_281_167
 _IMAGES_MEASURED = 64
 _MIN_FEATURE_MAP_SIDE = 3
 # Each split's images, labels and groups.
@@ -49,13 +47,8 @@ def default_spec(config: ConfigDict) -> ImageSpec:
     """What can be said of the data without reading it. Classes are numbered, and a folder is ImageNet."""
     dataset = DATASETS.get(config.data.dataset)
     if dataset is None:
-        return ImageSpec(
-            classes=numbered(_IMAGENET_CLASSES),
-            channels=config.data.channels,
-            image_size=_IMAGENET_SIZE,
-            stored_size=None,
-            examples=_IMAGENET_EXAMPLES,
-        )
+        of_imagenet = ImageSpec(classes=numbered(1000), image_size=_IMAGENET_SIZE, examples=1_281_167)
+        return of_imagenet | ImageSpec(channels=config.data.channels, stored_size=None)
     return ImageSpec(
         classes=numbered(dataset.classes),
         channels=dataset.channels,
@@ -112,9 +105,8 @@ def _reading(spec: ImageSpec | None) -> ImageSpec:
     past = history.current()
     saved = ImageSpec() if past.is_initial else cast(ImageSpec, past.spec)
     squeezes = reading_of(saved).get("squeezes", False)
-    return reading_of(spec) or ImageSpec(
-        squeezes=squeezes, decodes_crops=saved.get("decodes_crops", not saved)
-    )
+    decodes_crops = saved.get("decodes_crops", not saved)
+    return reading_of(spec) or ImageSpec(squeezes=squeezes, decodes_crops=decodes_crops)
 
 
 def _sample(split: Source) -> list[Path]:
@@ -176,18 +168,16 @@ def _read_standard_set(
 def _read_files(config: ConfigDict, spec: ImageSpec | None, screen: Screen) -> tuple[_Parts, ImageSpec]:
     def is_root(folder: Path) -> bool:
         top = user_path(config.data.root)
-        return imagenet.images_folder(folder) != folder or datasets.is_root(
-            config.data, IMAGE_SUFFIXES, top, folder
-        )
+        is_imagenet = imagenet.images_folder(folder) != folder
+        return is_imagenet or datasets.is_root(config.data, IMAGE_SUFFIXES, top, folder)
 
     root = imagenet.images_folder(open_root(config, LAYOUT, is_root, in_place=IMAGE_SUFFIXES))
     manifest = _labelled_images(config, root, spec, screen)
     parts = manifest.by_split()
     if history.current().is_legacy and not manifest.tables:
         for name, part in parts.items():
-            parts[name] = dataclasses.replace(
-                part, files=part.files.under(migrations.class_folders_root(root, name))
-            )
+            files = part.files.under(migrations.class_folders_root(root, name))
+            parts[name] = dataclasses.replace(part, files=files)
     if config.data.dataset == "imagenet" and "val" in parts and not manifest.tables:
         parts["test"] = parts.pop("val")  # It is reported on, so it must not choose the weights.
     if spec is None and "train" not in parts:
@@ -211,11 +201,10 @@ def _labelled_images(config: ConfigDict, root: Path, spec: ImageSpec | None, scr
     folders = find_splits(root)
     ignore = list(imagenet.NOTES)
     options = config.data
-    if history.current().is_legacy and folders:  # It passed over whatever lay beside the splits.
+    if history.current().is_legacy and folders and not options.table:
+        # It passed over whatever lay beside the splits.
         used = {folder.relative_to(root).parts[0] for folder in folders.values()}
-        ignore += [
-            f"/{glob.escape(name)}" for name in subfolders(root) if name not in used and not options.table
-        ]
+        ignore += [f"/{glob.escape(name)}" for name in subfolders(root) if name not in used]
     if options.dataset == "imagenet":
         options = ConfigDict(options.to_dict() | {"class_order": options.class_order or ("sorted",)})
         if "val" in folders and "test" in folders and not options.table:  # ImageNet's has no labels.
@@ -243,12 +232,11 @@ def _labelled_images(config: ConfigDict, root: Path, spec: ImageSpec | None, scr
             f"{folders['val']} has no class folders, so its labels are missing. Sort it into class "
             "folders, or put val.csv, val_annotations.txt or LOC_val_solution.csv beside it."
         )
+    files = manifest.files
     if config.data.photographs or _reading(spec)["squeezes"]:
-        is_intact = screen.files("images", manifest.files, functools.partial(decode_image, squeeze=True))
+        is_intact = screen.files("images", files, functools.partial(decode_image, squeeze=True))
     else:
-        is_intact = screen.files(
-            "images-or-bands", manifest.files, lambda x: deep_bands(x) or decode_image(x)
-        )
+        is_intact = screen.files("images-or-bands", files, lambda x: deep_bands(x) or decode_image(x))
     return manifest.where(is_intact)
 
 

@@ -34,13 +34,12 @@ def cached_features(config: ConfigDict, spec: ImageSpec, pipeline: Preprocessing
     architecture = spec.get("backbones") or {key: x for key, x in config.model.items() if "drop" not in key}
     preprocessing = [pipeline.size, pipeline.eval_size, pipeline.view, pipeline.mean, pipeline.std]
     reading = [repr(pipeline.scale), pipeline.squeeze]
+    settings = [architecture, [*preprocessing, spec["channels"]], reading, with_mirror]
     needs_images = [*(f"augment.{key}" for key in _AUGMENTATIONS_OF_PIXELS), "model.dropout"]
     return Features(
         frozen=optim.other_than(optim.matching(f"{head}.*")),
         compute=compute,
-        settings=json.dumps(
-            [architecture, [*preprocessing, spec["channels"]], reading, with_mirror], sort_keys=True
-        ),
+        settings=json.dumps(settings, sort_keys=True),
         disabled=tuple(key for key in needs_images if config[key]),
     )
 

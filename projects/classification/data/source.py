@@ -38,17 +38,15 @@ class Images:
             files = [self.images[index] for index in indices]
             if draw:
                 return pipeline.crop_each(files, draw.keys)
-            images = (pipeline.read(file) for file in files)
-        else:
-            rows = torch.from_numpy(np.asarray(take_rows(self.images, indices)))
-            batch = rows.view(len(rows), -1, *rows.shape[-2:])  # Grey images are stored without the axis C.
-            is_resized_later = pipeline.crops_in_step if draw else pipeline.view is None
-            if is_resized_later:
-                return batch
-            images = (image for image in batch)
+            return torch.stack([pipeline.centre(pipeline.read(file)) for file in files])
+        rows = torch.from_numpy(np.asarray(take_rows(self.images, indices)))
+        batch = rows.view(len(rows), -1, *rows.shape[-2:])  # Grey images are stored without the axis C.
+        is_resized_later = pipeline.crops_in_step if draw else pipeline.view is None
+        if is_resized_later:
+            return batch
         if draw:
-            return pipeline.crop_each(images, draw.keys)
-        return torch.stack([pipeline.centre(image) for image in images])
+            return pipeline.crop_each(batch, draw.keys)
+        return torch.stack([pipeline.centre(image) for image in batch])
 
     def read_labels(self, indices: np.ndarray, draw: Draw | None) -> Batch:
         return {"label": torch.from_numpy(self.labels[indices].astype(np.int64))}

@@ -1,7 +1,7 @@
 """The standard data sets that come as arrays: where their files are, and how they are read."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,10 +20,10 @@ from third_party import cifar, idx, svhn
 
 _DIGITS = numbered(10)
 _CLOTHES = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot".split(",")
-
-
-Splits = dict[str, tuple[np.ndarray, np.ndarray]]
-"""For "train" and "test": uint8 images [n, C, H, W], or [n, H, W] if they are grey, and labels [n]."""
+Split = tuple[np.ndarray, np.ndarray]
+"""uint8 images [n, C, H, W], or [n, H, W] if they are grey, and labels [n]."""
+Found = tuple[dict[str, Split], list[str]]
+"""The splits "train" and "test", and the class names."""
 
 
 class Dataset(NamedTuple):
@@ -32,7 +32,6 @@ class Dataset(NamedTuple):
     Attributes:
         size: The side of its images, in pixels.
         examples: The size of its training split.
-        read: A config → the splits and the class names.
         address: The URL of the folder with its official files.
         checksums: Their MD5 sums, by name.
     """
@@ -41,12 +40,12 @@ class Dataset(NamedTuple):
     size: int
     classes: int
     examples: int
-    read: Callable[[ConfigDict], tuple[Splits, list[str]]]
+    read: Callable[[ConfigDict], Found]
     address: str = ""
     checksums: Mapping[str, str] = {}
 
 
-def read_dataset(config: ConfigDict, known: list[str]) -> tuple[Splits, list[str]]:
+def read_dataset(config: ConfigDict, known: list[str]) -> Found:
     """The checked splits and the classes of `data.dataset`, in the order of any weights' `known` classes."""
     name = config.data.dataset
     splits, classes = DATASETS[name].read(config)
@@ -91,11 +90,8 @@ def _locate(config: ConfigDict, names: Sequence[str], folders: Sequence[str] = (
     official = names[-1]
 
     def find(root: Path) -> Path | None:
-        for folder in ("", *folders):
-            for name in names:
-                if (root / folder / name).is_file():
-                    return root / folder / name
-        return None
+        candidates = (root / folder / name for folder in ("", *folders) for name in names)
+        return next(filter(Path.is_file, candidates), None)
 
     if config.data.download:
         if not config.data.root:
@@ -116,7 +112,7 @@ def _locate(config: ConfigDict, names: Sequence[str], folders: Sequence[str] = (
     return path
 
 
-def _read_digits(config: ConfigDict) -> tuple[Splits, list[str]]:
+def _read_digits(config: ConfigDict) -> Found:
     from sklearn.datasets import load_digits
 
     digits = load_digits()
@@ -126,9 +122,7 @@ def _read_digits(config: ConfigDict) -> tuple[Splits, list[str]]:
     return {name: (images[rows], digits.target[rows]) for name, rows in parts.items()}, _DIGITS
 
 
-def _read_idx_set(
-    torchvision_folder: str, classes: list[str], config: ConfigDict
-) -> tuple[Splits, list[str]]:
+def _read_idx_set(torchvision_folder: str, classes: list[str], config: ConfigDict) -> Found:
     def read_array(file: str, axes: int) -> np.ndarray:
         spellings = (file, file.replace("-idx", ".idx"), f"{file}.gz")
         folders = ("raw", torchvision_folder, f"{torchvision_folder}/raw", file)
@@ -139,9 +133,8 @@ def _read_idx_set(
 
         array = cached_arrays(config.data.cache_dir, "idx", [path], chunks)["rows"]
         if array.dtype != np.uint8 or array.ndim != axes:
-            raise UserError(
-                f"{path} should hold uint8 with {axes} axes, not {array.dtype} {list(array.shape)}."
-            )
+            found = f"{array.dtype} {list(array.shape)}"
+            raise UserError(f"{path} should hold uint8 with {axes} axes, not {found}.")
         return array
 
     splits = {}
@@ -153,63 +146,72 @@ def _read_idx_set(
     return splits, classes
 
 
-def _read_cifar(layout: cifar.Layout, config: ConfigDict) -> tuple[Splits, list[str]]:
+def _read_cifar(layout: cifar.Layout, config: ConfigDict) -> Found:
     found = _locate(config, (f"{layout.folder}/{layout.meta}", layout.meta, layout.archive))
     is_packed = found.name == layout.archive
     location = found if is_packed else found.parent
 
-    def read_split(split: str) -> tuple[np.ndarray, np.ndarray]:
-        files = [location] if is_packed else [location / file for file in layout.splits[split]]
+    splits = {}
+    for split, names in layout.splits.items():
+        files = [location] if is_packed else [location / name for name in names]
         missing = [file.name for file in files if not file.is_file()]
         if missing:
             raise UserError(f"{location} lacks {', '.join(missing)}.")
-
-        def chunks() -> Iterator[dict[str, np.ndarray]]:
-            for images, labels in cifar.read_batches(location, layout, split):
-                yield {"images": images, "labels": labels}
-
-        arrays = cached_arrays(config.data.cache_dir, f"{config.data.dataset}-{split}", files, chunks)
-        return arrays["images"], arrays["labels"]
-
-    splits = {split: read_split(split) for split in layout.splits}
+        batches = functools.partial(cifar.read_batches, location, layout, split)
+        splits[split] = _cached(config, f"{config.data.dataset}-{split}", files, batches)
     return splits, cifar.read_class_names(location, layout)
 
 
-def _read_svhn(config: ConfigDict) -> tuple[Splits, list[str]]:
-    def read_split(split: str) -> tuple[np.ndarray, np.ndarray]:
+def _read_svhn(config: ConfigDict) -> Found:
+    def read_split(split: str) -> Split:
         path = _locate(config, [f"{split}_32x32.mat"], ("svhn", "SVHN"))
-
-        def chunks() -> Iterator[dict[str, np.ndarray]]:
-            images, labels = svhn.read(path)
-            yield {"images": images, "labels": labels}
-
-        arrays = cached_arrays(config.data.cache_dir, "svhn", [path], chunks)
-        return arrays["images"], arrays["labels"]
+        return _cached(config, "svhn", [path], lambda: [svhn.read(path)])
 
     return {"train": read_split("train"), "test": read_split("test")}, _DIGITS
 
 
+def _cached(config: ConfigDict, name: str, files: list[Path], read: Callable[[], Iterable[Split]]) -> Split:
+    """The batches that `read` takes from the files, joined and mapped from the data cache."""
+
+    def chunks() -> Iterator[dict[str, np.ndarray]]:
+        return ({"images": images, "labels": labels} for images, labels in read())
+
+    arrays = cached_arrays(config.data.cache_dir, name, files, chunks)
+    return arrays["images"], arrays["labels"]
+
+
+_MNIST = Dataset(
+    channels=1,
+    size=28,
+    classes=10,
+    examples=60_000,
+    read=functools.partial(_read_idx_set, "MNIST", _DIGITS),
+    address="https://ossci-datasets.s3.amazonaws.com/mnist/",
+    checksums={
+        "train-images-idx3-ubyte.gz": "f68b3c2dcbeaaa9fbdd348bbdeb94873",
+        "train-labels-idx1-ubyte.gz": "d53e105ee54ea40749a09fcbcd1e9432",
+        "t10k-images-idx3-ubyte.gz": "9fb629c4189551a2d022fa330f9573f3",
+        "t10k-labels-idx1-ubyte.gz": "ec29112dd5afa0611ce80d1b7f02629c",
+    },
+)
+
+
+def _cifar_set(layout: cifar.Layout, classes: int, md5: str) -> Dataset:
+    return Dataset(
+        channels=3,
+        size=32,
+        classes=classes,
+        examples=50_000,
+        read=functools.partial(_read_cifar, layout),
+        address="https://www.cs.toronto.edu/~kriz/",
+        checksums={layout.archive: md5},
+    )
+
+
 DATASETS = {
     "digits": Dataset(channels=1, size=8, classes=10, examples=1438, read=_read_digits),
-    "mnist": Dataset(
-        channels=1,
-        size=28,
-        classes=10,
-        examples=60_000,
-        read=functools.partial(_read_idx_set, "MNIST", _DIGITS),
-        address="https://ossci-datasets.s3.amazonaws.com/mnist/",
-        checksums={
-            "train-images-idx3-ubyte.gz": "f68b3c2dcbeaaa9fbdd348bbdeb94873",
-            "train-labels-idx1-ubyte.gz": "d53e105ee54ea40749a09fcbcd1e9432",
-            "t10k-images-idx3-ubyte.gz": "9fb629c4189551a2d022fa330f9573f3",
-            "t10k-labels-idx1-ubyte.gz": "ec29112dd5afa0611ce80d1b7f02629c",
-        },
-    ),
-    "fashion_mnist": Dataset(
-        channels=1,
-        size=28,
-        classes=10,
-        examples=60_000,
+    "mnist": _MNIST,
+    "fashion_mnist": _MNIST._replace(
         read=functools.partial(_read_idx_set, "FashionMNIST", _CLOTHES),
         address="http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
         checksums={
@@ -219,24 +221,8 @@ DATASETS = {
             "t10k-labels-idx1-ubyte.gz": "bb300cfdad3c16e7a12a480ee83cd310",
         },
     ),
-    "cifar10": Dataset(
-        channels=3,
-        size=32,
-        classes=10,
-        examples=50_000,
-        read=functools.partial(_read_cifar, cifar.CIFAR10),
-        address="https://www.cs.toronto.edu/~kriz/",
-        checksums={cifar.CIFAR10.archive: "c58f30108f718f92721af3b95e74349a"},
-    ),
-    "cifar100": Dataset(
-        channels=3,
-        size=32,
-        classes=100,
-        examples=50_000,
-        read=functools.partial(_read_cifar, cifar.CIFAR100),
-        address="https://www.cs.toronto.edu/~kriz/",
-        checksums={cifar.CIFAR100.archive: "eb9058c3a382ffc7106e4002c42a8d85"},
-    ),
+    "cifar10": _cifar_set(cifar.CIFAR10, classes=10, md5="c58f30108f718f92721af3b95e74349a"),
+    "cifar100": _cifar_set(cifar.CIFAR100, classes=100, md5="eb9058c3a382ffc7106e4002c42a8d85"),
     "svhn": Dataset(
         channels=3,
         size=32,

@@ -75,13 +75,8 @@ def _test_size(size: int) -> int:
 
 def _find_files(root: Path) -> list[Path]:
     """The images' file and the labels', or nothing if either is missing."""
-    found = []
-    for pattern in _FILE_PATTERNS:
-        matches = sorted(filter(Path.is_file, root.glob(pattern)))
-        if not matches:
-            return []
-        found.append(matches[0])
-    return found
+    matches = [sorted(filter(Path.is_file, root.glob(pattern))) for pattern in _FILE_PATTERNS]
+    return [files[0] for files in matches] if all(matches) else []
 
 
 def _read_mnist(root: Path) -> tuple[np.ndarray, np.ndarray]:
@@ -101,12 +96,10 @@ def _synthetic_digits(count: int) -> tuple[np.ndarray, np.ndarray]:
 
     digits = load_digits()
     # The test set copies other originals than the training set does.
-    test_originals = np.arange(300)
-    train_originals = np.arange(300, len(digits.target))
     test_size = _test_size(count)
-    rows = np.concatenate(
-        [np.resize(train_originals, count - test_size), np.resize(test_originals, test_size)]
-    )
+    test_rows = np.resize(np.arange(300), test_size)
+    train_rows = np.resize(np.arange(300, len(digits.target)), count - test_size)
+    rows = np.concatenate([train_rows, test_rows])
 
     small = torch.tensor(digits.images[:, None]).float()  # Values from 0 to 16.
     large = functional.interpolate(small, 20, mode="bilinear") * (255 / 16)

@@ -15,7 +15,7 @@ from core.launch import run as run_line
 from core.launch.modes.evaluate import make_runner
 from core.launch.modes.sweep import halving, lockstep
 from core.launch.modes.train.recorder import Recorder
-from core.reporting.comparison import lined_up
+from core.reporting.studies import lined_up
 from core.storage import Workdir
 from core.task import Best
 from projects.classification.main import PROJECT
