@@ -6,17 +6,7 @@ from typing import TYPE_CHECKING
 from core.data.environments import WithEnvironments
 from core.data.loader import batch_key, evaluation_batches, example_keys, training_batches
 from core.data.sampling import Weighted, class_balanced
-from core.data.source import (
-    ArraySource,
-    Batch,
-    Content,
-    Data,
-    Draw,
-    Source,
-    Subset,
-    limit,
-    name_of,
-)
+from core.data.source import ArraySource, Batch, Content, Data, Draw, Source, Subset, limit, name_of
 from core.data.splitting import with_validation
 from core.data.tokens import TokenWindows
 from core.data.torch_dataset import DatasetSource

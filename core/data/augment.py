@@ -170,9 +170,8 @@ class AreaCrops:
                 top = int(y * (height - crop_height + 1))
                 left = int(x * (width - crop_width + 1))
                 return Box(top, left, crop_height, crop_width)
-        return Box.central(
-            height, width, min(height, round(width * 4 / 3)), min(width, round(height * 4 / 3))
-        )
+        crop_height, crop_width = min(height, round(width * 4 / 3)), min(width, round(height * 4 / 3))
+        return Box.central(height, width, crop_height, crop_width)
 
 
 def erase(images: Tensor, keys: Tensor, probability: float, side: float = 0.4) -> Tensor:

@@ -73,20 +73,24 @@ def take_rows(array: np.ndarray, indices: np.ndarray, run: int = 1) -> np.ndarra
     return np.frombuffer(bytearray().join(parts), array.dtype).reshape(-1, *array.shape[1:])
 
 
+def blocks_of(array: np.ndarray, rows: int, step: int = 1) -> Iterator[np.ndarray]:
+    """Cuts an array into blocks of so many rows, and copies every `step`-th one out with `take_rows`."""
+    for start in range(0, len(array), rows * step):
+        yield take_rows(array, np.array([start]), min(rows, len(array) - start))
+
+
 def cache_folder(configured: str) -> Path:
     """`data.cache_dir`, or the user's cache folder if that is empty."""
-    if configured:
-        return paths.user_path(configured)
     user_cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return paths.user_path(Path(user_cache, "purestep"))
+    return paths.user_path(configured or Path(user_cache, "purestep"))
 
 
-def stamp(files: Iterable[Path]) -> str:
-    """A short hash that changes when any of the files is moved or modified.
+def stamp(files: Iterable[Path], settings: str = "") -> str:
+    """A short hash that changes with the settings, and when any of the files is moved or modified.
 
     It goes by the change time, since `cp -p`, `rsync -a` and `tar` keep a file's modification time.
     """
-    digest = hashlib.sha256(bytes([_VERSION]))
+    digest = hashlib.sha256(bytes([_VERSION]) + settings.encode())
     for path in files:
         digest.update(os.fsencode(os.path.realpath(path)))
         with contextlib.suppress(OSError):  # Its reader will say what is wrong with it.
@@ -101,10 +105,9 @@ def cached_arrays(
     inputs: Iterable[Path],
     chunks: Callable[[], Iterable[Mapping[str, np.ndarray]]],
 ) -> dict[str, np.ndarray]:
-    """Memory-mapped arrays, built on first use and again when an input file changes.
+    """Memory-mapped arrays in `data.cache_dir`, built on first use and again when an input file changes.
 
     Args:
-        cache_dir: `data.cache_dir`.
         name: What the arrays are. It must cover every setting that `chunks` depends on.
         inputs: The files that `chunks` reads.
         chunks: Yields rows to append to the named arrays, so that nothing need fit in memory.
@@ -141,8 +144,7 @@ def _write_arrays(folder: Path, chunks: Iterable[Mapping[str, np.ndarray]]) -> N
             for name, rows in chunk.items():
                 if name not in files:
                     files[name] = stack.enter_context((folder / f"{name}.bin").open("wb"))
-                    layout[name] = (rows.dtype.str, [0, *rows.shape[1:]])
-                dtype, shape = layout[name]
+                dtype, shape = layout.setdefault(name, (rows.dtype.str, [0, *rows.shape[1:]]))
                 if list(rows.shape[1:]) != shape[1:]:
                     raise ValueError(f"Rows of {name!r} changed shape from {shape[1:]} to {rows.shape[1:]}.")
                 files[name].write(np.ascontiguousarray(rows, dtype).tobytes())

@@ -3,14 +3,11 @@
 A *group* is a pair of a class and an environment. A batch has the environments as "environment" [B].
 """
 
-import dataclasses
-import hashlib
-
 import numpy as np
 import torch
 
 from core.data.sampling import Weighted, base_rows, labels_of
-from core.data.source import ArraySource, Batch, Content, Draw, Source, Subset, Wrapper, contents_of, name_of
+from core.data.source import ArraySource, Batch, Draw, Source, Subset, Wrapper
 from core.errors import InvalidArgument
 
 ENVIRONMENT = "environment"
@@ -18,39 +15,27 @@ GROUP_SIZE = "group_size"
 UNKNOWN = -1
 
 
-@dataclasses.dataclass
 class WithEnvironments(Wrapper):
     """A source whose batches also have each example's "environment", from the integers `environments` [N].
 
     With `group_sizes` [N], they have those as "group_size" too.
     """
 
-    source: Source
-    environments: np.ndarray
-    group_sizes: np.ndarray | None = None
-
-    def __post_init__(self) -> None:
-        self.environments = np.asarray(self.environments)
-        if self.environments.shape != (len(self.source),) or self.environments.dtype.kind not in "iub":
-            raise InvalidArgument(f"There must be an integer environment for each of {len(self):,} examples.")
-        self.environments = self.environments.astype(np.int64)
-
-    def __len__(self) -> int:
-        return len(self.source)
+    def __init__(
+        self, source: Source, environments: np.ndarray, group_sizes: np.ndarray | None = None
+    ) -> None:
+        environments = np.asarray(environments)
+        count = len(source)
+        if environments.shape != (count,) or environments.dtype.kind not in "iub":
+            raise InvalidArgument(f"There must be an integer environment for each of {count:,} examples.")
+        self.environments = environments.astype(np.int64)
+        self.group_sizes = group_sizes
+        super().__init__(source, self.environments)
 
     def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
         columns = {ENVIRONMENT: self.environments, GROUP_SIZE: self.group_sizes}
         own = {name: torch.from_numpy(x[indices]) for name, x in columns.items() if x is not None}
         return self.source.read(indices, draw) | own
-
-    def identity(self) -> bytes:
-        return hashlib.sha256(self.source.identity() + self.environments.tobytes()).digest()
-
-    def contents(self) -> list[Content]:
-        return [*contents_of(self.source), self.environments]
-
-    def name(self, index: int) -> str:
-        return name_of(self.source, index)
 
 
 def environments_of(source: Source) -> np.ndarray | None:

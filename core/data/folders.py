@@ -96,7 +96,6 @@ def unwrapped(folder: Path, is_wrapper: Callable[[Path], object] = subfolders) -
     """Steps into wrapper folders, such as the extra one that unpacking an archive often leaves.
 
     Args:
-        folder: Where to start.
         is_wrapper: Whether to step into a folder that is the only one in its parent. By default, if it has
             folders of its own.
 
@@ -134,7 +133,6 @@ def walk(folder: Path, suffixes: Collection[str], *, others: list[str] | None = 
     """The relative paths of the files at any depth under `folder` that have one of `suffixes`, in any case.
 
     Args:
-        folder: Where to look.
         suffixes: In lower case, with the dot.
         others: A list to which the full paths of the files with other suffixes are appended.
     """

@@ -54,9 +54,7 @@ class History:
 
     def was_trained_on(self, identities: np.ndarray) -> np.ndarray:
         """A mask [N] of the examples, by their identities [N], that must not be scored."""
-        if not self.excludes_examples:
-            return np.zeros(len(identities), bool)
-        return self._includes(identities)
+        return self._includes(identities) if self.excludes_examples else np.zeros(len(identities), bool)
 
     def was_trained_on_groups(self, identities: np.ndarray) -> np.ndarray:
         """The same for groups, such as patients."""

@@ -9,13 +9,13 @@ import io
 import logging
 import os
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 
 from core.data import packed
-from core.data.cache import cache_folder, take_rows
+from core.data.cache import blocks_of, cache_folder
 from core.data.file_list import FileList
 from core.data.sampling import base_rows
 from core.data.source import ArraySource, Source
@@ -45,13 +45,7 @@ def of_names(names: Iterable[str]) -> np.ndarray:
 
 def of_rows(array: np.ndarray) -> np.ndarray:
     """The identities of an array's rows."""
-
-    def rows() -> Iterator[bytes]:
-        for start in range(0, len(array), _ROWS_AT_ONCE):
-            chunk = take_rows(array, np.array([start]), min(_ROWS_AT_ONCE, len(array) - start))
-            yield from (row.tobytes() for row in chunk)
-
-    return of_contents(rows())
+    return of_contents(row.tobytes() for block in blocks_of(array, _ROWS_AT_ONCE) for row in block)
 
 
 def of_files(files: FileList, cache_dir: str = "") -> np.ndarray:
@@ -78,10 +72,9 @@ def _read_or_recall(files: FileList, cache_dir: str) -> np.ndarray:
         _log.info("Reading %s files once, to tell them apart.", f"{is_new.sum():,}")
         known_stamps, first = np.unique(np.concatenate([known_stamps, stamps[is_new]]), return_index=True)
         known = np.concatenate([known, of_contents(map(_content, files.where(is_new).paths()))])[first]
-        with contextlib.suppress(OSError, RunError):  # They are then read again next time.
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(path) as draft, draft.open("wb") as file:
-                np.savez(file, stamps=known_stamps, identities=known)
+        # If they cannot be saved, they are read again next time.
+        with contextlib.suppress(RunError), replacing(path) as draft, draft.open("wb") as file:
+            np.savez(file, stamps=known_stamps, identities=known)
     return known[known_stamps.searchsorted(stamps)]
 
 

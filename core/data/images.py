@@ -50,7 +50,7 @@ def _available_formats() -> list[str]:
 
 
 @contextlib.contextmanager
-def _stream(file: Path | bytes, name: str) -> Iterator[IO[bytes]]:
+def _stream(file: Path | bytes, name: str = "") -> Iterator[IO[bytes]]:
     """The open file. Any failure, in the body too, becomes a `CorruptFile`."""
     from PIL import Image
 
@@ -62,35 +62,36 @@ def _stream(file: Path | bytes, name: str) -> Iterator[IO[bytes]]:
         advice = "For HEIC, run: pip install pillow-heif"
         if "HEIF" in formats:
             advice = "Convert any other format first."
-        raise CorruptFile(
-            f"{_name_in_errors(file, name)} is not an image ({', '.join(formats)}), or its header is "
-            f"damaged. {advice}"
-        ) from error
+        problem = f"is not an image ({', '.join(formats)}), or its header is damaged"
+        raise CorruptFile(f"{name or _name_of(file)} {problem}. {advice}") from error
     except Exception as error:  # A damaged file can lead Pillow to nearly any.
-        raise CorruptFile(f"Cannot read the image {_name_in_errors(file, name)}: {error}") from error
+        raise CorruptFile(f"Cannot read the image {name or _name_of(file)}: {error}") from error
 
 
 @contextlib.contextmanager
-def _opened(file: Path | bytes, name: str) -> Iterator["Image.Image"]:
-    """The image, not yet decoded."""
-    with _stream(file, name) as stream, _image_in(stream, file) as image:
-        yield image
-
-
-def _image_in(stream: IO[bytes], file: Path | bytes) -> "Image.Image":
+def _opened(file: Path | bytes, name: str = "", *, squeeze: bool = True) -> Iterator["Image.Image"]:
+    """The image, not yet decoded. Unless it may be squeezed, a file of measurements is refused."""
     from PIL import Image
 
-    # Given a path, Pillow maps the file, and then scrambles a TIFF that lies on its side.
-    image = Image.open(stream, formats=_available_formats())
-    stored = stream.getvalue() if isinstance(stream, io.BytesIO) else file
-    check_expansion(stored, 3 * image.width * image.height, "it")
-    return image
+    with _stream(file, name) as stream:
+        bands = None if squeeze or history.current().is_legacy else stored_bands(stream)
+        if not bands or bands.is_picture:
+            # Given a path, Pillow maps the file, and then scrambles a TIFF that lies on its side.
+            with Image.open(stream, formats=_available_formats()) as image:
+                stored = stream.getvalue() if isinstance(stream, io.BytesIO) else file
+                check_expansion(stored, 3 * image.width * image.height, "it")
+                yield image
+            return
+    raise UserError(
+        f"The image {name or _name_of(file)} holds measurements, which 8 bits of grey or RGB would lose: "
+        f"{len(bands.values)} bands of {bands.values.dtype.name}, where photographs are expected. "
+        "Convert it to 8 bits, with one range for all such files. The classification project reads "
+        "a whole set of them, and takes them as pictures with data.photographs=true."
+    )
 
 
-def _name_in_errors(file: Path | bytes, name: str) -> str:
-    if name:
-        return name
-    return packed.origin(file) if isinstance(file, Path) else str(file)
+def _name_of(file: Path | bytes) -> str:
+    return f"<{len(file):,} bytes>" if isinstance(file, bytes) else packed.origin(file)
 
 
 def _orientation(image: "Image.Image") -> int:
@@ -106,7 +107,7 @@ def _orientation(image: "Image.Image") -> int:
 def image_size(path: Path, *, upright: bool = True) -> tuple[int, int]:
     """(height, width) as `decode_image` gives them, from the header alone."""
     try:
-        with _opened(path, "") as image:
+        with _opened(path) as image:
             if upright and _orientation(image) in _TRANSPOSED:
                 return image.width, image.height
             return image.height, image.width
@@ -117,7 +118,7 @@ def image_size(path: Path, *, upright: bool = True) -> tuple[int, int]:
 
 def is_turned(path: Path) -> bool:
     """Whether a viewer turns or mirrors the stored pixels, as the file's EXIF says."""
-    with _opened(path, "") as image:
+    with _opened(path) as image:
         return _orientation(image) in (*_TRANSPOSED, *_FLIPPED_AXES)
 
 
@@ -153,7 +154,7 @@ def decode_image(
         upright: False leaves the pixels as stored, which is what COCO's annotations refer to.
         squeeze: Shows what can be shown of measurements too, as the runs of earlier releases do.
     """
-    with _picture(file, name, squeeze) as image:
+    with _opened(file, name, squeeze=squeeze) as image:
         orientation, image = _shown(image, channels, ignore_alpha)
         return _as_tensor(image, orientation if upright else _UPRIGHT)
 
@@ -177,7 +178,7 @@ def decode_crop(
     """
     from PIL import Image
 
-    with _picture(file, "", squeeze) as image:
+    with _opened(file, squeeze=squeeze) as image:
         stored_width, stored_height = image.size
         top, left, height, width = choose(stored_height, stored_width)
         needed = (math.ceil(stored_width * size / width), math.ceil(stored_height * size / height))
@@ -190,29 +191,9 @@ def decode_crop(
         return _as_tensor(part.resize((size, size), Image.Resampling[interpolation.upper()]), orientation)
     # Torch has these two of Pillow's filters, and is faster, most of all with Pillow's own 4 bytes a pixel.
     content = bytearray(part.tobytes("raw", "L" if channels == 1 else "RGBX"))
-    pixels = (
-        torch.frombuffer(content, dtype=torch.uint8).view(1, part.height, part.width, -1).permute(0, 3, 1, 2)
-    )
+    pixels = torch.frombuffer(content, dtype=torch.uint8).view(1, part.height, part.width, -1).movedim(3, 1)
     small = torch.nn.functional.interpolate(pixels, (size, size), mode=interpolation, antialias=True)
     return torch.from_numpy(_turned(small.numpy()[0, :channels], orientation))
-
-
-@contextlib.contextmanager
-def _picture(file: Path | bytes, name: str, squeeze: bool) -> Iterator["Image.Image"]:
-    """`_opened`, unless the file holds measurements."""
-    with _stream(file, name) as stream:
-        bands = None if squeeze or history.current().is_legacy else stored_bands(stream)
-        if not bands or bands.is_picture:
-            with _image_in(stream, file) as image:
-                yield image
-            return
-    name = _name_in_errors(file, name) if isinstance(file, Path) else name or "given as bytes"
-    raise UserError(
-        f"The image {name} holds measurements, which 8 bits of grey or RGB would lose: "
-        f"{len(bands.values)} bands of {bands.values.dtype.name}, where photographs are expected. "
-        "Convert it to 8 bits, with one range for all such files. The classification project reads "
-        "a whole set of them, and takes them as pictures with data.photographs=true."
-    )
 
 
 def _shown(image: "Image.Image", channels: int, ignore_alpha: bool) -> tuple[int, "Image.Image"]:
@@ -248,7 +229,7 @@ def _turned(values: np.ndarray, orientation: int) -> np.ndarray:
 
 def deep_bands(file: Path, *, any_tiff: bool = False) -> Bands | None:
     """`core.data.bands.stored_bands` of a file. Raises `CorruptFile` if it cannot be read."""
-    with _stream(file, "") as stream:
+    with _stream(file) as stream:
         return stored_bands(stream, any_tiff=any_tiff)
 
 
@@ -256,7 +237,7 @@ def decode_bands(file: Path) -> tuple[np.ndarray, float]:
     """Any image's bands [C, H, W], upright and in their own type, and its no-data value or NaN."""
     if bands := deep_bands(file, any_tiff=True):
         return _turned(bands.values, bands.orientation), bands.no_data
-    with _opened(file, "") as image:
+    with _opened(file) as image:
         pixels = np.array(image.convert("RGB") if image.mode == "P" else image)
         return _turned(np.atleast_3d(pixels).transpose(2, 0, 1), _orientation(image)), np.nan
 

@@ -49,17 +49,15 @@ def training_batches(
     workers: int = 0,
     device: torch.device = _CPU,
 ) -> Batches:
-    """This process's shards of some training batches. Closing the generator ends its workers.
+    """This process's shards of some training batches, on `device`. Closing the generator ends its workers.
 
     Args:
-        source: The training split.
         batch_size: The number of examples in a batch, over all processes.
         seed: The run's seed. With the epoch, it decides the order and each example's RNG key.
         epoch: The epoch in which the first batch lies.
         numbers: The batches to read, counted across epochs.
         batches_per_epoch: After so many batches, the next epoch's order begins.
         workers: The number of processes that read ahead. It does not change the batches.
-        device: Where the batches are delivered.
 
     Yields:
         What the source reads, with each example's "index" [B] and "weight" [B], which is 0 for padding.

@@ -197,18 +197,17 @@ class Scale:
     def _misfits(self, found: Survey) -> dict[str, np.ndarray]:
         """Masks [N] of the files that are not what the scale was made for, by what is wrong with them."""
         is_narrower = (found["kind"] == _BYTES) & (self.kind != _BYTES)
+        is_other_kind = is_narrower | (found["least_kind"] > self.kind)
         is_filled = _beyond(found["tails"], self.low, self.high) > _FILL_VALUE
         # Linear power lies just above decibels, but is all of one level there.
         is_flat = (np.ptp(found["levels"], 2) < _FLAT * np.subtract(self.highest, self.lowest)).all(1)
+        is_far = self.is_far(found, _FAR) | (self.is_far(found) & is_flat)
         span = _spans(self.lowest, self.highest)
         return {
             f"do not have the {self.count} bands of most training images": found["count"] != self.count,
             f"are of another type than training images of {_KINDS[self.kind]}, and so may be in another unit "
-            "(if they are only pictures, train with data.photographs=true)": is_narrower
-            | (found["least_kind"] > self.kind),
-            f"lie far outside the training images' values, {span}, and so may be in another unit": (
-                self.is_far(found, _FAR) | (self.is_far(found) & is_flat)
-            ),
+            "(if they are only pictures, train with data.photographs=true)": is_other_kind,
+            f"lie far outside the training images' values, {span}, and so may be in another unit": is_far,
             f"have many pixels very far outside {_spans(self.low, self.high)} (name a value that marks "
             "missing data in data.no_data, or train with a data.range)": is_filled & (not self.clipped),
         }

@@ -31,10 +31,9 @@ SCHEMA = """
 SPILLED = "spilled.bin"
 """Holds, end to end, the files that their archive does not let one read at random, as a .tar.gz does not."""
 
-_IN_CACHE = re.compile(rf"(.*/{FOLDER_PREFIX}[0-9a-f]{{16}})/{TREE}(?:/(.*))?", re.DOTALL)
-_FROM_ARCHIVES = re.compile(
-    rf".*/(?:{FOLDER_PREFIX}[0-9a-f]{{16}}/{TREE}|unpacked-[0-9a-f]{{16}})/(.*)", re.DOTALL
-)
+_HASH = "[0-9a-f]{16}"
+_IN_CACHE = re.compile(rf"(.*/{FOLDER_PREFIX}{_HASH})/{TREE}(?:/(.*))?", re.DOTALL)
+_FROM_ARCHIVES = re.compile(rf".*/(?:{FOLDER_PREFIX}{_HASH}/{TREE}|unpacked-{_HASH})/(.*)", re.DOTALL)
 _ZIP_HEADER = struct.Struct("<4s22xHH")  # A local file header's signature, name length and extra length.
 
 
@@ -66,18 +65,19 @@ class Place(NamedTuple):
 
 
 class _Entry(NamedTuple):
-    """A row of the index in the folder `cache`. `archive` is None for a folder."""
+    """A row of the index in the folder `cache`. `archive` is "" for a folder."""
 
     cache: str
-    archive: str | None
+    archive: str
     member: str
     place: Place
 
 
-def read_place(archive: Path | str, place: Place) -> bytes:
-    """The file's bytes. Raises OSError if they are damaged."""
+def read_place(archive: Path | str, place: Place, cache: Path | str) -> bytes:
+    """The bytes of a file that the folder `cache` indexes. Raises OSError if they are damaged."""
+    holder = Path(cache, SPILLED) if place.encoding == Encoding.SPILLED else archive
     is_zip = place.encoding in (Encoding.ZIP_STORED, Encoding.ZIP_DEFLATED)
-    with open(archive, "rb", buffering=0) as file:  # noqa: PTH123
+    with open(holder, "rb", buffering=0) as file:  # noqa: PTH123
         file.seek(place.start)
         try:
             if is_zip:
@@ -109,9 +109,7 @@ def _split_at_tree(path: Path | str) -> tuple[str, str]:
     """The cache folder that indexes a path, and the path within its tree. Both are "" for any other path."""
     text = os.fspath(path)
     match = _IN_CACHE.fullmatch(text) if FOLDER_PREFIX in text else None
-    if match is None:
-        return "", ""
-    return match[1], match[2] or ""
+    return (match[1], match[2] or "") if match else ("", "")
 
 
 def path_in_cache(path: str) -> str:
@@ -132,12 +130,7 @@ def _entry(path: Path | str) -> _Entry | None:
     if row is None:
         return None
     archive, member, *place = row
-    return _Entry(
-        cache=cache,
-        archive=None if archive is None else os.fsdecode(archive),
-        member=relative if member is None else os.fsdecode(member),
-        place=Place(*place),
-    )
+    return _Entry(cache, os.fsdecode(archive or ""), os.fsdecode(member or relative), Place(*place))
 
 
 def listing(folder: Path | str) -> dict[str, bool]:
@@ -161,13 +154,13 @@ def exists(path: Path | str) -> bool:
 def is_file(path: Path | str) -> bool:
     """Whether there is such a file."""
     entry = _entry(path)
-    return entry.archive is not None if entry else os.path.isfile(path)
+    return bool(entry.archive) if entry else os.path.isfile(path)
 
 
 def is_folder(path: Path | str) -> bool:
     """Whether there is such a folder."""
     entry = _entry(path)
-    return entry.archive is None if entry else os.path.isdir(path)
+    return not entry.archive if entry else os.path.isdir(path)
 
 
 def size_or_missing(path: Path | str) -> int:
@@ -182,10 +175,9 @@ def size_or_missing(path: Path | str) -> int:
 def open_file(path: Path | str) -> IO[bytes]:
     """Opens a file for reading bytes. Raises OSError if it cannot be read."""
     entry = _entry(path)
-    if entry is None or entry.archive is None:
+    if entry is None or not entry.archive:
         return Path(path).open("rb")
-    holder = Path(entry.cache, SPILLED) if entry.place.encoding == Encoding.SPILLED else entry.archive
-    return io.BytesIO(read_place(holder, entry.place))
+    return io.BytesIO(read_place(entry.archive, entry.place, entry.cache))
 
 
 def read_bytes(path: Path | str) -> bytes:

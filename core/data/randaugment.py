@@ -12,22 +12,9 @@ from torch import Tensor
 from core import rng
 from core.data.augment import centred_coordinates, luma, where_rows
 
-OPERATIONS = (
-    "identity",
-    "shear_x",
-    "shear_y",
-    "translate_x",
-    "translate_y",
-    "rotate",
-    "brightness",
-    "color",
-    "contrast",
-    "sharpness",
-    "posterize",
-    "solarize",
-    "autocontrast",
-    "equalize",
-)
+_GEOMETRIC = ("shear_x", "shear_y", "translate_x", "translate_y", "rotate")
+_ENHANCING = ("brightness", "color", "contrast", "sharpness")
+OPERATIONS = ("identity", *_GEOMETRIC, *_ENHANCING, "posterize", "solarize", "autocontrast", "equalize")
 _MAX_MAGNITUDE = 30
 # What the operations do at that magnitude.
 _MAX_SHEAR = 0.3
@@ -80,7 +67,7 @@ def apply_operations(images: Tensor, operation: Tensor, sign: Tensor, strength: 
 def _affine(images: Tensor, amounts: dict[str, Tensor]) -> Tensor:
     """Shears, translates and rotates about the centre, to the nearest pixel and with black outside."""
     height, width = images.shape[2:]
-    amounts = {name: amount[:, None, None] for name, amount in amounts.items()}
+    amounts = {name: amounts[name][:, None, None] for name in _GEOMETRIC}
     shear_x = _MAX_SHEAR * amounts["shear_x"]
     shear_y = _MAX_SHEAR * amounts["shear_y"]
     right = (_MAX_TRANSLATION * width * amounts["translate_x"]).trunc()
@@ -102,9 +89,7 @@ def _enhanced(images: Tensor, amounts: dict[str, Tensor]) -> Tensor:
         "contrast": grey.mean((2, 3), keepdim=True),
         "sharpness": _blurred(images),
     }
-    changes = (
-        amounts[name].view(-1, 1, 1, 1) * (images - reference) for name, reference in references.items()
-    )
+    changes = (amounts[name].view(-1, 1, 1, 1) * (images - references[name]) for name in _ENHANCING)
     return (images + _MAX_ENHANCEMENT * sum(changes)).round().clamp(0, 255)
 
 

@@ -1,6 +1,5 @@
 """Epochs that draw some examples more often than others."""
 
-import hashlib
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from core import rng
-from core.data.source import Batch, Content, Draw, Source, Subset, Wrapper, contents_of, name_of
+from core.data.source import Source, Subset, Wrapper
 from core.errors import InvalidArgument
 
 DRAW = "draw_number"
@@ -28,27 +27,12 @@ class Weighted(Wrapper):
     """
 
     def __init__(self, source: Source, weights: np.ndarray | Tensor) -> None:
-        self.source = source
         self.weights = np.asarray(weights, np.float64)
         if self.weights.shape != (len(source),):
             raise InvalidArgument(f"The {len(source)} examples have weights {list(self.weights.shape)}.")
         if not (np.isfinite(self.weights).all() and (self.weights >= 0).all() and self.weights.any()):
             raise InvalidArgument("Sampling weights must be finite, not negative, and not all zero.")
-
-    def __len__(self) -> int:
-        return len(self.source)
-
-    def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
-        return self.source.read(indices, draw)
-
-    def identity(self) -> bytes:
-        return hashlib.sha256(self.source.identity() + self.weights.tobytes()).digest()
-
-    def contents(self) -> list[Content]:
-        return [*contents_of(self.source), self.weights]
-
-    def name(self, index: int) -> str:
-        return name_of(self.source, index)
+        super().__init__(source, self.weights)
 
 
 def class_balanced(source: Source, labels: np.ndarray | Tensor) -> Weighted:
@@ -70,9 +54,7 @@ def base_rows(source: Source) -> tuple[Any, np.ndarray]:
     if not isinstance(source, Wrapper):
         return source, np.arange(len(source))
     base, rows = base_rows(source.source)
-    if isinstance(source, Subset):
-        rows = rows[source.indices]
-    return base, rows
+    return base, rows[source.indices] if isinstance(source, Subset) else rows
 
 
 def labels_of(source: Source) -> np.ndarray:

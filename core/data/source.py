@@ -88,29 +88,43 @@ class ArraySource:
 
 
 class Wrapper:
-    """The base class of the sources that only choose among, weigh or annotate the examples of another."""
+    """The base class of the sources that only choose among, weigh or annotate the examples of another.
 
-    source: Source
+    They do so by an array `column` [N], which becomes a part of their identity.
+    """
+
+    def __init__(self, source: Source, column: np.ndarray) -> None:
+        self.source = source
+        self._column = column
+
+    def __len__(self) -> int:
+        return len(self._column)
+
+    def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
+        return self.source.read(indices, draw)
+
+    def name(self, index: int) -> str:
+        return name_of(self.source, index)
+
+    def identity(self) -> bytes:
+        return hashlib.sha256(self.source.identity() + self._column.tobytes()).digest()
+
+    def contents(self) -> list[Content]:
+        return [*contents_of(self.source), self._column]
 
 
 class Subset(Wrapper):
     """The examples of another source at `indices`, in that order."""
 
     def __init__(self, source: Source, indices: np.ndarray) -> None:
-        self.source = source
+        super().__init__(source, indices)
         self.indices = indices
-
-    def __len__(self) -> int:
-        return len(self.indices)
 
     def read(self, indices: np.ndarray, draw: Draw | None) -> Batch:
         return self.source.read(self.indices[indices], draw)
 
-    def identity(self) -> bytes:
-        return hashlib.sha256(self.source.identity() + self.indices.tobytes()).digest()
-
-    def contents(self) -> list[Content]:
-        return [*contents_of(self.source), self.indices]
+    def name(self, index: int) -> str:
+        return name_of(self.source, int(self.indices[index]))
 
 
 def contents_of(source: Source) -> Sequence[Content]:
@@ -120,8 +134,6 @@ def contents_of(source: Source) -> Sequence[Content]:
 
 def name_of(source: Source, index: int) -> str:
     """What to call an example: whatever the source's optional `name(index)` says, or else its number."""
-    if isinstance(source, Subset):
-        return name_of(source.source, int(source.indices[index]))
     return source.name(index) if hasattr(source, "name") else f"example {index}"
 
 
@@ -188,9 +200,8 @@ class Data:
         """With at most `size` examples in each split (0 keeps all), and the spec's "examples" filled in."""
         splits = {name: limit(source, size) for name, source in self.splits.items()}
         sizes: Spec = {"examples": len(splits["train"])} if "train" in splits else {}
-        return dataclasses.replace(
-            self, splits=splits, spec=self.spec | sizes, listed=self.listed or self.splits
-        )
+        listed = self.listed or self.splits
+        return dataclasses.replace(self, splits=splits, spec=self.spec | sizes, listed=listed)
 
     @property
     def reported(self) -> list[str]:

@@ -8,6 +8,7 @@ SPLIT_ALIASES = {
     "val": ("val", "valid", "validation", "dev", "eval"),
     "test": ("test", "testing"),
 }
+_SPLIT_OF_ALIAS = {alias: split for split, aliases in SPLIT_ALIASES.items() for alias in aliases}
 GROUP_FOLDER = re.compile(
     r"(patient|sub(ject)?|participant|person|case|video)[ _-]*(id)?[ _-]*\w?\d.*|group=.+", re.I
 )
@@ -29,10 +30,7 @@ def group_fields(names: Iterable[str]) -> list[str]:
 
 def split_named(name: str) -> str | None:
     """Which of "train", "val" and "test" a whole name such as "Validation" stands for, if any."""
-    for split, aliases in SPLIT_ALIASES.items():
-        if name.lower() in aliases:
-            return split
-    return None
+    return _SPLIT_OF_ALIAS.get(name.lower())
 
 
 def words_of(name: str) -> list[str]:

@@ -8,7 +8,7 @@ that, so runs that are compared share a split.
 """
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -154,9 +154,7 @@ def _by_position(holdout: Holdout, classes: np.ndarray, groups: np.ndarray | Non
         return random_rows(len(classes), max(1, round(holdout.fraction * len(classes))), "hold out")
     units = np.arange(len(classes)) if groups is None else np.unique(groups, return_inverse=True)[1]
     unit_classes = _classes_of_units(units, classes)
-    shuffled = list(
-        _by_class(unit_classes, rng.permutation(rng.key(0, "stratify"), len(unit_classes)).numpy())
-    )
+    shuffled = _by_class(unit_classes, rng.permutation(rng.key(0, "stratify"), len(unit_classes)).numpy())
     if holdout.folds:
         return np.isin(units, np.concatenate(shuffled)[holdout.fold :: holdout.folds])
     held = []
@@ -173,10 +171,10 @@ def _classes_of_units(units: np.ndarray, classes: np.ndarray) -> np.ndarray:
     return classes[rarest_first[first_of_unit]]
 
 
-def _by_class(classes: np.ndarray, order: np.ndarray) -> Iterator[np.ndarray]:
+def _by_class(classes: np.ndarray, order: np.ndarray) -> list[np.ndarray]:
     """Each class's units, in that order."""
     order = order[np.argsort(classes[order], kind="stable")]
-    yield from np.split(order, np.flatnonzero(np.diff(classes[order])) + 1)
+    return np.split(order, np.flatnonzero(np.diff(classes[order])) + 1)
 
 
 def class_counts(labels: np.ndarray, classes: int) -> np.ndarray:
