@@ -8,17 +8,18 @@ import contextlib
 import dataclasses
 import json
 import os
+import posixpath
 import shutil
 import sqlite3
-from collections.abc import Callable, Collection, Iterable, Iterator
-from pathlib import Path, PurePosixPath
+from collections.abc import Iterator
+from pathlib import Path
 from urllib.parse import quote
 
 from core.data import history, packed
 from core.data.folders import is_clutter
 from core.data.packed import Encoding, Place
 from core.data.split_names import GROUP_FOLDER, group_fields, split_named
-from core.datasets.archive_members import Member
+from core.datasets.archive_members import Archive, Member
 from core.errors import UserError
 
 _LABEL_SUFFIXES = ("cls", "class", "label")
@@ -59,16 +60,10 @@ class _Sample:
 
 
 class Indexer:
-    """Fills a folder of the data cache, from one archive after another.
+    """Fills a folder of the data cache with an index, and a `tree` of the files that are unpacked."""
 
-    Args:
-        folder: Gets the index, and a `tree` of the files that are unpacked.
-        suffixes: Those of the examples, which stay in their archives.
-    """
-
-    def __init__(self, folder: Path, suffixes: Collection[str]) -> None:
+    def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._suffixes = suffixes
         self.tree = folder / packed.TREE
         self.tree.mkdir()
         self._index = sqlite3.connect(folder / packed.INDEX)
@@ -82,46 +77,46 @@ class Indexer:
         with contextlib.closing(self._index), self._spilled:
             self._index.commit()
 
-    def add(self, archive: Path, members: Iterable[Member], prefix_of: Callable[[str], str]) -> None:
-        """Indexes an archive's `members`. `prefix_of(name)` is the folder that one goes under, or ""."""
-        row = (len(self._archives), os.fsencode(archive.resolve()))
+    def add(self, archive: Archive) -> None:
+        """Indexes the next archive."""
+        row = (len(self._archives), os.fsencode(archive.path.resolve()))
         self._index.execute("INSERT INTO archives VALUES (?, ?)", row)
-        self._archives.append(archive)
+        self._archives.append(archive.path)
         labelled_key = None
         unlabelled_key = None
-        for sample in self._samples(members, prefix_of):
-            label = _label_of(sample, archive) if sample.examples else None
-            self._add_sample(sample, label, prefix_of)
+        for sample in self._samples(archive):
+            label = _label_of(sample, archive.path) if sample.examples else None
+            self._add_sample(archive, sample, label)
             if label not in (None, _NO_LABEL):
                 labelled_key = sample.key
             elif sample.examples and not (sample.is_in_folder and (label or history.current().is_legacy)):
                 unlabelled_key = sample.key
         if labelled_key is not None and unlabelled_key is not None:
-            raise UserError(f"In {archive}, {labelled_key} has a label but {unlabelled_key} has none.")
+            raise UserError(f"In {archive.path}, {labelled_key} has a label but {unlabelled_key} has none.")
 
-    def _samples(self, members: Iterable[Member], prefix_of: Callable[[str], str]) -> Iterator[_Sample]:
+    def _samples(self, archive: Archive) -> Iterator[_Sample]:
         """Groups the files into samples. On the way it indexes folders, and unpacks large other files."""
         sample = _Sample("")
-        for member in members:
-            name = PurePosixPath(member.name).as_posix()
+        for member in archive.members():
+            name = str(member.path)
             if member.is_link:
-                raise HasLinks(self._archives[-1])
+                raise HasLinks(archive.path)
             if name == "." or any(map(is_clutter, name.split("/"))):
                 continue
             if member.is_folder:
-                self._add_folder(_joined(prefix_of(f"{name}/"), name))
+                self._add_folder(posixpath.join(archive.prefix_of(f"{name}/"), name))
                 continue
             folder, _, file = name.rpartition("/")
-            key = _joined(folder, file.partition(".")[0])
+            key = posixpath.join(folder, file.partition(".")[0])
             if key != sample.key or name in sample.examples:
                 yield sample
                 sample = _Sample(key)
-            if PurePosixPath(file).suffix.lower() in self._suffixes:
+            if member.path.suffix.lower() in archive.in_place:
                 sample.examples[name] = member.place or self._spill(member)
             elif member.size <= _LARGEST_SIDECAR_BYTES:
                 sample.sidecars[name] = member.open().read()
             else:
-                member.extract(self.tree / prefix_of(name))
+                archive.extract(member)
         yield sample
 
     def _spill(self, member: Member) -> Place:
@@ -130,20 +125,20 @@ class Indexer:
         shutil.copyfileobj(member.open(), self._spilled)
         return Place(Encoding.SPILLED, start, member.size, member.size, 0)
 
-    def _add_sample(self, sample: _Sample, label: str | None, prefix_of: Callable[[str], str]) -> None:
+    def _add_sample(self, archive: Archive, sample: _Sample, label: str | None) -> None:
         if label is None:
             for name, content in sample.sidecars.items():
-                file = self.tree / prefix_of(name) / name
-                file.parent.mkdir(parents=True, exist_ok=True)
-                file.write_bytes(content)
+                with archive.writing(name) as folder:
+                    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                    (folder / name).write_bytes(content)
         elif len(sample.examples) > 1:
             raise UserError(
-                f"The sample {sample.key} in {self._archives[-1]} has one label for "
+                f"The sample {sample.key} in {archive.path} has one label for "
                 f"{' and '.join(sample.examples)}. Keep one of them in each sample."
             )
         for name, place in sample.examples.items():
             path = _in_class_folder(name, label, _fields_of(sample) if label else {})
-            self._add_file(_joined(prefix_of(name), path), name, place)
+            self._add_file(posixpath.join(archive.prefix_of(name), path), name, place)
 
     def _add_folder(self, path: str) -> None:
         """Indexes a folder and those above it."""
@@ -171,20 +166,17 @@ class Indexer:
         earlier_number, *earlier_place = row or [None]
         if earlier_number is None:  # There is nothing at that path, or a folder.
             return
-        if self._read(earlier_number, Place(*earlier_place)) == self._read(number, place):
+        self._spilled.flush()
+        earlier, archive = self._archives[earlier_number], self._archives[number]
+        content = packed.read_place(earlier, Place(*earlier_place), self._folder)
+        if content == packed.read_place(archive, place, self._folder):
             return
         if earlier_number != number:
-            raise name_clash(self._archives[earlier_number], self._archives[number], member_name)
+            raise name_clash(earlier, archive, member_name)
         history.refuse(
-            f"{self._archives[number]} has different files named {member_name}, as when keys restart in a "
-            "shard. Give every example a name of its own."
+            f"{archive} has different files named {member_name}, as when keys restart in a shard. "
+            "Give every example a name of its own."
         )
-
-    def _read(self, archive_number: int, place: Place) -> bytes:
-        if place.encoding != Encoding.SPILLED:
-            return packed.read_place(self._archives[archive_number], place)
-        self._spilled.flush()
-        return packed.read_place(self._folder / packed.SPILLED, place)
 
 
 def _label_of(sample: _Sample, archive: Path) -> str | None:
@@ -207,9 +199,7 @@ def _label_of(sample: _Sample, archive: Path) -> str | None:
 
 def _stored_labels(sample: _Sample, archive: Path) -> list[object]:
     """What the sample's label files hold, or else the label fields of its .json, in order of preference."""
-    by_suffix = {}
-    for name, content in sample.sidecars.items():
-        by_suffix[name.removeprefix(f"{sample.key}.").lower()] = content
+    by_suffix = {name.removeprefix(f"{sample.key}.").lower(): text for name, text in sample.sidecars.items()}
     label_files = [by_suffix[suffix] for suffix in _LABEL_SUFFIXES if suffix in by_suffix]
     if label_files:
         return [content.decode().strip() for content in label_files]
@@ -218,9 +208,7 @@ def _stored_labels(sample: _Sample, archive: Path) -> list[object]:
     if "json" not in by_suffix or is_sidecar:
         return []
     fields = json.loads(by_suffix["json"])
-    if not isinstance(fields, dict):
-        return []
-    return [fields[name] for name in _LABEL_FIELDS if name in fields]
+    return [fields[name] for name in _LABEL_FIELDS if name in fields] if isinstance(fields, dict) else []
 
 
 def _fields_of(sample: _Sample) -> dict[str, object]:
@@ -249,7 +237,3 @@ def _in_class_folder(name: str, label: str | None, fields: dict[str, object]) ->
         if groups and not folders:
             folders = [f"group={quote(str(groups[0]), safe='')}"]
     return "/".join([*split, str(label), *folders, file])
-
-
-def _joined(prefix: str, name: str) -> str:
-    return f"{prefix}/{name}" if prefix else name

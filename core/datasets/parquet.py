@@ -44,24 +44,24 @@ def _file_columns(file: Any) -> list[str]:
 
 def converted(paths: Sequence[Path], root: Path, suffixes: Collection[str], cache_dir: str) -> Path:
     """A folder with the embedded files, and a table of their other cells."""
-    write = functools.partial(_convert, paths, root, suffixes)
-    return unpacked(cached_folder(cache_dir, f"parquet-{stamp(paths)}", write), cache_dir, suffixes)
+    names = [path.relative_to(root) for path in paths]  # They give the splits, wherever their links lead.
+    key = stamp(paths, repr([names, sorted(suffixes)]))
+    write = functools.partial(_convert, root, names, suffixes)
+    return unpacked(cached_folder(cache_dir, f"parquet-{key}", write), cache_dir, suffixes)
 
 
-def _convert(paths: Sequence[Path], root: Path, suffixes: Collection[str], folder: Path) -> None:
-    _log.info("Copying the files out of %d Parquet files, once.", len(paths))
-    splits = {
-        path: next(filter(None, map(split_in_name, path.relative_to(root).parts[::-1])), "") for path in paths
-    }
+def _convert(root: Path, names: Sequence[Path], suffixes: Collection[str], folder: Path) -> None:
+    _log.info("Copying the files out of %d Parquet files, once.", len(names))
+    splits = {name: next(filter(None, map(split_in_name, name.parts[::-1])), "") for name in names}
     with tarfile.open(folder / "files.tar", "w") as archive, (folder / "labels.jsonl").open("w") as table:
-        for path, split in splits.items():
+        for name, split in splits.items():
             if not split and any(splits.values()):
                 raise UserError(
-                    f"{path} is named for none of train, val and test. Rename it, or leave it out with "
-                    f"data.ignore={path.name}."
+                    f"{root / name} is named for none of train, val and test. Rename it, or leave it out "
+                    f"with data.ignore={name.name}."
                 )
-            for number, (content, suffix, cells) in enumerate(_rows(path)):
-                shard = path.relative_to(root).with_suffix("")
+            shard = name.with_suffix("")
+            for number, (content, suffix, cells) in enumerate(_rows(root / name)):
                 member = tarfile.TarInfo(f"{shard}/{number:07d}{suffix if suffix in suffixes else '.png'}")
                 member.size = len(content)
                 archive.addfile(member, io.BytesIO(content))
@@ -76,9 +76,7 @@ def _rows(path: Path) -> Iterator[tuple[bytes, str, dict[str, Any]]]:
     file = open_parquet(path)
     column, *others = _file_columns(file)
     if others:
-        raise UserError(
-            f"{path} has several columns of files: {column} and {' and '.join(others)}. Keep one."
-        )
+        raise UserError(f"{path} has several columns of files: {' and '.join([column, *others])}. Keep one.")
     try:
         described = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
         features = described.get("info", {}).get("features", {})

@@ -15,19 +15,8 @@ from core.data.folders import composed, walk
 from core.data.split_names import split_in_name, words_of
 from core.errors import abridge
 
-_TEXT_SUFFIXES = (
-    ".txt",
-    ".csv",
-    ".tsv",
-    ".json",
-    ".jsonl",
-    ".ndjson",
-    ".xml",
-    ".lst",
-    ".list",
-    ".cls",
-    ".yaml",
-)
+TEXT_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
+_TEXT_SUFFIXES = (*TEXT_TABLE_SUFFIXES, ".txt", ".json", ".xml", ".lst", ".list", ".cls", ".yaml")
 _BINARY_SUFFIXES = (".mat", ".xlsx", ".xls", ".ods", ".parquet", ".pkl")
 _NOTES = ("readme", "license", "licence", "citation", "sample_submission", "samplesubmission")
 _MOST_LISTS_READ = 100
@@ -92,13 +81,17 @@ def scan(root: Path, suffixes: Collection[str], ignore: Sequence[object] = ()) -
     return Scan(files, list(numbers), np.frombuffer(folder_of, np.intc), kept, is_ignored)
 
 
+def is_note(name: str) -> bool:
+    """Whether a file's name says that it gives no labels or splits, as README.md does."""
+    return name.lower().startswith(_NOTES)
+
+
 def check_no_lists(files: FileList, others: Sequence[str]) -> None:
     """Refuses unused files that may give the real labels or splits of `files`.
 
     Those are lists that name examples or are named for a split, sidecars, and spreadsheets.
     """
-    paths = [PurePosixPath(name) for name in others]
-    paths = [path for path in paths if not path.name.lower().startswith(_NOTES)]
+    paths = [path for path in map(PurePosixPath, others) if not is_note(path.name)]
     texts = [path for path in paths if path.suffix.lower() in _TEXT_SUFFIXES]
     suspects = [path for path in paths if path.suffix.lower() in _BINARY_SUFFIXES]
     suspects += [path for path in texts if split_in_name(path.stem) or "split" in words_of(path.stem)]

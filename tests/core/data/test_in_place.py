@@ -188,6 +188,38 @@ def test_two_archives_may_share_a_name_only_for_the_same_file(tmp_path):
         opened(tmp_path / "root", tmp_path)
 
 
+@pytest.mark.parametrize("in_place", [IMAGE_SUFFIXES, ()])
+def test_no_table_hides_another_of_its_name(tmp_path, in_place):
+    root = tmp_path / "root"
+    write_tar(root / "0.tar", {"a.jpg": b"x", "labels.csv": b"a,cat", "README.md": b"0"})
+    write_tar(root / "1.tar", {"b.jpg": b"y", "labels.csv": b"a,cat", "README.md": b"1"})
+    (root / "README.md").write_text("Notes may differ.")
+    (root / "labels.csv").write_text("a,cat")
+    assert (archives.unpacked(root, tmp_path / "cache", in_place) / "labels.csv").read_text() == "a,cat"
+
+    (root / "labels.csv").write_text("a,dog")
+    with pytest.raises(UserError, match=r"labels\.csv differs from the file of that name in an archive"):
+        archives.unpacked(root, tmp_path / "cache", in_place)
+
+    (root / "labels.csv").unlink()
+    write_tar(root / "1.tar", {"b.jpg": b"y", "labels.csv": b"b,dog"})
+    with pytest.raises(UserError, match=r"different files named labels\.csv"):
+        archives.unpacked(root, tmp_path / "cache", in_place)
+
+
+def test_no_example_vanishes_from_an_archive_that_is_unpacked(tmp_path):
+    with tarfile.open(tmp_path / "set.tar", "w") as file:
+        link = tarfile.TarInfo("cat/b.jpg")
+        link.type, link.linkname = tarfile.SYMTYPE, "a.jpg"
+        file.addfile(link)
+        for content in (b"x", b"y"):
+            entry = tarfile.TarInfo("cat/a.jpg")
+            entry.size = len(content)
+            file.addfile(entry, io.BytesIO(content))
+    with pytest.raises(UserError, match=r"different files named cat/a\.jpg"):
+        opened(tmp_path / "set.tar", tmp_path)
+
+
 def test_other_files_are_unpacked_and_a_table_stays_beside_its_split(tmp_path):
     write_tar(tmp_path / "root/train.tar", {"a.jpg": b"x", "a.txt": b"note", "empty/.keep": b""})
     write_tar(tmp_path / "root/test.csv.tar", {"test.csv": bytes(70_000)})
@@ -252,6 +284,19 @@ def test_a_shard_of_the_same_size_and_time_is_read_anew(tmp_path):
         os.utime(tmp_path / "set.tar", (1, 1))
         labels.append(manifest_in(tmp_path / "set.tar", tmp_path).labels.tolist())
     assert labels == [[0, 0, 1], [0, 1, 1]]
+
+
+def test_a_link_to_a_parquet_file_gives_the_split_by_its_present_name(tmp_path):
+    parquet = pytest.importorskip("pyarrow.parquet")
+    pyarrow = pytest.importorskip("pyarrow")
+    (tmp_path / "root").mkdir()
+    for split in ("dev", "train"):  # As in the hub's cache.
+        rows = [{"image": f"{split}{label}".encode(), "label": label} for label in "ab"]
+        parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / split)
+        (tmp_path / f"root/{split}.parquet").symlink_to(tmp_path / split)
+    assert list(manifest_in(tmp_path / "root", tmp_path).by_split()) == ["train", "val"]
+    (tmp_path / "root/dev.parquet").rename(tmp_path / "root/test.parquet")
+    assert list(manifest_in(tmp_path / "root", tmp_path).by_split()) == ["train", "test"]
 
 
 def test_a_zip_files_names_may_be_utf8_without_saying_so(tmp_path):
