@@ -1,6 +1,6 @@
 """Reads splits, classes and groups off the folders' names: `[split/]class/**` or `class/split/**`.
 
-Paths are lists of folder names. Where they have two readings, the data is refused.
+Where they have two readings, the data is refused.
 """
 
 import collections
@@ -22,6 +22,9 @@ _PART_NAME = re.compile(r"(?<![a-z])(part|images?|imgs?|batch|chunk|shard|fold)[
 _IMAGE_FOLDERS = {"images", "image", "imgs", "img", "jpegimages"}
 _ANNOTATION_FOLDERS = {"masks", "mask", "labels", "label", "annotations", "gt", "ground_truth"}
 
+Paths = Sequence[list[str]]
+"""Each is a list of folder names."""
+
 
 def read_folders(scan: Scan, options: ConfigDict, known: Sequence[str], kind: str = "classes") -> list[Row]:
     """A row for each of the scan's folders.
@@ -33,9 +36,7 @@ def read_folders(scan: Scan, options: ConfigDict, known: Sequence[str], kind: st
             At a deeper `label_level` an identity's label includes the folders above it, as in east/ann.
     """
     root = scan.files.root
-    splits, paths = take_out_splits(
-        [composed(folder).split("/") if folder else [] for folder in scan.folders]
-    )
+    splits, paths = take_out_splits([composed(name).split("/") if name else [] for name in scan.folders])
     # The paths that name the classes: those of the training split, if there is one.
     leading = next((split for split in SPLITS if split in splits), "")
     environment_level = options.get("environment_level", 0)
@@ -52,7 +53,8 @@ def read_folders(scan: Scan, options: ConfigDict, known: Sequence[str], kind: st
         wrappers = min(wrappers, max(0, max(map(len, own), default=0) - max(level, environment_level)))
     own = [path[wrappers + level - 1 :] for path in own if len(path) >= wrappers + level]
     classes = {path[0] for path in own}
-    _check_classes(root, own, options, kind, is_split=bool(leading), is_known=classes <= set(known))
+    if not classes <= set(known):
+        _check_classes(root, own, options, kind, is_split=bool(leading))
 
     skipped = {leading: wrappers}
     for other in set(splits) - {leading}:
@@ -60,14 +62,15 @@ def read_folders(scan: Scan, options: ConfigDict, known: Sequence[str], kind: st
         skipped[other] = _wrapper_depth(theirs, {*classes, *known}) if level == 1 and other else wrappers
     rows = []
     for folder, split, path in zip(scan.folders, splits, paths, strict=True):
-        below = path[skipped[split] + level - 1 :]
+        inner = path[skipped[split] :]
+        below = inner[level - 1 :]
         if leading and not split and not history.current().is_legacy:
             below = _outside_splits(root, folder, classes)
         elif split and not options.any_class_name:
             _check_inner_splits(root, folder, split, below[1:])
         group = group_in([name for name in path if name not in below[:1]], options)
-        outer = path[skipped[split] :][: level - 1] if kind == "identities" else []
-        environment = "".join(path[skipped[split] :][environment_level - 1 : environment_level])
+        outer = inner[: level - 1] if kind == "identities" else []
+        environment = "".join(inner[environment_level - 1 : environment_level])
         labels = ("/".join([*outer, below[0]]),) if below else None
         rows.append(Row(labels, split, group, environment=environment if below else ""))
     if kind == "classes":
@@ -75,9 +78,7 @@ def read_folders(scan: Scan, options: ConfigDict, known: Sequence[str], kind: st
     return rows
 
 
-def _with_blank_environments(
-    splits: Sequence[str], paths: Sequence[list[str]], level: int, depth: int
-) -> list[list[str]]:
+def _with_blank_environments(splits: Sequence[str], paths: Paths, level: int, depth: int) -> Paths:
     """The paths, with an empty name at `level` in each split whose folders are one short of `depth`."""
     deepest: dict[str, int] = collections.defaultdict(int)
     for split, path in zip(splits, paths, strict=True):
@@ -88,7 +89,7 @@ def _with_blank_environments(
     ]
 
 
-def take_out_splits(paths: list[list[str]]) -> tuple[list[str], list[list[str]]]:
+def take_out_splits(paths: Paths) -> tuple[list[str], Paths]:
     """Each path's split, or "", and the path without the folder that names it."""
     splits_by_depth = [splits_among(set(names)) for names in itertools.zip_longest(*paths, fillvalue="")]
     splits = []
@@ -119,7 +120,7 @@ def group_in(path: Sequence[str], options: ConfigDict) -> str:
     return next((name.casefold() for name in path if GROUP_FOLDER.fullmatch(name)), "")
 
 
-def _wrapper_depth(paths: Sequence[list[str]], classes: Collection[str]) -> int:
+def _wrapper_depth(paths: Paths, classes: Collection[str]) -> int:
     """How many folders lie around all of the paths that go so deep. They name no class."""
     for depth, names in enumerate(itertools.zip_longest(*paths)):
         present = set(names) - {None}
@@ -147,15 +148,11 @@ def _check_inner_splits(root: Path, folder: str, split: str, below_class: Sequen
         )
 
 
-def _check_classes(
-    root: Path, paths: Sequence[list[str]], options: ConfigDict, kind: str, *, is_split: bool, is_known: bool
-) -> None:
+def _check_classes(root: Path, paths: Paths, options: ConfigDict, kind: str, is_split: bool) -> None:
     """Refuses folders that are unlikely to be the classes. Each path starts with such a folder."""
     children: dict[str, set[str]] = collections.defaultdict(set)
     for name, *below in paths:
         children[name].update(below[:1])
-    if is_known:
-        return
     odd = "" if options.any_class_name else _oddity(children, kind, is_split)
     if odd:
         history.refuse(
@@ -186,9 +183,8 @@ def _oddity(children: dict[str, set[str]], kind: str, is_split: bool) -> str:
         return "Only some of those have splits"
     if lowered & _IMAGE_FOLDERS and lowered & _ANNOTATION_FOLDERS:
         return "Those look like images and their annotations"
-    if len(names) > 2 and any(
-        len(below) >= len(names) - 1 and names - {name} <= below for name, below in children.items()
-    ):
+    crowded = [name for name, below in children.items() if len(below) >= len(names) - 1]
+    if len(names) > 2 and any(names - {name} <= children[name] for name in crowded):
         return "One has a folder for every other, and looks like a second copy of the data set"
     if kind == "classes" and len(names) > 1 and are_no_classes([[name] for name in names]):
         return "Those look like parts of one set, or like patients"
@@ -213,7 +209,7 @@ def are_parts(folders: Collection[str]) -> bool:
     return len(folders) > 1 and len(without_numbers) == 1 and all(map(_PART_NAME.search, folders))
 
 
-def are_no_classes(paths: Sequence[list[str]]) -> bool:
+def are_no_classes(paths: Paths) -> bool:
     """Whether the first folders in which the paths differ are such parts, or are named for groups."""
     depth = _wrapper_depth(paths, ())
     names = {path[depth] for path in paths if len(path) > depth}

@@ -12,11 +12,12 @@ from core.data.split_names import split_in_name, split_named
 from core.datasets import cells, columns
 from core.datasets.columns import CLASS_ORDER, FOLD, SPLIT_FLAGS, Columns
 from core.datasets.manifest import Row
+from core.datasets.scanning import TEXT_TABLE_SUFFIXES
 from core.datasets.tables import NoHeader, Table, read_table
 from core.errors import UserError
 from core.paths import user_path
 
-SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet")
+SUFFIXES = (*TEXT_TABLE_SUFFIXES, ".parquet")
 
 
 @dataclasses.dataclass
@@ -60,10 +61,9 @@ def find_tables(root: Path, names: Sequence[str], options: ConfigDict) -> list[T
         if not paths:
             raise UserError(f"data.table: there is no {options.table} here or in {root}.")
         return [read_table(path, [*keys, CLASS_ORDER], options.encoding) for path in paths]
+    paths = [Path(name) for name in names if name.lower().endswith(SUFFIXES)]
     # The labels in a competition's sample submission are placeholders.
-    paths = [
-        Path(name) for name in names if name.lower().endswith(SUFFIXES) and "submission" not in name.lower()
-    ]
+    paths = [path for path in paths if "submission" not in str(path).lower()]
     in_root = [path for path in paths if len(path.parts) == 1]
     in_splits = [path for path in paths if len(path.parts) == 2 and split_in_name(path.parts[0])]
     for candidates in (in_root, in_splits):
@@ -105,10 +105,12 @@ def read_tables(
     training = by_split.pop("train", None)
     label_keys: list[str] | None = None if labelled else []
     if training:
-        label_keys = _add(listing, training, "train", options, label_keys).labels
+        found = columns.find_columns(training, options, label_keys)
+        _add(listing, training, found, "train", options)
+        label_keys = found.labels
     for split, table in by_split.items():
         own_keys = _label_keys_like(table, training, label_keys) if training and label_keys else label_keys
-        _add(listing, table, split, options, own_keys)
+        _add(listing, table, columns.find_columns(table, options, own_keys), split, options)
     if options.multi_label is not None:
         listing.multi_label = options.multi_label
     return listing
@@ -124,16 +126,12 @@ def _label_keys_like(table: Table, training: Table, label_keys: list[str]) -> li
     return shared if shared or table.names.keys() <= training.names.keys() else None
 
 
-def _add(
-    listing: Listing, table: Table, split: str, options: ConfigDict, labels: list[str] | None
-) -> Columns:
+def _add(listing: Listing, table: Table, found: Columns, split: str, options: ConfigDict) -> None:
     """Appends a table's rows. `split` is that of any that name none."""
-    found = columns.find_columns(table, options, labels)
     is_manifest = CLASS_ORDER in table.names
     listing.is_manifest |= is_manifest
-    for row, (file, names) in enumerate(
-        zip(table.column(found.file), _labels(listing, table, found, options), strict=True)
-    ):
+    listing.files += map(cells.text_of, table.column(found.file))
+    for row, names in enumerate(_labels(listing, table, found, options)):
         for key in (found.file, found.split, "" if is_manifest else found.group):
             if key and table.column(key)[row] is None:
                 raise UserError(f"{table.where(row, key)} is empty.")
@@ -142,12 +140,10 @@ def _add(
         own_split = split_of_row(table, row, found) or split
         if is_manifest and options.get("folds") and FOLD in table.names and table.column(FOLD)[row]:
             own_split = "train"
-        listing.files.append(cells.text_of(file))
         environment = cells.text_of(table.column(found.environment)[row]).strip() if found.environment else ""
         environment = "" if cells.plain(environment) in cells.MISSING else environment
         origin = table.where(row, next(iter(found.labels), ""))
         listing.rows.append(Row(names, own_split, group, origin, environment))
-    return found
 
 
 def _labels(listing: Listing, table: Table, found: Columns, options: ConfigDict) -> cells.Labels:
@@ -192,14 +188,12 @@ def split_of_row(table: Table, row: int, found: Columns) -> str:
         return ""
     flagged = [key for key in found.split_flags if cells.flag(table, row, key)]
     if len(flagged) > 1:
-        raise UserError(
-            f"{table.where(row)} has both {table.names[flagged[0]]} and {table.names[flagged[1]]}."
-        )
-    # A row without a flag is in the split that has no column.
+        first, second = (table.names[key] for key in flagged[:2])
+        raise UserError(f"{table.where(row)} has both {first} and {second}.")
+    if flagged:
+        return SPLIT_FLAGS[flagged[0]]
     covered = {SPLIT_FLAGS[key] for key in found.split_flags}
-    splits = [SPLIT_FLAGS[key] for key in flagged] or [
-        x for x in ("train", "test", "val") if x not in covered
-    ]
-    if not splits:
-        raise UserError(f"{table.where(row)} is in no split.")
-    return splits[0]
+    for split in ("train", "test", "val"):
+        if split not in covered:  # A row without a flag is in the split that has no column.
+            return split
+    raise UserError(f"{table.where(row)} is in no split.")

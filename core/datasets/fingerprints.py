@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from core.data import packed
-from core.data.cache import take_rows
+from core.data.cache import blocks_of
 from core.data.file_list import FileList
 from core.data.source import Content, Data, Source, contents_of
 
@@ -53,8 +53,7 @@ def fingerprint_of(data: Data, names: object) -> str:
         for content in contents_of(source):
             if id(content) not in known:
                 known[id(content)] = (content, digest_of(content))
-            _, content_digest = known[id(content)]
-            digest.update(content_digest)
+            digest.update(known[id(content)][1])
     return digest.hexdigest()[:16]
 
 
@@ -87,10 +86,9 @@ def digest_of(content: Content) -> bytes:
     return digest.digest()
 
 
-def _chosen(count: int, is_small: bool) -> range:
-    """Which of `count` blocks or files are read: all, or an evenly spaced sample."""
-    step = 1 if is_small else max(1, count // _SAMPLES)
-    return range(0, count, step)
+def _step(count: int, is_small: bool) -> int:
+    """The spacing of those that are read among `count` blocks or files: all, or a sample."""
+    return 1 if is_small else max(1, count // _SAMPLES)
 
 
 def _parts_of_array(array: np.ndarray) -> Iterator[bytes]:
@@ -98,18 +96,17 @@ def _parts_of_array(array: np.ndarray) -> Iterator[bytes]:
     if array.size == 0:
         return
     rows_per_block = max(1, _BLOCK_BYTES * len(array) // array.nbytes)
-    starts = range(0, len(array), rows_per_block)
-    for block in _chosen(len(starts), is_small=array.nbytes <= WHOLE_BYTES):
-        count = min(rows_per_block, len(array) - starts[block])
-        yield take_rows(array, np.array([starts[block]]), count).tobytes()
+    step = _step(math.ceil(len(array) / rows_per_block), is_small=array.nbytes <= WHOLE_BYTES)
+    yield from (block.tobytes() for block in blocks_of(array, rows_per_block, step))
 
 
 def _parts_of_large_file(path: Path) -> Iterator[bytes]:
     size = path.stat().st_size
     yield str(size).encode()
+    step = _step(math.ceil(size / _BLOCK_BYTES), is_small=size <= WHOLE_BYTES)
     with path.open("rb") as file:
-        for block in _chosen(math.ceil(size / _BLOCK_BYTES), is_small=size <= WHOLE_BYTES):
-            file.seek(block * _BLOCK_BYTES)
+        for start in range(0, size, step * _BLOCK_BYTES):
+            file.seek(start)
             yield file.read(_BLOCK_BYTES)
 
 
@@ -128,7 +125,7 @@ def _parts_of_files(files: FileList) -> Iterator[bytes]:
             total_bytes += int(sizes.sum())
             yield sizes.tobytes()
         is_small = len(files) <= WHOLE_FILES and total_bytes <= WHOLE_BYTES
-        paths = (files[index] for index in _chosen(len(files), is_small))
+        paths = (files[index] for index in range(0, len(files), _step(len(files), is_small)))
         limit = -1 if is_small else _HEAD_BYTES
         yield from pool.map(_hash_of_head, paths, itertools.repeat(limit))
 

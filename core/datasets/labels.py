@@ -8,27 +8,13 @@ from ml_collections import ConfigDict
 
 from core.data import history
 from core.data.folders import composed, numbered
+from core.datasets.cells import MISSING
 from core.datasets.manifest import Row
 from core.errors import UserError, abridge
 
-_PLACEHOLDERS = {
-    "-1",
-    "?",
-    "-",
-    "n/a",
-    "#n/a",
-    "#ref!",
-    "#value!",
-    "#name?",
-    "<na>",
-    "na",
-    "nan",
-    "null",
-    "unknown",
-    "unlabeled",
-    "unlabelled",
-    "tbd",
-}
+_SPREADSHEET_ERRORS = ("#ref!", "#value!", "#name?")
+_UNKNOWN = ("-1", "?", "-", "<na>", "na", "unknown", "unlabeled", "unlabelled", "tbd")
+_PLACEHOLDERS = {*MISSING, *_SPREADSHEET_ERRORS, *_UNKNOWN}
 _INVISIBLE = re.compile("[\u200b\ufeff\u00ad]")
 _MIN_ROWS_TO_JUDGE = 20
 
@@ -59,12 +45,9 @@ def respelt(rows: Sequence[Row], options: ConfigDict, known: Sequence[str]) -> l
         spelling = {name: merged.get(own, own) for name, own in spelling.items()}
     if all(name == own for name, own in spelling.items()):
         return list(rows)
-    return [
-        row._replace(labels=tuple(dict.fromkeys(map(spelling.__getitem__, row.labels))))
-        if row.labels
-        else row
-        for row in rows
-    ]
+    distinct = {row.labels for row in rows if row.labels}
+    new_labels = {old: tuple(dict.fromkeys(spelling[name] for name in old)) for old in distinct}
+    return [row._replace(labels=new_labels[row.labels]) if row.labels else row for row in rows]
 
 
 def cleaned(name: str) -> str:

@@ -43,12 +43,10 @@ def options() -> dict[str, dict[str, Key]]:
 def check_options(config: ConfigDict) -> None:
     """Raises a `UserError` for an invalid value of any of those keys."""
     at_least(config, 0, "data.label_level")
-    for key, choices in (
-        ("label_spelling", ("merge", "keep")),
-        ("uncertain_labels", ("negative", "positive")),
-    ):
-        if config.data[key]:
-            one_of(config, f"data.{key}", choices)
+    if config.data.label_spelling:
+        one_of(config, "data.label_spelling", ("merge", "keep"))
+    if config.data.uncertain_labels:
+        one_of(config, "data.uncertain_labels", ("negative", "positive"))
     try:
         codecs.lookup(config.data.encoding or "utf-8")
     except LookupError:
@@ -110,13 +108,9 @@ class Manifest:
         is_run = len(rows) and rows[-1] - rows[0] + 1 == len(rows)
         taken = slice(rows[0], rows[-1] + 1) if is_run else rows
         del rows
-        return dataclasses.replace(
-            self,
-            files=self.files.where(kept),
-            labels=self.labels[taken],
-            splits=self.splits[taken],
-            groups=None if self.groups is None else self.groups[taken],
-        )
+        files, labels, splits = self.files.where(kept), self.labels[taken], self.splits[taken]
+        groups = None if self.groups is None else self.groups[taken]
+        return dataclasses.replace(self, files=files, labels=labels, splits=splits, groups=groups)
 
     def by_split(self) -> dict[str, "Manifest"]:
         """A manifest of each split that has examples."""

@@ -4,7 +4,6 @@ A layout gives rows, and for each file the index of its row. `_numbered` does th
 """
 
 import contextlib
-import dataclasses
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -26,13 +25,23 @@ from core.datasets.tables import Table
 from core.errors import UserError, abridge
 
 
+class _Given(NamedTuple):
+    """The arguments of `read_manifest` that all its stages need."""
+
+    options: ConfigDict
+    screen: Screen
+    known: Sequence[str]
+    kind: str
+
+
 class _Layout(NamedTuple):
-    """N files, each with the index [N] of its row. `listing` is empty if no table lists them."""
+    """N files, each with the index [N] of its row. `listing` is empty if no `tables` list them."""
 
     files: FileList
     row_of: np.ndarray
     rows: list[Row]
     listing: Listing
+    tables: tuple[Path, ...] = ()
 
 
 def is_root(options: ConfigDict, suffixes: Collection[str], top: Path, folder: Path) -> bool:
@@ -101,20 +110,18 @@ def read_manifest(
         splits = {"", "train", *by_folder.take_out_splits([name.split("/") for name in scan.folders])[0]}
         tables = [table for table in tables if by_table.split_of(root, table) in splits]
     unused = [name for name in scan.others if all(table.path != root / name for table in tables)]
+    given = _Given(options, screen, known, kind)
     if lists_examples:
         screen.layout = f"files in {root}, listed by {' and '.join(table.path.name for table in tables)}"
-        layout = _from_tables(scan, tables, options, screen, known, kind, multi_label)
+        layout = _from_tables(scan, tables, given, multi_label)
+        if not (options.table or any(row.split for row in layout.rows)):
+            scanning.check_no_lists(layout.files, unused)
     else:
         screen.layout = f"a folder for each of the {kind} in {root}"
         scanning.check_no_lists(scan.files, unused)
-        layout = _from_folders(scan, tables, options, known, kind, flat_splits)
-    has_splits = any(row.split for row in layout.rows)
-    if lists_examples and not (has_splits or options.table):
-        scanning.check_no_lists(layout.files, unused)
+        layout = _from_folders(scan, tables, given, flat_splits)
     screen.pass_over("files of other kinds", (f"{root}/{name}" for name in unused))
-    manifest = _numbered(layout, options, screen, known, kind, keep_unlabelled)
-    listed_by = tuple(table.path for table in tables) if lists_examples else ()
-    return dataclasses.replace(manifest, has_splits=has_splits, tables=listed_by)
+    return _numbered(layout, given, keep_unlabelled)
 
 
 def _lists_the_examples(scan: Scan, tables: Sequence[Table], options: ConfigDict) -> bool:
@@ -189,9 +196,8 @@ def _folders_and_labels(
     for row, (file, label) in enumerate(zip(files, cells, strict=True)):
         with contextlib.suppress(UserError):  # If the table is used, its missing files are named then.
             *folders, _ = index.find(table.where(row), str(file), split=split).split("/")
-            folders = [
-                name for depth, name in enumerate(folders) if depth or not split_in_name(name)
-            ] or folders
+            if len(folders) > 1 and split_in_name(folders[0]):
+                del folders[0]
             if label is not None:
                 pairs.add((tuple(folders), labels.cleaned(str(label))))
     return pairs
@@ -207,20 +213,13 @@ def _agree(pairs: set[tuple[tuple[str, ...], str]]) -> bool:
     return False
 
 
-def _from_folders(
-    scan: Scan,
-    tables: Sequence[Table],
-    options: ConfigDict,
-    known: Sequence[str],
-    kind: str,
-    flat_splits: Listing | None,
-) -> _Layout:
+def _from_folders(scan: Scan, tables: Sequence[Table], given: _Given, flat_splits: Listing | None) -> _Layout:
     """The tables agree with the folders, or label a val/ or test/ that has no class folders."""
     root = scan.files.root
-    rows = by_folder.read_folders(scan, options, known, kind)
+    rows = by_folder.read_folders(scan, given.options, given.known, given.kind)
     flat = {"val", "test"} & {row.split for row in rows} - {row.split for row in rows if row.labels}
     of_flat = [table for table in tables if by_table.split_of(root, table) in flat]
-    listing = flat_splits or by_table.read_tables(root, of_flat, options)
+    listing = flat_splits or by_table.read_tables(root, of_flat, given.options)
     row_of = scan.folder_of
     if listing.rows:
         row_of = row_of.copy()
@@ -233,21 +232,12 @@ def _from_folders(
     return _Layout(scan.files, row_of, rows, Listing())
 
 
-def _from_tables(
-    scan: Scan,
-    tables: Sequence[Table],
-    options: ConfigDict,
-    screen: Screen,
-    known: Sequence[str],
-    kind: str,
-    multi_label: bool | None,
-) -> _Layout:
+def _from_tables(scan: Scan, tables: Sequence[Table], given: _Given, multi_label: bool | None) -> _Layout:
+    options, screen, known, kind = given
     root = scan.files.root
     is_legacy = history.current().is_legacy
-    names_labels = options.table or options.label_columns or is_legacy
-    listing = by_table.read_tables(
-        root, tables, options, labelled=bool(names_labels or not options.label_level)
-    )
+    is_labelled = bool(options.table or options.label_columns or is_legacy or not options.label_level)
+    listing = by_table.read_tables(root, tables, options, labelled=is_labelled)
     if multi_label is not None:
         listing.multi_label = multi_label
     index = FileIndex(root, scan.files.names())
@@ -274,7 +264,7 @@ def _from_tables(
         names = folder.labels if has_no_labels else own.labels
         environment = own.environment or folder.environment
         rows.append(Row(names, own.split or folder.split, own.group or folder.group, own.origin, environment))
-    return _Layout(FileList(root, files), np.arange(len(rows)), rows, listing)
+    return _Layout(FileList(root, files), np.arange(len(rows)), rows, listing, tuple(x.path for x in tables))
 
 
 def _in_unlisted_splits(files: Collection[str], listing: Listing) -> dict[str, Row]:
@@ -328,18 +318,13 @@ def _located(
     return by_file
 
 
-def _numbered(
-    layout: _Layout,
-    options: ConfigDict,
-    screen: Screen,
-    known: Sequence[str],
-    kind: str,
-    keep_unlabelled: bool,
-) -> Manifest:
-    listing = layout.listing
+def _numbered(layout: _Layout, given: _Given, keep_unlabelled: bool) -> Manifest:
+    options, screen, known, _ = given
+    files, row_of, listing = layout.files, layout.row_of, layout.listing
+    has_splits = any(row.split for row in layout.rows)
     rows = [row._replace(split=row.split or "train") for row in labels.respelt(layout.rows, options, known)]
     is_kept = np.ones(len(rows), bool)
-    if not listing.rows and any(row.split for row in layout.rows) and not history.current().is_legacy:
+    if not listing.rows and has_splits and not history.current().is_legacy:
         is_kept = np.array([bool(row.split) for row in layout.rows])
     has_labels = any(row.labels for row in rows)
     for split in ("val", "test"):
@@ -348,11 +333,11 @@ def _numbered(
         may_be_filled = split == "test" and all(row.origin for row in scored) and not listing.is_manifest
         if has_labels and labels.are_withheld(scored, options, known, may_be_filled=may_be_filled):
             is_kept[own] = keep_unlabelled and not labels.names_in(scored)
-    left_out = layout.files.where(~is_kept[layout.row_of]).paths() if not is_kept.all() else ()
+    left_out = files.where(~is_kept[row_of]).paths() if not is_kept.all() else ()
     screen.pass_over("files whose labels are missing or withheld", left_out, "--mode=predict can label them.")
 
     kept = [row for row, keep in zip(rows, is_kept, strict=True) if keep]
-    classes = _classes(kept, listing, options, known, kind, layout.files.root)
+    classes = _classes(kept, listing, given, files.root)
     index_of = {name: label for label, name in enumerate(classes)}
     numbers = np.zeros((len(rows), len(classes)), np.uint8) if listing.multi_label else np.full(len(rows), -1)
     for number in np.flatnonzero(is_kept).tolist():
@@ -364,24 +349,17 @@ def _numbered(
         elif has_labels and row.origin and not (listing.is_manifest or keep_unlabelled):
             raise UserError(f"{row.origin} is empty. Give the example a label, or remove its row.")
     splits = np.array([SPLITS.index(row.split) for row in rows], np.int8)
-    groups = (
-        np.array([row.group for row in rows], object)[layout.row_of]
-        if any(row.group for row in rows)
-        else None
-    )
+    groups = np.array([row.group for row in rows], object)[row_of] if any(row.group for row in rows) else None
     if any(row.environment for row in rows):
-        environments = (rows[number].environment for number in layout.row_of.tolist())
-        screen.environments |= {
-            path: x for path, x in zip(layout.files.paths(), environments, strict=True) if x
-        }
-    manifest = Manifest(layout.files, numbers[layout.row_of], classes, splits[layout.row_of], groups)
-    return manifest.where(is_kept[layout.row_of])
+        environments = (rows[number].environment for number in row_of.tolist())
+        screen.environments |= {path: x for path, x in zip(files.paths(), environments, strict=True) if x}
+    manifest = Manifest(files, numbers[row_of], classes, splits[row_of], groups, has_splits, layout.tables)
+    return manifest.where(is_kept[row_of])
 
 
-def _classes(
-    rows: Sequence[Row], listing: Listing, options: ConfigDict, known: Sequence[str], kind: str, root: Path
-) -> list[str]:
+def _classes(rows: Sequence[Row], listing: Listing, given: _Given, root: Path) -> list[str]:
     """The class names, in order. Every label of the rows is among them."""
+    options, _, known, kind = given
     present = labels.names_in(rows)
     missing = labels.placeholders(present, options, known)
     if missing:
@@ -391,15 +369,12 @@ def _classes(
         )
     training = [row for row in rows if row.split == "train"]
     order = [name if name in present else labels.cleaned(name) for name in listing.class_order]
-    classes = (
-        order
-        if order and present <= set(order)
-        else labels.in_usual_order(present, by_value=bool(listing.rows))
-    )
+    is_ordered = order and present <= set(order)
+    classes = order if is_ordered else labels.in_usual_order(present, by_value=bool(listing.rows))
     if known:
         classes = labels.classes_of_weights(known, classes, options.class_order)
         allowed = set(classes)
-    elif training and kind == "classes" and classes is not order:
+    elif training and kind == "classes" and not is_ordered:
         allowed = labels.names_in(training)
         if listing.rows and not listing.is_manifest:
             labels.check_are_classes(training, options)

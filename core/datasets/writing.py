@@ -29,10 +29,7 @@ def write_manifest(path: Path, data: Data, options: ConfigDict) -> bool:
     """
     splits = data.listed or data.splits
     bases = [base_rows(source)[0] for source in splits.values()]
-    has_files = (
-        hasattr(x, "manifest_row") or isinstance(getattr(x, "inputs", list)(), FileList) for x in bases
-    )
-    if data.generated or not all(has_files):
+    if data.generated or not all(map(_has_files, bases)):
         return False
     root = user_path(options.root)
     classes = data.spec.get("classes") or list(getattr(bases[0], "classes", []))
@@ -45,26 +42,29 @@ def write_manifest(path: Path, data: Data, options: ConfigDict) -> bool:
             used.add(row.get("label", ""))
     if "fold" in data.spec:
         header[FOLD] = None
-    is_usual = classes == in_usual_order(used - {""}, by_value=True) and not any(
-        x.startswith("[") for x in classes
-    )
-    extra = {CLASS_ORDER: "" if is_usual or not classes else json.dumps(classes, ensure_ascii=False)}
+    # A name that starts with a bracket would be taken for a list, unless the classes are listed.
+    has_brackets = any(name.startswith("[") for name in classes)
+    needs_order = classes and (has_brackets or classes != in_usual_order(used - {""}, by_value=True))
+    extra = {CLASS_ORDER: json.dumps(classes, ensure_ascii=False) if needs_order else ""}
+    columns = [*header, CLASS_ORDER]
     with (
         replacing(path) as draft,
         draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
-        file.write(csv_text([[*header, CLASS_ORDER]]))
+        file.write(csv_text([columns]))
         for split, source in splits.items():
-            marks = {"split": split} | (
-                {FOLD: data.spec["fold"]} if split == "val" and FOLD in header else {}
-            )
+            marks = {"split": split, FOLD: data.spec.get("fold", "") if split == "val" else ""}
             for row in _rows(source, classes, environments):
                 paths = {name: str(x) for name, x in row.items() if name == "file" or isinstance(x, Path)}
                 paths = {key: packed.path_in_cache(x) or os.path.relpath(x, root) for key, x in paths.items()}
                 cells = marks | row | paths | extra
-                file.write(csv_text([[cells.get(name, "") for name in (*header, CLASS_ORDER)]]))
+                file.write(csv_text([[cells.get(name, "") for name in columns]]))
                 extra = {}
     return True
+
+
+def _has_files(base: Any) -> bool:
+    return hasattr(base, "manifest_row") or (hasattr(base, "inputs") and isinstance(base.inputs(), FileList))
 
 
 def _rows(source: Source, classes: list[str], environments: list[str]) -> Iterator[dict[str, Any]]:
