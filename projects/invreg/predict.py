@@ -85,9 +85,7 @@ def _describe_faces(
             (crowded if rows else faceless).append(name)
     Screen(config).pass_over(FACELESS, faceless)
     if crowded:
-        _log.warning(
-            "%d photographs have several faces, and a row for each: %s.", len(crowded), abridge(crowded)
-        )
+        _log.warning("%d photographs have several faces, and a row each: %s.", len(crowded), abridge(crowded))
 
 
 def _score_pairs(
@@ -212,6 +210,4 @@ def export(image_size: int) -> Export:
         return {"data": normalize(rng.randint(key, 256, (count, 3, image_size, image_size)))}
 
     metadata = {"size": image_size, "mean": PIXEL_MIDPOINT, "std": PIXEL_MIDPOINT, "channels": "RGB"}
-    return Export(
-        lambda model, images: model.backbone(images), inputs, outputs=["embedding"], metadata=metadata
-    )
+    return Export(lambda model, images: model.backbone(images), inputs, ["embedding"], metadata)

@@ -79,7 +79,6 @@ def _pretraining(config: ConfigDict, spec: ShapeSpec) -> Task:
         evaluate=evaluate,
         best=(Best(config.eval.best or "top1"),),
         show=pictures.show_pairs,
-        show_augmented=pictures.show_pairs,
     )
     return task
 
@@ -104,14 +103,8 @@ def _finetuning(config: ConfigDict, spec: ShapeSpec) -> Task:
     classification = classify.Classification.from_config(
         config, spec, train_logits=train_logits, eval_logits=eval_logits, show=show, head="classifier"
     )
-    return _task(
-        config,
-        spec,
-        model=functools.partial(Classifier, config.model, len(spec["classes"]), config.data.channels),
-        augment=augmented,
-        show_augmented=show,
-        **classification.task_fields(),
-    )
+    model = functools.partial(Classifier, config.model, len(spec["classes"]), config.data.channels)
+    return _task(config, spec, model=model, augment=augmented, **classification.task_fields())
 
 
 def _segmentation(config: ConfigDict, spec: ShapeSpec) -> Task:
@@ -149,7 +142,6 @@ def _segmentation(config: ConfigDict, spec: ShapeSpec) -> Task:
         fits = all(weights.spec.get(key, value) == value for key, value in meaning.items())
         return {name: x for name, x in weights.tensors.items() if fits or not name.startswith("parts.")}
 
-    show = functools.partial(pictures.show_labelled, spec["classes"])
     return _task(
         config,
         spec,
@@ -159,8 +151,7 @@ def _segmentation(config: ConfigDict, spec: ShapeSpec) -> Task:
         evaluate=functools.partial(parts.evaluate, spec, config.eval.points),
         best=(Best("instance_miou"),),
         example_loss=example_loss,
-        show=show,
-        show_augmented=show,
+        show=functools.partial(pictures.show_labelled, spec["classes"]),
         adapt=without_foreign_head,
     )
 
@@ -178,14 +169,17 @@ def _task(config: ConfigDict, spec: ShapeSpec, **fields: Any) -> Task:
     is_plateau = config.optim.schedule == "plateau"
     plateau = Plateau(config.optim.factor, config.optim.patience) if is_plateau else None
     makers = [make for make in (fields.pop("extras", None), plateau and plateau.extras) if make]
+
+    def extras(key: Tensor) -> Params:
+        return {name: x for make in makers for name, x in make(key).items()}
+
     return Task(
         optimizer=optimization(config).optimizer(),
         recipe=Recipe.from_config(config, spec["examples"]),
-        extras=(lambda key: {name: x for make in makers for name, x in make(key).items()})
-        if makers
-        else None,
+        extras=extras if makers else None,
         after_epoch=plateau.after_epoch if plateau else None,
         example=functools.partial(_random_batch, config, spec),
+        show_augmented=fields["show"],
         predict=functools.partial(predict.predict, config, spec),
         export=predict.export(config, spec),
         fresh=_STAGE_TENSORS,
@@ -200,9 +194,8 @@ def _random_batch(config: ConfigDict, spec: ShapeSpec, key: Tensor, size: int) -
     points = rng.uniform(rng.fold(key, "points"), (size, config.data.points, config.data.channels), -1, 1)
     batch = {"points": points, "label": rng.randint(rng.fold(key, "label"), len(spec["classes"]), (size,))}
     if configs.uses_images(config) and spec["images"]:
-        batch["image"] = rng.randint(
-            rng.fold(key, "image"), 256, (size, 3, *configs.image_size(config))
-        ).byte()
+        shape = (size, 3, *configs.image_size(config))
+        batch["image"] = rng.randint(rng.fold(key, "image"), 256, shape).byte()
     if config.train.stage == "segment":
         mask = parts.part_mask(spec["parts"])
         first_part = mask.byte().argmax(1)[batch["label"]][:, None]

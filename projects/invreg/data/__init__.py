@@ -6,7 +6,6 @@ import functools
 import glob
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -47,7 +46,9 @@ def load(config: ConfigDict, spec: FaceSpec | None = None) -> Data:
     """The data for training or, given the spec of some weights, only the pairs that score them."""
     configs.check(config)
     loader = _Loader(config)
-    return loader.for_training() if spec is None else loader.for_scoring(spec)
+    data = loader.for_training() if spec is None else loader.for_scoring(spec)
+    generated = loader.root.name if loader.is_synthetic else ""
+    return dataclasses.replace(data, generated=generated, is_separated=True)
 
 
 class _Loader:
@@ -94,17 +95,13 @@ class _Loader:
 
         splits = self._splits(faces, people)
         spec = self._spec(names[: faces.labels.max() + 1], roster, examples=len(splits["train"]))
-        return dataclasses.replace(self._data(splits, spec), listed=people)
+        return dataclasses.replace(self.screen.data(splits, spec), listed=people)
 
     def for_scoring(self, spec: FaceSpec) -> Data:
         people = {} if self.pair_lists or self.has_records else self._read_people()
         if list(people) == ["train"]:
             people = {"test": self._people_to_score(people["train"], spec)}
-        return self._data(self._splits(None, people), spec)
-
-    def _data(self, splits: dict[str, Source], spec: FaceSpec) -> Data:
-        data = self.screen.data(splits, spec, self.root.name if self.is_synthetic else "")
-        return dataclasses.replace(data, is_separated=True)
+        return self.screen.data(self._splits(None, people), spec)
 
     def _splits(self, faces: Faces | None, people: dict[str, People]) -> dict[str, Source]:
         """The sources, without leaks and within `data.limit`."""
@@ -133,14 +130,14 @@ class _Loader:
             self.screen.pass_over("val or test identities, since pair files give the scores", sorted(unused))
         elif not self.is_synthetic:
             advice = "To score on them, name them in data.test_pairs."
-            self.screen.pass_over("pair files", map(str, pairs.likely_pair_files(self.root)), advice)
+            self.screen.pass_over("pair files", map(str, pairs.likely_pair_files(self.chain)), advice)
         records = [path for folder in self.chain for path in files_in(folder, "*.rec")]
         others = [str(path) for path in records if path != self.record_file]
         self.screen.pass_over("record files", others, f"Only {layout.RECORD_FILE} is read.")
 
     def _read_pair_files(self) -> PairLists:
         options = self.options
-        files = {x: pairs.find_groups(options[f"{x}_pairs"], self.root, f"data.{x}_pairs") for x in _SCORED}
+        files = {x: pairs.find_groups(options[f"{x}_pairs"], self.chain, f"data.{x}_pairs") for x in _SCORED}
         if options.holdout and not any(files.values()):  # RFW's lists are better than pairs of our making.
             files["test"] = rfw.pair_lists(self.chain)
         lists: PairLists = {}
@@ -164,15 +161,14 @@ class _Loader:
             return migrations.read_people(self.chain, options, self.screen, wanted, scored)
         people = identities.read_people(options, self.root, self._read_otherwise(), self.cropper, self.screen)
         if wanted is not None and "train" in people:
-            is_outside = np.array([person(name) not in wanted for name in people["train"].names], bool)
-            people["train"] = people["train"].without(
-                is_outside, "identities outside data.train_folds", self.screen
-            )
+            train = people["train"]
+            is_outside = np.array([person(name) not in wanted for name in train.names], bool)
+            people["train"] = train.without(is_outside, "identities outside data.train_folds", self.screen)
         return people
 
     def _read_otherwise(self) -> list[str]:
         """Patterns for the pair files, the table of groups, and folders that only hold the pairs' images."""
-        paths = [*pairs.likely_pair_files(self.root), *groups.group_tables(self.options, self.chain)]
+        paths = [*pairs.likely_pair_files(self.chain), *groups.group_tables(self.options, self.chain)]
         for by_group in self.pair_lists.values():
             for store, _, _, _, file in by_group.values():
                 paths += [file] if file else []

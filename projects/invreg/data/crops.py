@@ -162,9 +162,8 @@ def aligned(image: Tensor, landmarks: np.ndarray) -> Tensor:
     # grid_sample takes −1 … 1 from the first pixel to the last.
     _, height, width = image.shape
     grid = 2 * np.stack([sources.real / (width - 1), sources.imag / (height - 1)], -1) - 1
-    return _to_uint8(
-        grid_sample(image[None].float(), torch.from_numpy(grid)[None].float(), align_corners=True)[0]
-    )
+    sampled = grid_sample(image[None].float(), torch.from_numpy(grid)[None].float(), align_corners=True)
+    return _to_uint8(sampled[0])
 
 
 def _to_uint8(pixels: Tensor) -> Tensor:

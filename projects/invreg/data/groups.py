@@ -41,9 +41,8 @@ def groups_by_name(options: ConfigDict, chain: Sequence[Path], names: Sequence[s
             raise UserError(f"{table.where(row, 'identity' if name is None else 'group')} is empty.")
         if listed.setdefault(composed(str(name)), str(group)) != str(group):
             raise UserError(f"{table.where(row, 'group')}: {name} is in another group further up.")
-    found = {
-        name: listed.get(composed(name), listed.get(composed(name).rpartition("/")[2])) for name in names
-    }
+    keys = {name: composed(name) for name in names}
+    found = {name: listed.get(key, listed.get(key.rpartition("/")[2])) for name, key in keys.items()}
     return {name: group for name, group in found.items() if group is not None}
 
 
@@ -60,9 +59,7 @@ def known_groups(options: ConfigDict, chain: Sequence[Path], names: Sequence[str
         raise UserError(f"{paths[0]} has no group for the identities {abridge(missing)}.")
     distinct, numbers = np.unique([found[name] for name in names], return_inverse=True)
     if not 2 <= len(distinct) <= _MOST_ENVIRONMENTS:
-        raise UserError(
-            f"data.groups has {len(distinct)} groups, and there must be 2 to {_MOST_ENVIRONMENTS}."
-        )
+        raise UserError(f"data.groups has {len(distinct)} groups, but must have 2 to {_MOST_ENVIRONMENTS}.")
     return numbers
 
 

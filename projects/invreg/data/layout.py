@@ -36,14 +36,11 @@ def descent(root: Path) -> list[Path]:
 
 def _next_folder(outer: Path) -> Path:
     """The wrapper inside `outer`, or else `outer` itself."""
-    wrappers = _named_wrappers(outer)
-    if wrappers:
+    if wrappers := _named_wrappers(outer):
         return wrappers[0]
 
     def holds_the_set(folder: Path) -> bool:
-        if folder == outer:
-            return False
-        return bool(files_in(folder, RECORD_FILE, "*.bin") or _named_wrappers(folder))
+        return folder != outer and bool(files_in(folder, RECORD_FILE, "*.bin") or _named_wrappers(folder))
 
     inner = descend(outer, holds_the_set)
     if inner != outer:

@@ -29,45 +29,42 @@ _MOST_GENUINE_PAIRS = 3000  # As many as LFW has.
 _MOST_OF_ONE_IDENTITY = 15
 
 
-def find_groups(names: Iterable[str], root: Path, key: str) -> dict[str, Path]:
+def find_groups(names: Iterable[str], chain: Sequence[Path], key: str) -> dict[str, Path]:
     """The pair files that the entries of a config `key` name, by the group that each is reported as."""
     files = {}
     for name in names:
-        group, path = _find_group(str(name), root, key)
+        group, path = _find_group(str(name), chain, key)
         if group in files:
             raise UserError(f"{key} has two files named {group}, which names their results.")
         files[group] = path
     return files
 
 
-def _find_group(name: str, root: Path, key: str) -> tuple[str, Path]:
-    """The group and the file of an entry: a path, or a name under `root`, with or without its suffix."""
-    folders = descent(root)
-    for folder in (*folders, Path()):
+def _find_group(name: str, chain: Sequence[Path], key: str) -> tuple[str, Path]:
+    """The group and the file of an entry: a path, or a name in a `descent`, with or without its suffix."""
+    for folder in (*chain, Path()):
         wanted = folder / user_path(name)
         for suffix in ("", *_SUFFIXES):
             for path in files_in(wanted.parent, glob.escape(wanted.name + suffix)):
                 return path.stem, path
     # RFW's Asian/Asian_pairs.txt answers to Asian, Asian_pairs and upstream's rfw_asian.
-    rfw_lists = rfw.pair_lists(folders)
+    rfw_lists = rfw.pair_lists(chain)
     for group, path in rfw_lists.items():
         if group.lower() == name.lower().removeprefix("rfw_").removesuffix(".txt").removesuffix("_pairs"):
             return name.removesuffix(".txt"), path
     patterns = [f"*{suffix}" for suffix in _SUFFIXES]
-    present = [path.stem for folder in folders for path in files_in(folder, *patterns)]
+    present = [path.stem for folder in chain for path in files_in(folder, *patterns)]
     present += rfw_lists
     raise UserError(
-        f"{key}: there is no {name} (.bin or .txt) in {root}.{suggest(name, present)}\n"
+        f"{key}: there is no {name} (.bin or .txt) in {chain[0]}.{suggest(name, present)}\n"
         f"Pair files there: {', '.join(present) or 'none'}. "
         f"Set --config.{key} to names or paths, or to nothing.\n{OTHER_LAYOUTS}"
     )
 
 
-def likely_pair_files(root: Path) -> list[Path]:
-    """The files under `root` whose names say that they hold pairs."""
-    return [
-        path for folder in descent(root) for path in files_in(folder, "*.bin", "*pair*.txt", "*pair*.csv")
-    ]
+def likely_pair_files(chain: Sequence[Path]) -> list[Path]:
+    """The files in the folders of a `descent` whose names say that they hold pairs."""
+    return [path for folder in chain for path in files_in(folder, "*.bin", "*pair*.txt", "*pair*.csv")]
 
 
 def people_in(lists: Iterable[PairList], folds: Sequence[int], encoding: str) -> set[str]:
@@ -133,8 +130,7 @@ def _image_folders(path: Path, images: Path | None) -> list[Path]:
     candidates = rfw.face_folders(path, given)
     for folder in given + beside:  # CALFW and CPLFW have "aligned images".
         candidates += [folder / name for name in subfolders(folder) if name.lower().startswith("aligned")]
-    candidates.append(given[-1] if given else beside[-1])
-    candidates.append(path.with_suffix(""))
+    candidates += [(given or beside)[-1], path.with_suffix("")]
     for folder in given + beside:
         splits = find_splits(folder)
         candidates += [splits[split] for split in ("test", "val") if split in splits]

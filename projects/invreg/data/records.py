@@ -32,9 +32,8 @@ def read_records(path: Path, options: ConfigDict, cropper: Cropper, screen: Scre
         history.refuse(f"data.train_folds and data.min_images pick among folders, and not within {path}.")
     screen.layout = f"the records of {path}"
     files = [path, path.with_suffix(".idx")]
-    offsets = cached_arrays(
-        options.cache_dir, "image-offsets", files, lambda: [{"all": recordio.image_offsets(path)}]
-    )["all"]
+    cached = functools.partial(cached_arrays, options.cache_dir)
+    offsets = cached("image-offsets", files, lambda: [{"all": recordio.image_offsets(path)}])["all"]
     if len(offsets) and recordio.has_image_after(path, int(offsets.max())):
         history.refuse(
             f"{path} has more images than its index or its header lists. "
@@ -47,7 +46,7 @@ def read_records(path: Path, options: ConfigDict, cropper: Cropper, screen: Scre
 
     position = max(1, options.record_label)
     read_labels = functools.partial(_read_labels, path, offsets, position)
-    arrays = cached_arrays(options.cache_dir, f"record-labels-{position}-{len(offsets)}", files, read_labels)
+    arrays = cached(f"record-labels-{position}-{len(offsets)}", files, read_labels)
     if arrays["most"][0] > _INSIGHTFACE_LABELS and not options.record_label:
         history.refuse(
             f"The records of {path} have up to {arrays['most'][0]} labels. "

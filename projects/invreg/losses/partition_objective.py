@@ -110,9 +110,8 @@ def partition_objective(
     if options.penalty_mode == "v2":
         penalty = environment_losses.var()
     else:
-        jacobian = torch.func.jacrev(_dense_losses)(
-            ones, examples, options.loss_mode, options.penalty_temperature
-        )
+        jacobian_of = torch.func.jacrev(_dense_losses)
+        jacobian = jacobian_of(ones, examples, options.loss_mode, options.penalty_temperature)
         penalty = jacobian.square().sum(1).mean()
 
     constraint = _constraint(options.constraint, membership, weight.sum())
@@ -122,9 +121,8 @@ def partition_objective(
 
 def _dense_losses(multipliers: Tensor, examples: _Examples, loss_mode: str, temperature: float) -> Tensor:
     """L_e [E] from the whole matrix of logits [B, B], with its columns times `multipliers` [B]."""
-    cosines, is_other, is_positive = losses.compare(
-        examples.unit, examples.labels, examples.weight, gather=False
-    )
+    unit, labels, weight, *_ = examples
+    cosines, is_other, is_positive = losses.compare(unit, labels, weight, gather=False)
     logits = cosines * multipliers / temperature
     if loss_mode == "v1":
         by_environment = logits * examples.membership.T[:, None]  # [E, B, B]
@@ -197,9 +195,8 @@ def _tiled_losses(examples: _Examples, temperature: float) -> Tensor:
         if i != j:  # The mirrored tile, below the diagonal.
             positive_exps[j] += of_positives.sum(0)
             negative_exps[j] = negative_exps[j].addmm(membership_tiles[i], of_negatives)
-    return _reweighted_losses(
-        examples, positive_logits, torch.cat(positive_exps)[:, None], torch.cat(negative_exps, 1).T
-    )
+    sums_of_exps = torch.cat(positive_exps)[:, None], torch.cat(negative_exps, 1).T
+    return _reweighted_losses(examples, positive_logits, *sums_of_exps)
 
 
 def _reweighted_losses(

@@ -58,8 +58,7 @@ class IResNet(nn.Module):
 
     Args:
         name: One of `IRESNETS`.
-        image_size: S.
-        embedding_size: D.
+        image_size, embedding_size: S and D.
         dropout: The rate of dropout before the embedding layer.
         shrink: Averages blocks of this many pixels a side first: a cheap model for full-size crops.
     """

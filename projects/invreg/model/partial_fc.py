@@ -100,9 +100,8 @@ def scores(
     first_column = first_identity if sample is None else (sample < first_identity).sum()
     with no_autocast(embeddings):
         all_units = distributed.all_gather(normalize(embeddings.to(head.kernel.dtype)))
-        all_labels = distributed.all_gather(labels)
-        all_weights = distributed.all_gather(weight)
-        found = _sharded_scores(head, all_units, all_labels - first_column, all_weights, classes)
+        all_labels = distributed.all_gather(labels) - first_column
+        found = _sharded_scores(head, all_units, all_labels, distributed.all_gather(weight), classes)
     own = distributed.own_rows(len(labels), labels.device)
     return Scores(found.loss[own], found.slope[own], found.accuracy[own])
 

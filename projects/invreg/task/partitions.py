@@ -73,26 +73,18 @@ def after_epoch(config: ConfigDict, state: State, end: EpochEnd) -> State:
     _log.info("Learning partition %d of %d from %s images.", number + 1, len(at_epochs), f"{len(source):,}")
     partitions = state["extras"]["partitions"].clone()
     embeddings = end.runner.store(FaceModel.embed, source, end.scratch / "embeddings")
-    identities = partitions.shape[1]
+    labels, identities = labels_of(source), partitions.shape[1]
     if config.partition.method == "spread":
-        environments = torch.from_numpy(spread_partition(embeddings, labels_of(source), identities))
+        environments = torch.from_numpy(spread_partition(embeddings, labels, identities))
         logits = nn.functional.one_hot(environments, 2).to(partitions)
     else:
-        logits = learn_partition(
-            config,
-            embeddings,
-            labels_of(source),
-            (identities, _environments_each(config.partition)[number]),
-            key=rng.key(state["seed"], "partition", number),
-            scratch=end.scratch,
-            device=partitions.device,
-        )
+        shape = (identities, _environments_each(config.partition)[number])
+        key = rng.key(state["seed"], "partition", number)
+        logits = learn_partition(config, embeddings, labels, shape, key, end.scratch, partitions.device)
     sizes, agreed = _describe(logits, end.data)
     _log.info("Its environments have %s identities.", " and ".join(f"{size:,}" for size in sizes))
     if agreed:
-        _log.info(
-            "It agrees with the known groups on %.1f%% of them; the adjusted Rand index is %.2f.", *agreed
-        )
+        _log.info("It agrees with the known groups on %.1f%% of them (adjusted Rand index %.2f).", *agreed)
 
     partitions[slot] = _UNUSED_ENVIRONMENT
     partitions[slot, :, : logits.shape[1]] = logits
@@ -105,7 +97,6 @@ def learn_partition(
     embeddings: np.ndarray,
     labels: np.ndarray,
     shape: tuple[int, int],
-    *,
     key: Tensor,
     scratch: Path,
     device: torch.device,

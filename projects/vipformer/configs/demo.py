@@ -2,11 +2,11 @@
 
 from ml_collections import ConfigDict
 
-from projects.vipformer.configs import defaults
+from projects.vipformer.configs import small
 
 
 def get_config() -> ConfigDict:
-    return defaults(
+    return small(
         data={
             "synthetic_shapes": 480,
             "stored_points": 512,
@@ -16,17 +16,7 @@ def get_config() -> ConfigDict:
             "retrieval_holdout": 0.2,
         },
         augment={"scale": (0.8, 1.25), "shift": 0.1, "thinning": 0.3},
-        model={
-            "width": 48,
-            "heads": 2,
-            "layers": 1,
-            "groups": 24,
-            "group_size": 12,
-            "patch_width": 32,
-            "image_patch": 8,
-            "attention_dropout": 0.0,
-            "dropout": 0.0,
-        },
+        model={"width": 48, "heads": 2, "layers": 1, "groups": 24, "group_size": 12, "patch_width": 32},
         train={"epochs": 30, "batch_size": 48},
         eval={
             "every": 10,

@@ -6,6 +6,5 @@ from projects.vipformer.configs import demo, finetuning
 
 
 def get_config() -> ConfigDict:
-    return finetuning(
-        demo.get_config(), "modelnet40", augment={"in_finetuning": True}, train={"batch_size": 24}
-    )
+    pretraining = demo.get_config()
+    return finetuning(pretraining, "modelnet40", augment={"in_finetuning": True}, train={"batch_size": 24})

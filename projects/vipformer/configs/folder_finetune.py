@@ -7,6 +7,5 @@ from projects.vipformer.configs import psb_finetune
 
 
 def get_config() -> ConfigDict:
-    return extended(
-        psb_finetune.get_config(), data={"dataset": "folder", "ignored_labels": (), "stratify": True}
-    )
+    data = {"dataset": "folder", "ignored_labels": (), "stratify": True}
+    return extended(psb_finetune.get_config(), data=data)

@@ -2,11 +2,11 @@
 
 from ml_collections import ConfigDict
 
-from projects.vipformer.configs import defaults
+from projects.vipformer.configs import small
 
 
 def get_config() -> ConfigDict:
-    return defaults(
+    return small(
         data={
             "synthetic_shapes": 60,
             "unofficial": True,
@@ -16,17 +16,7 @@ def get_config() -> ConfigDict:
             "holdout": 0.3,
             "retrieval_holdout": 0.2,
         },
-        model={
-            "width": 16,
-            "heads": 2,
-            "layers": 2,
-            "groups": 8,
-            "group_size": 6,
-            "patch_width": 16,
-            "image_patch": 8,
-            "attention_dropout": 0.0,
-            "dropout": 0.0,
-        },
+        model={"width": 16, "heads": 2, "layers": 2, "groups": 8, "group_size": 6, "patch_width": 16},
         train={"epochs": 3, "batch_size": 10, "sync_bn": True, "log_every": 1, "checkpoint_every": 5},
         eval={"points": 48, "episodes": 2, "ways": (3,), "shots": (2,), "queries": 2},
         optim={"schedule": "plateau", "patience": 0, "factor": 0.5},

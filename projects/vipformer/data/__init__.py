@@ -6,10 +6,8 @@ retrieved.
 """
 
 import dataclasses
-from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 from ml_collections import ConfigDict
 
 from core import classify
@@ -39,20 +37,17 @@ def load(config: ConfigDict, spec: ShapeSpec | None = None) -> Data:
     load_stage = {"pretrain": _load_pretraining, "finetune": _load_finetuning, "segment": parts.load}[stage]
     data = load_stage(config, root, spec, Screen(config))
     if spec is None and "train" not in data.splits:
-        raise UserError(
-            f"{root} has no training shapes. Lay it out as\n{layouts.LAYOUTS[config.data.dataset]}"
-        )
+        layout = layouts.LAYOUTS[config.data.dataset]
+        raise UserError(f"{root} has no training shapes. Lay it out as\n{layout}")
     return dataclasses.replace(data, generated=root.name if is_synthetic else "").limited(config.data.limit)
 
 
 def _load_finetuning(config: ConfigDict, root: Path, spec: ShapeSpec | None, screen: Screen) -> Data:
-    known_classes = spec.get("classes", ()) if spec else ()
-    collection = layouts.read(config, root, screen, known_classes)
+    collection = layouts.read(config, root, screen, (spec or {}).get("classes", ()))
     _require_points(config, collection, "data.points", "eval.points")
-    if len(collection.classes) < 2:
-        raise UserError(
-            f"Fine-tuning needs shapes of two or more classes, and {root} has {len(collection.classes)}."
-        )
+    classes = collection.classes
+    if len(classes) < 2:
+        raise UserError(f"Fine-tuning needs shapes of two or more classes, and {root} has {len(classes)}.")
     for shapes in collection.splits.values():
         unlabelled = shapes.where(~shapes.has_class(config.data.ignored_labels))
         screen.pass_over("shapes without a class, or in data.ignored_labels", unlabelled.names())
@@ -60,9 +55,7 @@ def _load_finetuning(config: ConfigDict, root: Path, spec: ShapeSpec | None, scr
     if spec and not collection.has_splits and not _is_training_set(collection.splits["train"]):
         collection = collection._replace(splits={"test": collection.splits["train"]})
     splits, class_counts = _prepared_splits(config, collection, screen)
-    return screen.data(
-        splits, ShapeSpec(classes=collection.classes, stored_clouds=collection.stored) | class_counts
-    )
+    return screen.data(splits, ShapeSpec(classes=classes, stored_clouds=collection.stored) | class_counts)
 
 
 def _is_training_set(shapes: Shapes) -> bool:
@@ -144,19 +137,17 @@ def _rendered_splits(
 
     The latter are the test shapes that have images, or else `data.retrieval_holdout` of the training ones.
     """
-    all_train = collection.splits["train"]
-    without_images = all_train.where(~all_train.has_images())
-    screen.pass_over("shapes that have no image to pretrain with", without_images.names())
+    train = collection.splits["train"]
+    screen.pass_over("shapes that have no image to pretrain with", train.where(~train.has_images()).names())
     rendered = {
         name: dataclasses.replace(shapes.where(shapes.has_images()), image_size=configs.image_size(config))
         for name, shapes in collection.splits.items()
     }
-    train = rendered["train"]
-    test = rendered.get("test")
-    splits: dict[str, Source] = {"train": train} if len(train) else {}
-    if test is not None and len(test):
+    train, test = rendered["train"], rendered.get("test")
+    splits: dict[str, Source] = {"train": train} if train else {}
+    if test:
         return splits, test
-    if len(train) and (holdout := config.data.retrieval_holdout):
+    if train and (holdout := config.data.retrieval_holdout):
         divided = with_holdout(splits, Holdout(holdout, by_position=collection.is_fixed))
         return {"train": divided["train"]}, divided["val"]
     return splits, None

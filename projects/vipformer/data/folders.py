@@ -1,6 +1,5 @@
 """The layouts that have a file for each shape: ShapeNetRender's, and a user's own folders."""
 
-import functools
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
@@ -39,6 +38,7 @@ def read_collection(config: ConfigDict, root: Path, screen: Screen, known: Seque
     is_pretraining = config.train.stage == "pretrain"
     has_labels = not is_pretraining or data.probe == "own"
     scan, images = _scan(data, root / "ShapeNet" if is_shapenet else root, screen)
+    folder = scan.files.root
     names = list(scan.files.names())
     lists = {} if data.table else split_lists.find(scan, data.split_lists)
     listed = split_lists.rows_by_split(lists, scan.files, data.encoding, screen)
@@ -50,20 +50,14 @@ def read_collection(config: ConfigDict, root: Path, screen: Screen, known: Seque
     if not has_labels:  # Then no folder's name has two readings.
         settled = {"label_level": 1, "environment_level": 0, "any_class_name": True, "label_spelling": "keep"}
         data = ConfigDict(data.to_dict() | settled)
+    kind = "classes" if has_labels else "identities"
+    keep_unlabelled = is_pretraining or history.current().is_legacy
     manifest = read_manifest(
-        data,
-        scan.files.root,
-        SHAPE_SUFFIXES,
-        screen,
-        known,
-        kind="classes" if has_labels else "identities",
-        scan=scan,
-        keep_unlabelled=is_pretraining or history.current().is_legacy,
+        data, folder, SHAPE_SUFFIXES, screen, known, kind=kind, scan=scan, keep_unlabelled=keep_unlabelled
     )
     if manifest.labels.ndim > 1:
-        raise UserError(
-            f"A shape has one class, but {manifest.tables[0]} gives several. See data.label_columns."
-        )
+        table = manifest.tables[0]
+        raise UserError(f"A shape has one class, but {table} gives several. See data.label_columns.")
     if lists and manifest.has_splits:
         history.refuse(f"Both {lists['train']} and a table give splits. Set data.table or data.ignore.")
 
@@ -77,21 +71,20 @@ def read_collection(config: ConfigDict, root: Path, screen: Screen, known: Seque
 
     # A legacy run's fingerprint covers the shapes that are in no split too.
     is_kept = np.isin(np.arange(len(names)), rows) | history.current().is_legacy
-    files = FileList(scan.files.root, itertools.compress(names, is_kept))
+    files = FileList(folder, itertools.compress(names, is_kept))
     is_intact, points = _parse_all(files, config, screen)
     is_kept[is_kept] = is_intact
     renderings = None
     if configs.uses_images(config):
         stems = [without_suffix(name) for name in names]
         by_shape = _shapenet_views(root, stems) if is_shapenet else images_by_owner(images, stems, screen)
-        renderings = Renderings.readable(root, itertools.compress(by_shape, is_kept), screen)
+        renderings = Renderings(root, itertools.compress(by_shape, is_kept), screen)
 
     classes = [] if is_shapenet else manifest.classes
-    shapes = functools.partial(Shapes, points, labels[is_kept], files.where(is_intact), classes)
+    files, all_rows = files.where(is_intact), np.arange(len(points))
+    shapes = Shapes(points, labels[is_kept], files, classes, all_rows, renderings, groups[is_kept])
     new_rows = is_kept.cumsum() - 1
-    sources = {
-        x: shapes(new_rows[own[is_kept[own]]], renderings, groups[is_kept]) for x, own in splits.items()
-    }
+    sources = {split: shapes.where(new_rows[own[is_kept[own]]]) for split, own in splits.items()}
     return Collection(sources, classes, has_splits=bool(lists) or manifest.has_splits)
 
 
@@ -109,9 +102,8 @@ def _scan(data: ConfigDict, folder: Path, screen: Screen) -> tuple[Scan, list[st
         )
     if not data.table:
         stems = set(map(without_suffix, scan.files.names()))
-        unread = [
-            x for x in others if x.lower().endswith(_UNREAD_SUFFIXES) and without_suffix(x) not in stems
-        ]
+        unknown_formats = [name for name in others if name.lower().endswith(_UNREAD_SUFFIXES)]
+        unread = [name for name in unknown_formats if without_suffix(name) not in stems]
         if unread:
             history.refuse(f"{folder} also has {abridge(unread)}.\n{_CONVERT} Or name them in data.ignore.")
         scan = scan.where(_are_originals(scan.files, screen))
@@ -163,7 +155,6 @@ def _parse_all(files: FileList, config: ConfigDict, screen: Screen) -> tuple[np.
     settings = f"{data.stored_points}x{channels}-{config.eval.points}-{data.normalize}"
     arrays = cached_arrays(data.cache_dir, f"clouds-{settings}", files, rows)
     clouds.check_channels(arrays["points"], files.where(arrays["unused_channels"] > 0), config, screen)
-    screen.pass_over(
-        "files' points that were not measured", files.where(arrays["missing_points"] > 0).paths()
-    )
+    with_gaps = files.where(arrays["missing_points"] > 0)
+    screen.pass_over("files' points that were not measured", with_gaps.paths())
     return is_intact, arrays["points"]

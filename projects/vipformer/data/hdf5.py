@@ -1,5 +1,6 @@
 """The layouts that keep many clouds in each HDF5 file: ModelNet40's, ScanObjectNN's and others like them."""
 
+import dataclasses
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -25,6 +26,7 @@ from third_party import shape_sets
 
 _CLOUDS_AT_ONCE = 256
 _MAX_CLASSES = 2**16
+Arrays = dict[str, np.ndarray]
 
 
 def read_collection(config: ConfigDict, root: Path, screen: Screen, known: Sequence[str]) -> Collection:
@@ -43,20 +45,18 @@ def read_collection(config: ConfigDict, root: Path, screen: Screen, known: Seque
         for own in arrays.values():
             own["label"] = np.array([classes.index(name) for name in names])[own["label"]]
 
-    sizes = {split: len(own["label"]) for split, own in arrays.items()}
-    indexed = _read_index(config.data, folder, sizes, screen) if configs.uses_images(config) else {}
-    splits = {}
-    for split, own in arrays.items():
-        rows = np.arange(sizes[split])
-        splits[split] = Shapes(
-            own["points"], own["label"], own["hashes"], classes, rows, *indexed.get(split, ())
-        )
+    splits = {
+        split: Shapes(own["points"], own["label"], own["hashes"], classes, np.arange(len(own["label"])))
+        for split, own in arrays.items()
+    }
+    if configs.uses_images(config) and (folder / "index.csv").exists():
+        splits = _with_renderings(splits, config.data, folder, screen)
     return Collection(splits, classes, stored)
 
 
 def read_set(
     config: ConfigDict, root: Path, screen: Screen
-) -> tuple[Path, list[str], dict[str, dict[str, np.ndarray]], StoredClouds]:
+) -> tuple[Path, list[str], dict[str, Arrays], StoredClouds]:
     """The files' folder, any class names, each split's arrays, and how the test clouds are stored."""
     is_segmented = config.train.stage == "segment"
     layout = "shapenetpart" if is_segmented else config.data.dataset
@@ -99,12 +99,10 @@ def _find_files(data: ConfigDict, root: Path, layout: str, screen: Screen) -> di
     return files
 
 
-def _read_split(
-    config: ConfigDict, paths: list[Path], screen: Screen, with_parts: bool
-) -> dict[str, np.ndarray]:
+def _read_split(config: ConfigDict, paths: list[Path], screen: Screen, with_parts: bool) -> Arrays:
     """A split's "points" [n, N, C], "label" [n], "hashes" [n, 1] and maybe "parts" [n, N], from the cache."""
 
-    def chunks() -> Iterator[dict[str, np.ndarray]]:
+    def chunks() -> Iterator[Arrays]:
         for chunk in shape_sets.read_chunks(paths, config.data.channels, with_parts=with_parts):
             # Sorted, so that a copy with its points in another order is known too.
             chunk["hashes"] = identity.of_rows(np.sort(chunk["points"][..., :3], 1))[:, None]
@@ -125,13 +123,8 @@ def _describe_storage(config: ConfigDict, test: np.ndarray, folder: Path) -> Sto
     starts = range(0, len(test), _CLOUDS_AT_ONCE)
     in_unit_sphere = all(clouds.in_unit_sphere(test[start : start + _CLOUDS_AT_ONCE]) for start in starts)
     is_augmented = config.train.stage == "pretrain" or config.augment.in_finetuning
-    # Upstream scores the published sets as they are, whatever their units.
-    if (
-        data.dataset == "hdf5"
-        and is_augmented
-        and data.normalize
-        and not (in_unit_sphere or data.normalize_hdf5)
-    ):
+    is_mismatched = is_augmented and data.normalize and not (in_unit_sphere or data.normalize_hdf5)
+    if is_mismatched and data.dataset == "hdf5":  # Upstream scores the published sets in whatever units.
         history.refuse(
             f"The clouds of {folder} do not lie in the unit sphere, but augmentation moves the training ones "
             "there.\nSet data.normalize_hdf5 to move them all or, if that is meant, data.normalize=false."
@@ -147,14 +140,12 @@ def check_labels(labels: np.ndarray, class_count: int, where: str) -> None:
         raise UserError(f"Shape {row} of {where} has the label {labels[row]}, which names no class.")
 
 
-def _read_index(
-    data: ConfigDict, folder: Path, sizes: dict[str, int], screen: Screen
-) -> dict[str, tuple[Renderings, np.ndarray | None]]:
-    """By split, the images that are named for each row's model in any index.csv, and the models as groups."""
-    if not (folder / "index.csv").exists():
-        return {}
+def _with_renderings(
+    splits: dict[str, Shapes], data: ConfigDict, folder: Path, screen: Screen
+) -> dict[str, Shapes]:
+    """Adds the images that are named for each row's model in index.csv, and the models as groups."""
     table = read_table(folder / "index.csv", ["model"], data.encoding)
-    places = [(split, row) for split, size in sizes.items() for row in range(size)]
+    places = [(split, row) for split, shapes in splits.items() for row in range(len(shapes))]
     models: dict[tuple[str | None, float], str] = dict.fromkeys(places, "")
     for line, (split, model) in enumerate(zip(table.column("split"), table.column("model"), strict=True)):
         place = (split_named(str(split)), table.number(line, "row"))
@@ -166,11 +157,10 @@ def _read_index(
     images = scanning.scan(folder, IMAGE_SUFFIXES, data.ignore).files.names()
     by_shape = images_by_owner(images, owners, screen, anywhere=True)
     has_groups = data.group_column != "none" and not history.current().is_legacy
-    bounds = itertools.pairwise(itertools.accumulate(sizes.values(), initial=0))
-    return {
-        split: (
-            Renderings.readable(folder, by_shape[start:stop], screen),
-            np.array(owners[start:stop], object) if has_groups else None,
-        )
-        for split, (start, stop) in zip(sizes, bounds, strict=True)
-    }
+    bounds = itertools.pairwise(itertools.accumulate(map(len, splits.values()), initial=0))
+    rendered = {}
+    for (split, shapes), (start, stop) in zip(splits.items(), bounds, strict=True):
+        renderings = Renderings(folder, by_shape[start:stop], screen)
+        groups = np.array(owners[start:stop], object) if has_groups else None
+        rendered[split] = dataclasses.replace(shapes, renderings=renderings, group_names=groups)
+    return rendered

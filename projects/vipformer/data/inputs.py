@@ -39,11 +39,9 @@ def stored_clouds(config: ConfigDict, spec: ShapeSpec) -> StoredClouds | None:
     layout = _scored_layout(config)
     if layout in ("folder", "shapenet"):
         return None
-    normalized = config.data.normalize_hdf5
+    points, normalized = config.data.stored_points, config.data.normalize_hdf5
     in_unit_sphere = normalized or layout in ("modelnet40", "shapenetpart")
-    return StoredClouds(
-        points=config.data.stored_points, in_unit_sphere=in_unit_sphere, normalized=normalized
-    )
+    return StoredClouds(points=points, in_unit_sphere=in_unit_sphere, normalized=normalized)
 
 
 def _scored_layout(config: ConfigDict) -> str:

@@ -51,21 +51,18 @@ def load(config: ConfigDict, root: Path, spec: ShapeSpec | None, screen: Screen)
     sources = {split: PartShapes(own) for split, own in arrays.items()}
     screen.benchmark = layouts.is_fixed(config, sources, classes)
     splits = screen.separate(sources)
-    splits, class_counts = classify.prepared_splits(
-        config, splits, labels_of(splits["train"]), classes, by_position=screen.benchmark
-    )
+    labels = labels_of(splits["train"])
+    splits, counts = classify.prepared_splits(config, splits, labels, classes, by_position=screen.benchmark)
     # The weights' own taps stay, so that building the task refuses a config that reads other layers.
     taps = (spec or {}).get("taps", configs.tapped_layers(config.model))
     scanned = ShapeSpec(classes=classes, parts=categories["parts"], stored_clouds=stored, taps=taps)
-    return screen.data(splits, scanned | class_counts)
+    return screen.data(splits, scanned | counts)
 
 
 def _scan_categories(folder: Path, names: list[str], labels: np.ndarray, parts: np.ndarray) -> ShapeSpec:
     """The "classes" of a user's own set, and as their "parts" those that the training shapes have."""
     if min(labels.min(), parts.min()) < 0 or max(labels.max(), parts.max()) >= _MAX_LABELS:
-        raise UserError(
-            f"The labels and part labels in {folder} should be numbered from 0, and below {_MAX_LABELS}."
-        )
+        raise UserError(f"The labels and part labels in {folder} should be from 0 to {_MAX_LABELS - 1}.")
     classes = names or numbered(int(labels.max()) + 1)
     parts_of_each = [np.unique(parts[labels == label]).tolist() for label in range(len(classes))]
     return ShapeSpec(classes=classes, parts=parts_of_each)

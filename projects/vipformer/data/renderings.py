@@ -18,19 +18,15 @@ from core.data.images import decode_image
 class Renderings:
     """The image files of n shapes, one shape's after another's. `counts` [n] says how many each has."""
 
-    def __init__(self, files: FileList, counts: np.ndarray) -> None:
-        self.files = files
-        self.counts = counts
-        self._starts = counts.cumsum() - counts
-        self._squeeze = history.current().is_legacy
-
-    @staticmethod
-    def readable(root: Path, by_shape: Iterable[Sequence[str]], screen: Screen) -> "Renderings":
+    def __init__(self, root: Path, by_shape: Iterable[Sequence[str]], screen: Screen) -> None:
         """From each shape's paths below `root`. `data.skip_corrupt` leaves out damaged images."""
         files, counts = FileList.grouped(root, by_shape)
         is_intact = screen.files("renderings", files, decode_image)
         owners = np.repeat(np.arange(len(counts)), counts)
-        return Renderings(files.where(is_intact), np.bincount(owners[is_intact], minlength=len(counts)))
+        self.files = files.where(is_intact)
+        self.counts = np.bincount(owners[is_intact], minlength=len(counts))
+        self._starts = self.counts.cumsum() - self.counts
+        self._squeeze = history.current().is_legacy
 
     def read(self, shapes: np.ndarray, keys: Tensor | None, size: tuple[int, int]) -> Tensor:
         """uint8 [B, 3, height, width]: a random rendering of each of `shapes` or, without keys, its first."""

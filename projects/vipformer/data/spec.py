@@ -48,9 +48,8 @@ def default_spec(config: ConfigDict) -> ShapeSpec:
     sizes = shape_sets.PUBLISHED_SIZES
     if config.train.stage == "segment":
         examples, _, _ = sizes["shapenetpart"][0]
-        return ShapeSpec(
-            examples=examples, classes=list(shape_sets.PART_COUNTS), parts=shape_sets.shapenet_parts()
-        )
+        categories = list(shape_sets.PART_COUNTS)
+        return ShapeSpec(examples=examples, classes=categories, parts=shape_sets.shapenet_parts())
     examples, _, classes = sizes.get(config.data.dataset, sizes["modelnet40"])[0]
     if config.data.dataset == "shapenet":
         examples = SHAPENET_SHAPES

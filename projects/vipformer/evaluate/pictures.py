@@ -32,9 +32,8 @@ def _image_pixels(image: Tensor) -> np.ndarray:
 
 def show_labelled(classes: Sequence[str], batch: Batch) -> list[Tile]:
     """Each cloud of a batch with its class's name, and in the colours of its parts if it has any."""
-    examples = zip(
-        batch["points"], batch.get("parts", [None] * len(batch["label"])), batch["label"], strict=True
-    )
+    part_labels = batch.get("parts", [None] * len(batch["label"]))
+    examples = zip(batch["points"], part_labels, batch["label"], strict=True)
     return [Tile(dots(points[:, :3], labels=parts), classes[label]) for points, parts, label in examples]
 
 

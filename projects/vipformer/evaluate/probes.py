@@ -30,13 +30,10 @@ class Labelled(NamedTuple):
     features: np.ndarray
     labels: np.ndarray
 
-    def join(self, other: "Labelled | None") -> "Labelled":
-        """These rows, followed by those of `other` if there is one."""
-        if other is None:
-            return self
-        return Labelled(
-            np.concatenate([self.features, other.features]), np.concatenate([self.labels, other.labels])
-        )
+
+def _joined(*parts: Labelled | None) -> Labelled:
+    """The rows of those parts that there are, in their order."""
+    return Labelled(*map(np.concatenate, zip(*filter(None, parts), strict=True)))
 
 
 def svm_scores(train: Labelled, test: Labelled, c: float, balanced: bool = False) -> dict[str, float]:
@@ -50,9 +47,7 @@ def svm_scores(train: Labelled, test: Labelled, c: float, balanced: bool = False
     from sklearn.svm import SVC
 
     if len(np.unique(train.labels)) < 2:
-        raise UserError(
-            "The probe's training shapes are all of one class. Give it more, or set data.probe=none."
-        )
+        raise UserError("The probe's training shapes are all of one class. Add more, or set data.probe=none.")
     svm = SVC(C=c, kernel="linear", class_weight="balanced" if balanced else None)
     predicted = svm.fit(train.features, train.labels).predict(test.features)
     fractions = {
@@ -75,7 +70,7 @@ def probe(config: ConfigDict, splits: dict[str, Labelled], choices: Sequence[flo
     if val is not None and (test is None or len(choices) > 1):
         by_choice = {choice: svm_scores(train, val, choice, balanced) for choice in choices}
         c = max(choices, key=lambda choice: by_choice[choice][config.eval.best or "top1"])
-    scores = by_choice[c] if test is None else svm_scores(train.join(val), test, c, balanced)
+    scores = by_choice[c] if test is None else svm_scores(_joined(train, val), test, c, balanced)
     return scores | {"svm_c": float(c)}
 
 
@@ -125,7 +120,10 @@ def evaluate(config: ConfigDict, runner: Runner, data: Data, split: str) -> Eval
     probed = probe_split(config, runner, data, split)
     scores = dict(probed.metrics) | {"count": len(data.splits[split])}
     if split == "test" and config.eval.episodes:
-        scores |= _few_shot_scores(config, runner, data)
+        # As upstream does, it draws the episodes from the labelled training shapes.
+        sources = [data.splits[name] for name in ("probe", "val") if name in data.splits]
+        pool = _joined(*(_features(runner, source, config.eval.few_shot_points) for source in sources))
+        scores |= distributed.from_main(lambda: _few_shot_scores(config.eval, pool))
     return Evaluation(scores, figures=probed.figures)
 
 
@@ -136,9 +134,8 @@ def probe_split(config: ConfigDict, runner: Runner, data: Data, split: str) -> E
         for name, source in data.splits.items()
         if name in ("probe", "val", split)
     }
-    choices = (
-        config.eval.svm_c[:1] if "fold" in data.spec else config.eval.svm_c
-    )  # A fold must choose nothing.
+    # A fold must choose nothing.
+    choices = config.eval.svm_c[:1] if "fold" in data.spec else config.eval.svm_c
     scored = features[split]
     classes = cast(ShapeSpec, data.spec)["probe_classes"]
     figures = {"map": lambda: [pictures.embedding_map(split, scored.features, scored.labels, classes)]}
@@ -157,26 +154,19 @@ def _features(runner: Runner, source: Source, points: int) -> Labelled:
     return Labelled(collected["features"].numpy(), collected["labels"].numpy())
 
 
-def _few_shot_scores(config: ConfigDict, runner: Runner, data: Data) -> dict[str, float]:
-    """As upstream does, it draws the episodes from the labelled training shapes."""
-    pool = _features(runner, data.splits["probe"], config.eval.few_shot_points)
-    if "val" in data.splits:
-        pool = pool.join(_features(runner, data.splits["val"], config.eval.few_shot_points))
-
-    def score() -> dict[str, float]:
-        scores = {}
-        for ways, shots in itertools.product(config.eval.ways, config.eval.shots):
-            name = f"{ways}way_{shots}shot"
-            accuracies = few_shot(pool, ways, shots, config.eval.queries, config.eval.episodes)
-            if accuracies:
-                scores[name] = float(np.mean(accuracies))
-                scores[f"{name}_std"] = float(np.std(accuracies))
-            else:
-                needed = shots + config.eval.queries
-                _log.warning("No %s score: fewer than %d classes have %d shapes.", name, ways, needed)
-        return scores
-
-    return distributed.from_main(score)
+def _few_shot_scores(options: ConfigDict, pool: Labelled) -> dict[str, float]:
+    """The mean and deviation of the accuracy for each kind of episode. `options` are `config.eval`."""
+    scores = {}
+    for ways, shots in itertools.product(options.ways, options.shots):
+        name = f"{ways}way_{shots}shot"
+        accuracies = few_shot(pool, ways, shots, options.queries, options.episodes)
+        if accuracies:
+            scores[name] = float(np.mean(accuracies))
+            scores[f"{name}_std"] = float(np.std(accuracies))
+        else:
+            needed = shots + options.queries
+            _log.warning("No %s score: fewer than %d classes have %d shapes.", name, ways, needed)
+    return scores
 
 
 def _retrieve_split(runner: Runner, source: Source, points: int) -> Evaluation:
@@ -189,7 +179,5 @@ def _retrieve_split(runner: Runner, source: Source, points: int) -> Evaluation:
     collected = runner.collect(project, source, everywhere=False)
     if not collected:  # Only rank 0 has them.
         return Evaluation({})
-    clouds = collected["clouds"]
-    images = collected["images"]
-    figures = {"retrievals": lambda: [pictures.retrievals(source, clouds, images)]}
-    return Evaluation(retrieval(clouds, images), figures=figures)
+    figures = {"retrievals": lambda: [pictures.retrievals(source, **collected)]}
+    return Evaluation(retrieval(**collected), figures=figures)

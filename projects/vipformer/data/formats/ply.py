@@ -6,14 +6,13 @@ A header lists elements, such as "vertex" and "face", each with its number of ro
 import codecs
 import io
 import re
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from projects.vipformer.data.formats.shape import Shape, from_columns
 
-_ByteOrder: TypeAlias = Literal["=", "<", ">"]
-_BYTE_ORDERS: dict[str, _ByteOrder] = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
+_BYTE_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
 _C_TYPES = {"char": "b", "uchar": "B", "short": "h", "ushort": "H", "int": "i", "uint": "I", "float": "f"}
 """numpy knows the format's other names, such as "double" and "float32"."""
 _PADDING = b"\0\x1a\r\n\t "
@@ -89,11 +88,11 @@ def _read_header(text: bytes) -> tuple[str, list[_Element]]:
     return encoding, [element for element in elements if element.rows and element.properties]
 
 
-def _dtype(name: str, order: _ByteOrder) -> np.dtype:
+def _dtype(name: str, order: str) -> np.dtype:
     dtype = np.dtype(_C_TYPES.get(name, name))
     if dtype.kind not in "fiu":
         raise ValueError(f"its header has the type {name}")
-    return dtype.newbyteorder(order)
+    return np.dtype(order + dtype.char)
 
 
 def _read_text_body(body: bytes, elements: list[_Element]) -> dict[str, _Columns]:
