@@ -107,21 +107,21 @@ _SECTIONS = {
         "far": Key(1e-3, "The false accept rate of TAR and of the shared threshold."),
         "fpir": Key(0.01, "The share of strangers that open-set identification may take for someone."),
     },
-    "optim": optim_section(
-        name="sgd",
-        weight_decay=5e-4,
-        schedule="step",
-        milestones=(110_000, 190_000, 220_000),
-        milestone_unit="step",
-    ),
 }
 
 
 def defaults(**changes: Any) -> ConfigDict:
     """Upstream's recipe for IResNet-50 on MS1MV2, with changes to its sections."""
+    optim = optim_section(
+        name="sgd",
+        weight_decay=5e-4,
+        schedule="step",
+        milestones=(110_000, 190_000, 220_000),
+        milestone_unit="step",
+    )
     table_keys = datasets.options()["data"]
     shared = {name: key for name, key in table_keys.items() if name not in FIXED_TABLE_OPTIONS}
-    return extended(extended(base_config(**_SECTIONS), data=shared), **changes)
+    return extended(extended(base_config(**_SECTIONS, optim=optim), data=shared), **changes)
 
 
 def table_options(config: ConfigDict) -> ConfigDict:

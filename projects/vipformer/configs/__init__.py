@@ -88,7 +88,12 @@ _SECTIONS = {
         "queries": Key(20, "Shapes to classify for each class."),
         "few_shot_points": Key(2048, "Points in a few-shot cloud, or all if there are fewer."),
     },
-    "optim": optim_section(
+}
+
+
+def defaults(**changes: Any) -> ConfigDict:
+    """Upstream's pretraining of E1CL8SL-H4D256-L128-MR2 on ShapeNetRender, with changes to its sections."""
+    optim = optim_section(
         lr=1e-3,
         weight_decay=Key(-1.0, "Negative: 0 for sgd, 1e-6 for adam, 0.01 for adamw."),
         schedule="coswarm",
@@ -98,13 +103,8 @@ _SECTIONS = {
         step_epochs=30,
         cycle_epochs=100,
         cycle_factor=0.6,
-    ),
-}
-
-
-def defaults(**changes: Any) -> ConfigDict:
-    """Upstream's pretraining of E1CL8SL-H4D256-L128-MR2 on ShapeNetRender, with changes to its sections."""
-    return extended(extended(base_config(**_SECTIONS), **classify.options()), **changes)
+    )
+    return extended(extended(base_config(**_SECTIONS, optim=optim), **classify.options()), **changes)
 
 
 def published(**changes: Any) -> ConfigDict:
