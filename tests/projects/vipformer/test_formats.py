@@ -105,6 +105,13 @@ def test_row_numbers_are_not_taken_for_x(tmp_path):
     np.testing.assert_array_equal(read_cloud(tmp_path / "a.txt", RAW)[:20], points)
 
 
+def test_a_list_among_the_values_of_a_text_plys_vertex_does_not_shift_them(tmp_path):
+    properties = ["float x", "list uchar int views", "float y", "float z"]
+    header = ["ply", "format ascii 1.0", "element vertex 2", *(f"property {x}" for x in properties)]
+    content = "\n".join([*header, "end_header", "1 2 70 80 2 3", "4 0 5 6"]).encode()
+    assert read_shape(write_file(tmp_path / "a.ply", content)).vertices.tolist() == [[1, 2, 3], [4, 5, 6]]
+
+
 def test_a_pcd_header_needs_no_count(tmp_path):
     content = writers.pcd_bytes(np.eye(3), "binary").replace(b"COUNT 1 1 1\n", b"")
     np.testing.assert_array_equal(read_shape(write_file(tmp_path / "a.pcd", content)).vertices, np.eye(3))

@@ -108,11 +108,15 @@ def _read_text_body(body: bytes, elements: list[_Element]) -> dict[str, _Columns
         if element.name == "vertex":
             columns["vertex"] = _text_vertices(rows, element.properties)
         elif element.name == "face":
-            columns["face"] = _text_faces(rows, element.properties)
+            columns["face"] = _text_rows(rows, element.properties)
     return columns
 
 
 def _text_vertices(rows: list[list[bytes]], properties: list[_Property]) -> _Columns:
+    if any(prop.length_dtype is not None for prop in properties):  # A list shifts the values that follow it.
+        values = _text_rows(rows, properties)
+        properties = [prop for prop in properties if prop.length_dtype is None]
+        rows = np.hstack([values[prop.name] for prop in properties]).tolist()
     if min(map(len, rows)) < len(properties):
         raise ValueError(f"a vertex has fewer than its {len(properties)} values")
     table = np.array([row[: len(properties)] for row in rows], np.float64)
@@ -124,13 +128,13 @@ def _text_vertices(rows: list[list[bytes]], properties: list[_Property]) -> _Col
     return columns
 
 
-def _text_faces(rows: list[list[bytes]], properties: list[_Property]) -> _Columns:
+def _text_rows(rows: list[list[bytes]], properties: list[_Property]) -> _Columns:
     columns: _Columns = {prop.name: [] for prop in properties}
     for row in rows:
         for name, _, length_dtype in properties:
             length = 1 if length_dtype is None else int(row.pop(0))
             if not 0 <= length <= len(row):
-                raise ValueError("a face is cut short")
+                raise ValueError("a face or a vertex is cut short")
             columns[name].append([float(cell) for cell in row[:length]])
             del row[:length]
     return columns
