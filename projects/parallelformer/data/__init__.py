@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import re
 from pathlib import Path
 
 from ml_collections import ConfigDict
@@ -97,12 +98,19 @@ def _read_root(config: ConfigDict, reader: Reader, known: list[str]) -> Found:
 def _classes(found: list[str], known: list[str]) -> list[str]:
     """The data's class names, or those of trained weights, of which a part of a set may lack the last."""
     have_names = all(x not in (numbered(len(x)), action_codes(len(x))) for x in (found, known))
-    if have_names and found != known[: len(found)]:
+    if (have_names or _are_misnumbered(known)) and found != known[: len(found)]:
         history.refuse(
             f"The weights' classes are {abridge(known)}, and the data's {abridge(found)}. Number the labels "
             f"as the weights do, in {CLASS_NAMES_FILE} too, or give the weights' own data.dataset."
         )
     return known if len(found) < len(known) else found
+
+
+def _are_misnumbered(classes: list[str]) -> bool:
+    """Whether the names end in numbers that are not their places, as folders 0, 1, 10, 11, 2 are sorted."""
+    numbers = [int(match[1]) for name in classes if (match := re.fullmatch(r"\D*(\d+)", name))]
+    places = range(len(classes))
+    return len(numbers) == len(classes) and numbers not in (list(places), [place + 1 for place in places])
 
 
 def _checked_benchmark(config: ConfigDict, found: Found, trained_on: str | None) -> SkeletonSpec:

@@ -226,6 +226,23 @@ def test_weights_of_other_classes_are_refused(tmp_path):
         load(tmp_path, spec={"classes": classes[::-1]})
 
 
+def test_numbered_labels_are_refused_for_weights_whose_folders_were_in_another_order(tmp_path):
+    splits = random_set(sizes=(12, 12))
+    for examples in splits.values():
+        examples[:] = [example._replace(label=row) for row, example in enumerate(examples)]
+    folders = sets.write_folders(tmp_path / "folders", splits)
+    packed = sets.write_stgcn(tmp_path / "packed", splits)
+    classes = load(folders).spec["classes"]
+    assert load(folders, spec={"classes": classes}).spec["classes"] == classes
+    for misnumbered in (classes, [f"A{action:03d}" for action in range(1, 25, 2)]):
+        with pytest.raises(UserError, match="Number the labels as the weights do"):
+            load(packed, spec={"classes": misnumbered})
+    for first in (0, 1):
+        assert load(packed, spec={"classes": [f"{first + label:02d}" for label in range(12)]}).splits
+    (packed / "classes.txt").write_text("\n".join(classes))
+    assert load(packed, spec={"classes": classes}).spec["classes"] == classes
+
+
 def test_several_official_splits_need_a_choice_and_the_rest_is_named(tmp_path):
     examples = sets.examples_of(random_set())
     names = [example.name for example in examples]
