@@ -5,6 +5,11 @@ from core.launch import Project, launch
 from projects.parallelformer import configs, data, task, weights
 from projects.parallelformer.data.clip_files import IN_ARCHIVE_SUFFIXES
 
+_SIZE_KEYS = ("model.width", "model.depth", "model.mlp_ratio", "model.patch_frames", "model.patch_joints")
+_ATTENTION_KEYS = ("model.mode", "model.heads", "model.qk_scale", "model.qkv_bias")
+# If these change the clips or their labels, the data's fingerprint stops the resume.
+_READING_KEYS = ("data.axes", "data.first_label", "data.any_geometry", "skeleton.drop_bodies")
+
 PROJECT = Project(
     name="parallelformer",
     configs=configs,
@@ -12,26 +17,8 @@ PROJECT = Project(
     load_data=data.load,
     build=task.build,
     import_weights=weights.import_weights,
-    inherited_keys=(
-        "model.mode",
-        "model.width",
-        "model.heads",
-        "model.depth",
-        "model.mlp_ratio",
-        "model.patch_frames",
-        "model.patch_joints",
-        "model.qk_scale",
-        "model.qkv_bias",
-    ),
-    # If these change the clips or their labels, the data's fingerprint stops the resume.
-    harmless_keys=(
-        "data.axes",
-        "data.first_label",
-        "data.any_geometry",
-        "skeleton.drop_bodies",
-        "model.confirmed",
-        *datasets.HARMLESS_KEYS,
-    ),
+    inherited_keys=(*_SIZE_KEYS, *_ATTENTION_KEYS),
+    harmless_keys=(*_READING_KEYS, "model.confirmed", *datasets.HARMLESS_KEYS),
     packed_suffixes=IN_ARCHIVE_SUFFIXES,
 )
 

@@ -18,6 +18,8 @@ from torch import Tensor, nn
 
 from core.nn import Dropout, Linear, SelfAttention, TransformerBlock, attend
 
+Grid = tuple[int, int]
+"""(T', V'), a body's tokens along time and along joints."""
 MODES = ("coupling", "parallel")
 _EMBEDDING_STD = 0.02
 
@@ -76,7 +78,7 @@ def _embedding(*shape: int) -> nn.Parameter:
 class _PositionEmbedding(nn.Module):
     """Adds a learned vector for each time step, and one for each joint, to tokens [S, T', V', D]."""
 
-    def __init__(self, grid: tuple[int, int], width: int) -> None:
+    def __init__(self, grid: Grid, width: int) -> None:
         super().__init__()
         steps, joints = grid
         self.time = _embedding(1, steps, 1, width)
@@ -93,14 +95,12 @@ class _Transformer(nn.Module):
     """
 
     def __init__(
-        self,
-        options: ConfigDict,
-        grid: tuple[int, int],
-        depth: int,
-        attention: Callable[..., nn.Module] = SelfAttention,
-        drop_path: float = 0.0,
+        self, options: ConfigDict, grid: Grid, depth: int, mode: str = "coupling", drop_path: float = 0.0
     ) -> None:
         super().__init__()
+        attention: Callable[..., nn.Module] = SelfAttention
+        if mode == "parallel":
+            attention = functools.partial(ParallelAttention, joints=grid[1])
         self.places = _PositionEmbedding(grid, options.width)
         self.blocks = nn.Sequential()
         for index in range(depth):
@@ -129,18 +129,10 @@ class _Transformer(nn.Module):
 
 
 class Encoder(_Transformer):
-    """The transformer that turns clips into features.
+    """The transformer that turns clips into features."""
 
-    Args:
-        grid: (T', V'), a body's tokens along time and along joints.
-        drop_path: The last block's rate of stochastic depth.
-    """
-
-    def __init__(self, options: ConfigDict, grid: tuple[int, int], drop_path: float) -> None:
-        attention: Callable[..., nn.Module] = SelfAttention
-        if options.mode == "parallel":
-            attention = functools.partial(ParallelAttention, joints=grid[1])
-        super().__init__(options, grid, options.depth, attention, drop_path)
+    def __init__(self, options: ConfigDict, grid: Grid, drop_path: float) -> None:
+        super().__init__(options, grid, options.depth, options.mode, drop_path)
         self.patch = (options.patch_frames, options.patch_joints)
         self.embed = nn.Conv2d(3, options.width, kernel_size=self.patch, stride=self.patch)
         self._initialize_linear_layers()
@@ -159,7 +151,7 @@ class Encoder(_Transformer):
 class Predictor(_Transformer):
     """Features [S, T', V', D] → [S, T', V', outputs]. It attends over all tokens, in either mode."""
 
-    def __init__(self, options: ConfigDict, grid: tuple[int, int], depth: int, outputs: int) -> None:
+    def __init__(self, options: ConfigDict, grid: Grid, depth: int, outputs: int) -> None:
         super().__init__(options, grid, depth)
         self.embed = Linear(options.width, options.width)
         self.pred = Linear(options.width, outputs)
@@ -176,7 +168,7 @@ class Pretrainer(nn.Module):
     The teacher is not a module of its own: it is `encoder`, run with the EMA of its parameters.
     """
 
-    def __init__(self, options: ConfigDict, grid: tuple[int, int]) -> None:
+    def __init__(self, options: ConfigDict, grid: Grid) -> None:
         super().__init__()
         values_per_patch = 3 * options.patch_frames * options.patch_joints
         self.encoder = Encoder(options, grid, options.drop_path)
@@ -229,11 +221,10 @@ class Classifier(nn.Module):
     """Clips [N, M, T, V, 3] → logits [N, classes]. As in upstream, an absent body counts in the head's mean.
 
     Args:
-        grid: (T', V'), a body's tokens along time and along joints.
         probe: Uses the linear probe's head, and keeps the encoder in evaluation mode.
     """
 
-    def __init__(self, options: ConfigDict, grid: tuple[int, int], classes: int, *, probe: bool) -> None:
+    def __init__(self, options: ConfigDict, grid: Grid, classes: int, *, probe: bool) -> None:
         super().__init__()
         self.encoder = Encoder(options, grid, drop_path=0.0 if probe else options.drop_path)
         self.head = _ProbeHead(options.width, classes) if probe else _FinetuneHead(options, grid[1], classes)

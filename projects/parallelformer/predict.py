@@ -60,15 +60,11 @@ def export(
 
 
 def predict(
-    config: ConfigDict,
-    spec: SkeletonSpec,
-    preprocessing: Preprocessing,
-    runner: Runner,
-    path: Path | None,
-    flags: Mapping[str, str],
+    config: ConfigDict, spec: SkeletonSpec, runner: Runner, path: Path | None, flags: Mapping[str, str]
 ) -> Iterator[PredictionRow]:
     """A row for each clip at `path`. The rows of a packed file have their clips' names as "clip"."""
     reader = Reader(config, spec)
+    preprocessing = Preprocessing(config, reader.clip_format.confidences)
 
     def describe(model: nn.Module, clips: Tensor) -> list[PredictionRow]:
         """Each clip's "label", "probability" and "top5" or, from a pretrained model, its "embedding"."""

@@ -1,7 +1,7 @@
 """Pretraining and classification, each as a `Task`."""
 
 import functools
-from collections.abc import Callable
+from typing import Any
 
 from ml_collections import ConfigDict
 from torch import Tensor
@@ -18,7 +18,7 @@ from projects.parallelformer.data.source import sample_ids
 from projects.parallelformer.data.spec import SkeletonSpec, default_spec
 from projects.parallelformer.data.transforms import Preprocessing
 from projects.parallelformer.losses import MaskedPrediction
-from projects.parallelformer.model import Classifier, Pretrainer
+from projects.parallelformer.model import Classifier, Grid, Pretrainer
 
 
 def build(config: ConfigDict, spec: SkeletonSpec | None = None) -> Task:
@@ -41,64 +41,51 @@ def build(config: ConfigDict, spec: SkeletonSpec | None = None) -> Task:
 
     # Upstream stores a gate in every block, used or not.
     ungated = ["predictor", "decoder"] + (["encoder"] if config.model.mode == "coupling" else [])
-    make_task = functools.partial(
-        Task,
+    stage = _pretraining if config.train.stage == "pretrain" else _classification
+    return Task(
+        **stage(config, spec, grid, preprocessing),
         optimizer=Optimization.from_config(config).optimizer(functools.partial(_layers, config.model.depth)),
         example=example,
-        predict=functools.partial(predict.predict, config, spec, preprocessing),
+        predict=functools.partial(predict.predict, config, spec),
         export=predict.export(config, preprocessing, clip_shape, classes),
         show_augmented=functools.partial(pictures.show, preprocessing, classes),
         spare=tuple(f"{network}.*.gate.*" for network in ungated),
     )
-    stage = _pretraining if config.train.stage == "pretrain" else _classification
-    return stage(make_task, config, spec, grid, preprocessing)
 
 
 def _pretraining(
-    make_task: Callable[..., Task],
-    config: ConfigDict,
-    spec: SkeletonSpec,
-    grid: tuple[int, int],
-    preprocessing: Preprocessing,
-) -> Task:
+    config: ConfigDict, spec: SkeletonSpec, grid: Grid, preprocessing: Preprocessing
+) -> dict[str, Any]:
+    """The task's fields for masked prediction."""
     objective = MaskedPrediction(config)
     teacher = Average(config.pretrain.teacher_decay, rule=optim.matching("encoder.*"), for_inference=False)
-    return make_task(
-        model=functools.partial(Pretrainer, config.model, grid),
-        augment=lambda batch, context: batch | {"clip": preprocessing(batch["clip"], context.keys)},
-        loss=objective.loss,
-        recipe=Recipe.from_config(config, spec["examples"], drop_last=True, average=teacher),
-        evaluate=functools.partial(evaluate.nearest_top1, preprocessing),
-        show=functools.partial(pictures.show, preprocessing, spec["classes"]),
-        figures=lambda _, data: [evaluate.masked_examples(preprocessing, objective, data.splits["train"])],
-        adapt=functools.partial(weights.initial_tensors, config, ""),
-        fresh=("head.*", "predictor.*", "decoder.*", "mask_token"),
-    )
+    return {
+        "model": functools.partial(Pretrainer, config.model, grid),
+        "augment": lambda batch, context: batch | {"clip": preprocessing(batch["clip"], context.keys)},
+        "loss": objective.loss,
+        "recipe": Recipe.from_config(config, spec["examples"], drop_last=True, average=teacher),
+        "evaluate": functools.partial(evaluate.nearest_top1, preprocessing),
+        "show": functools.partial(pictures.show, preprocessing, spec["classes"]),
+        "figures": lambda _, data: [evaluate.masked_examples(preprocessing, objective, data.splits["train"])],
+        "adapt": functools.partial(weights.initial_tensors, config, ""),
+        "fresh": ("head.*", "predictor.*", "decoder.*", "mask_token"),
+    }
 
 
 def _classification(
-    make_task: Callable[..., Task],
-    config: ConfigDict,
-    spec: SkeletonSpec,
-    grid: tuple[int, int],
-    preprocessing: Preprocessing,
-) -> Task:
-    stage, options = config.train.stage, config.augment
+    config: ConfigDict, spec: SkeletonSpec, grid: Grid, preprocessing: Preprocessing
+) -> dict[str, Any]:
+    """The task's fields for fine-tuning, or for training a head on the frozen encoder."""
+    stage, options, classes = config.train.stage, config.augment, spec["classes"]
     frozen = config.train.freeze if stage == "finetune" else ("encoder.*", *config.train.freeze)
-    mixing = Mixing(
-        options.mixup,
-        options.cutmix,
-        options.mix_probability,
-        options.switch_probability,
-        options.mix_mode,
-        options.cutmix_range,
-    )
+    chances = (options.mix_probability, options.switch_probability)
+    mixing = Mixing(options.mixup, options.cutmix, *chances, options.mix_mode, options.cutmix_range)
     classification = classify.Classification.from_config(
         config,
         spec,
         train_logits=lambda model, batch: model(batch["clip"]),  # `augment` has preprocessed it.
         eval_logits=lambda model, batch: model(preprocessing(batch["clip"])),
-        show=functools.partial(pictures.show, preprocessing, spec["classes"]),
+        show=functools.partial(pictures.show, preprocessing, classes),
         head="head",
         example_ids=sample_ids,
     )
@@ -108,16 +95,15 @@ def _classification(
         clips, targets = mixing(clips, classification.targets(batch["label"]), batch["weight"], context.key)
         return batch | {"clip": clips, "target": targets}
 
-    fields = classification.task_fields()
-    # As in upstream, the head always starts anew.
-    fields["adapt"] = functools.partial(weights.initial_tensors, config, "encoder.")
-    return make_task(
-        model=functools.partial(Classifier, config.model, grid, len(spec["classes"]), probe=stage == "probe"),
-        augment=augment,
-        recipe=Recipe.from_config(config, spec["examples"], drop_last=True, freeze=frozen),
-        fresh=("head.*",),
-        **fields,
-    )
+    return {
+        **classification.task_fields(),
+        "model": functools.partial(Classifier, config.model, grid, len(classes), probe=stage == "probe"),
+        "augment": augment,
+        "recipe": Recipe.from_config(config, spec["examples"], drop_last=True, freeze=frozen),
+        # As in upstream, the head always starts anew.
+        "adapt": functools.partial(weights.initial_tensors, config, "encoder."),
+        "fresh": ("head.*",),
+    }
 
 
 def _layers(depth: int, decay: float) -> optim.Multipliers:

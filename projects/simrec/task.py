@@ -13,6 +13,7 @@ import dataclasses
 import functools
 from collections.abc import Mapping
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from ml_collections import ConfigDict
@@ -64,16 +65,16 @@ def mirrored(batch: Batch, chosen: Tensor, tokenizer: Tokenizer) -> Batch:
     return batch | changed | feature_cache.select_views(batch, chosen)
 
 
-def augment(batch: Batch, context: Context, *, tokenizer: Tokenizer, flip: float, jitter: float) -> Batch:
-    """Flips each example with probability `flip`, jitters its colours, and scales its pixels to 0 … 1."""
-    if flip:
-        chosen = rng.bernoulli(rng.fold(context.keys, "flip"), flip)
+def augment(options: SimpleNamespace, tokenizer: Tokenizer, batch: Batch, context: Context) -> Batch:
+    """Flips and jitters each example as the config's section `augment` says, and scales pixels to 0 … 1."""
+    if options.flip:
+        chosen = rng.bernoulli(rng.fold(context.keys, "flip"), options.flip)
         batch = mirrored(batch, chosen, tokenizer)
     if "image" not in batch:  # Its maps are cached.
         return batch
     images = batch["image"]
-    if jitter:
-        images = color_jitter(images.float(), context.keys, jitter)
+    if options.color_jitter:
+        images = color_jitter(images.float(), context.keys, options.color_jitter)
     return batch | {"image": images / 255}
 
 
@@ -98,14 +99,8 @@ def optimization(config: ConfigDict, batches_per_epoch: float) -> Optimization:
     warmup = config.optim.warmup_epochs * batches_per_epoch
     if config.optim.schedule != "step" or not warmup:
         return Optimization.from_config(config, batches_per_epoch)
-    return Optimization.from_config(
-        config,
-        batches_per_epoch,
-        warmup_epochs=0.0,
-        warmup_steps=warmup + 1,
-        warmup_unit="batch",
-        warmup_lr=0.0,
-    )
+    from_zero: dict[str, Any] = {"warmup_steps": warmup + 1, "warmup_unit": "batch", "warmup_lr": 0.0}
+    return Optimization.from_config(config, batches_per_epoch, warmup_epochs=0.0, **from_zero)
 
 
 def _without_running_statistics(tensors: Params) -> list[str]:
@@ -145,9 +140,7 @@ def build(config: ConfigDict, spec: GroundingSpec | None = None) -> Task:
         optimizer=optimization(config, recipe.total_batches / recipe.epochs).optimizer(),
         recipe=recipe,
         example=functools.partial(random_batch, config, spec["words"]),
-        augment=functools.partial(
-            augment, tokenizer=tokenizer, flip=config.augment.flip, jitter=config.augment.color_jitter
-        ),
+        augment=functools.partial(augment, SimpleNamespace(**config.augment), tokenizer),
         evaluate=functools.partial(evaluate, config),
         best=(Best("accuracy"), *mask_best),
         example_loss=functools.partial(example_losses, loss_options),

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from core.errors import UserError
+from core.errors import CorruptFile
 
 ORDERS = ("TVC", "CTV", "VCT", "TMVC", "MTVC", "CTVM")
 """The orders that are recognised from a shape. `data.axes` may give any other."""
@@ -45,21 +45,19 @@ def common_orders(shapes: Iterable[tuple[int, ...]], joints: int) -> list[str]:
     return [order for order in orders if len({sizes(shape, order)["C"] for shape in evidence}) == 1]
 
 
-def two_readings(name: object, shape: tuple[int, ...], orders: Sequence[str]) -> UserError:
-    """The refusal of a shape that several orders fit."""
-    return UserError(
+def two_readings(name: object, shape: tuple[int, ...], orders: Sequence[str]) -> str:
+    """The message that refuses a shape which several orders fit."""
+    return (
         f"{name} has the shape {list(shape)}, whose axes may be {' or '.join(orders)}: frames T, bodies M, "
         "joints V and channels C. Say which with data.axes."
     )
 
 
-def to_tmvc(array: np.ndarray, joints: int, name: str, given: str = "", usual: str = "") -> np.ndarray:
-    """The clip as [T, M, V, C]. A shape that does not fit, or that has two readings, is refused.
+def to_tmvc(array: np.ndarray, joints: int, name: str, given: str, usual: str) -> np.ndarray:
+    """The clip `name` as [T, M, V, C], where V = `joints`. A shape with no reading, or two, is refused.
 
     Args:
         array: In any of `ORDERS`, or with a row for each frame: [T, M · V · 3] or [T, V · 2].
-        joints: The skeleton's number of joints, V.
-        name: Names the clip in errors.
         given: The order that is known to hold, if the array has that many axes.
         usual: The data set's order, which is taken where several are possible.
     """
@@ -78,7 +76,7 @@ def to_tmvc(array: np.ndarray, joints: int, name: str, given: str = "", usual: s
         possible = _possible_orders(shape, joints)
         expected = f"[T, {joints}, 3], [T, M, {joints}, 3], [M, T, {joints}, 3] or [3, T, {joints}, M]"
     if not possible:
-        raise UserError(
+        raise CorruptFile(
             f"{name} has the shape {list(shape)}, but the skeleton has {joints} joints: expected {expected}. "
             f"Check skeleton.name (coco17 has 17 joints) and data.axes.\n{OTHER_LAYOUTS}"
         )
@@ -88,5 +86,5 @@ def to_tmvc(array: np.ndarray, joints: int, name: str, given: str = "", usual: s
     orders = [usual] if usual in possible else possible
     clip, *others = [array.transpose([f"{order}M".index(axis) for axis in "TMVC"]) for order in orders]
     if not all(np.array_equal(other, clip, equal_nan=True) for other in others):
-        raise two_readings(name, shape, possible)
+        raise CorruptFile(two_readings(name, shape, possible))
     return clip

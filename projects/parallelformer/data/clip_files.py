@@ -11,17 +11,17 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from core.data import history
+from core.data.cache import cached_arrays
 from core.data.packed import origin
 from core.datasets import Manifest, by_folder, by_table, read_manifest, scanning
 from core.datasets.manifest import SPLITS
 from core.datasets.npy import read_npy
 from core.errors import CorruptFile, UserError, abridge
 from projects.parallelformer.data.axes import OTHER_LAYOUTS, USUAL_BODIES
-from projects.parallelformer.data.conversion import ClipFormat, Converted, convert
+from projects.parallelformer.data.conversion import Arrays, ClipFormat, Converted, convert
 from projects.parallelformer.data.detection import SAMPLE_SIZE, complete_format
-from projects.parallelformer.data.reading import CLASS_NAMES_FILE, Arrays, Found, Reader
-from projects.parallelformer.data.source import Clips
-from projects.parallelformer.data.spec import action_codes
+from projects.parallelformer.data.reading import CLASS_NAMES_FILE, Found, Reader
+from projects.parallelformer.data.spec import KINECT_CLASSES, action_codes
 from third_party import kinect_sets, ntu
 from third_party.skeleton_sets import NO_LABEL, Clip
 
@@ -115,15 +115,9 @@ def _benchmark(reader: Reader, scan: scanning.Scan, dataset: str) -> Manifest:
     screen, root = reader.screen, scan.files.root
     screen.layout = f"{dataset}'s recordings under {root}, labelled by their names"
     screen.benchmark = True
-    if dataset == "nw_ucla":
-        entries = [kinect_sets.ucla_entry(file.name) for file in scan.files]
-        classes = list(kinect_sets.UCLA_ACTIONS.values())
-    elif dataset == "utd_mhad":
-        entries = [kinect_sets.utd_entry(file.name) for file in scan.files]
-        classes = list(kinect_sets.UTD_ACTIONS)
-    else:
-        entries = [_ntu_entry(reader.options.split, file.name) for file in scan.files]
-        classes = []
+    kinect_entries = {"nw_ucla": kinect_sets.ucla_entry, "utd_mhad": kinect_sets.utd_entry}
+    entry_of = kinect_entries.get(dataset) or functools.partial(_ntu_entry, reader.options.split)
+    entries = [entry_of(file.name) for file in scan.files]
     is_used = np.array([entry is not None for entry in entries])
     if not is_used.any():
         raise UserError(f"{root} has no clips of the benchmark, but {abridge(list(scan.files.names()))}.")
@@ -131,8 +125,8 @@ def _benchmark(reader: Reader, scan: scanning.Scan, dataset: str) -> Manifest:
     screen.pass_over("files that the benchmark does not have, or lists as incomplete", left_out)
     screen.pass_over("files that are no clips", (f"{root}/{name}" for name in scan.others))
     splits, labels = np.array([(SPLITS.index(split), label) for split, label in filter(None, entries)]).T
-    classes = classes or reader.class_names(root, action_codes(1 + labels.max()))
-    return Manifest(scan.files.where(is_used), labels, classes, splits)
+    classes = KINECT_CLASSES.get(dataset) or reader.class_names(root, action_codes(1 + labels.max()))
+    return Manifest(scan.files.where(is_used), labels, list(classes), splits)
 
 
 def _ntu_entry(benchmark: str, name: str) -> tuple[str, int] | None:
@@ -157,17 +151,14 @@ def _converted(reader: Reader, manifest: Manifest) -> Found:
     complete_format(reader.clip_format, sample, root)
 
     read = functools.partial(read_clip, clip_format=reader.clip_format)
-    is_intact = reader.screen.files(f"clips-{reader.clip_format.cache_key}", manifest.files, read)
-    manifest = manifest.where(is_intact)
-    files, rows = manifest.files, np.arange(len(manifest))
+    cache_name = f"clips-{reader.clip_format.cache_key}"
+    manifest = manifest.where(reader.screen.files(cache_name, manifest.files, read))
 
-    def convert_all() -> Iterator[tuple[Converted, Arrays]]:
-        _log.info("Converting %s clips, once.", f"{len(files):,}")
-        yield from ((read(file), {}) for file in files)
+    def convert_all() -> Iterator[Arrays]:
+        _log.info("Converting %s clips, once.", f"{len(manifest):,}")
+        yield from (read(file).arrays() for file in manifest.files)
 
-    arrays = reader.cached("clips", files, convert_all)
-    frames, bounds = arrays["frames"], arrays["bounds"]
-    clips = Clips(frames, bounds, manifest.labels, files, rows, reader.cropping, manifest.groups)
-    reader.report_omissions(arrays["omitted"], clips.name)
+    arrays = cached_arrays(reader.options.cache_dir, cache_name, manifest.files, convert_all)
+    clips = reader.source(arrays, manifest.labels, names=manifest.files, group_names=manifest.groups)
     splits = {split: clips.only(rows) for split, rows in manifest.rows_by_split().items()}
     return Found(splits, manifest.classes, manifest.has_splits)

@@ -8,12 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from ml_collections import ConfigDict
 
-from core.errors import CorruptFile, UserError
+from core.errors import CorruptFile
 from projects.parallelformer.data.axes import USUAL_BODIES, to_tmvc
 from projects.parallelformer.data.skeletons import Layout, layout_of
 from projects.parallelformer.data.spec import SkeletonSpec
 from third_party.skeleton_sets import Clip
 
+Arrays = dict[str, np.ndarray]
 MOST_METRES = 20
 """A coordinate beyond this is in pixels or millimetres: not in metres, nor a fraction of a picture's size."""
 # Ultralytics' YOLO moves a joint to 0, 0 if its confidence is below this, but keeps the confidence.
@@ -80,14 +81,16 @@ class Converted(NamedTuple):
     frames: np.ndarray
     omitted: Omitted
 
+    def arrays(self) -> Arrays:
+        """Its rows of the cache's arrays."""
+        length = np.array([len(self.frames)])
+        return {"frames": self.frames, "length": length, "omitted": np.array([self.omitted])}
+
 
 def convert(clip: Clip, clip_format: ClipFormat, *, centre: bool) -> Converted:
     """Standardises a stored clip and, if `centre`, centres it. Raises `CorruptFile` if it cannot be used."""
     confidences = clip_format.confidences
-    try:
-        frames, omitted = standardise(clip_format.to_tmvc(clip), clip_format.bodies, clip.name, confidences)
-    except UserError as error:
-        raise CorruptFile(str(error)) from error
+    frames, omitted = standardise(clip_format.to_tmvc(clip), clip_format.bodies, clip.name, confidences)
     if centre and len(frames) > 0:
         frames = centred(frames, clip_format.layout, confidences=confidences)
     return Converted(frames, omitted)
@@ -102,7 +105,7 @@ def standardise(clip: np.ndarray, bodies: int, name: str, confidences: bool = Fa
         clip = clip.astype(np.float32)
         clip = _with_confidences(clip) if confidences else clip[..., :3]
     if not np.isfinite(clip).all():
-        raise UserError(f"{name} has coordinates that are not finite.")
+        raise CorruptFile(f"{name} has coordinates that are not finite.")
 
     extra_bodies = int(np.flatnonzero(clip[:, bodies:].any((0, 2, 3))).max(initial=-1)) + 1
     clip = clip[:, :bodies]

@@ -56,7 +56,7 @@ def _axes(clip_format: ClipFormat, sample: Sequence[Clip], documented: str) -> s
         return documented
     if clip_format.usual_axes in orders:
         return clip_format.usual_axes
-    raise axes.two_readings(f"The clip {example.name}", example.joints.shape, orders)
+    raise UserError(axes.two_readings(f"The clip {example.name}", example.joints.shape, orders))
 
 
 def _channels(clip_format: ClipFormat, clips: Sequence[np.ndarray], where: object, has_scores: bool) -> str:

@@ -1,22 +1,20 @@
-"""What the readers of all layouts share: their settings, their result, class names and the cache."""
+"""What the readers of all layouts share: their settings, their result and class names."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from core.data import Screen, history
-from core.data.cache import cached_arrays
 from core.datasets.tables import lines
 from core.errors import UserError, abridge
-from projects.parallelformer.data.conversion import ClipFormat, Converted, Omitted
+from projects.parallelformer.data.conversion import Arrays, ClipFormat, Omitted
 from projects.parallelformer.data.source import Clips, Cropping
 from projects.parallelformer.data.spec import SkeletonSpec
 
 CLASS_NAMES_FILE = "classes.txt"
-Arrays = dict[str, np.ndarray]
 
 
 class Found(NamedTuple):
@@ -54,24 +52,12 @@ class Reader:
         data, augment, confidences = self.options, self.config.augment, self.clip_format.confidences
         return Cropping(data.frames, augment.least_share, augment.least_frames, data.eval_share, confidences)
 
-    def cached(
-        self, name: str, inputs: Iterable[Path], convert: Callable[[], Iterable[tuple[Converted, Arrays]]]
-    ) -> Arrays:
-        """Memory-mapped "frames", "length" and "omitted" of converted clips, and `Clips.bounds` as "bounds".
-
-        Args:
-            name: Tells apart the collections that come from the same files.
-            inputs: The files. A change to one converts the clips again.
-            convert: Yields each clip, with its rows of any further arrays, if the cache lacks them.
-        """
-
-        def rows() -> Iterator[Arrays]:
-            for (clip, omitted), more in convert():
-                yield {"frames": clip, "length": np.array([len(clip)]), "omitted": np.array([omitted])} | more
-
-        name = f"{name}-{self.clip_format.cache_key}"
-        arrays = cached_arrays(self.options.cache_dir, name, inputs, rows)
-        return arrays | {"bounds": np.cumsum([0, *arrays.get("length", ())])}
+    def source(self, arrays: Arrays, labels: np.ndarray, **fields: Any) -> Clips:
+        """All the clips in the cache's `Converted.arrays`. It reports what was left out of them."""
+        bounds, rows = np.cumsum([0, *arrays["length"]]), np.arange(len(labels))
+        clips = Clips(arrays["frames"], bounds, labels, rows=rows, cropping=self.cropping, **fields)
+        self.report_omissions(arrays["omitted"], clips.name)
+        return clips
 
     def class_names(self, folder: Path, default: list[str]) -> list[str]:
         """The first lines of the folder's classes.txt or, without that file, the default names."""

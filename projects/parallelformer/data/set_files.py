@@ -12,14 +12,14 @@ from typing import NamedTuple
 import numpy as np
 
 from core.data import history
-from core.data.cache import cached_folder, stamp
+from core.data.cache import cached_arrays, cached_folder, stamp
 from core.data.folders import descend, files_in, numbered, walk
 from core.data.packed import exists, is_folder, origin
 from core.errors import CorruptFile, UserError, abridge
 from projects.parallelformer.data import benchmarks, conversion
-from projects.parallelformer.data.conversion import ClipFormat, Converted, Omitted
+from projects.parallelformer.data.conversion import Arrays, ClipFormat, Converted, Omitted
 from projects.parallelformer.data.detection import SAMPLE_SIZE, complete_format
-from projects.parallelformer.data.reading import CLASS_NAMES_FILE, Arrays, Found, Reader
+from projects.parallelformer.data.reading import CLASS_NAMES_FILE, Found, Reader
 from projects.parallelformer.data.source import Clips
 from projects.parallelformer.data.spec import action_codes
 from third_party import ntu, skeleton_sets
@@ -250,9 +250,7 @@ def _read_parts(
 
 def _read_part(reader: Reader, split: str, part: _Part) -> Clips | None:
     """The part's clips that have somebody in them."""
-    # A part's name is the file's text, and may not suit a folder.
-    digest = hashlib.sha256(repr((part.name, reader.options.skip_corrupt)).encode()).hexdigest()[:8]
-    arrays = reader.cached(f"part-{digest}", part.files, functools.partial(_convert_part, reader, part))
+    arrays = _cached_part(reader, part)
     if "label" not in arrays:
         return None
 
@@ -273,26 +271,30 @@ def _read_part(reader: Reader, split: str, part: _Part) -> Clips | None:
         titles.append(f"{note['name']}#{row}" if note["name"] in used else note["name"])
         used.add(note["name"])
 
-    frames, bounds, rows = arrays["frames"], arrays["bounds"], np.arange(len(labels))
-    clips = Clips(frames, bounds, labels, split, rows, reader.cropping, None, titles, arrays["digest"])
-    reader.report_omissions(arrays["omitted"], clips.name)
+    clips = reader.source(arrays, labels, names=split, titles=titles, digests=arrays["digest"])
     is_empty = arrays["length"] == 0
-    empty_names = [clips.name(row) for row in rows[is_empty].tolist() if not problems[row]]
+    empty_names = [clips.name(row) for row in np.flatnonzero(is_empty).tolist() if not problems[row]]
     reader.screen.pass_over("clips with nobody in them", empty_names)
-    return clips.only(rows[~is_empty])
+    return clips.only(~is_empty)
 
 
-def _convert_part(reader: Reader, part: _Part) -> Iterator[tuple[Converted, Arrays]]:
-    """Each clip with its "label" and "digest", and in "notes" its name and any problem as JSON."""
-    _log.info("Converting %s of %s, once.", part.name, origin(part.files[0]))
-    for clip in part.read():
-        converted, problem = convert(part.files[0], clip, reader.clip_format)
-        note = json.dumps({"name": clip.name, "problem": problem}) + "\n"
-        # Without the zeros, so that a copy is known however it was padded.
-        digest = hashlib.sha256(clip.joints[clip.joints != 0].tobytes()).digest()
-        more = {
-            "digest": np.frombuffer(digest, np.uint8)[None],
-            "label": np.array([clip.label]),
-            "notes": np.frombuffer(note.encode(), np.uint8),
-        }
-        yield converted, more
+def _cached_part(reader: Reader, part: _Part) -> Arrays:
+    """Each clip's arrays with its "label" and "digest", and in "notes" its name and any problem as JSON."""
+
+    def convert_all() -> Iterator[Arrays]:
+        _log.info("Converting %s of %s, once.", part.name, origin(part.files[0]))
+        for clip in part.read():
+            converted, problem = convert(part.files[0], clip, reader.clip_format)
+            note = json.dumps({"name": clip.name, "problem": problem}) + "\n"
+            # Without the zeros, so that a copy is known however it was padded.
+            digest = hashlib.sha256(clip.joints[clip.joints != 0].tobytes()).digest()
+            yield converted.arrays() | {
+                "digest": np.frombuffer(digest, np.uint8)[None],
+                "label": np.array([clip.label]),
+                "notes": np.frombuffer(note.encode(), np.uint8),
+            }
+
+    # A part's name is the file's text, and may not suit a folder.
+    key = hashlib.sha256(repr((part.name, reader.options.skip_corrupt)).encode()).hexdigest()[:8]
+    cache_name = f"part-{key}-{reader.clip_format.cache_key}"
+    return cached_arrays(reader.options.cache_dir, cache_name, part.files, convert_all)

@@ -38,6 +38,8 @@ class Layout(NamedTuple):
 
 _KINECT_LEFT = (5, 6, 7, 8, 13, 14, 15, 16)
 _KINECT_RIGHT = (9, 10, 11, 12, 17, 18, 19, 20)
+_UCLA_PARENTS = (2, 3, 3, 3, 3, 5, 6, 7, 3, 9, 10, 11, 1, 13, 14, 15, 1, 17, 18, 19)
+_UTD_PARENTS = (2, 2, 2, 3, 2, 5, 6, 7, 2, 9, 10, 11, 4, 13, 14, 15, 4, 17, 18, 19)
 _MEDIAPIPE_FACE_PARENTS = (1, 1, 2, 3, 1, 5, 6, 4, 7, 1, 1)
 _MEDIAPIPE_ARM_PARENTS = (1, 1, 12, 13, 14, 15, 16, 17, 16, 17, 16, 17)
 _MEDIAPIPE_LEG_PARENTS = (12, 13, 24, 25, 26, 27, 28, 29, 28, 29)
@@ -49,18 +51,8 @@ LAYOUTS = {
         right=(*_KINECT_RIGHT, 24, 25),
         centre=2,
     ),
-    "nw_ucla": Layout(
-        parents=(2, 3, 3, 3, 3, 5, 6, 7, 3, 9, 10, 11, 1, 13, 14, 15, 1, 17, 18, 19),
-        left=_KINECT_LEFT,
-        right=_KINECT_RIGHT,
-        centre=2,
-    ),
-    "utd_mhad": Layout(
-        parents=(2, 2, 2, 3, 2, 5, 6, 7, 2, 9, 10, 11, 4, 13, 14, 15, 4, 17, 18, 19),
-        left=_KINECT_LEFT,
-        right=_KINECT_RIGHT,
-        centre=3,
-    ),
+    "nw_ucla": Layout(_UCLA_PARENTS, _KINECT_LEFT, _KINECT_RIGHT, centre=2),
+    "utd_mhad": Layout(_UTD_PARENTS, _KINECT_LEFT, _KINECT_RIGHT, centre=3),
     "coco17": Layout(
         parents=(1, 1, 1, 2, 3, 1, 1, 6, 7, 8, 9, 6, 7, 12, 13, 14, 15),
         left=tuple(range(2, 17, 2)),

@@ -90,7 +90,7 @@ class Clips:
         names: Each clip's file or, if they share a file, the name of their split.
         rows: The clips of the collection that this source has.
         group_names: [n], such as each clip's subject, if any has one.
-        titles: [n], the names that a shared file gives its clips, if it does.
+        titles: [n], the names that a shared file gives its clips.
         digests: [n, bytes], hashes of the joints that it stores for them.
     """
 
@@ -107,16 +107,15 @@ class Clips:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def only(self, rows: np.ndarray) -> "Clips":
-        """A source of these rows of the same collection."""
-        return dataclasses.replace(self, rows=rows)
+    def only(self, kept: np.ndarray) -> "Clips":
+        """A source of some of these clips, which are given by their indices or by a mask."""
+        return dataclasses.replace(self, rows=self.rows[kept])
 
     def sample_id(self, row: int) -> str:
         """A name for a row of the collection that is the same in every run, wherever the data lies."""
         if not isinstance(self.names, str):
             return self.names[row].relative_to(self.names.root).as_posix()
-        title = self.titles[row] if self.titles else row
-        return f"{self.names}/{title}"
+        return f"{self.names}/{self.titles[row]}"
 
     def name(self, index: int) -> str:
         """What messages call this source's example."""

@@ -5,14 +5,9 @@ from ml_collections import ConfigDict
 from core.data import Spec
 from third_party import kinect_sets
 
-_TRAINING_CLIPS = {
-    "nw_ucla": 1_020,
-    "utd_mhad": 431,
-    "60_xsub": 40_091,
-    "60_xview": 37_646,
-    "120_xsub": 63_026,
-    "120_xset": 54_468,
-}
+KINECT_CLASSES = {"nw_ucla": tuple(kinect_sets.UCLA_ACTIONS.values()), "utd_mhad": kinect_sets.UTD_ACTIONS}
+_KINECT_TRAINING_CLIPS = {"nw_ucla": 1_020, "utd_mhad": 431}
+_NTU_TRAINING_CLIPS = {"60_xsub": 40_091, "60_xview": 37_646, "120_xsub": 63_026, "120_xset": 54_468}
 
 
 class SkeletonSpec(Spec, total=False):
@@ -46,9 +41,8 @@ def action_codes(count: int) -> list[str]:
 
 def default_spec(config: ConfigDict) -> SkeletonSpec:
     """The size and the classes of the full published data set, for building a task without data."""
-    if config.data.dataset == "nw_ucla":
-        return {"examples": _TRAINING_CLIPS["nw_ucla"], "classes": list(kinect_sets.UCLA_ACTIONS.values())}
-    if config.data.dataset == "utd_mhad":
-        return {"examples": _TRAINING_CLIPS["utd_mhad"], "classes": list(kinect_sets.UTD_ACTIONS)}
+    dataset = config.data.dataset
+    if dataset in KINECT_CLASSES:
+        return {"examples": _KINECT_TRAINING_CLIPS[dataset], "classes": list(KINECT_CLASSES[dataset])}
     action_count, _, _ = config.data.split.partition("_")
-    return {"examples": _TRAINING_CLIPS[config.data.split], "classes": action_codes(int(action_count))}
+    return {"examples": _NTU_TRAINING_CLIPS[config.data.split], "classes": action_codes(int(action_count))}

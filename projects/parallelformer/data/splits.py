@@ -46,9 +46,8 @@ def separated(splits: dict[str, Clips], screen: Screen, *, pretraining: bool) ->
         is_usable = (clips.class_labels() >= 0) | (pretraining and split == "train")
         screen.pass_over("clips without a class", map(clips.name, np.flatnonzero(~is_usable).tolist()))
         if is_usable.any():
-            usable[split] = clips.only(clips.rows[is_usable])
-    kept = {split: base_rows(source) for split, source in screen.separate(usable).items()}
-    return {split: clips.only(clips.rows[indices]) for split, (clips, indices) in kept.items()}
+            usable[split] = clips.only(is_usable)
+    return {split: usable[split].only(base_rows(kept)[1]) for split, kept in screen.separate(usable).items()}
 
 
 def is_training_set(clips: Clips, cache_dir: str) -> bool:
@@ -68,5 +67,5 @@ def for_pretraining(splits: dict[str, Clips]) -> dict[str, Source]:
     if "train" not in splits:
         return {}
     train = splits["train"]
-    neighbours = train.only(train.rows[train.class_labels() >= 0])
+    neighbours = train.only(train.class_labels() >= 0)
     return {**splits, "neighbours": neighbours} if len(neighbours) and len(splits) > 1 else {"train": train}

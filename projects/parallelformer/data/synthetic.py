@@ -16,19 +16,10 @@ from third_party import ntu
 
 # A standing figure, in metres, by NTU's joint numbers. The right side mirrors the left.
 _TRUNK_HEIGHTS = {1: 0.0, 2: 0.25, 21: 0.5, 3: 0.58, 4: 0.72}
-_LEFT_SIDE_XY = {
-    5: (0.18, 0.48),
-    6: (0.22, 0.22),
-    7: (0.24, 0.0),
-    8: (0.24, -0.06),
-    22: (0.24, -0.12),
-    23: (0.2, -0.08),
-    13: (0.09, -0.03),
-    14: (0.1, -0.45),
-    15: (0.1, -0.85),
-    16: (0.12, -0.9),
-}
-_LEFT_ARM = (5, 6, 7, 8, 22, 23)
+_LEFT_ARM_XY = {5: (0.18, 0.48), 6: (0.22, 0.22), 7: (0.24, 0.0)}
+_LEFT_HAND_XY = {8: (0.24, -0.06), 22: (0.24, -0.12), 23: (0.2, -0.08)}
+_LEFT_LEG_XY = {13: (0.09, -0.03), 14: (0.1, -0.45), 15: (0.1, -0.85), 16: (0.12, -0.9)}
+_LEFT_ARM = (*_LEFT_ARM_XY, *_LEFT_HAND_XY)
 _RIGHT_ARM = (9, 10, 11, 12, 24, 25)
 _RIGHT_LEG = (17, 18, 19, 20)
 _UPPER_BODY = (1, 2, 21, 3, 4, *_LEFT_ARM, *_RIGHT_ARM)
@@ -68,7 +59,7 @@ def _standing_pose() -> Tensor:
     pose = torch.zeros(layout.joints, 3)
     for joint, y in _TRUNK_HEIGHTS.items():
         pose[joint - 1, 1] = y
-    for joint, (x, y) in _LEFT_SIDE_XY.items():
+    for joint, (x, y) in (_LEFT_ARM_XY | _LEFT_HAND_XY | _LEFT_LEG_XY).items():
         pose[joint - 1, :2] = torch.tensor([x, y])
         pose[layout.flipped[joint - 1], :2] = torch.tensor([-x, y])
     return pose

@@ -120,14 +120,6 @@ class Annotations(NamedTuple):
     generated: str = ""
 
 
-def unknown_layout(scan: Scan, missing: str, layout: str) -> UserError:
-    """The refusal of a folder that lacks what a reader needs."""
-    found = f"{len(scan.files):,} images and {abridge(scan.others, 6) or 'nothing else'}"
-    return UserError(
-        f"{scan.files.root} has no {missing}, but {found}. Lay it out as\n{layout}\n{OTHER_LAYOUTS}"
-    )
-
-
 def read_mask_file(path: Path) -> np.ndarray:
     """Booleans [H, W]: where an .npy array is positive, or an image exceeds half its greatest brightness."""
     if path.suffix.lower() != ".npy":
@@ -151,11 +143,17 @@ class ImageIndex(FileIndex):
 
     def __init__(self, scan: Scan) -> None:
         super().__init__(scan.files.root, scan.files.names(), "image")
-        self._is_ignored = scan.is_ignored
+        self._scan = scan
 
     def find(self, origin: str, *names: str, split: str = "") -> str:
         """The first name may also be the exact path of a file outside the root."""
-        is_unlisted = names[0] not in self.rows and not self._is_ignored(names[0])
+        is_unlisted = names[0] not in self.rows and not self._scan.is_ignored(names[0])
         if is_unlisted and packed.is_file(self.root / names[0]):
             return names[0]
         return super().find(origin, *names, split=split)
+
+    def unknown_layout(self, missing: str, layout: str) -> UserError:
+        """The refusal of a root that lacks what a reader needs."""
+        found = f"{len(self.rows):,} images and {abridge(self._scan.others, 6) or 'nothing else'}"
+        advice = f"Lay it out as\n{layout}\n{OTHER_LAYOUTS}"
+        return UserError(f"{self.root} has no {missing}, but {found}. {advice}")

@@ -4,7 +4,7 @@ import collections
 import os
 import re
 from pathlib import Path
-from typing import NotRequired, TypedDict
+from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -16,14 +16,7 @@ from core.datasets.scanning import Scan, scan
 from core.errors import UserError
 from core.storage import read_json
 from projects.simrec.data.box_formats import as_xywh, check_format, four_numbers
-from projects.simrec.data.referents import (
-    UNKNOWN_SIZE,
-    Annotations,
-    ImageIndex,
-    Referent,
-    Splits,
-    unknown_layout,
-)
+from projects.simrec.data.referents import UNKNOWN_SIZE, Annotations, ImageIndex, Referent, Splits
 from third_party import refer
 
 SCHEMES = {"refcoco": "unc", "refcoco+": "unc", "refcocog": "umd", "refclef": "berkeley"}
@@ -37,25 +30,6 @@ _COCO_NAME = re.compile(r"\d{12}\.jpg$")
 # The sets whose images are not COCO's, each with upstream's folder for those.
 _OWN_IMAGE_FOLDERS = {"refclef": "refclef", "referit": "refclef", "flickr": "flickr", "vg": "VG"}
 _BENCHMARKS = {*SCHEMES, *_OWN_IMAGE_FOLDERS, "merge"}
-
-
-class _PreparedRecord(TypedDict):
-    """An object in upstream's anns/<dataset>.json.
-
-    Attributes:
-        iid: The image's id, or its file's name.
-        refs: The sentences.
-        mask_id: Names the file masks/<dataset>/<mask_id>.npy.
-        data_source: In a merged set, the image's folder.
-        url: In Visual Genome, the image's path.
-    """
-
-    iid: int | str
-    bbox: list[float]
-    refs: list[str]
-    mask_id: NotRequired[int]
-    data_source: NotRequired[str]
-    url: NotRequired[str]
 
 
 class _NumberedImages(ImageIndex):
@@ -149,7 +123,8 @@ def _read_raw(path: Path, images: _NumberedImages, screen: Screen) -> Splits:
     return {name: splits[name] for name in sorted(splits, key=lambda x: (x != "train", x != "val", x))}
 
 
-def _prepared_image(origin: str, record: _PreparedRecord, dataset: str, images: _NumberedImages) -> str:
+def _prepared_image(origin: str, record: dict[str, Any], dataset: str, images: _NumberedImages) -> str:
+    """By the id or name "iid", a merged set's folder "data_source", or Visual Genome's path "url"."""
     name = str(record["iid"])
     image_id = Path(name).stem
     source = record.get("data_source")
@@ -171,7 +146,9 @@ def _prepared_image(origin: str, record: _PreparedRecord, dataset: str, images: 
 
 
 def _read_prepared(path: Path, images: _NumberedImages, box_format: str) -> Splits:
-    def referent(origin: str, record: _PreparedRecord) -> Referent:
+    """Upstream's anns/<dataset>.json. An object's mask is the file masks/<dataset>/<mask_id>.npy."""
+
+    def referent(origin: str, record: dict[str, Any]) -> Referent:
         sentences = record["refs"]
         if not isinstance(sentences, list) or not all(isinstance(sentence, str) for sentence in sentences):
             raise UserError(f"{origin}: refs should be a list of sentences.")
@@ -205,18 +182,17 @@ def read(root: Path, options: ConfigDict, screen: Screen) -> Annotations:
         )
     refs_file = _find_refs_file(root, dataset, options.scheme)
     prepared_file = root / "anns" / f"{dataset}.json"
-    found = scan(root, IMAGE_SUFFIXES, options.ignore)
+    images = _NumberedImages(scan(root, IMAGE_SUFFIXES, options.ignore))
     if refs_file:
-        splits = _read_raw(refs_file, _NumberedImages(found), screen)
+        splits = _read_raw(refs_file, images, screen)
     elif prepared_file.is_file():
         screen.layout = f"the prepared {prepared_file}"
-        splits = _read_prepared(prepared_file, _NumberedImages(found), options.box_format)
+        splits = _read_prepared(prepared_file, images, options.box_format)
     elif present := ", ".join(releases_in(root)):
         raise UserError(f"{root} has no data set {dataset!r}. data.dataset may be {present}.")
     else:
-        raise unknown_layout(
-            found, f"data set {dataset!r}", f"{LAYOUT}\nor, for a table, set data.dataset=table."
-        )
+        layouts = f"{LAYOUT}\nor, for a table, set data.dataset=table."
+        raise images.unknown_layout(f"data set {dataset!r}", layouts)
 
     screen.benchmark = dataset in _BENCHMARKS
     for name, referents in splits.items():

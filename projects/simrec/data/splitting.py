@@ -6,10 +6,9 @@ from collections.abc import Sequence
 
 from ml_collections import ConfigDict
 
-from core import rng
 from core.data import Screen, history, identity
 from core.data.sampling import base_rows
-from core.data.source import is_scored
+from core.data.source import is_scored, random_rows
 from core.data.splitting import Holdout, held_out
 from core.errors import UserError
 from projects.simrec.data.referents import Annotations, Referent, Splits
@@ -25,8 +24,7 @@ def _images(referents: Sequence[Referent]) -> list[str]:
 def _split_by_image(referents: Sequence[Referent], count: int) -> tuple[list[Referent], list[Referent]]:
     """The referents in `count` images, drawn by their positions and without a seed, and the others."""
     images = _images(referents)
-    order = rng.permutation(rng.key(0, "images"), len(images)).tolist()
-    drawn = {images[index] for index in order[:count]}
+    drawn = set(itertools.compress(images, random_rows(len(images), count, "images")))
     return [x for x in referents if x.image in drawn], [x for x in referents if x.image not in drawn]
 
 

@@ -16,7 +16,7 @@ from core.datasets.tables import Table, column_key, read_table
 from core.errors import UserError, abridge
 from projects.simrec.data import rows
 from projects.simrec.data.box_formats import as_xywh, check_format
-from projects.simrec.data.referents import OTHER_LAYOUTS, Annotations, ImageIndex, Referent, unknown_layout
+from projects.simrec.data.referents import OTHER_LAYOUTS, Annotations, ImageIndex, Referent
 
 LAYOUT = """\
   FOLDER/expressions.csv (or .jsonl), with image, expression, x, y, w, h, and optionally mask and split
@@ -154,16 +154,16 @@ def read(config: ConfigDict, screen: Screen) -> Annotations:
     options = config.data
     root = open_root(config, LAYOUT, lambda x: _tables_in(x, options.table), in_place=IMAGE_SUFFIXES)
     scan = scanning.scan(root, IMAGE_SUFFIXES, options.ignore)
+    images = ImageIndex(scan)
     chosen = [x for x in _tables_in(root, options.table) if not scan.is_ignored(os.path.relpath(x[0], root))]
     if not chosen:
-        raise unknown_layout(scan, options.table or "table of expressions", LAYOUT)
+        raise images.unknown_layout(options.table or "table of expressions", LAYOUT)
     chosen.sort(key=lambda found: found[1] != "train")
     names = [os.path.relpath(path, root) for path, _, _ in chosen]
     if len(chosen) > 1 and len({split for _, split, _ in chosen if split}) < len(chosen):
         raise UserError(f"{root} has {' and '.join(names)}. Choose one with data.table.")
     screen.layout = f"the table {', '.join(names)} in {root}"
 
-    images = ImageIndex(scan)
     landmarks = [*map(column_key, map(str, options.label_columns)), *rows.EXPRESSION_COLUMNS, "label"]
     splits, referents = [], []
     for path, table_split, folder in chosen:

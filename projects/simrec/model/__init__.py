@@ -58,11 +58,8 @@ class Grounder(nn.Module):
         garan = (config.text.width, width, options.garan_heads, options.dropout, options.transposed_garan)
         self.box_garan = Garan(*garan)
         self.mask_garan = Garan(*garan) if is_mcn else None
-        self.head = (
-            McnHead(width, options.anchors, options.dilations)
-            if is_mcn
-            else AnchorFreeHead(width, width // 2)
-        )
+        anchors, dilations = options.anchors, options.dilations
+        self.head = McnHead(width, anchors, dilations) if is_mcn else AnchorFreeHead(width, width // 2)
 
     def ground(self, maps: Sequence[Tensor], tokens: Tensor, size: Sequence[int] = ()) -> Outputs:
         """Everything after the backbone, so that its maps can be cached, or shared by several sentences.

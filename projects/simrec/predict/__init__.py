@@ -4,7 +4,6 @@ import hashlib
 import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NotRequired, TypedDict
 
 from ml_collections import ConfigDict
 from torch import Tensor
@@ -32,29 +31,6 @@ _log = logging.getLogger(__name__)
 _LONGEST_STEM = 100  # Keeps a picture's name within the file system's limit.
 
 
-class Result(TypedDict):
-    """One line of the output.
-
-    Attributes:
-        input, text: The image's file, and the sentence.
-        box: The corners (x1, y1, x2, y2), in the image's own pixels.
-        score: The box's objectness probability.
-        mask_pixels: The area of MCN's mask.
-        picture: The file that shows the box and the mask.
-        embedding: The mean of the fused map that the box comes from, so of the image and the text together.
-        unknown_words: The sentence's words that the vocabulary, or the text encoder, does not have.
-    """
-
-    input: str
-    text: str
-    box: list[float]
-    score: float
-    mask_pixels: NotRequired[int]
-    picture: NotRequired[str]
-    embedding: NotRequired[list[float]]
-    unknown_words: NotRequired[list[str]]
-
-
 def _save_picture(folder: str, file: Path, image: Tensor, sentence: str, prediction: Prediction) -> Path:
     # The digest tells apart files of one name, and several sentences about one file.
     digest = hashlib.sha256(repr((file.resolve(), sentence)).encode()).hexdigest()[:8]
@@ -68,10 +44,11 @@ def _save_picture(folder: str, file: Path, image: Tensor, sentence: str, predict
 def predict(
     config: ConfigDict, spec: GroundingSpec, runner: Runner, path: Path | None, flags: Mapping[str, str]
 ) -> Iterator[PredictionRow]:
-    """A `Result` for each image under `path`, which is prepared as in evaluation.
+    """A row for each image under `path`, which is prepared as in evaluation. The README lists its keys.
 
-    Args:
-        flags: "text", and optionally "pictures" and "embed".
+    `flags` has "text", and optionally "pictures" and "embed". The "box" is (x1, y1, x2, y2) in the image's
+    own pixels. The "embedding" is the mean of the fused map that the box comes from, so of the image and the
+    text together.
     """
     sentence = flags.get("text", "")
     if not words_of(sentence, spec.get("reading", "upstream")):
@@ -82,9 +59,8 @@ def predict(
     tokenizer = tokenizer_for(config, spec)
     tokens = tokenizer([sentence])
     if tokenizer.truncates(sentence):
-        _log.warning(
-            "Only this much of --text fits text.max_tokens: %s", tokenizer.decode(tokens[0].tolist())
-        )
+        beginning = tokenizer.decode(tokens[0].tolist())
+        _log.warning("Only this much of --text fits text.max_tokens: %s", beginning)
 
     def read(file: Path) -> Tensor:
         if not is_upright(config) and image_size(file) != image_size(file, upright=False):
@@ -99,16 +75,16 @@ def predict(
             outputs = model(letterbox.image(image)[None].to(runner.device) / 255, tokens.to(runner.device))
         prediction = in_image(on_canvas(outputs, config.eval.asnls), 0, letterbox, config.eval.mask_threshold)
         box = prediction.box.double().round(decimals=2).tolist()
-        result = Result(input=origin(file), text=sentence, box=box, score=prediction.score)
+        row: PredictionRow = {"input": origin(file), "text": sentence, "box": box, "score": prediction.score}
         if prediction.mask is not None:
-            result["mask_pixels"] = int(prediction.mask.sum())
+            row["mask_pixels"] = int(prediction.mask.sum())
         if folder := flags.get("pictures", "predictions"):
-            result["picture"] = str(_save_picture(folder, file, image, sentence, prediction))
+            row["picture"] = str(_save_picture(folder, file, image, sentence, prediction))
         if flags.get("embed"):
-            result["embedding"] = head_inputs[0][0].mean((1, 2)).tolist()
+            row["embedding"] = head_inputs[0][0].mean((1, 2)).tolist()
         if unknown_words := tokenizer.unknown_words(sentence):
-            result["unknown_words"] = unknown_words
-        return dict(result)
+            row["unknown_words"] = unknown_words
+        return row
 
     return shared_out(files, 1, lambda own: [runner(locate, *x) for x in read_each(config, own, read)])
 
