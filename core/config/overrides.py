@@ -144,22 +144,27 @@ def apply_saved(config: ConfigDict, saved: Mapping[str, Any], origin: str, *, ne
         new_keys: Whether to keep keys that the defaults lack, such as those of a user's own config.
     """
     known = flatten(config)
-    for key, value in flatten(saved).items():
-        if key not in known and not new_keys:
-            raise UserError(f"{origin}: {unknown_key(key, known)}")
-        if key not in known and any(other.startswith(f"{key}.") for other in known):
-            raise UserError(f"{origin}: {key} is {value!r}, but should be a section of keys.")
-        for leaf in known:
-            if key.startswith(f"{leaf}."):
-                raise UserError(f"{origin}: {leaf} is a section, but should be like {known[leaf]!r}.")
-        if value is None and known.get(key) is not None:
-            raise UserError(f"{origin}: {key} is empty, but should be like {known[key]!r}.")
-        nested: Any = value
-        for part in reversed(key.split(".")):
-            nested = {part: nested}
-        try:
-            with config.unlocked():
+    with config.unlocked():
+        for key, value in flatten(saved).items():
+            if key not in known:
+                _check_new_key(key, value, known, origin, new_keys)
+            if value is None and known.get(key) is not None:
+                raise UserError(f"{origin}: {key} is empty, but should be like {known[key]!r}.")
+            nested: Any = value
+            for part in reversed(key.split(".")):
+                nested = {part: nested}
+            try:
                 config.update(nested)
-        except TypeError as error:
-            like = known.get(key)
-            raise UserError(f"{origin}: {key} is {value!r}, but should be like {like!r}.") from error
+            except TypeError as error:
+                like = known.get(key)
+                raise UserError(f"{origin}: {key} is {value!r}, but should be like {like!r}.") from error
+
+
+def _check_new_key(key: str, value: Any, known: Mapping[str, Any], origin: str, is_allowed: bool) -> None:
+    if not is_allowed:
+        raise UserError(f"{origin}: {unknown_key(key, known)}")
+    for leaf in known:
+        if leaf.startswith(f"{key}."):
+            raise UserError(f"{origin}: {key} is {value!r}, but should be a section of keys.")
+        if key.startswith(f"{leaf}."):
+            raise UserError(f"{origin}: {leaf} is a section, but should be like {known[leaf]!r}.")

@@ -63,10 +63,11 @@ class Range:
         for value in [*values[:1], *values[1:][-_NOISE_STEPS - 1 :]]:
             self.add(float(value))
 
-    def is_spike(self, value: float) -> bool:
-        if not self._recent:
+    def is_spike(self, value: float, share: float) -> bool:
+        """`share` is the batch's size over a whole one's. An outlier moves a short batch's mean further."""
+        if not (self._recent and math.isfinite(value)):
             return False
-        leap = value - statistics.median_low(self._recent)
+        leap = share * (value - statistics.median_low(self._recent))
         least = abs(self._first) * max(self._least_leap, 2 / (1 + len(self._rises)))
         if not leap > least > 0:
             return False
@@ -93,12 +94,12 @@ class StepLog:
         with writing(path), path.open("ab") as file:
             file.truncate(steps.nbytes)
 
-    def write(self, rows: Iterable[tuple[int, Sequence[float], bool]]) -> np.ndarray:
-        """Adds steps, each as (its number, its `SIGNALS`, whether it was withheld). Gives their records."""
+    def write(self, rows: Iterable[tuple[int, Sequence[float], bool, float]]) -> np.ndarray:
+        """Adds steps as (number, `SIGNALS`, whether withheld, share of a batch), and gives their records."""
         records = []
-        for step, values, is_withheld in rows:
+        for step, values, is_withheld, share in rows:
             signals = list(zip(self._ranges, values, strict=True))
-            causes = [is_withheld, *(usual.is_spike(x) and math.isfinite(x) for usual, x in signals)]
+            causes = [is_withheld, *(usual.is_spike(x, share) for usual, x in signals)]
             records.append((step, *values, 1 + causes.index(True) if any(causes) else 0))
             for usual, value in [] if is_withheld else signals:
                 usual.add(value)

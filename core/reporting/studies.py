@@ -57,7 +57,9 @@ class Study:
         """`swept` keys count as settings even if they are harmless, or have only one value."""
         descriptions = [run.description() for run in runs.values()]
         configs = [
-            {"config": Path(description["recipe"]).name} | flatten(run.config())
+            {"config": Path(description["recipe"]).name}
+            | flatten(run.config())
+            | {f"--{name}": digest for name, digest in description.get("flags", {}).items()}
             for run, description in zip(runs.values(), descriptions, strict=True)
         ]
         # What differs between two named configs is said by their names.
@@ -71,10 +73,14 @@ class Study:
         unset = dict.fromkeys(key for config in configs for key in config)
         configs = [unset | config for config in configs]
         keys = dict.fromkeys([*swept, *(key for key in differing_keys(configs) if key in telling)])
-        outcomes = [
-            Outcome({key: config.get(key) for key in keys}, run.summary())
-            for config, run in zip(configs, runs.values(), strict=True)
-        ]
+        settings = [{key: config.get(key) for key in keys} for config in configs]
+        # Runs with the same seed too are no repeats: their code or their starting points may differ.
+        counts = collections.Counter(map(repr, settings))
+        if max(counts.values()) > 1:
+            keys["run"] = None
+            for label, values in zip(runs, settings, strict=True):
+                values["run"] = label if counts[repr(values)] > 1 else ""
+        outcomes = [Outcome(x, run.summary()) for x, run in zip(settings, runs.values(), strict=True)]
         names = _metric_names(outcomes)
         goals = {goal["metric"] for _, summary in outcomes if (goal := summary.get("goal"))}
         of_goal = [name for name in names if name.partition("/")[2] in goals]

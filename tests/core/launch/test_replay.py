@@ -193,10 +193,17 @@ def test_a_heavy_tailed_loss_is_no_spike_but_a_leap_is(tmp_path):
     losses = (2.3 * np.exp(-steps / 100) + 0.01) * np.random.default_rng(0).lognormal(0, 0.1 + steps / 3000)
     losses[[2, 2000, 2001]] = 30, 1.5, 1.5
     StepLog(tmp_path / "steps", 0).write(
-        (x, [y, 1.0, math.nan], False) for x, y in zip(steps, losses, strict=True)
+        (x, [y, 1.0, math.nan], False, 1) for x, y in zip(steps, losses, strict=True)
     )
     found = events_in(read_steps(tmp_path / "steps"))
     assert [(event["step"], event["steps"]) for event in found] == [(3, 1), (2001, 2)]
+
+
+@pytest.mark.parametrize(("loss", "share", "events"), [(1.0, 1, 1), (1.0, 0.2, 0), (5.0, 0.2, 1)])
+def test_a_short_batch_must_leap_further(tmp_path, loss, share, events):
+    usual = [(step, [0.5 if step else 2.3, 1.0, math.nan], False, 1) for step in range(200)]
+    records = StepLog(tmp_path / "steps", 0).write([*usual, (200, [loss, 1.0, math.nan], False, share)])
+    assert len(events_in(records)) == events
 
 
 def test_python_gets_the_state_and_the_batch_of_any_step(cli, tmp_path):

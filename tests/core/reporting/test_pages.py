@@ -71,6 +71,18 @@ def test_runs_that_differ_in_a_key_which_the_baseline_lacks_are_not_averaged(tmp
     assert report.main([str(tmp_path), f"--output={tmp_path / 'page.html'}"]) == 0
 
 
+def test_runs_of_one_seed_or_with_other_flags_are_not_averaged(tmp_path):
+    runs = {}
+    for label, seed, flag in (("a", 0, "x"), ("b", 0, "x"), ("c", 1, "y"), ("d", 2, "y")):
+        run = runs[label] = Workdir(tmp_path / label)
+        run.describe("toy", "demo", {"seed": seed, "train": {"epochs": 1}}, {})
+        write_json(run.run_file, run.description() | {"flags": {"width": flag}})
+        write_json(run.summary_file, {"step": 1, "finished": True, "metrics": {"test/top1": seed}})
+    header, *rows = Study.of(runs).table(as_numbers=True)
+    assert header[:3] == ["--width", "run", "finished"]
+    assert [row[:3] for row in rows] == [["x", "a", 1], ["x", "b", 1], ["y", "", 2]]
+
+
 def test_only_validation_ranks_and_in_the_goals_direction():
     def outcome(rate, **metrics):
         named = {f"{split}/error": value for split, value in metrics.items()}

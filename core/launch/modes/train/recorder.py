@@ -58,7 +58,7 @@ class Recorder(Saver):
         recipe = self._task.recipe
         step = int(state["step"])
         batches = int(state["batches"])
-        self._watcher.note(state, metrics)
+        self._watcher.note(state, metrics, min(1, examples / min(recipe.batch_size, recipe.examples)))
         self._examples += examples
         self._waited += waited
         if self._task.unit:

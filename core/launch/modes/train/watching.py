@@ -32,23 +32,23 @@ class Watcher:
     def __init__(self, workdir: Workdir, step: int) -> None:
         self._workdir = workdir
         self._log = StepLog(workdir.steps_file, step)
-        self._pending: list[tuple[int, list[Tensor]]] = []
+        self._pending: list[tuple[int, float, list[Tensor]]] = []
         self._warnings = 0
 
-    def note(self, state: State, metrics: dict[str, Tensor]) -> None:
-        """After a step."""
+    def note(self, state: State, metrics: dict[str, Tensor], share: float) -> None:
+        """After a step over this share of a whole batch."""
         streak = state["bad_steps"].clone()  # A stacked step overwrites it.
-        self._pending.append((int(state["step"]), [*signals_of(state, metrics).values(), streak]))
+        self._pending.append((int(state["step"]), share, [*signals_of(state, metrics).values(), streak]))
         if len(self._pending) >= _MAX_PENDING:
             self.flush()
 
     def flush(self) -> None:
         if not self._pending:
             return
-        steps, tensors = zip(*self._pending, strict=True)
+        steps, shares, tensors = zip(*self._pending, strict=True)
         self._pending = []
-        columns = [torch.stack(column).flatten().float().tolist() for column in zip(*tensors, strict=True)]
-        rows = ((step, values, streak > 0) for step, *values, streak in zip(steps, *columns, strict=True))
+        *signals, streaks = (torch.stack(x).flatten().float().tolist() for x in zip(*tensors, strict=True))
+        rows = zip(steps, zip(*signals, strict=True), map(bool, streaks), shares, strict=True)
         for event in events_in(self._log.write(rows))[: _MAX_WARNINGS - self._warnings]:
             self._warnings += 1
             kind = event["kind"]
