@@ -37,6 +37,8 @@ with val/, test/ or both; or as FOLDER/<class>/*.jpg, of which a tenth is then h
   FOLDER/images/*.jpg
 docs/manifests.md has short scripts that write such a table from other layouts."""
 _IMAGENET_SIZE = 224
+_IMAGENET_CLASSES = 1000
+_IMAGENET_EXAMPLES = 1_281_167
 _IMAGES_MEASURED = 64
 _MIN_FEATURE_MAP_SIDE = 3
 # Each split's images, labels and groups.
@@ -47,8 +49,13 @@ def default_spec(config: ConfigDict) -> ImageSpec:
     """What can be said of the data without reading it. Classes are numbered, and a folder is ImageNet."""
     dataset = DATASETS.get(config.data.dataset)
     if dataset is None:
-        of_imagenet = ImageSpec(classes=numbered(1000), image_size=_IMAGENET_SIZE, examples=1_281_167)
-        return of_imagenet | ImageSpec(channels=config.data.channels, stored_size=None)
+        return ImageSpec(
+            classes=numbered(_IMAGENET_CLASSES),
+            channels=config.data.channels,
+            image_size=_IMAGENET_SIZE,
+            stored_size=None,
+            examples=_IMAGENET_EXAMPLES,
+        )
     return ImageSpec(
         classes=numbered(dataset.classes),
         channels=dataset.channels,

@@ -1,6 +1,7 @@
 """The Vision Transformer (Dosovitskiy et al., 2021)."""
 
 import collections
+from typing import NamedTuple
 
 import torch
 from einops import rearrange
@@ -9,13 +10,19 @@ from torch import Tensor, nn
 
 from core.nn import TransformerBlock
 
+
+class _Variant(NamedTuple):
+    width: int
+    depth: int
+    heads: int
+
+
 VITS = {
-    "vit-tiny": (192, 12, 3),
-    "vit-small": (384, 12, 6),
-    "vit-base": (768, 12, 12),
-    "vit-large": (1024, 24, 16),
+    "vit-tiny": _Variant(width=192, depth=12, heads=3),
+    "vit-small": _Variant(width=384, depth=12, heads=6),
+    "vit-base": _Variant(width=768, depth=12, heads=12),
+    "vit-large": _Variant(width=1024, depth=24, heads=16),
 }
-"""Each one's width, depth and number of heads."""
 _PATCH = 16
 
 

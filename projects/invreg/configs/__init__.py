@@ -121,7 +121,8 @@ def defaults(**changes: Any) -> ConfigDict:
     )
     table_keys = datasets.options()["data"]
     shared = {name: key for name, key in table_keys.items() if name not in FIXED_TABLE_OPTIONS}
-    return extended(extended(base_config(**_SECTIONS, optim=optim), data=shared), **changes)
+    config = extended(base_config(**_SECTIONS, optim=optim), data=shared)
+    return extended(config, **changes)
 
 
 def table_options(config: ConfigDict) -> ConfigDict:

@@ -6,12 +6,18 @@ from projects.parallelformer.configs import defaults
 
 
 def get_config() -> ConfigDict:
-    encoder = {"width": 32, "heads": 2, "depth": 2}
     return defaults(
         data={"synthetic_clips": 288, "frames": 16, "unit_variance": True, "holdout": 0.1},
         skeleton={"bodies": 1},
         augment={"least_share": 0.8, "least_frames": 8, "turn_degrees": 20.0},
-        model=encoder | {"head_width": 128, "predictor_depth": 1, "decoder_depth": 1},
+        model={
+            "width": 32,
+            "heads": 2,
+            "depth": 2,
+            "head_width": 128,
+            "predictor_depth": 1,
+            "decoder_depth": 1,
+        },
         pretrain={"mask_ratio": 0.5, "teacher_decay": 0.99},
         train={"stage": "finetune", "epochs": 12, "batch_size": 16, "label_smoothing": 0.1},
         eval={"every": 1},

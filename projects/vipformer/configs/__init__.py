@@ -104,18 +104,21 @@ def defaults(**changes: Any) -> ConfigDict:
         cycle_epochs=100,
         cycle_factor=0.6,
     )
-    return extended(extended(base_config(**_SECTIONS, optim=optim), **classify.options()), **changes)
+    config = extended(base_config(**_SECTIONS, optim=optim), **classify.options())
+    return extended(config, **changes)
 
 
 def published(**changes: Any) -> ConfigDict:
     """The defaults as upstream trains: with no hold-out, the last short batch, and C = 1 in the probe."""
     data = {"holdout": 0.0, "retrieval_holdout": 0.0}
-    return extended(defaults(data=data, train={"drop_last": False}, eval={"svm_c": (1.0,)}), **changes)
+    config = defaults(data=data, train={"drop_last": False}, eval={"svm_c": (1.0,)})
+    return extended(config, **changes)
 
 
 def small(**changes: Any) -> ConfigDict:
     """The defaults for a model that trains on a CPU: without dropout, and with patches for small images."""
-    return extended(defaults(model={"image_patch": 8, "attention_dropout": 0.0, "dropout": 0.0}), **changes)
+    config = defaults(model={"image_patch": 8, "attention_dropout": 0.0, "dropout": 0.0})
+    return extended(config, **changes)
 
 
 def finetuning(config: ConfigDict, dataset: str, **changes: Any) -> ConfigDict:
