@@ -1,5 +1,6 @@
 """Sweeps as studies: exact members, shared folders, successive halving, and tables."""
 
+import contextlib
 import csv
 import dataclasses
 import os
@@ -12,6 +13,7 @@ from core import report, runs
 from core.errors import UserError
 from core.files import write_json
 from core.launch import run as run_line
+from core.launch import torch_settings
 from core.launch.modes.evaluate import make_runner
 from core.launch.modes.sweep import halving, lockstep
 from core.launch.modes.train.recorder import Recorder
@@ -99,6 +101,22 @@ def test_a_sweep_that_diverges_throughout_fails_and_says_so(cli, tmp_path):
             "Every run" in error and "validation" not in error + (tmp_path / "sweep/report.html").read_text()
         )
     assert (tmp_path / "sweep/optim.lr=1e38/log.txt").read_text().count("Training in") == 1
+
+
+def test_each_member_trains_under_its_own_gpu_settings(cli, monkeypatch):
+    in_force = []
+    at_steps = []
+
+    @contextlib.contextmanager
+    def chosen(settings, device):
+        in_force.append(settings.tf32)
+        yield
+        in_force.pop()
+
+    monkeypatch.setattr(torch_settings, "chosen", chosen)
+    monkeypatch.setattr(Recorder, "on_step", lambda *_: at_steps.append(in_force[-1]))
+    cli(TOY, *SWEEP, "--config.train.steps=1", "--sweep=train.tf32=true,false")
+    assert at_steps == [True, False]
 
 
 def test_more_epochs_alone_cannot_extend_a_run_that_ended_early(cli, refused, tmp_path):

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from core import signals
 from core.errors import Diverged, Interrupted, UserError, first_line
 from core.files import write_json
+from core.launch import torch_settings
 from core.launch.job import Job
 from core.launch.modes.sweep import halving, lockstep, workers
 from core.launch.modes.sweep.members import Member, members_of
@@ -159,12 +160,13 @@ class _Sweep:
                 return False
             way = _VMAPPED if stacked_task else _IN_SEQUENCE
             self._save({member.name: way for member in pending})
-            if stacked_task:
-                _log.info("Training %d of the %d runs, vmapped.", len(pending), len(self._members))
-                jobs = [member.job() if member in pending else None for member in group]
-                errors = lockstep.train_together(jobs, stacked_task)
-            else:
-                errors = self._train_alone(group[0], rung)
+            with torch_settings.chosen(group[0].draft.config.train, self._job.device):
+                if stacked_task:
+                    _log.info("Training %d of the %d runs, vmapped.", len(pending), len(self._members))
+                    jobs = [member.job() if member in pending else None for member in group]
+                    errors = lockstep.train_together(jobs, stacked_task)
+                else:
+                    errors = self._train_alone(group[0], rung)
             for place, error in errors.items():
                 _log.warning("%s: %s", describe(group[place].settings), first_line(error))
             return True
