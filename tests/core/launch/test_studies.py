@@ -119,6 +119,14 @@ def test_each_member_trains_under_its_own_gpu_settings(cli, monkeypatch):
     assert at_steps == [True, False]
 
 
+def test_a_config_file_that_is_edited_during_a_sweep_is_refused(cli, tmp_path, monkeypatch):
+    file = tmp_path / "my.yaml"
+    file.write_text("optim: {lr: 0.1}")
+    monkeypatch.setattr(Recorder, "on_step", lambda *_: file.write_text("optim: {lr: 0.2}"))
+    error = cli(TOY, *SWEEP, "--config=my.yaml", "--config.train.steps=1", "--sweep=seed=0,1", code=2).err
+    assert "my.yaml has changed in optim.lr" in error
+
+
 def test_more_epochs_alone_cannot_extend_a_run_that_ended_early(cli, refused, tmp_path):
     cli(TOY, "--workdir=run", "--config.optim.lr=0", "--config.train.patience=1", "--config.train.epochs=9")
     stopped = last_step(tmp_path / "run")

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from core.config import flatten
+from core.config import differences, flatten
 from core.config.base import HARMLESS_KEYS
-from core.errors import UserError
+from core.errors import UserError, abridge
 from core.files import to_json
 from core.launch.config_choice import has_stopped, recipe_values, workdir_config
 from core.launch.config_files import load_config, saved_config
@@ -52,7 +52,15 @@ class Member:
         overrides = {**draft.overrides, **changes}
         request = dataclasses.replace(draft, workdir=workdir, overrides=overrides, group=self.group)
         with contextlib.chdir(self.origin):
-            return resolve(self.draft.project, request)
+            job = resolve(self.draft.project, request)
+        # A config's file is read anew each time. Only a run that has trained is held to its checkpoint.
+        edited = [key for key in differences(self.draft.config, job.config) if key not in changes]
+        if edited and not job.contents.has_trained:
+            raise UserError(
+                f"{job.plan.description['recipe']} has changed in {abridge(edited)} while the sweep ran.\n"
+                "Put that back and repeat the command, or choose a new --workdir."
+            )
+        return job
 
     def has_diverged(self) -> bool:
         """Whether it did with this config. If that was before any checkpoint, it may start with another."""
