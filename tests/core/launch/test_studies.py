@@ -21,6 +21,7 @@ from core.reporting.studies import lined_up
 from core.storage import Workdir
 from core.task import Best
 from projects.classification.main import PROJECT
+from projects.colored_mnist.main import PROJECT as COLORED_MNIST
 from tests.helpers import read_json, write_image_folder
 from tests.processes import Ranks, run_script, wait_for
 from tests.runs import assert_same_run, last_step
@@ -125,6 +126,12 @@ def test_a_config_file_that_is_edited_during_a_sweep_is_refused(cli, tmp_path, m
     monkeypatch.setattr(Recorder, "on_step", lambda *_: file.write_text("optim: {lr: 0.2}"))
     error = cli(TOY, *SWEEP, "--config=my.yaml", "--config.train.steps=1", "--sweep=seed=0,1", code=2).err
     assert "my.yaml has changed in optim.lr" in error
+
+
+def test_a_run_whose_first_model_diverges_is_tried_once(cli, tmp_path):
+    flags = ("--config=smoke", "--config.robust.infer=eiil", "--config.train.steps=100")
+    cli(COLORED_MNIST, *SWEEP, *flags, "--sweep=optim.lr=1e30", code=3)
+    assert entries(tmp_path / "sweep")["optim.lr=1e30"]["status"] == "diverged"
 
 
 def test_more_epochs_alone_cannot_extend_a_run_that_ended_early(cli, refused, tmp_path):

@@ -24,7 +24,7 @@ from core.reporting import logs
 from core.reporting.comparison import describe
 from core.reporting.pages import write_comparison
 from core.reporting.studies import Study, check_table_file
-from core.storage import Workdir
+from core.storage import Summary, Workdir
 from core.task import Task
 from core.writers import chosen
 from core.writers.writer import Group
@@ -132,7 +132,8 @@ class _Sweep:
             with workers.claimed(self.home.path, wait=True):
                 write_comparison(self.home.report_file, study_of(self.home))
             if not workers.is_worker() and all(member.has_diverged() for member in members):
-                raise Diverged(f"Every run of {self.home.path} diverged. Try lower values of optim.lr.")
+                which = "promoted run" if self._rungs else "run"
+                raise Diverged(f"Every {which} of {self.home.path} diverged. Try lower values of optim.lr.")
         return is_over
 
     def _train_all(self, members: Sequence[Member], rung: int) -> bool:
@@ -168,7 +169,11 @@ class _Sweep:
                 else:
                     errors = self._train_alone(group[0], rung)
             for place, error in errors.items():
-                _log.warning("%s: %s", describe(group[place].settings), first_line(error))
+                member = group[place]
+                _log.warning("%s: %s", describe(member.settings), first_line(error))
+                if not member.workdir.summary().get("diverged"):  # The first model of robust.infer has.
+                    summary = Summary(step=0, finished=False, diverged=True, metrics={})
+                    write_json(member.workdir.summary_file, summary)
             return True
 
     def _train_alone(self, member: Member, rung: int) -> dict[int, Diverged]:
