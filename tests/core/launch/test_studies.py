@@ -243,9 +243,10 @@ def test_halving_promotes_by_the_mean_over_seeds_and_survivors_are_their_lone_ru
     cli(TOY, length, f"--config.optim.lr={best[0]}", "--config.seed=1", "--workdir=alone")
     assert_same_run(tmp_path / f"sweep/optim.lr={best[0]},seed=1", tmp_path / "alone")
 
-    assert (
-        "has gone past step 6" in cli(TOY, *SWEEP, "--halving=2", "--sweep=optim.lr=0.1,0.2,0.03", code=2).err
-    )
+    before = read_json(tmp_path / "sweep/sweep.json")
+    other = ("--halving=2", "--sweep=optim.lr=0.1,0.2,0.03")
+    assert "has gone past step 6" in cli(TOY, *SWEEP, *other, code=2).err
+    assert read_json(tmp_path / "sweep/sweep.json") == before
 
 
 def killed_before_a_score(arguments):
@@ -301,9 +302,9 @@ def test_what_halving_cannot_do_is_refused(refused, flags, message):
     assert message in refused(TOY, *SWEEP, "--halving=3", *flags)
 
 
-def test_halving_never_chooses_on_test_data(cli):
+def test_halving_never_chooses_on_test_data(refused):
     flags = ("--config=digits_mlp", "--config.data.holdout=0", "--sweep=optim.lr=0.1,0.2", "--halving=2")
-    assert "needs validation" in cli(PROJECT, *SWEEP, *flags, code=2).err
+    assert "needs validation" in refused(PROJECT, *SWEEP, *flags)
 
 
 # Tables

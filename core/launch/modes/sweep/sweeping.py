@@ -107,9 +107,14 @@ class _Sweep:
         member.draft.build(None)
         if self._job.workdir and member.workdir.path.exists():
             with workers.claimed(member.workdir.path) as is_ours:
-                if is_ours and (job := member.job()).plan.action is Action.SHOW:
+                job = member.job() if is_ours else None
+                if job and self._rungs and _is_pending(member, self._rungs[0]):
+                    halving.step_of(job, self._rungs[0])
+                if job and job.plan.action is Action.SHOW:
                     train(job)  # This only checks its data, and sends it to any tracker that lacks it.
                     return
+        elif self._rungs and member is self._members[0]:  # This reads the data, so one stands for all.
+            halving.step_of(member.draft, self._rungs[0])
         chosen.check(member.draft.config.log.writers, self._job.project.writers)
 
     def run(self) -> bool:
