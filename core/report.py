@@ -7,6 +7,7 @@ from pathlib import Path
 
 from core.errors import UserError
 from core.launch import run_tool
+from core.launch.modes.sweep.records import swept_keys
 from core.paths import user_path
 from core.reporting.pages import write_comparison
 from core.reporting.studies import Study, check_table_file
@@ -14,10 +15,12 @@ from core.storage import Workdir
 
 
 def find_runs(folders: Sequence[Path]) -> dict[str, Workdir]:
-    """The runs in these folders or directly inside them, labelled by what tells their paths apart."""
+    """These runs, or the runs and sweeps in these folders, labelled by what tells their paths apart."""
     paths: list[Path] = []
     for folder in folders:
         candidates = [folder] if Workdir(folder).holds_run else sorted(folder.glob("*"))
+        sweeps = [path for path in candidates if Workdir(path).sweep_file.exists()]
+        candidates += [path for sweep in sweeps for path in sorted(sweep.glob("*"))]
         inside = [path for path in candidates if Workdir(path).holds_run]
         if not inside:
             raise UserError(f"{folder} is neither a run's workdir nor a folder of them.")
@@ -35,7 +38,10 @@ def _compare(folders: Sequence[Path], output: str, best_of: str, metrics: str) -
     is_page = path.suffix.lower() in (".html", ".htm")
     if not is_page:
         check_table_file(path)
-    study = Study.of(find_runs(folders)).showing(metrics)
+    runs = find_runs(folders)
+    homes = dict.fromkeys(run.path.parent for run in runs.values())
+    swept = [key for home in homes for key in swept_keys(Workdir(home))]
+    study = Study.of(runs, swept).showing(metrics)
     if is_page:
         write_comparison(path, study, best_of)
     else:

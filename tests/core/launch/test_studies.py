@@ -369,6 +369,13 @@ def test_each_methods_best_setting_in_every_format(study):
     assert len(study("all.md").splitlines()) == 6
 
 
+def test_a_report_finds_a_sweep_among_runs_and_gives_its_own_table(cli, tmp_path):
+    flags = ("--config.train.steps=1", "--sweep=eval.every=1,2;seed=0,1", "--output=own.md")
+    cli(TOY, "--mode=sweep", "--workdir=runs/grid", *flags)
+    assert report.main(["runs", "--output=all.md"]) == 0
+    assert (tmp_path / "all.md").read_text() == (tmp_path / "own.md").read_text()
+
+
 def test_test_data_never_chooses_a_methods_setting(study, tmp_path, capsys):
     for file in tmp_path.glob("runs/*/summary.json"):
         file.write_text(file.read_text().replace("val/top1", "testB/top1"))

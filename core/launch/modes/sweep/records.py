@@ -72,6 +72,11 @@ def read_sweep(home: Workdir | None) -> SweepFile:
     return saved
 
 
+def swept_keys(home: Workdir) -> list[str]:
+    """The keys that any of the folder's commands has swept, with repetitions."""
+    return [key for entry in read_sweep(home).get("runs", []) for key in entry["overrides"]]
+
+
 def command_of(request: Request, saved: SweepFile) -> Command:
     """The request's flags, over those that the sweep was begun with. A new --config drops its overrides."""
     here = str(Path.cwd())

@@ -16,7 +16,7 @@ from core.launch import torch_settings
 from core.launch.job import Job
 from core.launch.modes.sweep import halving, lockstep, workers
 from core.launch.modes.sweep.members import Member, members_of
-from core.launch.modes.sweep.records import RunEntry, command_of, read_sweep
+from core.launch.modes.sweep.records import RunEntry, command_of, read_sweep, swept_keys
 from core.launch.modes.train.training import train
 from core.launch.plan import Action
 from core.paths import user_path
@@ -71,8 +71,7 @@ def study_of(home: Workdir) -> Study:
     """All the runs that have begun in a sweep, those of its earlier commands too."""
     entries = read_sweep(home)["runs"]
     runs = {entry["workdir"]: Workdir(home.path / entry["workdir"]) for entry in entries}
-    swept = [key for entry in entries for key in entry["overrides"]]
-    return Study.of({name: run for name, run in runs.items() if run.holds_run}, swept)
+    return Study.of({name: run for name, run in runs.items() if run.holds_run}, swept_keys(home))
 
 
 def _is_pending(member: Member, rung: int) -> bool:
