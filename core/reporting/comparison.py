@@ -80,7 +80,8 @@ def best_of(outcomes: Sequence[Outcome], key: str) -> list[Setting]:
     chosen = []
     for runs in methods.values():
         best, *others = ranked(runs)
-        if others and best.finished and best.score(goal_of(runs)) == -math.inf:
+        has_results = any(summary.get("metrics") for summary in best.summaries)
+        if others and has_results and best.score(goal_of(runs)) == -math.inf:
             raise UserError(
                 f"{key}={best.values.get(key)} has several settings, and no validation score to choose by. "
                 "Test data must not choose: see data.holdout."

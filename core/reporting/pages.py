@@ -55,7 +55,7 @@ def write_comparison(path: Path, study: Study, method: str = "") -> None:
         tables = {title: study.table(key) for key, title in titles.items()}
         ranking = [titled(title, table(header, rows)) for title, (header, *rows) in tables.items()]
     configs = [flatten(workdir.config()) for workdir in runs.values()]
-    settings = [[key, *(repr(config[key]) for config in configs)] for key in differing_keys(configs)]
+    settings = [[key, *(repr(config.get(key)) for config in configs)] for key in differing_keys(configs)]
     sections = {
         "Ranking": ranking,
         "Scores": [_score_chart(study, key, name) for key in study.keys for name in study.columns if ranking],

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import math
+import os
 import re
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,12 +12,13 @@ from typing import Any
 
 from core.config import flatten
 from core.config.base import HARMLESS_KEYS
-from core.errors import UserError, suggest
+from core.errors import UserError, abridge, suggest
 from core.files import replacing
 from core.reporting.comparison import REPEATS, Outcome, best_of, describe, goal_of, ranked
 from core.reporting.metrics_log import read_rows
 from core.spreadsheets import csv_text
 from core.storage import Workdir
+from core.storage.records import Description
 
 TABLE_SUFFIXES = (".md", ".tex", ".csv")
 _MAX_COLUMNS = 3
@@ -56,31 +58,31 @@ class Study:
     def of(runs: Mapping[str, Workdir], swept: Iterable[str] = ()) -> "Study":
         """`swept` keys count as settings even if they are harmless, or have only one value."""
         descriptions = [run.description() for run in runs.values()]
+        values = [flatten(run.config()) for run in runs.values()]
+        flags = [flatten(description.get("flags", {}), "--") for description in descriptions]
         configs = [
-            {"config": Path(description["recipe"]).name}
-            | flatten(run.config())
-            | {f"--{name}": digest for name, digest in description.get("flags", {}).items()}
-            for run, description in zip(runs.values(), descriptions, strict=True)
+            {"config": name} | own_values | own_flags
+            for name, own_values, own_flags in zip(
+                _config_names(descriptions, values), values, flags, strict=True
+            )
         ]
         # What differs between two named configs is said by their names.
         own_changes = {key for description in descriptions for key in description.get("changes", {})}
         by_recipe = collections.defaultdict(list)
         for config in configs:
             by_recipe[config["config"]].append(config)
-        telling = {"config", *own_changes}.union(*map(differing_keys, by_recipe.values()))
+        telling = {"config", *own_changes}.union(*flags, *map(differing_keys, by_recipe.values()))
         telling -= set(HARMLESS_KEYS) - {"data.root"}
         # A key that only some runs have, such as a user's own, still sets those apart.
         unset = dict.fromkeys(key for config in configs for key in config)
         configs = [unset | config for config in configs]
         keys = dict.fromkeys([*swept, *(key for key in differing_keys(configs) if key in telling)])
-        settings = [{key: config.get(key) for key in keys} for config in configs]
-        # Runs with the same seed too are no repeats: their code or their starting points may differ.
-        counts = collections.Counter(map(repr, settings))
-        if max(counts.values()) > 1:
+        settings = {label: {key: x.get(key) for key in keys} for label, x in zip(runs, configs, strict=True)}
+        marks = _marks(settings)
+        if any(marks.values()):
             keys["run"] = None
-            for label, values in zip(runs, settings, strict=True):
-                values["run"] = label if counts[repr(values)] > 1 else ""
-        outcomes = [Outcome(x, run.summary()) for x, run in zip(settings, runs.values(), strict=True)]
+            settings = {label: x | {"run": marks[label]} for label, x in settings.items()}
+        outcomes = [Outcome(settings[label], run.summary()) for label, run in runs.items()]
         names = _metric_names(outcomes)
         goals = {goal["metric"] for _, summary in outcomes if (goal := summary.get("goal"))}
         of_goal = [name for name in names if name.partition("/")[2] in goals]
@@ -117,7 +119,13 @@ class Study:
     @property
     def default_method(self) -> str:
         """The key for `best_of`, if there are several named configs and each has settings to choose from."""
-        return "config" if "config" in self.keys and len(self.keys) > 1 and self.is_ranked else ""
+        has_choice = "config" in self.keys and len(self.keys) > 1
+        return "config" if has_choice and self.is_ranked and not self._unaveraged else ""
+
+    @property
+    def _unaveraged(self) -> list[str]:
+        """The runs that only their labels set apart. To choose among those would be to choose a seed."""
+        return [settings["run"] for settings, _ in self.outcomes if settings.get("run") in self.runs]
 
     def table(self, method: str = "", *, as_numbers: bool = False) -> list[list[Any]]:
         """A header, and a row for each setting or, given a `method` key, for the best of each of its values.
@@ -126,6 +134,11 @@ class Study:
         """
         if method and method not in self.keys:
             raise UserError(f"--best_of is {method}, but the runs differ in: {', '.join(self.keys)}.")
+        if method and self._unaveraged:
+            raise UserError(
+                f"--best_of cannot average {abridge(self._unaveraged)}: some have the same config and seed.\n"
+                "Leave those out, or give each set of seeds a folder of its own."
+            )
         settings = best_of(self.outcomes, method) if method else ranked(self.outcomes)
         columns: dict[str, Sequence[Any]] = {key: [x.values[key] for x in settings] for key in self.keys}
         if as_numbers:  # A spreadsheet would take "3/3" for a date.
@@ -172,9 +185,37 @@ class Study:
 
 
 def differing_keys(configs: Sequence[Mapping[str, Any]]) -> list[str]:
-    """The keys that all have, with different values."""
-    shared = [key for key in configs[0] if all(key in config for config in configs)]
-    return [key for key in shared if any(config[key] != configs[0][key] for config in configs)]
+    """The keys whose values differ among the configs that have them."""
+    last = {key: value for config in configs for key, value in config.items()}
+    return [key for key, value in last.items() if any(config.get(key, value) != value for config in configs)]
+
+
+def _config_names(descriptions: Sequence[Description], configs: Sequence[dict[str, Any]]) -> list[str]:
+    """Each run's named config. A file keeps its folder if another of that name has other values."""
+    versions = collections.defaultdict(list)
+    for description, config in zip(descriptions, configs, strict=True):
+        originals = {key: old for key, (old, _) in description.get("changes", {}).items()}
+        versions[Path(description["recipe"]).name].append(config | flatten(originals))
+    ambiguous = [name for name, values in versions.items() if any(x != values[0] for x in values)]
+    recipes = [description["recipe"] for description in descriptions]
+    return [recipe if Path(recipe).name in ambiguous else Path(recipe).name for recipe in recipes]
+
+
+def _marks(settings: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
+    """For each run's label, what else sets it apart: nothing, its folder, or the label itself.
+
+    Runs of one setting that have the same seed too are no repeats: their code or their starts may differ.
+    """
+    groups = collections.defaultdict(list)
+    for label, values in settings.items():
+        groups[repr([value for key, value in values.items() if key not in REPEATS])].append(label)
+    marks = {}
+    for labels in groups.values():
+        for texts in ([""] * len(labels), list(map(os.path.dirname, labels)), labels):
+            if len(set(zip(texts, (repr(settings[x]) for x in labels), strict=True))) == len(labels):
+                break
+        marks |= dict(zip(labels, texts, strict=True))
+    return marks
 
 
 def _metric_names(outcomes: Sequence[Outcome]) -> list[str]:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from core import report
+from core.errors import UserError
 from core.files import write_json
 from core.reporting import chart
 from core.reporting.comparison import Outcome, ranked
@@ -81,6 +82,46 @@ def test_runs_of_one_seed_or_with_other_flags_are_not_averaged(tmp_path):
     header, *rows = Study.of(runs).table(as_numbers=True)
     assert header[:3] == ["--width", "run", "finished"]
     assert [row[:3] for row in rows] == [["x", "a", 1], ["x", "b", 1], ["y", "", 2]]
+
+
+def stored(folder, runs):
+    """Finished runs as files, from each label's recipe, config, flags and score."""
+    for label, (recipe, config, flags, score) in runs.items():
+        run = Workdir(folder / label)
+        run.describe("toy", recipe, {"seed": 0, "train": {}} | config, {}, flags=flags)
+        goal = {"metric": "top1", "higher_is_better": True}
+        write_json(
+            run.summary_file, {"step": 1, "finished": True, "metrics": {"val/top1": score}, "goal": goal}
+        )
+    return Study.of({label: Workdir(folder / label) for label in runs})
+
+
+def test_a_flag_or_a_key_that_only_some_runs_have_sets_them_apart(tmp_path):
+    flagged = {"a": ("demo", {}, {}, 1), "b": ("demo", {"seed": 1}, {"width": "x"}, 2)}
+    assert stored(tmp_path, flagged).keys == ["--width"]
+    own = [{}, {"seed": 1, "l1": 0.1}, {"seed": 2, "l1": 9}]
+    assert stored(tmp_path, {str(n): ("python", x, {}, n) for n, x in enumerate(own)}).keys == ["l1"]
+
+
+def test_config_files_of_one_name_are_two_methods_if_their_values_differ(tmp_path):
+    runs = {name: (f"{name}/config.py", {"l1": l1}, {}, l1) for name, l1 in (("erm", 0), ("irm", 1))}
+    assert [row[0] for row in stored(tmp_path, runs).table("config")[1:]] == [
+        "erm/config.py",
+        "irm/config.py",
+    ]
+    runs = {"a": ("my.py", {}, {}, 1), "b": ("/home/my.py", {}, {}, 2)}
+    assert "config" not in stored(tmp_path, runs).keys
+
+
+def test_the_best_setting_is_never_the_best_seed_of_runs_that_were_repeated(tmp_path):
+    def study(separator):
+        runs = {f"{x}{separator}{n}": ("erm", {"seed": n}, {}, 10 * n) for x in "ab" for n in (0, 1)}
+        return stored(tmp_path, runs | {"c": ("irm", {}, {}, 3)})
+
+    assert study("/").table("config", as_numbers=True)[1][:5] == ["erm", "a", 2, 2, 5]
+    assert study("-").default_method == ""
+    with pytest.raises(UserError, match="same config and seed"):
+        study("-").table("config")
 
 
 def test_only_validation_ranks_and_in_the_goals_direction():
