@@ -20,7 +20,7 @@ PALETTE = (
 _MAX_LINE_POINTS = 400
 _MAX_MAGNITUDE = 1e300  # An axis's range must not overflow.
 _MAX_INTERVALS = 5
-_LONGEST_TICK = 10
+LONGEST_TICK = 10
 # Where the lowest and the highest value of each axis lie, in the pixels of templates/chart.html.
 _X_PIXELS = (66, 340)
 _Y_PIXELS = (194, 12)
@@ -51,7 +51,7 @@ def chart(
     all_x, all_y = np.concatenate(list(points.values())).T
     x, y = _Axis(np.append(all_x, marks), _X_PIXELS), _Axis(all_y, _Y_PIXELS)
     if x_ticks:
-        texts = (text[:_LONGEST_TICK] for text in x_ticks.values())
+        texts = (text[:LONGEST_TICK] for text in x_ticks.values())
         x.ticks = dict(zip(x(np.array(list(x_ticks))), texts, strict=True))
     placed = {name: list(zip(x(xy[:, 0]), y(xy[:, 1]), strict=True)) for name, xy in points.items()}
     colours = dict(zip(points, itertools.cycle(PALETTE)))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from core.config import flatten
 from core.files import read_json, replacing, write_json
-from core.reporting.charts import chart
+from core.reporting.charts import LONGEST_TICK, chart
 from core.reporting.markup import Html, page, table, titled
 from core.reporting.metrics_log import read_rows
 from core.reporting.results import result_tables
@@ -52,8 +52,9 @@ def write_comparison(path: Path, study: Study, method: str = "") -> None:
     ranking = []
     if len({workdir.description()["project"] for workdir in runs.values()}) == 1:
         titles = {method: f"The best setting of each {method}", "": f"All settings{study.remark}"}
-        tables = {title: study.table(key) for key, title in titles.items()}
-        ranking = [titled(title, table(header, rows)) for title, (header, *rows) in tables.items()]
+        for key, title in titles.items():
+            header, *rows = (list(map(str, row)) for row in study.table(key))  # No setting is rounded.
+            ranking.append(titled(title, table(header, rows)))
     configs = [flatten(workdir.config()) for workdir in runs.values()]
     settings = [[key, *(repr(config.get(key)) for config in configs)] for key in differing_keys(configs)]
     sections = {
@@ -72,10 +73,14 @@ def _score_chart(study: Study, key: str, metric: str) -> Html:
     scored = [(settings, x) for settings, x in study.outcomes if x.get("metrics", {}).get(metric) is not None]
     values = [settings[key] for settings, _ in scored]
     ticks: dict[float, str] = {}
+    label = key
     if not all(type(value) in (int, float) for value in values):
         names = list(dict.fromkeys(map(str, values)))
         values = [names.index(str(value)) for value in values]
         ticks = dict(enumerate(names))
+        if max(map(len, names)) > LONGEST_TICK:  # Cut short, they may look alike.
+            ticks = {place: str(place + 1) for place in ticks}
+            label += ": " + ", ".join(f"({number}) {name}" for number, name in enumerate(names, 1))
     elif values and 0 < _LOGARITHMIC_RATIO * min(values) <= max(values):
         values = list(map(math.log10, values))
         powers = range(math.ceil(min(values)), math.floor(max(values)) + 1)
@@ -84,7 +89,7 @@ def _score_chart(study: Study, key: str, metric: str) -> Html:
     for value, (settings, summary) in zip(values, scored, strict=True):
         name = settings.get("config", "finished") if summary["finished"] else "stopped earlier"
         series[name].append((value, summary["metrics"][metric]))
-    return chart(metric, series, key, lines=False, x_ticks=ticks)
+    return chart(metric, series, label, lines=False, x_ticks=ticks)
 
 
 def _saved_figures(workdir: Workdir) -> dict[str, list[Html]]:

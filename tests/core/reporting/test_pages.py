@@ -124,6 +124,16 @@ def test_the_best_setting_is_never_the_best_seed_of_runs_that_were_repeated(tmp_
         study("-").table("config")
 
 
+def test_a_page_shows_settings_in_full(tmp_path):
+    stored(tmp_path, {f"{x}": (f"cifar10_resnet{x}", {}, {}, x) for x in (20, 56)})
+    stored(tmp_path, {"other": ("cifar10_resnet20", {"decay": 0.99999}, {}, 1)})
+    stored(tmp_path, {"third": ("cifar10_resnet20", {"decay": 0.9}, {}, 1)})
+    assert report.main([str(tmp_path), f"--output={tmp_path / 'page.html'}"]) == 0
+    texts = Page(tmp_path / "page.html").texts
+    assert "config: (1) cifar10_resnet20, (2) cifar10_resnet56" in texts
+    assert "0.99999" in texts[: texts.index("Scores")]
+
+
 def test_only_validation_ranks_and_in_the_goals_direction():
     def outcome(rate, **metrics):
         named = {f"{split}/error": value for split, value in metrics.items()}
