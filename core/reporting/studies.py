@@ -70,7 +70,7 @@ class Study:
         own_changes = {key for description in descriptions for key in description.get("changes", {})}
         by_recipe = collections.defaultdict(list)
         for config in configs:
-            by_recipe[config["config"]].append(config)
+            by_recipe[Path(config["config"]).name].append(config)
         telling = {"config", *own_changes}.union(*flags, *map(differing_keys, by_recipe.values()))
         telling -= set(HARMLESS_KEYS) - {"data.root"}
         # A key that only some runs have, such as a user's own, still sets those apart.
@@ -192,13 +192,14 @@ def differing_keys(configs: Sequence[Mapping[str, Any]]) -> list[str]:
 
 def _config_names(descriptions: Sequence[Description], configs: Sequence[dict[str, Any]]) -> list[str]:
     """Each run's named config. A file keeps its folder if another of that name has other values."""
-    versions = collections.defaultdict(list)
+    first_paths: dict[str, dict[str, str]] = collections.defaultdict(dict)  # By name, and then by values.
+    found = []
     for description, config in zip(descriptions, configs, strict=True):
-        originals = {key: old for key, (old, _) in description.get("changes", {}).items()}
-        versions[Path(description["recipe"]).name].append(config | flatten(originals))
-    ambiguous = [name for name, values in versions.items() if any(x != values[0] for x in values)]
-    recipes = [description["recipe"] for description in descriptions]
-    return [recipe if Path(recipe).name in ambiguous else Path(recipe).name for recipe in recipes]
+        originals = flatten({key: old for key, (old, _) in description.get("changes", {}).items()})
+        values = repr(sorted(x for x in (config | originals).items() if x[0] not in REPEATS))
+        name = Path(description["recipe"]).name
+        found.append((name, first_paths[name].setdefault(values, description["recipe"])))
+    return [path if len(first_paths[name]) > 1 else name for name, path in found]
 
 
 def _marks(settings: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:

@@ -129,7 +129,7 @@ def test_a_config_file_that_is_edited_during_a_sweep_is_refused(cli, tmp_path, m
 
 
 def test_a_run_whose_first_model_diverges_is_tried_once(cli, tmp_path):
-    flags = ("--config=smoke", "--config.robust.infer=eiil", "--config.train.steps=100")
+    flags = ("--config=smoke", "--config.robust.infer=eiil", "--config.robust.infer_share=0.9")
     cli(COLORED_MNIST, *SWEEP, *flags, "--sweep=optim.lr=1e30", code=3)
     assert entries(tmp_path / "sweep")["optim.lr=1e30"]["status"] == "diverged"
 
@@ -365,7 +365,7 @@ def test_each_methods_best_setting_in_every_format(study):
     ]
     page = study("t.html")
     assert "The best setting of each config" in page and "<i>" not in page
-    assert page.count('class="x-label">optim.lr<') == page.count('class="x-label">config<') == 2
+    assert page.count('class="x-label">optim.lr<') == page.count('class="x-label">config: (1) erm') == 2
     assert len(study("all.md").splitlines()) == 6
 
 

@@ -109,7 +109,7 @@ def test_config_files_of_one_name_are_two_methods_if_their_values_differ(tmp_pat
         "erm/config.py",
         "irm/config.py",
     ]
-    runs = {"a": ("my.py", {}, {}, 1), "b": ("/home/my.py", {}, {}, 2)}
+    runs = {"a": ("my.py", {}, {}, 1), "b": ("/home/my.py", {"seed": 1}, {}, 2)}
     assert "config" not in stored(tmp_path, runs).keys
 
 
