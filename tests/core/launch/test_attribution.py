@@ -20,7 +20,7 @@ from core.launch.modes.attribute import reversing
 from core.metrics import Term
 from core.model import materialize
 from core.state import replace
-from core.task import Average
+from core.task import Average, Best
 from core.train import Plateau, init_state
 from projects.classification.main import PROJECT as CLASSIFICATION
 from tests.helpers import read_json, toy_data, toy_loss, toy_task, write_image_folder
@@ -216,3 +216,13 @@ def test_an_input_is_a_file_of_the_data_or_any_other(cli, tmp_path):
     (tmp_path / "copy.png").write_bytes(file.read_bytes())
     assert "as the model predicts" in cli(CLASSIFICATION, *ATTRIBUTE, "--input=copy.png").out
     np.testing.assert_allclose(scores(tmp_path / "run"), of_file, rtol=1e-4, atol=1e-8)
+
+
+def test_the_best_weights_are_attributed_on_request(cli, tmp_path):
+    project = project_of(dropout=0.1, best=(Best("loss"),))  # The loss falls, so the first epoch is the best.
+    cli(project, "--workdir=run")
+    cli(project, "--workdir=short", "--config.train.stop_at_step=6")
+    assert "steps 1 to 6 on best.safetensors" in cli(project, *ATTRIBUTE, "--weights=best").out
+    cli(project, "--workdir=short", "--mode=attribute")
+    assert np.array_equal(scores(tmp_path / "run"), scores(tmp_path / "short"))
+    assert "--retrain" in cli(project, *ATTRIBUTE, "--leave_out=2", code=2).err

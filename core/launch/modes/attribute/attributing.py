@@ -24,7 +24,7 @@ from core.features import uncached
 from core.files import read_json, write_json
 from core.launch.job import Job
 from core.launch.modes.attribute.reversing import SPLITS, Reversal, loss_size, varying, weighted
-from core.launch.modes.attribute.targets import Target, target_of
+from core.launch.modes.attribute.targets import Target, target_of, weights_file
 from core.launch.modes.showing import Row, examples_figure, write_page, write_rows
 from core.launch.replaying import Replay
 from core.reporting import Html, chart, gallery
@@ -45,12 +45,13 @@ def attribute(job: Job) -> None:
     request = job.request
     if request.retrain and request.retrain < _FEWEST_RETRAININGS:
         raise UserError(f"--retrain is {request.retrain}, but a rank correlation takes at least 3.")
+    if request.leave_out is not None and not request.retrain:
+        raise UserError("--leave_out is for the retrainings of --retrain. Add that, as in --retrain=30.")
     run = Replay(job)
     home = run.workdir
-    if not home.last_file.exists():
-        raise UserError(f"{home.path} has no {home.last_file.name}. Attribution is for a run that has ended.")
+    weights = weights_file(run)
     with home.locked():
-        header = tensor_files.peek(home.last_file)
+        header = tensor_files.peek(weights)
         first, last = run.first_state(), header["step"]
         target = target_of(run, request.input)
         source = run.data.splits["train"]
@@ -76,6 +77,7 @@ def attribute(job: Job) -> None:
         if request.retrain:
             summary["check"] = check(run, first, last, target, scores, request.retrain, leave_out)
             write_json(summary_file, summary)
+        print(f"These are the effects of the steps {int(first['step']) + 1} to {last} on {weights.name}.")
         _show(run, target, scores, summary)
 
 

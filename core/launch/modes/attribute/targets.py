@@ -21,7 +21,7 @@ from core.launch.modes.attribute.reversing import varying
 from core.launch.modes.evaluate import as_variables
 from core.launch.replaying import Replay
 from core.metrics import Term
-from core.model import Skeleton
+from core.model import Skeleton, Variables
 from core.state import State, device_of
 from core.train import inference_variables, objective
 from core.tree import Params
@@ -78,6 +78,20 @@ class Target:
                 yield found
 
 
+def weights_file(run: Replay) -> Path:
+    """That of the weights whose loss is attributed: the last ones, unless --weights names others."""
+    home = run.workdir
+    if not home.last_file.exists():
+        raise UserError(f"{home.path} has no {home.last_file.name}. Attribution is for a run that has ended.")
+    return home.weights(run.job.request.weights or "last")
+
+
+def saved_variables(run: Replay) -> Variables:
+    """Those in the `weights_file`."""
+    weights = run.job.read_weights(str(weights_file(run)))
+    return as_variables(run.task, run.job.fit_weights(run.task, weights, to_train=False), run.job.device)
+
+
 def target_of(run: Replay, given: str) -> Target:
     """From --input: nothing, SPLIT or SPLIT:INDEX, or a file or folder in the data or outside it."""
     splits = run.data.splits
@@ -107,8 +121,6 @@ def target_of(run: Replay, given: str) -> Target:
             f"--input={given} is not in the run's data, and {reason}. Name a file of its data, or an example "
             "such as test:0."
         )
-    weights = run.job.read_weights(str(run.workdir.last_file))
-    variables = as_variables(run.task, run.job.fit_weights(run.task, weights, to_train=False), run.job.device)
-    batch, labelled = run.task.read_input(Runner(run.task.blueprint, variables), path)
+    batch, labelled = run.task.read_input(Runner(run.task.blueprint, saved_variables(run)), path)
     columns = {name: x.cpu().numpy() for name, x in batch.items()}
     return Target(run, ArraySource(**columns), f"{path}, {labelled}")
