@@ -158,6 +158,11 @@ def shrink(state, end):
         ({"loss": lambda model, *args: toy_loss(lambda x: Clamp.apply(model(x)), *args)}, "hand-written"),
         ({"loss": unweighted, "dropout": 0.1}, '"weight"'),
         ({"after_epoch": shrink, "dropout": 0.1}, "hook between epochs changes params/"),
+        ({"after_epoch": shrink, "dropout": 0.1, "epochs": 1}, "hook between epochs changes params/"),
+        (
+            {"after_epoch": lambda state, end: state if end.epoch else shrink(state, end), "dropout": 0.1},
+            "hook between epochs changes params/",
+        ),
     ],
 )
 def test_what_cannot_be_differentiated_is_refused_with_its_cause(cli, tmp_path, changes, message):
@@ -170,6 +175,18 @@ def test_a_run_that_its_code_no_longer_repeats_is_refused(cli):
     cli(project_of(dropout=0.1), "--workdir=run")
     changed = project_of(dropout=0.1, optimizer=optim.sgd(0.5, momentum=0.9))
     assert "cannot be repeated" in cli(changed, *ATTRIBUTE, code=2).err
+
+
+def test_a_run_whose_extension_changed_its_schedule_is_refused(cli):
+    def build(config, spec):
+        epochs = config.train.epochs
+        optimizer = optim.sgd(0.01, optim.schedules.cosine(epochs, "epoch"))
+        return toy_task(optimizer=optimizer, epochs=epochs, dropout=0.1)
+
+    project = dataclasses.replace(project_of(), build=build)
+    cli(project, "--workdir=run")
+    cli(project, "--workdir=run", "--config.train.epochs=4", "--extend")
+    assert "the run was extended" in cli(project, *ATTRIBUTE, code=2).err
 
 
 def test_a_target_does_not_get_the_saved_scores_of_a_similar_one(cli, tmp_path):

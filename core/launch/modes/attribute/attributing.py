@@ -23,20 +23,23 @@ from core.errors import UserError
 from core.features import uncached
 from core.files import read_json, write_json
 from core.launch.job import Job
-from core.launch.modes.attribute.reversing import SPLITS, Reversal, loss_size, varying, weighted
-from core.launch.modes.attribute.targets import Target, target_of, weights_file
+from core.launch.modes.attribute.reversing import HOOK_REFUSAL, SPLITS, Reversal, loss_size, varying, weighted
+from core.launch.modes.attribute.targets import Target, saved_variables, target_of, weights_file
 from core.launch.modes.showing import Row, examples_figure, write_page, write_rows
 from core.launch.replaying import Replay
 from core.reporting import Html, chart, gallery
 from core.state import State
 from core.storage import tensor_files
-from core.train import make_train_step
+from core.train import inference_variables, make_train_step
+from core.tree import Params
 
 _log = logging.getLogger(__name__)
 _PICTURED = 16
 _PRINTED = 5
 _TIMED_STEPS = 6
-_LARGEST_DIFFERENCE = 0.05  # Beyond this, a replay is another run, and not this one with other rounding.
+# A share of the way that the weights went. Beyond it, a replay is another run, and not this one rounded.
+_LARGEST_DRIFT = 0.01
+_UNKNOWN_CAUSES = "its code or init.weights may have changed, and a GPU needs train.deterministic"
 _FEWEST_RETRAININGS = 3
 
 
@@ -105,10 +108,9 @@ def _scores(run: Replay, reversal: Reversal, first: State, last: int, target: Ta
     )
 
     def last_adjoint(state: State) -> dict[str, Tensor]:
-        if run.largest_difference > _LARGEST_DIFFERENCE:
-            causes = "; ".join(run.fidelity()["causes"]) or "its code or its initial weights may have changed"
+        if cause := _why_not_reached(run, first, state):
             reversal.clean_up()
-            raise UserError(f"The run cannot be repeated here, so the scores would be another's ({causes}).")
+            raise UserError(cause)
         return target.gradient(state)
 
     scores = reversal.scores(segment, last_adjoint)
@@ -116,6 +118,27 @@ def _scores(run: Replay, reversal: Reversal, first: State, last: int, target: Ta
         reversal.clean_up()
         raise UserError('No example has any effect. The loss must weigh them by the batch\'s "weight".')
     return scores.numpy()
+
+
+def _why_not_reached(run: Replay, first: State, end: State) -> str:
+    """Why a replay from `first` to `end` has missed the saved weights, or nothing if it has reached them."""
+    saved = saved_variables(run)
+    began, ended = (inference_variables(run.task, state) for state in (first, end))
+    for group in ("params", "buffers"):
+        wanted = {name: x for name, x in saved[group].items() if x.is_floating_point()}
+        way, drift = (_distances(wanted, variables[group]) for variables in (began, ended))
+        if math.hypot(*drift.values()) <= _LARGEST_DRIFT * math.hypot(*way.values()):
+            continue
+        if run.task.after_epoch and run.largest_difference == 0:
+            return HOOK_REFUSAL.format(path=f"{group}/{max(drift, key=drift.__getitem__)}")
+        causes = "; ".join(run.fidelity()["causes"]) or _UNKNOWN_CAUSES
+        return f"The run cannot be repeated here, so the scores would be another's ({causes})."
+    return ""
+
+
+def _distances(wanted: Params, found: Params) -> dict[str, float]:
+    """The L2 distance of each tensor. Equal infinities, as in a mask, are none apart."""
+    return {name: float((x - found[name]).double().nan_to_num(0).norm()) for name, x in wanted.items()}
 
 
 def retrained(run: Replay, first: State, last: int, left_out: Sequence[int]) -> State:

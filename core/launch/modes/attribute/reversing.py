@@ -37,6 +37,7 @@ SEGMENT_BYTES = 2**28
 MAX_SEGMENT_STEPS = 64
 SPLITS = 64
 """A stretch of the run that is longer than a segment is cut into up to so many parts, by checkpoints."""
+HOOK_REFUSAL = "The task's hook between epochs changes {path}, and a hook cannot be differentiated."
 _TOLERANCE = {"float32": 1e-3, "auto": 5e-2, "bfloat16": 5e-2, "float16": 5e-2}
 
 
@@ -217,6 +218,4 @@ class Reversal:
         left, found = tree.flatten(taken.after), tree.flatten(following)
         for path, x in adjoint.items():
             if not torch.equal(left[path], found[path]) and x.any() and not path.endswith("rate/factor"):
-                raise UserError(
-                    f"The task's hook between epochs changes {path}, and a hook cannot be differentiated."
-                )
+                raise UserError(HOOK_REFUSAL.format(path=path))
