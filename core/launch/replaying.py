@@ -1,6 +1,7 @@
 """Takes a stored run's steps again, from a checkpoint or from its seed. It writes nothing."""
 
 import contextlib
+import dataclasses
 import logging
 import math
 from collections.abc import Generator
@@ -92,6 +93,10 @@ class Replay:
         self._data = data
         self.data = data
         self._step = make_train_step(self.task)
+        self._without_patience = self.task
+        if self.task.recipe.patience:
+            recipe = dataclasses.replace(self.task.recipe, patience=0)
+            self._without_patience = dataclasses.replace(self.task, recipe=recipe)
         self.logged = read_steps(self.workdir.steps_file)
         rows = [row for row in read_rows(self.workdir.metrics_file) if "train/loss" in row]
         self._losses = {x["step"]: math.nan if x["train/loss"] is None else x["train/loss"] for x in rows}
@@ -138,12 +143,13 @@ class Replay:
 
         Args:
             step: In place of the task's. Its losses are not compared with the logged ones.
-            keeps_best: Evaluates as the run did, even if nothing but the state's "best" depends on that.
+            keeps_best: Evaluates as the run did, for the state's "best" and "patience". Otherwise only a hook
+                is given evaluations, and the steps never end early.
         """
         config = self.job.config
-        evaluates = keeps_best or bool(self.task.after_epoch or self.task.recipe.patience)
+        evaluates = keeps_best or self.task.after_epoch is not None
         loop = Loop(
-            task=self.task,
+            task=self.task if keeps_best else self._without_patience,
             state=state,
             data=self.data,
             observer=Observer(),

@@ -103,6 +103,22 @@ def test_retraining_confirms_the_scores_with_dropout_and_a_plateau_hook(cli, tmp
     assert "will take" not in cli(project, *ATTRIBUTE, "--retrain=3", "--leave_out=4").err
 
 
+def test_a_retraining_takes_as_many_steps_as_a_run_that_ended_early(cli, tmp_path):
+    def build(config, spec):
+        def evaluate(runner, data, split):  # It gets better twice, but only in the run itself.
+            return {"score": next(improving, 0)}
+
+        fields = {"evaluate": evaluate, "best": (Best("score"),), "patience": config.train.patience}
+        return toy_task(optimizer=optim.sgd(0.02), epochs=9, dropout=0.1, **fields)
+
+    improving = iter([1, 2])
+    project = dataclasses.replace(project_of(), build=build)
+    cli(project, "--workdir=run", "--config.train.patience=1")
+    assert "steps 1 to 18" in cli(project, *ATTRIBUTE, "--retrain=3").out
+    check = read_json(tmp_path / "run/attribution.json")["check"]
+    np.testing.assert_allclose(check["predicted"], check["actual"], atol=0.15 * np.abs(check["actual"]).max())
+
+
 def killed_at_step_7():
     reversing.MAX_SEGMENT_STEPS = 2
     pull = reversing.PullBack.__call__
