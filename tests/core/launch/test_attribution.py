@@ -218,6 +218,20 @@ def test_a_target_does_not_get_the_saved_scores_of_a_similar_one(cli, tmp_path):
     assert not np.allclose(scores(tmp_path / "run"), of_val)
 
 
+def test_saved_scores_are_not_taken_for_another_loss_or_if_they_were_inexact(cli, tmp_path):
+    def project(factor):
+        return project_of(dropout=0.1, epochs=1, example_loss=lambda model, x: factor * model(x["x"])[:, 0])
+
+    cli(project(1), "--workdir=run")
+    cli(project(1), *ATTRIBUTE)
+    first = scores(tmp_path / "run")
+    cli(project(-1), *ATTRIBUTE)
+    assert np.array_equal(scores(tmp_path / "run"), -first)
+    summary = tmp_path / "run/attribution.json"
+    summary.write_text(json.dumps(read_json(summary) | {"exact": False}))
+    assert "will take" in cli(project(-1), *ATTRIBUTE).err
+
+
 def test_an_input_is_a_file_of_the_data_or_any_other(cli, tmp_path):
     root = write_image_folder(tmp_path / "data")
     settings = [

@@ -63,10 +63,11 @@ def attribute(job: Job) -> None:
             raise UserError(f"--leave_out must be below the {len(source)} training examples.")
         # A source's identity may cover only its names and labels, or a few of its rows.
         examples = target.source.identity() + b"".join(map(digest_of, contents_of(target.source)))
-        key = hashlib.sha256(header["sha256"].encode() + examples).hexdigest()[:16]
+        first_loss = f"{target.value(first):.4g}"  # It tells that the code of the target's loss has changed.
+        key = hashlib.sha256(f"{header['sha256']}{first_loss}".encode() + examples).hexdigest()[:16]
         summary_file, scores_file = (home.path / f"attribution.{suffix}" for suffix in ("json", "jsonl"))
         summary = read_json(summary_file) if summary_file.exists() and scores_file.exists() else {}
-        if summary.get("key") == key:
+        if summary.get("key") == key and summary["exact"]:
             rows = sorted(map(json.loads, scores_file.read_text().splitlines()), key=lambda row: row["index"])
             scores = np.array([row["score"] for row in rows])
         else:
