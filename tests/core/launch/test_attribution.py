@@ -187,6 +187,11 @@ def test_what_cannot_be_differentiated_is_refused_with_its_cause(cli, tmp_path, 
     assert not (tmp_path / "run/attribution.jsonl").exists()
 
 
+def test_a_run_that_blends_its_examples_is_refused(cli):
+    cli(CLASSIFICATION, "--config=smoke", "--workdir=run", "--config.train.stop_at_step=1")
+    assert "augment.mixup=0.2" in cli(CLASSIFICATION, *ATTRIBUTE, code=2).err
+
+
 def test_a_run_that_its_code_no_longer_repeats_is_refused(cli):
     cli(project_of(dropout=0.1), "--workdir=run")
     changed = project_of(dropout=0.1, optimizer=optim.sgd(0.5, momentum=0.9))

@@ -16,6 +16,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from core import rng, tree
+from core.config import flatten
 from core.data import Batch, Source, name_of
 from core.data.source import contents_of
 from core.datasets.fingerprints import digest_of
@@ -41,6 +42,7 @@ _TIMED_STEPS = 6
 _LARGEST_DRIFT = 0.01
 _UNKNOWN_CAUSES = "its code or init.weights may have changed, and a GPU needs train.deterministic"
 _FEWEST_RETRAININGS = 3
+_MIXING_KEYS = ("augment.mixup", "augment.cutmix", "augment.cutmix_range")
 
 
 def attribute(job: Job) -> None:
@@ -51,6 +53,7 @@ def attribute(job: Job) -> None:
     if request.leave_out is not None and not request.retrain:
         raise UserError("--leave_out is for the retrainings of --retrain. Add that, as in --retrain=30.")
     run = Replay(job)
+    _check_unmixed(run)
     home = run.workdir
     weights = weights_file(run)
     with home.locked():
@@ -83,6 +86,18 @@ def attribute(job: Job) -> None:
             write_json(summary_file, summary)
         print(f"These are the effects of the steps {int(first['step']) + 1} to {last} on {weights.name}.")
         _show(run, target, scores, summary)
+
+
+def _check_unmixed(run: Replay) -> None:
+    """A row's weight is not its example's if each example is also part of another's row."""
+    values = flatten(run.job.config)
+    turned_off = run.task.features.disabled if run.task.features else ()
+    for key in _MIXING_KEYS:
+        if values.get(key) and key not in turned_off:
+            raise UserError(
+                f"The run has {key}={values[key]}, which blends examples, so a score would be partly that of "
+                "others. Attribute a run without it."
+            )
 
 
 def _scores(run: Replay, reversal: Reversal, first: State, last: int, target: Target) -> np.ndarray:
