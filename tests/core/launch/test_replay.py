@@ -175,6 +175,16 @@ def test_a_healthy_run_has_no_event_and_what_cannot_be_replayed_is_refused(cli, 
     assert not any(example["at_fault"] for example in read_json(tmp_path / "run/replay.json")["examples"])
 
 
+def test_no_example_is_blamed_for_a_healthy_step_but_one_is_for_a_spike_that_is_not_on_record(cli, tmp_path):
+    cli(PROJECT, "--workdir=run", "--config.model.fault=label")
+    steps = read_steps(tmp_path / "run/steps.bin")
+    highest = steps[100:128][steps["loss"][100:128].argmax()]["step"]
+    (tmp_path / "run/steps.bin").unlink()
+    for step, blame in ((highest, "nothing"), (faulty_step(1), "batch")):
+        cli(PROJECT, "--workdir=run", "--mode=replay", f"--step={step}")
+        assert read_json(tmp_path / "run/replay.json")["blame"] == blame
+
+
 def test_events_survive_a_resume_and_an_earlier_releases_run_is_searched(cli, tmp_path):
     fault = "--config.model.fault=nan"
     cli(PROJECT, fault, "--workdir=whole")

@@ -11,6 +11,7 @@ import torch
 
 from core.data import Batch
 from core.launch.modes.replay.probing import Measurement, Place, Probe
+from core.reporting.events import KINDS, SIGNALS
 from core.state import State, replace
 
 _OUT_OF_RANGE = 4.0  # Times the largest magnitude in the healthy steps.
@@ -58,14 +59,15 @@ def diagnose(
     batches: Sequence[Batch],
     healthy_state: State,
     healthy_batches: Sequence[Sequence[Batch]],
-    signal: str,
+    kind: str,
 ) -> Diagnosis:
     """Compares a step with its neighbours, and varies it.
 
     Args:
         healthy_state, healthy_batches: The state before a nearby healthy step, and such steps' batches.
-        signal: The one that is to be explained, if the update was not withheld.
+        kind: What the run noted of the step, as one of `core.reporting.events.KINDS`.
     """
+    signal = dict(zip(KINDS[2:], SIGNALS, strict=True)).get(kind, "loss")
     # With this step's counters, every variation has its augmentation, its dropout and its schedules.
     healthy_state = replace(healthy_state, step=state["step"], batches=state["batches"])
     actual = probe(state, batches)
@@ -91,7 +93,10 @@ def diagnose(
         "this state, other batches": with_state,
         "the earlier state, other batches": typical(references),
     }
-    is_unusual = actual.is_withheld or excess > max(0, *(x.signals[signal] - usual for x in references))
+    # One healthy step in six is the worst of its neighbours, so a step that was no event must be far worse.
+    values = [found.signals[signal] for found in references]
+    margin = 0 if kind else _OUT_OF_RANGE * (max(values) - min(values))
+    is_unusual = actual.is_withheld or actual.signals[signal] > max(values) + margin
     blame = _BLAMES[is_bad(with_batch), is_bad(with_state)] if is_unusual else "nothing"
 
     ranges = {place: max(x.largest.get(place, 0) for x in references) for place in actual.largest}

@@ -17,7 +17,7 @@ from core.launch.modes.replay.probing import Probe
 from core.launch.modes.showing import Row, captioned, examples_figure, write_page
 from core.launch.replaying import Fidelity, Replay, Taken
 from core.reporting import Html, gallery, table
-from core.reporting.events import KINDS, SIGNALS, events_in
+from core.reporting.events import KINDS, events_in
 from core.state import State
 from core.train.replicas import running_statistics
 
@@ -32,7 +32,7 @@ _BLAMES = {
     "both": "Both this state and this batch fail with the other's neighbour. Look at what changes at "
     "this step, such as a weight in the loss, or at an earlier step.",
     "neither": "It takes this state and this batch together: each does well with the other's neighbour.",
-    "nothing": "The step is no worse than those around it.",
+    "nothing": "The step does not stand out from those around it.",
 }
 
 
@@ -45,8 +45,7 @@ def replay(job: Job) -> None:
     fidelity = run.fidelity()
     kinds = run.logged["kind"][run.logged["step"] == number]
     kind = KINDS[kinds[0]] if len(kinds) else ""
-    signal = dict(zip(KINDS[2:], SIGNALS, strict=True)).get(kind, "loss")
-    found = diagnose(Probe(run.task), taken.before, taken.batches, healthy_state, healthy_batches, signal)
+    found = diagnose(Probe(run.task), taken.before, taken.batches, healthy_state, healthy_batches, kind)
 
     indices = torch.cat([batch["index"] for batch in taken.batches])[found.rows].tolist()
     source = run.data.splits["train"]
