@@ -182,7 +182,8 @@ def decode_crop(
         stored_width, stored_height = image.size
         top, left, height, width = choose(stored_height, stored_width)
         needed = (math.ceil(stored_width * size / width), math.ceil(stored_height * size / height))
-        draft = image.draft(None, needed)
+        # The draft of a HEIC file would be its thumbnail, which is another picture, with rounded sides.
+        draft = image.draft(None, needed) if image.format in ("JPEG", "MPO") else None
         scale = draft[1][2] / stored_width if draft else 1
         orientation, image = _shown(image, channels, ignore_alpha=False)
         left, top = int(left * scale), int(top * scale)

@@ -142,3 +142,10 @@ def test_a_crop_of_a_jpeg_is_pillows_from_fewer_pixels(tmp_path, monkeypatch, in
     assert widths == [-(-803 // reduction)]
     # A reduced image moves the crop by under one of its pixels, over which the waves change by up to 9.
     assert np.abs(crop.permute(1, 2, 0).numpy() - expected).max() <= (1 if reduction == 1 else 12)
+
+
+def test_a_crop_of_a_heic_file_is_not_taken_from_its_thumbnail(tmp_path):
+    pillow_heif = pytest.importorskip("pillow_heif")
+    pillow_heif.from_pillow(Image.new("RGB", (300, 101), "white")).save(tmp_path / "a.heic", thumbnails=[128])
+    whole = functools.partial(Box, 0, 0)
+    assert decode_crop(tmp_path / "a.heic", 3, whole, 32, interpolation="bilinear", squeeze=False).min() > 250
