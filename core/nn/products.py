@@ -39,13 +39,16 @@ def _suits(multiplications: int, x: Tensor) -> bool:
     if tree.is_traced() or torch.jit.is_tracing() or multiplications < _FEWEST_MULTIPLICATIONS:
         return False
     has_onednn = torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
-    return type(x) is Tensor and x.is_cpu and has_onednn and "AuthenticAMD" in _processor()
+    is_plain = type(x) is Tensor and x.is_cpu and x.layout == torch.strided
+    return is_plain and has_onednn and "AuthenticAMD" in _processor()
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
+        if bias is not None:
+            bias = bias.contiguous()  # The kernel reads it in order, whatever its stride.
         return onednn_linear(x, weight, bias).data  # Not a view, which could not be written to.
 
     @staticmethod
@@ -103,9 +106,11 @@ class _Attention(torch.autograd.Function):
         return outputs
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
         q, k, v, outputs = ctx.saved_tensors
+        if torch.is_grad_enabled():  # A second derivative may follow, and would pass over oneDNN's products.
+            pull_back = torch.func.vjp(nn.functional.scaled_dot_product_attention, q, k, v)[1]
+            return pull_back(gradient)
         scale = q.shape[3] ** -0.5
         grad_q, grad_k, grad_v = map(torch.empty_like, (q, k, v))
         # The softmax's Jacobian subtracts Σ_j p_j · ∂L/∂p_j from each row, which equals this.
@@ -127,7 +132,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     scores = q.shape[2] * k.shape[2]
     if _suits(scores * q.shape[3], q) and scores <= _MOST_SCORES and q.dtype == k.dtype == v.dtype == dtype:
         has_kernel = dtype == torch.float32 or (dtype == torch.bfloat16 and cpu_has_bfloat16())
+        are_alike = q.shape[:2] == k.shape[:2] and k.shape == v.shape  # Torch's kernel can also broadcast.
         # That switch holds on a CPU too, and is off for second derivatives.
-        if has_kernel and torch.backends.cuda.flash_sdp_enabled():
+        if has_kernel and are_alike and torch.backends.cuda.flash_sdp_enabled():
             return _Attention.apply(q, k, v)
     return nn.functional.scaled_dot_product_attention(q, k, v)

@@ -70,6 +70,28 @@ def test_attention(calls):
     assert not calls
 
 
+@pytest.mark.parametrize(("queries", "keys"), [(1, 2), (2, 1)])
+def test_attention_broadcasts_over_the_batch_as_torchs_does(queries, keys):
+    tensors = draw((queries, 1, 256, 64), (keys, 1, 256, 64), (keys, 1, 256, 64))
+    expected = derivatives(nn.functional.scaled_dot_product_attention, tensors)
+    assert_near(derivatives(products.attention, tensors), expected)
+
+
+def test_a_gradient_penalty_through_attention_is_refused_as_torch_refuses_it(calls):
+    [x] = [x.requires_grad_() for x in draw((1, 1, 256, 64))]
+    [slope] = torch.autograd.grad((products.attention(x, x, x) + x).square().sum(), x, create_graph=True)
+    assert calls
+    with pytest.raises(RuntimeError, match="not implemented"):
+        torch.autograd.grad(slope.square().sum(), x)
+
+
+def test_linear_takes_sparse_features_and_a_strided_bias():
+    x, weight, biases = draw((256, 256), (128, 256), (128, 2))
+    expected = nn.functional.linear(x, weight, biases[:, 0])
+    for given in (x, x.to_sparse()):
+        assert_near([products.linear(given, weight, biases[:, 0])], [expected])
+
+
 def test_small_products_and_a_users_switch_leave_it_to_torch(calls):
     products.linear(*draw((64, 128), (128, 128)))
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
