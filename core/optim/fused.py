@@ -105,7 +105,8 @@ class Fused:
         return params, updated(state, "rate", current=current)
 
     def _scheduled(self, entry: str, base: Tensor, clock: Clock) -> Tensor:
-        value = torch.as_tensor(self._stages[entry].schedule(host_copies.read(base), clock), dtype=base.dtype)
+        given = host_copies.read(base).clone()  # A schedule may say `value *= 0.1`.
+        value = torch.as_tensor(self._stages[entry].schedule(given, clock), dtype=base.dtype)
         if value.requires_grad:
             raise InvalidArgument(
                 "A schedule uses a tensor that requires a gradient and is not in the state. Differentiate "

@@ -136,3 +136,13 @@ def test_draws_that_are_hashed_together_are_the_usual_ones(seed, probability, hi
     draws = rng.Draws(keys, ["a", "b"])
     assert torch.equal(draws.bernoulli("a", probability), rng.bernoulli(rng.fold(keys, "a"), probability))
     assert torch.equal(draws.randint("b", high), rng.randint(rng.fold(keys, "b"), high, (2,))[:, 0])
+
+
+def test_a_schedule_that_writes_to_its_value_leaves_the_base_rate_alone():
+    def halved(value, clock):
+        value *= 0.5
+        return value
+
+    task = toy_task(optimizer=optim.adamw(0.1, halved))
+    state = fit(task, init_state(task), toy_data(), stop_at_step=3)
+    assert state["opt"]["rate"]["current"] == 0.05 and state["opt"]["rate"]["hyper"]["lr"] == 0.1
