@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from core import rng, tree
 from core.errors import UnsupportedModule, UserError, first_line
 from core.isolation import isolated
 from core.model.transformed import Transformed
-from core.torch_internals import compiled_graph, pytree
+from core.torch_internals import TorchDispatchMode, compiled_graph, pytree, underlying, writes_to
 
 _log = logging.getLogger(__name__)
 _kind_of = operator.attrgetter("shape", "dtype", "device", "requires_grad")
@@ -93,10 +94,11 @@ class Recorded:
 
         argument_places = pytree.tree_unflatten(range(len(leaves)), pytree.tree_structure(args))
         result_places = []
+        memory = _Memory(leaves)
 
         def flat_function(*tensors: Tensor) -> list[Tensor]:
             generators = rng.library_states()
-            with Transformed():  # It refuses the reading of values that torch would let pass.
+            with memory, Transformed():  # It refuses the reading of values that torch would let pass.
                 result = self._function(*_rebuilt(argument_places, list(tensors)))
             if rng.library_states() != generators:
                 raise UnsupportedModule("The step draws from numpy or from Python's random.")
@@ -109,11 +111,45 @@ class Recorded:
         # A tensor that stands in two places here may be two tensors later, so each place gets its own object.
         graph = make_fx(flat_function)(*(x.detach() for x in leaves))
         used = _prune(graph)
+        memory.check_constants(graph)
         draws = any(_draws(node.target) for node in graph.graph.nodes)
         if draws and not self._may_draw:
             raise UnsupportedModule("It draws random numbers.")
         run = compiled_graph(graph, [leaves[i] for i in used], self._backend) if self._backend else graph
         return _Record(run, used, result_places[0], draws)
+
+
+class _Memory(TorchDispatchMode):
+    """Follows the memory of a function's arguments, and of what it computes, while it is being recorded.
+
+    Under such a mode, torch also records `x.data`, which would otherwise keep the values that it first had.
+    """
+
+    def __init__(self, arguments: list[Tensor]) -> None:
+        super().__init__()
+        self._of_arguments = _storages(arguments)
+        self._varying = set(self._of_arguments)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        written = [args[place] if place < len(args) else kwargs.get(name) for place, name in writes_to(func)]
+        if _storages(written) & self._of_arguments:  # Recording and the trial would each repeat the write.
+            raise UnsupportedModule(f"The step changes its state or its batch in place, with {func}.")
+        result = func(*args, **kwargs)
+        self._varying |= _storages(result) - _storages((args, kwargs))
+        return result
+
+    def check_constants(self, graph: Any) -> None:
+        """Refuses a graph that holds a view of such memory as a constant, since no operator made the view."""
+        names = [node.target for node in graph.graph.find_nodes(op="get_attr")]
+        if _storages([getattr(graph, name) for name in names]) & self._varying:
+            raise UnsupportedModule("The step wraps a tensor's memory anew, as nn.Parameter does.")
+
+
+def _storages(nest: Any) -> set[StorageWeakRef]:
+    """The memory of a nest's tensors. The references keep none of it, and equal no later one."""
+    dense = [x for x in pytree.tree_leaves(nest) if isinstance(x, Tensor) and x.layout == torch.strided]
+    return {StorageWeakRef(underlying(x).untyped_storage()) for x in dense}
 
 
 def _draws(called: Any) -> bool:

@@ -11,7 +11,7 @@ from core import optim, tree
 from core.task import Average
 from core.train import init_state, make_train_step
 from core.train.recording import Recorded
-from tests.helpers import toy_task
+from tests.helpers import toy_loss, toy_task
 
 
 def both_ways(task, batches):
@@ -58,3 +58,20 @@ def test_each_layout_has_its_own_record():
     ):
         result = recorded(nest)
         torch.testing.assert_close(result, {"sum": sum(tree.flatten(nest).values()), "same": nest})
+
+
+def test_a_loss_that_reads_data_does_not_keep_the_first_batchs_labels():
+    task = toy_task(loss=lambda model, batch, _: toy_loss(model, batch | {"y": batch["y"].data}, None))
+    compiled, plain, _ = both_ways(task, [task.example_batch(seed) for seed in range(3)])
+    torch.testing.assert_close(compiled, plain)
+
+
+def test_a_view_that_no_operator_made_is_not_recorded_as_a_constant():
+    recorded = Recorded(lambda x: [torch.nn.Parameter(2 * x, requires_grad=False) + 1], fallback="")
+    assert recorded(torch.ones(2)) is None
+
+
+def test_recording_does_not_repeat_a_write_to_an_argument():
+    velocity = torch.ones(2)
+    assert Recorded(lambda x: [x[:1].mul_(0.5)], fallback="")(velocity) is None
+    assert velocity.tolist() == [1, 1]
