@@ -164,6 +164,18 @@ def test_a_run_that_diverged_before_any_checkpoint(cli, tmp_path):
     assert (found["step"], found["blame"], found["event"]) == (2, "state", "withheld")
 
 
+def test_a_layer_that_fails_at_every_step_is_named(cli, tmp_path):
+    def model():
+        return nn.Sequential(nn.Linear(4, 8), nn.ReLU(), Logarithm(), nn.Linear(8, 3))
+
+    project = dataclasses.replace(
+        PROJECT, build=lambda *given: dataclasses.replace(build(*given), model=model)
+    )
+    cli(project, "--workdir=run", code=3)
+    assert "output leaves its range is '2'" in cli(project, "--workdir=run", "--mode=replay").out
+    assert read_json(tmp_path / "run/replay.json")["layers"][0]["usual"] is None
+
+
 def test_a_healthy_run_has_no_event_and_what_cannot_be_replayed_is_refused(cli, refused, tmp_path):
     assert "--workdir of a run" in refused(PROJECT, "--mode=replay")
     assert "Warning" not in cli(PROJECT, "--workdir=run").err

@@ -23,7 +23,10 @@ _BLAMES = {(True, False): "batch", (False, True): "state", (True, True): "both",
 
 
 class Layer(TypedDict):
-    """Where a magnitude left its range. `kind` is "output" or "gradient", and a NaN counts as infinite."""
+    """Where a magnitude left its range. `kind` is "output" or "gradient", and a NaN counts as infinite.
+
+    `usual` is NaN if no neighbouring step is healthy.
+    """
 
     name: str
     kind: str
@@ -72,7 +75,8 @@ def diagnose(
     healthy_state = replace(healthy_state, step=state["step"], batches=state["batches"])
     actual = probe(state, batches)
     references = [probe(healthy_state, each) for each in healthy_batches]
-    references = [found for found in references if not found.is_withheld] or references
+    healthy = [found for found in references if not found.is_withheld]
+    references = healthy or references
     usual = statistics.median(found.signals[signal] for found in references)
     excess = actual.signals[signal] - usual
 
@@ -99,9 +103,11 @@ def diagnose(
     is_unusual = actual.is_withheld or actual.signals[signal] > max(values) + margin
     blame = _BLAMES[is_bad(with_batch), is_bad(with_state)] if is_unusual else "nothing"
 
-    ranges = {place: max(x.largest.get(place, 0) for x in references) for place in actual.largest}
+    ranges = {
+        x: max((found.largest.get(x, 0) for found in healthy), default=math.nan) for x in actual.largest
+    }
     # Where something is not finite, mere large values are beside the point.
-    strays = [x for x, largest in actual.largest.items() if ranges[x] < largest == math.inf]
+    strays = [x for x, largest in actual.largest.items() if largest == math.inf != ranges[x]]
     strays = strays or [x for x, largest in actual.largest.items() if largest > _OUT_OF_RANGE * ranges[x] > 0]
     forward = [place for place in actual.largest if place in strays and place.kind != "gradient"]
     backward = [place for place in reversed(actual.largest) if place in strays and place.kind == "gradient"]

@@ -29,8 +29,8 @@ _BLAMES = {
     "batch": "The batch is to blame: it fails with the earlier state too, and this state takes others.",
     "state": "The state is to blame: it also fails on other batches, and the earlier state takes this one. "
     "An update before it went too far, so try a lower optim.lr, a warm-up or train.clip_norm.",
-    "both": "Both this state and this batch fail with the other's neighbour. Look at what changes at "
-    "this step, such as a weight in the loss, or at an earlier step.",
+    "both": "Both this state and this batch fail with the other's neighbour. Look at the layers, at what "
+    "changes at this step, such as a weight in the loss, or at an earlier step.",
     "neither": "It takes this state and this batch together: each does well with the other's neighbour.",
     "nothing": "The step does not stand out from those around it.",
 }
@@ -126,9 +126,10 @@ def _findings(number: int, kind: str, found: Diagnosis, rows: Sequence[Row], fid
     for which, kind in (("first", "output"), ("last", "gradient")):
         for layer in [layer for layer in found.layers if layer["kind"] == kind][:1]:
             size = f"{layer['largest']:.3g}" if np.isfinite(layer["largest"]) else "not finite"
+            known = f"usually up to {layer['usual']:.3g}"
             lines.append(
                 f"The {which} layer whose {kind} leaves its range is {layer['name']!r}: it is {size}, and "
-                f"usually up to {layer['usual']:.3g}."
+                f"{known if np.isfinite(layer['usual']) else 'no step around it is healthy'}."
             )
     if fidelity["exact"]:
         count = fidelity["checked_steps"]
