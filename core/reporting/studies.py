@@ -210,7 +210,7 @@ def _marks(settings: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
     groups = collections.defaultdict(list)
     for label, values in settings.items():
         groups[repr([value for key, value in values.items() if key not in REPEATS])].append(label)
-    marks = {}
+    marks: dict[str, str] = {}
     for labels in groups.values():
         for texts in ([""] * len(labels), list(map(os.path.dirname, labels)), labels):
             if len(set(zip(texts, (repr(settings[x]) for x in labels), strict=True))) == len(labels):
