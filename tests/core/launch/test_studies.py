@@ -134,13 +134,6 @@ def test_a_run_whose_first_model_diverges_is_tried_once(cli, tmp_path):
     assert entries(tmp_path / "sweep")["optim.lr=1e30"]["status"] == "diverged"
 
 
-def test_a_flag_that_the_sweep_would_override_is_refused(cli, refused):
-    cli(TOY, *SWEEP, "--config.train.steps=1", "--sweep=optim.lr=0.1")
-    assert "optim.lr is swept" in refused(TOY, *SWEEP, "--config.optim.lr=0.5")
-    with pytest.raises(UserError, match="config is swept"):
-        runs.sweep(TOY, TOY.defaults(), "config=demo")
-
-
 def test_more_epochs_alone_cannot_extend_a_run_that_ended_early(cli, refused, tmp_path):
     cli(TOY, "--workdir=run", "--config.optim.lr=0", "--config.train.patience=1", "--config.train.epochs=9")
     stopped = last_step(tmp_path / "run")

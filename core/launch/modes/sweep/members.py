@@ -17,7 +17,6 @@ from core.launch.job import Job, resolve
 from core.launch.modes.sweep import search
 from core.launch.modes.sweep.records import FROM_PYTHON, Command, SweepFile
 from core.launch.plan import has_finished
-from core.launch.request import Request
 from core.storage import Workdir
 from core.storage.workdir_contents import survey
 from core.writers.writer import Group
@@ -85,7 +84,6 @@ def members_of(
     A point whose config an earlier run has, under whichever name, is that run. Or it would count twice.
     """
     points = search.points(command["sweep"], command["trials"], command["seed"])
-    _check_none_is_ignored(job.request, points, command, saved)
     swept = points[0].keys()
     recipes = dict(saved.get("recipes", {}))
     names = {}
@@ -120,19 +118,6 @@ def members_of(
             settings = {key: recipe if key == "config" else values[key] for key in swept}
             members.setdefault(name, Member(name, settings, draft, command["folder"], group))
     return list(members.values()), recipes
-
-
-def _check_none_is_ignored(
-    request: Request, points: list[dict[str, str]], command: Command, saved: SweepFile
-) -> None:
-    """Refuses a new value for a key that is swept, which no run would have."""
-    given = {**request.overrides, **({"config": request.config} if request.config else {})}
-    now = {**command["overrides"], "config": command["config"]}
-    earlier = {**saved["command"]["overrides"], "config": saved["command"]["config"]} if saved else {}
-    for key in given.keys() & points[0].keys():
-        if now[key] != earlier.get(key) and all(point[key] != given[key] for point in points):
-            flag = "--config" if key == "config" else f"--config.{key}"
-            raise UserError(f"{key} is swept, so no run would take {flag}. Give its values in --sweep alone.")
 
 
 def _identity(job: Job, values: Mapping[str, Any], swept: Iterable[str] = ()) -> str:
