@@ -32,6 +32,8 @@ read_number = torch.ops.aten._local_scalar_dense.default
 """The operator that turns a tensor into a Python number."""
 convert = torch.ops.aten._to_copy.default
 """The operator behind `Tensor.to` and autocast."""
+conjugate = torch.ops.aten._conj.default
+"""The view behind `Tensor.conj`, which only marks its result as conjugated."""
 without_torch_function: Any = _core._disabled_torch_function_impl
 """The `__torch_function__` of a subclass that only has a `__torch_dispatch__`."""
 wrapper_subclass: Any = Tensor._make_wrapper_subclass

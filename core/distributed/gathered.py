@@ -106,7 +106,8 @@ class Gathered(Tensor):
         kwargs = kwargs or {}
         first, *others = args
         if isinstance(first, cls):
-            if func.is_view:
+            # Below this point torch would pass over a pending conjugation, so that is not deferred.
+            if func.is_view and func is not internals.conjugate:
                 return first._deferred(lambda x: func(x, *others, **kwargs))
             if func is internals.convert and (kwargs.get("device") or first.device) == first.device:
                 return first._deferred(lambda x: func(x, **kwargs | {"device": x.device}))

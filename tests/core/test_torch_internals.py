@@ -173,6 +173,10 @@ def test_the_operator_that_reads_a_number():
     assert internals.read_number(torch.tensor(2.0)) == 2
 
 
+def test_the_operator_that_conjugates():
+    assert internals.conjugate(torch.tensor(1j)).is_conj()
+
+
 def test_a_dispatch_mode_sees_each_operator():
     seen = []
 

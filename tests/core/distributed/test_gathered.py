@@ -67,6 +67,18 @@ class Awkward(nn.Module):
         return self.head(features)[:, :3] + features @ self.embed.weight[4:].T
 
 
+class Spectral(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(3, 3)
+        self.filter = nn.Parameter(torch.randn(4, 3, dtype=torch.complex128))
+
+    def forward(self, x):
+        return self.head(
+            (torch.fft.fft(x)[..., None] * self.filter).sum(1).abs() + self.filter.conj().imag[0]
+        )
+
+
 def penalised(model, batch, context):
     """With the IRM penalty, an L2 penalty on the module's own tensors, and a teacher."""
     logits, weight = model(batch["x"]), batch["weight"]
@@ -98,6 +110,7 @@ CASES = {
         "optimizer": optim.adamw(0.01, eps=1e-3),
         "accumulate": 2,
     },
+    "complex": {"model": Spectral},
     "second derivative": {"loss": with_input_gradient, "after_epoch": normalising},
     "recomputed": {"norm": True, "sync_bn": True, "recompute": True, "shard_optimizer": True},
     "torch's": {"optimizer": optim.from_torch(torch.optim.RMSprop, lr=0.01, momentum=0.5)},
