@@ -55,10 +55,15 @@ class Gathered(Tensor):
         )
 
     def __deepcopy__(self, memo: Any) -> Tensor:
-        return self.whole()
+        whole = self.whole().requires_grad_(self.requires_grad)
+        return (
+            torch.nn.Parameter(whole, self.requires_grad) if isinstance(self, torch.nn.Parameter) else whole
+        )
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.whole().numpy(force=force)
+        values = self.whole().numpy(force=force)
+        values.flags.writeable = False  # A write would not reach the shards.
+        return values
 
     def tolist(self) -> Any:
         return self.whole().tolist()

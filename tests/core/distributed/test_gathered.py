@@ -1,5 +1,6 @@
 """`train.shard_parameters`: the numbers of one process, with no weight whole for longer than an operator."""
 
+import copy
 import dataclasses
 import gc
 import weakref
@@ -81,6 +82,7 @@ class Spectral(nn.Module):
 
 def penalised(model, batch, context):
     """With the IRM penalty, an L2 penalty on the module's own tensors, and a teacher."""
+    assert copy.deepcopy(model.head).weight.requires_grad
     logits, weight = model(batch["x"]), batch["weight"]
     environments = nn.functional.one_hot(batch["index"] % 2, 2) * weight[:, None]
     extra = losses.irm_penalty(losses.cross_entropy, logits, batch["y"], environments=environments)
@@ -204,6 +206,8 @@ def refusals():
         step(loss=writing)
     with pytest.raises(UnsupportedModule, match=r"head\.weight is changed in place"):
         step(loss=lambda model, batch, context: setattr(model.head.weight, "data", torch.ones(3, 8)))
+    with pytest.raises(ValueError, match="read-only"):
+        step(loss=lambda model, batch, context: model.head.weight.detach().numpy().fill(0))
     with pytest.raises(InvalidArgument, match="scripted layers"):
         step(model=lambda: torch.jit.script(nn.Linear(4, 3)))
     lonely = toy_task(shard_parameters=True, after_epoch=reading_alone)
