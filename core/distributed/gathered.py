@@ -151,9 +151,10 @@ def as_shards(params: Params, cuts: Mapping[str, Cut]) -> Params:
     for name, x in params.items():
         if name in cuts and isinstance(x, Gathered) and x._derive is _itself:
             shards[name] = x.shard
-        elif name in cuts:
+        elif name in cuts or isinstance(x, Gathered):
             whole = x.whole() if isinstance(x, Gathered) else x
-            shards[name] = cuts[name].of(whole).clone(memory_format=torch.contiguous_format)
+            kept = cuts[name].of(whole) if name in cuts else whole
+            shards[name] = kept.clone(memory_format=torch.contiguous_format)
     return params | shards
 
 

@@ -33,9 +33,9 @@ from core.state import State, check_same_structure, device_of, replace
 from core.task import EpochEnd, Recipe, Task, TrainStep
 from core.train.evaluation import check_patience, evaluate, is_over, record
 from core.train.initial import inference_variables, trainable_names
-from core.train.layout import gathered_cuts, with_weights
+from core.train.layout import Layout, gathered_cuts
 from core.train.step import make_train_step
-from core.tree import Tree
+from core.tree import Params, Tree
 
 MAX_BAD_STEPS = 10
 T = TypeVar("T")
@@ -238,16 +238,16 @@ class Loop:
         signals.check()
         clock = self.task.recipe.clock(self.state["step"], self.state["batches"])
         with _scratch_folder(self.scratch) as folder:
-            cuts = gathered_cuts(self.task)
-            shown = with_weights(self.state, lambda params: as_wholes(params, cuts)) if cuts else self.state
+            cuts = Layout(gathered_cuts(self.task)).cuts(self.state)
+            shown = _with_flat(self.state, lambda flat: as_wholes(flat, cuts)) if cuts else self.state
             end = EpochEnd(epoch, results, self.data, self._runner(shown), folder, clock)
             key = rng.key(self.state["seed"], "hook", epoch)
             with isolated(key, device_of(self.state), self.task.blueprint.default_dtype):
                 new_state = hook(shown, end)
+            check_same_structure(shown, new_state, "A hook")
             if cuts:
-                new_state = with_weights(new_state, lambda params: as_shards(params, cuts))
+                new_state = _with_flat(new_state, lambda flat: as_shards(flat, cuts))
                 check_order()  # A process that has read a weight alone would wait for ever.
-        check_same_structure(self.state, new_state, "A hook")
         self.state = tree.map_leaves(lambda x: x.detach() if x.requires_grad else x, new_state)
         self._owns_state = False  # The hook may have kept some of its tensors.
 
@@ -283,6 +283,10 @@ class Loop:
         for part in (self.state["params"], self.state["opt"], self.state["ema"]):
             _clone_leaves(part, overwritten)
         self._owns_state = True
+
+
+def _with_flat(state: State, change: Callable[[Params], Params]) -> State:
+    return tree.unflatten(change(tree.flatten(state)), state)
 
 
 def _clone_leaves(nested: Tree, ranks: Mapping[str, int]) -> None:

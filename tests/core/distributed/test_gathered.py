@@ -102,7 +102,9 @@ def with_input_gradient(model, batch, context):
 
 def normalising(state, end):
     weight = state["params"]["head.weight"]
-    return replace(state, params=state["params"] | {"head.weight": weight / weight.norm()})
+    velocity = state["opt"]["momentum"]["velocity"]["head.weight"]
+    changes = {"head.weight": weight / weight.norm() + velocity / velocity.norm(), "stem.bias": weight[0]}
+    return replace(state, params=state["params"] | changes)
 
 
 CASES = {
@@ -132,6 +134,7 @@ def all_trained():
         scores = Scores()
         state = fit(task, double(init_state(task)), toy_data(val=7), observer=scores)
         leaves = tree.flatten(state)
+        assert Gathered not in map(type, leaves.values())
         cuts = layout_of(task, trainable_names(task)).cuts(state)
         if distributed.world_size() > 1:
             assert all(path in cuts for path, x in leaves.items() if x.ndim > 1), name
