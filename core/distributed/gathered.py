@@ -4,6 +4,7 @@ Autograd saves the stand-in, and not what it gathers. So a weight is whole only 
 in the forward pass and again in the backward pass, whichever code calls that operator.
 """
 
+import contextlib
 import functools
 import math
 import zlib
@@ -15,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from core import torch_internals as internals
-from core.distributed.group import communicating, rank, world_size
+from core.distributed.group import communicating, guarded, rank, world_size
 from core.distributed.shards import Cut, own_range
 from core.errors import UnsupportedModule
 from core.torch_internals import pytree
@@ -89,7 +90,7 @@ class Gathered(Tensor):
             # Unlike all_gather, this takes shards of unequal lengths, and writes rows where they belong.
             pieces = [self.cut.of(whole, process) for process in range(world_size())]
             dense = [piece.contiguous() for piece in pieces]
-            with communicating():
+            with communicating(is_guarded=False):
                 for work in [dist.broadcast(x, process, async_op=True) for process, x in enumerate(dense)]:
                     work.wait()
             for piece, received in zip(pieces, dense, strict=True):
@@ -175,7 +176,7 @@ def scatter_gradients(leaves: Params, sums: Params) -> None:
         lengths = [len(own_range(leaf.cut.size, process)) for process in range(world_size())]
         received = _scratch(rows, (world_size(), lengths[rank()], *rows.shape[1:]))
         # A reduce-scatter, which gloo would make from an all-reduce of twice the bytes.
-        with communicating():
+        with communicating(is_guarded=False):
             dist.all_to_all_single(received.flatten(0, 1), rows, [lengths[rank()]] * world_size(), lengths)
         own = received.sum(0).movedim(0, leaf.cut.axis).contiguous()
         sums[name] = sums[name].add_(own) if name in sums else own
@@ -191,12 +192,17 @@ def _note(label: str, shard: Tensor) -> None:
         check_order(label)
 
 
-def check_order(label: str = "nothing more") -> None:
+def in_order(is_sharded: bool) -> contextlib.AbstractContextManager[None]:
+    """Surrounds code that may gather. A process that did so alone would pair that with another collective."""
+    return guarded(check_order) if is_sharded else contextlib.nullcontext()
+
+
+def check_order(label: str = "none") -> None:
     """Refuses processes that have paired different parameters in a collective, or are about to."""
     global _order
     extremes = torch.tensor([_order, -_order])
     _order = 0
-    with communicating():
+    with communicating(is_guarded=False):
         dist.all_reduce(extremes, dist.ReduceOp.MAX)
     if extremes.sum():
         raise UnsupportedModule(

@@ -98,8 +98,21 @@ def collectives_so_far() -> int:
 
 
 @contextlib.contextmanager
-def communicating() -> Iterator[None]:
+def guarded(guard: Callable[[], None]) -> Iterator[None]:
+    """Has this thread call `guard` before each of the body's collectives, and after the body."""
+    outer, _of_thread.guard = getattr(_of_thread, "guard", None), guard
+    try:
+        yield
+    finally:
+        _of_thread.guard = outer
+    guard()
+
+
+@contextlib.contextmanager
+def communicating(*, is_guarded: bool = True) -> Iterator[None]:
     """Turns a collective's failure into a message, so that no traceback buries that of its cause."""
+    if is_guarded and (guard := getattr(_of_thread, "guard", None)):
+        guard()
     _of_thread.collectives = collectives_so_far() + 1
     try:
         yield

@@ -68,14 +68,14 @@ def gather_on_main(part: Tensor, cut: Cut) -> Tensor:
     piece_length = max(1, _BYTES_AT_ONCE * part.shape[cut.axis] // part.nbytes)
     if not is_main():
         for piece in part.split(piece_length, cut.axis):
-            with communicating():
+            with communicating(is_guarded=False):
                 dist.send(piece.cpu().contiguous(), 0)
         return part
     whole = torch.empty(cut.whole_shape(part), dtype=part.dtype)
     for process in range(1, world_size()):
         for piece in cut.of(whole, process).split(piece_length, cut.axis):
             received = torch.empty(piece.shape, dtype=piece.dtype)  # `piece` may not be contiguous.
-            with communicating():
+            with communicating(is_guarded=False):
                 dist.recv(received, process)
             piece.copy_(received)
     cut.of(whole).copy_(part)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from core import tree
-from core.distributed.gathered import Gathered, check_order
+from core.distributed.gathered import Gathered, in_order
 from core.errors import UnsupportedModule
 from core.model.attributes import Place
 from core.model.batch_norm import TrainingBatchNorm, norm_layers
@@ -140,10 +140,8 @@ class Skeleton:
             self.blueprint.attributes.assign(carried or {})
             if self._sync_bn:
                 self._example_weight = torch.empty(0) if weight is None else weight
-            with self._batch_norm():
+            with self._batch_norm(), in_order(gathers):
                 yield loan
-        if gathers:
-            check_order()
 
     def check_transformable(self) -> None:
         """Refuses a module with parts that a transform of its gradient would silently pass over."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from core import distributed, rng
 from core.data import Data
-from core.distributed.gathered import check_order
+from core.distributed.gathered import in_order
 from core.errors import InvalidArgument, UserError
 from core.files import replacing
 from core.inference import Runner
@@ -47,10 +47,11 @@ def evaluate(
     device = runner.device if runner else None
     is_sharded = task.recipe.shard_parameters and distributed.world_size() > 1
     for split in splits:
-        with isolated(rng.key(0, "evaluate", split), device, task.blueprint.default_dtype):
+        with (
+            isolated(rng.key(0, "evaluate", split), device, task.blueprint.default_dtype),
+            in_order(is_sharded),
+        ):
             returned = task.evaluate(runner, data, split) if task.evaluate else {}
-        if is_sharded:
-            check_order()  # A process that has run the model alone would wait for ever.
         results = Evaluation.of(returned)
         for name, value in results.metrics.items():
             metrics[f"{split}/{name}"] = _as_number(name, value)
@@ -59,11 +60,10 @@ def evaluate(
             files |= {f"{split}/{name}": content for name, content in results.files.items()}
         if outputs and distributed.is_main():
             _save(results, outputs, split)
-    if figures is not None and distributed.is_main():
-        for draw in drawings.values():
-            figures.extend(draw())
-    if is_sharded:
-        check_order()
+    with in_order(is_sharded):
+        if figures is not None and distributed.is_main():
+            for draw in drawings.values():
+                figures.extend(draw())
     return distributed.from_main(lambda: metrics)
 
 

@@ -24,7 +24,7 @@ from torch import Tensor
 
 from core import distributed, rng, signals, tree
 from core.data import Batch, Data, Source, training_batches
-from core.distributed.gathered import as_shards, as_wholes, check_order
+from core.distributed.gathered import as_shards, as_wholes, in_order
 from core.errors import Diverged, Interrupted, InvalidArgument
 from core.inference import Runner
 from core.isolation import isolated, torch_defaults
@@ -242,12 +242,14 @@ class Loop:
             shown = _with_flat(self.state, lambda flat: as_wholes(flat, cuts)) if cuts else self.state
             end = EpochEnd(epoch, results, self.data, self._runner(shown), folder, clock)
             key = rng.key(self.state["seed"], "hook", epoch)
-            with isolated(key, device_of(self.state), self.task.blueprint.default_dtype):
+            with (
+                isolated(key, device_of(self.state), self.task.blueprint.default_dtype),
+                in_order(bool(cuts)),
+            ):
                 new_state = hook(shown, end)
             check_same_structure(shown, new_state, "A hook")
             if cuts:
                 new_state = _with_flat(new_state, lambda flat: as_shards(flat, cuts))
-                check_order()  # A process that has read a weight alone would wait for ever.
         self.state = tree.map_leaves(lambda x: x.detach() if x.requires_grad else x, new_state)
         self._owns_state = False  # The hook may have kept some of its tensors.
 

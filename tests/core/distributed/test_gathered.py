@@ -216,6 +216,19 @@ def refusals():
     lonely = toy_task(shard_parameters=True, after_epoch=reading_alone)
     with pytest.raises(UnsupportedModule, match="The processes use different parameters"):
         fit(lonely, init_state(lonely), toy_data())
+
+    def penalty_on_one(model, batch, context):
+        each = model(batch["x"]).sum(1) + (model.head.weight.norm() if distributed.rank() else 0)
+        return {"loss": metrics.weighted(each, batch["weight"])}
+
+    def sample_on_main(runner, data, split):
+        return distributed.from_main(lambda: runner(lambda model: {"x": model(torch.ones(4)).sum()}))
+
+    with pytest.raises(UnsupportedModule, match="The processes use different parameters"):
+        step(loss=penalty_on_one)
+    lonely = toy_task(shard_parameters=True, evaluate=sample_on_main)
+    with pytest.raises(UnsupportedModule, match="The processes use different parameters"):
+        fit(lonely, init_state(lonely), toy_data(val=2))
     with pytest.raises(InvalidArgument, match="needs whole tensors"):
         step(optimizer=optim.from_torch(torch.optim.Adafactor))
     with pytest.raises(InvalidArgument, match="a step of the task's own"):
