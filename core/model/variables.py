@@ -137,7 +137,9 @@ def as_saved(blueprint: Blueprint, variables: Variables) -> tuple[Params, Params
         The tensors of the module's `state_dict()`; and the variables outside it that a new module would not
         rebuild by itself, such as a non-persistent buffer that training has changed.
     """
-    variables = tree.map_leaves(Tensor.cpu, {"params": variables["params"], "buffers": variables["buffers"]})
+    # Each gets an object of its own. Two variables are not tied just because a hook gave them one tensor.
+    variables = {"params": variables["params"], "buffers": variables["buffers"]}
+    variables = tree.map_leaves(lambda x: x.detach().cpu(), variables)
     given = variables["params"] | variables["buffers"]
     loan = Loan(blueprint, variables, training=True)
     with loan.filled({}):

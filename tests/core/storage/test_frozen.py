@@ -9,7 +9,7 @@ from safetensors.torch import load_file, load_model
 from torch import nn
 
 from core import runs
-from core.storage import read_weights, tensor_files
+from core.storage import read_weights, save_weights, tensor_files
 from core.testing import assert_identical
 from tests import toy_project
 from tests.runs import assert_same_run, final_state
@@ -78,3 +78,12 @@ def test_damage_to_the_one_copy_is_refused(cli, tmp_path, damage):
     (file,) = tmp_path.glob("run/checkpoints/frozen-*/*")
     file.write_bytes(file.read_bytes()[:-1] + b"\xff") if damage == "flipped" else file.unlink()
     assert "is damaged" in cli(project(), "--workdir=run", "--config.train.stop_at_step=0", code=2).err
+
+
+def test_a_tensor_that_two_untied_parameters_share_is_stored_for_both(tmp_path):
+    def twins():
+        return nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
+
+    variables = {"params": dict.fromkeys(("0.weight", "1.weight"), torch.eye(2)), "buffers": {}}
+    save_weights(tmp_path / "twins.safetensors", variables, {}, twins)
+    load_model(twins(), tmp_path / "twins.safetensors", strict=True)
