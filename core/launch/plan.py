@@ -26,6 +26,7 @@ from core.launch.config_files import saved_config
 from core.launch.project import Project
 from core.launch.request import Request
 from core.storage import Header, Workdir
+from core.storage.checkpoints import ALL_DAMAGED
 from core.storage.records import Branch, Description, Lengths, Summary
 from core.storage.workdir_contents import Saved, WorkdirContents
 
@@ -228,8 +229,7 @@ def _check_resumable(contents: WorkdirContents) -> None:
             f"Train on from them in a new workdir, with --config.init.weights={contents.path}."
         )
     if contents.trained is None or contents.trained.header["kind"] != "checkpoint":
-        folder = Workdir(contents.path).checkpoints
-        raise UserError(f"Every checkpoint in {folder} is damaged. Start again in a new workdir.")
+        raise UserError(ALL_DAMAGED.format(Workdir(contents.path).checkpoints))
     lost = [name for name in contents.trained.bests if name not in contents.weights]
     if lost:
         raise UserError(

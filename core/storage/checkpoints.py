@@ -29,6 +29,10 @@ from core.tree import Params
 _log = logging.getLogger(__name__)
 _NAME = re.compile(r"step-(\d+)\.safetensors")
 
+ALL_DAMAGED = (
+    "Every checkpoint in {} is damaged, or lacks the frozen-… or parts-… folder that was beside it.\n"
+    "Put that back, or start again in a new workdir."
+)
 _MISSED = re.compile(r"opt/(?:.*/)?adam/missed/(.*)")
 # Under precision "auto" a loss scale comes and goes with the device, as patience does with --extend.
 _OPTIONAL = ("loss_scale/", "patience/")
@@ -173,7 +177,7 @@ class Checkpoints:
             except DamagedFile as error:
                 _log.warning("%s Falling back to the checkpoint before it.", error)
         if paths:
-            raise UserError(f"Every checkpoint in {self.folder} is damaged. Start again in a new workdir.")
+            raise UserError(ALL_DAMAGED.format(self.folder))
         return None
 
     def save(self, state: State, header: Header) -> None:

@@ -66,9 +66,12 @@ def open_parts(path: Path, header: Header, verify: bool) -> dict[str, Held]:
     """Where each tensor of a checkpoint's folders is."""
     held: dict[str, Held] = {}
     for parts in _listed(header):
+        folder = path.parent / Path(parts["folder"]).name
+        if not folder.is_dir():
+            raise DamagedFile(f"{path} needs the folder {folder.name} beside it. Copy the two together.")
         files = []
         for rank, checksum in enumerate(parts["sha256"]):
-            file = TensorFile(path.parent / Path(parts["folder"]).name / _part_name(rank))
+            file = TensorFile(folder / _part_name(rank))
             if file.header is None or file.header.get("sha256") != checksum:
                 raise DamagedFile(f"{path} is damaged: {file.path} is not its part.")
             if verify:

@@ -87,3 +87,13 @@ def test_a_tensor_that_two_untied_parameters_share_is_stored_for_both(tmp_path):
     variables = {"params": dict.fromkeys(("0.weight", "1.weight"), torch.eye(2)), "buffers": {}}
     save_weights(tmp_path / "twins.safetensors", variables, {}, twins)
     load_model(twins(), tmp_path / "twins.safetensors", strict=True)
+
+
+def test_a_missing_folder_is_named_as_the_cause(cli, tmp_path):
+    cli(project(), "--workdir=run", "--config.train.stop_at_step=4")
+    (folder,) = tmp_path.glob("run/checkpoints/frozen-*")
+    (tmp_path / "copy").mkdir()
+    shutil.move(folder, tmp_path / "copy")
+    assert "lacks the frozen-" in cli(project(), "--workdir=run", "--config.train.stop_at_step=0", code=2).err
+    source = "run/checkpoints/step-000000004.safetensors"
+    assert f"needs the folder {folder.name}" in cli(project(), f"--resume_from={source}", code=2).err
