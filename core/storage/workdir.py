@@ -137,7 +137,8 @@ class Workdir:
         ours = (self.config_file, self.log_file, self.metrics_file, self.summary_file, self.last_file)
         folders = (self.tensorboard, self.checkpoints, self.kept, self.scratch, self.outputs)
         others = (self.sweep_file, self.report_file, self.path / "best.safetensors")
-        return [path.name for path in (*ours, *folders, *others) if path.exists()]
+        of_source = [file.parent for file in self.path.glob("*/rank-00000.safetensors")]  # See `keep_source`.
+        return [path.name for path in (*ours, *folders, *others, *of_source) if path.exists()]
 
     def weights(self, which: str = "") -> Path:
         """The file `<which>.safetensors`: by default the best weights if the run kept any, else the last."""

@@ -97,3 +97,7 @@ def test_a_missing_folder_is_named_as_the_cause(cli, tmp_path):
     assert "lacks the frozen-" in cli(project(), "--workdir=run", "--config.train.stop_at_step=0", code=2).err
     source = "run/checkpoints/step-000000004.safetensors"
     assert f"needs the folder {folder.name}" in cli(project(), f"--resume_from={source}", code=2).err
+    # A branch would copy its source's folder into its workdir, and later delete it there.
+    copied = shutil.copy(tmp_path / source, tmp_path / "copy")
+    refusal = cli(project(), "--workdir=copy", f"--resume_from={copied}", code=2).err
+    assert f"already has {folder.name}" in refusal
