@@ -42,12 +42,15 @@ def from_torch(cls: Callable[..., Any], schedule: Schedule = constant, **argumen
     def init(params: Params) -> Tree:
         if draws and distributed.world_size() > 1:
             raise InvalidArgument(f"{label} draws random numbers, so the processes' weights would differ.")
-        # torch makes its state in the first step, and `update` lets it. This step only shows the shapes.
+        # torch makes its state in the first step, and `update` lets it. This step shows the shapes and, on
+        # zeros, the initial values, which a `Sampled` parameter needs for the slices that it chooses later.
         real = {name: x for name, x in params.items() if not x.is_meta}
-        ones = tree.map_leaves(torch.ones_like, real)
+        grads = tree.map_leaves(torch.zeros_like if is_elementwise else torch.ones_like, real)
         with rng.seeded(_TRIAL_KEY):
-            slots = _step(make, label, real, ones, {}, lr, lr)[1] if real else {}
-        slots = tree.map_leaves(torch.zeros_like, slots)
+            slots = (
+                _step(make, label, grads if is_elementwise else real, grads, {}, lr, lr)[1] if real else {}
+            )
+        slots = tree.map_leaves(torch.nan_to_num if is_elementwise else torch.zeros_like, slots)
         started = {name: torch.tensor(False) for name in params}
         return {"torch": {"started": started, "slots": _transposed(slots)}} | rate.init(params)
 

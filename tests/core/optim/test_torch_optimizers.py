@@ -7,8 +7,10 @@ import torch
 
 from core import optim, testing
 from core.errors import InvalidArgument
+from core.metrics import Term
 from core.model import materialize
 from core.storage.checkpoints import Checkpoints
+from core.task import Sampled
 from core.train import init_state, make_train_step
 from tests.helpers import ToyNet, double, toy_loss, toy_task
 
@@ -91,6 +93,21 @@ def test_it_passes_the_checks_of_a_task_in_a_partition_and_refuses_a_derivative(
     compiled = dataclasses.replace(task, recipe=dataclasses.replace(task.recipe, compile=True))
     stepped = make_train_step(compiled, backend="eager")(init_state(task), task.example_batch())[0]
     torch.testing.assert_close(stepped, make_train_step(task)(init_state(task), task.example_batch())[0])
+
+
+@pytest.mark.parametrize("name", ["Adagrad", "Rprop"])
+def test_a_slice_that_is_first_sampled_later_starts_from_torchs_initial_state(name):
+    cls, arguments = getattr(torch.optim, name), OPTIMIZERS[name] | {"lr": 0.02}
+    task = toy_task(
+        optimizer=optim.from_torch(cls, **arguments),
+        model=lambda: torch.nn.Embedding(2, 3),
+        loss=lambda model, batch, context: {"loss": Term(model.weight.sum(), torch.tensor(1.0))},
+        sampled=(Sampled("weight", 0, lambda key, batches: batches[0]["y"]),),
+    )
+    state = first = init_state(task)
+    for row in range(2):
+        state, _ = make_train_step(task)(state, {"y": torch.tensor([row])})
+    torch.testing.assert_close(*(state["params"]["weight"] - first["params"]["weight"]))
 
 
 def keeping(note):
