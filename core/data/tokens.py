@@ -12,6 +12,7 @@ from core.data.source import Batch, Content, Draw
 from core.errors import UserError, first_line
 
 PathLike = str | os.PathLike[str]
+_HEADERS = (b"\x93NUMPY", b"PK\x03\x04")  # Those of np.save, and of np.savez and torch.save.
 
 
 class TokenWindows:
@@ -43,6 +44,9 @@ class TokenWindows:
         if is_raw and self._dtype is None:
             raise UserError(f'{path} does not say the type of its tokens. Give it, as in dtype="uint16".')
         try:
+            with path.open("rb") as file:
+                if is_raw and file.read(len(_HEADERS[0])).startswith(_HEADERS):
+                    raise ValueError("they follow a header. Write them with tofile, or to a file named .npy.")
             tokens = np.memmap(path, str(self._dtype), "r") if is_raw else np.load(path, mmap_mode="r")
         except (OSError, ValueError, EOFError) as error:
             raise UserError(f"Cannot read the tokens of {path}: {first_line(error)}") from error

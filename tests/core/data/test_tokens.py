@@ -32,7 +32,9 @@ def test_a_file_larger_than_memory_is_not_read_whole(tmp_path):
 def test_bad_token_files_are_named(tmp_path):
     (tmp_path / "odd.bin").write_bytes(bytes(21))
     np.save(tmp_path / "floats.npy", np.zeros(20))
+    torch.save(torch.arange(50), tmp_path / "pickled.pt")
     cases = [
+        ("pickled.pt", "uint8", "follow a header"),
         ("odd.bin", None, "dtype="),
         ("odd.bin", "uint16", "not a multiple"),
         ("odd.bin", "uint8", "No file has the 31 tokens"),
