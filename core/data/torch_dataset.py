@@ -1,7 +1,9 @@
 """Any map-style `torch.utils.data.Dataset` as a source."""
 
+import copy
 import hashlib
 import random
+from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -61,6 +63,8 @@ class DatasetSource:
                 random.seed(key)
                 items.append(self.dataset[index])
             if self._collate:
+                # It may pop or pad an item's entries, which must not change what a later read gives.
+                items = [copy.copy(x) if isinstance(x, dict | UserDict | list) else x for x in items]
                 return _checked(self._named(self._collate(items)), len(items))
         named = list(map(self._named, items))
         return {name: _stacked(name, named) for name in named[0]}

@@ -63,6 +63,17 @@ def test_collate_pads_text_and_its_draws_are_seeded():
         DatasetSource(rows, collate=lambda items: {"text": ["a", "b"]}).read(np.arange(2), None)
 
 
+def test_collate_may_pad_its_items_in_place():
+    def collate(items):
+        longest = max(len(item["ids"]) for item in items)
+        for item in items:
+            item["ids"] = item["ids"] + [0] * (longest - len(item["ids"]))
+        return torch.tensor([item["ids"] for item in items])
+
+    source = DatasetSource([{"ids": [1]}, {"ids": [2, 3]}], collate=collate)
+    assert [source.read(np.arange(size), None)["x"].tolist() for size in (2, 1)] == [[[1, 0], [2, 3]], [[1]]]
+
+
 def test_a_stream_is_pointed_to_token_files():
     with pytest.raises(InvalidArgument, match="TokenWindows"):
         DatasetSource(torch.utils.data.ChainDataset([]))
