@@ -128,7 +128,7 @@ class Run:
                 hint = suggest(name, project.predict_flags)
                 raise UserError(f"{project.name} has no predict flag {name!r}.{hint}")
         tensors = self._variables["params"] | self._variables["buffers"]
-        runner = make_runner(self._job, self._task, tensors)
+        runner = make_runner(self._predicting, self._task, tensors)
         texts = {"weights": self._weights.origin} | {name: str(value) for name, value in flags.items()}
         predict = functools.partial(predictions, self._task, runner, flags=texts, embed=embed)
         items = inputs.as_items(input, images=project.takes_images)

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from core import distributed, losses, metrics, optim, tree
+from core import distributed, losses, metrics, optim, runs, tree
 from core.distributed import gathered
 from core.distributed.gathered import Gathered
 from core.distributed.shards import gather_on_main
@@ -278,6 +278,21 @@ def test_a_run_moves_between_process_counts_and_in_and_out_of_sharding(tmp_path)
         ranks.succeed()
     scores = [read_json(tmp_path / "whole" / name)["metrics"] for name in ("eval.json", "summary.json")]
     assert scores[0] == pytest.approx(scores[1], rel=1e-5)
+
+
+def predicted_apart(workdir):
+    def predict(runner, path, flags):
+        return [{"is_whole": runner(lambda model: not isinstance(model.custom, Gathered))}]
+
+    project = dataclasses.replace(
+        toy_project.PROJECT, build=lambda *args: dataclasses.replace(build(*args), predict=predict)
+    )
+    overrides = {"train.shard_parameters": True, "train.steps": 1, "log.writers": ()}
+    return runs.train(project, None, workdir, overrides=overrides).predict()
+
+
+def test_a_run_predicts_from_python_with_whole_weights(tmp_path):
+    assert results(2, predicted_apart, tmp_path)[0] == [{"is_whole": True}]
 
 
 @pytest.mark.parametrize("name", quick_first(*PROJECTS))
