@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
@@ -72,9 +72,16 @@ class Runner:
         """
         if tree.is_traced() and tree.is_differentiated():
             raise InvalidArgument("A Runner has no derivative. Use core.model.call under torch.func.")
-        with torch_defaults(self._skeleton.blueprint.default_dtype), torch.no_grad():
-            result, _ = self._skeleton.apply(self._variables, function, *args)
-        return result
+        blueprint = self._skeleton.blueprint
+
+        def to_its_end(module: nn.Module) -> Any:  # Afterwards the module's weights read as NaN.
+            result = function(module, *args)
+            if isinstance(result, nn.Module) and result in blueprint.module.modules():
+                raise InvalidArgument("The module has its weights only during the call. Return a deep copy.")
+            return list(result) if isinstance(result, Generator) else result
+
+        with torch_defaults(blueprint.default_dtype), torch.no_grad():
+            return self._skeleton.apply(self._variables, to_its_end)[0]
 
     def map(self, function: Callable[[Any, Batch], Any], source: Source) -> Iterator[tuple[Batch, Any]]:
         """This process's batches, each with its result. Rows of weight zero are padding."""

@@ -4,9 +4,11 @@ import json
 
 import numpy as np
 import pytest
+import torch
 
 from core import metrics
 from core.data import ArraySource, Data
+from core.errors import InvalidArgument
 from core.inference import Runner
 from core.task import Best
 from core.train import evaluate, fit, init_state
@@ -55,3 +57,12 @@ def test_float64_data_and_a_tensor_as_a_metric():
     runner = Runner(task.model, init_state(task))
     found = [evaluate(task, runner, Data({"val": ArraySource(x=x)}), ["val"]) for x in (X, X.astype("f4"))]
     assert json.dumps(found[0]) == json.dumps(found[1])
+
+
+def test_a_runner_lets_nothing_use_the_module_after_the_call():
+    task = toy_task()
+    runner = Runner(task.blueprint, init_state(task))
+    (lazily,) = runner(lambda model: (model(x) for x in torch.ones(1, 4)))
+    assert lazily.equal(runner(lambda model: model(torch.ones(4))))
+    with pytest.raises(InvalidArgument, match="only during the call"):
+        runner(lambda model: model.head)
