@@ -57,9 +57,9 @@ class Gathered(Tensor):
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         whole = self.whole().requires_grad_(self.requires_grad)
-        return (
-            torch.nn.Parameter(whole, self.requires_grad) if isinstance(self, torch.nn.Parameter) else whole
-        )
+        if isinstance(self, torch.nn.Parameter):
+            return torch.nn.Parameter(whole, self.requires_grad)
+        return whole
 
     def numpy(self, *, force: bool = False) -> Any:
         values = self.whole().numpy(force=force)

@@ -20,6 +20,7 @@ Slots: TypeAlias = dict[str, Params]
 """Each parameter's entries in `Optimizer.state`, by its name."""
 _TRIAL_STEPS = 12
 _TRIAL_SIDE = 130  # Some optimisers factor their state only from 128 on.
+_TRIAL_SHAPES = ((128, 128), (8, 16, 8, 16))  # Some couple the values of a convolution's kernel alone.
 _TRIAL_KEY = rng.key(0, "optimiser")
 
 
@@ -46,10 +47,9 @@ def from_torch(cls: Callable[..., Any], schedule: Schedule = constant, **argumen
         # zeros, the initial values, which a `Sampled` parameter needs for the slices that it chooses later.
         real = {name: x for name, x in params.items() if not x.is_meta}
         grads = tree.map_leaves(torch.zeros_like if is_elementwise else torch.ones_like, real)
+        start = grads if is_elementwise else real
         with rng.seeded(_TRIAL_KEY):
-            slots = (
-                _step(make, label, grads if is_elementwise else real, grads, {}, lr, lr)[1] if real else {}
-            )
+            slots = _step(make, label, start, grads, {}, lr, lr)[1] if real else {}
         slots = tree.map_leaves(torch.nan_to_num if is_elementwise else torch.zeros_like, slots)
         started = {name: torch.tensor(False) for name in params}
         return {"torch": {"started": started, "slots": _transposed(slots)}} | rate.init(params)
@@ -145,12 +145,12 @@ def _examine(make: Make, label: str) -> tuple[float, bool, bool]:
     # Some are large enough to set off any clipping.
     gradients = [x * 100 ** (number % 3) for number, x in enumerate(draws_of_steps)]
 
-    def rebuilt(rows: slice, columns: slice) -> tuple[Tensor, Params]:
-        params: Params = {"": start[rows, columns]}
+    def rebuilt(part: Callable[[Tensor], Tensor]) -> tuple[Tensor, Params]:
+        params: Params = {"": part(start)}
         slots: Slots = {}
         with rng.seeded(_TRIAL_KEY):
             for gradient in gradients:
-                params, slots = _step(make, label, params, {"": gradient[rows, columns]}, slots, lr, lr)
+                params, slots = _step(make, label, params, {"": part(gradient)}, slots, lr, lr)
         return params[""], slots[""]
 
     leaf = torch.nn.Parameter(start.clone())
@@ -168,10 +168,13 @@ def _examine(make: Make, label: str) -> tuple[float, bool, bool]:
                 + first_line(error)
             ) from error
         draws = not torch.get_rng_state().equal(generator)
-    whole, slots = rebuilt(slice(None), slice(None))
+    whole, slots = rebuilt(lambda x: x)
     if not torch.allclose(whole, leaf, rtol=1e-13, atol=1e-13, equal_nan=True):
         raise InvalidArgument(f"{label} keeps state outside `self.state`, which a checkpoint would miss.")
-    corner, _ = rebuilt(slice(2, None), slice(2, None))
+
+    def corner_agrees(shape: tuple[int, ...]) -> bool:
+        corner, _ = rebuilt(lambda x: x[2:, 2:].reshape(shape))
+        return torch.allclose(corner, whole[2:, 2:].reshape(shape), rtol=1e-13, atol=1e-13)
+
     are_shaped_alike = all(x.shape in (whole.shape, ()) for x in slots.values())
-    is_elementwise = are_shaped_alike and torch.allclose(corner, whole[2:, 2:], rtol=1e-13, atol=1e-13)
-    return lr, is_elementwise, draws
+    return lr, are_shaped_alike and all(map(corner_agrees, _TRIAL_SHAPES)), draws

@@ -80,6 +80,17 @@ def test_it_matches_torch_under_a_schedule_and_resumes_exactly(tmp_path, name):
     assert transform.elementwise == (name not in ("Adafactor", "Trusting"))
 
 
+def test_an_optimiser_that_couples_only_a_convolutions_values_is_not_elementwise():
+    class Centring(torch.optim.SGD):
+        def step(self):
+            for x in self.param_groups[0]["params"]:
+                if x.ndim == 4:
+                    x.grad -= x.grad.mean((1, 2, 3), keepdim=True)
+            super().step()
+
+    assert not optim.from_torch(Centring, lr=0.1).elementwise
+
+
 def test_it_passes_the_checks_of_a_task_in_a_partition_and_refuses_a_derivative():
     matrices = optim.from_torch(torch.optim.Muon, lr=0.05)
     others = optim.from_torch(torch.optim.RMSprop, lr=0.01)
