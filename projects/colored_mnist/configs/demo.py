@@ -1,4 +1,4 @@
-"""IRM on synthetic digits. No download; takes about a minute."""
+"""IRM on synthetic digits. No download; takes a minute or two."""
 
 from ml_collections import ConfigDict
 

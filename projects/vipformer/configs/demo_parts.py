@@ -1,4 +1,4 @@
-"""Part segmentation of synthetic furniture. No download; takes about two minutes."""
+"""Part segmentation of synthetic furniture. No download; takes a minute or two."""
 
 from ml_collections import ConfigDict
 
