@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from core.config import Key, at_least, one_of, require
 from core.data import Batch, Spec
 from core.data.environments import ENVIRONMENT, GROUP_SIZE
 from core.errors import InvalidArgument, UserError
-from core.inference import inputs_of
 from core.metrics import Terms
 from core.task import Context, Inference
 from core.tree import Tree
@@ -129,8 +128,7 @@ class Robust:
         """A block for the forward pass. For fishr, it collects the inputs of `head`'s last linear layer."""
         if self.method != "fishr":
             return contextlib.nullcontext([])
-        layers = model.get_submodule(head).named_modules(prefix=head)
-        return inputs_of(model, [name for name, x in layers if isinstance(x, nn.Linear | nn.Conv2d)][-1])
+        return _last_linear_input(model.get_submodule(head))
 
     def loss(
         self,
@@ -185,6 +183,21 @@ class Robust:
         strength = torch.full_like(penalty, self.weight).masked_fill(is_early, self.early_weight)
         total = (risks.sum() / is_present.sum() + decay + strength * penalty) / strength.clamp(min=1)
         return {"loss": metrics.weighted(total, weight), "penalty": metrics.weighted(penalty, weight)}, {}
+
+
+@contextlib.contextmanager
+def _last_linear_input(module: nn.Module) -> Iterator[list[Tensor]]:
+    """The last layer is the one that runs last, wherever the module defines it."""
+    inputs: list[Tensor] = []
+
+    def keep(layer: nn.Module, args: tuple[Tensor, ...]) -> None:
+        inputs[:] = args[:1]
+
+    with contextlib.ExitStack() as hooks:
+        for layer in module.modules():
+            if isinstance(layer, nn.Linear | nn.Conv2d):
+                hooks.enter_context(layer.register_forward_pre_hook(keep))
+        yield inputs
 
 
 def _check_range(numbers: Tensor, count: int, field: str) -> None:

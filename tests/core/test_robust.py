@@ -245,3 +245,11 @@ def test_kills_in_the_first_model_and_after_it(cli, tmp_path):
 )
 def test_refusals(cli, keys, message):
     assert message in cli(PROJECT, *(f"--config.{key}" for key in keys.split()), code=2).err
+
+
+def test_fishr_watches_the_layer_that_runs_last():
+    model = nn.ModuleDict({"head": nn.Linear(4, 2), "body": nn.Linear(2, 4)})
+    with Robust("fishr").watching(model) as inputs:
+        features = model.body(torch.ones(3, 2))
+        model.head(features)
+    assert inputs[-1] is features
