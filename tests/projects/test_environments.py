@@ -183,3 +183,14 @@ def test_an_environment_that_the_weights_were_trained_on_cannot_be_held_out(cli,
     flags += ["--config.init.weights=first", "--config.data.test_environment=east", "--workdir=second"]
     assert "trained on east" in cli(project, *flags, code=2).err
     cli(project, *flags, "--config.data.overlap=groups")
+
+
+def flags_of(root, *settings):
+    usual = "data.dataset=folder data.holdout=0.3 train.steps=1 train.batch_size=8 train.nominal_batch_size=0"
+    settings = (*usual.split(), "augment.mixup=0", "augment.cutmix=0", f"data.root={root}", *settings)
+    return [PROJECTS["classification"], "--config=smoke", *(f"--config.{x}" for x in settings)]
+
+
+def test_balanced_groups_refuse_class_weights_which_would_correct_twice(cli, tmp_path):
+    keys = ("data.environment_level=1", "robust.method=balance", "train.balance=weights")
+    assert "train.balance=none" in cli(*flags_of(by_site(tmp_path / "data"), *keys), code=2).err

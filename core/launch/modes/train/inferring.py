@@ -38,7 +38,8 @@ def check_environments(job: Job, task: Task, data: Data) -> None:
         if values.get(key, unset) != unset and not is_used:  # As in a stage without labels.
             raise UserError(f"{key} is set, but this task does not use it. It is for classifiers.")
     source = data.splits["train"]
-    if task.environments == "balanced" and weights_of(source) is not None:
+    is_balanced = weights_of(source) is not None or values.get("train.balance") == "weights"
+    if task.environments == "balanced" and is_balanced:
         raise UserError("robust.method balances the groups, and so the classes too. Set train.balance=none.")
     if task.whole_batches and next(task.recipe.update_sizes(0)) > 1:
         raise UserError(
