@@ -10,7 +10,7 @@ from torch import Tensor
 from core.data import Screen, Source, Subset, history, name_of
 from core.data.environments import UNKNOWN, WithEnvironments, environments_of
 from core.data.file_list import FileList
-from core.data.identity import of_names
+from core.data.identity import of_names, of_source
 from core.data.sampling import base_rows, labels_of
 from core.datasets.cells import plain
 from core.datasets.leaks import as_recorded
@@ -20,6 +20,7 @@ from core.reporting import Html, table, titled
 _log = logging.getLogger(__name__)
 _FEWEST_TO_JUDGE = 30  # With fewer examples, an accuracy is uncertain by 10 points or more.
 _FEWEST_TO_CHOOSE = 10
+_STRAY_SHARE = 0.01
 _MAX_GROUPS_LOGGED = 100
 _MAX_CLASSES_SHOWN = 100
 
@@ -54,12 +55,24 @@ def with_environments(
     if plain(held_out) not in numbered:
         hint = suggest(held_out, names)
         raise UserError(f"data.test_environment must be one of {abridge(names, 10)}.{hint}")
-    if history.current().was_trained_on_groups(of_names([as_recorded(held_out)])).any():
+    if _was_trained_on(attached, held_out, numbered[plain(held_out)], options.cache_dir):
         raise UserError(
             f"The weights were trained on {held_out}, so data.test_environment cannot hold it out. "
             "To score its other examples all the same, set data.overlap=groups."
         )
     return _held_out(attached, numbered[plain(held_out)], screen), names
+
+
+def _was_trained_on(splits: Mapping[str, Source], name: str, number: int, cache_dir: str) -> bool:
+    """Whether the weights record the environment's name, or more of its examples than match by chance."""
+    past = history.current()
+    if not past.excludes_examples:
+        return False
+    examples = np.concatenate([of_source(source, cache_dir) for source in splits.values()])
+    is_held = np.concatenate([environments_of(source) == number for source in splits.values()])
+    own = np.setdiff1d(examples[is_held], examples[~is_held])  # A copy elsewhere may be trained on.
+    is_named = past.was_trained_on_groups(of_names([as_recorded(name)])).any()
+    return bool(is_named or past.was_trained_on_groups(own).sum() > _STRAY_SHARE * len(own))
 
 
 def check_known(splits: Mapping[str, Source], apart_from: str) -> None:
