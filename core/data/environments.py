@@ -6,7 +6,7 @@ A *group* is a pair of a class and an environment. A batch has the environments 
 import numpy as np
 import torch
 
-from core.data.sampling import Weighted, base_rows, labels_of
+from core.data.sampling import Weighted, base_rows
 from core.data.source import ArraySource, Batch, Draw, Source, Subset, Wrapper
 from core.errors import InvalidArgument
 
@@ -48,15 +48,22 @@ def environments_of(source: Source) -> np.ndarray | None:
     return source.columns.get(ENVIRONMENT) if isinstance(source, ArraySource) else None
 
 
+def classes_of(source: Source) -> np.ndarray | None:
+    """Each example's class [N], from the source's `class_labels()` or an `ArraySource`'s "label", or None."""
+    base, rows = base_rows(source)
+    if hasattr(base, "class_labels"):
+        return base.class_labels()[rows]
+    return base.columns["label"][rows] if "label" in getattr(base, "columns", ()) else None
+
+
 def group_balanced(source: Source) -> Weighted:
     """A source that draws each of its groups equally often, on average. Its batches have "group_size".
 
     The source needs environments, and labels: its `class_labels()`, or an `ArraySource`'s column "label".
     """
-    base, rows = base_rows(source)
-    if not hasattr(base, "class_labels") and "label" not in getattr(base, "columns", ()):
+    labels = classes_of(source)
+    if labels is None:
         raise InvalidArgument('To balance groups, a source needs `class_labels()`, or a column "label".')
-    labels = labels_of(source) if hasattr(base, "class_labels") else base.columns["label"][rows]
     environments = environments_of(source)
     if environments is None or environments.min() < 0:
         raise InvalidArgument("To balance groups, every training example needs an environment.")

@@ -253,3 +253,16 @@ def test_fishr_watches_the_layer_that_runs_last():
         features = model.body(torch.ones(3, 2))
         model.head(features)
     assert inputs[-1] is features
+
+
+def test_a_first_model_that_always_gives_one_answer_is_refused(cli):
+    def one_answer(config, spec=None):
+        task = build(config)
+        constant = task.inference and task.inference._replace(
+            judge=lambda model, batch: judge(lambda x: 0 * model(x), batch)
+        )
+        return dataclasses.replace(task, inference=constant)
+
+    flags = ["--config.robust.method=dro", "--config.robust.infer=mistakes", "--config.train.steps=2"]
+    project = dataclasses.replace(PROJECT, build=one_answer)
+    assert "would only be the classes" in cli(project, *flags, code=2).err

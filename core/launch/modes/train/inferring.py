@@ -15,7 +15,7 @@ import numpy as np
 from core import distributed
 from core.config import flatten
 from core.data import Data, Spec
-from core.data.environments import WithEnvironments, environments_of, group_balanced
+from core.data.environments import WithEnvironments, classes_of, environments_of, group_balanced
 from core.data.sampling import weights_of
 from core.errors import UserError
 from core.launch.job import Job, resolve
@@ -86,6 +86,16 @@ def inferred_spec(
         raise UserError(
             f"The first model gets {'all' if is_apart.any() else 'none'} of the training examples wrong, "
             "so it divides nothing. Choose another robust.infer_share, in a new --workdir."
+        )
+    labels = classes_of(data.splits["train"])
+    if (
+        labels is not None
+        and labels.dtype.kind != "f"
+        and not np.isin(labels[is_apart], labels[~is_apart]).any()
+    ):
+        raise UserError(
+            "The first model gets each class all right or all wrong, so the environments would only be the "
+            "classes. Raise robust.infer_share or shorten the warm-up, in a new --workdir."
         )
     sizes = f"{(~is_apart).sum():,} and {is_apart.sum():,}"
     _log.info("The inferred environments have %s examples.", sizes)
