@@ -86,10 +86,13 @@ def check_known(splits: Mapping[str, Source], apart_from: str) -> None:
             )
 
 
-def warn_of_small_groups(source: Source, classes: Sequence[str], environments: Sequence[str]) -> None:
-    """For validation data whose worst group chooses the best weights."""
-    groups = labels_of(source) * len(environments) + environments_of(source)
-    present, counts = np.unique(groups, return_counts=True)
+def warn_of_small_groups(
+    train: Source, val: Source, classes: Sequence[str], environments: Sequence[str]
+) -> None:
+    """For validation data whose worst group chooses the best weights. It may lack a training group."""
+    trained, scored = (labels_of(x) * len(environments) + environments_of(x) for x in (train, val))
+    present = np.union1d(trained[environments_of(train) != UNKNOWN], scored)
+    counts = np.bincount(present.searchsorted(scored), minlength=len(present))
     if counts.min() < _FEWEST_TO_CHOOSE:
         label, environment = divmod(int(present[counts.argmin()]), len(environments))
         _log.warning(

@@ -95,9 +95,9 @@ def prepared_splits(
     holdout = Holdout(data.holdout, data.stratify, data.folds, data.fold, by_position)
     prepared = with_holdout(splits, holdout, labels, groups)
     check_known(prepared, apart_from="train")
-    if "environments" in spec and "val" in prepared and best_metric(config, spec).metric == _WORST_GROUP:
-        warn_of_small_groups(prepared["val"], classes, spec["environments"])
     train = prepared["train"]
+    if "environments" in spec and "val" in prepared and best_metric(config, spec).metric == _WORST_GROUP:
+        warn_of_small_groups(train, prepared["val"], classes, spec["environments"])
     counts = all_counts = class_counts(labels, len(classes))
     if isinstance(train, Subset) and train is not splits["train"]:  # A part has been held out.
         labels = labels[train.indices]

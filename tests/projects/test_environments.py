@@ -201,3 +201,13 @@ def test_nor_can_one_that_they_were_trained_on_without_its_name(cli, tmp_path):
     cli(*flags_of(root, "data.label_level=2"), "--workdir=plain")
     flags = flags_of(root, "data.environment_level=1", "data.test_environment=West", "init.weights=plain")
     assert "trained on West" in cli(*flags, code=2).err
+
+
+def test_a_group_that_validation_lacks_counts_as_the_smallest(tmp_path, caplog):
+    def cells(file):
+        return ["val" if file.stem[-1] < "4" and file.parts[-3:-1] != ("West", "tea") else "train"]
+
+    keys = {"data.table": table_of(by_site(tmp_path), ["split"], cells), "data.environment_level": "1"}
+    config = config_of(IMAGES, **keys, **{"data.root": str(tmp_path), "eval.best": "worst_group_top1"})
+    PROJECTS["classification"].load_data(config, None)
+    assert "(tea, West) has only 0 examples" in caplog.text
