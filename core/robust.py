@@ -69,13 +69,18 @@ class Robust:
     inference: str = ""
     inference_share: float = 0.1
 
+    def __post_init__(self) -> None:
+        if self.method not in METHODS or self.inference not in INFERENCES:
+            raise InvalidArgument(f"Robust takes a method of {METHODS}, and an inference of {INFERENCES}.")
+
     @staticmethod
     def from_config(config: ConfigDict, spec: Spec) -> "Robust":
         """From the keys of `options`, and the spec's "classes" and "environments"."""
         keys = config.robust
         one_of(config, "robust.method", METHODS)
         one_of(config, "robust.infer", INFERENCES)
-        at_least(config, 0, "robust.step_size", "robust.adjustment", "robust.weight", "robust.delay")
+        at_least(config, 0, "robust.step_size", "robust.adjustment", "robust.weight")
+        require(config, "robust.delay", 0 <= keys.delay < 1, "a share of the run: at least 0, and below 1")
         require(config, "robust.infer_share", 0 < keys.infer_share <= 1, "above 0, and at most 1")
         if keys.infer and keys.method == "none":
             raise UserError("robust.infer finds environments for a method to use. Set robust.method=dro too.")

@@ -241,6 +241,7 @@ def test_kills_in_the_first_model_and_after_it(cli, tmp_path):
         ("robust.method=irm train.accumulate=2", "train.accumulate=1"),
         ("robust.infer=eiil", "robust.method=dro"),
         ("robust.method=drop", "Did you mean dro"),
+        ("robust.method=irm robust.delay=5", "a share of the run"),
     ],
 )
 def test_refusals(cli, keys, message):
@@ -266,3 +267,9 @@ def test_a_first_model_that_always_gives_one_answer_is_refused(cli):
     flags = ["--config.robust.method=dro", "--config.robust.infer=mistakes", "--config.train.steps=2"]
     project = dataclasses.replace(PROJECT, build=one_answer)
     assert "would only be the classes" in cli(project, *flags, code=2).err
+
+
+@pytest.mark.parametrize("names", [{"method": "balanced"}, {"method": "irm", "inference": "EIIL"}])
+def test_a_misspelt_name_is_not_taken_for_another(names):
+    with pytest.raises(InvalidArgument, match="takes a method of"):
+        Robust(**names)
