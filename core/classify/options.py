@@ -83,7 +83,7 @@ def prepared_splits(
     spec = Spec()
     if screen:
         splits, names = with_environments(config.data, splits, screen)
-        if names and labels is not None and labels.ndim > 1:
+        if names and any(labels_of(source).ndim > 1 for source in splits.values()):
             raise UserError("A group is a class in an environment, so its examples have one label each.")
         if names:
             spec["environments"] = names

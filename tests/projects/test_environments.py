@@ -211,3 +211,14 @@ def test_a_group_that_validation_lacks_counts_as_the_smallest(tmp_path, caplog):
     config = config_of(IMAGES, **keys, **{"data.root": str(tmp_path), "eval.best": "worst_group_top1"})
     PROJECTS["classification"].load_data(config, None)
     assert "(tea, West) has only 0 examples" in caplog.text
+
+
+def test_multi_label_data_refuses_environments_when_it_is_only_scored(cli, tmp_path):
+    for name, site in (("old", "East"), ("new", "West")):
+        rows = [f"{n}.png,{('a', 'b', 'a;b')[n % 3]},{site}" for n in range(12)]
+        for n in range(12):
+            picture(tmp_path / name / f"{n}.png", n + 12 * (name == "new"))
+        (tmp_path / name / "t.csv").write_text("\n".join(["file,labels,site", *rows]))
+    cli(*flags_of(tmp_path / "old", "data.label_separator=;"), "--workdir=run")
+    flags = ["--mode=eval", f"--config.data.root={tmp_path / 'new'}", "--config.data.environment_column=site"]
+    assert "one label each" in cli(PROJECTS["classification"], "--workdir=run", *flags, code=2).err
