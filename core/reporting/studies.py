@@ -114,7 +114,9 @@ class Study:
     @property
     def remark(self) -> str:
         """Why the rows are in no order, if they have results and are not."""
-        return "" if self.is_ranked or not self.columns else " (unranked: no validation data)"
+        goals = {goal["metric"] for _, summary in self.outcomes if (goal := summary.get("goal"))}
+        reason = "different metrics chose their weights" if len(goals) > 1 else "no validation data"
+        return "" if self.is_ranked or not self.columns else f" (unranked: {reason})"
 
     @property
     def default_method(self) -> str:

@@ -222,3 +222,8 @@ def test_multi_label_data_refuses_environments_when_it_is_only_scored(cli, tmp_p
     cli(*flags_of(tmp_path / "old", "data.label_separator=;"), "--workdir=run")
     flags = ["--mode=eval", f"--config.data.root={tmp_path / 'new'}", "--config.data.environment_column=site"]
     assert "one label each" in cli(PROJECTS["classification"], "--workdir=run", *flags, code=2).err
+
+
+def test_a_sweep_over_methods_says_why_it_is_unranked(cli, tmp_path):
+    flags = flags_of(by_site(tmp_path / "data"), "data.environment_level=1")
+    assert "different metrics chose" in cli(*flags, "--mode=sweep", "--sweep=robust.method=none,dro").out
