@@ -64,7 +64,7 @@ def with_environments(
 
 
 def _was_trained_on(splits: Mapping[str, Source], name: str, number: int, cache_dir: str) -> bool:
-    """Whether the weights record the environment's name, or more of its examples than match by chance."""
+    """Whether the weights record the environment's name, or more than a stray few of its examples."""
     past = history.current()
     if not past.excludes_examples:
         return False

@@ -17,8 +17,9 @@ from core.data.file_list import FileList
 from core.errors import UserError
 
 _log = logging.getLogger(__name__)
-# Of an identity's 8 bytes, a record keeps so many. Among a million, one stranger in a million matches.
-_RECORDED_BYTES = 5
+# Of an identity's 8 bytes, a record keeps so many. A stranger that matches would change a resumed run's
+# splits. With a million examples recorded and 100,000 scored, that happens to one data set in 700,000.
+_RECORDED_BYTES = 7
 _DROPPED_BITS = np.uint64(64 - 8 * _RECORDED_BYTES)
 
 

@@ -16,7 +16,7 @@ from core.data.source import Data, Source, Subset, is_scored, name_of
 from core.datasets.cells import plain
 from core.errors import UserError, abridge
 
-_MOST_RECORDED = 10_000_000  # A safetensors header takes 100 MB.
+_MOST_RECORDED = 8_000_000  # That is 75 MB, and a safetensors header takes 100.
 _ANY = "To score them all the same, set data.overlap=any."
 _GROUPS = (
     "If the protocol means that, set data.overlap=groups. If they are no groups, data.group_column=none."

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from core.config import base_config
 from core.data import ArraySource, Data, Screen, identity, with_validation
 from core.data.file_list import FileList
-from core.data.history import History, following
+from core.data.history import History, encode_record, following
 from core.data.sampling import base_rows
 from core.data.splitting import Holdout, with_holdout
 from core.datasets import leaks
@@ -169,3 +169,9 @@ def test_a_large_sets_files_are_read_again_only_when_they_change(tmp_path, monke
     os.utime(tmp_path / "b", ns=(before.st_atime_ns, before.st_mtime_ns))
     assert identity.of_files(FileList(tmp_path, "abc"), tmp_path / "cache").tolist() == [a, c, c] and b != c
     assert [path[-1] for path in read] == list("abcb")
+
+
+def test_a_large_record_takes_no_stranger_for_a_training_example():
+    trained, strangers = np.random.default_rng(0).integers(2**64, size=(2, 2_000_000), dtype=np.uint64)
+    past = History(encode_record(trained))
+    assert np.flatnonzero(past.was_trained_on(np.append(trained[:2], strangers))).tolist() == [0, 1]

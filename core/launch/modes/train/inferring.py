@@ -88,15 +88,13 @@ def inferred_spec(
             "so it divides nothing. Choose another robust.infer_share, in a new --workdir."
         )
     labels = classes_of(data.splits["train"])
-    if (
-        labels is not None
-        and labels.dtype.kind != "f"
-        and not np.isin(labels[is_apart], labels[~is_apart]).any()
-    ):
-        raise UserError(
-            "The first model gets each class all right or all wrong, so the environments would only be the "
-            "classes. Raise robust.infer_share or shorten the warm-up, in a new --workdir."
-        )
+    if labels is not None and labels.dtype.kind != "f":
+        divides_a_class = np.isin(labels[is_apart], labels[~is_apart]).any()
+        if not divides_a_class:
+            raise UserError(
+                "The first model gets each class all right or all wrong, so the environments would only be "
+                "the classes. Raise robust.infer_share or shorten the warm-up, in a new --workdir."
+            )
     sizes = f"{(~is_apart).sum():,} and {is_apart.sum():,}"
     _log.info("The inferred environments have %s examples.", sizes)
     return {"inferred_environments": base64.b64encode(np.packbits(is_apart).tobytes()).decode()}
