@@ -278,3 +278,16 @@ def test_the_best_weights_are_attributed_on_request(cli, tmp_path):
     cli(project, "--workdir=short", "--mode=attribute")
     assert np.array_equal(scores(tmp_path / "run"), scores(tmp_path / "short"))
     assert "--retrain" in cli(project, *ATTRIBUTE, "--leave_out=2", code=2).err
+
+
+def test_a_target_changes_with_what_its_loss_detaches(cli, tmp_path):
+    def scores_with(stop):
+        def example_loss(model, batch):
+            return (model(batch["x"]) - stop(model(-batch["x"]))).square().sum(1)
+
+        project = project_of(dropout=0.1, norm=True, epochs=1, example_loss=example_loss)
+        cli(project, f"--workdir={stop.__name__}")
+        cli(project, f"--workdir={stop.__name__}", "--mode=attribute")
+        return scores(tmp_path / stop.__name__)
+
+    np.testing.assert_allclose(scores_with(torch.detach), scores_with(torch.clone), rtol=1e-4, atol=1e-6)

@@ -22,6 +22,7 @@ from core.launch.modes.evaluate import as_variables
 from core.launch.replaying import Replay
 from core.metrics import Term
 from core.model import Skeleton, Variables
+from core.model.transformed import Transformed
 from core.state import State, device_of
 from core.train import inference_variables, objective
 from core.tree import Params
@@ -73,7 +74,11 @@ class Target:
             batches = training_batches(self.source, size, device=device, **places)
         with contextlib.closing(batches):
             for number, batch in enumerate(batches):
-                with isolated(rng.key(0, "target", number), device, task.blueprint.default_dtype):
+                with (
+                    isolated(rng.key(0, "target", number), device, task.blueprint.default_dtype),
+                    # What the loss detaches, such as a teacher's output, still changes with the weights.
+                    Transformed(differentiated=True) if torch.is_grad_enabled() else contextlib.nullcontext(),
+                ):
                     found, _ = skeleton.apply(inference_variables(task, state), term, batch)
                 yield found
 
