@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,9 +15,11 @@ from torch import nn
 from core import optim, runs
 from core.config import base_config
 from core.data import ArraySource, Data, training_batches
+from core.data.sampling import Weighted
 from core.launch import Project
 from core.launch import run as run_line
 from core.launch.modes.attribute import reversing
+from core.launch.modes.attribute.targets import Target
 from core.metrics import Term
 from core.model import materialize
 from core.state import replace
@@ -280,14 +283,22 @@ def test_the_best_weights_are_attributed_on_request(cli, tmp_path):
     assert "--retrain" in cli(project, *ATTRIBUTE, "--leave_out=2", code=2).err
 
 
-def test_a_target_changes_with_what_its_loss_detaches(cli, tmp_path):
-    def scores_with(stop):
+def gradient_of_target(source, **changes):
+    task = toy_task(norm=True, **changes)
+    run = SimpleNamespace(task=task, job=SimpleNamespace(config=base_config()))
+    return Target(run, source, "").gradient(init_state(task))
+
+
+def test_a_target_changes_with_what_its_loss_detaches():
+    def gradient(stop):
         def example_loss(model, batch):
             return (model(batch["x"]) - stop(model(-batch["x"]))).square().sum(1)
 
-        project = project_of(dropout=0.1, norm=True, epochs=1, example_loss=example_loss)
-        cli(project, f"--workdir={stop.__name__}")
-        cli(project, f"--workdir={stop.__name__}", "--mode=attribute")
-        return scores(tmp_path / stop.__name__)
+        return gradient_of_target(DATA.splits["val"], example_loss=example_loss)
 
-    np.testing.assert_allclose(scores_with(torch.detach), scores_with(torch.clone), rtol=1e-4, atol=1e-6)
+    torch.testing.assert_close(gradient(torch.detach), gradient(torch.clone))
+
+
+def test_a_target_has_each_example_once_although_its_source_has_sampling_weights():
+    val = DATA.splits["val"]
+    torch.testing.assert_close(gradient_of_target(Weighted(val, np.arange(9))), gradient_of_target(val))

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from core import metrics, rng, tree
-from core.data import ArraySource, Batch, Source, Subset, evaluation_batches, name_of, training_batches
+from core.data import ArraySource, Batch, Source, Subset, evaluation_batches, name_of
 from core.errors import UserError
 from core.inference import Runner, cast_floats
 from core.isolation import isolated
@@ -58,7 +58,6 @@ class Target:
         skeleton = Skeleton(task.blueprint, training=False)
         size = min(self.run.job.config.eval.batch_size, task.recipe.batch_size)  # Its graph must fit too.
         device = device_of(state)
-        count = -(-len(self.source) // size)
 
         def term(model: Any, batch: Batch) -> Term:
             if task.example_loss:
@@ -67,12 +66,7 @@ class Target:
             batch, context = objective.prepare(task, state, batch)
             return objective.split_result(task.loss(model, batch, context), context.extras)[0]["loss"]
 
-        if task.example_loss:
-            batches = evaluation_batches(self.source, size, device=device)
-        else:
-            places: Any = {"seed": 0, "epoch": 0, "numbers": range(count), "batches_per_epoch": count}
-            batches = training_batches(self.source, size, device=device, **places)
-        with contextlib.closing(batches):
+        with contextlib.closing(evaluation_batches(self.source, size, device=device)) as batches:
             for number, batch in enumerate(batches):
                 with (
                     isolated(rng.key(0, "target", number), device, task.blueprint.default_dtype),
