@@ -302,3 +302,10 @@ def test_a_target_changes_with_what_its_loss_detaches():
 def test_a_target_has_each_example_once_although_its_source_has_sampling_weights():
     val = DATA.splits["val"]
     torch.testing.assert_close(gradient_of_target(Weighted(val, np.arange(9))), gradient_of_target(val))
+
+
+def test_a_target_that_lacks_what_the_loss_reads_is_refused(cli):
+    data = Data({**DATA.splits, "unlabelled": ArraySource(x=DATA.splits["val"].columns["x"])})
+    project = dataclasses.replace(project_of(epochs=1), load_data=lambda *_: data)
+    cli(project, "--workdir=run")
+    assert "'y', which the unlabelled split" in cli(project, *ATTRIBUTE, "--input=unlabelled", code=2).err

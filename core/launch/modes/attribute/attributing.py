@@ -132,7 +132,10 @@ def _scores(run: Replay, reversal: Reversal, first: State, last: int, target: Ta
     scores = reversal.scores(segment, last_adjoint)
     if not scores.any():
         reversal.clean_up()
-        raise UserError('No example has any effect. The loss must weigh them by the batch\'s "weight".')
+        raise UserError(
+            'No example has any effect. The loss must weigh them by the batch\'s "weight", and that of the '
+            "target must not be constant, as a contrastive loss of one example is."
+        )
     return scores.numpy()
 
 

@@ -40,8 +40,18 @@ class Target:
     description: str
 
     def value(self, state: State) -> float:
-        with torch.no_grad():
-            terms = list(self._terms(state))
+        try:
+            with torch.no_grad():
+                terms = list(self._terms(state))
+        except KeyError as error:  # A split may have a form of its own, such as pairs of faces.
+            first = np.arange(1)
+            trained_on = self.run.data.splits["train"].read(first, None)
+            if not (trained_on.keys() - self.source.read(first, None).keys()).intersection(error.args):
+                raise
+            raise UserError(
+                f"The task's loss needs a batch's {error}, which {self.description} lacks. Name a target "
+                "that has the form of the training examples, such as --input=train:0."
+            ) from error
         return float(sum(term.total.double() for term in terms) / sum(term.size.double() for term in terms))
 
     def gradient(self, state: State) -> Params:
