@@ -197,6 +197,13 @@ def test_no_example_is_blamed_for_a_healthy_step_but_one_is_for_a_spike_that_is_
         assert read_json(tmp_path / "run/replay.json")["blame"] == blame
 
 
+def test_a_last_step_soon_after_a_checkpoint_is_compared_with_as_many_steps_as_any(cli, tmp_path):
+    cli(TOY, "--workdir=run")
+    cli(TOY, "--workdir=run", "--mode=replay", "--step=18")
+    found = read_json(tmp_path / "run/replay.json")
+    assert (found["blame"], found["checked_steps"]) == ("nothing", 6)
+
+
 def test_events_survive_a_resume_and_an_earlier_releases_run_is_searched(cli, tmp_path):
     fault = "--config.model.fault=nan"
     cli(PROJECT, fault, "--workdir=whole")

@@ -87,7 +87,8 @@ def _with_neighbours(run: Replay, number: int) -> tuple[Taken, State, list[list[
     """The step; the state before the last healthy step ahead of it; and the batches of some healthy steps."""
     events = set(run.logged["step"][run.logged["kind"] > 0].tolist())
     healthy = next((step for step in range(number - 1, 0, -1) if step not in events), 1)
-    start = run.latest_state(healthy - 1)
+    # Near the run's end, earlier steps must be the neighbours: one or two would not show what is usual.
+    start = run.latest_state(min(healthy, run.task.recipe.total_steps - _NEIGHBOURS) - 1)
     if start["step"] >= number:
         raise UserError(f"The run is a branch that began after step {number}. Replay its source.")
     _log.info("Replaying the steps %d to %d.", start["step"] + 1, number)
