@@ -14,6 +14,7 @@ from torch import nn
 from core import optim, rng, runs, tree
 from core.config import base_config
 from core.data import ArraySource, Data
+from core.data.sampling import Weighted
 from core.launch import Project
 from core.reporting.events import StepLog, events_in, read_steps
 from core.storage import read_checkpoint
@@ -21,7 +22,7 @@ from core.task import Recipe, Task
 from core.testing import assert_identical
 from core.train import init_state, make_train_step
 from projects.classification.main import PROJECT as CLASSIFICATION
-from tests.helpers import read_json, snapshot, toy_loss
+from tests.helpers import read_json, snapshot, toy_data, toy_loss
 from tests.processes import run_command
 from tests.runs import rows
 from tests.toy_project import PROJECT as TOY
@@ -202,6 +203,17 @@ def test_a_last_step_soon_after_a_checkpoint_is_compared_with_as_many_steps_as_a
     cli(TOY, "--workdir=run", "--mode=replay", "--step=18")
     found = read_json(tmp_path / "run/replay.json")
     assert (found["blame"], found["checked_steps"]) == ("nothing", 6)
+
+
+def test_a_bad_example_that_most_batches_draw_is_not_the_states_fault(cli, tmp_path):
+    source = toy_data().splits["train"]
+    source.columns["x"][7] = np.nan
+    data = Data({"train": Weighted(source, np.where(np.arange(22) == 7, 12, 1))})
+    project = dataclasses.replace(TOY, load_data=lambda *_: data)
+    cli(project, "--workdir=run")
+    cli(project, "--workdir=run", "--mode=replay")
+    found = read_json(tmp_path / "run/replay.json")
+    assert found["blame"] == "batch" and {example["index"] for example in found["examples"]} == {7}
 
 
 def test_events_survive_a_resume_and_an_earlier_releases_run_is_searched(cli, tmp_path):

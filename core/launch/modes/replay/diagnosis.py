@@ -76,6 +76,9 @@ def diagnose(
     actual = probe(state, batches)
     references = [probe(healthy_state, each) for each in healthy_batches]
     healthy = [found for found in references if not found.is_withheld]
+    # A batch that fails with any state, as when a bad example is drawn again, says nothing of this state.
+    pairs = zip(healthy_batches, references, strict=True)
+    healthy_batches = [each for each, found in pairs if not found.is_withheld] or healthy_batches
     references = healthy or references
     usual = statistics.median(found.signals[signal] for found in references)
     excess = actual.signals[signal] - usual

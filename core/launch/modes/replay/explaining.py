@@ -110,7 +110,7 @@ def _with_neighbours(run: Replay, number: int) -> tuple[Taken, State, list[list[
 
 
 def _findings(number: int, kind: str, found: Diagnosis, rows: Sequence[Row], fidelity: Fidelity) -> list[str]:
-    names = [row["input"] for row in rows]
+    names = list(dict.fromkeys(row["input"] for row in rows))  # Sampling may draw an example twice.
     loss = found.measured.signals["loss"]
     usual = found.trials["the earlier state, other batches"]["loss"]
     what = " Its update was withheld." if found.measured.is_withheld else f" It was a {kind}." if kind else ""
