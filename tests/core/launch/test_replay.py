@@ -16,13 +16,14 @@ from core.config import base_config
 from core.data import ArraySource, Data
 from core.data.sampling import Weighted
 from core.launch import Project
+from core.metrics import Term
 from core.reporting.events import StepLog, events_in, read_steps
 from core.storage import read_checkpoint
 from core.task import Recipe, Task
 from core.testing import assert_identical
 from core.train import init_state, make_train_step
 from projects.classification.main import PROJECT as CLASSIFICATION
-from tests.helpers import read_json, snapshot, toy_data, toy_loss
+from tests.helpers import read_json, snapshot, toy_data, toy_loss, toy_task
 from tests.processes import run_command
 from tests.runs import rows
 from tests.toy_project import PROJECT as TOY
@@ -214,6 +215,19 @@ def test_a_bad_example_that_most_batches_draw_is_not_the_states_fault(cli, tmp_p
     cli(project, "--workdir=run", "--mode=replay")
     found = read_json(tmp_path / "run/replay.json")
     assert found["blame"] == "batch" and {example["index"] for example in found["examples"]} == {7}
+
+
+def test_a_loss_that_creeps_up_is_nobodys_fault(cli, tmp_path):
+    def loss(model, batch, context):
+        count = context.extras["count"]
+        total, size = toy_loss(model, batch, context)["loss"]
+        return {"loss": Term(1e-4 * total + (1 + count / 100) * size, size)}, {"count": count + 1}
+
+    task = toy_task(loss=loss, extras=lambda key: {"count": torch.zeros(())})
+    project = dataclasses.replace(TOY, build=lambda *_: task)
+    cli(project, "--workdir=run")
+    cli(project, "--workdir=run", "--mode=replay", "--step=3")
+    assert read_json(tmp_path / "run/replay.json")["blame"] == "nothing"
 
 
 def test_events_survive_a_resume_and_an_earlier_releases_run_is_searched(cli, tmp_path):

@@ -16,6 +16,7 @@ from core.state import State, replace
 
 _OUT_OF_RANGE = 4.0  # Times the largest magnitude in the healthy steps.
 _SHARE_OF_EXCESS = 0.25
+_LEAST_RISE = 0.1  # A share of the usual loss. DRO's creeps up by more than its batches differ.
 _MAX_LAYERS = 10
 _MAX_SUSPECTS = 8
 # By whether the batch fails with the earlier state, and whether the state fails on other batches.
@@ -102,7 +103,7 @@ def diagnose(
     }
     # One healthy step in six is the worst of its neighbours, so a step that was no event must be far worse.
     values = [found.signals[signal] for found in references]
-    margin = 0 if kind else _OUT_OF_RANGE * (max(values) - min(values))
+    margin = 0 if kind else max(_OUT_OF_RANGE * (max(values) - min(values)), _LEAST_RISE * abs(usual))
     is_unusual = actual.is_withheld or actual.signals[signal] > max(values) + margin
     blame = _BLAMES[is_bad(with_batch), is_bad(with_state)] if is_unusual else "nothing"
 
