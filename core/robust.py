@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from ml_collections import ConfigDict
+from ml_collections.config_dict import placeholder
 from torch import Tensor, nn
 
 from core import host_copies, losses, metrics
@@ -33,7 +34,7 @@ def options() -> dict[str, dict[str, Key]]:
         "method": Key("none", "none; balance or dro, over groups; or irm, vrex or fishr, over environments."),
         "step_size": Key(0.03, "How fast dro moves weight to the groups with a high loss."),
         "adjustment": Key(3.0, "dro adds this over √n to the loss of a group of n: small ones overfit."),
-        "weight": Key(0.0, "The penalty's weight λ. 0: 1 for irm and vrex, and 0.02 for fishr."),
+        "weight": Key(placeholder(float), "The penalty's weight λ. Unset: 1, or 0.02 for fishr."),
         "delay": Key(0.1, "The share of the run, at its start, during which λ is 0."),
         "infer": Key("", "Finds the training environments: from a first model's mistakes, or by eiil."),
         "infer_share": Key(0.1, "That first model's length, as a share of the run's."),
@@ -79,7 +80,9 @@ class Robust:
         keys = config.robust
         one_of(config, "robust.method", METHODS)
         one_of(config, "robust.infer", INFERENCES)
-        at_least(config, 0, "robust.step_size", "robust.adjustment", "robust.weight")
+        at_least(config, 0, "robust.step_size", "robust.adjustment")
+        if keys.weight is not None:
+            at_least(config, 0, "robust.weight")
         require(config, "robust.delay", 0 <= keys.delay < 1, "a share of the run: at least 0, and below 1")
         require(config, "robust.infer_share", 0 < keys.infer_share <= 1, "above 0, and at most 1")
         if keys.infer and keys.method == "none":
@@ -88,7 +91,7 @@ class Robust:
             method=keys.method,
             classes=len(spec["classes"]),
             environments=2 if keys.infer else len(spec.get("environments", ())) or 2,
-            weight=keys.weight or PENALTIES.get(keys.method, 1.0),
+            weight=PENALTIES.get(keys.method, 1.0) if keys.weight is None else keys.weight,
             delay=keys.delay * config.train.epochs,
             step_size=keys.step_size,
             adjustment=keys.adjustment,

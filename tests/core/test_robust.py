@@ -133,6 +133,16 @@ def test_an_example_outside_the_declared_groups_is_refused(method, column, value
         make_train_step(task)(init_state(task), batch)
 
 
+def test_a_weight_of_zero_is_no_penalty():
+    def terms(**keys):
+        task = build(extended(defaults(), robust={"method": "irm", "delay": 0.0} | keys))
+        return make_train_step(task)(init_state(task), task.example_batch())[1]
+
+    unset, zero = terms(), terms(weight=0.0)
+    assert unset["penalty"] > 1
+    torch.testing.assert_close(zero["loss"], unset["loss"] - unset["penalty"])  # Unset, λ is 1.
+
+
 def test_dro_adjusts_each_groups_loss_by_its_size():
     task = task_of("dro")
     state = init_state(task)

@@ -227,3 +227,19 @@ def test_multi_label_data_refuses_environments_when_it_is_only_scored(cli, tmp_p
 def test_a_sweep_over_methods_says_why_it_is_unranked(cli, tmp_path):
     flags = flags_of(by_site(tmp_path / "data"), "data.environment_level=1")
     assert "different metrics chose" in cli(*flags, "--mode=sweep", "--sweep=robust.method=none,dro").out
+
+
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [
+        ("smoke", "robust.method=dro"),
+        ("smoke", "robust.infer=eiil"),
+        ("smoke_parts", "robust.method=irm"),
+        ("smoke_parts", "data.environment_level=1"),
+        ("smoke_parts", "data.environment_column=site"),
+        ("smoke_parts", "data.test_environment=West"),
+    ],
+)
+def test_a_stage_that_would_ignore_a_key_refuses_it(cli, name, setting):
+    result = cli(PROJECTS["vipformer"], f"--config={name}", f"--config.{setting}", code=2)
+    assert setting.split("=")[0] in result.err

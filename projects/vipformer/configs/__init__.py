@@ -218,3 +218,6 @@ def _check_segmentation(config: ConfigDict) -> None:
     require(config, "train.balance", config.train.balance != "weights", "none or sampling in segmentation")
     require(config, "eval.best", not config.eval.best, "empty in segmentation, which goes by instance_miou")
     require(config, "data.ignored_labels", not config.data.ignored_labels, "empty in segmentation")
+    require(config, "data.environment_level", not config.data.environment_level, "0 in segmentation")
+    has_column = config.data.environment_column not in ("", "none")
+    require(config, "data.environment_column", not has_column, "empty in segmentation")
