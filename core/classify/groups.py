@@ -68,11 +68,12 @@ def _was_trained_on(splits: Mapping[str, Source], name: str, number: int, cache_
     past = history.current()
     if not past.excludes_examples:
         return False
+    if past.was_trained_on_groups(of_names([as_recorded(name)])).any():
+        return True
     examples = np.concatenate([of_source(source, cache_dir) for source in splits.values()])
     is_held = np.concatenate([environments_of(source) == number for source in splits.values()])
     own = np.setdiff1d(examples[is_held], examples[~is_held])  # A copy elsewhere may be trained on.
-    is_named = past.was_trained_on_groups(of_names([as_recorded(name)])).any()
-    return bool(is_named or past.was_trained_on_groups(own).sum() > _STRAY_SHARE * len(own))
+    return bool(past.was_trained_on_groups(own).sum() > _STRAY_SHARE * len(own))
 
 
 def check_known(splits: Mapping[str, Source], apart_from: str) -> None:

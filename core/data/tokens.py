@@ -44,9 +44,8 @@ class TokenWindows:
         if is_raw and self._dtype is None:
             raise UserError(f'{path} does not say the type of its tokens. Give it, as in dtype="uint16".')
         try:
-            with path.open("rb") as file:
-                if is_raw and file.read(len(_HEADERS[0])).startswith(_HEADERS):
-                    raise ValueError("they follow a header. Write them with tofile, or to a file named .npy.")
+            if is_raw and _has_header(path):
+                raise ValueError("they follow a header. Write them with tofile, or to a file named .npy.")
             tokens = np.memmap(path, str(self._dtype), "r") if is_raw else np.load(path, mmap_mode="r")
         except (OSError, ValueError, EOFError) as error:
             raise UserError(f"Cannot read the tokens of {path}: {first_line(error)}") from error
@@ -76,3 +75,8 @@ class TokenWindows:
 
     def contents(self) -> list[Content]:
         return [self.identity(), *self._paths]
+
+
+def _has_header(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_HEADERS[0])).startswith(_HEADERS)

@@ -84,7 +84,7 @@ class Study:
             settings = {label: x | {"run": marks[label]} for label, x in settings.items()}
         outcomes = [Outcome(settings[label], run.summary()) for label, run in runs.items()]
         names = _metric_names(outcomes)
-        goals = {goal["metric"] for _, summary in outcomes if (goal := summary.get("goal"))}
+        goals = _goal_metrics(outcomes)
         of_goal = [name for name in names if name.partition("/")[2] in goals]
         columns = of_goal or [name for name in names if not name.endswith("/count")][:_MAX_COLUMNS]
         return Study(runs, outcomes, [key for key in keys if key not in REPEATS], columns)
@@ -114,7 +114,7 @@ class Study:
     @property
     def remark(self) -> str:
         """Why the rows are in no order, if they have results and are not."""
-        goals = {goal["metric"] for _, summary in self.outcomes if (goal := summary.get("goal"))}
+        goals = _goal_metrics(self.outcomes)
         reason = "different metrics chose their weights" if len(goals) > 1 else "no validation data"
         return "" if self.is_ranked or not self.columns else f" (unranked: {reason})"
 
@@ -219,6 +219,11 @@ def _marks(settings: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
                 break
         marks |= dict(zip(labels, texts, strict=True))
     return marks
+
+
+def _goal_metrics(outcomes: Sequence[Outcome]) -> set[str]:
+    """The metrics that chose these runs' best weights."""
+    return {goal["metric"] for _, summary in outcomes if (goal := summary.get("goal"))}
 
 
 def _metric_names(outcomes: Sequence[Outcome]) -> list[str]:

@@ -31,6 +31,11 @@ def _part_name(rank: int) -> str:
     return f"rank-{rank:05d}.safetensors"
 
 
+def folders_in(home: Path) -> list[Path]:
+    """The folders of parts that lie directly in `home`, whichever checkpoint they belong to."""
+    return [file.parent for file in home.glob(f"*/{_part_name(0)}")]
+
+
 def _gather(cuts: Cuts) -> Callable[[Any], list[Any]]:
     return (lambda value: [value]) if cuts is None else distributed.gather_objects
 

@@ -16,7 +16,7 @@ from typing import Any
 from core.errors import UserError
 from core.files import read_json, replacing, write_json, writing
 from core.storage import tensor_files
-from core.storage.parts import folders_of
+from core.storage.parts import folders_in, folders_of
 from core.storage.records import Description, Summary, checked
 from core.storage.tensor_files import FORMAT_VERSION, check_version
 
@@ -137,7 +137,7 @@ class Workdir:
         ours = (self.config_file, self.log_file, self.metrics_file, self.summary_file, self.last_file)
         folders = (self.tensorboard, self.checkpoints, self.kept, self.scratch, self.outputs)
         others = (self.sweep_file, self.report_file, self.path / "best.safetensors")
-        of_source = [file.parent for file in self.path.glob("*/rank-00000.safetensors")]  # See `keep_source`.
+        of_source = folders_in(self.path)  # See `keep_source`.
         return [path.name for path in (*ours, *folders, *others, *of_source) if path.exists()]
 
     def weights(self, which: str = "") -> Path:
