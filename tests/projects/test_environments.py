@@ -196,7 +196,7 @@ def test_balanced_groups_refuse_class_weights_which_would_correct_twice(cli, tmp
     assert "train.balance=none" in cli(*flags_of(by_site(tmp_path / "data"), *keys), code=2).err
 
 
-def test_nor_can_one_that_they_were_trained_on_without_its_name(cli, tmp_path):
+def test_an_environment_that_was_trained_on_without_its_name_cannot_be_held_out(cli, tmp_path):
     root = by_site(tmp_path / "data")
     cli(*flags_of(root, "data.label_level=2"), "--workdir=plain")
     flags = flags_of(root, "data.environment_level=1", "data.test_environment=West", "init.weights=plain")
